@@ -1,0 +1,1 @@
+//! Reads Zarr chunks from storage into DLPack tensors.
