@@ -1,0 +1,26 @@
+// Verifies the crc32c codec's checksums. A CRC is linear, so a large chunk is cut into segments, a warp each, whose
+// parts add up in its verdict.
+#include "checksum.cuh"
+#include "stream.cuh"
+
+struct Segment {
+    u64 source;
+    u32 size;
+    u32 piece;
+    // The register before the segment: all ones in a chunk's first, else zero.
+    u32 initial;
+    // x^(8 * the chunk's bytes after the segment).
+    u32 to_chunk_end;
+    // In one segment of a chunk, the register after any message and its own checksum; else zero.
+    u32 residue;
+    u32 unused;
+};
+static_assert(sizeof(Segment) == 32, "the host's layout");
+
+KERNEL check_crc32c(const Segment* segments, u32 count, Verdict* verdicts, const CrcTables* tables) {
+    if (warp() >= count) return;
+    Segment segment = segments[warp()];
+    u32 state = crc(segment.initial, global<const u8>(segment.source), segment.size, tables);
+    u32 part = crc_multiply(segment.to_chunk_end, state, tables->polynomial) ^ segment.residue;
+    if (lane() == 0) atomicXor(&verdicts[segment.piece].checksum, part);
+}

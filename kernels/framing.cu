@@ -1,0 +1,135 @@
+// The guards on either side of nvCOMP, whose behaviour on a bad stream is undefined. One kernel checks each stream's
+// framing and fills nvCOMP's tables; the other checks what nvCOMP reports, and the checksums of what it decoded.
+#include "checksum.cuh"
+#include "deflate.cuh"
+
+enum Format : u32 { ZSTD = 0, ZLIB = 1, GZIP = 2, LZ4 = 3 };
+
+// The room for a stand-in's output.
+constexpr u32 SPARE_BYTES = 16;
+
+// One call of nvCOMP. Every address is of an array with an entry for each stream, but for the stand-in's.
+struct Batch {
+    u64 streams;
+    // Where each stream is moved to if it is not aligned as nvCOMP needs.
+    u64 aligned_copies;
+    u64 sources;
+    u64 source_sizes;
+    u64 targets;
+    u64 target_sizes;
+    u64 decoded_sizes;
+    u64 statuses;
+    // The checksum that each stream's trailer promises.
+    u64 checksums;
+    // The size of a batch is fixed before any stream is seen. So in place of a stream that is kept back, nvCOMP
+    // decodes a small valid stand-in into that stream's spare bytes.
+    u64 spares;
+    u64 stand_in;
+    u32 stand_in_size;
+    u32 count;
+    Format format;
+    u32 alignment;
+};
+static_assert(sizeof(Batch) == 104, "the host's layout");
+
+// One frame with nothing after it, which states its size and has neither a dictionary nor a checksum: nvCOMP
+// documents no other kind. https://www.rfc-editor.org/rfc/rfc8878#section-3.1.1
+DEVICE bool is_plain_zstd_frame(Bytes in, u32 size) {
+    constexpr u32 MAX_BLOCK = 128 << 10;
+    if (in.size < 9 || little_endian32(in.data) != 0xfd2fb528) return false;
+    u32 descriptor = in.data[4];
+    bool single_segment = descriptor & 0x20;
+    u32 size_bytes = descriptor >> 6 ? 1 << (descriptor >> 6) : single_segment;
+    u32 at = single_segment ? 5 : 6;
+    if ((descriptor & 0x0f) != 0 || size_bytes == 0 || at + size_bytes > in.size) return false;
+    // libzstd takes windows of up to 2^31 bytes.
+    if (!single_segment && in.data[5] >> 3 > 20) return false;
+    u64 stated = size_bytes == 2 ? 256 : 0;
+#pragma unroll 1
+    for (u32 i = 0; i < size_bytes; i++) stated += (u64)in.data[at++] << 8 * i;
+    if (stated != size) return false;
+
+    u64 least = 0, most = 0;
+    for (;;) {
+        if (at + 3 > in.size) return false;
+        u32 header = little_endian16(in.data + at) | in.data[at + 2] << 16;
+        u32 type = header >> 1 & 3, block = header >> 3;
+        bool repeated = type == 1, compressed = type == 2;
+        if (type == 3 || block > MAX_BLOCK || (compressed && block < 2)) return false;
+        at += 3 + (repeated ? 1 : block);
+        least += compressed ? 0 : block;
+        most += compressed ? MAX_BLOCK : block;
+        if (header & 1) return at == in.size && least <= size && size <= most;
+    }
+}
+
+// https://www.rfc-editor.org/rfc/rfc1950#section-2.2
+DEVICE bool open_zlib(Bytes in, Bytes& deflate, u32& checksum) {
+    if (in.size < 7) return false;
+    u32 method = in.data[0], flags = in.data[1];
+    deflate = {in.data + 2, in.size - 6};
+    checksum = __byte_perm(little_endian32(in.data + in.size - 4), 0, 0x0123);
+    return (method & 0x8f) == 8 && (method << 8 | flags) % 31 == 0 && (flags & 0x20) == 0;
+}
+
+// One member, with no optional field. https://www.rfc-editor.org/rfc/rfc1952#section-2.3
+DEVICE bool open_gzip(Bytes in, u32 size, Bytes& deflate, u32& checksum) {
+    if (in.size < 19) return false;
+    deflate = {in.data + 10, in.size - 18};
+    checksum = little_endian32(in.data + in.size - 8);
+    return little_endian32(in.data) == 0x00088b1f && little_endian32(in.data + in.size - 4) == size;
+}
+
+// Whether nvCOMP may have the stream. Narrows `in` to the part that nvCOMP takes.
+DEVICE bool is_well_framed(Format format, const Stream& stream, Bytes& in, u32& checksum, DeflateScratch& scratch) {
+    // nvCOMP's own LZ4 kernel is safe on any input.
+    if (format == LZ4) return true;
+    if (format == ZSTD) return is_plain_zstd_frame(in, stream.target_size);
+    Bytes deflate;
+    if (!(format == ZLIB ? open_zlib(in, deflate, checksum) : open_gzip(in, stream.target_size, deflate, checksum))) {
+        return false;
+    }
+    if (format == ZLIB) in = deflate;
+    return stream.checksummed || is_whole_deflate(deflate, stream.target_size, scratch);
+}
+
+KERNEL frame_streams(Batch batch, Verdict* verdicts) {
+    __shared__ DeflateScratch scratch[WARPS];
+    u32 index = warp();
+    if (index >= batch.count) return;
+    Stream stream = global<const Stream>(batch.streams)[index];
+    Verdict* verdict = verdicts + stream.piece;
+    Bytes in;
+    u32 checksum = 0;
+    Found found = open_stream(stream, verdict, in);
+    if (found == COMPRESSED && !is_well_framed(batch.format, stream, in, checksum, scratch[threadIdx.x / LANES])) {
+        found = DAMAGED;
+    }
+    if (found == DAMAGED) refuse(verdict);
+
+    bool taken = found == COMPRESSED;
+    u64 source = taken ? (u64)in.data : batch.stand_in;
+    if (source & (batch.alignment - 1)) {
+        source = global<const u64>(batch.aligned_copies)[index];
+        copy(global<u8>(source), in.data, in.size);
+    }
+    if (lane() != 0) return;
+    global<u64>(batch.sources)[index] = source;
+    global<u64>(batch.source_sizes)[index] = taken ? in.size : batch.stand_in_size;
+    global<u64>(batch.targets)[index] = taken ? stream.target : batch.spares + (u64)index * SPARE_BYTES;
+    // A stand-in decodes to one byte, so it is within every size that nvCOMP's scratch was asked for.
+    global<u64>(batch.target_sizes)[index] = taken ? stream.target_size : 1;
+    global<u32>(batch.checksums)[index] = checksum;
+}
+
+KERNEL verify_streams(Batch batch, Verdict* verdicts, const CrcTables* crc32) {
+    u32 index = warp();
+    if (index >= batch.count || global<const u64>(batch.sources)[index] == batch.stand_in) return;
+    Stream stream = global<const Stream>(batch.streams)[index];
+    const u8* decoded = global<const u8>(stream.target);
+    u32 size = stream.target_size, checksum = global<const u32>(batch.checksums)[index];
+    bool good = global<const u32>(batch.statuses)[index] == 0 && global<const u64>(batch.decoded_sizes)[index] == size;
+    if (good && batch.format == ZLIB) good = adler32(decoded, size) == checksum;
+    if (good && batch.format == GZIP) good = ~crc(~0u, decoded, size, crc32) == checksum;
+    if (!good) refuse(verdicts + stream.piece);
+}

@@ -1,0 +1,244 @@
+// LZ4 and BloscLZ decoders, one warp a stream. They are safe on any input, and accept no stream that liblz4 or
+// c-blosc refuses.
+//
+// Numeric data has short sequences: three bytes in and six out is common. A warp that takes them one at a time idles
+// most of its lanes and waits for memory once a sequence. So each lane parses the sequence that would start at its
+// own byte of a 32-byte window, the true ones are found by pointer jumping, and their output is written 32 bytes at
+// a time, a byte a lane.
+//
+// The host keeps both sizes of a stream under 2^30, so no sum here overflows.
+#include "stream.cuh"
+
+// Literals, then a match. Either may be empty.
+struct Sequence {
+    u32 literals_at;
+    u32 literals;
+    u32 match;
+    u32 distance;
+    // Where the next sequence starts.
+    u32 next;
+};
+
+// Adds the length bytes at `at` to `length`: any number of 255s, and the byte after them.
+DEVICE bool extend(Bytes in, u32& at, u32& length) {
+    for (;;) {
+        bool inside = at + lane() < in.size;
+        u32 byte = inside ? in.data[at + lane()] : 0;
+        u32 stops = lanes_where(byte != 255);
+        u32 run = stops ? __ffs(stops) - 1 : LANES;
+        at += run;
+        length += 255 * run;
+        if (length >= 1 << 30) return false;
+        if (stops) {
+            length += from_lane(byte, run);
+            return at++ < in.size;
+        }
+    }
+}
+
+// https://github.com/lz4/lz4/blob/dev/doc/lz4_Block_format.md
+struct Lz4 {
+    // A stream ends with a token and five literals, and its last match starts twelve bytes before its end.
+    static constexpr u32 LAST_LITERALS = 5;
+    static constexpr u32 LAST_MATCH = 12;
+
+    // One lane's parse, of a sequence that is not the last and whose lengths take at most one more byte each.
+    DEVICE bool parse_short(Bytes in, u32 at, Sequence& s) {
+        if (at + 3 + LAST_LITERALS >= in.size) return false;
+        u32 token = in.data[at++];
+        u32 more_literals = token >= 0xf0 ? in.data[at++] : 0;
+        s.literals_at = at;
+        s.literals = (token >> 4) + more_literals;
+        at += s.literals;
+        if (at + 3 + LAST_LITERALS >= in.size) return false;
+        s.distance = little_endian16(in.data + at);
+        at += 2;
+        u32 more_match = (token & 15) == 15 ? in.data[at++] : 0;
+        s.match = (token & 15) + 4 + more_match;
+        s.next = at;
+        return more_literals != 255 && more_match != 255;
+    }
+
+    // The whole warp's parse, of any sequence.
+    DEVICE bool parse(Bytes in, u32 at, Sequence& s) {
+        u32 token = in.data[at++];
+        s = {0, token >> 4, 0, 0, in.size};
+        if (s.literals == 15 && !extend(in, at, s.literals)) return false;
+        s.literals_at = at;
+        at += s.literals;
+        if (at + 2 > in.size) return at == in.size;
+        s.distance = little_endian16(in.data + at);
+        at += 2;
+        s.match = (token & 15) + 4;
+        if ((token & 15) == 15 && !extend(in, at, s.match)) return false;
+        s.next = at;
+        return at + LAST_LITERALS < in.size;
+    }
+
+    DEVICE bool allows_match(u32 start, u32 end, u32 size) {
+        return start + LAST_MATCH <= size && end + LAST_LITERALS <= size;
+    }
+};
+
+// c-blosc's own format. A control byte under 32 starts that many literals and one more; any other starts a match,
+// with its length in the top three bits and the high part of its distance in the rest. A stream ends with literals.
+struct BloscLz {
+    static constexpr u32 FAR = 8191;
+
+    // The first control byte always starts literals, and its top bits mean nothing.
+    DEVICE u32 control(Bytes in, u32 at) { return in.data[at] & (at == 0 ? 31 : 255); }
+
+    DEVICE bool parse_literals(Bytes in, u32 at, u32 code, Sequence& s) {
+        s = {at + 1, code + 1, 0, 0, at + code + 2};
+        return s.next <= in.size;
+    }
+
+    DEVICE bool parse_distance(Bytes in, u32 at, u32 code, Sequence& s) {
+        if (at + 1 >= in.size) return false;
+        u32 distance = (code & 31) << 8 | in.data[at++];
+        if (distance == FAR) {
+            if (at + 2 >= in.size) return false;
+            distance += in.data[at] << 8 | in.data[at + 1];
+            at += 2;
+        }
+        s.distance = distance + 1;
+        s.next = at;
+        return true;
+    }
+
+    DEVICE bool parse_short(Bytes in, u32 at, Sequence& s) {
+        if (at + 1 >= in.size) return false;
+        u32 code = control(in, at);
+        if (code < 32) return parse_literals(in, at, code, s);
+        at++;
+        u32 more = code >> 5 == 7 ? in.data[at++] : 0;
+        s.match = (code >> 5) + 2 + more;
+        return more != 255 && parse_distance(in, at, code, s);
+    }
+
+    DEVICE bool parse(Bytes in, u32 at, Sequence& s) {
+        u32 code = control(in, at);
+        if (code < 32) return parse_literals(in, at, code, s);
+        at++;
+        s = {0, 0, (code >> 5) + 2, 0, 0};
+        if (code >> 5 == 7 && !extend(in, at, s.match)) return false;
+        return parse_distance(in, at, code, s);
+    }
+
+    DEVICE bool allows_match(u32, u32, u32) { return true; }
+};
+
+// Whether a sequence whose output ends at `end` stays inside an output of `size` bytes.
+template <typename Format> DEVICE bool fits(const Sequence& s, u32 end, u32 size) {
+    u32 start = end - s.match;
+    // A distance of zero wraps round, and fails too.
+    return end <= size && (s.match == 0 || (s.distance - 1 < start && Format::allows_match(start, end, size)));
+}
+
+// The lanes reached from lane 0, where each lane leads to `next`, or to itself at the end. A sequence takes at least
+// two bytes, so four doublings reach them all.
+DEVICE u32 chain(u32 next) {
+    u32 reached = 1u << lane();
+#pragma unroll
+    for (u32 round = 0; round < 4; round++) {
+        reached |= from_lane(reached, next);
+        next = from_lane(next, next);
+    }
+    return from_lane(reached, 0);
+}
+
+// Writes out[start..stop). Each lane brings the sequence whose output ends at its `end`; these never fall.
+DEVICE void expand(const u8* in, u8* out, u32 start, u32 stop, const Sequence& s, u32 end) {
+    u32 match_start = end - s.match;
+    u32 to_literal = s.literals_at + s.literals - match_start;
+#pragma unroll 1
+    for (u32 row = start; row < stop; row += LANES) {
+        u32 at = row + lane();
+        u32 owner = 0;
+#pragma unroll
+        for (u32 step = LANES / 2; step > 0; step /= 2) {
+            if (from_lane(end, owner + step - 1) <= at) owner += step;
+        }
+        bool literal = at < from_lane(match_start, owner);
+        u32 literal_at = at + from_lane(to_literal, owner);
+        u32 distance = from_lane(s.distance, owner);
+
+        // A byte that repeats one of this very row comes from the lane that holds it.
+        bool active = at < stop;
+        bool in_row = active && !literal && distance <= lane();
+        u32 byte = 0;
+        if (active && !in_row) byte = *(literal ? in + literal_at : out + (at - distance));
+        if (lanes_where(in_row)) {
+            u32 holder = in_row ? lane() - distance : lane();
+#pragma unroll
+            for (u32 round = 0; round < 5; round++) holder = from_lane(holder, holder);
+            byte = from_lane(byte, holder);
+        }
+        if (active) out[at] = byte;
+        __syncwarp();
+    }
+}
+
+// Writes one sequence of any length at `out`.
+DEVICE void expand_long(const u8* in, u8* out, const Sequence& s) {
+    // A match may overlap its own output. Each copy doubles the pattern that the next one may take.
+    const u8* pattern = out + s.literals - s.distance;
+    const u8* from = in + s.literals_at;
+    u32 size = s.literals, left = s.match;
+#pragma unroll 1
+    for (;;) {
+        copy(out, from, size);
+        __syncwarp();
+        if (left == 0) return;
+        out += size;
+        from = pattern;
+        size = min(left, (u32)(out - pattern));
+        left -= size;
+    }
+}
+
+// Whether `in` decodes to exactly `size` bytes. Each turn of the loop consumes input, so it ends.
+template <typename Format> DEVICE bool decode(Bytes in, u8* out, u32 size) {
+    u32 read = 0, written = 0;
+    while (read < in.size) {
+        Sequence s = {};
+        bool is_short = Format::parse_short(in, read + lane(), s);
+        u32 next = s.next - read;
+        u32 taken = chain(is_short && next < LANES ? next : lane()) & lanes_where(is_short);
+        if (taken) {
+            bool mine = taken >> lane() & 1;
+            u32 end = written + running_sum(mine ? s.literals + s.match : 0);
+            if (lanes_where(mine && !fits<Format>(s, end, size))) return false;
+            u32 stop = from_lane(end, LANES - 1);
+            expand(in.data, out, written, stop, s, end);
+            read = from_lane(s.next, 31 - __clz(taken));
+            written = stop;
+        } else {
+            if (!Format::parse(in, read, s)) return false;
+            u32 end = written + s.literals + s.match;
+            if (!fits<Format>(s, end, size)) return false;
+            expand_long(in.data, out + written, s);
+            read = s.next;
+            written = end;
+        }
+    }
+    return written == size;
+}
+
+template <typename Format> DEVICE void decode_streams(const Stream* streams, u32 count, Verdict* verdicts) {
+    if (warp() >= count) return;
+    Stream stream = streams[warp()];
+    Verdict* verdict = verdicts + stream.piece;
+    Bytes in;
+    Found found = open_stream(stream, verdict, in);
+    if (found == STORED) return;
+    if (found == DAMAGED || !decode<Format>(in, global<u8>(stream.target), stream.target_size)) refuse(verdict);
+}
+
+KERNEL decode_lz4(const Stream* streams, u32 count, Verdict* verdicts) {
+    decode_streams<Lz4>(streams, count, verdicts);
+}
+
+KERNEL decode_blosclz(const Stream* streams, u32 count, Verdict* verdicts) {
+    decode_streams<BloscLz>(streams, count, verdicts);
+}

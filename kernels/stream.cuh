@@ -1,0 +1,74 @@
+// A compressed stream as the host lists it, and the verdict on the piece that it belongs to.
+// src/gpu/tables.rs holds the same declarations.
+#pragma once
+#include "warp.cuh"
+
+// What lies around a stream.
+enum Container : u32 {
+    BARE = 0,
+    // numcodecs' LZ4: the decoded size in four bytes, then the stream.
+    SIZED = 1,
+    // A Blosc block: streams one after the other, each behind its size in four bytes.
+    BLOSC_BLOCK = 2,
+};
+
+struct Stream {
+    // The container. Only the device can look inside it when cuFile has read it.
+    u64 source;
+    u64 target;
+    u32 source_size;
+    u32 target_size;
+    // The index of its piece's Verdict.
+    u32 piece;
+    Container container;
+    // How many streams of the container come before this one.
+    u32 position;
+    // Whether a CRC32C covers the container.
+    u32 checksummed;
+};
+static_assert(sizeof(Stream) == 40, "the host's layout");
+
+// A piece is good if both fields are zero. The CPU decodes any other piece again, and finds its values or its error.
+struct Verdict {
+    // The CRC32C of the stored bytes, combined with the one that they should have.
+    u32 checksum;
+    u32 refused;
+};
+
+DEVICE void refuse(Verdict* verdict) {
+    if (lane() == 0) atomicOr(&verdict->refused, 1);
+}
+
+struct Bytes {
+    const u8* data;
+    u32 size;
+};
+
+enum Found { DAMAGED, STORED, COMPRESSED };
+
+// Finds a stream in its container. A stream that Blosc has stored as it is, is copied to its target here.
+DEVICE Found open_stream(const Stream& stream, const Verdict* verdict, Bytes& bytes) {
+    bytes = {global<const u8>(stream.source), stream.source_size};
+    if (verdict->checksum != 0) return DAMAGED;
+    if (stream.container == SIZED) {
+        if (bytes.size < 4 || little_endian32(bytes.data) != stream.target_size) return DAMAGED;
+        bytes = {bytes.data + 4, bytes.size - 4};
+    } else if (stream.container == BLOSC_BLOCK) {
+#pragma unroll 1
+        for (u32 position = 0;; position++) {
+            if (bytes.size < 4) return DAMAGED;
+            u32 size = little_endian32(bytes.data);
+            if (size > bytes.size - 4) return DAMAGED;
+            if (position == stream.position) {
+                bytes = {bytes.data + 4, size};
+                break;
+            }
+            bytes = {bytes.data + 4 + size, bytes.size - 4 - size};
+        }
+        if (bytes.size == stream.target_size) {
+            copy(global<u8>(stream.target), bytes.data, bytes.size);
+            return STORED;
+        }
+    }
+    return bytes.size == 0 ? DAMAGED : COMPRESSED;
+}
