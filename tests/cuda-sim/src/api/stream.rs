@@ -1,0 +1,132 @@
+//! Streams and events.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::Pointer;
+use crate::driver::{CAPTURE_MODE, Driver, Event, NOT_READY, Outcome, context_handle};
+use crate::order::Clock;
+
+const NON_BLOCKING: u32 = 1;
+const DISABLE_TIMING: u32 = 2;
+
+fn create(driver: &mut Driver, result: Pointer<usize>, flags: u32) -> Outcome {
+    require!(flags <= NON_BLOCKING, "{}: unknown flags {flags:#x}", driver.call);
+    let stream = driver.new_stream(driver.current()?, flags != NON_BLOCKING);
+    driver.count("live_streams", 1);
+    result.set(stream)
+}
+
+pub fn synchronize(driver: &mut Driver, stream: usize) -> Outcome {
+    let (key, device) = driver.stream(stream);
+    driver.wait(device, &driver.end_of_stream(key))
+}
+
+driver_calls!(
+    fn cuStreamCreate(driver: &mut Driver, result: Pointer<usize>, flags: u32) -> Outcome {
+        create(driver, result, flags)
+    }
+
+    fn cuStreamCreateWithPriority(driver: &mut Driver, result: Pointer<usize>, flags: u32, _priority: i32) -> Outcome {
+        create(driver, result, flags)
+    }
+
+    fn cuStreamDestroy_v2(driver: &mut Driver, stream: usize) -> Outcome {
+        let (key, device) = driver.stream(stream);
+        require!(key == stream, "cuStreamDestroy: a default stream cannot be destroyed");
+        driver.streams.remove(&key);
+        driver.count("live_streams", -1);
+        driver.health(device)
+    }
+
+    fn cuStreamGetCtx(driver: &mut Driver, stream: usize, context: Pointer<usize>) -> Outcome {
+        context.set(context_handle(driver.stream(stream).1))
+    }
+
+    fn cuStreamSynchronize(driver: &mut Driver, stream: usize) -> Outcome {
+        synchronize(driver, stream)
+    }
+
+    fn cuStreamQuery(driver: &mut Driver, stream: usize) -> Outcome {
+        let (key, device) = driver.stream(stream);
+        let polls = driver.streams[&key].polls;
+        let outcome = driver.poll(device, &driver.end_of_stream(key), polls);
+        driver.stream_mut(key).polls = if outcome.is_ok() { 0 } else { polls + 1 };
+        outcome
+    }
+
+    fn cuStreamWaitEvent(driver: &mut Driver, stream: usize, event: usize, flags: u32) -> Outcome {
+        require!(flags == 0, "cuStreamWaitEvent: flags are for graph capture only");
+        let ((key, device), end) = (driver.stream(stream), driver.event(event).end.clone());
+        driver.health(device)?;
+        driver.stream_mut(key).end.join(&end);
+        Ok(())
+    }
+
+    fn cuStreamIsCapturing(driver: &mut Driver, stream: usize, status: Pointer<i32>) -> Outcome {
+        driver.stream(stream);
+        status.set(0)
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(_: &mut Driver, mode: Pointer<i32>) -> Outcome {
+        require!((0..=2).contains(&mode.get()), "{} is not a capture mode", mode.get());
+        mode.set(CAPTURE_MODE.replace(mode.get()))
+    }
+
+    fn cuEventCreate(driver: &mut Driver, result: Pointer<usize>, flags: u32) -> Outcome {
+        require!(flags < 4, "cuEventCreate: flags {flags:#x} are not modelled");
+        let (device, handle, timed) = (driver.current()?, driver.new_handle(), flags & DISABLE_TIMING == 0);
+        driver.events.insert(handle, Event { device, timed, end: Clock::default(), polls: 0, time: None });
+        driver.count("live_events", 1);
+        result.set(handle)
+    }
+
+    fn cuEventDestroy_v2(driver: &mut Driver, event: usize) -> Outcome {
+        let device = driver.event(event).device;
+        driver.events.remove(&event);
+        driver.count("live_events", -1);
+        driver.health(device)
+    }
+
+    fn cuEventRecord(driver: &mut Driver, event: usize, stream: usize) -> Outcome {
+        let (key, device) = driver.stream(stream);
+        require!(
+            driver.event(event).device == device,
+            "cuEventRecord: the event and the stream are of different contexts"
+        );
+        driver.health(device)?;
+        let time = Arc::new(OnceLock::new());
+        driver.event(event).time = Some(time.clone());
+        driver.enqueue(key, "an event", Vec::new(), Some(Box::new(move |_, _| _ = time.set(Instant::now()))));
+        let end = driver.streams[&key].end.clone();
+        let event = driver.event(event);
+        (event.end, event.polls) = (end, 0);
+        Ok(())
+    }
+
+    fn cuEventQuery(driver: &mut Driver, event: usize) -> Outcome {
+        let event = driver.event(event);
+        let (device, end, polls) = (event.device, event.end.clone(), event.polls);
+        event.polls += 1;
+        driver.poll(device, &end, polls)
+    }
+
+    fn cuEventSynchronize(driver: &mut Driver, event: usize) -> Outcome {
+        let event = driver.event(event);
+        let (device, end) = (event.device, event.end.clone());
+        driver.wait(device, &end)
+    }
+
+    fn cuEventElapsedTime(driver: &mut Driver, milliseconds: Pointer<f32>, start: usize, end: usize) -> Outcome {
+        let mut time = |event| {
+            let Event { device, timed: true, time: Some(time), .. } = driver.event(event) else {
+                violation!("cuEventElapsedTime: an event is not timed, or was never recorded")
+            };
+            let (device, time) = (*device, time.get().copied());
+            driver.health(device)?;
+            time.ok_or(NOT_READY)
+        };
+        let (start, end) = (time(start)?, time(end)?);
+        milliseconds.set(1000.0 * ((end - start).as_secs_f32() - (start - end).as_secs_f32()))
+    }
+);

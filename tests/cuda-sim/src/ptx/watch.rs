@@ -1,0 +1,255 @@
+//! Checks each access of a running block to global and shared memory, and finds races among its threads.
+//!
+//! Time advances at each barrier. For each byte and kind of access, a cell says who last made one, and when. When the
+//! block ends, what it touched goes into the memory's shadow, against which later blocks and operations are checked.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::{LANES, Mask, Space, lanes};
+use crate::memory::{Access, Memory, NO_BITS, PAGE, Touched, View, bits_of};
+use crate::order::Actor;
+
+/// A thread of the block, [`some_lanes`] of a warp, or [`SOME_WARPS`].
+pub type Who = u32;
+const MAX_THREADS: Who = 1024;
+const SOME_WARPS: Who = 2047;
+const WHO_BITS: u32 = 11;
+/// At either limit the block's cells are forgotten, which bounds their size and can hide a race but not invent one.
+const TIME_LIMIT: u32 = 1 << (32 - WHO_BITS);
+const PAGE_LIMIT: usize = 1 << 14;
+const CACHE_SLOTS: usize = 1024;
+const NO_PAGE: (u64, usize) = (u64::MAX, 0);
+
+pub fn some_lanes(warp: usize) -> Who {
+    MAX_THREADS + warp as Who
+}
+
+fn warp_of(who: Who) -> usize {
+    (if who < MAX_THREADS { who / LANES as Who } else { who - MAX_THREADS }) as usize
+}
+
+struct Page {
+    /// An address in the page that belongs to its allocation.
+    address: u64,
+    view: View,
+    touched: Touched,
+    /// Each is meaningful only where `touched` has its bit.
+    cells: Box<[[u32; PAGE as usize]; 3]>,
+}
+
+/// When threads last met.
+#[derive(Default)]
+struct Barriers {
+    now: u32,
+    block: u32,
+    warps: [u32; 32],
+    /// For a warp that had a barrier among only some lanes: the time up to which each lane follows each other.
+    pairs: HashMap<usize, [[u32; LANES]; LANES]>,
+}
+
+impl Barriers {
+    /// Whether the access in `cell` happens before one that `who` makes now.
+    #[inline]
+    fn orders(&self, cell: u32, who: Who) -> bool {
+        let (other, time, warp) = (cell & SOME_WARPS, cell >> WHO_BITS, warp_of(who));
+        if time < self.block || other == who && who < MAX_THREADS {
+            return true;
+        }
+        if warp_of(other) != warp {
+            return false;
+        }
+        // Which lanes made up `some_lanes` is not kept, so any barrier that this lane was in counts for them.
+        let lane = who as usize % LANES;
+        let other_lane = if other < MAX_THREADS { other as usize % LANES } else { lane };
+        time < self.warps[warp]
+            || who < MAX_THREADS && self.pairs.get(&warp).is_some_and(|pairs| time < pairs[lane][other_lane])
+    }
+}
+
+pub struct Watch<'a> {
+    memory: &'a mut Memory,
+    actor: &'a Actor,
+    /// Each shared variable's generic addresses and contents.
+    shared: Vec<(Range<u64>, Vec<u8>)>,
+    pages: Vec<Page>,
+    spare_cells: Vec<Box<[[u32; PAGE as usize]; 3]>>,
+    index: HashMap<u64, usize>,
+    cache: Box<[(u64, usize); CACHE_SLOTS]>,
+    barriers: Barriers,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(memory: &'a mut Memory, actor: &'a Actor, shared: impl Iterator<Item = Range<u64>>) -> Self {
+        let window = Space::Shared.window();
+        let shared = shared.map(|at| (window + at.start..window + at.end, vec![0; (at.end - at.start) as usize]));
+        Self {
+            memory,
+            actor,
+            shared: shared.collect(),
+            pages: Vec::new(),
+            spare_cells: Vec::new(),
+            index: HashMap::new(),
+            cache: Box::new([NO_PAGE; _]),
+            barriers: Barriers::default(),
+        }
+    }
+
+    pub fn block_barrier(&mut self) {
+        self.barriers.block = self.advance();
+    }
+
+    /// A barrier among `members` of a warp, of which `alive` have not exited.
+    pub fn warp_barrier(&mut self, warp: usize, members: Mask, alive: Mask) {
+        let now = self.advance();
+        if alive & !members == 0 {
+            self.barriers.warps[warp] = now;
+            return;
+        }
+        let pairs = self.barriers.pairs.entry(warp).or_default();
+        let known = |other: usize| lanes(members).map(|lane| pairs[lane][other]).max().unwrap_or(0);
+        let joined = std::array::from_fn(|other| if members >> other & 1 != 0 { now } else { known(other) });
+        lanes(members).for_each(|lane| pairs[lane] = joined);
+    }
+
+    fn advance(&mut self) -> u32 {
+        if self.barriers.now + 1 == TIME_LIMIT {
+            self.flush(true);
+        }
+        self.barriers.now += 1;
+        self.barriers.now
+    }
+
+    /// Hands what the block touched to the memory's shadow. `partial` says that the block goes on.
+    pub fn flush(&mut self, partial: bool) {
+        self.index.clear();
+        for mut page in std::mem::take(&mut self.pages) {
+            let number = page.address / PAGE;
+            self.cache[slot(number)] = NO_PAGE;
+            let is_shared = Space::of_generic(page.address) == Space::Shared;
+            if is_shared && partial {
+                page.touched = [NO_BITS; 3];
+                self.index.insert(number, self.pages.len());
+                self.pages.push(page);
+                continue;
+            }
+            if !is_shared {
+                self.memory.record(self.actor, page.address, &page.touched, partial);
+            }
+            self.spare_cells.push(page.cells);
+        }
+        self.barriers = Barriers::default();
+    }
+
+    #[cold]
+    fn open(&mut self, address: u64) -> Option<usize> {
+        let number = address / PAGE;
+        if !self.index.contains_key(&number) {
+            if self.pages.len() == PAGE_LIMIT {
+                self.flush(true);
+            }
+            let view = match self.shared.iter_mut().find(|(range, _)| range.contains(&address)) {
+                Some((range, contents)) => View {
+                    data: contents.as_mut_ptr().wrapping_add((number * PAGE).wrapping_sub(range.start) as usize),
+                    initialised: NO_BITS,
+                    allowed: [bits_of(number * PAGE, range); 3],
+                },
+                None => self.memory.view(self.actor, address)?,
+            };
+            let cells = self.spare_cells.pop().unwrap_or_else(|| Box::new([[0; _]; 3]));
+            self.index.insert(number, self.pages.len());
+            self.pages.push(Page { address, view, touched: [NO_BITS; 3], cells });
+        }
+        self.cache[slot(number)] = (number, self.index[&number]);
+        Some(self.index[&number])
+    }
+
+    /// Checks and records an aligned access of `SIZE` bytes, and gives their host address.
+    #[inline(always)]
+    pub fn access<const SIZE: usize>(&mut self, request: &Request, address: u64, who: Who) -> Result<*mut u8, Refusal> {
+        let index = match self.cache[slot(address / PAGE)] {
+            (number, index) if number == address / PAGE => index,
+            _ => self.open(address).ok_or(Refusal::Memory)?,
+        };
+        let (page, barriers, access) = (&mut self.pages[index], &self.barriers, request.access);
+        let offset = (address % PAGE) as usize / SIZE * SIZE;
+        let (word, bits) = (offset / 64, ((1 << SIZE) - 1) << (offset % 64));
+        if !page.view.allowed[access as usize][word] & bits != 0 {
+            return Err(Refusal::Memory);
+        }
+        if request.reads && !page.view.initialised[word] & bits != 0 {
+            return Err(Refusal::Uninitialised);
+        }
+
+        let mut cell = [barriers.now << WHO_BITS | who; SIZE];
+        for other in Access::ALL {
+            let touched = (page.touched[other as usize][word] & bits) >> (offset % 64);
+            if touched == 0 {
+                continue;
+            }
+            if request.read_only && other != Access::Read {
+                return Err(Refusal::NotReadOnly);
+            }
+            for byte in (0..SIZE).filter(|byte| touched >> byte & 1 != 0) {
+                let earlier = page.cells[other as usize][offset + byte];
+                if barriers.orders(earlier, who) {
+                    continue;
+                }
+                if access.conflicts_with(other) {
+                    return Err(Refusal::Race(other, earlier & SOME_WARPS));
+                }
+                let same_warp = warp_of(earlier & SOME_WARPS) == warp_of(who);
+                cell[byte] = barriers.now << WHO_BITS | if same_warp { some_lanes(warp_of(who)) } else { SOME_WARPS };
+            }
+        }
+        page.cells[access as usize][offset..offset + SIZE].copy_from_slice(&cell);
+        page.touched[access as usize][word] |= bits;
+        if access != Access::Read {
+            page.view.initialised[word] |= bits;
+        }
+        Ok(page.view.data.wrapping_add(offset))
+    }
+
+    #[cold]
+    pub fn explain(&self, refusal: Refusal, access: Access, address: u64, size: usize) -> String {
+        let is_shared = Space::of_generic(address) == Space::Shared;
+        match refusal {
+            Refusal::Memory if is_shared => "out of bounds of every shared variable".to_owned(),
+            Refusal::Uninitialised if is_shared => "uninitialised shared memory, or a missing barrier".to_owned(),
+            Refusal::Memory | Refusal::Uninitialised => self
+                .memory
+                .objection(self.actor, access, address, size as u64)
+                .unwrap_or_else(|| format!("two allocations share a page of {PAGE} bytes, which is not modelled")),
+            Refusal::NotReadOnly => "a non-coherent load of memory that the kernel writes".to_owned(),
+            Refusal::Race(other, who) => {
+                let who = match who {
+                    ..MAX_THREADS => format!("thread {who}"),
+                    SOME_WARPS => "several warps".to_owned(),
+                    _ => format!("several lanes of warp {}", warp_of(who)),
+                };
+                format!("a race with the {} by {who}: a barrier is missing", other.noun())
+            }
+        }
+    }
+}
+
+/// Planes of shuffled data lie a power of two apart, so the low bits alone would collide.
+fn slot(number: u64) -> usize {
+    (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_SLOTS.ilog2())) as usize
+}
+
+pub struct Request {
+    pub access: Access,
+    /// Whether the old contents are used.
+    pub reads: bool,
+    /// Whether the load promises that the kernel never writes there.
+    pub read_only: bool,
+}
+
+pub enum Refusal {
+    /// Out of bounds, or a race with another block or operation.
+    Memory,
+    Uninitialised,
+    NotReadOnly,
+    Race(Access, Who),
+}
