@@ -34,6 +34,7 @@ thread_local! {
     pub static CONTEXTS: RefCell<std::mem::ManuallyDrop<Vec<usize>>> = const { RefCell::new(std::mem::ManuallyDrop::new(Vec::new())) };
     /// A `CUstreamCaptureMode`, where 0 is global.
     pub static CAPTURE_MODE: Cell<i32> = const { Cell::new(0) };
+    pub static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The process that called `cuInit`, or zero. A child reads it without the lock, which a lost thread may hold.
@@ -110,6 +111,7 @@ pub fn lock(call: &'static str) -> MutexGuard<'static, Driver> {
         })
     });
     require!(!is_forked(), "{call} is used after fork, in a child of a process that had started CUDA");
+    require!(!IN_CALLBACK.get(), "{call} is called from a host function");
     let mut driver = DRIVER.lock().expect("panics abort");
     driver.call = call;
     driver

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-const SETTINGS: [(&str, i64); 13] = [
+const SETTINGS: [(&str, i64); 14] = [
     ("devices", 2),
     ("memory", 8 << 30),
     ("pinned_memory", 8 << 30),
@@ -15,6 +15,7 @@ const SETTINGS: [(&str, i64); 13] = [
     ("foreign_stream", 0),
     ("capture", 0),
     ("gds", 1),
+    ("cufile_version", 1140),
     ("nvcomp_corrupt", 0),
 ];
 

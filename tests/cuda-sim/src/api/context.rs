@@ -157,6 +157,19 @@ driver_calls!(
         flags.set(0)
     }
 
+    fn cuCtxCreate_v2(_: &mut Driver, _context: Pointer<usize>, _flags: u32, _ordinal: i32) -> Outcome {
+        violation!("cuCtxCreate: only primary contexts are modelled")
+    }
+
+    fn cuCtxDestroy_v2(_: &mut Driver, _context: usize) -> Outcome {
+        violation!("cuCtxDestroy: a primary context must be released, not destroyed")
+    }
+
+    fn cuGetExportTable(_: &mut Driver, table: Pointer<usize>, _id: usize) -> Outcome {
+        // NVRTC asks any driver that it finds for private tables, and does without them.
+        table.set(0).and(Err(INVALID_VALUE))
+    }
+
     fn cuCtxGetCurrent(_: &mut Driver, context: Pointer<usize>) -> Outcome {
         context.set(CONTEXTS.with_borrow(|stack| stack.last().copied().map_or(0, context_handle)))
     }

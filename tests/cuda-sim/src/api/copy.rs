@@ -124,6 +124,11 @@ driver_calls!(
         copy(driver, [to, from], size, ON_DEVICE, Some(stream))
     }
 
+    fn cuMemcpyBatchAsync(_: &mut Driver) -> Outcome {
+        // kvikIO does not start without the symbol.
+        violation!("cuMemcpyBatchAsync is not modelled")
+    }
+
     fn cuMemsetD8_v2(driver: &mut Driver, address: u64, value: u8, count: u64) -> Outcome {
         fill(driver, address, value.to_le_bytes(), count, LEGACY)
     }

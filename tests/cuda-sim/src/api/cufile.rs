@@ -97,6 +97,10 @@ impl State {
     /// Opens the driver if it is closed, as most calls do.
     fn open(&mut self, machine: &Machine) -> Outcome {
         if self.users == 0 {
+            require!(
+                machine.panel.setting("cufile_version") < 1170 || std::path::Path::new("/proc/modules").exists(),
+                "cuFile 1.17 and later never finish opening on a machine without /proc/modules"
+            );
             let switch = |name| std::env::var(name).ok().map(|value| value.eq_ignore_ascii_case("true"));
             for (index, name) in
                 [(ALLOW_COMPAT_MODE, "CUFILE_ALLOW_COMPAT_MODE"), (FORCE_COMPAT_MODE, "CUFILE_FORCE_COMPAT_MODE")]
@@ -293,8 +297,8 @@ macro_rules! cufile_calls {
 }
 
 cufile_calls!(
-    fn cuFileGetVersion(_: &mut Driver, version: Pointer<i32>) -> Outcome {
-        version.set(1140)
+    fn cuFileGetVersion(driver: &mut Driver, version: Pointer<i32>) -> Outcome {
+        version.set(driver.setting("cufile_version") as i32)
     }
 
     fn cuFileDriverOpen(driver: &mut Driver) -> Outcome {

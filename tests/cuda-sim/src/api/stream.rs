@@ -1,12 +1,14 @@
 //! Streams and events.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Pointer;
-use crate::driver::{CAPTURE_MODE, Driver, Event, NOT_READY, Outcome, context_handle};
+use crate::driver::{CAPTURE_MODE, Driver, Event, IN_CALLBACK, NOT_READY, Outcome, context_handle, lock};
 use crate::order::Clock;
+use crate::queue::Work;
 
+const CALLBACK_DELAY: Duration = Duration::from_millis(2);
 const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 
@@ -20,6 +22,17 @@ fn create(driver: &mut Driver, result: Pointer<usize>, flags: u32) -> Outcome {
 pub fn synchronize(driver: &mut Driver, stream: usize) -> Outcome {
     let (key, device) = driver.stream(stream);
     driver.wait(device, &driver.end_of_stream(key))
+}
+
+/// A host function is how a program waits without asking, so it must run even if nobody asks.
+fn run_soon(end: &Clock) {
+    loop {
+        std::thread::sleep(CALLBACK_DELAY);
+        let driver = &mut *lock("a host function");
+        if !driver.queue.is_stalled(&driver.machine.panel, end) {
+            return driver.queue.run_until(&mut driver.machine, end);
+        }
+    }
 }
 
 driver_calls!(
@@ -60,6 +73,21 @@ driver_calls!(
         let ((key, device), end) = (driver.stream(stream), driver.event(event).end.clone());
         driver.health(device)?;
         driver.stream_mut(key).end.join(&end);
+        Ok(())
+    }
+
+    fn cuLaunchHostFunc(driver: &mut Driver, stream: usize, function: extern "C" fn(usize), data: usize) -> Outcome {
+        let key = driver.own_stream(stream)?;
+        let work: Work = Box::new(move |machine, _| {
+            IN_CALLBACK.set(true);
+            function(data);
+            IN_CALLBACK.set(false);
+            // It runs in stream order, so it may change pinned memory that later copies use.
+            machine.memory.host_writes.push(0..u64::MAX);
+        });
+        driver.enqueue(key, "a host function", Vec::new(), Some(work));
+        let end = driver.streams[&key].end.clone();
+        std::thread::spawn(move || run_soon(&end));
         Ok(())
     }
 
