@@ -37,6 +37,12 @@ fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
     })
 }
 
+/// The lanes in which a predicate is true.
+#[inline(always)]
+fn truth(row: &Row) -> Mask {
+    (0..LANES).fold(0, |mask, lane| mask | (row[lane] & 1) << lane) as Mask
+}
+
 /// Computes a destination from up to four sources, in the given lanes.
 type Compute = Box<dyn Fn(&mut [Row], &[Register; 5], Mask) + Send + Sync>;
 

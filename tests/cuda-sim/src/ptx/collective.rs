@@ -2,7 +2,7 @@
 
 use super::integer::{self, Update};
 use super::opcode::{Opcode, Type};
-use super::{LANES, Mask, Register, Row, assign, lanes};
+use super::{LANES, Mask, Register, Row, assign, lanes, truth};
 
 /// What a shuffle from a lane that takes no part gives.
 const UNDEFINED: u64 = 0xdbdb_dbdb;
@@ -53,51 +53,62 @@ pub struct Collective {
     pub sources: [Register; 3],
 }
 
-/// The lanes in which a predicate is true.
-pub fn truth(row: &Row) -> Mask {
-    (0..LANES).fold(0, |mask, lane| mask | (row[lane] & 1) << lane) as Mask
-}
-
 impl Collective {
     /// Runs the instruction, once all of its members that have not exited are in `mask`.
     pub fn run(&self, rows: &mut [Row], mask: Mask) {
-        let [a, b, c] = self.sources.map(|source| &rows[source]);
-        let (mut result, mut in_range) = ([0; LANES], [0; LANES]);
-        let votes = truth(a);
-        for lane in lanes(mask) {
-            let members = rows[self.members][lane] as Mask & mask;
-            let mut shuffle = |source: fn(i32, i32, i32, i32) -> (i32, bool)| {
-                let (lane_number, segment) = (lane as i32, (c[lane] >> 8) as i32 & 31);
-                let bound = lane_number & segment | c[lane] as i32 & 31 & !segment;
-                let (source, valid) = source(lane_number, b[lane] as i32 & 31, bound, segment);
-                let source = if valid { source as usize } else { lane };
-                in_range[lane] = valid.into();
-                if members >> source & 1 != 0 { a[source] } else { UNDEFINED }
-            };
-            result[lane] = match &self.exchange {
-                Exchange::ShuffleUp => shuffle(|lane, b, bound, _| (lane - b, lane - b >= bound)),
-                Exchange::ShuffleDown => shuffle(|lane, b, bound, _| (lane + b, lane + b <= bound)),
-                Exchange::ShuffleButterfly => shuffle(|lane, b, bound, _| (lane ^ b, lane ^ b <= bound)),
-                Exchange::ShuffleIndex => shuffle(|lane, b, bound, segment| {
+        let a = &rows[self.sources[0]];
+        let members = rows[self.members].map(|members| members as Mask & mask);
+        let result = match &self.exchange {
+            Exchange::ShuffleUp => return self.shuffle(rows, mask, |lane, b, bound, _| (lane - b, lane - b >= bound)),
+            Exchange::ShuffleDown => {
+                return self.shuffle(rows, mask, |lane, b, bound, _| (lane + b, lane + b <= bound));
+            }
+            Exchange::ShuffleButterfly => {
+                return self.shuffle(rows, mask, |lane, b, bound, _| (lane ^ b, lane ^ b <= bound));
+            }
+            Exchange::ShuffleIndex => {
+                return self.shuffle(rows, mask, |lane, b, bound, segment| {
                     let source = lane & segment | b & !segment;
                     (source, source <= bound)
-                }),
-                Exchange::All => (votes & members == members).into(),
-                Exchange::Any => (votes & members != 0).into(),
-                Exchange::Uniform => (votes & members == members || votes & members == 0).into(),
-                Exchange::Ballot => (votes & members).into(),
-                Exchange::Match(ty) => {
-                    lanes(members).filter(|&other| ty.extend(a[other] ^ a[lane]) == 0).map(|other| 1 << other).sum()
-                }
-                Exchange::Reduce(update) => {
-                    lanes(members).map(|other| a[other]).reduce(|sum, value| update(sum, value, 0)).unwrap_or(0)
-                }
-                Exchange::Synchronize => return,
-            };
+                });
+            }
+            Exchange::All => vote(a, members, |votes, members| (votes == members).into()),
+            Exchange::Any => vote(a, members, |votes, _| (votes != 0).into()),
+            Exchange::Uniform => vote(a, members, |votes, members| (votes == members || votes == 0).into()),
+            Exchange::Ballot => vote(a, members, |votes, _| votes.into()),
+            Exchange::Match(ty) => std::array::from_fn(|lane| {
+                lanes(members[lane]).filter(|&other| ty.extend(a[other] ^ a[lane]) == 0).map(|other| 1 << other).sum()
+            }),
+            Exchange::Reduce(update) => members.map(|members| {
+                lanes(members).map(|other| a[other]).reduce(|sum, value| update(sum, value, 0)).unwrap_or(0)
+            }),
+            Exchange::Synchronize => return,
+        };
+        assign(&mut rows[self.destinations[0]], &result, mask);
+    }
+
+    /// `pick` gives a lane's source and whether it is in range, from the lane, its operand, its bound and the mask of
+    /// its segment.
+    fn shuffle(&self, rows: &mut [Row], mask: Mask, pick: impl Fn(i32, i32, i32, i32) -> (i32, bool)) {
+        let ([a, b, c], members) = (self.sources.map(|source| &rows[source]), &rows[self.members]);
+        let (mut result, mut in_range) = ([0; LANES], [0; LANES]);
+        for lane in 0..LANES {
+            let (number, segment) = (lane as i32, (c[lane] >> 8) as i32 & 31);
+            let bound = number & segment | c[lane] as i32 & 31 & !segment;
+            let (source, valid) = pick(number, b[lane] as i32 & 31, bound, segment);
+            let source = if valid { source as usize % LANES } else { lane };
+            let value = a[source];
+            in_range[lane] = valid.into();
+            result[lane] = if (members[lane] as Mask & mask) >> source & 1 != 0 { value } else { UNDEFINED };
         }
         assign(&mut rows[self.destinations[0]], &result, mask);
         assign(&mut rows[self.destinations[1]], &in_range, mask);
     }
+}
+
+fn vote(predicate: &Row, members: [Mask; LANES], count: impl Fn(Mask, Mask) -> u64) -> Row {
+    let votes = truth(predicate);
+    members.map(|members| count(votes & members, members))
 }
 
 #[derive(Clone, Copy)]

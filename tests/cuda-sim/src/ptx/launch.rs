@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::collective::{Tally, truth};
+use super::collective::Tally;
 use super::transfer::Spaces;
 use super::warp::Warp;
 use super::watch::Watch;
-use super::{Action, Kernel, LANES, Mask, Row, Special, assign};
+use super::{Action, Kernel, LANES, Mask, Row, Special, assign, truth};
 use crate::memory::{GARBAGE, Memory};
 use crate::order::Actor;
 use crate::panel::{KERNEL_COUNTERS, Panel};

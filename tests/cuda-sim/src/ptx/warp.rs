@@ -1,8 +1,8 @@
 //! Runs one warp. Lanes that diverge form groups, which take turns and merge where they meet.
 
-use super::collective::{Collective, Exchange, truth};
+use super::collective::{Collective, Exchange};
 use super::transfer::{Fault, Locals, Spaces};
-use super::{Action, Kernel, LANES, Mask, Row, assign, lanes};
+use super::{Action, Kernel, LANES, Mask, Row, assign, lanes, truth};
 
 /// Lanes at one instruction.
 #[derive(Clone, Copy)]
@@ -43,6 +43,8 @@ impl Warp {
                 break;
             }
         }
+        // Lanes stuck at a warp's instruction are the cause if others then wait alone at a block barrier.
+        self.groups.sort_by_key(|group| matches!(kernel.code[group.position].action, Action::Barrier(_)));
         for group in &self.groups {
             let problem = match &kernel.code[group.position].action {
                 Action::Barrier(barrier) if barrier.aligned && group.mask != self.alive => "a divergent block barrier",
@@ -150,6 +152,9 @@ impl Warp {
     /// All the lanes that `mask` waits for. Each must be in its own mask, and agree on it with the others there.
     fn members(&self, collective: &Collective, mask: Mask) -> Result<Mask, Fault> {
         let row = &self.rows[collective.members];
+        if row.iter().fold(u64::MAX, |all, members| all & members) as Mask == Mask::MAX {
+            return Ok(Mask::MAX);
+        }
         let (mut all, mut unchecked) = (0, mask);
         while let Some(lane) = lanes(unchecked).next() {
             let members = row[lane] as Mask;

@@ -139,8 +139,11 @@ fn the_stand_ins_offer_no_function_that_nvidia_does_not() {
     }
     // No wheel has the driver itself. A name that its header redefines is an old version with another signature.
     let functions = offered("libcuda.so.1").into_iter().filter(|name| !name.starts_with("cudaSim"));
-    let uses = functions.map(|name| format!("#ifdef {name}\n#error {name}\n#endif\nvoid *use_{name} = {name};\n"));
-    compiles(&format!("#include <cuda.h>\n{}", uses.collect::<String>()), &[cuda.join("cuda_runtime/include")]);
+    let header = "#include <cuda.h>\n#define QUOTE(name) #name\n#define EXPANDED(name) QUOTE(name)\n";
+    let uses = functions.map(|name| {
+        format!("void *use_{name} = {name}; _Static_assert(sizeof EXPANDED({name}) == sizeof QUOTE({name}), \"\");\n")
+    });
+    compiles(&(header.to_owned() + &uses.collect::<String>()), &[cuda.join("cuda_runtime/include")]);
 }
 
 #[test]

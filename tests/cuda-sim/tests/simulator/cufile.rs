@@ -109,3 +109,21 @@ fn without_the_direct_path_the_driver_opens_only_in_compatibility_mode() {
         assert_eq!(cufile!(cuFileSetParameterBool(1, false)), 5026);
     });
 }
+
+#[test]
+fn only_aligned_reads_into_registered_memory_count_as_direct() {
+    passes(|| {
+        // The system's temporary folder may be in memory, where O_DIRECT is refused.
+        let (file, mut handle) = (tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), 0);
+        file.set_len(8192).unwrap();
+        // SAFETY: the descriptor is open.
+        assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT) }, 0);
+        let (descriptor, buffer) = ([1, file.as_raw_fd() as u64, 0], allocate(1 << 20));
+        assert_eq!(cufile!(cuFileHandleRegister(&raw mut handle, descriptor.as_ptr())), 0);
+        assert_eq!(cufile!(cuFileRead(handle, buffer, 4096, 0, 0)), 4096);
+        assert_eq!(cufile!(cuFileBufRegister(buffer, 1 << 20, 0)), 0);
+        assert_eq!(cufile!(cuFileRead(handle, buffer, 4096, 1, 0)), 4096);
+        assert_eq!(cufile!(cuFileRead(handle, buffer, 4096, 4096, 8192)), 4096);
+        assert_eq!([get("cufile_direct_bytes"), get("cufile_bounced_bytes")], [4096, 8192]);
+    });
+}

@@ -171,3 +171,10 @@ fn atomics_combine_across_warps_and_blocks() {
         assert_eq!(totals, [1, 4951, 9901]);
     });
 }
+
+#[test]
+fn a_jump_table_sends_each_lane_its_own_way() {
+    let body = r#"u32 v; asm("{ cases: .branchtargets one, two; brx.idx %1, cases; one: mov.u32 %0, 10; bra end;"
+        "two: mov.u32 %0, 20; end: }" : "=r"(v) : "r"(in[t])); out[t] = v;"#;
+    passes(|| assert_eq!(run(body, [1, 3], &[1, 0, 1], 3), [20, 10, 20]));
+}

@@ -2,7 +2,7 @@
 
 use cuda_sim::control::{expect_violation, get, set};
 
-use crate::rig::{enter, passes, run, twins};
+use crate::rig::{allocate, download, enter, kernel, launch, passes, run, twins, upload};
 
 /// Runs `body` with each of two texts in place of `$`, over the input 0, 1, ..., 63. The second must give `expected`.
 fn kernel_twins(text: &str, shape: [u32; 2], body: &str, [wrong, right]: [&str; 2], expected: fn(u32) -> u32) {
@@ -79,10 +79,10 @@ fn a_non_coherent_load_of_written_memory_is_caught() {
 
 #[test]
 fn a_wrong_mask_is_caught() {
-    let body = "out[t] = __shfl_sync($, 3, 0) / 3 + in[t];";
-    kernel_twins("not in its own mask", [1, 32], &body.replace("3, 0", "in[3], 0"), ["0xffff", "~0"], |t| t + 1);
+    let body = "out[t] = __shfl_sync($, in[1], 0) + in[t];";
+    kernel_twins("not in its own mask", [1, 32], body, ["0xffff", "~0"], |t| t + 1);
     let body = "u32 v = 1; if (t < 16) v = __shfl_sync($, in[t], 1); __syncthreads(); out[t] = v;";
-    kernel_twins("cuda-sim: violation: kernel test", [1, 32], body, ["~0", "0xffff"], |_| 1);
+    kernel_twins("a deadlock", [1, 32], body, ["~0", "0xffff"], |_| 1);
 }
 
 #[test]
@@ -125,5 +125,28 @@ fn lanes_meet_again_after_they_diverge() {
         };
         let (together, diverged) = (count(1), count(0));
         assert!(together > 1000 && (together + 1..together + 30).contains(&diverged), "{together}, {diverged}");
+    });
+}
+
+#[test]
+fn lanes_may_meet_at_different_warp_barriers() {
+    // The comments keep the compiler from merging the two.
+    let body = r#"if (t < 16) { in[t] = 1; asm volatile("bar.warp.sync -1; // low" ::: "memory"); out[t] = in[t + 16]; }
+        else { in[t] = 2; asm volatile("$ // high" ::: "memory"); out[t] = in[t - 16]; }"#;
+    kernel_twins("a barrier is missing", [1, 32], body, ["", "bar.warp.sync -1;"], |t| 2 - t / 16);
+}
+
+#[test]
+fn a_long_block_keeps_its_checks_when_its_shadow_is_trimmed() {
+    // It touches more pages, and passes more barriers, than are tracked at once.
+    let body = "__shared__ u32 a[2]; a[t] = t; u32 n = in[0];
+        for (u32 i = 0; i < n; i++) out[i * 256 + t + 2] = i;
+        for (u32 i = 0; i < n * 128; i++) __syncwarp();
+        u32 v = out[(t ^ 1) + 2 + 256] + a[t ^ 1]; $; a[t] = v; __syncwarp(); in[t] = a[t ^ 1];";
+    twins("a barrier is missing", |wrong| {
+        let (input, function) =
+            (upload(&[17_000u32; 2]), kernel(&body.replace('$', if wrong { "" } else { "__syncwarp()" })));
+        launch(function, [1, 2], std::ptr::null_mut(), [allocate(17_000 << 10), input]);
+        assert_eq!(download::<u32>(input, 2), [1, 2]);
     });
 }
