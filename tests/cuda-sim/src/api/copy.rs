@@ -7,6 +7,8 @@ use crate::queue::Work;
 
 /// The default stream, which the calls without a stream use.
 const LEGACY: usize = 0;
+/// A large copy goes through a buffer of this size, which stays in cache.
+const PIECE: u64 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Place {
@@ -61,9 +63,18 @@ fn copy(
     }
     let staged = (source == Place::Pageable).then(|| host(from).to_vec());
     let work: Work = Box::new(move |machine, actor| {
-        let bytes = staged.unwrap_or_else(|| machine.memory.read(actor, from, size).to_vec());
-        (if target == Place::Pageable { host(to) } else { machine.memory.write(actor, to, size) })
-            .copy_from_slice(&bytes);
+        for start in (0..size).step_by(PIECE as usize) {
+            let length = PIECE.min(size - start);
+            let piece = start as usize..(start + length) as usize;
+            let bytes = match &staged {
+                Some(staged) => staged[piece.clone()].to_vec(),
+                None => machine.memory.read(actor, from + start, length).to_vec(),
+            };
+            match target {
+                Place::Pageable => host(to)[piece].copy_from_slice(&bytes),
+                _ => machine.memory.write(actor, to + start, length).copy_from_slice(&bytes),
+            }
+        }
     });
 
     if target == Place::Pinned && !driver.queue.is_guarded(&(to..to + size)) {

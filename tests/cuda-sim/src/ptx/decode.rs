@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::collective::{Barrier, Collective, Exchange, Tally};
 use super::opcode::{Opcode, Type};
 use super::transfer::{Direction, Transfer};
-use super::{Action, Compute, Instruction, Kernel, Register, Special, convert, each_lane, float, flow, integer};
+use super::{Action, Compute, Instruction, Kernel, Register, Space, Special, convert, each_lane, float, flow, integer};
 use crate::memory::Access;
 
 /// The row of zeros, which stands for an absent source.
@@ -216,6 +216,10 @@ impl<'a> Decoder<'a> {
                 let (window, _) = (opcode.take_space().window(), opcode.take_type()?);
                 let change = if opcode.take("to") { window.wrapping_neg() } else { window };
                 each_lane(move |a, _, _, _| a.wrapping_add(change))
+            }
+            "isspacep" => {
+                let space = Some(opcode.take_space()).filter(|&space| space != Space::Constant)?;
+                each_lane(move |a, _, _, _| (Space::of_generic(a) == space).into())
             }
             "selp" => opcode.take_type().map(|_| each_lane(|a, b, c, _| if c & 1 != 0 { a } else { b }))?,
             _ => match opcode.take_type()? {

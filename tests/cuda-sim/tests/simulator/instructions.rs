@@ -178,3 +178,10 @@ fn a_jump_table_sends_each_lane_its_own_way() {
         "two: mov.u32 %0, 20; end: }" : "=r"(v) : "r"(in[t])); out[t] = v;"#;
     passes(|| assert_eq!(run(body, [1, 3], &[1, 0, 1], 3), [20, 10, 20]));
 }
+
+#[test]
+fn a_generic_address_reaches_the_space_that_it_came_from() {
+    let body = "__shared__ u32 a[2]; u32 b[2]; u32* places[] = {in + 3, a, b}; u32* p = places[in[t]];
+        p[t & 1] = 5; out[t] = p[in[t] & 1] + 10 * __isShared(p) + 20 * __isLocal(p) + 30 * __isGlobal(p);";
+    passes(|| assert_eq!(run(body, [1, 3], &[0, 1, 2, 0], 3), [35, 15, 25]));
+}

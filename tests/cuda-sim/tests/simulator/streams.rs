@@ -143,3 +143,11 @@ fn a_host_function_runs_unasked_and_may_not_call_the_driver() {
         assert_eq!(*SEEN.wait(), 7);
     });
 }
+
+#[test]
+fn a_large_copy_arrives_whole() {
+    passes(|| {
+        let values = crate::rig::noise(100_003);
+        assert_eq!(download::<u32>(upload(&values), values.len()), values);
+    });
+}
