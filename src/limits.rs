@@ -1,0 +1,33 @@
+//! Every limit on what a store may ask of the reader. Each is far above real data, and is checked before the
+//! memory or time that it guards is spent.
+
+/// Bytes of one metadata document. Consolidated metadata of 100,000 arrays takes about 100 MB, and a parsed
+/// document takes some ten times its size.
+pub const METADATA_BYTES: u64 = 256 << 20;
+
+/// Dimensions of an array: the most that NumPy 1 and tensorstore can hold.
+pub const RANK: usize = 32;
+
+/// Shards within shards. Real stores use one level, rarely two.
+pub const SHARD_DEPTH: usize = 8;
+
+/// Codecs and filters in one chain.
+pub const CODECS: usize = 32;
+
+/// Groups within groups. It also ends a walk that a symbolic link leads in a circle.
+pub const GROUP_DEPTH: usize = 32;
+
+/// Decoded bytes of one chunk. Blosc and LZ4 stop at 2 GiB, and the largest chunks in use are a tenth of that.
+pub const CHUNK_BYTES: u64 = 4 << 30;
+
+/// Inner chunks of one shard, whose index of 16 bytes a chunk is held in memory.
+pub const SHARD_CHUNKS: u64 = 1 << 24;
+
+/// Chunks along one dimension of a grid that is not regular, whose edges are held in memory.
+pub const GRID_EDGES: u64 = 1 << 22;
+
+/// The most bytes stored for `decoded` bytes: a compressor adds little, and a filter may widen the elements. A larger
+/// chunk is refused before it is read.
+pub fn stored_bytes(decoded: usize) -> u64 {
+    (2 * decoded as u64 + (1 << 20)).max(8 * decoded.min(16 << 20) as u64)
+}

@@ -1,0 +1,205 @@
+//! The choices that a caller makes by name.
+
+use std::{fmt, str::FromStr};
+
+use crate::error::{Error, Result, bail, error};
+
+/// Where a tensor's memory is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
+#[non_exhaustive]
+pub enum Device {
+    /// The only visible GPU, else this rank's, else the CPU. No tensor reports it.
+    #[default]
+    Auto,
+    /// Ordinary host memory.
+    Cpu,
+    /// Page-locked host memory, which a GPU copies from asynchronously.
+    Pinned,
+    /// The memory of the GPU of this CUDA ordinal.
+    Cuda(u32),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Pinned => f.write_str("pinned"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match (text, text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok())) {
+            ("auto", _) => Ok(Self::Auto),
+            ("cpu", _) => Ok(Self::Cpu),
+            ("pinned", _) => Ok(Self::Pinned),
+            (_, Some(ordinal)) => Ok(Self::Cuda(ordinal)),
+            _ => bail!(InvalidArgument, "device must be \"auto\", \"cpu\", \"pinned\" or \"cuda:N\", not {text:?}"),
+        }
+    }
+}
+
+/// A dimension, by name or by number.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Dim {
+    /// The dimension of this name.
+    Name(String),
+    /// The axis of this number. Negative numbers count from the last.
+    Axis(i64),
+}
+
+impl Dim {
+    /// Which of these dimensions this is, if any.
+    pub(crate) fn find(&self, dimensions: &[Option<String>]) -> Option<usize> {
+        match *self {
+            Self::Name(ref name) => dimensions.iter().position(|other| other.as_ref() == Some(name)),
+            Self::Axis(axis) => {
+                let axis = if axis < 0 { axis + dimensions.len() as i64 } else { axis };
+                usize::try_from(axis).ok().filter(|&axis| axis < dimensions.len())
+            }
+        }
+    }
+
+    /// The error that this is none of these dimensions.
+    pub(crate) fn unknown(&self, dimensions: &[Option<String>]) -> Error {
+        let names: Vec<&String> = dimensions.iter().flatten().collect();
+        match self {
+            Self::Axis(axis) => {
+                error!(InvalidArgument, "there is no axis {axis} among {} dimensions", dimensions.len())
+            }
+            Self::Name(name) if names.is_empty() => {
+                error!(
+                    UnknownName,
+                    "there is no dimension {name:?}: the dimensions have no names, so give an axis number"
+                )
+            }
+            Self::Name(name) => error!(UnknownName, "there is no dimension {name:?}; there are {names:?}"),
+        }
+    }
+}
+
+impl From<&str> for Dim {
+    fn from(name: &str) -> Self {
+        Self::Name(name.to_owned())
+    }
+}
+
+impl From<String> for Dim {
+    fn from(name: String) -> Self {
+        Self::Name(name)
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(axis: i64) -> Self {
+        Self::Axis(axis)
+    }
+}
+
+/// Defines an enum whose variants are written as words. The first is the default.
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident, $option:literal {
+        $(#[$first_doc:meta])* $first:ident = $first_word:literal,
+        $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
+        #[non_exhaustive]
+        pub enum $name {
+            $(#[$first_doc])* #[default] $first,
+            $($(#[$variant_doc])* $variant,)*
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { Self::$first => $first_word, $(Self::$variant => $word,)* })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> $crate::Result<Self> {
+                match text {
+                    $first_word => Ok(Self::$first),
+                    $($word => Ok(Self::$variant),)*
+                    _ => $crate::error::bail!(
+                        InvalidArgument, "{} must be one of {:?}, not {text:?}", $option, [$first_word, $($word),*]
+                    ),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// Where chunks are decoded when the tensor is on a GPU.
+    Decode, "decode" {
+        /// Wherever it is faster for the read at hand.
+        Auto = "auto",
+        /// On the GPU wherever it has a decoder; the rest is decoded on the CPU and uploaded.
+        Gpu = "gpu",
+        /// On the CPU, and then uploaded.
+        Cpu = "cpu",
+    }
+}
+
+choice! {
+    /// How local files are read.
+    Io, "io" {
+        /// Cached data in place, and the rest by the best back end that the machine allows.
+        Auto = "auto",
+        /// Through io_uring.
+        Uring = "uring",
+        /// Through cuFile, straight into GPU memory.
+        CuFile = "cufile",
+        /// By `pread` on a pool of threads.
+        Pread = "pread",
+    }
+}
+
+choice! {
+    /// What a chunk that is absent from its store means.
+    Missing, "missing" {
+        /// The array's fill value.
+        Fill = "fill",
+        /// An error.
+        Error = "error",
+    }
+}
+
+/// Parses a size in bytes, such as `"256MiB"`, `"1.5 GB"` or `"4096"`.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
+    let unit = unit.to_lowercase();
+    let unit = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
+    let size = number.zip(power).map(|(number, power)| (number * base.powi(power as i32)) as u64);
+    size.ok_or_else(|| {
+        error!(InvalidArgument, "{text:?} is not a size; write bytes, or a number and a unit such as \"256MiB\"")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_decimal_unless_their_unit_is_binary() {
+        for (text, size) in [("4096", 4096), ("256MiB", 256 << 20), (" 1.5 GB", 1_500_000_000), ("4k", 4000), ("7B", 7)]
+        {
+            assert_eq!(parse_size(text).unwrap(), size);
+        }
+        for text in ["", "MiB", "-1", "3 apples", "1e3"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

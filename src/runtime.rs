@@ -1,0 +1,21 @@
+//! Runs work without ever hanging its caller.
+//!
+//! A [`Pending`] job is a tree of async tasks on the process's one pool of compute threads. A task never blocks:
+//! what may block goes to [`blocking`] or to an I/O back end, and the task is suspended meanwhile. So a read that
+//! never returns holds no compute thread, the caller's wait can time out and say what it waited for, and dropping
+//! the job stops all of it.
+
+mod blocking;
+mod job;
+pub mod machine;
+mod pending;
+mod pool;
+mod process;
+mod tasks;
+
+pub use blocking::blocking;
+pub use job::{spawn, watch};
+pub use pending::{Pending, interrupted, interruptible};
+pub use pool::Lane;
+pub use process::{PerProcess, generation, is_exiting, lock};
+pub use tasks::{Tasks, yield_now};

@@ -1,0 +1,170 @@
+//! What the tasks of one job share: its fate, its signs of progress and the things that it waits for.
+
+use std::{
+    any::Any,
+    cell::RefCell,
+    collections::BTreeMap,
+    future::poll_fn,
+    panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    },
+    task::Poll,
+    time::Instant,
+};
+
+use async_task::Task;
+
+use super::{Lane, lock, pool::Pool};
+use crate::error::{Error, Result, error};
+
+thread_local! {
+    /// The job whose task this thread is polling.
+    static CURRENT: RefCell<Option<Arc<Job>>> = const { RefCell::new(None) };
+}
+
+/// Something outside the pool that a task is suspended on.
+#[derive(Clone)]
+pub(super) struct Wait {
+    pub since: Instant,
+    pub store: String,
+    pub key: String,
+    pub what: &'static str,
+}
+
+pub(super) struct Job {
+    pub id: u64,
+    pub pool: &'static Pool,
+    lane: Arc<Lane>,
+    /// Set once `outcome` is. No task is polled afterwards.
+    ended: AtomicBool,
+    pub outcome: Mutex<Option<Result<()>>>,
+    pub on_end: Condvar,
+    /// Tasks being polled at this moment.
+    polling: AtomicUsize,
+    progress: AtomicU64,
+    waits: Mutex<BTreeMap<u64, Wait>>,
+}
+
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Job {
+    pub fn new(lane: Arc<Lane>) -> Arc<Self> {
+        Arc::new(Self {
+            id: next_id(),
+            pool: Pool::get(),
+            lane,
+            ended: AtomicBool::new(false),
+            outcome: Mutex::new(None),
+            on_end: Condvar::new(),
+            polling: AtomicUsize::new(0),
+            progress: AtomicU64::new(0),
+            waits: Mutex::default(),
+        })
+    }
+
+    /// Settles the job, unless it is settled already.
+    pub fn end(&self, outcome: Result<()>) {
+        lock(&self.outcome).get_or_insert(outcome);
+        self.ended.store(true, Ordering::SeqCst);
+        self.on_end.notify_all();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::SeqCst)
+    }
+
+    pub fn is_polling(&self) -> bool {
+        self.polling.load(Ordering::SeqCst) > 0
+    }
+
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Ordering::Relaxed)
+    }
+
+    pub fn longest_wait(&self) -> Option<Wait> {
+        lock(&self.waits).values().next().cloned()
+    }
+
+    /// Starts a task. With `wake` false, the caller must go on to help the pool.
+    pub fn spawn<T: Send + 'static>(
+        self: &Arc<Self>,
+        future: impl Future<Output = Result<T>> + Send + 'static,
+        wake: bool,
+    ) -> Task<Result<T>> {
+        let job = self.clone();
+        let supervised = async move {
+            let mut future = pin!(future);
+            poll_fn(|context| job.supervise(|| future.as_mut().poll(context))).await
+        };
+        let job = self.clone();
+        let resume = move |task| job.pool.push(job.id, &job.lane, task, true, true);
+        let (runnable, task) = async_task::spawn(supervised, resume);
+        self.pool.push(self.id, &self.lane, runnable, false, wake);
+        task
+    }
+
+    /// Polls a task unless the job has ended. Its error or panic ends the job at once.
+    fn supervise<T>(self: &Arc<Self>, poll: impl FnOnce() -> Poll<Result<T>>) -> Poll<Result<T>> {
+        // Counted before the check, so that whoever ends the job and then sees no poll knows that none will follow.
+        self.polling.fetch_add(1, Ordering::SeqCst);
+        let polled = if self.has_ended() {
+            Poll::Ready(Err(cancelled()))
+        } else {
+            let outer = CURRENT.replace(Some(self.clone()));
+            let polled = catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|panic| Poll::Ready(Err(bug(&*panic))));
+            CURRENT.set(outer);
+            polled
+        };
+        self.progress.fetch_add(1, Ordering::Relaxed);
+        self.polling.fetch_sub(1, Ordering::SeqCst);
+        if let Poll::Ready(Err(error)) = &polled {
+            self.end(Err(error.clone()));
+        }
+        polled
+    }
+}
+
+pub(super) fn cancelled() -> Error {
+    error!(Interrupted, "the read was cancelled")
+}
+
+pub(super) fn bug(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+    error!(Internal, "internal error, please report it: {}", text.unwrap_or("a panic without a message"))
+}
+
+fn current() -> Arc<Job> {
+    CURRENT.with_borrow(Clone::clone).expect("only a job's task spawns or waits")
+}
+
+/// Starts a task of the current job. Dropping the handle cancels it, and its error ends the whole job.
+pub fn spawn<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Task<Result<T>> {
+    current().spawn(future, true)
+}
+
+/// Awaits something outside the pool. If it takes too long, the job's timeout names `store`, `key` and `what`.
+pub async fn watch<T>(store: &str, key: &str, what: &'static str, future: impl Future<Output = T>) -> T {
+    struct Entry(Arc<Job>, u64);
+    impl Drop for Entry {
+        fn drop(&mut self) {
+            lock(&self.0.waits).remove(&self.1);
+        }
+    }
+    let mut future = pin!(future);
+    let mut entry = None;
+    poll_fn(|context| {
+        let polled = future.as_mut().poll(context);
+        if polled.is_pending() && entry.is_none() {
+            let Entry(job, id) = entry.insert(Entry(current(), next_id()));
+            lock(&job.waits).insert(*id, Wait { since: Instant::now(), store: store.into(), key: key.into(), what });
+        }
+        polled
+    })
+    .await
+}

@@ -1,0 +1,89 @@
+//! How much of the machine this process may use.
+
+use std::{env, fs, num::NonZero, thread};
+
+/// Variables by which launchers tell how many ranks run on this machine.
+const LOCAL_RANK_COUNTS: [&str; 5] = [
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_NTASKS_PER_NODE",
+];
+
+/// The cores that affinity and the cgroup quota allow.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// How many ranks of one job run on this machine.
+pub fn local_ranks() -> usize {
+    let count = |name| env::var(name).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    LOCAL_RANK_COUNTS.into_iter().find_map(count).unwrap_or(1).max(1)
+}
+
+/// This rank's share of the cores.
+pub fn core_share() -> usize {
+    match local_ranks() {
+        1 => cores(),
+        ranks => share(cores(), affinity(0).zip(launcher_affinity()), ranks),
+    }
+}
+
+/// Ranks divide the cores that they share. A rank whose affinity is narrower than its launcher's was given cores
+/// of its own, or of a few ranks, already.
+fn share(cores: usize, own_and_launchers: Option<(usize, usize)>, ranks: usize) -> usize {
+    let sharing = own_and_launchers.map_or(ranks, |(own, launchers)| (ranks * own / launchers.max(own)).max(1));
+    (cores / sharing).max(1)
+}
+
+fn launcher_affinity() -> Option<usize> {
+    // SAFETY: `getppid` has no preconditions.
+    affinity(unsafe { libc::getppid() })
+}
+
+/// How many cores a process may run on; 0 is this one.
+#[cfg(target_os = "linux")]
+fn affinity(process: libc::pid_t) -> Option<usize> {
+    // SAFETY: zeros are a valid empty set, and the call writes no more than the size that it is given.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(process, size_of_val(&set), &mut set) == 0).then(|| libc::CPU_COUNT(&set) as usize)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn affinity(_: libc::pid_t) -> Option<usize> {
+    None
+}
+
+/// Bytes of memory: the machine's, or the cgroup's limit where that is less.
+pub fn memory() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    let (pages, page) = unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.into_iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.fold(pages.max(1) as u64 * page.max(1) as u64, u64::min)
+}
+
+/// How many files the process may have open.
+pub fn descriptor_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: 1024, rlim_max: 1024 };
+    // SAFETY: the call writes one `rlimit`, or nothing if it fails.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::share;
+
+    #[test]
+    fn ranks_divide_only_the_cores_that_they_share() {
+        assert_eq!(share(64, Some((64, 64)), 8), 8, "all ranks on all cores");
+        assert_eq!(share(8, Some((8, 64)), 8), 8, "each rank bound to its own cores");
+        assert_eq!(share(32, Some((32, 64)), 8), 8, "four ranks bound to each socket");
+        assert_eq!(share(16, Some((64, 64)), 8), 2, "under a quota");
+        assert_eq!(share(2, None, 8), 1, "more ranks than cores");
+    }
+}

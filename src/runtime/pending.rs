@@ -1,0 +1,295 @@
+//! The caller's side of a job: waiting for it with a deadline, and cancelling it.
+
+use std::{
+    cell::RefCell,
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use async_task::Task;
+
+use super::{
+    Lane, generation, is_exiting,
+    job::{Job, cancelled},
+    lock,
+    pool::spin_until,
+};
+use crate::error::{Error, Result, bail, error};
+
+/// How often a wait looks for an interrupt and for a stall.
+const TICK: Duration = Duration::from_millis(50);
+
+thread_local! {
+    static INTERRUPT: RefCell<Option<Box<dyn Fn() -> bool>>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`. Whenever it waits on this thread, `check` is asked now and then, and true ends the wait with an
+/// [`Interrupted`](crate::ErrorKind::Interrupted) error.
+pub fn interruptible<T>(check: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Box<dyn Fn() -> bool>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            INTERRUPT.set(self.0.take());
+        }
+    }
+    let _restore = Restore(INTERRUPT.replace(Some(Box::new(check))));
+    work()
+}
+
+/// Fails if this thread has been asked to stop. See [`interruptible`].
+pub fn interrupted() -> Result<()> {
+    // Taken out meanwhile, since the check may run a signal handler that reads too.
+    let check = INTERRUPT.take();
+    let stop = check.as_ref().is_some_and(|check| check());
+    INTERRUPT.set(check);
+    if stop {
+        bail!(Interrupted, "interrupted");
+    }
+    Ok(())
+}
+
+/// A job that gives a `T`. Dropping it cancels the job.
+pub struct Pending<T> {
+    job: Arc<Job>,
+    root: Option<Task<Result<()>>>,
+    value: Arc<Mutex<Option<T>>>,
+    timeout: Duration,
+    generation: u64,
+    /// Whether the job writes to memory that its caller may use again as soon as the job is over.
+    borrows: bool,
+    life: Mutex<Life>,
+}
+
+/// When the job, and the pool as a whole, were last seen to move.
+struct Life {
+    job: (u64, Instant),
+    pool: (u64, Instant),
+}
+
+impl<T: Send + 'static> Pending<T> {
+    /// Starts a job in the background. It fails once it has made no progress for `timeout`.
+    pub fn start(lane: &Arc<Lane>, timeout: Duration, work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self::new(lane, timeout, work, false)
+    }
+
+    /// Starts a job and works on it for a moment on this thread. Every poll of it must be short, and keep clear of
+    /// zarrs' codecs and of CUDA.
+    pub fn start_here(
+        lane: &Arc<Lane>,
+        timeout: Duration,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Self {
+        Self::new(lane, timeout, work, true)
+    }
+
+    fn new(
+        lane: &Arc<Lane>,
+        timeout: Duration,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+        here: bool,
+    ) -> Self {
+        let job = Job::new(lane.clone());
+        let value = Arc::new(Mutex::new(None));
+        if is_exiting() {
+            job.end(Err(error!(Interrupted, "the process is exiting")));
+        }
+        let (own, slot) = (job.clone(), value.clone());
+        let root = async move {
+            let result = work.await?;
+            *lock(&slot) = Some(result);
+            own.end(Ok(()));
+            Ok(())
+        };
+        let root = Some(job.spawn(root, !here));
+        let now = Instant::now();
+        if here {
+            job.pool.help(job.id, now + TICK);
+            spin_until(|| job.has_ended());
+        }
+        let life = Mutex::new(Life { job: (0, now), pool: (0, now) });
+        Self { job, root, value, timeout, generation: generation(), borrows: false, life }
+    }
+}
+
+impl<T> Pending<T> {
+    /// Makes a failed or cancelled job let its running polls finish before the caller goes on.
+    pub fn borrowing(mut self, borrows: bool) -> Self {
+        self.borrows = borrows;
+        self
+    }
+
+    /// Whether [`Self::wait`] would return at once.
+    pub fn is_done(&self) -> bool {
+        if self.generation != generation() {
+            return true;
+        }
+        if !self.job.has_ended()
+            && let Some(stall) = self.stall()
+        {
+            self.job.end(Err(stall));
+        }
+        self.job.has_ended()
+    }
+
+    /// Waits until the job is done or `patience` runs out, and says which. An interrupt leaves the job running.
+    pub fn wait_for(&self, patience: Duration) -> Result<bool> {
+        let start = Instant::now();
+        while !self.is_done() {
+            let Some(left) = patience.checked_sub(start.elapsed()) else { return Ok(false) };
+            let outcome = lock(&self.job.outcome);
+            let waited = self.job.on_end.wait_timeout_while(outcome, left.min(TICK), |outcome| outcome.is_none());
+            let timed_out = waited.unwrap_or_else(PoisonError::into_inner).1.timed_out();
+            if timed_out {
+                interrupted()?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits for the job's result.
+    pub fn wait(self) -> Result<T> {
+        self.wait_for(Duration::MAX)?;
+        self.outcome()?;
+        lock(&self.value).take().ok_or_else(cancelled)
+    }
+
+    /// Waits for the job's result, and keeps it for the next to ask.
+    pub fn result(&self) -> Result<T>
+    where
+        T: Clone,
+    {
+        self.wait_for(Duration::MAX)?;
+        self.outcome()?;
+        lock(&self.value).clone().ok_or_else(cancelled)
+    }
+
+    fn outcome(&self) -> Result<()> {
+        if self.generation != generation() {
+            bail!(Interrupted, "this read was started before the process forked; start it again in the child");
+        }
+        let outcome = lock(&self.job.outcome).clone().unwrap_or_else(|| Err(cancelled()));
+        outcome.inspect_err(|_| self.settle())
+    }
+
+    /// Outlasts the polls that were running when the job ended. None of them blocks, so this is short.
+    fn settle(&self) {
+        while self.borrows && self.job.is_polling() {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// The timeout's error, if it is due. A job that only queues behind others, which move, has not stalled.
+    fn stall(&self) -> Option<Error> {
+        let now = Instant::now();
+        let still_for = |seen: &mut (u64, Instant), count| {
+            if seen.0 != count {
+                *seen = (count, now);
+            }
+            now.saturating_duration_since(seen.1)
+        };
+        let life = &mut *lock(&self.life);
+        let (job, pool) =
+            (still_for(&mut life.job, self.job.progress()), still_for(&mut life.pool, self.job.pool.polls()));
+        if job < self.timeout || self.job.is_polling() {
+            return None;
+        }
+        let seconds = self.timeout.as_secs_f64();
+        match self.job.longest_wait() {
+            Some(wait) => (wait.since.elapsed() >= self.timeout).then(|| {
+                error!(Timeout, "timed out after {seconds} s without progress, waiting for {}", wait.what)
+                    .at(&wait.store, &wait.key)
+            }),
+            None => (pool >= self.timeout && !self.job.pool.is_busy()).then(|| {
+                error!(
+                    Timeout,
+                    "timed out after {seconds} s, waiting for memory or descriptors that stalled reads hold"
+                )
+            }),
+        }
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        if self.generation != generation() {
+            // The job's locks and threads are the parent's.
+            std::mem::forget((self.root.take(), self.job.clone(), self.value.clone()));
+        } else {
+            if !self.job.has_ended() {
+                self.job.end(Err(cancelled()));
+            }
+            if lock(&self.job.outcome).as_ref().is_some_and(Result::is_err) {
+                self.settle();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::pending, sync::mpsc};
+
+    use super::*;
+    use crate::{
+        ErrorKind,
+        runtime::{Tasks, blocking, watch},
+    };
+
+    const PATIENT: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn a_wait_that_never_ends_times_out_by_name() {
+        let (_keep, never) = mpsc::channel::<()>();
+        let work = async { watch("store", "0.1", "a read", blocking(move || never.recv().ok())).await };
+        let error = Pending::start(&Lane::new(None), Duration::from_millis(100), work).wait().unwrap_err();
+        assert_eq!((error.kind(), error.key()), (ErrorKind::Timeout, Some("0.1")));
+    }
+
+    #[test]
+    fn a_panic_in_any_task_is_an_error_at_once() {
+        let work = async {
+            let mut tasks = Tasks::new();
+            tasks.spawn(pending());
+            tasks.spawn(async { panic!("boom") });
+            tasks.join().await
+        };
+        let error = Pending::start_here(&Lane::new(None), PATIENT, work).wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Internal);
+        assert!(error.to_string().contains("boom"));
+    }
+
+    #[test]
+    fn an_interrupt_ends_the_wait_and_drops_every_task() {
+        let (held, released) = mpsc::channel::<()>();
+        let work = async {
+            let mut tasks = Tasks::new();
+            tasks.spawn(async move {
+                let _held = held;
+                pending().await
+            });
+            tasks.join().await
+        };
+        let job = Pending::start(&Lane::new(None), PATIENT, work);
+        assert_eq!(interruptible(|| true, || job.wait()).unwrap_err().kind(), ErrorKind::Interrupted);
+        assert_eq!(released.recv_timeout(PATIENT), Err(mpsc::RecvTimeoutError::Disconnected));
+    }
+
+    #[test]
+    fn a_lane_of_one_thread_runs_one_task_at_a_time() {
+        let work = async {
+            let (mut tasks, seat) = (Tasks::new(), Arc::new(Mutex::new(())));
+            for _ in 0..50 {
+                let seat = seat.clone();
+                tasks.spawn(async move {
+                    let _alone = seat.try_lock().map_err(|_| error!(Internal, "two at once"))?;
+                    thread::sleep(Duration::from_micros(200));
+                    Ok(())
+                });
+            }
+            tasks.join().await
+        };
+        let _wide = Lane::new(Some(4));
+        Pending::start_here(&Lane::new(Some(1)), PATIENT, work).wait().unwrap();
+    }
+}

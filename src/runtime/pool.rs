@@ -1,0 +1,225 @@
+//! The process's compute threads, and the order in which they take tasks.
+//!
+//! Older jobs go first, so that the batch needed soonest is finished soonest. A caller that waits for a job may take
+//! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use async_task::Runnable;
+
+use super::{PerProcess, lock, machine};
+
+/// How long an idle thread looks for work before it sleeps: about the gap between two reads of a tight loop.
+const SPIN: Duration = Duration::from_micros(150);
+
+static POOL: PerProcess<Pool> = PerProcess::new();
+
+/// A limit on how many threads a group of jobs, such as those of one handle, may occupy together.
+#[derive(Debug)]
+pub struct Lane {
+    threads: usize,
+    /// Changed only under the pool's lock.
+    running: AtomicUsize,
+}
+
+impl Lane {
+    /// A lane of `threads` threads, for which the pool grows if it must, or of this rank's share of the cores.
+    pub fn new(threads: Option<usize>) -> Arc<Self> {
+        let pool = Pool::get();
+        let threads = threads.unwrap_or(pool.share);
+        let mut state = lock(&pool.state);
+        state.seats = state.seats.max(threads);
+        Arc::new(Self { threads, running: AtomicUsize::new(0) })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    fn has_room(&self) -> bool {
+        self.running.load(Relaxed) < self.threads
+    }
+}
+
+/// The runnable tasks of one job.
+struct Queue {
+    job: u64,
+    lane: Arc<Lane>,
+    tasks: VecDeque<Runnable>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Sorted by job, and none is empty.
+    queues: VecDeque<Queue>,
+    /// How many tasks may run at once.
+    seats: usize,
+    running: usize,
+    threads: usize,
+    sleeping: usize,
+    /// Wake-ups given to sleeping threads and not yet taken.
+    wakes: usize,
+    /// Threads that are awake without a task, and will look at the queues before they sleep.
+    searching: usize,
+}
+
+impl State {
+    fn first_runnable(&self) -> Option<usize> {
+        if self.running >= self.seats {
+            return None;
+        }
+        self.queues.iter().position(|queue| queue.lane.has_room())
+    }
+
+    fn take(&mut self, index: usize) -> (Runnable, Arc<Lane>) {
+        let queue = &mut self.queues[index];
+        let taken = (queue.tasks.pop_front().expect("no queue is empty"), queue.lane.clone());
+        if queue.tasks.is_empty() {
+            self.queues.remove(index);
+        }
+        self.running += 1;
+        taken.1.running.fetch_add(1, Relaxed);
+        taken
+    }
+}
+
+pub(super) struct Pool {
+    share: usize,
+    state: Mutex<State>,
+    wake: Condvar,
+    /// Counts the moments at which work became available, for a spinning thread to watch without the lock.
+    offers: AtomicU64,
+    /// Counts finished polls, as a sign of life.
+    polls: AtomicU64,
+}
+
+impl Pool {
+    pub fn get() -> &'static Self {
+        POOL.get_or(|| {
+            let share = machine::core_share();
+            let state = Mutex::new(State { seats: share, ..State::default() });
+            Self { share, state, wake: Condvar::new(), offers: AtomicU64::new(0), polls: AtomicU64::new(0) }
+        })
+    }
+
+    pub fn polls(&self) -> u64 {
+        self.polls.load(Relaxed)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        lock(&self.state).running > 0
+    }
+
+    /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
+    /// With `wake` false, the caller must go on to [`Self::help`].
+    pub fn push(&'static self, job: u64, lane: &Arc<Lane>, task: Runnable, resumed: bool, wake: bool) {
+        let mut state = lock(&self.state);
+        let index = state.queues.binary_search_by_key(&job, |queue| queue.job).unwrap_or_else(|index| {
+            state.queues.insert(index, Queue { job, lane: lane.clone(), tasks: VecDeque::new() });
+            index
+        });
+        let tasks = &mut state.queues[index].tasks;
+        if resumed {
+            tasks.push_front(task)
+        } else {
+            tasks.push_back(task)
+        }
+        if wake {
+            self.offer(state);
+        }
+    }
+
+    /// Runs tasks of `job` on this thread while it has some, a seat is free and `until` has not passed.
+    pub fn help(&'static self, job: u64, until: Instant) {
+        let mut state = lock(&self.state);
+        while let Ok(index) = state.queues.binary_search_by_key(&job, |queue| queue.job)
+            && state.running < state.seats
+            && state.queues[index].lane.has_room()
+            && Instant::now() < until
+        {
+            state = self.run(state, index);
+        }
+        self.offer(state);
+    }
+
+    /// Sees that some thread will come for the runnable tasks, if there are any. That thread offers the rest in turn.
+    fn offer(&'static self, mut state: MutexGuard<'_, State>) {
+        if state.first_runnable().is_none() {
+            return;
+        }
+        self.offers.fetch_add(1, Relaxed);
+        if state.searching > 0 {
+            return;
+        }
+        if state.sleeping > 0 {
+            state.sleeping -= 1;
+            state.wakes += 1;
+            state.searching += 1;
+            drop(state);
+            self.wake.notify_one();
+        } else if state.threads < state.seats {
+            // If no thread can be had, those that exist do the work; with none, the job's timeout reports it.
+            if thread::Builder::new().name("zarrdirect".into()).spawn(|| self.work()).is_ok() {
+                state.threads += 1;
+                state.searching += 1;
+            }
+        }
+    }
+
+    fn run(&'static self, mut state: MutexGuard<'static, State>, index: usize) -> MutexGuard<'static, State> {
+        let (task, lane) = state.take(index);
+        self.offer(state);
+        task.run();
+        self.polls.fetch_add(1, Relaxed);
+        let mut state = lock(&self.state);
+        state.running -= 1;
+        lane.running.fetch_sub(1, Relaxed);
+        state
+    }
+
+    fn work(&'static self) {
+        // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
+        // member of a pool of its own, this thread runs those calls in place.
+        let _rayon = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
+        let mut state = lock(&self.state);
+        let mut may_spin = true;
+        loop {
+            if let Some(index) = state.first_runnable() {
+                state.searching -= 1;
+                state = self.run(state, index);
+                state.searching += 1;
+                may_spin = true;
+            } else if may_spin && state.searching == 1 {
+                let seen = self.offers.load(Relaxed);
+                drop(state);
+                may_spin = spin_until(|| self.offers.load(Relaxed) != seen);
+                state = lock(&self.state);
+            } else {
+                state.searching -= 1;
+                state.sleeping += 1;
+                state = self.wake.wait_while(state, |state| state.wakes == 0).unwrap_or_else(PoisonError::into_inner);
+                state.wakes -= 1;
+            }
+        }
+    }
+}
+
+/// Waits a moment for `ready` without sleeping, but gives way to any thread that wants the core.
+pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !ready() {
+        if start.elapsed() > SPIN {
+            return false;
+        }
+        thread::yield_now();
+    }
+    true
+}
