@@ -1,0 +1,19 @@
+//! What to do, as plain data that either executor can run.
+//!
+//! Planning has three stages, each a pure function. [`Selection`]s become [`Read`]s, which say where each selected
+//! element goes. The [`Planner`] cuts reads at chunk borders into [`Placement`]s and groups them by chunk, so that a
+//! chunk is decoded once however many reads need it. Once shard indexes and Blosc tables are known, [`pieces`] finds
+//! the byte ranges to read, and the pieces in them that decode alone.
+
+mod conversion;
+mod pick;
+pub mod pieces;
+mod placement;
+mod planner;
+mod selection;
+
+pub use conversion::{Conversion, Normalisation, same_bits};
+pub use pick::{Indices, Pick, Read};
+pub use placement::{Axis, Offsets, Placement};
+pub use planner::{ChunkRead, ObjectRead, Plan, Planner};
+pub use selection::{Index, Selection};

@@ -1,0 +1,125 @@
+//! A selection whose elements each have a place in an output.
+
+use std::{ops::Range, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::Offsets;
+
+/// Elements of one stored array, and where each goes.
+#[derive(Debug, Clone)]
+pub struct Read {
+    /// Which of the request's arrays.
+    pub source: u32,
+    /// Which of the request's targets: an output, and the conversion on the way there.
+    pub target: u32,
+    /// The element of the output at which position 0 of every pick lands.
+    pub output: i64,
+    /// The entry of the normalisation table at position 0 of every pick.
+    pub stats: i64,
+    /// One for each dimension of the array.
+    pub picks: SmallVec<[Pick; 4]>,
+}
+
+/// The indices taken along one dimension. Each has a *position*: its place in the order that was asked for.
+#[derive(Debug, Clone)]
+pub struct Pick {
+    pub indices: Indices,
+    /// Elements of the output between one position and the next.
+    pub output_step: i64,
+    /// Entries of the normalisation table between one position and the next.
+    pub stats_step: i64,
+}
+
+#[derive(Debug, Clone)]
+pub enum Indices {
+    /// The rising indices `start + k * step`, at the positions `position + k * direction`.
+    Range { start: u64, step: u64, len: u64, position: i64, direction: i8 },
+    /// Indices with their positions, in rising runs: every distinct index, then every second occurrence, and so on.
+    List(Arc<[(u64, i64)]>),
+}
+
+impl Indices {
+    /// `len` indices from `first` on, `step` apart.
+    #[inline]
+    pub fn range(first: u64, len: u64, step: i64) -> Self {
+        match len {
+            0 | 1 => Self::Range { start: first, step: 1, len, position: 0, direction: 1 },
+            _ if step > 0 => Self::Range { start: first, step: step as u64, len, position: 0, direction: 1 },
+            _ => {
+                let step = step.unsigned_abs();
+                Self::Range { start: first - (len - 1) * step, step, len, position: len as i64 - 1, direction: -1 }
+            }
+        }
+    }
+
+    /// These indices, in this order.
+    pub fn list(indices: &[u64]) -> Self {
+        let gap = |pair: &[u64]| pair[1] as i64 - pair[0] as i64;
+        let step = indices.get(..2).map_or(1, gap);
+        if step != 0 && indices.windows(2).all(|pair| gap(pair) == step) {
+            return Self::range(indices.first().copied().unwrap_or(0), indices.len() as u64, step);
+        }
+        let mut entries: Vec<(u64, i64)> = indices.iter().copied().zip(0..).collect();
+        entries.sort_unstable();
+        let repeats = entries.chunk_by(|a, b| a.0 == b.0);
+        let mut layered: Vec<(usize, &(u64, i64))> = repeats.flat_map(|same| same.iter().enumerate()).collect();
+        layered.sort_by_key(|(occurrence, _)| *occurrence);
+        Self::List(layered.into_iter().map(|(_, entry)| *entry).collect())
+    }
+
+    #[inline]
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Range { len, .. } => *len,
+            Self::List(entries) => entries.len() as u64,
+        }
+    }
+
+    /// The indices that lie in `part`, counted from its start, at the positions that they had.
+    pub fn within(&self, part: Range<u64>) -> Self {
+        match *self {
+            Self::Range { start, step, len, position, direction } => {
+                let before = |edge: u64| edge.saturating_sub(start).div_ceil(step).min(len);
+                let (skipped, end) = (before(part.start), before(part.end));
+                let start = if skipped < end { start + skipped * step - part.start } else { 0 };
+                let position = position + skipped as i64 * i64::from(direction);
+                Self::Range { start, step, len: end - skipped, position, direction }
+            }
+            Self::List(ref entries) => {
+                let inside = entries.iter().filter(|(index, _)| part.contains(index));
+                Self::List(inside.map(|&(index, position)| (index - part.start, position)).collect())
+            }
+        }
+    }
+}
+
+impl Pick {
+    #[inline]
+    pub fn new(indices: Indices) -> Self {
+        Self { indices, output_step: 0, stats_step: 0 }
+    }
+
+    /// The move of `source` elements of a chunk and of `positions` along this pick.
+    #[inline]
+    pub(super) fn offsets(&self, source: i64, positions: i64) -> Offsets {
+        Offsets { source, output: positions * self.output_step, stats: positions * self.stats_step }
+    }
+}
+
+impl Read {
+    /// A read that fills the output in C order from element `output` on.
+    #[inline]
+    pub fn dense(mut picks: SmallVec<[Pick; 4]>, output: i64) -> Self {
+        let mut step = 1;
+        for pick in picks.iter_mut().rev() {
+            pick.output_step = step;
+            step = step.saturating_mul(pick.indices.len() as i64);
+        }
+        Self { source: 0, target: 0, output, stats: 0, picks }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.picks.iter().any(|pick| pick.indices.len() == 0)
+    }
+}

@@ -1,0 +1,200 @@
+//! The last stage of a plan: the pieces of a chunk that decode alone, and the reads that fetch them.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{Placement, Plan};
+use crate::zarr::blosc::{self, Frame, Header};
+
+/// Uncompressed chunks are cut at multiples of this, so that a piece stays in a core's cache and a crop skips what
+/// lies between its rows.
+const RAW_WINDOW: usize = 256 << 10;
+
+/// The smallest part of a chunk that decodes alone.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Piece {
+    /// Which of the plan's chunks.
+    pub chunk: u32,
+    pub kind: PieceKind,
+    /// The bytes of the stored object that hold it.
+    pub stored: Range<u64>,
+    /// The bytes of the decoded chunk, from the first that is needed from this piece to the last.
+    pub needed: Range<usize>,
+    /// Which of the plan's placements take elements from `needed`.
+    pub placements: SmallVec<[u32; 4]>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum PieceKind {
+    /// A whole chunk, to pass through its whole codec chain.
+    Chunk,
+    /// One block of a Blosc frame. It holds whole elements.
+    Block { header: Header, index: u32 },
+    /// The `needed` bytes themselves.
+    Raw,
+}
+
+/// One read of a stored object, and the pieces in it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Span {
+    pub stored: Range<u64>,
+    /// A range of the list that was fused.
+    pub pieces: Range<usize>,
+}
+
+/// When two reads are better as one.
+#[derive(Debug, Clone, Copy)]
+pub struct Fusing {
+    /// The most unwanted bytes between two pieces of a span.
+    pub gap: u64,
+    /// A span grows no longer than this by fusing.
+    pub longest: u64,
+}
+
+impl Piece {
+    /// Bytes that decoding the whole piece gives.
+    pub fn decoded_bytes(&self, plan: &Plan) -> usize {
+        match self.kind {
+            PieceKind::Chunk => plan.chunks[self.chunk as usize].bytes,
+            PieceKind::Block { header, index } => header.block(index as usize).decoded.len(),
+            PieceKind::Raw => self.needed.len(),
+        }
+    }
+}
+
+/// A chunk of a plan, with elements of `size` bytes, to cut into pieces.
+#[derive(Clone, Copy)]
+pub struct Cutter<'a> {
+    pub plan: &'a Plan,
+    pub chunk: usize,
+    pub size: usize,
+}
+
+impl Cutter<'_> {
+    fn placements(&self) -> impl Iterator<Item = (u32, &Placement)> {
+        self.plan.chunks[self.chunk].placements.clone().map(|number| (number as u32, &self.plan.placements[number]))
+    }
+
+    /// The whole chunk, which is stored at `stored`.
+    pub fn whole(&self, stored: Range<u64>) -> Piece {
+        let hulls = self.placements().map(|(_, placement)| placement.hull());
+        let hull = hulls.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+        let placements = self.placements().map(|(number, _)| number).collect();
+        let needed = hull.start * self.size..hull.end * self.size;
+        Piece { chunk: self.chunk as u32, kind: PieceKind::Chunk, stored, needed, placements }
+    }
+
+    /// The needed parts of a chunk that is stored as it is, from byte `start` on.
+    pub fn raw(&self, start: u64, pieces: &mut Vec<Piece>) {
+        for (number, placement) in self.placements() {
+            self.windows(placement, RAW_WINDOW, |_, needed| {
+                let stored = start + needed.start as u64..start + needed.end as u64;
+                let placements = SmallVec::from_slice(&[number]);
+                pieces.push(Piece { chunk: self.chunk as u32, kind: PieceKind::Raw, stored, needed, placements });
+            });
+        }
+    }
+
+    /// The needed blocks of a Blosc frame that is stored from byte `start` on.
+    pub fn blosc(&self, frame: &Frame, start: u64, pieces: &mut Vec<Piece>) {
+        let header = frame.header;
+        if header.is_memcpy() {
+            return self.raw(start + blosc::HEADER_BYTES as u64, pieces);
+        }
+        if !self.has_whole_elements(&header) {
+            return pieces.push(self.whole(start..start + header.stored() as u64));
+        }
+        let mut uses: SmallVec<[(usize, u32, Range<usize>); 16]> = SmallVec::new();
+        for (number, placement) in self.placements() {
+            self.windows(placement, header.block_bytes().min(header.decoded()), |block, needed| {
+                uses.push((block, number, needed))
+            });
+        }
+        uses.sort_unstable_by_key(|(block, number, _)| (*block, *number));
+        for uses in uses.chunk_by(|a, b| a.0 == b.0) {
+            let (index, extent) = (uses[0].0 as u32, frame.extent(uses[0].0));
+            pieces.push(Piece {
+                chunk: self.chunk as u32,
+                kind: PieceKind::Block { header, index },
+                stored: start + extent.start as u64..start + extent.end as u64,
+                needed: uses.iter().fold(uses[0].2.clone(), |a, (_, _, b)| a.start.min(b.start)..a.end.max(b.end)),
+                placements: uses.iter().map(|(_, number, _)| *number).collect(),
+            });
+        }
+    }
+
+    /// Whether no element lies across two blocks, without which [`Self::blosc`] gives the whole chunk.
+    pub fn has_whole_elements(&self, header: &Header) -> bool {
+        header.blocks() <= 1 || header.block_bytes().is_multiple_of(self.size)
+    }
+
+    /// Visits each window of `window` bytes that the placement takes from, with the bytes that it spans there.
+    #[inline]
+    fn windows(&self, placement: &Placement, window: usize, mut visit: impl FnMut(usize, Range<usize>)) {
+        let hull = placement.hull();
+        let (mut start, end) = (hull.start * self.size, hull.end * self.size);
+        while start < end {
+            let (index, edge) = (start / window, (start / window + 1) * window);
+            if end <= edge {
+                return visit(index, start..end);
+            }
+            let next = placement.within(&(0..edge / self.size)).end;
+            visit(index, start..(placement.element(next - 1).source as usize + 1) * self.size);
+            start = placement.element(next).source as usize * self.size;
+        }
+    }
+}
+
+/// Sorts pieces by where they are stored, and fuses those that are near each other into one read.
+pub fn fuse(pieces: &mut [Piece], fusing: Fusing) -> Vec<Span> {
+    if !pieces.is_sorted_by_key(|piece| piece.stored.start) {
+        pieces.sort_unstable_by_key(|piece| piece.stored.start);
+    }
+    let mut spans: Vec<Span> = Vec::with_capacity(pieces.len());
+    for (number, Piece { stored, .. }) in pieces.iter().enumerate() {
+        match spans.last_mut() {
+            Some(span)
+                if stored.start <= span.stored.end + fusing.gap
+                    && stored.end <= span.stored.end.max(span.stored.start + fusing.longest) =>
+            {
+                (span.stored.end, span.pieces.end) = (span.stored.end.max(stored.end), number + 1);
+            }
+            _ => spans.push(Span { stored: stored.clone(), pieces: number..number + 1 }),
+        }
+    }
+    spans
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn fused_spans_hold_every_piece_and_keep_their_limits(
+            ranges in prop::collection::vec((0..500u64, 0..60u64), 0..30), gap in 0..40u64, longest in 0..200u64,
+        ) {
+            let piece = |(start, len)| Piece {
+                chunk: 0, kind: PieceKind::Raw, stored: start..start + len, needed: 0..0, placements: SmallVec::new(),
+            };
+            let mut pieces: Vec<Piece> = ranges.into_iter().map(piece).collect();
+            let spans = fuse(&mut pieces, Fusing { gap, longest });
+            prop_assert!(spans.iter().flat_map(|span| span.pieces.clone()).eq(0..pieces.len()));
+            for span in spans {
+                let members = &pieces[span.pieces];
+                let mut end = members[0].stored.end;
+                prop_assert!(span.stored.end <= end.max(span.stored.start + longest));
+                for piece in members {
+                    prop_assert!(span.stored.start <= piece.stored.start && piece.stored.start <= end + gap);
+                    end = end.max(piece.stored.end);
+                }
+                prop_assert_eq!(span.stored.end, end);
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! A box of one decoded chunk, and where it lands.
+
+use std::{
+    ops::{Add, Mul, Range},
+    sync::Arc,
+};
+
+use smallvec::SmallVec;
+
+/// A place, or a move, in the three spaces that assembly walks together. All count elements.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Offsets {
+    /// In the decoded chunk.
+    pub source: i64,
+    pub output: i64,
+    /// In the normalisation table.
+    pub stats: i64,
+}
+
+/// One dimension of a box. Along it, `source` starts at 0 and rises strictly.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Axis {
+    Strided { len: usize, step: Offsets },
+    Listed(Arc<[Offsets]>),
+}
+
+/// A box of elements. Taken in C order, their `source` rises strictly; so those in any one part of the chunk, such
+/// as a Blosc block, are one range of *element numbers*, which [`Self::within`] finds.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Placement {
+    /// Which of the request's targets.
+    pub target: u32,
+    /// The first element.
+    pub base: Offsets,
+    /// Slowest first. None has fewer than two elements, so a single element has no axis.
+    pub axes: SmallVec<[Axis; 2]>,
+}
+
+impl Add for Offsets {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self { source: self.source + other.source, output: self.output + other.output, stats: self.stats + other.stats }
+    }
+}
+
+impl Mul<usize> for Offsets {
+    type Output = Self;
+
+    #[inline]
+    fn mul(self, times: usize) -> Self {
+        let times = times as i64;
+        Self { source: self.source * times, output: self.output * times, stats: self.stats * times }
+    }
+}
+
+impl Axis {
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Strided { len, .. } => *len,
+            Self::Listed(table) => table.len(),
+        }
+    }
+
+    #[inline]
+    pub fn at(&self, index: usize) -> Offsets {
+        match self {
+            Self::Strided { step, .. } => *step * index,
+            Self::Listed(table) => table[index],
+        }
+    }
+
+    /// The last index whose `source` is at most this one, which is not negative.
+    #[inline]
+    fn floor(&self, source: i64) -> usize {
+        match self {
+            Self::Strided { len, step } => ((source / step.source) as usize).min(len - 1),
+            Self::Listed(table) => table.partition_point(|entry| entry.source <= source) - 1,
+        }
+    }
+}
+
+impl Placement {
+    /// `len` elements that are consecutive in the source and in the output.
+    pub fn run(target: u32, source: i64, output: i64, len: usize) -> Self {
+        let mut placement = Self { target, base: Offsets { source, output, stats: 0 }, axes: SmallVec::new() };
+        placement.push(Axis::Strided { len, step: Offsets { source: 1, output: 1, stats: 0 } });
+        placement
+    }
+
+    /// Adds a faster axis, merging it with the one before where the two make a single stride.
+    #[inline]
+    pub fn push(&mut self, axis: Axis) {
+        match (self.axes.last_mut(), axis) {
+            (_, axis) if axis.len() == 1 => {}
+            (Some(Axis::Strided { len: outer_len, step: outer }), Axis::Strided { len, step })
+                if *outer == step * len =>
+            {
+                (*outer_len, *outer) = (*outer_len * len, step);
+            }
+            (_, axis) => self.axes.push(axis),
+        }
+    }
+
+    /// How many elements there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.axes.iter().map(Axis::len).product()
+    }
+
+    /// The element of this number.
+    pub fn element(&self, mut number: usize) -> Offsets {
+        self.axes.iter().rev().fold(self.base, |sum, axis| {
+            let index = number % axis.len();
+            number /= axis.len();
+            sum + axis.at(index)
+        })
+    }
+
+    /// The elements of the chunk from the first that is taken to the last.
+    #[inline]
+    pub fn hull(&self) -> Range<usize> {
+        let span: i64 = self.axes.iter().map(|axis| axis.at(axis.len() - 1).source).sum();
+        self.base.source as usize..(self.base.source + span + 1) as usize
+    }
+
+    /// The numbers of the elements that come from this part of the chunk.
+    #[inline]
+    pub fn within(&self, part: &Range<usize>) -> Range<usize> {
+        let hull = self.hull();
+        let first = if part.start <= hull.start { 0 } else { self.before(part.start) };
+        first..if part.end >= hull.end { self.len() } else { self.before(part.end) }
+    }
+
+    /// The elements of the chunk from the first of these `numbers` to the last. There is at least one.
+    pub fn hull_of(&self, numbers: &Range<usize>) -> Range<usize> {
+        self.element(numbers.start).source as usize..self.element(numbers.end - 1).source as usize + 1
+    }
+
+    /// How many elements lie before this one of the chunk.
+    fn before(&self, source: usize) -> usize {
+        let mut rest = source as i64 - self.base.source;
+        if rest <= 0 {
+            return 0;
+        }
+        let mut number = 0;
+        for axis in &self.axes {
+            let index = axis.floor(rest);
+            rest -= axis.at(index).source;
+            number = number * axis.len() + index;
+        }
+        number + usize::from(rest > 0)
+    }
+
+    /// Whether the elements are consecutive both in the chunk and in the output.
+    #[inline]
+    pub fn is_run(&self) -> bool {
+        matches!(self.axes[..], [] | [Axis::Strided { step: Offsets { source: 1, output: 1, .. }, .. }])
+    }
+
+    /// Cuts a range of element numbers into as few boxes as will do, each given as a range along every axis.
+    pub fn boxes(&self, numbers: Range<usize>, mut visit: impl FnMut(&[Range<usize>])) {
+        let mut ranges: SmallVec<[Range<usize>; 4]> = self.axes.iter().map(|axis| 0..axis.len()).collect();
+        if numbers.len() == self.len() {
+            return visit(&ranges);
+        }
+        let mut next = numbers.start;
+        while next < numbers.end {
+            // The faster axes are taken whole while `next` is at their start and they fit. The next is taken in
+            // part, and the slower ones stand still.
+            let (mut rest, mut taken, mut whole) = (next, 1, true);
+            for (range, axis) in ranges.iter_mut().zip(&self.axes).rev() {
+                let index = rest % axis.len();
+                rest /= axis.len();
+                let count = if whole { (axis.len() - index).min((numbers.end - next) / taken) } else { 1 };
+                *range = index..index + count;
+                taken *= count;
+                whole &= count == axis.len();
+            }
+            visit(&ranges);
+            next += taken;
+        }
+    }
+}

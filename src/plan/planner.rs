@@ -1,0 +1,201 @@
+//! Cuts reads at chunk borders, and groups the parts by chunk and by stored object.
+
+use std::{ops::Range, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::{Axis, Indices, Offsets, Pick, Placement, Read};
+use crate::zarr::{Address, Layout};
+
+/// The most placements of one plan. A larger request is a series of plans, so that its bookkeeping stays small.
+const PLACEMENTS: usize = 16_384;
+
+/// Each level holds ranges of the next.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub objects: Vec<ObjectRead>,
+    pub chunks: Vec<ChunkRead>,
+    pub placements: Vec<Placement>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ObjectRead {
+    /// Which of the request's arrays.
+    pub source: u32,
+    /// [`Address::object`].
+    pub object: u64,
+    /// In the order of the shard index.
+    pub chunks: Range<usize>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ChunkRead {
+    /// [`Address::inner`].
+    pub inner: u64,
+    /// Bytes of the decoded chunk.
+    pub bytes: usize,
+    pub placements: Range<usize>,
+}
+
+/// The plans of a request, made one at a time.
+pub struct Planner {
+    layouts: Vec<Arc<Layout>>,
+    reads: Vec<Read>,
+    /// The read being cut.
+    current: usize,
+    /// For each of its dimensions, the part of the pick that the next placement takes.
+    segments: SmallVec<[Segment; 6]>,
+    started: bool,
+}
+
+/// The consecutive entries of a pick that rise within one chunk.
+struct Segment {
+    entries: Range<u64>,
+    /// The indices that the chunk spans.
+    chunk: Range<u64>,
+    address: Address,
+}
+
+impl Segment {
+    #[inline]
+    fn new(layout: &Layout, axis: usize, pick: &Pick, first: u64) -> Self {
+        let (cell, chunk, count);
+        match pick.indices {
+            Indices::Range { start, step, len, .. } => {
+                let index = start + first * step;
+                (cell, chunk) = layout.grid[axis].locate(index);
+                let room = chunk.end - index;
+                count = (len - first).min(if step == 1 { room } else { room.div_ceil(step) });
+            }
+            Indices::List(ref entries) => {
+                let entries = &entries[first as usize..];
+                (cell, chunk) = layout.grid[axis].locate(entries[0].0);
+                let rising = entries.windows(2).take_while(|pair| pair[0].0 < pair[1].0 && pair[1].0 < chunk.end);
+                count = 1 + rising.count() as u64;
+            }
+        }
+        Self { entries: first..first + count, chunk, address: layout.address(axis, cell) }
+    }
+
+    /// The first element and the axis, where neighbours in the chunk are `stride` elements apart.
+    #[inline]
+    fn place(&self, pick: &Pick, stride: i64) -> (Offsets, Axis) {
+        let len = (self.entries.end - self.entries.start) as usize;
+        let at = |index: u64, position| pick.offsets((index - self.chunk.start) as i64 * stride, position);
+        match pick.indices {
+            Indices::Range { start, step, position, direction, .. } => {
+                let (first, direction) = (self.entries.start, i64::from(direction));
+                // A step that leaves the chunk is never taken, and may be too large to scale.
+                let source = if len > 1 { step as i64 * stride } else { 1 };
+                let axis = Axis::Strided { len, step: pick.offsets(source, direction) };
+                (at(start + first * step, position + first as i64 * direction), axis)
+            }
+            Indices::List(ref entries) => {
+                let entries = &entries[self.entries.start as usize..][..len];
+                let (index, position) = entries[0];
+                let offsets = |entry: &(u64, i64)| pick.offsets((entry.0 - index) as i64 * stride, entry.1 - position);
+                let step = entries.get(1).map_or(Offsets::default(), offsets);
+                let even = entries.iter().enumerate().all(|(number, entry)| offsets(entry) == step * number);
+                let axis = if even {
+                    Axis::Strided { len, step }
+                } else {
+                    Axis::Listed(entries.iter().map(offsets).collect())
+                };
+                (at(index, position), axis)
+            }
+        }
+    }
+}
+
+impl Planner {
+    /// Plans `reads`, whose `source` is an index into `layouts` and whose indices lie within that array.
+    pub fn new(layouts: Vec<Arc<Layout>>, mut reads: Vec<Read>) -> Self {
+        reads.retain(|read| !read.is_empty());
+        Self { layouts, reads, current: 0, segments: SmallVec::new(), started: false }
+    }
+
+    /// Moves to the next combination of segments, of this read or the next. Returns false at the end.
+    fn advance(&mut self) -> bool {
+        while let Some(read) = self.reads.get(self.current) {
+            let layout = &self.layouts[read.source as usize];
+            if self.started {
+                let has_more = |(segment, pick): (&Segment, &Pick)| segment.entries.end < pick.indices.len();
+                let Some(axis) = self.segments.iter().zip(&read.picks).rposition(has_more) else {
+                    (self.current, self.started) = (self.current + 1, false);
+                    continue;
+                };
+                self.segments[axis] = Segment::new(layout, axis, &read.picks[axis], self.segments[axis].entries.end);
+                self.segments.truncate(axis + 1);
+            } else {
+                self.segments.clear();
+            }
+            for axis in self.segments.len()..read.picks.len() {
+                self.segments.push(Segment::new(layout, axis, &read.picks[axis], 0));
+            }
+            self.started = true;
+            return true;
+        }
+        false
+    }
+
+    /// The placement of the present segments, with its chunk's address and decoded bytes.
+    fn place(&self) -> (Address, usize, Placement) {
+        let read = &self.reads[self.current];
+        let layout = &self.layouts[read.source as usize];
+        let (mut strides, mut elements) = ([0; crate::limits::RANK], 1);
+        for &axis in layout.codec.order.iter().rev() {
+            strides[axis] = elements;
+            elements *= (self.segments[axis].chunk.end - self.segments[axis].chunk.start) as i64;
+        }
+        let base = Offsets { source: 0, output: read.output, stats: read.stats };
+        let (mut address, mut placement) =
+            (Address::default(), Placement { target: read.target, base, axes: SmallVec::new() });
+        for &axis in &layout.codec.order {
+            let segment = &self.segments[axis];
+            address.object += segment.address.object;
+            address.inner += segment.address.inner;
+            let (first, axis) = segment.place(&read.picks[axis], strides[axis]);
+            placement.base = placement.base + first;
+            placement.push(axis);
+        }
+        (address, elements as usize * layout.element.dtype.size(), placement)
+    }
+}
+
+impl Iterator for Planner {
+    type Item = Plan;
+
+    fn next(&mut self) -> Option<Plan> {
+        let expected = (self.reads.len() - self.current).min(PLACEMENTS);
+        let (mut keys, mut parts) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        while parts.len() < PLACEMENTS && self.advance() {
+            let (address, bytes, placement) = self.place();
+            keys.push((self.reads[self.current].source, address, parts.len() as u32));
+            parts.push((bytes, placement));
+        }
+        keys.sort_unstable();
+        let mut plan = Plan {
+            objects: Vec::new(),
+            chunks: Vec::with_capacity(keys.len()),
+            placements: Vec::with_capacity(keys.len()),
+        };
+        for object in keys.chunk_by(|a, b| (a.0, a.1.object) == (b.0, b.1.object)) {
+            let first_chunk = plan.chunks.len();
+            for chunk in object.chunk_by(|a, b| a.1.inner == b.1.inner) {
+                let placements = plan.placements.len()..plan.placements.len() + chunk.len();
+                plan.chunks.push(ChunkRead {
+                    inner: chunk[0].1.inner,
+                    bytes: parts[chunk[0].2 as usize].0,
+                    placements,
+                });
+                plan.placements.extend(chunk.iter().map(|key| std::mem::take(&mut parts[key.2 as usize].1)));
+            }
+            let (source, address, _) = object[0];
+            plan.objects.push(ObjectRead { source, object: address.object, chunks: first_chunk..plan.chunks.len() });
+        }
+        (!keys.is_empty()).then_some(plan)
+    }
+}
+
+#[cfg(test)]
+mod tests;

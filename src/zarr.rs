@@ -1,0 +1,18 @@
+//! The Zarr format, as plain data: what metadata says about where chunks are and how they are encoded.
+//!
+//! Nothing here reads a file. See the [v2](https://zarr-specs.readthedocs.io/en/latest/v2/v2.0.html) and
+//! [v3](https://zarr-specs.readthedocs.io/en/latest/v3/core/index.html) specifications.
+
+pub mod blosc;
+pub mod cf;
+mod chain;
+pub mod codec;
+pub mod document;
+pub mod element;
+pub mod grid;
+mod layout;
+pub mod metadata;
+mod narrow;
+pub mod shard;
+
+pub use layout::{Address, Layout};

@@ -1,0 +1,246 @@
+//! Turns the codecs of v2 and v3 metadata into shard levels and a [`ChunkCodec`].
+//!
+//! Codecs with a decoder here are known by name alone. Their options steer only the encoder, so an unknown or
+//! misspelt one does no harm. Every other codec is zarrs' to make.
+
+use serde_json::{Value, json};
+use zarrs::{
+    array::Codec,
+    metadata::{v2::MetadataV2, v3::MetadataV3},
+};
+
+use super::{
+    codec::{
+        ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, Filter, FilterKind, GeneralChain,
+        Serializer,
+    },
+    document::{self, Object},
+    element::Element,
+    grid::Cells,
+    metadata::Format,
+    shard::ShardLevel,
+};
+use crate::{
+    DataType,
+    error::{Result, bail, error},
+    limits,
+};
+
+/// One codec of a chain, as its metadata has it.
+struct Declared<'a> {
+    format: Format,
+    /// Without v3's `numcodecs.` prefix.
+    name: &'a str,
+    configuration: Object,
+    value: &'a Value,
+}
+
+enum Step {
+    Array(ArrayStep),
+    Serializer(Serializer),
+    Bytes(ByteStep),
+    /// Decoding leaves the data as it is.
+    Nothing,
+}
+
+/// The codec of a v2 array.
+pub fn from_v2(metadata: &Object, rank: usize, element: &Element) -> Result<ChunkCodec> {
+    let order = match metadata.get("order").unwrap_or(&json!("C")) {
+        order if order == "C" => (0..rank).collect(),
+        order if order == "F" => (0..rank).rev().collect(),
+        other => bail!(Metadata, "the order is {}, not \"C\" or \"F\"", document::excerpt(other)),
+    };
+    let filters = match metadata.get("filters") {
+        None | Some(Value::Null) => &[][..],
+        Some(filters) => list(filters, "filters")?,
+    };
+    let compressor = Some(document::field(metadata, "compressor")?).filter(|compressor| !compressor.is_null());
+    let codecs = filters.iter().chain(compressor).map(|value| {
+        let name = value.get("id").and_then(Value::as_str);
+        let name = name.ok_or_else(|| error!(Metadata, "the codec {} has no id", document::excerpt(value)))?;
+        Ok(Declared { format: Format::V2, name, configuration: value.as_object().cloned().unwrap_or_default(), value })
+    });
+    chunk_codec(&codecs.collect::<Result<Vec<_>>>()?, order, element)
+}
+
+/// The shard levels, outermost first, and the codec of a v3 array. `grid` becomes that of the innermost chunks.
+pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<(Vec<ShardLevel>, ChunkCodec)> {
+    let (mut levels, mut order, mut codecs) = (Vec::new(), (0..grid.len()).collect::<Vec<_>>(), codecs.clone());
+    loop {
+        let declared = list(&codecs, "codecs")?.iter().map(|value| {
+            let (name, configuration) = document::extension(value)?;
+            Ok(Declared { format: Format::V3, name: name.trim_start_matches("numcodecs."), configuration, value })
+        });
+        let declared = declared.collect::<Result<Vec<_>>>()?;
+        let (transposes, rest) =
+            declared.split_at(declared.iter().take_while(|codec| codec.name == "transpose").count());
+        for transpose in transposes {
+            order = transposed(&order, &transpose.configuration)?;
+        }
+        match rest {
+            [shard]
+                if shard.name == "sharding_indexed" && grid.iter().all(|cells| matches!(cells, Cells::Regular(_))) =>
+            {
+                if levels.len() == limits::SHARD_DEPTH {
+                    bail!(Limit, "shards are nested more than {} deep", limits::SHARD_DEPTH);
+                }
+                levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
+                codecs = document::field(&shard.configuration, "codecs")?.clone();
+            }
+            _ => return Ok((levels, chunk_codec(rest, order, element)?)),
+        }
+    }
+}
+
+fn list<'a>(value: &'a Value, name: &str) -> Result<&'a [Value]> {
+    match value.as_array() {
+        Some(items) if items.len() <= limits::CODECS => Ok(items),
+        Some(items) => bail!(Limit, "there are {} {name}, and the limit is {}", items.len(), limits::CODECS),
+        None => bail!(Metadata, "{name:?} must be a list, not {}", document::excerpt(value)),
+    }
+}
+
+fn transposed(order: &[usize], configuration: &Object) -> Result<Vec<usize>> {
+    let rank = order.len() as u64;
+    let permutation = match document::field(configuration, "order")?.as_str() {
+        Some("C") => (0..rank).collect(),
+        Some("F") => (0..rank).rev().collect(),
+        _ => document::whole_numbers(configuration, "order")?,
+    };
+    if permutation.len() != order.len() || !(0..rank).all(|axis| permutation.contains(&axis)) {
+        bail!(Metadata, "the transpose order {permutation:?} is no permutation of {rank} dimensions");
+    }
+    Ok(permutation.iter().map(|&axis| order[axis as usize]).collect())
+}
+
+fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element) -> Result<ChunkCodec> {
+    let (mut array, mut serializer, mut bytes) = (Vec::new(), None, Vec::new());
+    let mut dtype = element.dtype;
+    for codec in codecs {
+        match codec.step(dtype)? {
+            Step::Nothing => {}
+            Step::Array(step) if serializer.is_none() && bytes.is_empty() => {
+                if let ArrayStep::Filter(filter) = &step {
+                    dtype = filter.encoded.0;
+                }
+                array.push(step);
+            }
+            Step::Serializer(step) if serializer.is_none() && bytes.is_empty() => serializer = Some(step),
+            Step::Bytes(step) => bytes.push(step),
+            _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
+        }
+    }
+    // zarrs' serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
+    let swap = element.foreign && serializer.is_none();
+    let serializer = serializer.unwrap_or(Serializer::Bytes { foreign: false });
+    if let (Serializer::Bytes { foreign }, [], None, Some(fast)) =
+        (&serializer, &array[..], element.narrow, fast(&bytes))
+    {
+        return Ok(ChunkCodec { order, swap: (swap || *foreign) && dtype.size() > 1, chain: Chain::Fast(fast) });
+    }
+    let names = codecs.iter().map(|codec| codec.name.to_owned()).filter(|name| name != "bytes").collect();
+    Ok(ChunkCodec { order, swap, chain: Chain::General(GeneralChain { array, serializer, bytes, names }) })
+}
+
+fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
+    let mut fast = FastChain::default();
+    if let [ByteStep::Shuffle(size), rest @ ..] = steps {
+        (fast.shuffle, steps) = (Some(*size), rest);
+    }
+    if let [ByteStep::Compressor(compressor), rest @ ..] = steps {
+        (fast.compressor, steps) = (Some(*compressor), rest);
+    }
+    if let [ByteStep::Checksum { kind: Checksum::Crc32c, at_start: false }, rest @ ..] = steps {
+        (fast.crc32c, steps) = (true, rest);
+    }
+    steps.is_empty().then_some(fast)
+}
+
+/// Whether a `bytes` codec names the other byte order than this machine's.
+pub(super) fn is_foreign(configuration: &Object) -> Result<bool> {
+    match configuration.get("endian").filter(|endian| !endian.is_null()).unwrap_or(&json!("little")) {
+        endian if endian == "little" => Ok(cfg!(target_endian = "big")),
+        endian if endian == "big" => Ok(cfg!(target_endian = "little")),
+        other => bail!(Metadata, "the byte order is {}, not \"little\" or \"big\"", document::excerpt(other)),
+    }
+}
+
+impl Declared<'_> {
+    /// What this codec does to data of type `dtype`.
+    fn step(&self, dtype: DataType) -> Result<Step> {
+        let option = |name| self.configuration.get(name).filter(|value| !value.is_null());
+        let checksum = |kind, usual| {
+            let at_start = option("location").map_or(usual, |location| location == "start");
+            ByteStep::Checksum { kind, at_start }
+        };
+        Ok(Step::Bytes(match self.name {
+            "bytes" | "endian" => {
+                return Ok(Step::Serializer(Serializer::Bytes { foreign: is_foreign(&self.configuration)? }));
+            }
+            "bitround" => return Ok(Step::Nothing),
+            "blosc" => ByteStep::Compressor(Compressor::Blosc),
+            "zstd" => ByteStep::Compressor(Compressor::Zstd),
+            "lz4" => ByteStep::Compressor(Compressor::Lz4),
+            "gzip" => ByteStep::Compressor(Compressor::Gzip),
+            "zlib" => ByteStep::Compressor(Compressor::Zlib),
+            "bz2" => ByteStep::Bzip2,
+            "lzma" if option("format").is_none_or(|format| format != 3) => ByteStep::Lzma,
+            "crc32" => checksum(Checksum::Crc32, true),
+            "crc32c" => checksum(Checksum::Crc32c, false),
+            "shuffle" => match option("elementsize").map_or(Some(4), document::whole) {
+                Some(0 | 1) => return Ok(Step::Nothing),
+                Some(size) => ByteStep::Shuffle(size as usize),
+                None => bail!(Metadata, "the shuffle filter's element size is not a whole number"),
+            },
+            _ => match self.filter(dtype).map_err(|error| error.within(format_args!("the filter {:?}", self.name)))? {
+                // A v2 filter sees bytes, and may stand anywhere in the chain.
+                Some(filter) if self.format == Format::V2 => ByteStep::Filter(filter),
+                Some(filter) => return Ok(Step::Array(ArrayStep::Filter(filter))),
+                None => return self.by_zarrs(),
+            },
+        }))
+    }
+
+    fn filter(&self, dtype: DataType) -> Result<Option<Filter>> {
+        let typed = |name, default| match self.configuration.get(name) {
+            None | Some(Value::Null) => Ok(default),
+            Some(value) => value
+                .as_str()
+                .and_then(DataType::from_typestr)
+                .ok_or_else(|| error!(Unsupported, "the data type {} is not a number", document::excerpt(value))),
+        };
+        let number = |name| {
+            document::float(document::field(&self.configuration, name)?)
+                .ok_or_else(|| error!(Metadata, "{name:?} is not a number"))
+        };
+        let (kind, decoded, encoded) = match self.name {
+            "astype" => (FilterKind::Cast, "decode_dtype", "encode_dtype"),
+            "quantize" => (FilterKind::Cast, "dtype", "astype"),
+            "delta" => (FilterKind::Delta, "dtype", "astype"),
+            "fixedscaleoffset" => {
+                (FilterKind::FixedScaleOffset { scale: number("scale")?, offset: number("offset")? }, "dtype", "astype")
+            }
+            "packbits" if self.format == Format::V2 => {
+                let (decoded, encoded) = ((DataType::Bool, false), (DataType::UInt8, false));
+                return Ok(Some(Filter { kind: FilterKind::PackBits, decoded, encoded }));
+            }
+            _ => return Ok(None),
+        };
+        let decoded = typed(decoded, (dtype, false))?;
+        Ok(Some(Filter { kind, decoded, encoded: typed(encoded, decoded)? }))
+    }
+
+    fn by_zarrs(&self) -> Result<Step> {
+        let made = match self.format {
+            Format::V2 => Codec::from_metadata(&document::typed::<MetadataV2>(self.value)?),
+            Format::V3 => Codec::from_metadata(&document::typed::<MetadataV3>(self.value)?),
+        };
+        Ok(match made {
+            Ok(Codec::ArrayToArray(codec)) => Step::Array(ArrayStep::Zarrs(codec)),
+            Ok(Codec::ArrayToBytes(codec)) => Step::Serializer(Serializer::Zarrs(codec)),
+            Ok(Codec::BytesToBytes(codec)) => Step::Bytes(ByteStep::Zarrs(codec)),
+            Err(_) if self.value.get("must_understand") == Some(&Value::Bool(false)) => Step::Nothing,
+            Err(cause) => bail!(Unsupported, "the codec {:?} cannot be read: {cause}", self.name),
+        })
+    }
+}

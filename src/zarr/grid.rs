@@ -1,0 +1,92 @@
+//! Where chunks begin and end along one dimension.
+
+use std::{ops::Range, sync::Arc};
+
+use serde_json::Value;
+use zarrs::array::ChunkGrid;
+
+use super::document;
+use crate::{
+    error::{Result, bail, error},
+    limits,
+};
+
+/// The chunks of one dimension. The last may reach beyond the array, and is stored whole.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Cells {
+    Regular(u64),
+    /// Where each chunk begins, and then where the last ends.
+    Edges(Arc<[u64]>),
+}
+
+impl Cells {
+    /// The chunk that holds `index`, and the indices that it spans.
+    #[inline]
+    pub fn locate(&self, index: u64) -> (u64, Range<u64>) {
+        match self {
+            Self::Regular(length) => {
+                let cell = index / length;
+                (cell, cell * length..(cell + 1) * length)
+            }
+            Self::Edges(edges) => {
+                let cell = edges.partition_point(|&edge| edge <= index) - 1;
+                (cell as u64, edges[cell]..edges[cell + 1])
+            }
+        }
+    }
+
+    /// How many chunks a dimension of this length has.
+    pub fn count(&self, length: u64) -> u64 {
+        length.checked_sub(1).map_or(0, |last| self.locate(last).0 + 1)
+    }
+
+    pub fn length(&self, cell: u64) -> u64 {
+        match self {
+            Self::Regular(length) => *length,
+            Self::Edges(edges) => edges[cell as usize + 1] - edges[cell as usize],
+        }
+    }
+
+    pub fn longest(&self) -> u64 {
+        match self {
+            Self::Regular(length) => *length,
+            Self::Edges(edges) => edges.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(1),
+        }
+    }
+}
+
+/// The grid of chunks that all have one shape. A length of 0 is allowed only where the array's is 0 too.
+pub fn regular(shape: &[u64], chunks: &[u64]) -> Result<Vec<Cells>> {
+    let fits = |(&length, &chunk): (&u64, &u64)| (chunk > 0 || length == 0) && chunk <= i64::MAX as u64;
+    if chunks.len() != shape.len() || !shape.iter().zip(chunks).all(fits) {
+        bail!(Metadata, "the chunk shape {chunks:?} does not fit the shape {shape:?}");
+    }
+    Ok(chunks.iter().map(|&length| Cells::Regular(length.max(1))).collect())
+}
+
+/// The grid that a v3 `chunk_grid` describes. zarrs lays out any that is not regular.
+pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
+    let (name, configuration) = document::extension(declared)?;
+    if name == "regular" {
+        return regular(shape, &document::whole_numbers(&configuration, "chunk_shape")?);
+    }
+    if shape.contains(&0) {
+        return regular(shape, shape);
+    }
+    let grid = ChunkGrid::from_metadata(&document::typed(declared)?, shape)
+        .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}"))?;
+    let misfit = || error!(Metadata, "the chunk grid {name:?} does not cover the shape {shape:?}");
+    let edges_along = |axis: usize| {
+        let (mut edges, mut cell) = (vec![0u64], vec![0; shape.len()]);
+        while let Some(&edge) = edges.last().filter(|&&edge| edge < shape[axis]) {
+            if cell[axis] >= limits::GRID_EDGES {
+                bail!(Limit, "dimension {axis} has more than {} uneven chunks", limits::GRID_EDGES);
+            }
+            let chunk = grid.chunk_shape_u64(&cell).ok().flatten().ok_or_else(misfit)?;
+            edges.push(edge.checked_add(chunk[axis]).ok_or_else(misfit)?);
+            cell[axis] += 1;
+        }
+        Ok(Cells::Edges(edges.into()))
+    };
+    (0..shape.len()).map(edges_along).collect()
+}

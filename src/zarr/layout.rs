@@ -1,0 +1,196 @@
+//! Everything that reading needs to know about one stored array.
+
+use serde_json::{Value, json};
+use zarrs::array::ChunkKeyEncoding;
+
+use super::{
+    chain,
+    codec::ChunkCodec,
+    document::{self, Object},
+    element::Element,
+    grid::{self, Cells},
+    metadata::{ArrayMetadata, Format},
+    shard::ShardLevel,
+};
+use crate::{
+    error::{Result, bail, error},
+    limits,
+};
+
+const V3_FIELDS: [&str; 10] = [
+    "zarr_format",
+    "node_type",
+    "shape",
+    "data_type",
+    "chunk_grid",
+    "chunk_key_encoding",
+    "fill_value",
+    "codecs",
+    "storage_transformers",
+    "dimension_names",
+];
+
+/// An array is stored as *objects*, each under its own key. An object is one chunk, or a shard of them.
+#[derive(Debug)]
+pub struct Layout {
+    pub shape: Vec<u64>,
+    pub element: Element,
+    /// The innermost chunks along each dimension.
+    pub grid: Vec<Cells>,
+    /// Outermost first.
+    pub shards: Vec<ShardLevel>,
+    pub codec: ChunkCodec,
+    /// Objects along each dimension.
+    pub objects: Vec<u64>,
+    /// Decoded bytes of the largest chunk.
+    pub chunk_bytes: usize,
+    keys: ChunkKeyEncoding,
+    /// Old v2 writers nest chunks in folders without saying so.
+    maybe_nested: bool,
+}
+
+/// Which chunk of an array: the number of its object in C order, and its number within that object.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    pub object: u64,
+    /// The entry at each shard level, as the digits of one number.
+    pub inner: u64,
+}
+
+impl Layout {
+    pub fn new(metadata: &ArrayMetadata) -> Result<Self> {
+        let (shape, document) = (&metadata.shape, &metadata.document);
+        let element = Element::new(metadata)?;
+        let separator = document.get("dimension_separator").filter(|separator| !separator.is_null());
+        let (mut grid, keys) = match metadata.format {
+            Format::V2 => (
+                grid::regular(shape, &document::whole_numbers(document, "chunks")?)?,
+                &json!({"name": "v2", "configuration": {"separator": separator.unwrap_or(&json!("."))}}),
+            ),
+            Format::V3 => {
+                check_understood(document)?;
+                (
+                    grid::from_v3(shape, document::field(document, "chunk_grid")?)?,
+                    document::field(document, "chunk_key_encoding")?,
+                )
+            }
+        };
+        let keys = key_encoding(keys)?;
+        let objects: Vec<u64> = grid.iter().zip(shape).map(|(cells, &length)| cells.count(length)).collect();
+        let (shards, codec) = match metadata.format {
+            Format::V2 => (Vec::new(), chain::from_v2(document, shape.len(), &element)?),
+            Format::V3 => chain::from_v3(document::field(document, "codecs")?, &mut grid, &element)?,
+        };
+        if product(objects.iter().copied()).and(product(shards.iter().map(|level| level.entries))).is_none() {
+            bail!(Limit, "the array has more than 2^64 chunks");
+        }
+        let lengths: Vec<u64> = grid.iter().map(Cells::longest).collect();
+        let chunk_bytes = product(lengths.iter().copied().chain([element.dtype.size() as u64]));
+        let Some(chunk_bytes) = chunk_bytes.filter(|&bytes| bytes <= limits::CHUNK_BYTES) else {
+            bail!(
+                Limit,
+                "a {} chunk of shape {lengths:?} passes the limit of {} GiB",
+                element.dtype,
+                limits::CHUNK_BYTES >> 30
+            );
+        };
+        let maybe_nested = metadata.format == Format::V2 && separator.is_none() && shape.len() > 1;
+        let (shape, chunk_bytes) = (shape.clone(), chunk_bytes as usize);
+        Ok(Self { shape, element, grid, shards, codec, objects, chunk_bytes, keys, maybe_nested })
+    }
+
+    /// What the `cell`th chunk along `axis` adds to an address. A chunk's address is the sum over the dimensions.
+    #[inline]
+    pub fn address(&self, axis: usize, mut cell: u64) -> Address {
+        if cell == 0 {
+            return Address::default();
+        }
+        let (mut inner, mut digit) = (0, 1);
+        for level in self.shards.iter().rev() {
+            inner += cell % level.counts[axis] * level.strides[axis] * digit;
+            cell /= level.counts[axis];
+            digit *= level.entries;
+        }
+        Address { object: cell * self.objects[axis + 1..].iter().product::<u64>(), inner }
+    }
+
+    /// The entry at shard level `depth` that holds the chunk numbered `inner`.
+    #[inline]
+    pub fn entry(&self, inner: u64, depth: usize) -> u64 {
+        match &self.shards[..] {
+            [_] => inner,
+            levels => {
+                inner / levels[depth + 1..].iter().map(|level| level.entries).product::<u64>() % levels[depth].entries
+            }
+        }
+    }
+
+    /// Where an object is in the grid of objects.
+    pub fn object_cell(&self, mut object: u64) -> Vec<u64> {
+        let mut cell = vec![0; self.objects.len()];
+        for (index, &count) in cell.iter_mut().zip(&self.objects).rev() {
+            (*index, object) = (object % count, object / count);
+        }
+        cell
+    }
+
+    /// An object's key within the array.
+    pub fn key(&self, object: u64) -> String {
+        self.keys.encode(&self.object_cell(object)).as_str().to_owned()
+    }
+
+    /// The other key to try before an object counts as absent.
+    pub fn second_key(&self, object: u64) -> Option<String> {
+        self.maybe_nested.then(|| self.key(object).replace('.', "/"))
+    }
+
+    /// The shape of the chunks of an object, in the order that they are stored in.
+    pub fn stored_shape(&self, object: u64) -> Vec<u64> {
+        let cell = self.object_cell(object);
+        self.codec.order.iter().map(|&axis| self.grid[axis].length(cell[axis])).collect()
+    }
+
+    /// The shape of the largest innermost chunk.
+    pub fn chunk_shape(&self) -> Vec<u64> {
+        self.grid.iter().map(Cells::longest).collect()
+    }
+
+    /// The shape of the largest object.
+    pub fn object_shape(&self) -> Vec<u64> {
+        let chunks_along = |axis| self.shards.iter().map(|level: &ShardLevel| level.counts[axis]).product::<u64>();
+        self.grid.iter().enumerate().map(|(axis, cells)| cells.longest() * chunks_along(axis)).collect()
+    }
+
+    /// Decoded bytes of the whole array, or `u64::MAX`.
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().fold(self.element.dtype.size() as u64, |bytes, &length| bytes.saturating_mul(length))
+    }
+}
+
+fn product(mut factors: impl Iterator<Item = u64>) -> Option<u64> {
+    factors.try_fold(1, u64::checked_mul)
+}
+
+fn key_encoding(declared: &Value) -> Result<ChunkKeyEncoding> {
+    let (name, configuration) = document::extension(declared)?;
+    ChunkKeyEncoding::from_metadata(&document::typed(&json!({"name": name, "configuration": configuration}))?).map_err(
+        |cause| error!(Unsupported, "the chunk key encoding {} cannot be read: {cause}", document::excerpt(declared)),
+    )
+}
+
+/// An extension may change what the chunks mean, so one that is not marked optional stops the read.
+fn check_understood(document: &Object) -> Result<()> {
+    let optional = |value: &Value| value.is_null() || value.get("must_understand") == Some(&Value::Bool(false));
+    if let Some((name, _)) =
+        document.iter().find(|(name, value)| !V3_FIELDS.contains(&name.as_str()) && !optional(value))
+    {
+        bail!(Unsupported, "the metadata field {name:?} is unknown, and not marked \"must_understand\": false");
+    }
+    let transformers = document.get("storage_transformers").and_then(Value::as_array);
+    match transformers.into_iter().flatten().find(|transformer| !optional(transformer)) {
+        Some(transformer) => {
+            bail!(Unsupported, "the storage transformer {} is unknown", document::excerpt(transformer))
+        }
+        None => Ok(()),
+    }
+}

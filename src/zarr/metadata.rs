@@ -1,0 +1,104 @@
+//! The nodes of a hierarchy, from their documents. An array of any type is a valid node; [`super::Layout`] decides
+//! whether it can be read.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::document::{self, Object};
+use crate::{
+    error::{Result, bail},
+    limits,
+};
+
+/// The version of the specification that a node follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    V2,
+    V3,
+}
+
+#[derive(Debug, Clone)]
+pub enum Node {
+    Array(ArrayMetadata),
+    Group { attributes: Object },
+}
+
+#[derive(Debug, Clone)]
+pub struct ArrayMetadata {
+    pub format: Format,
+    pub shape: Vec<u64>,
+    /// The name of each dimension, if it has one.
+    pub dimensions: Vec<Option<String>>,
+    pub attributes: Object,
+    /// The rest of `zarr.json` or `.zarray`.
+    pub document: Object,
+}
+
+/// The documents of a group's descendants by key, such as `"t/.zarray"`, from its consolidated metadata.
+pub type Consolidated = BTreeMap<String, Object>;
+
+impl Node {
+    /// The node that a `zarr.json` describes.
+    pub fn from_v3(mut document: Object) -> Result<Self> {
+        check_format(&document, 3)?;
+        let attributes = match document.remove("attributes") {
+            Some(Value::Object(attributes)) => attributes,
+            _ => Object::new(),
+        };
+        match document::field(&document, "node_type")? {
+            kind if kind == "array" => ArrayMetadata::new(Format::V3, document, attributes).map(Self::Array),
+            kind if kind == "group" => Ok(Self::Group { attributes }),
+            other => bail!(Metadata, "the node type is {}, not \"array\" or \"group\"", document::excerpt(other)),
+        }
+    }
+
+    /// The array that a `.zarray` and its `.zattrs` describe.
+    pub fn from_v2_array(document: Object, attributes: Object) -> Result<Self> {
+        check_format(&document, 2)?;
+        ArrayMetadata::new(Format::V2, document, attributes).map(Self::Array)
+    }
+}
+
+fn check_format(document: &Object, expected: u64) -> Result<()> {
+    match document.get("zarr_format") {
+        Some(found) if document::whole(found) != Some(expected) => {
+            bail!(Unsupported, "\"zarr_format\" is {}, where this file must have {expected}", document::excerpt(found))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl ArrayMetadata {
+    fn new(format: Format, document: Object, attributes: Object) -> Result<Self> {
+        let shape = document::whole_numbers(&document, "shape")?;
+        if shape.len() > limits::RANK {
+            bail!(Limit, "the array has {} dimensions, and the limit is {}", shape.len(), limits::RANK);
+        }
+        if shape.iter().any(|&length| length > i64::MAX as u64) {
+            bail!(Limit, "the shape {shape:?} has a length that no index can reach");
+        }
+        let names = [document.get("dimension_names"), attributes.get("_ARRAY_DIMENSIONS")];
+        let names = names.into_iter().flatten().filter_map(Value::as_array).find(|names| names.len() == shape.len());
+        let dimensions = (0..shape.len()).map(|axis| Some(names?[axis].as_str()?.to_owned())).collect();
+        Ok(Self { format, shape, dimensions, attributes, document })
+    }
+}
+
+/// The documents in a `.zmetadata`.
+pub fn consolidated_v2(mut document: Object) -> Consolidated {
+    objects(document.remove("metadata")).collect()
+}
+
+/// Takes the documents out of a v3 group's `zarr.json`, if it has them.
+pub fn take_consolidated_v3(document: &mut Object) -> Option<Consolidated> {
+    let nodes = document.remove("consolidated_metadata")?.as_object_mut()?.remove("metadata");
+    Some(objects(nodes).map(|(path, node)| (format!("{path}/zarr.json"), node)).collect())
+}
+
+fn objects(map: Option<Value>) -> impl Iterator<Item = (String, Object)> {
+    let entries = if let Some(Value::Object(map)) = map { map } else { Object::new() };
+    entries
+        .into_iter()
+        .filter_map(|(key, value)| if let Value::Object(value) = value { Some((key, value)) } else { None })
+}
