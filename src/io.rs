@@ -1,0 +1,17 @@
+//! Bytes from storage: the [`Store`] trait, its kinds, and the back ends that read local files.
+
+pub mod backend;
+mod local;
+pub mod location;
+mod opened;
+mod store;
+mod sys;
+#[cfg(target_os = "linux")]
+mod uring;
+mod zip;
+
+pub use opened::{Bytes, Opened};
+pub use store::{FirstRead, Intent, Object, Profile, Store, Version};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,221 @@
+//! A store that is a folder.
+//!
+//! A file is opened for each read that needs it. That costs about as much as checking that a kept descriptor is still
+//! current, so none is kept, and a replaced file is never read stale.
+
+use std::{
+    fs::{self, File, Metadata},
+    io,
+    os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::{Intent, Object, Profile, Store, Version, backend::Backend, sys};
+use crate::{
+    Io,
+    error::{Result, bail},
+    memory::Region,
+    runtime::{PerProcess, blocking, machine},
+};
+
+/// The most files open at once, unless that is more than a quarter of what the process may have.
+const OPEN_FILES: usize = 256;
+
+/// What O_DIRECT needs on any common device.
+const DIRECT_ALIGNMENT: usize = 4096;
+
+/// A smaller file gains nothing from O_DIRECT.
+const DIRECT_BYTES: u64 = 256 << 10;
+
+/// File times move in ticks of the kernel's clock, so a file this young could be rewritten without a trace.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
+
+pub struct LocalStore {
+    root: PathBuf,
+    name: String,
+    io: Io,
+    /// Known once a file has been opened: the root without symbolic links, if it is on a local disk.
+    local_root: OnceLock<Option<PathBuf>>,
+}
+
+struct LocalFile {
+    file: Arc<File>,
+    status: Metadata,
+    version: Option<Version>,
+    io: Io,
+    on_local_disk: bool,
+    direct: bool,
+    /// Set by the first read that must wait. The others then go straight to the back end.
+    cold: AtomicBool,
+    _descriptor: SemaphorePermit<'static>,
+}
+
+impl LocalStore {
+    /// The store in the folder `root`, an absolute path, which messages call `name`.
+    pub fn new(root: PathBuf, name: String, io: Io) -> Self {
+        Self { root, name, io, local_root: OnceLock::new() }
+    }
+
+    async fn open_file(&self, key: &str, intent: Intent) -> Result<Option<LocalFile>> {
+        let descriptors = DESCRIPTORS.get_or(|| Semaphore::new((machine::descriptor_limit() / 4).clamp(1, OPEN_FILES)));
+        let descriptor = descriptors.acquire().await.expect("the semaphore is never closed");
+        let cached = self.local_root.get().and_then(|root| sys::open_cached(root.as_ref()?.join(key)));
+        let (file, status, on_local_disk) = match cached {
+            Some(file) => {
+                let status = file.metadata()?;
+                (file, status, true)
+            }
+            None => {
+                let (root, path, learn) = (self.root.clone(), self.root.join(key), self.local_root.get().is_none());
+                let opened = blocking(move || -> Result<_> {
+                    let Some(file) = open_or_absent(&root, &path)? else { return Ok(None) };
+                    let local = sys::is_on_local_disk(&file);
+                    Ok(Some((
+                        file.metadata()?,
+                        file,
+                        local,
+                        (learn && local).then(|| root.canonicalize().ok()).flatten(),
+                    )))
+                });
+                let Some((status, file, local, local_root)) = opened.await?? else { return Ok(None) };
+                let _ = self.local_root.set(local_root);
+                (file, status, local)
+            }
+        };
+        check_regular(&status)?;
+        let direct = intent.bypass_cache
+            && status.len() >= DIRECT_BYTES
+            && sys::is_cached(&file, status.len() / 2) != Some(true)
+            && sys::set_direct(&file, true);
+        let (file, cold, version) = (Arc::new(file), AtomicBool::new(direct), version(&status));
+        Ok(Some(LocalFile { file, status, version, io: self.io, on_local_disk, direct, cold, _descriptor: descriptor }))
+    }
+}
+
+fn version(status: &Metadata) -> Option<Version> {
+    let modified = status.modified().ok()?;
+    let young = modified.elapsed().is_ok_and(|age| age < CLOCK_TICK);
+    (!young)
+        .then(|| Version::of((status.dev(), status.ino(), status.len(), modified, status.ctime(), status.ctime_nsec())))
+}
+
+/// Opens a file, or makes sure that it is absent and not merely out of reach.
+fn open_or_absent(root: &Path, path: &Path) -> Result<Option<File>> {
+    // Without O_NONBLOCK, opening a FIFO would wait for a writer. With it, a file that a server has leased is refused.
+    let opened = match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => File::open(path),
+        opened => opened,
+    };
+    match opened {
+        Ok(file) => return Ok(Some(file)),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+        Err(_) => {}
+    }
+    for ancestor in path.ancestors().take_while(|ancestor| ancestor.starts_with(root)) {
+        match fs::symlink_metadata(ancestor) {
+            Ok(status) if status.is_symlink() && !ancestor.try_exists()? => {
+                bail!(NotFound, "{} is a symbolic link to something that does not exist", ancestor.display())
+            }
+            Ok(_) => return Ok(None),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            Err(_) => {}
+        }
+    }
+    bail!(NotFound, "the folder {} does not exist", root.display())
+}
+
+fn check_regular(status: &Metadata) -> Result<()> {
+    match status.file_type() {
+        kind if kind.is_file() => Ok(()),
+        kind if kind.is_dir() => bail!(Io, "it is a folder, not a file"),
+        kind if kind.is_fifo() => bail!(Io, "it is a FIFO, not a file"),
+        _ => bail!(Io, "it is a device or a socket, not a file"),
+    }
+}
+
+impl Store for LocalStore {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn profile(&self) -> Profile {
+        Profile::LOCAL
+    }
+
+    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+        async move { Ok(self.open_file(key, intent).await?.map(|file| Box::new(file) as Box<dyn Object>)) }.boxed()
+    }
+
+    fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
+        let folder = self.root.join(prefix);
+        let list = move || -> Result<_> {
+            let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+            let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
+            Ok(Some(folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()))
+        };
+        async { blocking(list).await? }.boxed()
+    }
+}
+
+impl LocalFile {
+    async fn read(&self, offset: u64, into: Region) -> Result<usize> {
+        let backend = Backend::choose(self.io)?;
+        if !self.direct && !self.cold.swap(true, Relaxed) {
+            // This also clears O_NONBLOCK, under which io_uring would refuse to wait.
+            sys::set_direct(&self.file, false);
+            sys::advise_random(&self.file);
+        }
+        match backend.read(&self.file, offset, self.len(), into.clone()).await {
+            // Some file systems take the flag and then refuse the read.
+            Err(error)
+                if self.direct && error.raw_os_error() == Some(libc::EINVAL) && sys::set_direct(&self.file, false) =>
+            {
+                backend.read(&self.file, offset, self.len(), into).await
+            }
+            result => result,
+        }
+    }
+}
+
+impl Object for LocalFile {
+    fn len(&self) -> u64 {
+        self.status.len()
+    }
+
+    fn version(&self) -> Option<Version> {
+        self.version
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        matches!(self.io, Io::Auto | Io::CuFile)
+            && !self.cold.load(Relaxed)
+            && sys::read_cached(&self.file, offset, into)
+    }
+
+    fn alignment(&self) -> usize {
+        if self.direct { DIRECT_ALIGNMENT } else { 1 }
+    }
+
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+        self.read(offset, into).boxed()
+    }
+
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        async {
+            let file = self.file.clone();
+            let now = if self.on_local_disk { file.metadata()? } else { blocking(move || file.metadata()).await?? };
+            Ok(now.len() != self.status.len() || now.modified().ok() != self.status.modified().ok())
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,159 @@
+//! From what a caller names to stores: paths, `file://` URLs, globs and zip archives.
+
+use std::{
+    cmp::Ordering,
+    ffi::OsString,
+    fs, io,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{Store, local::LocalStore, zip::ZipStore};
+use crate::{
+    Io,
+    error::{Error, Result, bail, error},
+    runtime::{blocking, watch},
+};
+
+/// A place within a store.
+#[derive(Clone)]
+pub struct Location {
+    pub store: Arc<dyn Store>,
+    /// Empty, or ending in `/`.
+    pub prefix: String,
+}
+
+impl Location {
+    /// The place at `path` below this one.
+    pub fn child(&self, path: &str) -> Self {
+        Self { store: self.store.clone(), prefix: format!("{}{path}/", self.prefix) }
+    }
+
+    pub fn key(&self, name: &str) -> String {
+        [&self.prefix, name].concat()
+    }
+
+    /// Names this place in an error.
+    pub fn blame(&self, error: Error) -> Error {
+        error.at(self.store.name(), self.prefix.trim_end_matches('/'))
+    }
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(format!("{}/{}", self.store.name(), self.prefix).trim_end_matches('/'))
+    }
+}
+
+/// The places that one source stands for, each with the absolute source that names it alone.
+pub async fn resolve(source: PathBuf, io: Io) -> Result<Vec<(PathBuf, Location)>> {
+    let name = source.display().to_string();
+    let found = watch(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
+    let mut places = Vec::new();
+    for Found { path, file } in found.flatten().map_err(|error| error.at(&name, ""))? {
+        let location = match file {
+            None => Location {
+                store: Arc::new(LocalStore::new(path.clone(), path.display().to_string(), io)),
+                prefix: String::new(),
+            },
+            Some(file) => archive(&file, path.strip_prefix(&file).unwrap_or(Path::new("")), io).await?,
+        };
+        places.push((path, location));
+    }
+    Ok(places)
+}
+
+struct Found {
+    path: PathBuf,
+    /// The file that `path` is, or leads into.
+    file: Option<PathBuf>,
+}
+
+fn local_path(source: PathBuf) -> Result<PathBuf> {
+    let bytes = source.as_os_str().as_bytes();
+    if let Some(url) = bytes.strip_prefix(b"file://") {
+        let path = url.strip_prefix(b"localhost/").map_or(url, |_| &url["localhost".len()..]);
+        let literal = PathBuf::from(OsString::from_vec(path.to_vec()));
+        return Ok(if literal.exists() {
+            literal
+        } else {
+            OsString::from_vec(percent_encoding::percent_decode(path).collect()).into()
+        });
+    }
+    match (source.to_str().and_then(|text| text.split_once("://")), source.strip_prefix("~"), std::env::home_dir()) {
+        _ if bytes.is_empty() => bail!(InvalidArgument, "the source is an empty string"),
+        (Some((scheme, _)), ..) => bail!(Unsupported, "URLs of the scheme {scheme:?} cannot be read"),
+        (_, Ok(rest), Some(home)) => Ok(home.join(rest)),
+        _ => Ok(source),
+    }
+}
+
+/// What is at `path`. Only a path at which there is nothing is taken as a glob, since names may hold brackets.
+fn find(path: &Path) -> Result<Vec<Found>> {
+    let error = match probe(path) {
+        Ok(found) => return Ok(vec![found]),
+        Err(error) => error,
+    };
+    let Some(pattern) =
+        path.to_str().filter(|text| error.kind() == io::ErrorKind::NotFound && text.contains(['*', '?', '[']))
+    else {
+        return Err(error.into());
+    };
+    // The folders that exist are not part of the pattern, whatever their names hold.
+    let base = path.ancestors().find(|base| base.is_dir()).and_then(Path::to_str).unwrap_or("");
+    let pattern = glob::Pattern::escape(base) + pattern[base.len()..].trim_end_matches('/');
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let matches = glob::glob_with(&pattern, options).map_err(|_| Error::from(error))?;
+    let mut paths = matches.map(|found| found.map_err(io::Error::from)).collect::<io::Result<Vec<_>>>()?;
+    if paths.is_empty() {
+        bail!(NotFound, "no store has this name or matches this pattern");
+    }
+    paths.sort_by(|a, b| natural_order(a.as_os_str().as_bytes(), b.as_os_str().as_bytes()));
+    paths
+        .iter()
+        .map(|path| probe(path).map_err(|cause| Error::from(cause).at(&path.display().to_string(), "")))
+        .collect()
+}
+
+fn probe(path: &Path) -> io::Result<Found> {
+    let path: PathBuf = std::path::absolute(path)?.components().collect();
+    let file = match fs::metadata(&path) {
+        Ok(status) if status.is_dir() => None,
+        Ok(_) => match path.file_name().and_then(|name| name.to_str()) {
+            Some("zarr.json" | ".zarray" | ".zgroup" | ".zmetadata") => return probe(path.parent().unwrap_or(&path)),
+            _ => Some(path.clone()),
+        },
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => {
+            Some(path.ancestors().find(|ancestor| ancestor.is_file()).ok_or(error)?.to_owned())
+        }
+        Err(error) => return Err(error),
+    };
+    Ok(Found { path, file })
+}
+
+async fn archive(file: &Path, inside: &Path, io: Io) -> Result<Location> {
+    let name = file.display().to_string();
+    let (Some(folder), Some(key), Some(inside)) =
+        (file.parent(), file.file_name().and_then(|key| key.to_str()), inside.to_str())
+    else {
+        return Err(error!(InvalidArgument, "the archive's name is not UTF-8").at(&name, ""));
+    };
+    let outer = Arc::new(LocalStore::new(folder.to_owned(), folder.display().to_string(), io));
+    let store = ZipStore::new(outer, key.to_owned(), name.clone()).await.map_err(|error| error.at(&name, ""))?;
+    let inside = if inside.is_empty() { String::new() } else { format!("{inside}/") };
+    let wrapping = store.wrapping_folder().filter(|folder| !inside.starts_with(folder)).unwrap_or("");
+    let prefix = format!("{wrapping}{inside}");
+    Ok(Location { store: Arc::new(store), prefix })
+}
+
+/// Orders names as people do, with `part-2` before `part-10`.
+pub fn natural_order(a: &[u8], b: &[u8]) -> Ordering {
+    fn key(name: &[u8]) -> impl Iterator<Item = (u8, usize, &[u8])> {
+        name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()).map(|run| {
+            let number = &run[run.iter().take_while(|&&digit| digit == b'0').count()..];
+            (if run[0].is_ascii_digit() { b'0' } else { run[0] }, number.len(), number)
+        })
+    }
+    key(a).cmp(key(b)).then_with(|| a.cmp(b))
+}

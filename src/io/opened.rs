@@ -1,0 +1,105 @@
+//! An open object with its name, which every error and timeout carries.
+
+use std::{
+    ops::{Deref, Range},
+    sync::Arc,
+};
+
+use super::{Intent, Object, Store, Version};
+use crate::{
+    error::{Error, Result, error},
+    memory::{Buffer, Region},
+    runtime::watch,
+};
+
+pub struct Opened {
+    store: Arc<dyn Store>,
+    key: String,
+    object: Box<dyn Object>,
+}
+
+/// Bytes that were read, within the aligned buffer that holds them.
+#[derive(Clone)]
+pub struct Bytes {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.buffer[self.range.clone()]
+    }
+}
+
+impl Opened {
+    /// The object under `key`, or `None` if it is truly absent.
+    pub async fn new(store: &Arc<dyn Store>, key: String, intent: Intent) -> Result<Option<Self>> {
+        let object = watch(store.name(), &key, "it to open", store.open(&key, intent)).await;
+        let object = object.map_err(|error| error.at(store.name(), &key))?;
+        Ok(object.map(|object| Self { store: store.clone(), key, object }))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.object.len()
+    }
+
+    pub fn version(&self) -> Option<Version> {
+        self.object.version()
+    }
+
+    /// Names this object in an error.
+    pub fn blame(&self, error: Error) -> Error {
+        error.at(self.store.name(), &self.key)
+    }
+
+    /// See [`Object::read_cached`].
+    #[inline]
+    pub fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.object.read_cached(offset, into)
+    }
+
+    /// The least range around `range` that [`Self::read_into`] accepts.
+    pub fn aligned(&self, range: &Range<u64>) -> Range<u64> {
+        let alignment = self.object.alignment() as u64;
+        range.start - range.start % alignment..range.end.next_multiple_of(alignment)
+    }
+
+    /// Reads [`Self::aligned`] of `range` into a page-aligned region of that size. All of `range` arrives.
+    pub async fn read_into(&self, range: &Range<u64>, into: Region) -> Result<()> {
+        let start = self.aligned(range).start;
+        let count = watch(self.store.name(), &self.key, "a read", self.object.read_into(start, into)).await;
+        match start + count.map_err(|error| self.blame(error))? as u64 {
+            end if end >= range.end => Ok(()),
+            end => Err(self.blame(error!(
+                Corrupt,
+                "it ends at byte {end}, but had {} bytes when it was opened",
+                self.len()
+            ))),
+        }
+    }
+
+    /// Reads all of `range`, which lies within the object.
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let aligned = self.aligned(&range);
+        let mut buffer = Buffer::new((aligned.end - aligned.start) as usize).map_err(|error| self.blame(error))?;
+        let wanted = (range.start - aligned.start) as usize..(range.end - aligned.start) as usize;
+        let done = wanted.is_empty() || self.read_cached(range.start, &mut buffer[wanted.clone()]);
+        let buffer = Arc::new(buffer);
+        if !done {
+            // SAFETY: the buffer is not read until the read into it has succeeded.
+            self.read_into(&range, unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) }).await?;
+        }
+        Ok(Bytes { buffer, range: wanted })
+    }
+
+    /// Fails if the object was written to since it was opened.
+    pub async fn check_unchanged(&self) -> Result<()> {
+        match watch(self.store.name(), &self.key, "its status", self.object.has_changed()).await {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(self.blame(error!(Io, "it was written to while it was being read"))),
+            Err(error) => Err(self.blame(error)),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What every kind of storage offers.
+
+use futures_util::future::BoxFuture;
+
+use crate::{error::Result, memory::Region, plan::pieces::Fusing};
+
+/// Objects under `/`-separated keys. No method blocks its thread.
+pub trait Store: Send + Sync {
+    /// The path or URL, fit for a message.
+    fn name(&self) -> &str;
+
+    fn profile(&self) -> Profile;
+
+    /// The object under `key`, or `None` if it is truly absent. Any other failure is an error.
+    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>>;
+
+    /// The names of the folders directly under `prefix`, which is empty or ends in `/`; or `None` if this store cannot
+    /// list.
+    fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>>;
+}
+
+/// One version of a stored object.
+pub trait Object: Send + Sync {
+    fn len(&self) -> u64;
+
+    /// Differs between any two contents of one key, or is `None` where that cannot be promised.
+    fn version(&self) -> Option<Version>;
+
+    /// Fills `into` from `offset` if that needs no waiting, and says whether it did.
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool;
+
+    /// What the offset, address and length given to [`Self::read_into`] must be multiples of.
+    fn alignment(&self) -> usize {
+        1
+    }
+
+    /// Reads from `offset` until `into` is full or the object ends, and gives the count. If the future is dropped,
+    /// the region is kept until nothing can write to it any more.
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>>;
+
+    /// Whether the object was written to since it was opened, so that its reads may not belong together.
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>>;
+}
+
+/// A digest of whatever identifies an object's content: a file's inode, size and times, or an ETag.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Version(u64);
+
+impl Version {
+    pub fn of(identity: impl std::hash::Hash) -> Self {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(identity))
+    }
+}
+
+/// How an object is about to be used.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Intent {
+    pub first: FirstRead,
+    /// The data set is too large for the page cache, so there is no gain in passing through it.
+    pub bypass_cache: bool,
+}
+
+/// The read that follows the opening, which a store with slow requests makes at the same time.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum FirstRead {
+    #[default]
+    Whole,
+    Prefix(u64),
+    Suffix(u64),
+    Unknown,
+}
+
+/// How a kind of storage likes to be read.
+#[derive(Debug, Clone, Copy)]
+pub struct Profile {
+    pub fusing: Fusing,
+    /// A Blosc frame of up to this size is read whole, since fetching its table first would cost more.
+    pub whole_frames: u64,
+    /// Whether each request is so slow that consolidated metadata is preferred to each node's own.
+    pub remote: bool,
+}
+
+impl Profile {
+    /// A system call costs about as much as copying a page, and a span should stay in a core's L2 cache.
+    pub const LOCAL: Self =
+        Self { fusing: Fusing { gap: 4096, longest: 256 << 10 }, whole_frames: 256 << 10, remote: false };
+}

@@ -1,0 +1,113 @@
+//! One suite, which every way of reading a local file passes.
+
+use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+
+use super::{Intent, Opened, Store, backend::Backend, local::LocalStore, location::natural_order};
+use crate::{
+    ErrorKind, Io, Result,
+    runtime::{Lane, Pending},
+};
+
+/// Runs `test` on a store in `folder` for each back end, through the page cache and past it.
+fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
+    folder: &Path,
+    test: impl Fn(Arc<dyn Store>, Intent) -> F,
+) {
+    for io in [Io::Auto, Io::Uring, Io::Pread] {
+        if let Err(reason) = Backend::choose(io) {
+            assert!(std::env::var_os("CI").is_none(), "{reason}");
+            eprintln!("skipped: {reason}");
+            continue;
+        }
+        for bypass_cache in [false, true] {
+            fs::read_dir(folder).unwrap().for_each(|entry| evict(&entry.unwrap().path()));
+            let store = Arc::new(LocalStore::new(folder.to_owned(), "store".into(), io));
+            let work = test(store, Intent { bypass_cache, ..Intent::default() });
+            let outcome = Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait();
+            outcome.unwrap_or_else(|error| panic!("io={io}, bypass_cache={bypass_cache}: {error}"));
+        }
+    }
+}
+
+fn evict(path: &Path) {
+    if path.is_file() {
+        let file = fs::File::open(path).unwrap();
+        file.sync_all().unwrap();
+        #[cfg(target_os = "linux")]
+        // SAFETY: advice changes no data.
+        unsafe {
+            libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(&file), 0, 0, libc::POSIX_FADV_DONTNEED)
+        };
+    }
+}
+
+fn content(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index ^ index >> 8 ^ index >> 16) as u8).collect()
+}
+
+#[test]
+fn many_unaligned_ranges_in_flight_all_arrive() {
+    const LEN: u64 = 1_000_003;
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("chunk"), content(LEN as usize)).unwrap();
+    on_every_backend(folder.path(), |store, intent| async move {
+        let (object, expected) = (Opened::new(&store, "chunk".into(), intent).await?.unwrap(), content(LEN as usize));
+        let scattered = (0..700).map(|number| number * 1409..number * 1409 + number * 7 % 9000);
+        let ranges: Vec<_> = scattered.chain([0..LEN, LEN - 1..LEN, LEN..LEN]).collect();
+        for (range, bytes) in
+            ranges.iter().zip(try_join_all(ranges.iter().map(|range| object.read(range.clone()))).await?)
+        {
+            assert!(*bytes == expected[range.start as usize..range.end as usize], "{range:?}");
+        }
+        object.check_unchanged().await
+    });
+}
+
+#[test]
+fn a_file_cut_while_it_is_open_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    on_every_backend(folder.path(), |store, intent| {
+        let path = folder.path().join("chunk");
+        fs::write(&path, content(600_000)).unwrap();
+        evict(&path);
+        async move {
+            let object = Opened::new(&store, "chunk".into(), intent).await?.unwrap();
+            fs::File::options().write(true).open(&path)?.set_len(300_001)?;
+            let error = object.read(0..600_000).await.err().unwrap();
+            assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("chunk")));
+            assert!(object.check_unchanged().await.is_err());
+            Ok(())
+        }
+    });
+}
+
+#[test]
+fn only_a_key_with_nothing_in_its_place_is_absent() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("file"), "x").unwrap();
+    fs::create_dir(folder.path().join("folder")).unwrap();
+    symlink("nowhere", folder.path().join("dangling")).unwrap();
+    symlink("file", folder.path().join("link")).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(folder.path().join("fifo")).status().unwrap().success());
+    on_every_backend(folder.path(), |store, intent| async move {
+        for key in ["file", "link"] {
+            assert!(Opened::new(&store, key.into(), intent).await?.is_some(), "{key}");
+        }
+        for key in ["absent", "folder/absent", "absent/absent"] {
+            assert!(Opened::new(&store, key.into(), intent).await?.is_none(), "{key}");
+        }
+        for key in ["folder", "fifo", "dangling", "dangling/chunk", "file/chunk"] {
+            assert_eq!(Opened::new(&store, key.into(), intent).await.err().unwrap().key(), Some(key));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn numbers_in_names_sort_by_value() {
+    let mut names = ["p10", "p2", "p02b", "p", "o99", "p1-10", "p1-9"];
+    names.sort_by(|a, b| natural_order(a.as_bytes(), b.as_bytes()));
+    assert_eq!(names, ["o99", "p", "p1-9", "p1-10", "p2", "p02b", "p10"]);
+}

@@ -1,0 +1,135 @@
+//! One io_uring for the process, driven by a thread of its own.
+//!
+//! The kernel cancels a thread's requests when that thread ends, and interrupts it to finish them, so neither callers
+//! nor compute threads submit. The ring is small and registers nothing, which fits any limit on locked memory.
+
+use std::{
+    fs::File,
+    io::{self, Read as _, Write as _},
+    os::fd::{AsRawFd, FromRawFd},
+    sync::{Arc, Mutex, OnceLock},
+    thread,
+    time::Duration,
+};
+
+use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
+use tokio::sync::oneshot;
+
+use crate::{
+    memory::Region,
+    runtime::{PerProcess, lock},
+};
+
+/// Requests submitted in one call. More than this may be in flight.
+const ENTRIES: u32 = 128;
+
+/// The `user_data` of the wait for the doorbell. Any other is the address of a boxed [`Request`].
+const DOORBELL: u64 = 0;
+
+static RING: PerProcess<OnceLock<Result<Arc<Ring>, String>>> = PerProcess::new();
+
+pub struct Ring {
+    inbox: Mutex<Vec<Request>>,
+    /// An eventfd, written to when the inbox stops being empty.
+    doorbell: File,
+}
+
+/// Owns all that the kernel uses, until the kernel is done with it.
+struct Request {
+    file: Arc<File>,
+    offset: u64,
+    into: Region,
+    done: oneshot::Sender<io::Result<usize>>,
+}
+
+impl Ring {
+    /// This process's ring, or why it cannot have one.
+    pub fn get() -> Result<&'static Self, String> {
+        RING.get().get_or_init(|| Self::start().map_err(|cause| cause.to_string())).as_deref().map_err(Clone::clone)
+    }
+
+    fn start() -> io::Result<Arc<Self>> {
+        let mut builder = IoUring::builder();
+        builder.dontfork().setup_cqsize(4 * ENTRIES);
+        let mut uring: IoUring =
+            builder.clone().setup_coop_taskrun().build(ENTRIES).or_else(|_| builder.build(ENTRIES))?;
+        let mut probe = Probe::new();
+        uring.submitter().register_probe(&mut probe)?;
+        if !probe.is_supported(opcode::Read::CODE) || !uring.params().is_feature_nodrop() {
+            return Err(io::Error::other("the kernel is older than 5.6"));
+        }
+        // A sandbox may allow making a ring and forbid entering it.
+        push(&mut uring, &opcode::Nop::new().build());
+        uring.submit_and_wait(1)?;
+        uring.completion().for_each(drop);
+
+        // SAFETY: `eventfd` has no preconditions.
+        let doorbell = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
+            -1 => return Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, and owned by nothing else.
+            descriptor => unsafe { File::from_raw_fd(descriptor) },
+        };
+        let ring = Arc::new(Self { inbox: Mutex::default(), doorbell });
+        let driver = ring.clone();
+        thread::Builder::new().name("zarrdirect-ring".into()).spawn(move || driver.drive(uring))?;
+        Ok(ring)
+    }
+
+    /// One read, which may be short.
+    pub async fn read(&self, file: Arc<File>, offset: u64, into: Region) -> io::Result<usize> {
+        let (done, result) = oneshot::channel();
+        let first = {
+            let mut inbox = lock(&self.inbox);
+            inbox.push(Request { file, offset, into, done });
+            inbox.len() == 1
+        };
+        if first {
+            (&self.doorbell).write_all(&1u64.to_ne_bytes())?;
+        }
+        result.await.map_err(io::Error::other)?
+    }
+
+    fn drive(&self, mut uring: IoUring) {
+        let listen =
+            opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32).build().user_data(DOORBELL);
+        let (mut requests, mut rung) = (Vec::new(), true);
+        loop {
+            if std::mem::take(&mut rung) {
+                // Cleared before the inbox is emptied, so that no later request goes unannounced.
+                let _ = (&self.doorbell).read(&mut [0; 8]);
+                push(&mut uring, &listen);
+            }
+            if requests.is_empty() {
+                std::mem::swap(&mut requests, &mut lock(&self.inbox));
+            }
+            let room = (ENTRIES as usize - 1).saturating_sub(uring.submission().len()).min(requests.len());
+            for request in requests.drain(..room).filter(|request| !request.done.is_closed()) {
+                let read =
+                    opcode::Read::new(Fd(request.file.as_raw_fd()), request.into.as_ptr(), request.into.len() as u32);
+                let entry = read.offset(request.offset).build();
+                push(&mut uring, &entry.user_data(Box::into_raw(Box::new(request)) as u64));
+            }
+            let idle = requests.is_empty() && lock(&self.inbox).is_empty();
+            match uring.submit_and_wait(usize::from(idle)) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => thread::sleep(Duration::from_millis(1)),
+                _ => {}
+            }
+            for completion in uring.completion() {
+                if completion.user_data() == DOORBELL {
+                    rung = true;
+                    continue;
+                }
+                // SAFETY: this is the box made above, and a request completes once.
+                let Request { done, .. } = *unsafe { Box::from_raw(completion.user_data() as *mut Request) };
+                let result = completion.result();
+                let _ = done.send(usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)));
+            }
+        }
+    }
+}
+
+/// Queues an entry. Reads always leave one place free, for the doorbell.
+fn push(uring: &mut IoUring, entry: &squeue::Entry) {
+    // SAFETY: an entry refers only to the doorbell, or to what its boxed request keeps until it completes.
+    unsafe { uring.submission().push(entry) }.expect("the queue has room");
+}

@@ -1,0 +1,213 @@
+//! A store that is a zip archive within another store.
+//!
+//! Zarr writers store members uncompressed. Such a member is a range of the archive, and is read like any file.
+
+use std::{collections::BTreeMap, io::Read, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use rc_zip::{
+    fsm::{ArchiveFsm, FsmResult},
+    parse::{Entry, Method},
+};
+
+use super::{FirstRead, Intent, Object, Opened, Profile, Store, Version};
+use crate::{
+    error::{Result, bail, error},
+    limits,
+    memory::Region,
+    zarr::codec::crc32,
+};
+
+const LOCAL_HEADER_BYTES: u64 = 30;
+const ENCRYPTED: u16 = 1;
+const SCATTERED: Intent = Intent { first: FirstRead::Unknown, bypass_cache: false };
+
+pub struct ZipStore {
+    outer: Arc<dyn Store>,
+    key: String,
+    name: String,
+    /// The archive's length and version when its directory was read.
+    identity: (u64, Option<Version>),
+    members: BTreeMap<String, Entry>,
+}
+
+impl ZipStore {
+    /// Reads the directory of the archive under `key`.
+    pub async fn new(outer: Arc<dyn Store>, key: String, name: String) -> Result<Self> {
+        let archive = open(&outer, &key).await?;
+        let mut parser = ArchiveFsm::new(archive.len());
+        let directory = loop {
+            if let Some(offset) = parser.wants_read() {
+                let count = archive.len().saturating_sub(offset).min(parser.space().len() as u64) as usize;
+                if count == 0 {
+                    bail!(Metadata, "it is not a Zarr store: neither a folder nor a whole zip archive");
+                }
+                parser.space()[..count].copy_from_slice(&archive.read(offset..offset + count as u64).await?);
+                parser.fill(count);
+            }
+            match parser.process() {
+                Ok(FsmResult::Continue(next)) => parser = next,
+                Ok(FsmResult::Done(directory)) => break directory,
+                Err(cause) => {
+                    bail!(Metadata, "it is not a Zarr store: neither a folder nor a whole zip archive ({cause})")
+                }
+            }
+        };
+        // A member that was written twice is what it was last written as.
+        let files = directory.entries().filter(|entry| !entry.name.ends_with('/'));
+        let members =
+            files.map(|entry| (entry.name.trim_start_matches("./").replace('\\', "/"), entry.clone())).collect();
+        Ok(Self { outer, key, name, identity: (archive.len(), archive.version()), members })
+    }
+
+    /// The folder that holds the store, where the archive was made of the store's folder and not of its content.
+    pub fn wrapping_folder(&self) -> Option<&str> {
+        let mut names = self.members.keys().filter(|name| !name.starts_with("__MACOSX/") && *name != ".DS_Store");
+        let first = names.next()?;
+        let folder = &first[..=first.find('/')?];
+        names.all(|name| name.starts_with(folder)).then_some(folder)
+    }
+
+    async fn open_member(&self, entry: &Entry) -> Result<Box<dyn Object>> {
+        let archive = open(&self.outer, &self.key).await?;
+        if archive.len() != self.identity.0 || self.identity.1.is_some_and(|version| archive.version() != Some(version))
+        {
+            bail!(Io, "the archive has changed since it was opened; open it again");
+        }
+        let within = |start: u64, len: u64| {
+            let end = start.checked_add(len).filter(|&end| end <= archive.len());
+            end.map(|end| start..end).ok_or_else(|| error!(Corrupt, "it lies outside the archive"))
+        };
+        let header = archive.read(within(entry.header_offset, LOCAL_HEADER_BYTES)?).await?;
+        if !header.starts_with(b"PK\x03\x04") {
+            bail!(Corrupt, "the archive has no member where its directory says");
+        }
+        let field = |at: usize| u64::from(u16::from_le_bytes([header[at], header[at + 1]]));
+        let stored = within(entry.header_offset + LOCAL_HEADER_BYTES + field(26) + field(28), entry.compressed_size)?;
+        match entry.method {
+            _ if entry.flags & ENCRYPTED != 0 => bail!(Unsupported, "it is encrypted"),
+            Method::Store => Ok(Box::new(Stored { archive, start: stored.start, len: entry.compressed_size })),
+            Method::Deflate => Ok(Box::new(Inflated {
+                bytes: inflate(&archive.read(stored).await?, entry)?,
+                version: archive.version(),
+            })),
+            other => bail!(
+                Unsupported,
+                "the archive compresses it by {other:?}; only stored and deflated members can be read"
+            ),
+        }
+    }
+}
+
+async fn open(outer: &Arc<dyn Store>, key: &str) -> Result<Opened> {
+    Opened::new(outer, key.to_owned(), SCATTERED).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
+}
+
+fn inflate(stored: &[u8], entry: &Entry) -> Result<Vec<u8>> {
+    if entry.uncompressed_size > limits::CHUNK_BYTES {
+        bail!(
+            Limit,
+            "it inflates to {} bytes, past the limit of {} GiB",
+            entry.uncompressed_size,
+            limits::CHUNK_BYTES >> 30
+        );
+    }
+    let mut bytes = Vec::new();
+    match flate2::bufread::DeflateDecoder::new(stored).take(entry.uncompressed_size).read_to_end(&mut bytes) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::OutOfMemory => Err(cause.into()),
+        Ok(_) if crc32(&bytes) == entry.crc32 => Ok(bytes),
+        _ => bail!(Corrupt, "it does not inflate to what the archive's checksum says"),
+    }
+}
+
+impl Store for ZipStore {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn profile(&self) -> Profile {
+        self.outer.profile()
+    }
+
+    fn open<'a>(&'a self, key: &'a str, _: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+        async move {
+            let Some(entry) = self.members.get(key) else { return Ok(None) };
+            self.open_member(entry).await.map(Some).map_err(|error| error.within(format_args!("member {key}")))
+        }
+        .boxed()
+    }
+
+    fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
+        let below = self.members.range(prefix.to_owned()..).map_while(|(name, _)| name.strip_prefix(prefix));
+        let mut folders: Vec<&str> = below.filter_map(|rest| Some(rest.split_once('/')?.0)).collect();
+        folders.dedup();
+        std::future::ready(Ok(Some(folders.into_iter().map(str::to_owned).collect()))).boxed()
+    }
+}
+
+/// A member that is a range of the archive.
+struct Stored {
+    archive: Opened,
+    start: u64,
+    len: u64,
+}
+
+impl Object for Stored {
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn version(&self) -> Option<Version> {
+        self.archive.version()
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        offset + into.len() as u64 <= self.len && self.archive.read_cached(self.start + offset, into)
+    }
+
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+        let (start, count) = (self.start + offset, self.len.saturating_sub(offset).min(into.len() as u64));
+        async move {
+            self.archive
+                .read_into(&(start..start + count), into.slice(0..count as usize))
+                .await
+                .map(|()| count as usize)
+        }
+        .boxed()
+    }
+
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        async { self.archive.check_unchanged().await.map(|()| false) }.boxed()
+    }
+}
+
+/// A member that the archive compresses, which cannot be read in part.
+struct Inflated {
+    bytes: Vec<u8>,
+    version: Option<Version>,
+}
+
+impl Object for Inflated {
+    fn len(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    fn version(&self) -> Option<Version> {
+        self.version
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.bytes.get(offset as usize..offset as usize + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
+    }
+
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+        let count = self.bytes.len().saturating_sub(offset as usize).min(into.len());
+        // SAFETY: the region is this read's alone.
+        self.read_cached(offset, unsafe { into.part(0, count) });
+        std::future::ready(Ok(count)).boxed()
+    }
+
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        std::future::ready(Ok(false)).boxed()
+    }
+}

@@ -1,0 +1,155 @@
+//! The result of a read.
+
+mod dlpack;
+
+use std::{fmt, sync::Arc};
+
+pub use dlpack::{Borrowed, dlpack_device};
+
+use crate::{
+    DataType, Device,
+    error::{Result, bail, error},
+    memory::{Buffer, Region},
+};
+
+/// Elements in C order and in this machine's byte order. Clones share their memory.
+#[derive(Clone)]
+pub struct Tensor {
+    shape: Vec<u64>,
+    dtype: DataType,
+    memory: Arc<Memory>,
+}
+
+enum Memory {
+    Host(Buffer),
+    /// A caller's, to be read into.
+    Borrowed(Borrowed),
+}
+
+impl Tensor {
+    /// A tensor in host memory, of unspecified values.
+    pub(crate) fn on_host(shape: Vec<u64>, dtype: DataType) -> Result<Self> {
+        let memory = Arc::new(Memory::Host(Buffer::new(Self::bytes_of(&shape, dtype)?)?));
+        Ok(Self { shape, dtype, memory })
+    }
+
+    /// A tensor in host memory with a copy of these bytes.
+    pub(crate) fn from_bytes(bytes: &[u8], shape: Vec<u64>, dtype: DataType) -> Result<Self> {
+        if bytes.len() != Self::bytes_of(&shape, dtype)? {
+            bail!(InvalidArgument, "{} bytes are no {dtype} tensor of shape {shape:?}", bytes.len());
+        }
+        Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(Buffer::from_slice(bytes)?)) })
+    }
+
+    /// Bytes of a tensor of this shape and type.
+    pub(crate) fn bytes_of(shape: &[u64], dtype: DataType) -> Result<usize> {
+        let bytes =
+            shape.iter().try_fold(dtype.size() as isize, |bytes, &length| bytes.checked_mul(length.try_into().ok()?));
+        let bytes = if shape.contains(&0) { Some(0) } else { bytes };
+        bytes
+            .map(isize::cast_unsigned)
+            .ok_or_else(|| error!(OutOfMemory, "no memory holds a {dtype} tensor of shape {shape:?}"))
+    }
+
+    /// A caller's memory as a tensor of this shape and type, if it is one.
+    pub(crate) fn borrow(memory: Borrowed, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
+        memory.check(&shape, dtype)?;
+        Ok(Self { shape, dtype, memory: Arc::new(Memory::Borrowed(memory)) })
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DataType {
+        self.dtype
+    }
+
+    /// Where the memory is.
+    pub fn device(&self) -> Device {
+        match &*self.memory {
+            Memory::Host(_) => Device::Cpu,
+            Memory::Borrowed(borrowed) => borrowed.device,
+        }
+    }
+
+    /// Bytes of all the elements.
+    pub fn nbytes(&self) -> usize {
+        match &*self.memory {
+            Memory::Host(buffer) => buffer.size(),
+            Memory::Borrowed(borrowed) => borrowed.region.len(),
+        }
+    }
+
+    /// The address of the first element, on [`Self::device`].
+    pub fn as_ptr(&self) -> *const u8 {
+        match &*self.memory {
+            Memory::Host(buffer) => buffer.start(),
+            Memory::Borrowed(borrowed) => borrowed.region.as_ptr(),
+        }
+    }
+
+    /// The bytes of a tensor that is in host memory.
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        if let Device::Cuda(_) = self.device() {
+            bail!(InvalidArgument, "the tensor is on {}, not in host memory", self.device());
+        }
+        // SAFETY: the memory lives as long as `self`, and nothing writes to a tensor once it is handed out.
+        Ok(if self.nbytes() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) } })
+    }
+
+    /// The elements of a tensor that is in host memory. Times are `i64`, and a complex number is two floats.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        if T::DTYPE != self.dtype.component() {
+            bail!(InvalidArgument, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
+        }
+        match self.as_bytes()? {
+            [] => Ok(&[]),
+            bytes => bytemuck::try_cast_slice(bytes)
+                .map_err(|_| error!(InvalidArgument, "the tensor's memory is not aligned")),
+        }
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(*self.memory, Memory::Borrowed(_))
+    }
+
+    /// The memory of a host tensor, for an executor to fill.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may read a part of the tensor while that part is written.
+    pub(crate) unsafe fn region(&self) -> Region {
+        // SAFETY: the pointer allows writes, `memory` keeps it valid, and the caller keeps readers away.
+        unsafe { Region::new(self.as_ptr().cast_mut(), self.nbytes(), self.memory.clone()) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor(shape={:?}, dtype={}, device={})", self.shape, self.dtype, self.device())
+    }
+}
+
+/// A Rust type that elements can be seen as.
+pub trait Element: sealed::Number {}
+
+mod sealed {
+    pub trait Number: bytemuck::Pod {
+        const DTYPE: crate::DataType;
+    }
+}
+
+macro_rules! elements {
+    ($($number:ty: $dtype:ident),+) => {$(
+        impl sealed::Number for $number {
+            const DTYPE: DataType = DataType::$dtype;
+        }
+        impl Element for $number {}
+    )+};
+}
+
+elements!(i8: Int8, i16: Int16, i32: Int32, i64: Int64, u8: UInt8, u16: UInt16, u32: UInt32, u64: UInt64);
+elements!(half::f16: Float16, half::bf16: BFloat16, f32: Float32, f64: Float64);
