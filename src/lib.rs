@@ -1,1 +1,51 @@
-//! Reads Zarr chunks from storage into DLPack tensors.
+//! Reads [Zarr](https://zarr.dev) chunks from storage into [DLPack](https://dmlc.github.io/dlpack/latest/) tensors,
+//! on the GPU where there is one and on the CPU anywhere else.
+//!
+//! ```no_run
+//! use zarrdirect::{DataType, OpenOptions};
+//!
+//! let era5 = OpenOptions::new().dim("time").open("era5/*.zarr")?.into_dataset()?;
+//! let t = era5.array("t")?;
+//!
+//! let steps = t.read((10..14, .., vec![3, 0, 3]))?;
+//! let batch = t.select_batch([7, 2, 9]).dtype(DataType::BFloat16).read()?;
+//! let managed = batch.into_dlpack();
+//! # Ok::<(), zarrdirect::Error>(())
+//! ```
+
+// The modules are layers, and each imports only from those listed before it.
+
+mod error;
+mod limits;
+
+mod dtype;
+mod options;
+mod runtime;
+
+mod zarr;
+
+mod plan;
+
+mod memory;
+
+mod io;
+mod tensor;
+
+mod fetch;
+
+mod cpu;
+
+mod reader;
+
+#[doc(hidden)]
+pub mod internal;
+#[cfg(test)]
+mod testing;
+
+pub use dtype::{DataType, TimeUnit};
+pub use error::{Error, ErrorKind, Result};
+pub use fetch::Stats;
+pub use options::{Decode, Device, Dim, Io, Missing};
+pub use plan::{Index, Selection};
+pub use reader::{Array, Dataset, Node, OpenOptions, PendingRead, ReadBuilder, Sources, open};
+pub use tensor::{Element, Tensor};

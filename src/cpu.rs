@@ -1,0 +1,23 @@
+//! The CPU executor.
+//!
+//! A thread reads a piece, decodes it into scratch that stays in its cache, and writes it once, to its place in the
+//! output. Where nothing needs changing, it reads or decodes straight into that place.
+
+mod assemble;
+mod blosc;
+mod blosclz;
+mod cast;
+pub mod chunk;
+mod compress;
+pub mod convert;
+mod executor;
+mod filters;
+mod general;
+mod isa;
+mod piece;
+mod scratch;
+mod unshuffle;
+mod view;
+
+pub use executor::execute;
+pub use isa::Isa;

@@ -1,0 +1,259 @@
+//! Writes decoded elements to their places. Unshuffling, cropping, transposing and converting are one pass: a row
+//! goes straight from the view to the output, or through a tile in the L1 cache where it must change.
+
+use std::ops::Range;
+
+use super::{
+    Isa,
+    convert::{Converter, Entries, TILE, Tile},
+    unshuffle::{self, Stores},
+    view::{View, sized},
+};
+use crate::{
+    error::Result,
+    memory::Region,
+    plan::{Axis, Conversion, Offsets, Placement},
+};
+
+/// An output this large leaves the caches before anyone reads it, so it is written past them.
+const STREAMING_OUTPUT: usize = 16 << 20;
+
+/// A shorter row would stream few whole cache lines.
+const STREAMING_ROW: usize = 1024;
+
+/// Rows that are transposed together: enough to write whole cache lines of most types.
+const BAND: usize = 32;
+
+/// Elements of each row of a band.
+const BAND_WIDTH: usize = 128;
+
+/// A thread's tiles.
+pub struct Tiles {
+    row: RowTiles,
+    converted: Box<Tile>,
+    band: Vec<u8>,
+}
+
+struct RowTiles {
+    loaded: Box<Tile>,
+    spare: [Box<Tile>; 2],
+    entries: Vec<usize>,
+}
+
+impl Default for Tiles {
+    fn default() -> Self {
+        let row = RowTiles { loaded: Tile::boxed(), spare: [Tile::boxed(), Tile::boxed()], entries: Vec::new() };
+        Self { row, converted: Tile::boxed(), band: vec![0; BAND * BAND_WIDTH * 16] }
+    }
+}
+
+/// One target of a request.
+pub struct Writer {
+    isa: Isa,
+    output: Region,
+    /// Bytes of an output element.
+    size: usize,
+    converter: Converter,
+    normalises: bool,
+}
+
+/// The part `range` of a box's fastest axis.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    axis: &'a Axis,
+    start: usize,
+    len: usize,
+}
+
+impl<'a> Row<'a> {
+    fn parts(self, most: usize) -> impl Iterator<Item = Row<'a>> {
+        (0..self.len).step_by(most).map(move |done| Row {
+            start: self.start + done,
+            len: most.min(self.len - done),
+            ..self
+        })
+    }
+
+    #[inline]
+    fn at(&self, base: Offsets, index: usize) -> Offsets {
+        base + self.axis.at(self.start + index)
+    }
+
+    #[inline]
+    fn step(&self) -> Option<Offsets> {
+        match self.axis {
+            Axis::Strided { step, .. } => Some(*step),
+            Axis::Listed(_) => None,
+        }
+    }
+}
+
+const SINGLE: Axis = Axis::Strided { len: 1, step: Offsets { source: 1, output: 1, stats: 0 } };
+
+impl Writer {
+    /// # Safety
+    ///
+    /// No two placements given to the writers of one region may hold the same output element, and nothing else may
+    /// use the region meanwhile.
+    pub unsafe fn new(isa: Isa, output: Region, conversion: &Conversion) -> Self {
+        let (size, normalises) = (conversion.to.size(), conversion.normalise.is_some());
+        Self { isa, output, size, converter: Converter::new(isa, conversion), normalises }
+    }
+
+    /// Bytes of an output element.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Where the `decoded` bytes of a chunk belong, if the placement takes them all and as they are.
+    #[inline]
+    pub fn in_place(&self, placement: &Placement, decoded: &Range<usize>) -> Option<&mut [u8]> {
+        if !self.converter.is_identity() || !placement.is_run() {
+            return None;
+        }
+        let skipped = decoded.start.checked_sub(placement.base.source as usize * self.size)?;
+        // SAFETY: the bytes belong to this placement alone, and one piece holds them.
+        (skipped + decoded.len() <= placement.len() * self.size)
+            .then(|| unsafe { self.output.part(placement.base.output as usize * self.size + skipped, decoded.len()) })
+    }
+
+    /// Writes the elements of a placement that have these `numbers`.
+    pub fn write(&self, view: &View, placement: &Placement, numbers: Range<usize>, tiles: &mut Tiles) -> Result<()> {
+        let Some((fastest, slower)) = placement.axes.split_last() else {
+            return self.row(view, placement.base, Row { axis: &SINGLE, start: 0, len: numbers.len() }, tiles);
+        };
+        let runs_in_output = |axis: &Axis| matches!(axis, Axis::Strided { step: Offsets { output: 1, .. }, .. });
+        let across = slower.iter().position(runs_in_output);
+        let mut result = Ok(());
+        placement.boxes(numbers, |ranges| {
+            let row = |axis, range: &Range<usize>| Row { axis, start: range.start, len: range.len() };
+            let along = row(fastest, &ranges[slower.len()]);
+            walk(placement.base, slower, ranges, across, &mut |base| {
+                if result.is_ok() {
+                    result = match across {
+                        None => self.row(view, base, along, tiles),
+                        Some(axis) => self.transpose(view, base, along, row(&slower[axis], &ranges[axis]), tiles),
+                    };
+                }
+            });
+        });
+        if self.output.len() >= STREAMING_OUTPUT {
+            unshuffle::fence();
+        }
+        result
+    }
+
+    #[inline]
+    #[allow(clippy::mut_from_ref, reason = "each element is written by one placement")]
+    fn place(&self, first: i64, count: usize) -> &mut [u8] {
+        // SAFETY: callers ask only for elements of their placement, which `new` was promised are its alone.
+        unsafe { self.output.part(first as usize * self.size, count * self.size) }
+    }
+
+    #[inline]
+    fn row(&self, view: &View, base: Offsets, row: Row, tiles: &mut Tiles) -> Result<()> {
+        let long = self.output.len() >= STREAMING_OUTPUT && row.len * self.size >= STREAMING_ROW;
+        let stores = if long { Stores::Streaming } else { Stores::Cached };
+        match row.step() {
+            Some(Offsets { source: 1, output: 1, .. }) if self.converter.is_identity() => {
+                let first = row.at(base, 0);
+                view.copy(self.isa, first.source as usize, self.place(first.output, row.len), stores);
+                Ok(())
+            }
+            _ => self.row_by_tiles(view, base, row, stores, tiles),
+        }
+    }
+
+    fn row_by_tiles(&self, view: &View, base: Offsets, row: Row, stores: Stores, tiles: &mut Tiles) -> Result<()> {
+        let consecutive = row.step().is_some_and(|step| step.output == 1);
+        for part in row.parts(TILE) {
+            let first = part.at(base, 0).output;
+            if consecutive && stores == Stores::Cached {
+                self.produce(view, base, part, self.place(first, part.len), &mut tiles.row)?;
+                continue;
+            }
+            let converted = &mut tiles.converted.0[..part.len * self.size];
+            self.produce(view, base, part, converted, &mut tiles.row)?;
+            if consecutive {
+                unshuffle::copy(self.isa, converted, self.place(first, part.len), stores);
+            } else {
+                sized!(self.size, N => for (index, element) in converted.as_chunks::<N>().0.iter().enumerate() {
+                    self.place(part.at(base, index).output, 1)[..N].copy_from_slice(element);
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a plane whose axis `along` is consecutive in the chunk, and whose axis `across` is in the output.
+    fn transpose(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
+        for along in along.parts(BAND_WIDTH) {
+            for band in across.parts(BAND) {
+                for (index, row) in tiles.band.chunks_mut(BAND_WIDTH * self.size).enumerate().take(band.len) {
+                    self.produce(view, band.at(base, index), along, &mut row[..along.len * self.size], &mut tiles.row)?;
+                }
+                let corner = band.at(base, 0);
+                sized!(self.size, N => {
+                    let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
+                    for column in 0..along.len.min(BAND_WIDTH) {
+                        let output = self.place(along.at(corner, column).output, band.len).as_chunks_mut().0;
+                        output.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+                    }
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Loads and converts a row of at most a tile.
+    #[inline]
+    fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], tiles: &mut RowTiles) -> Result<()> {
+        let (first, step) = (row.at(base, 0), row.step());
+        let load = |into: &mut [u8]| match step {
+            Some(Offsets { source: 1, .. }) => view.copy(self.isa, first.source as usize, into, Stores::Cached),
+            Some(step) => view.gather(|index| (first + step * index).source as usize, into),
+            None => view.gather(|index| row.at(base, index).source as usize, into),
+        };
+        if self.converter.is_identity() {
+            load(output);
+            return Ok(());
+        }
+        let borrowed = step.filter(|step| step.source == 1).and_then(|_| view.slice(first.source as usize, row.len));
+        let input = borrowed.unwrap_or_else(|| {
+            let loaded = &mut tiles.loaded.0[..row.len * view.size()];
+            load(loaded);
+            loaded
+        });
+        let entries = match step {
+            _ if !self.normalises => Entries::Same(0),
+            Some(Offsets { stats: 0, .. }) => Entries::Same(first.stats as usize),
+            Some(Offsets { stats: 1, .. }) => Entries::From(first.stats as usize),
+            _ => {
+                tiles.entries.clear();
+                tiles.entries.extend((0..row.len).map(|index| row.at(base, index).stats as usize));
+                Entries::Each(&tiles.entries)
+            }
+        };
+        self.converter.run(row.len, input, output, entries, &mut tiles.spare)
+    }
+}
+
+/// Visits each combination of `ranges` along `axes`, leaving out the axis `skipped`.
+#[inline]
+fn walk(
+    base: Offsets,
+    axes: &[Axis],
+    ranges: &[Range<usize>],
+    skipped: Option<usize>,
+    visit: &mut impl FnMut(Offsets),
+) {
+    let inner = skipped.and_then(|axis| axis.checked_sub(1));
+    match axes {
+        [] => visit(base),
+        [_, rest @ ..] if skipped == Some(0) => walk(base, rest, &ranges[1..], None, visit),
+        [axis] => ranges[0].clone().for_each(|index| visit(base + axis.at(index))),
+        [axis, rest @ ..] => {
+            ranges[0].clone().for_each(|index| walk(base + axis.at(index), rest, &ranges[1..], inner, visit))
+        }
+    }
+}

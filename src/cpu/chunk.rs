@@ -1,0 +1,44 @@
+//! Decodes a whole chunk of any codec chain.
+
+use super::{compress, general, scratch::Decoder, unshuffle};
+use crate::{
+    error::Result,
+    memory::Buffer,
+    zarr::{
+        Layout,
+        codec::{Chain, Checksum, FastChain},
+    },
+};
+
+/// Decodes a chunk of the object numbered `object` into `output`, which has the chunk's size. Its elements are left
+/// in the order and byte order of the layout's codec.
+pub fn decode(decoder: &mut Decoder, layout: &Layout, object: u64, stored: &[u8], output: &mut [u8]) -> Result<()> {
+    match &layout.codec.chain {
+        Chain::General(chain) => {
+            general::decode(decoder, chain, &layout.element, &layout.stored_shape(object), stored, output)
+        }
+        Chain::Fast(fast @ FastChain { shuffle: None, .. }) => expand(decoder, *fast, stored, output),
+        Chain::Fast(fast @ FastChain { shuffle: Some(size), .. }) => {
+            let mut shuffled = Buffer::new(output.len())?;
+            expand(decoder, *fast, stored, &mut shuffled)?;
+            unshuffle::bytes(decoder.isa, &shuffled, *size, output);
+            Ok(())
+        }
+    }
+}
+
+/// The stored bytes without their checksum, once it is verified.
+pub(super) fn verified(fast: FastChain, stored: &[u8]) -> Result<&[u8]> {
+    if fast.crc32c { Checksum::Crc32c.strip(stored, false) } else { Ok(stored) }
+}
+
+/// Undoes all of a fast chain but its shuffle filter.
+pub(super) fn expand(decoder: &mut Decoder, fast: FastChain, stored: &[u8], output: &mut [u8]) -> Result<()> {
+    let stored = verified(fast, stored)?;
+    match fast.compressor {
+        Some(compressor) => {
+            compress::expect_size(general::decompress(decoder, compressor, stored, output)?, output.len())
+        }
+        None => compress::expect_size(stored.len(), output.len()).map(|()| output.copy_from_slice(stored)),
+    }
+}

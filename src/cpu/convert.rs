@@ -1,0 +1,280 @@
+//! Runs a [`Conversion`] on a tile of elements that fits the L1 cache. This is the formula that the GPU must match.
+
+use std::{
+    ops::{Div, Sub},
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+
+use super::{
+    Isa,
+    cast::{self, Kernel, map},
+};
+use crate::{
+    DataType,
+    error::{Result, bail},
+    memory::Buffer,
+    plan::{Conversion, Normalisation},
+    zarr::cf::{Encoding, Time},
+};
+
+/// Elements of a tile.
+pub const TILE: usize = 1024;
+
+/// "Not a time".
+const NAT: i64 = i64::MIN;
+
+/// Room for [`TILE`] elements of any type.
+#[repr(align(64))]
+pub struct Tile(pub [u8; TILE * 16]);
+
+impl Tile {
+    pub fn boxed() -> Box<Self> {
+        Box::new(Self([0; TILE * 16]))
+    }
+}
+
+/// Which entries of the normalisation table a tile's elements use.
+#[derive(Clone, Copy)]
+pub enum Entries<'a> {
+    Same(usize),
+    /// One after another from this one on.
+    From(usize),
+    Each(&'a [usize]),
+}
+
+enum Step {
+    Kernel(Kernel),
+    /// Missing values, scale and offset, in the encoding's `compute` type.
+    Unpack(Arc<Encoding>),
+    Time(Time, DataType),
+    Normalise(Arc<Normalisation>, DataType),
+}
+
+/// A conversion as a series of loops.
+pub struct Converter {
+    isa: Isa,
+    /// Each with the size of the elements that it gives.
+    steps: Vec<(Step, usize)>,
+}
+
+impl Converter {
+    pub fn new(isa: Isa, conversion: &Conversion) -> Self {
+        let mut converter = Self { isa, steps: Vec::new() };
+        let mut dtype = conversion.from;
+        if conversion.swap {
+            converter.steps.push((Step::Kernel(cast::swap(dtype.component().size())), dtype.size()));
+        }
+        if let Some(cf) = &conversion.cf {
+            converter.cast(cf.stored, cf.compute);
+            converter.steps.push((Step::Unpack(cf.clone()), cf.compute.size()));
+            match cf.time {
+                Some(time) => converter.steps.push((Step::Time(time, cf.compute), cf.decoded.size())),
+                None => converter.cast(cf.compute, cf.decoded),
+            }
+            dtype = cf.decoded;
+        }
+        if let Some(tables) = &conversion.normalise {
+            converter.cast(dtype, conversion.normalised_in());
+            dtype = conversion.normalised_in();
+            converter.steps.push((Step::Normalise(tables.clone(), dtype), dtype.size()));
+        }
+        converter.cast(dtype, conversion.to);
+        converter
+    }
+
+    fn cast(&mut self, from: DataType, to: DataType) {
+        self.steps.extend(cast::kernels(from, to).into_iter().map(|(kernel, size)| (Step::Kernel(kernel), size)));
+    }
+
+    pub fn is_identity(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// Converts `count` elements, at most a tile of them.
+    pub fn run(
+        &self,
+        count: usize,
+        input: &[u8],
+        output: &mut [u8],
+        entries: Entries,
+        spare: &mut [Box<Tile>; 2],
+    ) -> Result<()> {
+        let Some(((last, _), earlier)) = self.steps.split_last() else {
+            output.copy_from_slice(input);
+            return Ok(());
+        };
+        let mut held = None;
+        for (step, size) in earlier {
+            let [from, to] = &mut *spare;
+            step.run(self.isa, held.map_or(input, |len| &from.0[..len]), &mut to.0[..count * size], entries)?;
+            held = Some(count * size);
+            spare.swap(0, 1);
+        }
+        last.run(self.isa, held.map_or(input, |len| &spare[0].0[..len]), output, entries)
+    }
+}
+
+/// Converts any number of elements, which all use the first entry of a normalisation table.
+pub fn convert(isa: Isa, conversion: &Conversion, input: &[u8]) -> Result<Buffer> {
+    let (from, to, converter) = (conversion.from.size(), conversion.to.size(), Converter::new(isa, conversion));
+    if !input.len().is_multiple_of(from) {
+        bail!(Corrupt, "its {} bytes are no whole number of {} values", input.len(), conversion.from);
+    }
+    let (mut output, mut spare) = (Buffer::new(input.len() / from * to)?, [Tile::boxed(), Tile::boxed()]);
+    for (input, output) in input.chunks(TILE * from).zip(output.chunks_mut(TILE * to)) {
+        converter.run(input.len() / from, input, output, Entries::Same(0), &mut spare)?;
+    }
+    Ok(output)
+}
+
+impl Step {
+    fn run(&self, isa: Isa, input: &[u8], output: &mut [u8], entries: Entries) -> Result<()> {
+        match self {
+            Self::Kernel(kernel) => kernel(isa, input, output),
+            Self::Unpack(cf) => unpack(isa, cf, input, output),
+            Self::Time(time, from) => return decode_times(isa, *time, *from, input, output),
+            Self::Normalise(tables, DataType::Float32) => {
+                normalise(isa, tables, entries, input, output, |value| value as f32)
+            }
+            Self::Normalise(tables, _) => normalise(isa, tables, entries, input, output, |value| value),
+        }
+        Ok(())
+    }
+}
+
+fn unpack(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
+    fn mask<T: Pod + PartialEq>(
+        isa: Isa,
+        input: &[u8],
+        output: &mut [u8],
+        missing: impl Iterator<Item = T>,
+        blank: T,
+        keep: impl Fn(T) -> T,
+    ) {
+        let missing: smallvec::SmallVec<[T; 2]> = missing.collect();
+        match missing[..] {
+            [] => map(isa, input, output, |_, value| keep(value)),
+            [only] => map(isa, input, output, |_, value| if value == only { blank } else { keep(value) }),
+            _ => map(isa, input, output, |_, value| if missing.contains(&value) { blank } else { keep(value) }),
+        }
+    }
+    let missing = cf.missing.iter();
+    // Multiplying by 1 and adding -0 change no value.
+    let (scale, offset) = (cf.scale.unwrap_or(1.0), cf.offset.unwrap_or(-0.0));
+    match cf.compute {
+        DataType::Int64 => mask(isa, input, output, missing.filter_map(|missing| missing.integer), NAT, |value| value),
+        DataType::Float32 => {
+            mask(isa, input, output, missing.map(|missing| missing.float as f32), f32::NAN, |value| value)
+        }
+        _ => mask(isa, input, output, missing.map(|missing| missing.float), f64::NAN, |value| value * scale + offset),
+    }
+}
+
+fn decode_times(isa: Isa, time: Time, from: DataType, input: &[u8], output: &mut [u8]) -> Result<()> {
+    let mut fits = true;
+    let mut since_1970 = |since_origin: i128| {
+        let time = i64::try_from(since_origin.saturating_add(time.origin));
+        fits &= time.is_ok();
+        time.unwrap_or(NAT)
+    };
+    if from == DataType::Int64 {
+        map(
+            isa,
+            input,
+            output,
+            |_, value: i64| if value == NAT { NAT } else { since_1970(i128::from(value) * i128::from(time.unit)) },
+        );
+    } else {
+        map(
+            isa,
+            input,
+            output,
+            |_, value: f64| if value.is_nan() { NAT } else { since_1970((value * time.unit as f64) as i128) },
+        );
+    }
+    if !fits {
+        bail!(Unsupported, "a time lies outside the years 1678 to 2262 that nanoseconds reach; open without decode_cf");
+    }
+    Ok(())
+}
+
+#[inline]
+fn normalise<F>(
+    isa: Isa,
+    tables: &Normalisation,
+    entries: Entries,
+    input: &[u8],
+    output: &mut [u8],
+    cast: impl Fn(f64) -> F,
+) where
+    F: Pod + Sub<Output = F> + Div<Output = F>,
+{
+    let (mean, std, count) = (&tables.mean[..], &tables.std[..], input.len() / size_of::<F>());
+    match entries {
+        Entries::Same(entry) => {
+            let (mean, std) = (cast(mean[entry]), cast(std[entry]));
+            map(isa, input, output, |_, value: F| (value - mean) / std);
+        }
+        Entries::From(first) => {
+            let (mean, std) = (&mean[first..][..count], &std[first..][..count]);
+            map(isa, input, output, |index, value: F| (value - cast(mean[index])) / cast(std[index]));
+        }
+        Entries::Each(entries) => {
+            map(isa, input, output, |index, value: F| (value - cast(mean[entries[index]])) / cast(std[entries[index]]))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select};
+
+    use super::*;
+
+    fn types() -> impl Strategy<Value = DataType> {
+        let names = "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 bfloat16 f4 f8 c8 c16";
+        select(names.split(' ').map(|name| name.parse().unwrap()).collect::<Vec<_>>())
+    }
+
+    /// The values as complex numbers, with every NaN the same.
+    fn values(dtype: DataType, bytes: &[u8]) -> Vec<Option<u64>> {
+        let wide = convert(Isa::best(), &Conversion::cast(dtype, DataType::Complex128), bytes).unwrap();
+        bytemuck::cast_slice::<u8, f64>(&wide).iter().map(|value| (!value.is_nan()).then(|| value.to_bits())).collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(600))]
+
+        #[test]
+        fn every_instruction_set_converts_as_the_scalar_code_does(
+            from in types(), to in types(), swap: bool, normalised: bool, bytes in vec(any::<[u8; 16]>(), 1..90),
+        ) {
+            let normalise = (normalised && !from.is_complex()).then(|| Arc::new(Normalisation { mean: vec![0.3], std: vec![1.7] }));
+            let conversion = Conversion { from, swap: swap && from.size() > 1, cf: None, normalise, to };
+            let mut results = Isa::available().map(|isa| convert(isa, &conversion, bytes.as_flattened()).unwrap());
+            let scalar = results.next().unwrap();
+            for result in results {
+                prop_assert!(*result == *scalar || (!to.is_integer() && values(to, &result) == values(to, &scalar)));
+            }
+        }
+    }
+
+    #[test]
+    fn a_cast_to_sixteen_bits_rounds_once() {
+        let bits = |from, to, input: &[u8]| {
+            bytemuck::pod_read_unaligned::<u16>(&convert(Isa::best(), &Conversion::cast(from, to), input).unwrap())
+        };
+        // Each lies just above a tie, by less than an `f32` can hold.
+        assert_eq!(
+            bits(DataType::Float64, DataType::Float16, &(1.0 + 2f64.powi(-11) + 2f64.powi(-40)).to_ne_bytes()),
+            0x3c01
+        );
+        assert_eq!(
+            bits(DataType::Float64, DataType::BFloat16, &(1.0 + 2f64.powi(-8) + 2f64.powi(-40)).to_ne_bytes()),
+            0x3f81
+        );
+        assert_eq!(bits(DataType::Int64, DataType::BFloat16, &(-(1i64 << 62) - (1 << 54) - 1).to_ne_bytes()), 0xde81);
+    }
+}

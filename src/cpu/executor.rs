@@ -1,0 +1,289 @@
+//! Spreads the pieces of a request over the threads, and overlaps reading with decoding.
+//!
+//! Data that the page cache holds is read by the thread that decodes it, into that thread's scratch. Anything else is
+//! asked of the I/O back end, and the thread goes on to the next span; whichever thread is free when it arrives
+//! decodes it.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use super::{
+    Isa,
+    assemble::Writer,
+    piece::Pieces,
+    scratch::{self, KEPT_BYTES, Scratch},
+    view::View,
+};
+use crate::{
+    error::Result,
+    fetch::{self, Context, Executor, Gather, Located, Request, Tally},
+    io::{Bytes, Profile},
+    plan::pieces::{self, Piece, PieceKind, Span},
+    runtime::{Tasks, yield_now},
+};
+
+/// Decoded bytes that make it worth calling on another thread.
+const SHARE_BYTES: usize = 256 << 10;
+
+/// Decoded bytes after which a task lets an older job, or a waiting caller's interrupt, have its turn.
+const TURN_BYTES: u64 = 2 << 20;
+
+/// Spans of one runner whose tasks are remembered before the finished ones are cleared away.
+const REMEMBERED: usize = 1024;
+
+/// Runs a request whose outputs are in host memory. It must be awaited within a job.
+pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
+    let Request { sources, outputs, targets, reads, gathers } = request;
+    let isa = Isa::best();
+    // SAFETY: a request's outputs are its own until it ends, and no two of its reads and gathers share an element.
+    let writers =
+        targets.iter().map(|target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) });
+    let cpu = Arc::new(Cpu { context: context.clone(), writers: writers.collect() });
+    let mut tasks = Tasks::new();
+    for gather in gathers {
+        cpu.gather(gather, &mut tasks);
+    }
+    fetch::run(context, sources, reads, cpu).await?;
+    tasks.join().await
+}
+
+struct Cpu {
+    context: Arc<Context>,
+    writers: Vec<Writer>,
+}
+
+impl Cpu {
+    fn gather(self: &Arc<Self>, gather: Gather, tasks: &mut Tasks) {
+        let (gather, mut first, mut bytes) = (Arc::new(gather), 0, 0);
+        let (size, count) = (gather.input.dtype().size(), gather.placements.len());
+        for (number, placement) in gather.placements.iter().enumerate() {
+            bytes += placement.len() * size;
+            if bytes >= SHARE_BYTES || number + 1 == count {
+                let (cpu, gather, share) = (self.clone(), gather.clone(), first..number + 1);
+                tasks.spawn(async move {
+                    let view = View::plain(gather.input.as_bytes()?, size, 0);
+                    scratch::with(|scratch| {
+                        gather.placements[share].iter().try_for_each(|placement| {
+                            cpu.writers[placement.target as usize].write(
+                                &view,
+                                placement,
+                                0..placement.len(),
+                                &mut scratch.tiles,
+                            )
+                        })
+                    })
+                });
+                (first, bytes) = (number + 1, 0);
+            }
+        }
+    }
+
+    fn pieces<'a>(&'a self, located: &'a Located) -> Pieces<'a> {
+        Pieces { context: &self.context, located, writers: &self.writers }
+    }
+
+    /// Writes what needs no reading: absent chunks, and pieces in the cache, which leave the list.
+    async fn write_known(&self, located: &mut Located) -> Result<()> {
+        let (mut tally, mut turn) = (Tally::default(), Turn::default());
+        for &chunk in &located.absent {
+            scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut tally))?;
+            turn.pass(tally.bytes_delivered).await;
+        }
+        if self.context.decoded.is_some() {
+            for piece in std::mem::take(&mut located.pieces) {
+                let pieces = self.pieces(located);
+                let Some(decoded) = pieces.cached(&piece) else {
+                    located.pieces.push(piece);
+                    continue;
+                };
+                scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.tiles, &mut tally))?;
+                tally.cache_hits += 1;
+                turn.pass(tally.bytes_delivered).await;
+            }
+        }
+        tally.chunks_cpu = located.pieces.chunk_by(|a, b| a.chunk == b.chunk).count() as u64;
+        located.source.counters.add(tally);
+        Ok(())
+    }
+}
+
+impl Executor for Cpu {
+    fn whole_frames(&self, profile: &Profile) -> u64 {
+        profile.whole_frames
+    }
+
+    async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
+        self.write_known(&mut located).await?;
+        if located.pieces.is_empty() {
+            return Ok(());
+        }
+        let profile = located.source.location.store.profile();
+        let spans = pieces::fuse(&mut located.pieces, profile.fusing);
+        let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
+        let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.lane.threads());
+        let object = Arc::new(ObjectWork { cpu: self, located, profile, spans, next: AtomicUsize::new(0) });
+        let mut tasks = Tasks::new();
+        (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
+        object.clone().run().await?;
+        tasks.join().await?;
+        object.located.stored().check_unchanged().await
+    }
+}
+
+/// The spans of one object, which each of its runners takes the next of.
+struct ObjectWork {
+    cpu: Arc<Cpu>,
+    located: Located,
+    profile: Profile,
+    spans: Vec<Span>,
+    next: AtomicUsize,
+}
+
+impl ObjectWork {
+    async fn run(self: Arc<Self>) -> Result<()> {
+        let (mut tasks, mut tally, mut turn, context) =
+            (Tasks::new(), Tally::default(), Turn::default(), &self.cpu.context);
+        while let Some(span) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
+            turn.pass(tally.bytes_decoded).await;
+            let len = span.stored.end - span.stored.start;
+            let in_place = self.read_in_place(span, &mut tally);
+            if in_place == Some(true) {
+                continue;
+            }
+            let memory = context.budget.lease(len + self.scratch_bytes(span)).await;
+            if in_place.is_none()
+                && len <= KEPT_BYTES as u64
+                && scratch::with(|scratch| self.run_cached(span, scratch, &mut tally))?
+            {
+                continue;
+            }
+            let (ahead, object, span) = (context.read_ahead(len, &self.profile).await, self.clone(), span.clone());
+            tasks.spawn(async move {
+                let _held = (memory, ahead);
+                object.run_waiting(span).await
+            });
+            if tasks.len() > REMEMBERED {
+                tasks.drain_to(REMEMBERED / 2).await?;
+            }
+        }
+        self.located.source.counters.add(tally);
+        tasks.join().await
+    }
+
+    fn pieces(&self) -> Pieces<'_> {
+        self.cpu.pieces(&self.located)
+    }
+
+    /// The most memory that decoding a span takes, besides its stored bytes.
+    fn scratch_bytes(&self, span: &Span) -> u64 {
+        let fast = self.located.source.layout.codec.fast();
+        let copies = |piece: &Piece| match (piece.kind, fast) {
+            (PieceKind::Raw, _) => 0,
+            (PieceKind::Chunk, None) => 3,
+            (PieceKind::Chunk, Some(fast)) if fast.shuffle.is_none() && self.pieces().in_place(piece).is_some() => 0,
+            _ => 1,
+        };
+        let each = self.located.pieces[span.pieces.clone()]
+            .iter()
+            .map(|piece| copies(piece) * piece.decoded_bytes(&self.located.plan));
+        each.max().unwrap_or(0) as u64
+    }
+
+    /// If the span can go from the page cache straight to its output, whether it did.
+    #[inline]
+    fn read_in_place(&self, span: &Span, tally: &mut Tally) -> Option<bool> {
+        let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()] else {
+            return None;
+        };
+        let (output, start) = (self.pieces().in_place(piece)?, Instant::now());
+        let done = self.located.stored().read_cached(span.stored.start, output);
+        if done {
+            tally.count_read(output.len(), start);
+            tally.bytes_decoded += output.len() as u64;
+            tally.bytes_delivered += output.len() as u64;
+        }
+        Some(done)
+    }
+
+    /// Does the span if the page cache holds it, and says whether it did.
+    fn run_cached(&self, span: &Span, scratch: &mut Scratch, tally: &mut Tally) -> Result<bool> {
+        let (staging, start) = (scratch.staging.first((span.stored.end - span.stored.start) as usize)?, Instant::now());
+        if !self.located.stored().read_cached(span.stored.start, staging) {
+            return Ok(false);
+        }
+        tally.count_read(staging.len(), start);
+        for piece in &self.located.pieces[span.pieces.clone()] {
+            self.pieces().run(
+                piece,
+                &staging[within(&span.stored, piece)],
+                &mut scratch.decoder,
+                &mut scratch.tiles,
+                tally,
+            )?;
+        }
+        Ok(true)
+    }
+
+    /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.
+    async fn run_waiting(self: Arc<Self>, span: Span) -> Result<()> {
+        let bytes = self.located.read(span.stored.clone()).await?;
+        let pieces = &self.located.pieces[span.pieces.clone()];
+        // A large Blosc frame is read whole where it has a checksum, and its blocks still decode alone.
+        let blocks = match pieces {
+            [piece] if self.cpu.context.decoded.is_none() && piece.decoded_bytes(&self.located.plan) > KEPT_BYTES => {
+                self.pieces().blocks(piece, &bytes).map_err(|error| self.located.blame(piece.chunk as usize, error))?
+            }
+            _ => None,
+        };
+        let (pieces, stored) =
+            blocks.as_deref().map_or((pieces, span.stored), |blocks| (blocks, 0..bytes.len() as u64));
+        let (mut tasks, mut first, mut share) = (Tasks::new(), 0, 0);
+        for (number, piece) in pieces.iter().enumerate() {
+            if share >= 4 * SHARE_BYTES {
+                let (object, pieces, stored, bytes) =
+                    (self.clone(), pieces[first..number].to_vec(), stored.clone(), bytes.clone());
+                tasks.spawn(async move { object.run_read(&pieces, &stored, &bytes) });
+                (first, share) = (number, 0);
+            }
+            share += piece.decoded_bytes(&self.located.plan);
+        }
+        self.run_read(&pieces[first..], &stored, &bytes)?;
+        tasks.join().await
+    }
+
+    /// Does pieces that lie within `stored`, whose bytes have been read.
+    fn run_read(&self, pieces: &[Piece], stored: &Range<u64>, bytes: &Bytes) -> Result<()> {
+        let mut tally = Tally::default();
+        scratch::with(|Scratch { decoder, tiles, .. }| {
+            pieces.iter().try_for_each(|piece| {
+                self.pieces().run(piece, &bytes[within(stored, piece)], decoder, tiles, &mut tally)
+            })
+        })?;
+        self.located.source.counters.add(tally);
+        Ok(())
+    }
+}
+
+/// Where a piece is among the bytes of `stored`.
+fn within(stored: &Range<u64>, piece: &Piece) -> Range<usize> {
+    (piece.stored.start - stored.start) as usize..(piece.stored.end - stored.start) as usize
+}
+
+/// Yields once for every [`TURN_BYTES`] of work.
+#[derive(Default)]
+struct Turn(u64);
+
+impl Turn {
+    async fn pass(&mut self, done: u64) {
+        if done - self.0 >= TURN_BYTES {
+            self.0 = done;
+            yield_now().await;
+        }
+    }
+}

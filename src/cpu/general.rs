@@ -1,0 +1,192 @@
+//! Decodes the chains that have no fast path, one codec after another. Most codecs are zarrs'.
+
+use std::{io::Read, num::NonZero, ops::Deref};
+
+use zarrs::array::{ArrayBytes, BytesRepresentation, CodecError, CodecOptions, DataType, FillValue};
+
+use super::{blosc, cast, compress, filters, scratch::Decoder, unshuffle};
+use crate::{
+    error::{Error, Result, bail, error},
+    limits,
+    memory::Buffer,
+    zarr::{
+        codec::{ArrayStep, ByteStep, Compressor, GeneralChain, Serializer},
+        element::{Element, zarrs_type},
+    },
+};
+
+/// The memory that an LZMA header may ask for: four times the dictionary of the highest preset.
+const LZMA_KIB: u32 = 256 << 10;
+
+/// What an array codec is given: a shape, a type and a fill value.
+type Representation = (Vec<NonZero<u64>>, DataType, FillValue);
+
+/// Bytes between two codecs.
+enum Data<'a> {
+    Stored(&'a [u8]),
+    Ours(Buffer),
+    Theirs(Vec<u8>),
+}
+
+impl Deref for Data<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Stored(bytes) => bytes,
+            Self::Ours(buffer) => buffer,
+            Self::Theirs(vector) => vector,
+        }
+    }
+}
+
+fn corrupt(cause: impl std::fmt::Display) -> Error {
+    error!(Corrupt, "it cannot be decoded: {cause}")
+}
+
+fn fixed(decoded: Result<ArrayBytes, CodecError>) -> Result<Data<'static>> {
+    Ok(Data::Theirs(decoded.map_err(corrupt)?.into_fixed().map_err(corrupt)?.into_owned()))
+}
+
+fn bytes_of((shape, dtype, _): &Representation) -> usize {
+    shape.iter().map(|length| length.get() as usize).product::<usize>() * dtype.fixed_size().unwrap_or(0)
+}
+
+/// Decodes a chunk of this shape into `output`.
+pub fn decode(
+    decoder: &mut Decoder,
+    chain: &GeneralChain,
+    element: &Element,
+    shape: &[u64],
+    stored: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    let unsupported = |cause| error!(Unsupported, "its codecs do not suit its data type or shape: {cause}");
+    let options = CodecOptions::default().with_concurrent_target(1);
+
+    // What each codec was given when the chunk was encoded is what it must give back.
+    let shape = shape.iter().copied().filter_map(NonZero::new).collect();
+    let mut array: Representation = (shape, element.stored.0.clone(), element.stored.1.clone());
+    let mut arrays = Vec::new();
+    for step in &chain.array {
+        let encoded = match step {
+            ArrayStep::Zarrs(codec) => {
+                codec.encoded_representation(&array.0, &array.1, &array.2).map_err(unsupported)?
+            }
+            ArrayStep::Filter(filter) => {
+                (array.0.clone(), zarrs_type(filter.encoded.0), vec![0; filter.encoded.0.size()].into())
+            }
+        };
+        arrays.push(std::mem::replace(&mut array, encoded));
+    }
+    let mut size = match &chain.serializer {
+        Serializer::Bytes { .. } => BytesRepresentation::FixedSize(bytes_of(&array) as u64),
+        Serializer::Zarrs(codec) => codec.encoded_representation(&array.0, &array.1, &array.2).map_err(unsupported)?,
+    };
+    let mut sizes = Vec::new();
+    for step in &chain.bytes {
+        sizes.push(size);
+        size = encoded_size(step, size);
+    }
+
+    let mut data = Data::Stored(stored);
+    for (step, size) in chain.bytes.iter().zip(sizes).rev() {
+        let room = size.size().unwrap_or(limits::stored_bytes(output.len())) as usize;
+        data = match step {
+            ByteStep::Compressor(compressor) => {
+                into_buffer(room, |buffer| decompress(decoder, *compressor, &data, buffer))?
+            }
+            ByteStep::Bzip2 => {
+                into_buffer(room, |buffer| read_all(bzip2::bufread::MultiBzDecoder::new(&*data), buffer))?
+            }
+            ByteStep::Lzma => into_buffer(room, |buffer| lzma(&data, buffer))?,
+            ByteStep::Shuffle(size) => into_buffer(data.len(), |buffer| {
+                unshuffle::bytes(decoder.isa, &data, *size, buffer);
+                Ok(buffer.len())
+            })?,
+            ByteStep::Checksum { kind, at_start } => Data::Ours(Buffer::from_slice(kind.strip(&data, *at_start)?)?),
+            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data)?),
+            ByteStep::Zarrs(codec) => {
+                Data::Theirs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
+            }
+        };
+    }
+    let number_size = match chain.array.last() {
+        Some(ArrayStep::Filter(filter)) => filter.encoded.0.component().size(),
+        _ => array.1.fixed_size().unwrap_or(1) / if element.dtype.is_complex() { 2 } else { 1 },
+    };
+    data = match &chain.serializer {
+        Serializer::Zarrs(codec) => fixed(codec.decode((*data).into(), &array.0, &array.1, &array.2, &options))?,
+        Serializer::Bytes { foreign: true } if number_size > 1 => into_buffer(data.len(), |buffer| {
+            cast::swap(number_size)(decoder.isa, &data, buffer);
+            Ok(buffer.len())
+        })?,
+        Serializer::Bytes { .. } => data,
+    };
+    compress::expect_size(data.len(), bytes_of(&array))?;
+    for (step, (shape, dtype, fill)) in chain.array.iter().zip(&arrays).rev() {
+        data = match step {
+            ArrayStep::Zarrs(codec) => fixed(codec.decode(ArrayBytes::new_flen(&*data), shape, dtype, fill, &options))?,
+            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data)?),
+        };
+    }
+    if let Some(narrow) = element.narrow {
+        data = Data::Theirs(narrow.widen(&data));
+    }
+    compress::expect_size(data.len(), output.len()).map(|()| output.copy_from_slice(&data))
+}
+
+fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentation {
+    let scaled = |scale: &dyn Fn(u64) -> u64| match size {
+        BytesRepresentation::FixedSize(bytes) => BytesRepresentation::FixedSize(scale(bytes)),
+        BytesRepresentation::BoundedSize(bytes) => BytesRepresentation::BoundedSize(scale(bytes)),
+        BytesRepresentation::UnboundedSize => size,
+    };
+    match step {
+        ByteStep::Compressor(_) | ByteStep::Bzip2 | ByteStep::Lzma => BytesRepresentation::UnboundedSize,
+        ByteStep::Shuffle(_) => size,
+        ByteStep::Checksum { .. } => scaled(&|bytes| bytes + 4),
+        ByteStep::Filter(filter) => scaled(&|bytes| filters::encoded_bytes(filter, bytes)),
+        ByteStep::Zarrs(codec) => codec.encoded_representation(&size),
+    }
+}
+
+/// Has `fill` write to the start of a buffer of `room` bytes, and say how many it wrote.
+fn into_buffer(room: usize, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Data<'static>> {
+    let mut buffer = Buffer::new(room)?;
+    let len = fill(&mut buffer)?;
+    buffer.truncate(len);
+    Ok(Data::Ours(buffer))
+}
+
+/// Decodes into the start of `output`, and gives the size.
+pub fn decompress(decoder: &mut Decoder, compressor: Compressor, input: &[u8], output: &mut [u8]) -> Result<usize> {
+    match compressor {
+        Compressor::Blosc => blosc::frame(decoder, input, output),
+        Compressor::Zstd => decoder.state.zstd(input, output),
+        Compressor::Lz4 => compress::sized_lz4(input, output),
+        Compressor::Gzip | Compressor::Zlib => decoder.state.inflate(input, output),
+    }
+}
+
+fn lzma(input: &[u8], output: &mut [u8]) -> Result<usize> {
+    if input.starts_with(b"\xfd7zXZ") {
+        return read_all(lzma_rust2::XzReader::new(input, true), output);
+    }
+    read_all(lzma_rust2::LzmaReader::new_mem_limit(input, LZMA_KIB, None).map_err(corrupt)?, output)
+}
+
+fn read_all(mut stream: impl Read, output: &mut [u8]) -> Result<usize> {
+    let mut done = 0;
+    while done < output.len() {
+        match stream.read(&mut output[done..]).map_err(corrupt)? {
+            0 => return Ok(done),
+            count => done += count,
+        }
+    }
+    // Reading on to the end also has the stream verify its checksum.
+    if stream.read(&mut [0]).map_err(corrupt)? > 0 {
+        bail!(Corrupt, "it holds more than the {done} bytes expected");
+    }
+    Ok(done)
+}

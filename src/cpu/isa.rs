@@ -1,0 +1,73 @@
+//! The vector instructions to use, chosen when the program runs.
+
+use std::fmt;
+
+/// An instruction set that this CPU has. Only detection makes one, which is what lets safe code dispatch on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Isa(Level);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Level {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+impl Isa {
+    /// Every set that this CPU has, the plainest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let vector = {
+            use std::is_x86_feature_detected as has;
+            let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+            [(Level::Avx2, has!("avx2")), (Level::Avx512, avx512)]
+        };
+        #[cfg(target_arch = "aarch64")]
+        let vector = [(Level::Neon, std::arch::is_aarch64_feature_detected!("neon"))];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let vector = [];
+        [(Level::Scalar, true)].into_iter().chain(vector).filter_map(|(level, present)| present.then_some(Self(level)))
+    }
+
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self(Level::Scalar))
+    }
+
+    pub(super) fn level(self) -> Level {
+        self.0
+    }
+
+    /// Runs a closure that is marked `#[inline(always)]`, compiled for this set, so that its loops are vectorised.
+    #[inline(always)]
+    pub(super) fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx2")]
+            fn avx2<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+            fn avx512<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            match self.0 {
+                // SAFETY: an `Isa` shows that the CPU has its instructions.
+                Level::Avx2 => return unsafe { avx2(work) },
+                // SAFETY: as above.
+                Level::Avx512 => return unsafe { avx512(work) },
+                Level::Scalar => {}
+            }
+        }
+        work()
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{:?}", self.0).to_lowercase())
+    }
+}

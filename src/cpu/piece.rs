@@ -1,0 +1,201 @@
+//! Decodes and assembles one piece whose stored bytes are at hand.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use super::{
+    assemble::{Tiles, Writer},
+    blosc, chunk, compress,
+    scratch::Decoder,
+    view::View,
+};
+use crate::{
+    error::Result,
+    fetch::{Context, Located, Tally},
+    memory::Buffer,
+    plan::pieces::{Piece, PieceKind},
+    zarr::{
+        blosc::{Frame, Header},
+        codec::{Compressor, FastChain},
+    },
+};
+
+/// What the pieces of one object have in common.
+#[derive(Clone, Copy)]
+pub struct Pieces<'a> {
+    pub context: &'a Context,
+    pub located: &'a Located,
+    /// One for each of the request's targets.
+    pub writers: &'a [Writer],
+}
+
+impl<'a> Pieces<'a> {
+    fn size(&self) -> usize {
+        self.located.source.layout.element.dtype.size()
+    }
+
+    /// The bytes of the chunk that all of the piece decodes to.
+    fn decoded(&self, piece: &Piece) -> Range<usize> {
+        match piece.kind {
+            PieceKind::Chunk => 0..self.located.plan.chunks[piece.chunk as usize].bytes,
+            PieceKind::Block { header, index } => header.block(index as usize).decoded,
+            PieceKind::Raw => piece.needed.clone(),
+        }
+    }
+
+    /// Where in an output all of the piece belongs, if it goes there unchanged and nowhere else.
+    #[inline]
+    pub fn in_place(&self, piece: &Piece) -> Option<&'a mut [u8]> {
+        let [number] = piece.placements[..] else { return None };
+        let placement = &self.located.plan.placements[number as usize];
+        self.writers[placement.target as usize].in_place(placement, &self.decoded(piece))
+    }
+
+    /// Decodes a piece and writes it to its places.
+    pub fn run(
+        &self,
+        piece: &Piece,
+        stored: &[u8],
+        decoder: &mut Decoder,
+        tiles: &mut Tiles,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let result = match (&self.context.decoded, self.located.cache_key(&piece.stored)) {
+            (Some(cache), Some(key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
+                self.decode_all(piece, stored, decoder, tally).and_then(|decoded| {
+                    cache.insert(key, decoded.clone(), decoded.size());
+                    self.assemble_all(piece, &decoded, tiles, tally)
+                })
+            }
+            _ => self.decode_needed(piece, stored, decoder, tiles, tally),
+        };
+        result.map_err(|error| self.located.blame(piece.chunk as usize, error))
+    }
+
+    /// The piece as it was decoded before, if the handle has a cache that still holds it.
+    pub fn cached(&self, piece: &Piece) -> Option<Arc<Buffer>> {
+        self.context
+            .decoded
+            .as_ref()?
+            .get(&self.located.cache_key(&piece.stored)?)
+            .filter(|_| piece.kind != PieceKind::Raw)
+    }
+
+    /// Writes a piece from all of its decoded bytes.
+    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+        self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, tally)
+    }
+
+    /// The needed blocks of a whole chunk that is a Blosc frame, with their ranges counted within `stored`.
+    pub fn blocks(&self, piece: &Piece, stored: &[u8]) -> Result<Option<Vec<Piece>>> {
+        let (PieceKind::Chunk, Some(fast @ FastChain { shuffle: None, compressor: Some(Compressor::Blosc), .. })) =
+            (piece.kind, self.located.source.layout.codec.fast())
+        else {
+            return Ok(None);
+        };
+        let (stored, cutter) = (chunk::verified(fast, stored)?, self.located.cutter(piece.chunk as usize));
+        let header = Header::of_chunk(stored, stored.len() as u64, self.decoded(piece).len())?;
+        if !cutter.has_whole_elements(&header) {
+            return Ok(None);
+        }
+        let mut blocks = Vec::new();
+        cutter.blosc(&Frame::parse(header, stored)?, 0, &mut blocks);
+        Ok(Some(blocks))
+    }
+
+    /// As [`Self::run`] without the cache, decoding as little as the codec allows.
+    pub fn decode_needed(
+        &self,
+        piece: &Piece,
+        stored: &[u8],
+        decoder: &mut Decoder,
+        tiles: &mut Tiles,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        if let Some(blocks) = self.blocks(piece, stored)? {
+            let within = |block: &Piece| &stored[block.stored.start as usize..block.stored.end as usize];
+            return blocks.iter().try_for_each(|block| self.decode_needed(block, within(block), decoder, tiles, tally));
+        }
+        let (layout, size, len, start) =
+            (&self.located.source.layout, self.size(), self.decoded(piece).len(), Instant::now());
+        tally.bytes_decoded += len as u64;
+        let mut whole = Buffer::default();
+        let view = match (piece.kind, layout.codec.fast()) {
+            (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, tally),
+            (PieceKind::Block { header, index }, _) => {
+                blosc::view(decoder, &header.block(index as usize), stored, size, &piece.needed)?
+            }
+            (PieceKind::Chunk, Some(fast @ FastChain { shuffle: None, compressor: None, .. })) => {
+                let stored = chunk::verified(fast, stored)?;
+                compress::expect_size(stored.len(), len)?;
+                View::plain(stored, size, 0)
+            }
+            (PieceKind::Chunk, Some(fast)) if fast.shuffle == Some(size) => {
+                whole = std::mem::take(&mut decoder.chunk);
+                chunk::expand(decoder, fast, stored, whole.first(len)?)?;
+                View::shuffled(&whole[..len], size, 0)
+            }
+            (PieceKind::Chunk, _) if let Some(output) = self.in_place(piece) => {
+                chunk::decode(decoder, layout, self.located.object().object, stored, output)?;
+                tally.decode += start.elapsed();
+                tally.bytes_delivered += len as u64;
+                return Ok(());
+            }
+            (PieceKind::Chunk, _) => {
+                whole = std::mem::take(&mut decoder.chunk);
+                chunk::decode(decoder, layout, self.located.object().object, stored, whole.first(len)?)?;
+                View::plain(&whole[..len], size, 0)
+            }
+        };
+        tally.decode += start.elapsed();
+        self.assemble(piece, &view, tiles, tally)?;
+        if whole.size() > 0 {
+            decoder.chunk = whole;
+        }
+        Ok(())
+    }
+
+    fn decode_all(
+        &self,
+        piece: &Piece,
+        stored: &[u8],
+        decoder: &mut Decoder,
+        tally: &mut Tally,
+    ) -> Result<Arc<Buffer>> {
+        let (mut decoded, start) = (Buffer::new(self.decoded(piece).len())?, Instant::now());
+        match piece.kind {
+            PieceKind::Block { header, index } => {
+                blosc::block(decoder, &header.block(index as usize), stored, &mut decoded)?
+            }
+            _ => {
+                chunk::decode(decoder, &self.located.source.layout, self.located.object().object, stored, &mut decoded)?
+            }
+        }
+        tally.decode += start.elapsed();
+        tally.bytes_decoded += decoded.size() as u64;
+        Ok(Arc::new(decoded))
+    }
+
+    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+        let (start, needed) = (Instant::now(), piece.needed.start / view.size()..piece.needed.end / view.size());
+        for &number in &piece.placements {
+            let placement = &self.located.plan.placements[number as usize];
+            let (writer, numbers) = (&self.writers[placement.target as usize], placement.within(&needed));
+            tally.bytes_delivered += (numbers.len() * writer.size()) as u64;
+            writer.write(view, placement, numbers, tiles)?;
+        }
+        tally.assemble += start.elapsed();
+        Ok(())
+    }
+
+    /// Writes the fill value to the places of an absent chunk.
+    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+        let layout = &self.located.source.layout;
+        let mut value = layout.element.fill;
+        // The writers expect the chunk's byte order.
+        if layout.codec.swap {
+            value.chunks_mut(layout.element.dtype.component().size()).for_each(<[u8]>::reverse);
+        }
+        let (piece, view) = (self.located.cutter(chunk).whole(0..0), View::constant(value, self.size()));
+        self.assemble(&piece, &view, tiles, tally).map_err(|error| self.located.blame(chunk, error))
+    }
+}

@@ -1,0 +1,54 @@
+//! The memory that each thread decodes in. It is the same from piece to piece, so it stays in the core's cache.
+
+use std::cell::RefCell;
+
+use super::{Isa, assemble::Tiles, compress::Decompressors};
+use crate::memory::Buffer;
+
+/// A larger buffer goes back to the shared pool after each use, where the memory budget accounts for it.
+pub const KEPT_BYTES: usize = 2 << 20;
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    /// Stored bytes.
+    pub staging: Buffer,
+    pub decoder: Decoder,
+    pub tiles: Tiles,
+}
+
+/// The state and the intermediate buffers of decoding.
+pub struct Decoder {
+    pub(super) isa: Isa,
+    pub(super) state: Decompressors,
+    /// The decompressed streams of a Blosc block.
+    pub(super) streams: Buffer,
+    /// Its byte planes, where it was bit-shuffled.
+    pub(super) planes: Buffer,
+    /// Something decoded whole.
+    pub(super) chunk: Buffer,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        let [streams, planes, chunk] = Default::default();
+        Self { isa: Isa::best(), state: Decompressors::default(), streams, planes, chunk }
+    }
+}
+
+/// Runs `work` with this thread's scratch.
+pub fn with<T>(work: impl FnOnce(&mut Scratch) -> T) -> T {
+    SCRATCH.with_borrow_mut(|scratch| {
+        let result = work(scratch);
+        let Decoder { streams, planes, chunk, .. } = &mut scratch.decoder;
+        for buffer in [&mut scratch.staging, streams, planes, chunk] {
+            if buffer.size() > KEPT_BYTES {
+                *buffer = Buffer::default();
+            }
+        }
+        result
+    })
+}

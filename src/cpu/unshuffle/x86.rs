@@ -1,0 +1,136 @@
+//! Interleaving with AVX2 and AVX-512.
+//!
+//! Zipping the bytes of vector `i` with those of vector `i + N/2`, log2(N) times over, interleaves N planes. The
+//! unpack instructions do that within each 16-byte lane, so a permutation before or after puts the lanes in order.
+
+use std::{arch::x86_64::*, array};
+
+use super::{Stores, interleave_scalar};
+
+const LINE: usize = 64;
+
+/// How many elements come before the first that starts a cache line, if the stores are to stream from there.
+#[inline]
+fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Option<usize> {
+    let bytes = output.as_ptr().addr().wrapping_neg() % LINE;
+    (stores == Stores::Streaming && bytes.is_multiple_of(N)).then_some((bytes / N).min(output.len()))
+}
+
+/// # Safety
+///
+/// Each plane must be as long as `output`.
+#[target_feature(enable = "avx2")]
+pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
+    const WIDTH: usize = 32;
+    let Some(last) = output.len().checked_sub(WIDTH) else {
+        return interleave_scalar(&planes, 0, output.as_flattened_mut());
+    };
+    let (head, output) = (before_streaming(output, stores), output.as_mut_ptr());
+    let step = |first: usize, stream: bool| {
+        // SAFETY: `first` is at most `last`, so `WIDTH` elements follow it. A streaming `first` starts a cache line.
+        unsafe {
+            let mut vectors = planes.map(|plane| _mm256_loadu_si256(plane.as_ptr().add(first).cast()));
+            for _ in 0..N.ilog2() {
+                let zip = |half, a, b| if half == 0 { _mm256_unpacklo_epi8(a, b) } else { _mm256_unpackhi_epi8(a, b) };
+                vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
+            }
+            for index in 0..N {
+                let (a, b) = (vectors[2 * index % N], vectors[2 * index % N + 1]);
+                let vector = if index < N / 2 {
+                    _mm256_permute2x128_si256::<0x20>(a, b)
+                } else {
+                    _mm256_permute2x128_si256::<0x31>(a, b)
+                };
+                let place = output.add(first).cast::<__m256i>().add(index);
+                if stream { _mm256_stream_si256(place, vector) } else { _mm256_storeu_si256(place, vector) }
+            }
+        }
+    };
+    // The ends are written by steps that overlap the body, with the same values.
+    if head.is_some_and(|head| head > 0) {
+        step(0, false);
+    }
+    let mut first = head.unwrap_or(0);
+    while first <= last {
+        step(first, head.is_some());
+        first += WIDTH;
+    }
+    if first < last + WIDTH {
+        step(last, false);
+    }
+}
+
+/// Where each pair of bytes of a plane must stand, for the unpacks to leave the elements in order.
+const fn lane_order(planes: usize) -> [u16; 32] {
+    let (mut order, mut index, group) = ([0; 32], 0, 8 / planes);
+    while index < 32 {
+        order[index] = ((index % 8 / group * 4 + index / 8) * group + index % group) as u16;
+        index += 1;
+    }
+    order
+}
+
+/// # Safety
+///
+/// Each plane must be as long as `output`.
+#[target_feature(enable = "avx512f,avx512bw")]
+pub unsafe fn interleave_avx512<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
+    const WIDTH: usize = 64;
+    let (head, len, output) = (before_streaming(output, stores), output.len(), output.as_mut_ptr());
+    // SAFETY: the table is 64 bytes.
+    let order = unsafe { _mm512_loadu_si512(const { &lane_order(N) }.as_ptr().cast()) };
+    let interleave = |loaded: [__m512i; N]| {
+        let mut vectors = loaded.map(|vector| _mm512_permutexvar_epi16(order, vector));
+        for _ in 0..N.ilog2() {
+            let zip = |half, a, b| if half == 0 { _mm512_unpacklo_epi8(a, b) } else { _mm512_unpackhi_epi8(a, b) };
+            vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
+        }
+        vectors
+    };
+    let mask = |bytes: usize| if bytes >= WIDTH { u64::MAX } else { (1 << bytes) - 1 };
+    let partial = |first: usize, count: usize| {
+        // SAFETY: the masks keep every access within the `count` elements from `first`.
+        unsafe {
+            let vectors =
+                interleave(planes.map(|plane| _mm512_maskz_loadu_epi8(mask(count), plane.as_ptr().add(first).cast())));
+            for (index, vector) in vectors.into_iter().enumerate().take((count * N).div_ceil(WIDTH)) {
+                _mm512_mask_storeu_epi8(
+                    output.add(first).cast::<i8>().add(index * WIDTH),
+                    mask(count * N - index * WIDTH),
+                    vector,
+                );
+            }
+        }
+    };
+    let mut first = head.unwrap_or(0);
+    if first > 0 {
+        partial(0, first);
+    }
+    while first + WIDTH <= len {
+        // SAFETY: `WIDTH` elements follow `first`, which starts a cache line when streaming.
+        unsafe {
+            let vectors = interleave(planes.map(|plane| _mm512_loadu_si512(plane.as_ptr().add(first).cast())));
+            for (index, vector) in vectors.into_iter().enumerate() {
+                let place = output.add(first).cast::<__m512i>().add(index);
+                if head.is_some() { _mm512_stream_si512(place, vector) } else { _mm512_storeu_si512(place, vector) }
+            }
+        }
+        first += WIDTH;
+    }
+    if first < len {
+        partial(first, len - first);
+    }
+}
+
+/// Copies with streaming stores.
+#[target_feature(enable = "avx2")]
+pub fn stream(input: &[u8], output: &mut [u8]) {
+    let head = (output.as_ptr().addr().wrapping_neg() % LINE).min(output.len());
+    let body = head..output.len() - (output.len() - head) % LINE;
+    output[..head].copy_from_slice(&input[..head]);
+    for (from, to) in input[body.clone()].as_chunks::<32>().0.iter().zip(output[body.clone()].as_chunks_mut::<32>().0) {
+        // SAFETY: both are 32 bytes, and `to` is aligned to that.
+        unsafe { _mm256_stream_si256(to.as_mut_ptr().cast(), _mm256_loadu_si256(from.as_ptr().cast())) };
+    }
+    output[body.end..].copy_from_slice(&input[body.end..]);
+}

@@ -1,0 +1,69 @@
+//! The limits and caches that the reads of one handle share.
+
+use std::sync::Arc;
+
+use crate::{
+    io::{Profile, Version},
+    memory::{Budget, Buffer, Cache, Lease},
+    runtime::Lane,
+    zarr::{blosc::Frame, shard::ShardIndex},
+};
+
+/// The most bytes of shard indexes, and of Blosc tables, that a handle keeps. Neither takes more than an eighth of
+/// its memory.
+const TABLE_BYTES: u64 = 128 << 20;
+
+/// Bytes that are being read or waiting to be decoded. More would only push them out of the caches.
+const AHEAD_BYTES: u64 = 32 << 20;
+
+/// Reads in flight at once, however small.
+const AHEAD_READS: u64 = 256;
+
+/// Something at a byte offset of one version of a stored object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub source: u64,
+    pub object: u64,
+    pub version: Version,
+    pub start: u64,
+    pub end: u64,
+}
+
+pub struct Context {
+    pub lane: Arc<Lane>,
+    /// Working memory on the host.
+    pub budget: Budget,
+    ahead: Budget,
+    pub(super) indexes: Cache<Place, Arc<ShardIndex>>,
+    pub(super) frames: Cache<Place, Arc<Frame>>,
+    /// Decoded pieces, if the caller asked to keep any.
+    pub decoded: Option<Cache<Place, Arc<Buffer>>>,
+}
+
+impl Context {
+    pub fn new(threads: Option<usize>, memory: u64, cache: u64) -> Self {
+        let tables = TABLE_BYTES.min(memory / 8);
+        Self {
+            lane: Lane::new(threads),
+            budget: Budget::new(memory),
+            ahead: Budget::new(AHEAD_BYTES),
+            indexes: Cache::new(tables),
+            frames: Cache::new(tables),
+            decoded: (cache > 0).then(|| Cache::new(cache)),
+        }
+    }
+
+    /// Waits for a place among the reads in flight. However large they are, two fit for each thread; and a remote
+    /// store, whose latency only many requests can hide, is bound by their number and by the budget alone.
+    pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
+        let (least, most) = (AHEAD_BYTES / AHEAD_READS, AHEAD_BYTES / (2 * self.lane.threads() as u64));
+        self.ahead.lease(if profile.remote { least } else { bytes.max(least).min(most) }).await
+    }
+
+    /// Forgets all that is cached.
+    pub fn clear(&self) {
+        self.indexes.clear();
+        self.frames.clear();
+        self.decoded.iter().for_each(Cache::clear);
+    }
+}

@@ -1,0 +1,254 @@
+//! Finds the pieces of one object.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
+
+use super::{Context, Source, Tally, context::Place};
+use crate::{
+    Missing,
+    error::{Error, Result, bail, error},
+    io::{Bytes, FirstRead, Intent, Opened},
+    limits,
+    plan::{
+        ObjectRead, Plan,
+        pieces::{Cutter, Piece},
+    },
+    zarr::{
+        blosc::{Frame, Header},
+        codec::{Compressor, FastChain},
+        shard::ShardIndex,
+    },
+};
+
+/// The first read of a Blosc frame. It holds the table of up to a thousand blocks.
+const FRAME_HEAD: u64 = 4096;
+
+/// Blosc tables of one shard that are fetched at once.
+const FRAMES_AT_ONCE: usize = 64;
+
+/// What one object contributes to a plan.
+pub struct Located {
+    pub source: Arc<Source>,
+    pub plan: Arc<Plan>,
+    /// Which of the plan's objects.
+    number: usize,
+    /// `None` if the object is absent, and then there are no pieces.
+    pub opened: Option<Opened>,
+    /// The pieces of one chunk are neighbours.
+    pub pieces: Vec<Piece>,
+    /// The plan's chunks that read as the fill value.
+    pub absent: Vec<usize>,
+}
+
+/// What the shard indexes say of an object's chunks.
+#[derive(Default)]
+struct Found {
+    pieces: Vec<Piece>,
+    absent: Vec<usize>,
+    /// Chunks to cut into blocks once their Blosc tables are read.
+    frames: Vec<(usize, Range<u64>)>,
+}
+
+impl Located {
+    pub(super) async fn new(
+        context: &Context,
+        source: Arc<Source>,
+        plan: Arc<Plan>,
+        number: usize,
+        whole_frames: u64,
+    ) -> Result<Self> {
+        let mut located = Self { source, plan, number, opened: None, pieces: Vec::new(), absent: Vec::new() };
+        located.opened = located.open(whole_frames).await?;
+        let (mut found, chunks) = (Found::default(), located.object().chunks.clone());
+        match &located.opened {
+            None => located.place(chunks, None, whole_frames, &mut found)?,
+            Some(opened) => located.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
+        }
+        if !found.frames.is_empty() {
+            let fetch = |(chunk, stored): (usize, Range<u64>)| {
+                located
+                    .frame(context, chunk, stored.clone())
+                    .map(move |frame| frame.map(|frame| (chunk, stored.start, frame)))
+            };
+            let frames: Vec<_> = stream::iter(found.frames).map(fetch).buffered(FRAMES_AT_ONCE).try_collect().await?;
+            for (chunk, start, frame) in frames {
+                located.cutter(chunk).blosc(&frame, start, &mut found.pieces);
+            }
+        }
+        located.source.counters.add(Tally { chunks_absent: found.absent.len() as u64, ..Tally::default() });
+        Ok(Self { pieces: found.pieces, absent: found.absent, ..located })
+    }
+
+    pub fn object(&self) -> &ObjectRead {
+        &self.plan.objects[self.number]
+    }
+
+    pub fn cutter(&self, chunk: usize) -> Cutter<'_> {
+        Cutter { plan: &self.plan, chunk, size: self.source.layout.element.dtype.size() }
+    }
+
+    /// The object that the pieces are in.
+    pub fn stored(&self) -> &Opened {
+        self.opened.as_ref().expect("an absent object has no pieces")
+    }
+
+    /// Names one of the plan's chunks in an error.
+    #[cold]
+    pub fn blame(&self, chunk: usize, error: Error) -> Error {
+        let Source { layout, location, .. } = &*self.source;
+        let error = if layout.shards.is_empty() {
+            error
+        } else {
+            error.within(format_args!("inner chunk {}", self.plan.chunks[chunk].inner))
+        };
+        match &self.opened {
+            Some(opened) => opened.blame(error),
+            None => error.at(location.store.name(), &location.key(&layout.key(self.object().object))),
+        }
+    }
+
+    /// The cache key of these stored bytes, if the object has a version to tell its contents apart by.
+    pub fn cache_key(&self, stored: &Range<u64>) -> Option<Place> {
+        let version = self.stored().version()?;
+        Some(Place {
+            source: self.source.id,
+            object: self.object().object,
+            version,
+            start: stored.start,
+            end: stored.end,
+        })
+    }
+
+    /// Reads part of the object, and counts the read.
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let (start, mut tally) = (Instant::now(), Tally::default());
+        let bytes = self.stored().read(range).await?;
+        tally.count_read(bytes.len(), start);
+        self.source.counters.add(tally);
+        Ok(bytes)
+    }
+
+    async fn open(&self, whole_frames: u64) -> Result<Option<Opened>> {
+        let Source { layout, location, bypass_cache, .. } = &*self.source;
+        let first = match (layout.shards.first(), layout.codec.fast()) {
+            (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
+            (Some(level), _) => FirstRead::Suffix(level.index_bytes),
+            (None, Some(RAW)) if layout.chunk_bytes as u64 > whole_frames => FirstRead::Unknown,
+            (None, Some(BLOSC)) if layout.chunk_bytes as u64 > whole_frames => FirstRead::Prefix(FRAME_HEAD),
+            _ => FirstRead::Whole,
+        };
+        let (object, intent) = (self.object().object, Intent { first, bypass_cache: *bypass_cache });
+        match Opened::new(&location.store, location.key(&layout.key(object)), intent).await? {
+            None if let Some(key) = layout.second_key(object) => {
+                Opened::new(&location.store, location.key(&key), intent).await
+            }
+            opened => Ok(opened),
+        }
+    }
+
+    /// Follows the shard indexes from level `depth` down, for `chunks` that all lie within `stored`.
+    fn descend<'a>(
+        &'a self,
+        context: &'a Context,
+        chunks: Range<usize>,
+        stored: Range<u64>,
+        depth: usize,
+        whole_frames: u64,
+        found: &'a mut Found,
+    ) -> BoxFuture<'a, Result<()>> {
+        let layout = &self.source.layout;
+        async move {
+            if depth == layout.shards.len() {
+                return self.place(chunks, Some(stored), whole_frames, found);
+            }
+            let index = self.index(context, depth, &stored).await.map_err(|error| self.stored().blame(error))?;
+            let entry = |chunk: usize| layout.entry(self.plan.chunks[chunk].inner, depth);
+            found.pieces.reserve(chunks.len());
+            let mut first = chunks.start;
+            while first < chunks.end {
+                let same =
+                    first..(first + 1..chunks.end).find(|&next| entry(next) != entry(first)).unwrap_or(chunks.end);
+                match index.get(entry(first)).map_err(|error| self.blame(first, error))? {
+                    Some(inner) if depth + 1 < layout.shards.len() => {
+                        self.descend(context, same.clone(), inner, depth + 1, whole_frames, found).await?;
+                    }
+                    inner => self.place(same.clone(), inner, whole_frames, found)?,
+                }
+                first = same.end;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    /// Makes the pieces of one chunk that is at `stored`, or marks `chunks` as absent.
+    fn place(
+        &self,
+        chunks: Range<usize>,
+        stored: Option<Range<u64>>,
+        whole_frames: u64,
+        found: &mut Found,
+    ) -> Result<()> {
+        let chunk = chunks.start;
+        let Some(stored) = stored else {
+            if self.source.missing == Missing::Error {
+                return Err(self.blame(chunk, error!(NotFound, "the chunk is absent, and missing=\"error\"")));
+            }
+            found.absent.extend(chunks);
+            return Ok(());
+        };
+        let (size, fast) = (stored.end - stored.start, self.source.layout.codec.fast());
+        check_size(size, self.plan.chunks[chunk].bytes, fast == Some(RAW)).map_err(|error| self.blame(chunk, error))?;
+        match fast {
+            Some(RAW) => self.cutter(chunk).raw(stored.start, &mut found.pieces),
+            Some(BLOSC) if size > whole_frames => found.frames.push((chunk, stored)),
+            _ => found.pieces.push(self.cutter(chunk).whole(stored)),
+        }
+        Ok(())
+    }
+
+    async fn index(&self, context: &Context, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
+        let (level, key) = (&self.source.layout.shards[depth], self.cache_key(shard));
+        if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
+            return Ok(index);
+        }
+        let index = Arc::new(level.parse_index(&self.read(level.index_range(shard)?).await?, shard)?);
+        key.into_iter().for_each(|key| context.indexes.insert(key, index.clone(), index.size()));
+        Ok(index)
+    }
+
+    async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
+        let key = self.cache_key(&stored);
+        if let Some(frame) = key.and_then(|key| context.frames.get(&key)) {
+            return Ok(frame);
+        }
+        let blame = |error| self.blame(chunk, error);
+        let mut head = self.read(stored.start..stored.end.min(stored.start + FRAME_HEAD)).await?;
+        let header =
+            Header::of_chunk(&head, stored.end - stored.start, self.plan.chunks[chunk].bytes).map_err(blame)?;
+        if header.table_end() > head.len() {
+            head = self.read(stored.start..stored.start + header.table_end() as u64).await?;
+        }
+        let frame = Arc::new(Frame::parse(header, &head).map_err(blame)?);
+        key.into_iter().for_each(|key| context.frames.insert(key, frame.clone(), frame.size()));
+        Ok(frame)
+    }
+}
+
+/// The chains whose chunks can be read in part. A checksum or the shuffle filter needs all of a chunk.
+const RAW: FastChain = FastChain { shuffle: None, compressor: None, crc32c: false };
+const BLOSC: FastChain = FastChain { compressor: Some(Compressor::Blosc), ..RAW };
+
+fn check_size(stored: u64, decoded: usize, raw: bool) -> Result<()> {
+    if stored == 0 {
+        bail!(Corrupt, "the chunk is empty");
+    }
+    if raw && stored != decoded as u64 {
+        bail!(Corrupt, "it has {stored} bytes, but the metadata says {decoded}");
+    }
+    if stored > limits::stored_bytes(decoded) {
+        bail!(Corrupt, "it has {stored} bytes, far more than any encoding of {decoded} bytes");
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! What an executor is asked to do.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use super::Counters;
+use crate::{
+    Missing, Tensor,
+    io::location::Location,
+    plan::{Conversion, Placement, Read},
+    zarr::Layout,
+};
+
+/// Reads and gathers that together write to `outputs`, no two to the same element.
+#[derive(Default)]
+pub struct Request {
+    pub sources: Vec<Arc<Source>>,
+    /// All on one device.
+    pub outputs: Vec<Tensor>,
+    pub targets: Vec<Target>,
+    pub reads: Vec<Read>,
+    pub gathers: Vec<Gather>,
+}
+
+/// One stored array.
+pub struct Source {
+    /// Tells this array's entries from all others in a cache.
+    pub id: u64,
+    pub location: Location,
+    pub layout: Arc<Layout>,
+    pub missing: Missing,
+    /// See [`crate::io::Intent`].
+    pub bypass_cache: bool,
+    pub counters: Arc<Counters>,
+}
+
+/// An output, and what happens to elements on their way there.
+#[derive(Clone)]
+pub struct Target {
+    /// Which of the request's outputs.
+    pub output: usize,
+    pub conversion: Conversion,
+}
+
+/// Placements whose source is a tensor on the outputs' device, and not a chunk.
+pub struct Gather {
+    pub input: Tensor,
+    pub placements: Vec<Placement>,
+}
+
+impl Source {
+    pub fn new_id() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
+}

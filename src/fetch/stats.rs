@@ -1,0 +1,85 @@
+//! Counts of the work done.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+macro_rules! counts {
+    ($($(#[$doc:meta])* $count:ident,)+ ; $($(#[$time_doc:meta])* $time:ident: $seconds:ident,)+) => {
+        /// The work that a handle has done since it was opened.
+        #[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
+        #[non_exhaustive]
+        pub struct Stats {
+            $($(#[$doc])* pub $count: u64,)+
+            $($(#[$time_doc])* pub $seconds: f64,)+
+        }
+
+        /// What one task has done, which it adds to its [`Counters`] in one go.
+        #[derive(Debug, Default)]
+        pub struct Tally {
+            $(pub $count: u64,)+
+            $(pub $time: Duration,)+
+        }
+
+        #[derive(Debug, Default)]
+        pub struct Counters {
+            $($count: AtomicU64,)+
+            $($time: AtomicU64,)+
+        }
+
+        impl Counters {
+            pub fn add(&self, tally: Tally) {
+                let add = |counter: &AtomicU64, amount| {
+                    if amount > 0 {
+                        counter.fetch_add(amount, Relaxed);
+                    }
+                };
+                $(add(&self.$count, tally.$count);)+
+                $(add(&self.$time, tally.$time.as_nanos() as u64);)+
+            }
+
+            pub fn stats(&self) -> Stats {
+                Stats {
+                    $($count: self.$count.load(Relaxed),)+
+                    $($seconds: self.$time.load(Relaxed) as f64 / 1e9,)+
+                }
+            }
+        }
+    };
+}
+
+counts! {
+    /// Stored bytes read, shard indexes and Blosc tables included.
+    bytes_read,
+    /// Bytes that decoding gave. For uncompressed data, the bytes read.
+    bytes_decoded,
+    /// Bytes written to tensors.
+    bytes_delivered,
+    /// Requests to storage.
+    reads,
+    /// Chunks decoded on the CPU, whole or in part.
+    chunks_cpu,
+    /// Chunks decoded on a GPU, whole or in part.
+    chunks_gpu,
+    /// Chunks that were absent, and read as the fill value.
+    chunks_absent,
+    /// Pieces that came from the cache of decoded data.
+    cache_hits,
+    ;
+    /// Time from asking for bytes to having them, summed over requests, which overlap.
+    read: read_seconds,
+    /// Time spent decompressing on the CPU, summed over threads.
+    decode: decode_seconds,
+    /// Time spent unshuffling, converting and writing to tensors on the CPU, summed over threads.
+    assemble: assemble_seconds,
+}
+
+impl Tally {
+    /// Counts a read of `bytes` that began at `start` and has just ended.
+    pub fn count_read(&mut self, bytes: usize, start: Instant) {
+        self.reads += 1;
+        self.bytes_read += bytes as u64;
+        self.read += start.elapsed();
+    }
+}

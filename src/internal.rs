@@ -1,0 +1,33 @@
+//! What the Python package needs beyond the public interface. None of it is supported for other callers.
+
+use crate::{Array, DataType, Dataset, Tensor, zarr::document};
+pub use crate::{
+    options::parse_size,
+    runtime::interruptible,
+    tensor::{Borrowed, dlpack_device},
+};
+
+/// An array's attributes as text for Python's `json`, which keeps NaN a number.
+pub fn array_attributes(array: &Array) -> String {
+    document::python_text(&array.joined.metadata.attributes)
+}
+
+/// As [`array_attributes`], for a group.
+pub fn dataset_attributes(dataset: &Dataset) -> String {
+    document::python_text(dataset.attributes())
+}
+
+/// NumPy's type string for a type.
+pub fn typestr(dtype: DataType) -> String {
+    dtype.typestr()
+}
+
+/// The type of a NumPy type string, if it is a number in this machine's byte order.
+pub fn from_typestr(text: &str) -> Option<DataType> {
+    DataType::from_typestr(text).filter(|(_, foreign)| !foreign).map(|(dtype, _)| dtype)
+}
+
+/// A host tensor with a copy of these bytes.
+pub fn tensor_from_bytes(bytes: &[u8], shape: Vec<u64>, dtype: DataType) -> crate::Result<Tensor> {
+    Tensor::from_bytes(bytes, shape, dtype)
+}

@@ -1,0 +1,19 @@
+//! Opens stores, and reads their arrays.
+//!
+//! One read passes through [`Array::select`], which makes a request; [`engine`], which gives it to an executor;
+//! [`crate::plan`] and [`crate::fetch`], which find its pieces; and [`crate::cpu`], which decodes them.
+
+mod array;
+mod binding;
+mod dataset;
+pub(crate) mod engine;
+mod hierarchy;
+mod join;
+mod open;
+mod read;
+
+pub use array::Array;
+pub(crate) use binding::Binding;
+pub use dataset::{Dataset, Node};
+pub use open::{OpenOptions, Sources, open};
+pub use read::{PendingRead, ReadBuilder};

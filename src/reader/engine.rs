@@ -1,0 +1,150 @@
+//! What all handles from one `open` share, and the choice of executor.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use crate::{
+    DataType, Decode, Device, Io, Missing, Tensor, cpu,
+    error::{Result, bail},
+    fetch::{Context, Request},
+    io::backend::Backend,
+    runtime::{Pending, PerProcess, machine},
+};
+
+/// The default budget is this part of a rank's memory, within these bounds.
+const MEMORY_SHARE: u64 = 8;
+const MEMORY_BOUNDS: (u64, u64) = (64 << 20, 4 << 30);
+
+/// The most threads that can be asked for.
+const MOST_THREADS: usize = 1024;
+
+/// A caller works on its own read only if no chunk is larger than this, so that an interrupt is never far away.
+const QUICK_CHUNK_BYTES: usize = 32 << 20;
+
+/// The options of `open` that hold for every read.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub device: Device,
+    pub decode: Decode,
+    pub io: Io,
+    pub decode_cf: bool,
+    pub missing: Missing,
+    pub threads: Option<usize>,
+    pub memory: Option<u64>,
+    pub cache: u64,
+    pub timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (device, decode, io, missing) = Default::default();
+        let timeout = Duration::from_secs(60);
+        Self { device, decode, io, decode_cf: false, missing, threads: None, memory: None, cache: 0, timeout }
+    }
+}
+
+pub struct Engine {
+    pub settings: Settings,
+    /// Bytes of memory that the machine has.
+    pub machine_memory: u64,
+    context: PerProcess<Arc<Context>>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        static MACHINE_MEMORY: PerProcess<u64> = PerProcess::new();
+        if let Some(threads) = settings.threads.filter(|threads| !(1..=MOST_THREADS).contains(threads)) {
+            bail!(InvalidArgument, "threads must be from 1 to {MOST_THREADS}, not {threads}");
+        }
+        if settings.memory == Some(0) || settings.timeout.is_zero() {
+            bail!(
+                InvalidArgument,
+                "{} must be more than 0",
+                if settings.timeout.is_zero() { "timeout" } else { "memory" }
+            );
+        }
+        if settings.io == Io::Uring {
+            Backend::choose(settings.io)?;
+        }
+        Ok(Arc::new(Self {
+            settings,
+            machine_memory: *MACHINE_MEMORY.get_or(machine::memory),
+            context: PerProcess::new(),
+        }))
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        self.context.get_or(|| {
+            let share = || self.machine_memory / MEMORY_SHARE / machine::local_ranks() as u64;
+            let memory = self.settings.memory.unwrap_or_else(|| share().clamp(MEMORY_BOUNDS.0, MEMORY_BOUNDS.1));
+            Arc::new(Context::new(self.settings.threads, memory, self.settings.cache))
+        })
+    }
+
+    /// The device that `asked`, or else the handle's own choice, stands for. It is never [`Device::Auto`].
+    pub fn device(&self, asked: Option<Device>) -> Result<Device> {
+        match asked.unwrap_or(self.settings.device) {
+            Device::Auto | Device::Cpu => Ok(Device::Cpu),
+            device => bail!(Device, "the device {device} is not available"),
+        }
+    }
+
+    /// A tensor of unspecified values on a device that [`Self::device`] gave.
+    pub fn allocate(&self, _device: Device, shape: Vec<u64>, dtype: DataType) -> Result<Tensor> {
+        Tensor::on_host(shape, dtype)
+    }
+
+    /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
+    pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
+        cpu::execute(self.context().clone(), request)
+    }
+
+    /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
+    pub fn start(&self, request: Request, waiting: bool) -> Pending<Vec<Tensor>> {
+        let (outputs, lane, timeout) = (request.outputs.clone(), &self.context().lane, self.settings.timeout);
+        let mut layouts = request.sources.iter().map(|source| &source.layout);
+        let quick = layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
+        let (borrows, execution) = (outputs.iter().any(Tensor::is_borrowed), self.execute(request));
+        let work = async move { execution.await.map(|()| outputs) };
+        let start = if waiting && quick { Pending::start_here } else { Pending::start };
+        start(lane, timeout, work).borrowing(borrows)
+    }
+
+    /// Does work that only reads metadata, within the handle's timeout.
+    pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        Pending::start_here(&self.context().lane, self.settings.timeout, work).wait()
+    }
+}
+
+/// Whether a handle, or one that it came from, has been closed.
+#[derive(Default)]
+pub struct Latch {
+    closed: AtomicBool,
+    parent: Option<Arc<Latch>>,
+}
+
+impl Latch {
+    pub fn child(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
+    }
+
+    /// Closes the handle. The one that `open` gave also frees the caches.
+    pub fn close(&self, engine: &Engine) {
+        self.closed.store(true, Relaxed);
+        if self.parent.is_none() {
+            engine.context().clear();
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.closed.load(Relaxed) {
+            bail!(InvalidArgument, "the handle is closed");
+        }
+        self.parent.as_deref().map_or(Ok(()), Self::check)
+    }
+}

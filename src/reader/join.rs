@@ -1,0 +1,122 @@
+//! One array from the same array of several stores.
+
+use std::sync::Arc;
+
+use super::{engine::Engine, hierarchy::Stored};
+use crate::{
+    DataType, Dim,
+    error::{Result, bail, error},
+    fetch::{Counters, Source},
+    zarr::{
+        Layout,
+        cf::{self, Encoding},
+        metadata::{ArrayMetadata, Node},
+    },
+};
+
+/// An array, whole or joined. It never changes.
+pub struct Joined {
+    /// The first store's, but for the length of the joined axis.
+    pub metadata: ArrayMetadata,
+    /// The type that a read gives unless it asks for another.
+    pub dtype: DataType,
+    /// The axis along which the parts follow one another. It means nothing where there is one part.
+    pub axis: usize,
+    pub parts: Vec<Part>,
+    pub counters: Arc<Counters>,
+}
+
+/// The array of one store.
+pub struct Part {
+    pub source: Arc<Source>,
+    /// Where the part begins along the joined axis.
+    pub start: u64,
+    /// The encoding to decode by, under `decode_cf`.
+    pub encoding: Option<Arc<Encoding>>,
+    /// What the stored numbers mean, where they are read as they are: an encoding, or units that cannot be decoded.
+    pub meaning: Result<Option<Encoding>, String>,
+}
+
+impl Joined {
+    /// Joins `arrays` along `dim`. There is one array, or each has that dimension.
+    pub fn new(engine: &Engine, arrays: &[Stored], dim: Option<&Dim>) -> Result<Self> {
+        let first = array_metadata(&arrays[0])?;
+        let axis = dim.and_then(|dim| dim.find(&first.dimensions)).unwrap_or(0);
+        let layouts =
+            arrays.iter().map(|array| Layout::new(array_metadata(array)?).map_err(|error| array.location.blame(error)));
+        let layouts = layouts.collect::<Result<Vec<_>>>()?;
+        let bypass_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
+
+        let (counters, mut parts, mut length, mut dtype) = (Arc::<Counters>::default(), Vec::new(), 0u64, None);
+        for (array, layout) in arrays.iter().zip(layouts) {
+            let (metadata, blame) = (array_metadata(array)?, |error| array.location.blame(error));
+            let (encoding, meaning) = match Encoding::new(metadata, layout.element.dtype) {
+                encoding if engine.settings.decode_cf => (encoding.map_err(blame)?.map(Arc::new), Ok(None)),
+                _ if !cf::ATTRIBUTES.iter().any(|name| metadata.attributes.contains_key(*name)) => (None, Ok(None)),
+                encoding => (
+                    None,
+                    encoding
+                        .map_err(|_| format!("{:?}", ["units", "calendar"].map(|name| metadata.attributes.get(name)))),
+                ),
+            };
+            let own = encoding.as_ref().map_or(layout.element.dtype, |encoding| encoding.decoded);
+            let agreed = check_shape(first, metadata, axis)
+                .and_then(|()| common_type(dtype.unwrap_or(own), own, engine.settings.decode_cf));
+            dtype =
+                Some(agreed.map_err(|error| {
+                    blame(error.within(format_args!("it cannot be joined to {}", arrays[0].location)))
+                })?);
+
+            let (start, own_length) = (length, layout.shape.get(axis).copied().unwrap_or(0));
+            length = (length + own_length <= i64::MAX as u64)
+                .then_some(length + own_length)
+                .ok_or_else(|| blame(error!(Limit, "the joined array is too long")))?;
+            let (location, layout, missing) = (array.location.clone(), Arc::new(layout), engine.settings.missing);
+            let source =
+                Source { id: Source::new_id(), location, layout, missing, bypass_cache, counters: counters.clone() };
+            parts.push(Part { source: Arc::new(source), start, encoding, meaning });
+        }
+        let mut metadata = first.clone();
+        if let Some(joined) = metadata.shape.get_mut(axis) {
+            *joined = length;
+        }
+        Ok(Self { metadata, dtype: dtype.expect("there is an array"), axis, parts, counters })
+    }
+}
+
+pub fn array_metadata(stored: &Stored) -> Result<&ArrayMetadata> {
+    match &*stored.node {
+        Node::Array(metadata) => Ok(metadata),
+        Node::Group { .. } => {
+            Err(stored.location.blame(error!(Metadata, "it is a group, but in the first store it is an array")))
+        }
+    }
+}
+
+fn check_shape(first: &ArrayMetadata, other: &ArrayMetadata, axis: usize) -> Result<()> {
+    let differs = |(index, (a, b))| index != axis && a != b;
+    if first.shape.len() != other.shape.len() || first.shape.iter().zip(&other.shape).enumerate().any(differs) {
+        bail!(Metadata, "its shape is {:?}, and that one's is {:?}", other.shape, first.shape);
+    }
+    if first.dimensions.iter().zip(&other.dimensions).any(|(a, b)| a.is_some() && b.is_some() && a != b) {
+        let names = |metadata: &ArrayMetadata| metadata.dimensions.iter().flatten().cloned().collect::<Vec<_>>();
+        bail!(Metadata, "its dimensions are {:?}, and that one's are {:?}", names(other), names(first));
+    }
+    Ok(())
+}
+
+/// Under `decode_cf` one store may be packed or masked and another not, and `float64` holds the values of both.
+fn common_type(before: DataType, own: DataType, decode_cf: bool) -> Result<DataType> {
+    let real = |dtype: DataType| dtype.is_float() || dtype.is_integer();
+    match before == own {
+        true => Ok(own),
+        false if decode_cf && real(before) && real(own) && (before.is_float() || own.is_float()) => {
+            Ok(DataType::Float64)
+        }
+        false if decode_cf => bail!(Metadata, "its data type is {own}, and that one's is {before}"),
+        false => bail!(
+            Metadata,
+            "its data type is {own}, and that one's is {before}; if they are packed differently, use decode_cf"
+        ),
+    }
+}

@@ -1,0 +1,257 @@
+//! From sources and options to a handle.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    Dataset, Node,
+    engine::{Engine, Settings},
+    hierarchy::{NODES_AT_ONCE, Stored},
+    join::array_metadata,
+};
+use crate::{
+    DataType, Decode, Device, Dim, ErrorKind, Io, Missing, Selection,
+    error::{Result, bail, error},
+    io::location,
+    zarr::metadata,
+};
+
+/// Opens an array or a group with the default options.
+///
+/// ```no_run
+/// let volume = zarrdirect::open("volume.zarr")?.into_array()?;
+/// let crop = volume.read((0..64, 128..256, 128..256))?;
+/// println!("{:?}", crop.as_slice::<u16>()?.iter().max());
+/// # Ok::<(), zarrdirect::Error>(())
+/// ```
+pub fn open(source: impl Into<Sources>) -> Result<Node> {
+    OpenOptions::new().open(source)
+}
+
+/// What to open: a path, a URL or a glob, or a list of them. A list keeps its order; a glob sorts naturally.
+#[derive(Debug, Clone)]
+pub struct Sources(pub(crate) Vec<PathBuf>);
+
+macro_rules! one_source {
+    ($($path:ty),+) => {$(
+        impl From<$path> for Sources {
+            fn from(path: $path) -> Self {
+                Self(vec![path.into()])
+            }
+        }
+    )+};
+}
+
+one_source!(&str, String, &String, &Path, PathBuf, &PathBuf);
+
+impl<P: Into<PathBuf>> From<Vec<P>> for Sources {
+    fn from(paths: Vec<P>) -> Self {
+        Self(paths.into_iter().map(Into::into).collect())
+    }
+}
+
+impl<P: Into<PathBuf>, const N: usize> From<[P; N]> for Sources {
+    fn from(paths: [P; N]) -> Self {
+        Vec::from(paths).into()
+    }
+}
+
+/// The options of opening a store.
+///
+/// ```no_run
+/// use zarrdirect::{DataType, OpenOptions};
+///
+/// let era5 = OpenOptions::new().dim("time").decode_cf(true).open("era5/*.zarr")?.into_dataset()?;
+/// let steps = era5.array("t")?.select_batch([7, 2, 9]).dtype(DataType::BFloat16).read()?;
+/// # Ok::<(), zarrdirect::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct OpenOptions {
+    pub(crate) dim: Option<Dim>,
+    pub(crate) settings: Settings,
+}
+
+impl OpenOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The dimension along which several stores are joined.
+    pub fn dim(mut self, dim: impl Into<Dim>) -> Self {
+        self.dim = Some(dim.into());
+        self
+    }
+
+    /// Where tensors go, unless a read says otherwise.
+    pub fn device(mut self, device: Device) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// Where chunks are decoded when the tensor is on a GPU.
+    pub fn decode(mut self, decode: Decode) -> Self {
+        self.settings.decode = decode;
+        self
+    }
+
+    /// How local files are read.
+    pub fn io(mut self, io: Io) -> Self {
+        self.settings.io = io;
+        self
+    }
+
+    /// Whether to apply `scale_factor`, `add_offset`, `_FillValue` and time `units` as xarray does, each store's own.
+    pub fn decode_cf(mut self, decode_cf: bool) -> Self {
+        self.settings.decode_cf = decode_cf;
+        self
+    }
+
+    /// What an absent chunk means.
+    pub fn missing(mut self, missing: Missing) -> Self {
+        self.settings.missing = missing;
+        self
+    }
+
+    /// The most threads that decode at once. The default is this rank's share of the cores.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = Some(threads);
+        self
+    }
+
+    /// The most bytes of working memory, on the host and on the device each. A larger piece runs alone.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.settings.memory = Some(bytes);
+        self
+    }
+
+    /// Bytes of decoded pieces to keep from one read to the next. The default is none.
+    pub fn cache(mut self, bytes: u64) -> Self {
+        self.settings.cache = bytes;
+        self
+    }
+
+    /// How long a read may make no progress before it fails. The default is a minute.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// Opens an array or a group.
+    pub fn open(&self, source: impl Into<Sources>) -> Result<Node> {
+        self.open_resolving(source.into()).map(|(node, _)| node)
+    }
+
+    /// Opens, and also gives the absolute sources that would open the same stores from any working directory.
+    #[doc(hidden)]
+    pub fn open_resolving(&self, sources: Sources) -> Result<(Node, Vec<PathBuf>)> {
+        let engine = Engine::new(self.settings.clone())?;
+        let (paths, roots) = roots(&engine, sources)?;
+        if roots.len() > 1 && self.dim.is_none() {
+            bail!(InvalidArgument, "there are {} stores; give `dim`, the dimension to join them along", roots.len());
+        }
+        if let (Some(dim), metadata::Node::Array(array)) = (&self.dim, &*roots[0].node) {
+            dim.find(&array.dimensions).ok_or_else(|| roots[0].location.blame(dim.unknown(&array.dimensions)))?;
+        }
+        let node = Node::new(engine, roots, self.dim.clone(), Arc::default())?;
+        if let (Some(dim), Node::Dataset(dataset)) = (&self.dim, &node) {
+            check_dimensions(dataset, dim)?;
+        }
+        Ok((node, paths))
+    }
+
+    /// Opens each store on its own. They share their threads, memory and caches.
+    pub(crate) fn open_each(&self, sources: Sources) -> Result<Vec<Node>> {
+        let engine = Engine::new(self.settings.clone())?;
+        roots(&engine, sources)?
+            .1
+            .into_iter()
+            .map(|root| Node::new(engine.clone(), vec![root], None, Arc::default()))
+            .collect()
+    }
+}
+
+/// Each store that the sources stand for, with the absolute source that names it alone.
+fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>)> {
+    if sources.0.is_empty() {
+        bail!(InvalidArgument, "the list of sources is empty");
+    }
+    let io = engine.settings.io;
+    engine.wait(async move {
+        let places: Vec<_> = stream::iter(sources.0)
+            .map(|source| location::resolve(source, io))
+            .buffered(NODES_AT_ONCE)
+            .try_concat()
+            .await?;
+        let (paths, locations): (Vec<_>, Vec<_>) = places.into_iter().unzip();
+        Ok((paths, stream::iter(locations).map(Stored::root).buffered(NODES_AT_ONCE).try_collect().await?))
+    })
+}
+
+/// Checks that the joined dimension exists, and that the stores agree on the coordinates of the others.
+fn check_dimensions(dataset: &Dataset, dim: &Dim) -> Result<()> {
+    let children = match dataset.children() {
+        Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
+        children => children?,
+    };
+    let arrays = children.iter().filter_map(|(name, child)| Some((name, array_metadata(child.as_ref().ok()?).ok()?)));
+    let arrays: Vec<_> = arrays.collect();
+    // A group within may have the dimension, where no array here does.
+    if arrays.len() == children.len() && arrays.iter().all(|(_, array)| dim.find(&array.dimensions).is_none()) {
+        let mut names: Vec<_> = arrays.iter().flat_map(|(_, array)| array.dimensions.clone()).collect();
+        names.sort();
+        names.dedup();
+        return Err(dataset.blame(dim.unknown(&names)));
+    }
+    let widest = arrays.iter().map(|(_, array)| &array.dimensions).max_by_key(|dimensions| dimensions.len());
+    let joined = widest.and_then(|dimensions| dimensions[dim.find(dimensions)?].as_ref());
+    let is_other_coordinate = |name: &String, array: &metadata::ArrayMetadata| {
+        array.dimensions == [Some(name.clone())] && Some(name) != joined && *dim != Dim::Name(name.clone())
+    };
+    let mut coordinates =
+        arrays.iter().filter(|(name, array)| dataset.groups.len() > 1 && is_other_coordinate(name, array));
+    coordinates.try_for_each(|(name, _)| check_coordinate(dataset, name))
+}
+
+fn check_coordinate(dataset: &Dataset, name: &str) -> Result<()> {
+    let settings =
+        Settings { device: Device::Cpu, decode_cf: true, missing: Missing::Fill, ..dataset.engine.settings.clone() };
+    let engine = Engine::new(settings)?;
+    let mut reads = Vec::new();
+    for stored in dataset.in_stores(name, 0..dataset.groups.len())?.into_iter().flatten() {
+        match Node::new(engine.clone(), vec![stored], None, Arc::default()).and_then(Node::into_array) {
+            // Strings cannot be read, and so cannot be compared.
+            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
+            array => {
+                let array = array?;
+                let dtype = if array.dtype().is_time() { array.dtype() } else { DataType::Float64 };
+                reads.push((array.select(Selection::all()).dtype(dtype).submit()?, array));
+            }
+        }
+    }
+    let Some(((expected, first), others)) = reads.split_first() else { return Ok(()) };
+    let expected = expected.result()?;
+    for (values, array) in others {
+        let values = values.result()?;
+        // One store may hold in 32 bits what another holds in 64.
+        let same = |(a, b): (&f64, &f64)| *a as f32 == *b as f32 || (a.is_nan() && b.is_nan());
+        let agree = match (expected.as_slice(), values.as_slice()) {
+            (Ok(a), Ok(b)) if first.dtype() != array.dtype() => a.len() == b.len() && a.iter().zip(b).all(same),
+            _ => expected.as_bytes()? == values.as_bytes()?,
+        };
+        if !agree {
+            let first = &dataset.groups[0].location;
+            return Err(array.blame(error!(
+                Metadata,
+                "the coordinate {name:?} differs from that of {first}, so the stores cannot be joined"
+            )));
+        }
+    }
+    Ok(())
+}

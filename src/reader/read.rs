@@ -1,0 +1,120 @@
+//! One read: from selections to a request, and from its job to a tensor.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Array;
+use crate::{
+    DataType, Device, Selection, Tensor,
+    error::{Result, bail},
+    fetch::Request,
+    plan::Read,
+    runtime::Pending,
+    tensor::Borrowed,
+};
+
+/// A read that has not begun. [`Array::select`] makes one.
+#[must_use = "nothing is read until `read`, `read_into` or `submit` is called"]
+pub struct ReadBuilder<'a> {
+    array: &'a Array,
+    selections: Vec<Selection>,
+    stacked: bool,
+    device: Option<Device>,
+    dtype: Option<DataType>,
+}
+
+impl<'a> ReadBuilder<'a> {
+    pub(super) fn new(array: &'a Array, selections: Vec<Selection>, stacked: bool) -> Self {
+        Self { array, selections, stacked, device: None, dtype: None }
+    }
+
+    /// Reads to this device, and not to the handle's.
+    pub fn device(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// Casts to this type, as NumPy's `astype` does.
+    pub fn dtype(self, dtype: DataType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Reads into a new tensor.
+    pub fn read(self) -> Result<Tensor> {
+        self.start(None, true)?.result()
+    }
+
+    /// Reads into `out`, which must have exactly the size of the result. After an error its content is unspecified.
+    pub fn read_into<T: crate::Element>(self, out: &mut [T]) -> Result<()> {
+        let dtype = self.dtype.unwrap_or(self.array.dtype());
+        if T::DTYPE != dtype.component() && T::DTYPE != DataType::UInt8 {
+            bail!(InvalidArgument, "`out` holds {}, but the read gives {dtype}", T::DTYPE);
+        }
+        // SAFETY: `out` is borrowed until the job, which borrows it too, has been dropped and so has stopped writing.
+        let out = unsafe { Borrowed::new(out.as_mut_ptr().cast(), size_of_val(out), Device::Cpu, None, Arc::new(())) };
+        self.start(Some(out), true)?.result().map(drop)
+    }
+
+    /// Starts reading into a new tensor in the background.
+    pub fn submit(self) -> Result<PendingRead> {
+        self.start(None, false)
+    }
+
+    /// Starts the read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
+    #[doc(hidden)]
+    pub fn start(self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
+        let (engine, dtype) = (&self.array.engine, self.dtype.unwrap_or(self.array.dtype()));
+        let mut request = Request { reads: Vec::with_capacity(self.selections.len()), ..Request::default() };
+        let shape = self.add_reads(&mut request, dtype).map_err(|error| self.array.blame(error))?;
+        request.outputs.push(match out {
+            None => engine.allocate(engine.device(self.device)?, shape, dtype)?,
+            Some(out) => {
+                let own = engine.device(Some(out.device))?;
+                if let Some(asked) = self.device.filter(|&asked| asked != Device::Auto && asked != own) {
+                    bail!(InvalidArgument, "`out` is on {own}, but the read is asked for on {asked}");
+                }
+                Tensor::borrow(out, shape, dtype)?
+            }
+        });
+        Ok(PendingRead(engine.start(request, waiting)))
+    }
+
+    /// Adds a read for each selection, and gives the shape of the result.
+    fn add_reads(&self, request: &mut Request, dtype: DataType) -> Result<Vec<u64>> {
+        let (mut binding, mut common) = (self.array.bind(0, dtype, None)?, None);
+        for (number, selection) in self.selections.iter().enumerate() {
+            let (picks, shape) = selection.resolve(self.array.shape())?;
+            let (first, elements) = match &common {
+                Some(common) => common,
+                None => common.insert((shape.clone(), (Tensor::bytes_of(&shape, dtype)? / dtype.size()) as i64)),
+            };
+            if *first != shape {
+                bail!(
+                    InvalidArgument,
+                    "a batch's selections must have one shape, but the first has {first:?} and number {number} has {shape:?}"
+                );
+            }
+            binding.add(request, Read::dense(picks, elements.saturating_mul(number as i64)))?;
+        }
+        let Some((shape, _)) = common else { bail!(InvalidArgument, "a batch needs at least one selection") };
+        Ok(self.stacked.then_some(self.selections.len() as u64).into_iter().chain(shape).collect())
+    }
+}
+
+/// A read that runs in the background. Dropping it cancels the read.
+pub struct PendingRead(Pending<Vec<Tensor>>);
+
+impl PendingRead {
+    /// Whether [`Self::result`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.0.is_done()
+    }
+
+    /// Waits until the read is done or `patience` runs out, and says whether it is done.
+    pub fn wait_for(&self, patience: Duration) -> Result<bool> {
+        self.0.wait_for(patience)
+    }
+
+    /// Waits for the tensor.
+    pub fn result(&self) -> Result<Tensor> {
+        Ok(self.0.result()?.swap_remove(0))
+    }
+}
