@@ -17,7 +17,9 @@ mod isa;
 mod piece;
 mod scratch;
 mod unshuffle;
+mod verify;
 mod view;
 
 pub use executor::execute;
 pub use isa::Isa;
+pub use verify::verify;

@@ -2,8 +2,9 @@
 
 use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
+    cli::run as run_command,
     options::parse_size,
-    runtime::interruptible,
+    runtime::{bug, interruptible},
     tensor::{Borrowed, dlpack_device},
 };
 

@@ -37,6 +37,8 @@ mod cpu;
 
 mod reader;
 
+mod cli;
+
 #[doc(hidden)]
 pub mod internal;
 #[cfg(test)]

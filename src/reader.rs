@@ -11,6 +11,7 @@ mod hierarchy;
 mod join;
 mod open;
 mod read;
+mod verify;
 
 pub use array::Array;
 pub(crate) use binding::Binding;

@@ -14,7 +14,7 @@ mod process;
 mod tasks;
 
 pub use blocking::blocking;
-pub use job::{spawn, watch};
+pub use job::{bug, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;
 pub use process::{PerProcess, generation, is_exiting, lock};

@@ -107,6 +107,7 @@ impl Writer {
 
     /// Where the `decoded` bytes of a chunk belong, if the placement takes them all and as they are.
     #[inline]
+    #[allow(clippy::mut_from_ref, reason = "each element is written by one placement")]
     pub fn in_place(&self, placement: &Placement, decoded: &Range<usize>) -> Option<&mut [u8]> {
         if !self.converter.is_identity() || !placement.is_run() {
             return None;

@@ -100,17 +100,17 @@ impl<'a> View<'a> {
     #[inline]
     pub fn gather(&self, source: impl Fn(usize) -> usize, output: &mut [u8]) {
         sized!(self.size, N => {
-            let output = output.as_chunks_mut::<N>().0.iter_mut().enumerate();
+            let output = output.as_chunks_mut::<N>().0;
             match &self.form {
                 Form::Plain(bytes) => {
                     let elements = bytes.as_chunks().0;
-                    output.for_each(|(index, element)| *element = elements[source(index) - self.first]);
+                    output.iter_mut().enumerate().for_each(|(index, element)| *element = elements[source(index) - self.first]);
                 }
-                Form::Planes(planes) => output.for_each(|(index, element)| {
+                Form::Planes(planes) => output.iter_mut().enumerate().for_each(|(index, element)| {
                     let index = source(index) - self.first;
                     *element = std::array::from_fn(|byte| planes[byte][index]);
                 }),
-                Form::Constant(value) => output.for_each(|(_, element)| *element = value.as_chunks().0[0]),
+                Form::Constant(value) => output.fill(value.as_chunks().0[0]),
             }
         });
     }

@@ -51,7 +51,8 @@ struct Found {
 }
 
 impl Located {
-    pub(super) async fn new(
+    /// Finds the pieces of the plan's object of this `number`. See [`super::Executor::whole_frames`].
+    pub async fn new(
         context: &Context,
         source: Arc<Source>,
         plan: Arc<Plan>,

@@ -207,9 +207,11 @@ impl Block {
     }
 
     fn new(capacity: usize) -> Option<Self> {
-        // SAFETY: no size class is 0.
-        let start =
-            if capacity < MAPPED { unsafe { alloc::alloc_zeroed(Self::layout(capacity)) } } else { map(capacity)? };
+        let start = match capacity {
+            // SAFETY: no size class is 0.
+            ..MAPPED => unsafe { alloc::alloc_zeroed(Self::layout(capacity)) },
+            _ => map(capacity)?,
+        };
         Some(Self { start: NonNull::new(start)?, capacity })
     }
 }

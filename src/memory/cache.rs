@@ -9,10 +9,13 @@ use crate::runtime::lock;
 /// What an entry costs besides its value's own bytes.
 const OVERHEAD: u64 = 192;
 
+/// Each value with its cost.
+type Entries<K, V> = LruCache<K, (V, u64)>;
+
 pub struct Cache<K, V> {
     limit: u64,
-    /// Each value with its cost, and the sum of the costs.
-    state: Mutex<(LruCache<K, (V, u64)>, u64)>,
+    /// The entries, and the sum of their costs.
+    state: Mutex<(Entries<K, V>, u64)>,
 }
 
 impl<K: Hash + Eq, V: Clone> Cache<K, V> {

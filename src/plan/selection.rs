@@ -33,6 +33,8 @@ pub enum Index {
     Ellipsis,
 }
 
+type PerAxis<T> = SmallVec<[T; 4]>;
+
 const ALL: Index = Index::Slice { start: None, stop: None, step: 1 };
 
 /// An [`Index`] for each leading dimension. Dimensions that are not named are taken whole.
@@ -55,7 +57,7 @@ impl Selection {
     }
 
     /// The positions along each dimension of `shape`, with no place in an output yet; and the shape of the result.
-    pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(SmallVec<[Pick; 4]>, SmallVec<[u64; 4]>)> {
+    pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(PerAxis<Pick>, PerAxis<u64>)> {
         let named = self.0.iter().filter(|index| **index != Index::Ellipsis).count();
         if self.0.len() - named > 1 {
             bail!(Selection, "a selection can hold only one ellipsis");

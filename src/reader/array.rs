@@ -90,6 +90,11 @@ impl Array {
         &self.joined.parts[0].source.layout
     }
 
+    /// Decoded bytes of the whole array as it is stored, or `u64::MAX`.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.joined.parts.iter().map(|part| part.source.layout.bytes()).fold(0, u64::saturating_add)
+    }
+
     /// Names this array in an error.
     pub(crate) fn blame(&self, error: crate::Error) -> crate::Error {
         self.joined.parts[0].source.location.blame(error)

@@ -134,7 +134,8 @@ pub(super) fn cancelled() -> Error {
     error!(Interrupted, "the read was cancelled")
 }
 
-pub(super) fn bug(panic: &(dyn Any + Send)) -> Error {
+/// The error for a caught panic.
+pub fn bug(panic: &(dyn Any + Send)) -> Error {
     let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
     error!(Internal, "internal error, please report it: {}", text.unwrap_or("a panic without a message"))
 }

@@ -136,9 +136,10 @@ impl Borrowed {
         let dtype = dtype.ok_or_else(|| {
             error!(InvalidArgument, "the buffer's type (DLPack code {}, {bits} bits) is unknown", code.0)
         })?;
-        // SAFETY: in a valid tensor, `shape` and `strides` are null or point to `ndim` numbers.
-        let numbers = |start: *mut i64| {
-            if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, tensor.ndim as usize) } }
+        let numbers = |start: *mut i64| match start.is_null() {
+            true => &[],
+            // SAFETY: in a valid tensor, `shape` and `strides` are null or point to `ndim` numbers.
+            false => unsafe { std::slice::from_raw_parts(start, tensor.ndim as usize) },
         };
         let shape: Vec<u64> = numbers(tensor.shape).iter().map(|&length| length as u64).collect();
         let len = Tensor::bytes_of(&shape, dtype)?;

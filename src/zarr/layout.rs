@@ -1,5 +1,7 @@
 //! Everything that reading needs to know about one stored array.
 
+use std::ops::Range;
+
 use serde_json::{Value, json};
 use zarrs::array::ChunkKeyEncoding;
 
@@ -148,6 +150,18 @@ impl Layout {
     pub fn stored_shape(&self, object: u64) -> Vec<u64> {
         let cell = self.object_cell(object);
         self.codec.order.iter().map(|&axis| self.grid[axis].length(cell[axis])).collect()
+    }
+
+    /// The indices of the array that an object holds, along each dimension.
+    pub fn object_extent(&self, object: u64) -> impl Iterator<Item = Range<u64>> {
+        let lengths = self.object_shape();
+        self.object_cell(object).into_iter().enumerate().map(move |(axis, cell)| {
+            let (start, end) = match &self.grid[axis] {
+                Cells::Regular(_) => (cell * lengths[axis], (cell + 1) * lengths[axis]),
+                Cells::Edges(edges) => (edges[cell as usize], edges[cell as usize + 1]),
+            };
+            start..end.min(self.shape[axis])
+        })
     }
 
     /// The shape of the largest innermost chunk.

@@ -1,0 +1,122 @@
+//! `zarrdirect read`: reads a selection, of any size, a slab at a time.
+
+use std::{
+    fmt,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use crc_fast::{CrcAlgorithm, Digest};
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+use super::{
+    npy::NpyFile,
+    report::{self, Report},
+    store::Store,
+};
+use crate::{
+    Array, DataType, Selection, Stats, Tensor,
+    error::Result,
+    fetch::Request,
+    plan::{Indices, Pick, Read},
+    runtime::interrupted,
+};
+
+/// A slab is about this large, or one layer of chunks where that is more, so that no chunk is decoded twice.
+const SLAB_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    store: Store,
+    /// What to read, as between NumPy's brackets: "10:14, :, [3, 0]" [default: everything]
+    #[arg(allow_hyphen_values = true)]
+    selection: Option<Selection>,
+    /// Cast to this type
+    #[arg(long)]
+    dtype: Option<DataType>,
+    /// Write the values to this .npy file
+    #[arg(long, short)]
+    output: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    shape: Vec<u64>,
+    dtype: String,
+    device: String,
+    bytes: u64,
+    /// The time spent reading, without that of the checksum and the output file.
+    seconds: f64,
+    bytes_per_second: f64,
+    /// Of the values in C order.
+    crc32c: String,
+    stats: Stats,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let array = arguments.store.open()?.into_array()?;
+    let (dtype, device) = (arguments.dtype.unwrap_or(array.dtype()), array.engine.device(None)?);
+    let selection = arguments.selection.clone().unwrap_or_default();
+    let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.blame(error))?;
+    let bytes = Tensor::bytes_of(&shape, dtype)? as u64;
+
+    let mut file = arguments.output.as_ref().map(|path| NpyFile::create(path, &shape, dtype)).transpose()?;
+    let (bar, mut checksum, mut reading) =
+        (report::progress(bytes), Digest::new(CrcAlgorithm::Crc32Iscsi), Duration::ZERO);
+    for slab in slabs(&array, picks.to_vec(), bytes) {
+        interrupted()?;
+        let (start, mut request) = (Instant::now(), Request::default());
+        request.outputs.push(array.engine.allocate(
+            device,
+            slab.iter().map(|pick| pick.indices.len()).collect(),
+            dtype,
+        )?);
+        array.bind(0, dtype, None)?.add(&mut request, Read::dense(slab.into(), 0))?;
+        let tensor = array.engine.start(request, true).wait()?.swap_remove(0);
+        reading += start.elapsed();
+        let values = tensor.as_bytes()?;
+        checksum.update(values);
+        file.iter_mut().try_for_each(|file| file.write(values))?;
+        bar.inc(values.len() as u64);
+    }
+    file.map(NpyFile::finish).transpose()?;
+    let (seconds, crc32c) = (reading.as_secs_f64(), format!("{:08x}", checksum.finalize()));
+    let (dtype, device, bytes_per_second) = (dtype.to_string(), device.to_string(), bytes as f64 / seconds);
+    Ok(Outcome { shape: shape.to_vec(), dtype, device, bytes, seconds, bytes_per_second, crc32c, stats: array.stats() })
+}
+
+/// Cuts a selection of `bytes` at chunk borders of its first long dimension, where it rises along that dimension.
+fn slabs(array: &Array, picks: Vec<Pick>, bytes: u64) -> Box<dyn Iterator<Item = Vec<Pick>>> {
+    let axis = picks.iter().position(|pick| pick.indices.len() > 1).filter(|_| bytes > SLAB_BYTES);
+    let Some((axis, &Indices::Range { start, step, len, direction: 1, .. })) =
+        axis.map(|axis| (axis, &picks[axis].indices))
+    else {
+        return Box::new(std::iter::once(picks));
+    };
+    let thickness = (SLAB_BYTES / (bytes / len)).max(1).saturating_mul(step).next_multiple_of(array.chunks()[axis]);
+    Box::new((start / thickness..=(start + (len - 1) * step) / thickness).map(move |number| {
+        let before = |edge: u64| edge.saturating_sub(start).div_ceil(step).min(len);
+        let (first, mut slab) = (before(number * thickness), picks.clone());
+        slab[axis].indices =
+            Indices::range(start + first * step, before((number + 1) * thickness) - first, step as i64);
+        slab
+    }))
+}
+
+impl Report for Outcome {}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dtype, device, seconds, crc32c, stats, .. } = self;
+        let (bytes, rate) = (DecimalBytes(self.bytes), DecimalBytes(self.bytes_per_second as u64));
+        writeln!(f, "{dtype} {} on {device}: {bytes} in {seconds:.3} s, {rate}/s", report::shape(&self.shape))?;
+        writeln!(
+            f,
+            "read {}, decoded {}, crc32c {crc32c}",
+            DecimalBytes(stats.bytes_read),
+            DecimalBytes(stats.bytes_decoded)
+        )
+    }
+}

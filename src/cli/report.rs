@@ -1,0 +1,53 @@
+//! How a command shows its progress and its result.
+
+use std::{
+    fmt,
+    io::{self, Write},
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+use crate::error::Result;
+
+/// The result of a command, as text or as JSON.
+pub trait Report: Serialize + fmt::Display {
+    /// The version of the JSON form, which changes only if a field goes or changes its meaning.
+    const VERSION: u32 = 1;
+
+    fn succeeded(&self) -> bool {
+        true
+    }
+}
+
+/// Prints a report, and gives the command's exit status.
+pub fn print<R: Report>(report: &R, json: bool) -> Result<u8> {
+    #[derive(Serialize)]
+    struct Versioned<'a, R> {
+        version: u32,
+        #[serde(flatten)]
+        report: &'a R,
+    }
+    let text = match json {
+        true => serde_json::to_string_pretty(&Versioned { version: R::VERSION, report }).map_err(io::Error::from)?,
+        false => report.to_string(),
+    };
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        // The reader of a pipe, such as `head`, has all that it wants.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(u8::from(!report.succeeded())),
+    }
+}
+
+/// A bar for work on `bytes`, drawn on standard error if that is a terminal.
+pub fn progress(bytes: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}");
+    ProgressBar::new(bytes).with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
+/// Lengths as Python writes a shape.
+pub fn shape(lengths: &[u64]) -> String {
+    let lengths: Vec<String> = lengths.iter().map(u64::to_string).collect();
+    format!("({}{})", lengths.join(", "), if lengths.len() == 1 { "," } else { "" })
+}

@@ -1,0 +1,83 @@
+//! The arguments that name a store and say how to open it.
+
+use std::{path::PathBuf, time::Duration};
+
+use crate::{
+    Array, Decode, Device, Dim, Io, Missing, Node, OpenOptions,
+    error::{Result, error},
+    options::parse_size,
+};
+
+#[derive(clap::Args)]
+pub struct Store {
+    /// A path, a URL or a quoted glob
+    store: PathBuf,
+    /// The array or group within the store
+    #[arg(long, short, value_name = "PATH")]
+    array: Option<String>,
+    /// The dimension to join several stores along, by name or number
+    #[arg(long, allow_negative_numbers = true)]
+    dim: Option<String>,
+    /// Apply scale_factor, add_offset, _FillValue and time units
+    #[arg(long)]
+    decode_cf: bool,
+    /// What an absent chunk is: fill or error
+    #[arg(long, default_value_t)]
+    missing: Missing,
+    #[command(flatten)]
+    engine: EngineArguments,
+}
+
+/// How to read, whatever is read.
+#[derive(clap::Args)]
+pub struct EngineArguments {
+    /// Where tensors go: auto, cpu, pinned or cuda:N
+    #[arg(long, default_value_t)]
+    device: Device,
+    /// Where chunks are decoded: auto, gpu or cpu
+    #[arg(long, default_value_t)]
+    decode: Decode,
+    /// How local files are read: auto, uring, cufile or pread
+    #[arg(long, default_value_t)]
+    io: Io,
+    /// The most threads that decode at once [default: all cores]
+    #[arg(long)]
+    threads: Option<usize>,
+    /// The most working memory, such as 256MiB
+    #[arg(long, value_parser = parse_size)]
+    memory: Option<u64>,
+    /// Seconds without progress before a read fails
+    #[arg(long, default_value_t = 60.0)]
+    timeout: f64,
+}
+
+impl EngineArguments {
+    pub fn options(&self) -> Result<OpenOptions> {
+        let timeout = Duration::try_from_secs_f64(self.timeout);
+        let timeout = timeout
+            .map_err(|_| error!(InvalidArgument, "timeout must be a number of seconds, not {}", self.timeout))?;
+        let mut options = OpenOptions::new().device(self.device).decode(self.decode).io(self.io).timeout(timeout);
+        (options.settings.threads, options.settings.memory) = (self.threads, self.memory);
+        Ok(options)
+    }
+}
+
+impl Store {
+    pub fn open(&self) -> Result<Node> {
+        let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing);
+        options.dim = self.dim.as_ref().map(|dim| dim.parse().map_or_else(|_| Dim::Name(dim.clone()), Dim::Axis));
+        let root = options.open(&self.store)?;
+        match &self.array {
+            Some(path) => root.into_dataset()?.get(path),
+            None => Ok(root),
+        }
+    }
+
+    /// Every array by its path, or why it cannot be read. The path of a store that is itself an array is empty.
+    pub fn arrays(&self) -> Result<Vec<(String, Result<Array>)>> {
+        match self.open()? {
+            Node::Array(array) => Ok(vec![(String::new(), Ok(array))]),
+            Node::Dataset(group) => group.arrays(),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Decodes all of every chunk of one object, and keeps nothing.
+
+use std::sync::Arc;
+
+use super::{chunk, scratch};
+use crate::{
+    error::{Error, Result},
+    fetch::{Context, Located, Source, Tally},
+    memory::Buffer,
+    plan::{Indices, Pick, Planner, Read, pieces::PieceKind},
+    runtime::yield_now,
+};
+
+/// The faults of the object's chunks. One that hides its chunks, such as a damaged shard index, is the error.
+pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> Result<Vec<Error>> {
+    let layout = &source.layout;
+    let picks = layout
+        .object_extent(object)
+        .map(|extent| Pick::new(Indices::range(extent.start, extent.end - extent.start, 1)));
+    let mut faults = Vec::new();
+    for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks.collect(), 0)]) {
+        let located = Located::new(&context, source.clone(), Arc::new(plan), 0, u64::MAX).await?;
+        for piece in &located.pieces {
+            let len = piece.decoded_bytes(&located.plan);
+            let _memory = context.budget.lease(piece.stored.end - piece.stored.start + len as u64).await;
+            let checked = located.read(piece.stored.clone()).await.and_then(|stored| match piece.kind {
+                PieceKind::Raw => Ok(()),
+                _ => scratch::with(|scratch| {
+                    chunk::decode(&mut scratch.decoder, layout, object, &stored, &mut Buffer::new(len)?)
+                }),
+            });
+            faults.extend(checked.err().map(|error| located.blame(piece.chunk as usize, error)));
+            yield_now().await;
+        }
+        source
+            .counters
+            .add(Tally { chunks_cpu: (located.plan.chunks.len() - located.absent.len()) as u64, ..Tally::default() });
+    }
+    Ok(faults)
+}
