@@ -1,1 +1,31 @@
-//! The extension module of the Python package.
+//! The extension module of the Python package. It converts arguments and results; the logic is in `zarrdirect`.
+
+mod arguments;
+mod array;
+mod buffers;
+mod calls;
+mod dataset;
+mod future;
+mod open;
+mod selection;
+mod tensor;
+
+use pyo3::prelude::*;
+
+/// Runs the `zarrdirect` command, and gives its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| zarrdirect::internal::run_command(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<array::Array>()?;
+    module.add_class::<dataset::Dataset>()?;
+    module.add_class::<future::Future>()?;
+    module.add_class::<tensor::Tensor>()?;
+    module.add_function(wrap_pyfunction!(open::open, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}

@@ -1,0 +1,89 @@
+//! Python's spellings of types, devices, sizes and options.
+
+use std::{path::PathBuf, str::FromStr, time::Duration};
+
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyDict, PyString},
+};
+use zarrdirect::{DataType, Dim, Error, OpenOptions, Sources, internal};
+
+use crate::calls::{exception, invalid};
+
+/// Anything whose text names a value, such as `"pread"` or a `torch.device`.
+pub fn parsed<T: FromStr<Err = Error>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
+    value.str()?.to_cow()?.parse().map_err(exception)
+}
+
+/// A name, or a type of NumPy, PyTorch or JAX.
+pub fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DataType> {
+    value.str()?.to_cow()?.trim_start_matches("torch.").parse().or_else(|error| {
+        let by_numpy = value.py().import("numpy")?.call_method1("dtype", (value,));
+        by_numpy.map_or_else(|_| Err(exception(error)), |dtype| parsed(&dtype))
+    })
+}
+
+/// The NumPy type. Without `ml_dtypes`, which NumPy needs for it, bfloat16 is its name.
+pub fn numpy_dtype(py: Python<'_>, dtype: DataType) -> PyResult<Bound<'_, PyAny>> {
+    let name = PyString::new(py, &dtype.to_string()).into_any();
+    if dtype == DataType::BFloat16 && py.import("ml_dtypes").is_err() {
+        return Ok(name);
+    }
+    py.import("numpy")?.call_method1("dtype", (name,))
+}
+
+/// Bytes, or text such as `"256MiB"`.
+pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
+    value.extract().or_else(|_| internal::parse_size(&value.str()?.to_cow()?).map_err(exception))
+}
+
+pub fn dim(value: &Bound<'_, PyAny>) -> PyResult<Dim> {
+    let named = value.extract().map(Dim::Name);
+    named
+        .or_else(|_| value.extract().map(Dim::Axis))
+        .map_err(|_| invalid(format!("{value:?} is no dimension's name or number")))
+}
+
+/// Seconds, where `None` and infinity mean no limit.
+pub fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    match value.extract::<Option<f64>>() {
+        Ok(None) => Ok(Duration::MAX),
+        Ok(Some(seconds)) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        _ => Err(invalid(format!("timeout must be a number of seconds, not {value:?}"))),
+    }
+}
+
+/// A path or URL, or a sequence of them.
+pub fn sources(value: &Bound<'_, PyAny>) -> PyResult<Sources> {
+    let refused = |value: &Bound<'_, PyAny>| {
+        invalid(format!("a source is a path, a URL or a list of them, not {}", value.get_type()))
+    };
+    let path = |value: &Bound<'_, PyAny>| -> PyResult<PathBuf> {
+        value.py().import("os")?.call_method1("fsdecode", (value,)).map_err(|_| refused(value))?.extract()
+    };
+    if value.is_instance_of::<PyString>() || value.is_instance_of::<PyBytes>() || value.hasattr("__fspath__")? {
+        return Ok(path(value)?.into());
+    }
+    Ok(value.try_iter().map_err(|_| refused(value))?.map(|item| path(&item?)).collect::<PyResult<Vec<_>>>()?.into())
+}
+
+/// The keyword arguments of `open`. One that is absent or `None` keeps its default.
+pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
+    given.iter().try_fold(OpenOptions::new(), |options, (name, value)| {
+        Ok(match &*name.str()?.to_cow()? {
+            "timeout" => options.timeout(seconds(&value)?),
+            _ if value.is_none() => options,
+            "dim" => options.dim(dim(&value)?),
+            "device" => options.device(parsed(&value)?),
+            "decode" => options.decode(parsed(&value)?),
+            "io" => options.io(parsed(&value)?),
+            "decode_cf" => options.decode_cf(value.is_truthy()?),
+            "missing" => options.missing(parsed(&value)?),
+            "threads" => options
+                .threads(value.extract().map_err(|_| invalid(format!("threads must be a count, not {value:?}")))?),
+            "memory" => options.memory(size(&value)?),
+            "cache" => options.cache(size(&value)?),
+            other => return Err(invalid(format!("there is no option {other:?}"))),
+        })
+    })
+}

@@ -1,0 +1,48 @@
+//! Calls into the library: without the GIL, open to Ctrl-C, and with errors as exceptions.
+
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+};
+
+use pyo3::prelude::*;
+use zarrdirect::{Error, ErrorKind, internal};
+
+/// Runs `work` without the GIL. A signal handler that raises, as Ctrl-C's does, ends any wait in it.
+pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> zarrdirect::Result<T> + Send) -> PyResult<T> {
+    let (result, raised) = py.detach(|| {
+        let raised = Rc::new(Cell::new(None));
+        let slot = raised.clone();
+        let check = move || {
+            let error = Python::try_attach(|py| py.check_signals().err()).flatten();
+            error.map(|error| slot.set(Some(error))).is_some()
+        };
+        (catch_unwind(AssertUnwindSafe(|| internal::interruptible(check, work))), raised.take())
+    });
+    match (raised, result) {
+        (Some(raised), _) => Err(raised),
+        (None, Ok(result)) => result.map_err(exception),
+        (None, Err(panic)) => Err(exception(internal::bug(&*panic))),
+    }
+}
+
+/// The `zarrdirect.Error` for an error.
+pub fn exception(error: Error) -> PyErr {
+    Python::attach(|py| {
+        let details =
+            (format!("{:?}", error.kind()), error.to_string(), error.store(), error.key(), error.raw_os_error());
+        let made = py.import("zarrdirect._errors").and_then(|errors| errors.call_method1("make", details));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+/// The `zarrdirect.Error` for a bad argument.
+pub fn invalid(cause: impl Into<String>) -> PyErr {
+    exception(Error::new(ErrorKind::InvalidArgument, cause))
+}
+
+/// Parses JSON into Python objects.
+pub fn from_json<'py>(py: Python<'py>, text: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("json")?.call_method1("loads", (text,))
+}

@@ -1,0 +1,77 @@
+//! The handle of a group.
+
+use pyo3::{
+    prelude::*,
+    types::{PyIterator, PyList, PyTuple},
+};
+use zarrdirect::{ErrorKind, internal};
+
+use crate::{
+    calls::{detached, from_json},
+    open::{Recipe, handle},
+};
+
+/// A Zarr group, or the same group of several stores joined along a dimension.
+///
+/// Index it by a name or a `/`-separated path to get an `Array`, or the `Dataset` of a group within it.
+#[pyclass(frozen, mapping, module = "zarrdirect")]
+pub struct Dataset {
+    pub dataset: zarrdirect::Dataset,
+    pub recipe: Recipe,
+}
+
+#[pymethods]
+impl Dataset {
+    /// The attributes, of the first store if there are several.
+    #[getter]
+    fn attrs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        from_json(py, &internal::dataset_attributes(&self.dataset))
+    }
+
+    /// The names of the arrays and groups directly in this group.
+    fn keys(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        detached(py, || self.dataset.keys())
+    }
+
+    /// Makes later reads fail, those of the arrays taken from this group too. Tensors stay valid.
+    fn close(&self) {
+        self.dataset.close();
+    }
+
+    fn __getitem__(&self, py: Python<'_>, path: &str) -> PyResult<Py<PyAny>> {
+        handle(py, detached(py, || self.dataset.get(path))?, self.recipe.child(path))
+    }
+
+    fn __contains__(&self, py: Python<'_>, path: &str) -> PyResult<bool> {
+        detached(py, || match self.dataset.get(path) {
+            Err(error) if error.kind() == ErrorKind::UnknownName => Ok(false),
+            Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
+            _ => Ok(true),
+        })
+    }
+
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        PyList::new(py, self.keys(py)?)?.try_iter()
+    }
+
+    fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.keys(py)?.len())
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        self.recipe.reduce(py)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<zarrdirect.{:?}>", self.dataset)
+    }
+}

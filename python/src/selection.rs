@@ -1,0 +1,76 @@
+//! What stands between Python's brackets, as a [`Selection`].
+
+use pyo3::{
+    intern,
+    prelude::*,
+    types::{PyBool, PyEllipsis, PyInt, PyList, PyRange, PySlice, PyTuple},
+};
+use zarrdirect::{Error, ErrorKind, Index, Selection};
+
+use crate::calls::exception;
+
+pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
+    match value.cast::<PyTuple>() {
+        Ok(indices) => indices.iter().map(|value| index(&value)).collect(),
+        Err(_) => Ok(index(value)?.into()),
+    }
+}
+
+/// The selections of a batch.
+pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
+    let values = plain(values)?;
+    let mut selections = Vec::with_capacity(values.len().unwrap_or(0));
+    for value in values.try_iter()? {
+        selections.push(selection(&value?)?);
+    }
+    Ok(selections)
+}
+
+/// An array or a scalar of NumPy, PyTorch or JAX as Python's own lists and numbers; anything else as it is.
+fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    if value.is_instance_of::<PyList>() || value.is_instance_of::<PyInt>() {
+        return Ok(value.clone());
+    }
+    value.getattr_opt(intern!(value.py(), "tolist"))?.map_or_else(|| Ok(value.clone()), |tolist| tolist.call0())
+}
+
+fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
+    let py = value.py();
+    if let Ok(slice) = value.cast::<PySlice>() {
+        let part = |name| {
+            let part = slice.getattr(name)?;
+            // A bound beyond 64 bits is as far outside any array as the last one within them.
+            let huge = |error| {
+                if part.is_instance_of::<PyInt>() {
+                    Ok(if part.gt(0)? { i64::MAX } else { -i64::MAX })
+                } else {
+                    Err(error)
+                }
+            };
+            (!part.is_none()).then(|| integer(&part).or_else(huge)).transpose()
+        };
+        let (start, stop, step) = (part(intern!(py, "start"))?, part(intern!(py, "stop"))?, part(intern!(py, "step"))?);
+        return Ok(Index::Slice { start, stop, step: step.unwrap_or(1) });
+    }
+    if value.is_instance_of::<PyEllipsis>() {
+        return Ok(Index::Ellipsis);
+    }
+    let value = plain(value)?;
+    if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() && !value.is_instance_of::<PyRange>() {
+        return integer(&value).map(Index::At);
+    }
+    let items = value.try_iter()?.map(|item| plain(&item?)).collect::<PyResult<Vec<_>>>()?;
+    if !items.is_empty() && items.iter().all(|item| item.is_instance_of::<PyBool>()) {
+        return items.iter().map(|item| item.is_truthy()).collect::<PyResult<_>>().map(Index::Mask);
+    }
+    items.iter().map(integer).collect::<PyResult<_>>().map(Index::List)
+}
+
+fn integer(value: &Bound<'_, PyAny>) -> PyResult<i64> {
+    let cause = match value.extract() {
+        Ok(integer) if !value.is_instance_of::<PyBool>() => return Ok(integer),
+        Err(_) if value.is_instance_of::<PyInt>() => format!("index {value} is out of bounds"),
+        _ => format!("a selection holds integers, slices, ... and flat lists of integers, not {value:?}"),
+    };
+    Err(exception(Error::new(ErrorKind::Selection, cause)))
+}

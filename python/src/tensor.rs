@@ -1,0 +1,169 @@
+//! The result of a read, and its hand-over to other libraries.
+
+use std::ffi::CStr;
+
+use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
+use pyo3::{
+    exceptions::{PyBufferError, PyTypeError, PyValueError},
+    ffi,
+    prelude::*,
+    types::{IntoPyDict, PyBytes, PyDict, PyTuple},
+};
+use zarrdirect::{DataType, internal};
+
+use crate::{arguments, calls::exception};
+
+/// The names of a capsule that no consumer has taken yet.
+pub const LEGACY: &CStr = c"dltensor";
+pub const VERSIONED: &CStr = c"dltensor_versioned";
+
+/// Elements in C order and native byte order, on one device.
+///
+/// Hand it over without a copy by `torch.from_dlpack(x)`, `jax.dlpack.from_dlpack(x)` or `x.numpy()`. Its memory is
+/// not used again until it and every such view are gone.
+#[pyclass(frozen, module = "zarrdirect")]
+pub struct Tensor(pub zarrdirect::Tensor);
+
+#[pymethods]
+impl Tensor {
+    /// The length of each dimension.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.shape())
+    }
+
+    /// The NumPy type of the elements.
+    #[getter]
+    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        arguments::numpy_dtype(py, self.0.dtype())
+    }
+
+    /// `"cpu"`, `"pinned"` or `"cuda:N"`.
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device().to_string()
+    }
+
+    /// The number of dimensions.
+    #[getter]
+    fn ndim(&self) -> usize {
+        self.0.shape().len()
+    }
+
+    /// Bytes of all the elements.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.nbytes()
+    }
+
+    /// The values as a NumPy array: the same memory on the CPU, a copy from a GPU. bfloat16 needs `ml_dtypes`.
+    pub fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let array = py.import("numpy")?.call_method1("asarray", (HostView(self.0.clone()),))?;
+        match self.0.dtype() {
+            DataType::BFloat16 => array.call_method1("view", (py.import("ml_dtypes")?.getattr("bfloat16")?,)),
+            _ => Ok(array),
+        }
+    }
+
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        py.import("numpy")?.call_method1(if copy == Some(true) { "array" } else { "asarray" }, (self.numpy(py)?, dtype))
+    }
+
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<i64>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(device) = dl_device.filter(|&device| device != self.__dlpack_device__()) {
+            return Err(PyBufferError::new_err(format!(
+                "the tensor is on {}, not on DLPack device {device:?}",
+                self.0.device()
+            )));
+        }
+        if stream.is_some_and(|stream| stream != -1) {
+            return Err(PyValueError::new_err("a tensor in host memory has no stream"));
+        }
+        let tensor = if copy == Some(true) { self.copied()? } else { self.0.clone() };
+        let (name, managed) = match max_version {
+            Some((1.., _)) => (VERSIONED, tensor.into_dlpack()),
+            _ => (LEGACY, tensor.into_dlpack_legacy()),
+        };
+        // SAFETY: the name is static, and matches the kind of managed tensor, as `release` expects.
+        unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(release))) }
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        internal::dlpack_device(self.0.device())
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        self.0
+            .shape()
+            .first()
+            .map(|&length| length as usize)
+            .ok_or_else(|| PyTypeError::new_err("a 0-d tensor has no length"))
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let state =
+            (PyBytes::new(py, self.0.as_bytes().map_err(exception)?), self.0.shape(), self.0.dtype().to_string());
+        (py.import("zarrdirect._native")?.getattr("restore_tensor")?, state).into_pyobject(py)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("<zarrdirect.Tensor {} {} on {}>", self.shape(py)?, self.0.dtype(), self.0.device()))
+    }
+}
+
+impl Tensor {
+    fn copied(&self) -> PyResult<zarrdirect::Tensor> {
+        let copy = |bytes| internal::tensor_from_bytes(bytes, self.0.shape().to_vec(), self.0.dtype());
+        self.0.as_bytes().and_then(copy).map_err(exception)
+    }
+}
+
+/// Frees the tensor of a capsule that no consumer took. One that did has renamed it.
+unsafe extern "C" fn release(capsule: *mut ffi::PyObject) {
+    // SAFETY: under each name the capsule holds that kind of managed tensor, whose deleter has not been called.
+    unsafe {
+        if ffi::PyCapsule_IsValid(capsule, VERSIONED.as_ptr()) == 1 {
+            let managed = ffi::PyCapsule_GetPointer(capsule, VERSIONED.as_ptr()).cast::<DLManagedTensorVersioned>();
+            (*managed).deleter.into_iter().for_each(|delete| delete(managed));
+        } else if ffi::PyCapsule_IsValid(capsule, LEGACY.as_ptr()) == 1 {
+            let managed = ffi::PyCapsule_GetPointer(capsule, LEGACY.as_ptr()).cast::<DLManagedTensor>();
+            (*managed).deleter.into_iter().for_each(|delete| delete(managed));
+        }
+    }
+}
+
+/// Makes a pickled tensor again, on the CPU.
+#[pyfunction]
+pub fn restore_tensor(bytes: &[u8], shape: Vec<u64>, dtype: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    internal::tensor_from_bytes(bytes, shape, arguments::dtype(dtype)?).map(Tensor).map_err(exception)
+}
+
+/// Shows a host tensor to NumPy, whose array then keeps it alive.
+#[pyclass(frozen, module = "zarrdirect._native")]
+struct HostView(zarrdirect::Tensor);
+
+#[pymethods]
+impl HostView {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = [("version", 3)].into_py_dict(py)?;
+        interface.set_item("shape", PyTuple::new(py, self.0.shape())?)?;
+        interface.set_item("typestr", internal::typestr(self.0.dtype()))?;
+        interface.set_item("data", (self.0.as_ptr() as usize, false))?;
+        Ok(interface)
+    }
+}

@@ -1,0 +1,57 @@
+"""Opens stores."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from zarrdirect import _native
+
+Path: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = Path | Iterable[Path]
+
+
+def open(
+    source: Source,
+    *,
+    dim: str | int | None = None,
+    device: Any = "auto",
+    decode: Literal["auto", "gpu", "cpu"] = "auto",
+    io: Literal["auto", "uring", "cufile", "pread"] = "auto",
+    decode_cf: bool = False,
+    missing: Literal["fill", "error"] = "fill",
+    threads: int | None = None,
+    memory: int | str | None = None,
+    cache: int | str | None = None,
+    timeout: float | None = 60,
+    storage_options: Mapping[str, Any] | None = None,
+) -> _native.Array | _native.Dataset | Any:
+    """Opens a Zarr array as an `Array`, or a group as a `Dataset`.
+
+    Args:
+        source: A path or URL, of a folder or a zip archive; a list of them, kept in order; or a glob, sorted naturally.
+        dim: The dimension to join several stores along, by name or axis number.
+        device: Where tensors go: `"cpu"`, `"pinned"`, `"cuda:N"`, or `"auto"` for this rank's GPU if there is one.
+        decode: Where chunks are decoded when the tensor is on a GPU.
+        io: How local files are read.
+        decode_cf: Whether to apply `scale_factor`, `add_offset`, `_FillValue` and time `units` as xarray does.
+        missing: Whether an absent chunk reads as the fill value or is an error.
+        threads: The most threads that decode at once. The default is this rank's share of the cores.
+        memory: The most working memory, on the host and on the device each, as bytes or text such as `"256MiB"`.
+        cache: How much decoded data to keep from one read to the next. The default is none.
+        timeout: Seconds that a read may make no progress before it fails.
+        storage_options: The endpoint, credentials and other settings of an object store.
+    """
+    options = {
+        "dim": dim,
+        "device": device,
+        "decode": decode,
+        "io": io,
+        "decode_cf": decode_cf,
+        "missing": missing,
+        "threads": threads,
+        "memory": memory,
+        "cache": cache,
+        "timeout": timeout,
+        "storage_options": storage_options or None,
+    }
+    return _native.open(source, options)

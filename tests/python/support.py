@@ -1,0 +1,61 @@
+"""Writes stores with other libraries, and compares what is read."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import zarr
+
+
+def values(shape, dtype="f4", seed=0):
+    """Values that compress somewhat, and differ enough that a misplaced one shows."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    size = int(np.prod(shape))
+    numbers = (np.arange(size) // 7 % 50 + rng.integers(0, 4, size) * 20).reshape(shape)
+    if dtype.kind == "b":
+        return np.asarray(numbers % 3 == 0)
+    if dtype.kind == "c":
+        return np.asarray(numbers - 0.25j * numbers).astype(dtype)
+    return np.asarray(numbers if dtype.kind in "umM" else numbers - 40).astype(dtype)
+
+
+def write(path, data, **layout):
+    """Writes an array with zarr-python, and returns its path."""
+    zarr.create_array(path, shape=data.shape, dtype=data.dtype, overwrite=True, **layout)[...] = data
+    return path
+
+
+def edit_metadata(path, change):
+    """Lets `change` alter an array's parsed metadata."""
+    file = path / "zarr.json" if (path / "zarr.json").exists() else path / ".zarray"
+    metadata = json.loads(file.read_text())
+    change(metadata)
+    file.write_text(json.dumps(metadata))
+
+
+def assert_same(got, expected):
+    """The same shape, type and bits, but for byte order and the payloads of NaNs."""
+    got, expected = np.asarray(got), np.asarray(expected)
+    expected = expected.astype(expected.dtype.newbyteorder("=")) if not expected.dtype.isnative else expected
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if got.tobytes() != expected.tobytes():
+        missing = expected != expected
+        np.testing.assert_array_equal(got != got, missing)
+        np.testing.assert_array_equal(got[~missing], expected[~missing])
+        assert got[~missing].tobytes() == expected[~missing].tobytes()
+
+
+def run_python(code, *arguments, **options):
+    """Runs a program in a new process, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def run_command(*arguments, **options):
+    """Runs the `zarrdirect` command."""
+    command = [sys.executable, "-m", "zarrdirect", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)

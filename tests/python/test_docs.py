@@ -1,0 +1,31 @@
+"""Runs every Python example of the README and the docs, among stores of the names that the examples use."""
+
+import re
+
+import numpy as np
+import pytest
+import xarray as xr
+from conftest import ROOT
+from support import run_python, values, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    dims = ("time", "level", "latitude", "longitude")
+    for year in (2019, 2020):
+        variables = {name: (dims, values((12, 8, 6, 10), seed=year + n)) for n, name in enumerate("tuz")}
+        time = np.datetime64("2019-12-29", "ns") + (np.arange(12) + 12 * (year - 2019)) * np.timedelta64(6, "h")
+        xr.Dataset(variables, {"time": time}).chunk(time=1).to_zarr(tmp_path / f"era5/{year}.zarr", zarr_format=2)
+    write(tmp_path / "volume.zarr", values((64, 256, 256), "u2"), chunks=(16, 64, 64), shards=(64, 128, 128))
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_one_after_another(page, folder):
+    run_python("\n".join(examples(page)), cwd=folder)
