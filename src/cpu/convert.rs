@@ -166,7 +166,8 @@ fn unpack(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
     match cf.compute {
         DataType::Int64 => mask(isa, input, output, missing.filter_map(|missing| missing.integer), NAT, |value| value),
         DataType::Float32 => {
-            mask(isa, input, output, missing.map(|missing| missing.float as f32), f32::NAN, |value| value)
+            let missing = missing.map(|missing| missing.float as f32);
+            mask(isa, input, output, missing, f32::NAN, |value| value * scale as f32 + offset as f32)
         }
         _ => mask(isa, input, output, missing.map(|missing| missing.float), f64::NAN, |value| value * scale + offset),
     }

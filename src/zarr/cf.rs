@@ -37,7 +37,7 @@ pub struct Encoding {
     pub compute: DataType,
     /// Values, after the cast to `compute`, that become NaN; or for `Int64` "not a time".
     pub missing: Vec<Missing>,
-    /// `value * scale + offset`, each rounded on its own.
+    /// `value * scale + offset`, each rounded on its own to `compute`.
     pub scale: Option<f64>,
     pub offset: Option<f64>,
     pub time: Option<Time>,
@@ -86,6 +86,7 @@ impl Encoding {
         let fill = fill.filter(meant).or(attribute("_FillValue"));
         let fill = fill.into_iter().flat_map(numbers).map(|fill| fill.as_stored(stored));
         let mut missing: Vec<Missing> = fill.chain(attribute("missing_value").into_iter().flat_map(numbers)).collect();
+        let declared = !missing.is_empty();
         missing.retain(|missing| !missing.float.is_nan());
         missing.dedup();
 
@@ -96,6 +97,8 @@ impl Encoding {
                 (DataType::Float64, decoded)
             }
             Some((_, decoded)) => (DataType::Int64, decoded),
+            // xarray unpacks floats in their own type where their only missing value is NaN.
+            None if packed && stored == DataType::Float32 && declared && missing.is_empty() => (stored, stored),
             None if packed => (DataType::Float64, DataType::Float64),
             None if attribute("dtype").is_some_and(|name| name == "bool") && stored == DataType::Int8 => {
                 missing.clear();
