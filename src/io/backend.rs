@@ -1,4 +1,4 @@
-//! The ways to read a local file without blocking a compute thread.
+//! The ways to read and write a local file without blocking a compute thread.
 
 use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
 
@@ -17,6 +17,13 @@ pub enum Backend {
     #[cfg(target_os = "linux")]
     Uring,
     Pread,
+}
+
+/// Which way bytes go between a file and memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
 }
 
 impl Backend {
@@ -40,10 +47,23 @@ impl Backend {
 
     /// Reads from `offset` until `into` is full or `end` is reached, and gives the count.
     pub async fn read(self, file: &Arc<File>, offset: u64, end: u64, into: Region) -> Result<usize> {
+        self.transfer(Direction::Read, file, offset, end, into).await
+    }
+
+    /// Moves bytes from `offset` on until `memory` is used up, `end` is reached or the file moves none, and gives the
+    /// count. A write only reads `memory`.
+    pub async fn transfer(
+        self,
+        direction: Direction,
+        file: &Arc<File>,
+        offset: u64,
+        end: u64,
+        memory: Region,
+    ) -> Result<usize> {
         let mut done = 0;
-        while done < into.len() && offset + (done as u64) < end {
-            let part = into.slice(done..into.len().min(done + STEP));
-            match self.read_once(file.clone(), offset + done as u64, part).await? {
+        while done < memory.len() && offset + (done as u64) < end {
+            let part = memory.slice(done..memory.len().min(done + STEP));
+            match self.once(direction, file.clone(), offset + done as u64, part).await? {
                 Ok(0) => break,
                 Ok(count) => done += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -53,18 +73,23 @@ impl Backend {
         Ok(done)
     }
 
-    async fn read_once(self, file: Arc<File>, offset: u64, into: Region) -> Result<io::Result<usize>> {
+    async fn once(self, direction: Direction, file: Arc<File>, offset: u64, part: Region) -> Result<io::Result<usize>> {
         #[cfg(target_os = "linux")]
         if self == Self::Uring
             && let Ok(ring) = super::uring::Ring::get()
         {
-            match ring.read(file.clone(), offset, into.clone()).await {
-                // The ring could not have memory or a kernel thread just now. A plain read needs neither.
+            match ring.transfer(direction, file.clone(), offset, part.clone()).await {
+                // The ring could not have memory or a kernel thread just now. A plain call needs neither.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECANCELED | libc::ENOMEM)) => {}
                 result => return Ok(result),
             }
         }
-        // SAFETY: the region is this read's alone.
-        blocking(move || file.read_at(unsafe { into.part(0, into.len()) }, offset)).await
+        blocking(move || match direction {
+            // SAFETY: the region is this read's alone.
+            Direction::Read => file.read_at(unsafe { part.part(0, part.len()) }, offset),
+            // SAFETY: nothing changes the region during a write from it.
+            Direction::Write => file.write_at(unsafe { part.bytes() }, offset),
+        })
+        .await
     }
 }

@@ -15,6 +15,7 @@ use std::{
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
 use tokio::sync::oneshot;
 
+use super::backend::Direction;
 use crate::{
     memory::Region,
     runtime::{PerProcess, lock},
@@ -36,10 +37,21 @@ pub struct Ring {
 
 /// Owns all that the kernel uses, until the kernel is done with it.
 struct Request {
+    direction: Direction,
     file: Arc<File>,
     offset: u64,
-    into: Region,
+    memory: Region,
     done: oneshot::Sender<io::Result<usize>>,
+}
+
+impl Request {
+    fn entry(&self) -> squeue::Entry {
+        let (file, start, len) = (Fd(self.file.as_raw_fd()), self.memory.as_ptr(), self.memory.len() as u32);
+        match self.direction {
+            Direction::Read => opcode::Read::new(file, start, len).offset(self.offset).build(),
+            Direction::Write => opcode::Write::new(file, start, len).offset(self.offset).build(),
+        }
+    }
 }
 
 impl Ring {
@@ -75,12 +87,18 @@ impl Ring {
         Ok(ring)
     }
 
-    /// One read, which may be short.
-    pub async fn read(&self, file: Arc<File>, offset: u64, into: Region) -> io::Result<usize> {
+    /// One read or write, which may be short.
+    pub async fn transfer(
+        &self,
+        direction: Direction,
+        file: Arc<File>,
+        offset: u64,
+        memory: Region,
+    ) -> io::Result<usize> {
         let (done, result) = oneshot::channel();
         let first = {
             let mut inbox = lock(&self.inbox);
-            inbox.push(Request { file, offset, into, done });
+            inbox.push(Request { direction, file, offset, memory, done });
             inbox.len() == 1
         };
         if first {
@@ -104,9 +122,7 @@ impl Ring {
             }
             let room = (ENTRIES as usize - 1).saturating_sub(uring.submission().len()).min(requests.len());
             for request in requests.drain(..room).filter(|request| !request.done.is_closed()) {
-                let read =
-                    opcode::Read::new(Fd(request.file.as_raw_fd()), request.into.as_ptr(), request.into.len() as u32);
-                let entry = read.offset(request.offset).build();
+                let entry = request.entry();
                 push(&mut uring, &entry.user_data(Box::into_raw(Box::new(request)) as u64));
             }
             let idle = requests.is_empty() && lock(&self.inbox).is_empty();
@@ -128,7 +144,7 @@ impl Ring {
     }
 }
 
-/// Queues an entry. Reads always leave one place free, for the doorbell.
+/// Queues an entry. Requests always leave one place free, for the doorbell.
 fn push(uring: &mut IoUring, entry: &squeue::Entry) {
     // SAFETY: an entry refers only to the doorbell, or to what its boxed request keeps until it completes.
     unsafe { uring.submission().push(entry) }.expect("the queue has room");

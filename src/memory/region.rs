@@ -39,6 +39,14 @@ impl Region {
 
     /// # Safety
     ///
+    /// Nothing may write to the region while the slice lives.
+    pub unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the bytes are valid, and the caller keeps writers away.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+
+    /// # Safety
+    ///
     /// Nothing else may use these bytes while the slice lives.
     #[inline]
     #[allow(clippy::mut_from_ref, reason = "the caller keeps the parts apart")]
