@@ -7,11 +7,13 @@ enum Format : u32 { ZSTD = 0, ZLIB = 1, GZIP = 2, LZ4 = 3 };
 
 // The room for a stand-in's output.
 constexpr u32 SPARE_BYTES = 16;
+// The most alignment that an input can be given.
+constexpr u32 MOST_ALIGNMENT = 16;
 
 // One call of nvCOMP. Every address is of an array with an entry for each stream, but for the stand-in's.
 struct Batch {
     u64 streams;
-    // Where each stream is moved to if it is not aligned as nvCOMP needs.
+    // Room for the streams of each container, a little apart, for those that are not aligned as nvCOMP needs.
     u64 aligned_copies;
     u64 sources;
     u64 source_sizes;
@@ -110,7 +112,8 @@ KERNEL frame_streams(Batch batch, Verdict* verdicts) {
     bool taken = found == COMPRESSED;
     u64 source = taken ? (u64)in.data : batch.stand_in;
     if (source & (batch.alignment - 1)) {
-        source = global<const u64>(batch.aligned_copies)[index];
+        u64 offset = source - stream.source + stream.position * MOST_ALIGNMENT;
+        source = global<const u64>(batch.aligned_copies)[index] + offset / MOST_ALIGNMENT * MOST_ALIGNMENT;
         copy(global<u8>(source), in.data, in.size);
     }
     if (lane() != 0) return;

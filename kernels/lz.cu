@@ -181,19 +181,15 @@ DEVICE void expand(const u8* in, u8* out, u32 start, u32 stop, const Sequence& s
 
 // Writes one sequence of any length at `out`.
 DEVICE void expand_long(const u8* in, u8* out, const Sequence& s) {
+    copy(out, in + s.literals_at, s.literals);
+    __syncwarp();
     // A match may overlap its own output. Each copy doubles the pattern that the next one may take.
-    const u8* pattern = out + s.literals - s.distance;
-    const u8* from = in + s.literals_at;
-    u32 size = s.literals, left = s.match;
+    u8* match = out + s.literals;
 #pragma unroll 1
-    for (;;) {
-        copy(out, from, size);
+    for (u32 done = 0, size; done < s.match; done += size) {
+        size = min(s.match - done, s.distance + done);
+        copy(match + done, match - s.distance, size);
         __syncwarp();
-        if (left == 0) return;
-        out += size;
-        from = pattern;
-        size = min(left, (u32)(out - pattern));
-        left -= size;
     }
 }
 

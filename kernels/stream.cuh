@@ -28,11 +28,13 @@ struct Stream {
 };
 static_assert(sizeof(Stream) == 40, "the host's layout");
 
-// A piece is good if both fields are zero. The CPU decodes any other piece again, and finds its values or its error.
+// A piece is good if the first two fields are zero. The CPU decodes any other again, and finds its values or its error.
 struct Verdict {
     // The CRC32C of the stored bytes, combined with the one that they should have.
     u32 checksum;
     u32 refused;
+    // Whether it holds a time that 64 bits of nanoseconds do not reach.
+    u32 out_of_range;
 };
 
 DEVICE void refuse(Verdict* verdict) {
@@ -54,17 +56,15 @@ DEVICE Found open_stream(const Stream& stream, const Verdict* verdict, Bytes& by
         if (bytes.size < 4 || little_endian32(bytes.data) != stream.target_size) return DAMAGED;
         bytes = {bytes.data + 4, bytes.size - 4};
     } else if (stream.container == BLOSC_BLOCK) {
+        u32 at = 0, size = 0;
 #pragma unroll 1
-        for (u32 position = 0;; position++) {
-            if (bytes.size < 4) return DAMAGED;
-            u32 size = little_endian32(bytes.data);
-            if (size > bytes.size - 4) return DAMAGED;
-            if (position == stream.position) {
-                bytes = {bytes.data + 4, size};
-                break;
-            }
-            bytes = {bytes.data + 4 + size, bytes.size - 4 - size};
+        for (u32 position = 0; position <= stream.position; position++) {
+            at += size + 4;
+            if (at > bytes.size) return DAMAGED;
+            size = little_endian32(bytes.data + at - 4);
+            if (size > bytes.size - at) return DAMAGED;
         }
+        bytes = {bytes.data + at, size};
         if (bytes.size == stream.target_size) {
             copy(global<u8>(stream.target), bytes.data, bytes.size);
             return STORED;

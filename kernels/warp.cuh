@@ -18,18 +18,19 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 WARPS = 4;
 constexpr u32 THREADS = WARPS * LANES;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
 
 DEVICE u32 lane() { return threadIdx.x % LANES; }
 
 // This warp's number in the grid.
 DEVICE u32 warp() { return blockIdx.x * WARPS + threadIdx.x / LANES; }
 
-// An address from a table, as a pointer that the compiler knows to be global.
+// An address from a table, as a pointer to global memory. `__cvta_global_to_generic` would say the same, but with it
+// NVRTC 12 never finishes compiling lz.cu.
 template <typename T> DEVICE T* global(u64 address) {
-    T* pointer = reinterpret_cast<T*>(address);
+    void* pointer = reinterpret_cast<void*>(address);
     __builtin_assume(__isGlobal(pointer));
-    return pointer;
+    return static_cast<T*>(pointer);
 }
 
 DEVICE u32 from_lane(u32 value, u32 source) { return __shfl_sync(ALL_LANES, value, source); }

@@ -23,3 +23,4 @@ mod view;
 pub use executor::execute;
 pub use isa::Isa;
 pub use verify::verify;
+pub use piece::decode_piece;

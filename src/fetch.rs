@@ -8,7 +8,7 @@ mod stats;
 
 use std::sync::Arc;
 
-pub use context::Context;
+pub use context::{Context, Place};
 pub use locate::Located;
 pub use request::{Gather, Request, Source, Target};
 pub use stats::{Counters, Stats, Tally};
@@ -16,7 +16,7 @@ pub use stats::{Counters, Stats, Tally};
 use crate::{
     error::Result,
     io::Profile,
-    plan::{Planner, Read},
+    plan::{Plan, Planner, Read},
     runtime::Tasks,
 };
 
@@ -39,8 +39,19 @@ pub async fn run<E: Executor>(
     reads: Vec<Read>,
     executor: Arc<E>,
 ) -> Result<()> {
+    let plans = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads);
+    run_plans(context, sources, plans, executor).await
+}
+
+/// As [`run`], for an executor that has looked at the plans first.
+pub async fn run_plans<E: Executor>(
+    context: Arc<Context>,
+    sources: Vec<Arc<Source>>,
+    plans: impl Iterator<Item = Plan>,
+    executor: Arc<E>,
+) -> Result<()> {
     let mut tasks = Tasks::new();
-    for plan in Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads) {
+    for plan in plans {
         let plan = Arc::new(plan);
         for (number, object) in plan.objects.iter().enumerate() {
             let (context, plan, executor) = (context.clone(), plan.clone(), executor.clone());

@@ -5,7 +5,7 @@ mod local;
 pub mod location;
 mod opened;
 mod store;
-mod sys;
+pub mod sys;
 #[cfg(target_os = "linux")]
 mod uring;
 mod zip;

@@ -24,6 +24,7 @@ mod runtime;
 
 mod zarr;
 
+mod cuda;
 mod plan;
 
 mod memory;
@@ -34,6 +35,7 @@ mod tensor;
 mod fetch;
 
 mod cpu;
+mod gpu;
 
 mod reader;
 

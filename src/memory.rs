@@ -1,11 +1,15 @@
-//! Host memory: pooled buffers, the budget that bounds them, and caches of a bounded size.
+//! Pooled host, pinned and device buffers, the budget that bounds them, and caches of a bounded size.
 
 mod budget;
 mod buffer;
 mod cache;
+mod cuda;
 mod region;
+mod transfer;
 
 pub use budget::{Budget, Lease};
 pub use buffer::Buffer;
 pub use cache::Cache;
+pub use cuda::{CudaBuffer, Side, release_idle};
 pub use region::Region;
+pub use transfer::{download, upload};

@@ -1,5 +1,6 @@
 //! The result of a read.
 
+mod cuda;
 mod dlpack;
 
 use std::{fmt, sync::Arc};
@@ -9,7 +10,7 @@ pub use dlpack::{Borrowed, dlpack_device};
 use crate::{
     DataType, Device,
     error::{Result, bail, error},
-    memory::{Buffer, Region},
+    memory::{Buffer, CudaBuffer, Region, Side},
 };
 
 /// Elements in C order and in this machine's byte order. Clones share their memory.
@@ -22,6 +23,8 @@ pub struct Tensor {
 
 enum Memory {
     Host(Buffer),
+    /// Device or pinned memory.
+    Cuda(CudaBuffer),
     /// A caller's, to be read into.
     Borrowed(Borrowed),
 }
@@ -71,6 +74,8 @@ impl Tensor {
     pub fn device(&self) -> Device {
         match &*self.memory {
             Memory::Host(_) => Device::Cpu,
+            Memory::Cuda(buffer) if buffer.side() == Side::Pinned => Device::Pinned,
+            Memory::Cuda(buffer) => Device::Cuda(buffer.context().ordinal()),
             Memory::Borrowed(borrowed) => borrowed.device,
         }
     }
@@ -79,6 +84,7 @@ impl Tensor {
     pub fn nbytes(&self) -> usize {
         match &*self.memory {
             Memory::Host(buffer) => buffer.size(),
+            Memory::Cuda(buffer) => buffer.len(),
             Memory::Borrowed(borrowed) => borrowed.region.len(),
         }
     }
@@ -87,6 +93,7 @@ impl Tensor {
     pub fn as_ptr(&self) -> *const u8 {
         match &*self.memory {
             Memory::Host(buffer) => buffer.start(),
+            Memory::Cuda(buffer) => buffer.start(),
             Memory::Borrowed(borrowed) => borrowed.region.as_ptr(),
         }
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     DataType,
-    error::{Result, bail},
+    error::{Error, Result, bail, error},
     memory::Buffer,
     plan::{Conversion, Normalisation},
     zarr::cf::{Encoding, Time},
@@ -195,10 +195,11 @@ fn decode_times(isa: Isa, time: Time, from: DataType, input: &[u8], output: &mut
             |_, value: f64| if value.is_nan() { NAT } else { since_1970((value * time.unit as f64) as i128) },
         );
     }
-    if !fits {
-        bail!(Unsupported, "a time lies outside the years 1678 to 2262 that nanoseconds reach; open without decode_cf");
-    }
-    Ok(())
+    if fits { Ok(()) } else { Err(time_out_of_range()) }
+}
+
+pub fn time_out_of_range() -> Error {
+    error!(Unsupported, "a time lies outside the years 1678 to 2262 that nanoseconds reach; open without decode_cf")
 }
 
 #[inline]

@@ -19,6 +19,25 @@ use crate::{
     },
 };
 
+/// Decodes all of a Blosc block or a chunk into `output`, which has its size. An error names the chunk.
+pub fn decode_piece(located: &Located, piece: &Piece, stored: &[u8], output: &mut [u8]) -> Result<()> {
+    let decoded = super::scratch::with(|scratch| decode_into(&mut scratch.decoder, located, piece, stored, output));
+    decoded.map_err(|error| located.blame(piece.chunk as usize, error))
+}
+
+fn decode_into(
+    decoder: &mut Decoder,
+    located: &Located,
+    piece: &Piece,
+    stored: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    match piece.kind {
+        PieceKind::Block { header, index } => blosc::block(decoder, &header.block(index as usize), stored, output),
+        _ => chunk::decode(decoder, &located.source.layout, located.object().object, stored, output),
+    }
+}
+
 /// What the pieces of one object have in common.
 #[derive(Clone, Copy)]
 pub struct Pieces<'a> {
@@ -35,11 +54,7 @@ impl<'a> Pieces<'a> {
 
     /// The bytes of the chunk that all of the piece decodes to.
     fn decoded(&self, piece: &Piece) -> Range<usize> {
-        match piece.kind {
-            PieceKind::Chunk => 0..self.located.plan.chunks[piece.chunk as usize].bytes,
-            PieceKind::Block { header, index } => header.block(index as usize).decoded,
-            PieceKind::Raw => piece.needed.clone(),
-        }
+        piece.decoded_range(&self.located.plan)
     }
 
     /// Where in an output all of the piece belongs, if it goes there unchanged and nowhere else.
@@ -162,14 +177,7 @@ impl<'a> Pieces<'a> {
         tally: &mut Tally,
     ) -> Result<Arc<Buffer>> {
         let (mut decoded, start) = (Buffer::new(self.decoded(piece).len())?, Instant::now());
-        match piece.kind {
-            PieceKind::Block { header, index } => {
-                blosc::block(decoder, &header.block(index as usize), stored, &mut decoded)?
-            }
-            _ => {
-                chunk::decode(decoder, &self.located.source.layout, self.located.object().object, stored, &mut decoded)?
-            }
-        }
+        decode_into(decoder, self.located, piece, stored, &mut decoded)?;
         tally.decode += start.elapsed();
         tally.bytes_decoded += decoded.size() as u64;
         Ok(Arc::new(decoded))

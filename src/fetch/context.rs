@@ -33,6 +33,8 @@ pub struct Context {
     pub lane: Arc<Lane>,
     /// Working memory on the host.
     pub budget: Budget,
+    /// Working memory of reads to a GPU, of which each byte is one on the device and one that is pinned.
+    pub waves: Budget,
     ahead: Budget,
     pub(super) indexes: Cache<Place, Arc<ShardIndex>>,
     pub(super) frames: Cache<Place, Arc<Frame>>,
@@ -46,6 +48,7 @@ impl Context {
         Self {
             lane: Lane::new(threads),
             budget: Budget::new(memory),
+            waves: Budget::new(memory),
             ahead: Budget::new(AHEAD_BYTES),
             indexes: Cache::new(tables),
             frames: Cache::new(tables),

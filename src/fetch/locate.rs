@@ -85,6 +85,12 @@ impl Located {
         &self.plan.objects[self.number]
     }
 
+    /// The same object without its descriptor or its pieces, for work that outlasts the reading.
+    pub fn closed(&self) -> Self {
+        let (source, plan) = (self.source.clone(), self.plan.clone());
+        Self { source, plan, number: self.number, opened: None, pieces: Vec::new(), absent: Vec::new() }
+    }
+
     pub fn cutter(&self, chunk: usize) -> Cutter<'_> {
         Cutter { plan: &self.plan, chunk, size: self.source.layout.element.dtype.size() }
     }

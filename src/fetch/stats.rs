@@ -1,9 +1,14 @@
 //! Counts of the work done.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
+
+use crate::runtime::{PerProcess, lock};
 
 macro_rules! counts {
     ($($(#[$doc:meta])* $count:ident,)+ ; $($(#[$time_doc:meta])* $time:ident: $seconds:ident,)+) => {
@@ -13,6 +18,8 @@ macro_rules! counts {
         pub struct Stats {
             $($(#[$doc])* pub $count: u64,)+
             $($(#[$time_doc])* pub $seconds: f64,)+
+            /// Which processor decoded the latest read to a GPU and why, and how its bytes were read.
+            pub gpu_route: Option<String>,
         }
 
         /// What one task has done, which it adds to its [`Counters`] in one go.
@@ -22,10 +29,11 @@ macro_rules! counts {
             $(pub $time: Duration,)+
         }
 
-        #[derive(Debug, Default)]
+        #[derive(Default)]
         pub struct Counters {
             $($count: AtomicU64,)+
             $($time: AtomicU64,)+
+            gpu_route: PerProcess<Mutex<Option<String>>>,
         }
 
         impl Counters {
@@ -39,10 +47,15 @@ macro_rules! counts {
                 $(add(&self.$time, tally.$time.as_nanos() as u64);)+
             }
 
+            pub fn set_gpu_route(&self, route: String) {
+                *lock(self.gpu_route.get()) = Some(route);
+            }
+
             pub fn stats(&self) -> Stats {
                 Stats {
                     $($count: self.$count.load(Relaxed),)+
                     $($seconds: self.$time.load(Relaxed) as f64 / 1e9,)+
+                    gpu_route: lock(self.gpu_route.get()).clone(),
                 }
             }
         }
@@ -66,6 +79,14 @@ counts! {
     chunks_absent,
     /// Pieces that came from the cache of decoded data.
     cache_hits,
+    /// Stored or decoded bytes that went from pinned memory to a GPU.
+    bytes_uploaded,
+    /// Stored bytes that cuFile read into a GPU's memory.
+    bytes_cufile,
+    /// Batches of work that a GPU was given.
+    waves,
+    /// Pieces that were meant for a GPU's decoder but were odd or damaged, and went to the CPU.
+    pieces_refused,
     ;
     /// Time from asking for bytes to having them, summed over requests, which overlap.
     read: read_seconds,
@@ -73,6 +94,8 @@ counts! {
     decode: decode_seconds,
     /// Time spent unshuffling, converting and writing to tensors on the CPU, summed over threads.
     assemble: assemble_seconds,
+    /// Time spent decompressing on a GPU, summed over waves, which overlap.
+    gpu_decode: gpu_decode_seconds,
 }
 
 impl Tally {

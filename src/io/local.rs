@@ -176,9 +176,11 @@ impl LocalFile {
             sys::advise_random(&self.file);
         }
         match backend.read(&self.file, offset, self.len(), into.clone()).await {
-            // Some file systems take the flag and then refuse the read.
+            // Some file systems take the flag and then refuse the read, and some drivers' pinned memory cannot take it.
             Err(error)
-                if self.direct && error.raw_os_error() == Some(libc::EINVAL) && sys::set_direct(&self.file, false) =>
+                if self.direct
+                    && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
+                    && sys::set_direct(&self.file, false) =>
             {
                 backend.read(&self.file, offset, self.len(), into).await
             }
@@ -200,6 +202,10 @@ impl Object for LocalFile {
         matches!(self.io, Io::Auto | Io::CuFile)
             && !self.cold.load(Relaxed)
             && sys::read_cached(&self.file, offset, into)
+    }
+
+    fn file(&self) -> Option<&Arc<File>> {
+        Some(&self.file)
     }
 
     fn alignment(&self) -> usize {

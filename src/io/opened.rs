@@ -54,6 +54,16 @@ impl Opened {
         error.at(self.store.name(), &self.key)
     }
 
+    /// See [`Object::file`].
+    pub fn file(&self) -> Option<&Arc<std::fs::File>> {
+        self.object.file()
+    }
+
+    /// Awaits something that concerns this object, which a timeout names with `what`.
+    pub async fn watch<T>(&self, what: &'static str, future: impl Future<Output = T>) -> T {
+        watch(self.store.name(), &self.key, what, future).await
+    }
+
     /// See [`Object::read_cached`].
     #[inline]
     pub fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {

@@ -29,6 +29,11 @@ pub trait Object: Send + Sync {
     /// Fills `into` from `offset` if that needs no waiting, and says whether it did.
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool;
 
+    /// The local file that the object is, if it is one.
+    fn file(&self) -> Option<&std::sync::Arc<std::fs::File>> {
+        None
+    }
+
     /// What the offset, address and length given to [`Self::read_into`] must be multiples of.
     fn alignment(&self) -> usize {
         1

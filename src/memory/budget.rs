@@ -30,9 +30,18 @@ impl Budget {
         u64::from(self.units) * UNIT
     }
 
+    fn units(&self, bytes: u64) -> u32 {
+        bytes.div_ceil(UNIT).min(self.units.into()) as u32
+    }
+
+    /// As [`Self::lease`], if that needs no waiting.
+    pub fn try_lease(&self, bytes: u64) -> Option<Lease> {
+        self.free.clone().try_acquire_many_owned(self.units(bytes)).ok().map(|_permit| Lease { _permit })
+    }
+
     /// Waits its turn for `bytes`. More than the whole budget takes all of it, and so runs alone.
     pub async fn lease(&self, bytes: u64) -> Lease {
-        let units = bytes.div_ceil(UNIT).min(self.units.into()) as u32;
+        let units = self.units(bytes);
         Lease { _permit: self.free.clone().acquire_many_owned(units).await.expect("the semaphore is never closed") }
     }
 }

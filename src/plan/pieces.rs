@@ -53,13 +53,18 @@ pub struct Fusing {
 }
 
 impl Piece {
+    /// The bytes of the chunk that all of the piece decodes to.
+    pub fn decoded_range(&self, plan: &Plan) -> Range<usize> {
+        match self.kind {
+            PieceKind::Chunk => 0..plan.chunks[self.chunk as usize].bytes,
+            PieceKind::Block { header, index } => header.block(index as usize).decoded,
+            PieceKind::Raw => self.needed.clone(),
+        }
+    }
+
     /// Bytes that decoding the whole piece gives.
     pub fn decoded_bytes(&self, plan: &Plan) -> usize {
-        match self.kind {
-            PieceKind::Chunk => plan.chunks[self.chunk as usize].bytes,
-            PieceKind::Block { header, index } => header.block(index as usize).decoded.len(),
-            PieceKind::Raw => self.needed.len(),
-        }
+        self.decoded_range(plan).len()
     }
 }
 

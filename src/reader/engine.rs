@@ -8,12 +8,16 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
+
 use crate::{
-    DataType, Decode, Device, Io, Missing, Tensor, cpu,
-    error::{Result, bail},
+    DataType, Decode, Device, Io, Missing, Tensor, cpu, cuda,
+    error::{Error, Result, bail},
     fetch::{Context, Request},
+    gpu::{self, Gpu},
     io::backend::Backend,
-    runtime::{Pending, PerProcess, machine},
+    memory::{self, Side},
+    runtime::{Pending, PerProcess, is_background, machine},
 };
 
 /// The default budget is this part of a rank's memory, within these bounds.
@@ -89,26 +93,48 @@ impl Engine {
     /// The device that `asked`, or else the handle's own choice, stands for. It is never [`Device::Auto`].
     pub fn device(&self, asked: Option<Device>) -> Result<Device> {
         match asked.unwrap_or(self.settings.device) {
-            Device::Auto | Device::Cpu => Ok(Device::Cpu),
-            device => bail!(Device, "the device {device} is not available"),
+            Device::Auto => self.device(Some(gpu::default_ordinal().map_or(Device::Cpu, Device::Cuda))),
+            Device::Cpu => Ok(Device::Cpu),
+            Device::Pinned => pinning_context().map(|_| Device::Pinned),
+            Device::Cuda(ordinal) => {
+                let unavailable = |error: Error| error.within(format_args!("cuda:{ordinal} is not available"));
+                cuda::Context::get(ordinal).map_err(unavailable)?;
+                // Starting waits for the whole device, which is safest on the caller's thread.
+                if !is_background() {
+                    Gpu::start(ordinal, self.settings.timeout).map_err(unavailable)?;
+                }
+                Ok(Device::Cuda(ordinal))
+            }
         }
     }
 
     /// A tensor of unspecified values on a device that [`Self::device`] gave.
-    pub fn allocate(&self, _device: Device, shape: Vec<u64>, dtype: DataType) -> Result<Tensor> {
-        Tensor::on_host(shape, dtype)
+    pub fn allocate(&self, device: Device, shape: Vec<u64>, dtype: DataType) -> Result<Tensor> {
+        match device {
+            Device::Auto | Device::Cpu => Tensor::on_host(shape, dtype),
+            Device::Pinned => Tensor::on_cuda(pinning_context()?, Side::Pinned, shape, dtype),
+            Device::Cuda(ordinal) => Tensor::on_cuda(cuda::Context::get(ordinal)?, Side::Device, shape, dtype),
+        }
     }
 
     /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
     pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
-        cpu::execute(self.context().clone(), request)
+        let (context, Settings { decode, io, timeout, .. }) = (self.context().clone(), &self.settings);
+        match gpu_of(&request) {
+            Some(ordinal) => {
+                let options = gpu::Options { decode: *decode, io: *io, timeout: *timeout };
+                gpu::execute(ordinal, context, request, options).boxed().left_future()
+            }
+            None => cpu::execute(context, request).right_future(),
+        }
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
     pub fn start(&self, request: Request, waiting: bool) -> Pending<Vec<Tensor>> {
         let (outputs, lane, timeout) = (request.outputs.clone(), &self.context().lane, self.settings.timeout);
         let mut layouts = request.sources.iter().map(|source| &source.layout);
-        let quick = layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
+        let quick = gpu_of(&request).is_none()
+            && layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
         let (borrows, execution) = (outputs.iter().any(Tensor::is_borrowed), self.execute(request));
         let work = async move { execution.await.map(|()| outputs) };
         let start = if waiting && quick { Pending::start_here } else { Pending::start };
@@ -119,6 +145,16 @@ impl Engine {
     pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         Pending::start_here(&self.context().lane, self.settings.timeout, work).wait()
     }
+}
+
+fn gpu_of(request: &Request) -> Option<u32> {
+    if let Device::Cuda(ordinal) = request.outputs.first()?.device() { Some(ordinal) } else { None }
+}
+
+/// Pinned memory serves every device, but is allocated in one's context: preferably one that exists already.
+fn pinning_context() -> Result<&'static cuda::Context> {
+    let driver = cuda::Driver::get().map_err(|error| error.within("pinned memory is not available"))?;
+    driver.contexts().next().map_or_else(|| driver.context(gpu::default_ordinal().unwrap_or(0)), Ok)
 }
 
 /// Whether a handle, or one that it came from, has been closed.
@@ -133,11 +169,12 @@ impl Latch {
         Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
     }
 
-    /// Closes the handle. The one that `open` gave also frees the caches.
+    /// Closes the handle. The one that `open` gave also frees the caches, and idle GPU memory.
     pub fn close(&self, engine: &Engine) {
         self.closed.store(true, Relaxed);
         if self.parent.is_none() {
             engine.context().clear();
+            memory::release_idle();
         }
     }
 

@@ -37,6 +37,11 @@ pub fn is_exiting() -> bool {
     EXITING.load(Ordering::Relaxed)
 }
 
+/// Whether this is one of this crate's own threads, all of whose names start with the crate's, and not a caller's.
+pub fn is_background() -> bool {
+    std::thread::current().name().is_some_and(|name| name.starts_with("zarrdirect"))
+}
+
 /// Locks a mutex even if a holder panicked: a panic fails its own job, and must not fail later ones.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

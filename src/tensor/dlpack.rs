@@ -96,6 +96,8 @@ pub struct Borrowed {
     pub(crate) device: Device,
     /// `None` for plain bytes, which serve any shape and type of their size.
     pub(crate) typed: Option<(Vec<u64>, DataType)>,
+    /// The end of the work that its owner had queued on it.
+    pub(super) free_after: Option<crate::cuda::Event>,
 }
 
 impl Borrowed {
@@ -111,7 +113,7 @@ impl Borrowed {
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         // SAFETY: the caller promises what a region needs.
-        Self { region: unsafe { Region::new(start, len, owner) }, device, typed }
+        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, free_after: None }
     }
 
     /// The memory that a DLPack tensor describes, which must be contiguous.

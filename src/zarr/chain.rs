@@ -10,6 +10,7 @@ use zarrs::{
 };
 
 use super::{
+    blosc::StreamCodec,
     codec::{
         ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, Filter, FilterKind, GeneralChain,
         Serializer,
@@ -130,16 +131,23 @@ fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element) -> Res
             _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
         }
     }
+    let blosc = match codecs.iter().find_map(|codec| codec.configuration.get("cname")?.as_str()) {
+        Some("blosclz") => StreamCodec::BloscLz,
+        Some("snappy") => StreamCodec::Snappy,
+        Some("zlib") => StreamCodec::Zlib,
+        Some("zstd") => StreamCodec::Zstd,
+        _ => StreamCodec::Lz4,
+    };
     // zarrs' serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
     let swap = element.foreign && serializer.is_none();
     let serializer = serializer.unwrap_or(Serializer::Bytes { foreign: false });
     if let (Serializer::Bytes { foreign }, [], None, Some(fast)) =
         (&serializer, &array[..], element.narrow, fast(&bytes))
     {
-        return Ok(ChunkCodec { order, swap: (swap || *foreign) && dtype.size() > 1, chain: Chain::Fast(fast) });
+        return Ok(ChunkCodec { order, swap: (swap || *foreign) && dtype.size() > 1, chain: Chain::Fast(fast), blosc });
     }
     let names = codecs.iter().map(|codec| codec.name.to_owned()).filter(|name| name != "bytes").collect();
-    Ok(ChunkCodec { order, swap, chain: Chain::General(GeneralChain { array, serializer, bytes, names }) })
+    Ok(ChunkCodec { order, swap, chain: Chain::General(GeneralChain { array, serializer, bytes, names }), blosc })
 }
 
 fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {

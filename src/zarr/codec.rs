@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
+use super::blosc::StreamCodec;
 use crate::DataType;
 
 /// The encoding of an innermost chunk.
@@ -14,6 +15,8 @@ pub struct ChunkCodec {
     /// Whether the decoded chunk is in the other byte order than this machine's.
     pub swap: bool,
     pub chain: Chain,
+    /// The codec that the metadata names inside Blosc. It is only a forecast: each frame names its own.
+    pub blosc: StreamCodec,
 }
 
 #[derive(Debug, Clone)]

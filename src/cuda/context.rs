@@ -1,0 +1,124 @@
+//! A device, and the primary context on it.
+
+use std::{ffi::CStr, marker::PhantomData, ptr, sync::Mutex};
+
+use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCaptureMode};
+
+use super::{
+    Stream,
+    driver::{Driver, call},
+};
+use crate::error::Result;
+
+/// What a device is. Asking makes no context, and so takes none of its memory.
+#[derive(Debug, Clone)]
+pub struct Properties {
+    pub name: String,
+    pub compute_capability: (u32, u32),
+    pub multiprocessors: u32,
+    pub memory: usize,
+}
+
+impl Driver {
+    pub fn properties(&self, ordinal: u32) -> Result<Properties> {
+        let device = self.device(ordinal)?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the call fills an integer.
+            unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
+        };
+        let (mut name, mut memory) = ([0u8; 256], 0);
+        // SAFETY: the calls fill an integer, and a buffer of the stated length.
+        unsafe {
+            call!(self, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            call!(self, cuDeviceTotalMem_v2(&mut memory, device))?;
+        }
+        Ok(Properties {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            compute_capability: (
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            memory,
+        })
+    }
+}
+
+/// A device's primary context.
+pub struct Context {
+    pub(super) driver: &'static Driver,
+    ordinal: u32,
+    handle: CUcontext,
+    pub(super) idle_streams: Mutex<Vec<Stream>>,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// While this lives, its context is current on this thread.
+pub(super) struct Entered {
+    driver: &'static Driver,
+    outer_mode: CUstreamCaptureMode,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Context {
+    /// The context of a device, starting the driver if need be.
+    pub fn get(ordinal: u32) -> Result<&'static Self> {
+        Driver::get()?.context(ordinal)
+    }
+
+    pub(super) fn retain(driver: &'static Driver, ordinal: u32) -> Result<Self> {
+        let (device, mut handle) = (driver.device(ordinal)?, ptr::null_mut());
+        // SAFETY: the call fills a handle.
+        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+        Ok(Self { driver, ordinal, handle, idle_streams: Mutex::default() })
+    }
+
+    pub fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal
+    }
+
+    /// Fails in a forked child and while the process exits, where the context must be left alone.
+    pub fn check_usable(&self) -> Result<()> {
+        self.driver.check_usable()
+    }
+
+    /// Makes the context current, in relaxed capture mode: otherwise an allocation or a query here would break a
+    /// graph that any other thread is capturing.
+    pub(super) fn enter(&self) -> Result<Entered> {
+        self.check_usable()?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained for good, and `Entered` undoes both calls on this thread.
+        unsafe {
+            call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
+            (self.driver.functions.cuThreadExchangeStreamCaptureMode)(&mut mode);
+        }
+        Ok(Entered { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData })
+    }
+
+    /// Waits for all work on the device, other libraries' too. Only a caller's own thread may: on any other it
+    /// could deadlock against a collective that the caller has yet to finish queueing.
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the context is current.
+        unsafe { call!(self.driver, cuCtxSynchronize()) }
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this undoes `enter`, on the same thread.
+        unsafe {
+            (self.driver.functions.cuThreadExchangeStreamCaptureMode)(&mut self.outer_mode);
+            (self.driver.functions.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! cuFile, the library of GPUDirect Storage, which moves file data to and from device memory.
+//!
+//! Where the direct path is not there, cuFile silently falls back to a compatibility mode that is slower than our
+//! own pinned buffers. So it is first opened with that mode forbidden: a read that then works is proven direct.
+//! It is never closed, since closing it at exit can crash.
+
+use std::{
+    env,
+    ffi::{c_char, c_int, c_void},
+    fs::File,
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    ptr,
+    sync::{Arc, OnceLock},
+};
+
+use super::{Context, DeviceMemory, Driver, library};
+use crate::{
+    error::{Error, Result, bail, error},
+    runtime::PerProcess,
+};
+
+// The declarations of `cufile.h`. tests/gpu/headers.rs checks them against it.
+const PARAM_ALLOW_COMPAT_MODE: c_int = 1;
+const PARAM_FORCE_COMPAT_MODE: c_int = 2;
+const PARAM_ENV_LOGFILE_PATH: c_int = 1;
+const HANDLE_TYPE_OPAQUE_FD: c_int = 1;
+
+#[repr(C)]
+struct Status {
+    code: c_int,
+    driver_code: c_int,
+}
+
+#[repr(C)]
+struct Descriptor {
+    kind: c_int,
+    handle: DescriptorHandle,
+    fs_ops: *const c_void,
+}
+
+#[repr(C)]
+union DescriptorHandle {
+    fd: c_int,
+    opaque: *mut c_void,
+}
+
+type Transfer = unsafe extern "C" fn(*mut c_void, *mut c_void, usize, i64, i64) -> isize;
+
+struct Functions {
+    driver_open: unsafe extern "C" fn() -> Status,
+    handle_register: unsafe extern "C" fn(*mut *mut c_void, *mut Descriptor) -> Status,
+    handle_deregister: unsafe extern "C" fn(*mut c_void),
+    buffer_register: unsafe extern "C" fn(*const c_void, usize, c_int) -> Status,
+    buffer_deregister: unsafe extern "C" fn(*const c_void) -> Status,
+    read: Transfer,
+    write: Transfer,
+    // Old versions lack the rest.
+    get_version: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
+    get_bool: Option<unsafe extern "C" fn(c_int, *mut bool) -> Status>,
+    set_bool: Option<unsafe extern "C" fn(c_int, bool) -> Status>,
+    set_string: Option<unsafe extern "C" fn(c_int, *const c_char) -> Status>,
+}
+
+impl Functions {
+    fn load(path: &Path) -> Result<Self, String> {
+        // SAFETY: a library of this name is cuFile, and the types are those of its header.
+        unsafe {
+            let library = library::open(path)?;
+            Ok(Self {
+                driver_open: library::function(library, "cuFileDriverOpen")?,
+                handle_register: library::function(library, "cuFileHandleRegister")?,
+                handle_deregister: library::function(library, "cuFileHandleDeregister")?,
+                buffer_register: library::function(library, "cuFileBufRegister")?,
+                buffer_deregister: library::function(library, "cuFileBufDeregister")?,
+                read: library::function(library, "cuFileRead")?,
+                write: library::function(library, "cuFileWrite")?,
+                get_version: library::function(library, "cuFileGetVersion").ok(),
+                get_bool: library::function(library, "cuFileGetParameterBool").ok(),
+                set_bool: library::function(library, "cuFileSetParameterBool").ok(),
+                set_string: library::function(library, "cuFileSetParameterString").ok(),
+            })
+        }
+    }
+
+    /// Whether the setting was taken. It is refused once any library in the process has opened cuFile.
+    fn allow_compatibility(&self, allow: bool) -> bool {
+        // SAFETY: the parameter is a boolean one.
+        self.set_bool.is_some_and(|set| unsafe { set(PARAM_ALLOW_COMPAT_MODE, allow) }.code == 0)
+    }
+
+    fn is_off(&self, parameter: c_int) -> bool {
+        let mut value = true;
+        // SAFETY: the call fills a boolean.
+        self.get_bool.is_some_and(|get| unsafe { get(parameter, &mut value) }.code == 0) && !value
+    }
+}
+
+fn failure(call: &str, code: c_int) -> Error {
+    let meaning = match code {
+        5001 => "the nvidia-fs kernel module is not loaded",
+        5004 => "the nvidia-fs kernel module is of another version",
+        5007 => "this platform has no GPUDirect Storage",
+        5008 | 5034 => "this file system has no GPUDirect Storage",
+        5009 => "this GPU has no GPUDirect Storage",
+        5011 => "the CUDA driver failed",
+        5018 => "it is not a regular file",
+        5019 | 5020 => "the file is not open for direct I/O",
+        5025 => "access was refused",
+        5033 => "the nvidia-fs kernel module cannot be set up",
+        5036 => "the GPU's memory cannot be pinned",
+        _ => "see CUfileOpError in cufile.h",
+    };
+    error!(Device, "{call} failed with code {code}: {meaning}")
+}
+
+impl Status {
+    fn check(self, call: &str) -> Result<()> {
+        if self.code == 0 { Ok(()) } else { Err(failure(call, self.code)) }
+    }
+}
+
+/// The opened library.
+pub struct CuFile {
+    functions: Functions,
+    path: PathBuf,
+    version: c_int,
+    direct: Result<()>,
+}
+
+impl CuFile {
+    /// Whether this machine shows a sign of GPUDirect Storage. Opening cuFile takes about a second and changes
+    /// settings of the whole process, which is not worth it otherwise.
+    pub fn is_likely_direct() -> bool {
+        // PCI peer-to-peer needs no kernel module, and is off unless it is asked for.
+        let peer_to_peer = env::var("CUFILE_USE_PCIP2PDMA").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+        peer_to_peer || Path::new("/proc/driver/nvidia-fs/version").exists()
+    }
+
+    /// Loads and opens cuFile, the first time. It may block.
+    pub fn get(context: &'static Context) -> Result<&'static Self> {
+        static CUFILE: PerProcess<OnceLock<Result<CuFile>>> = PerProcess::new();
+        let _entered = context.enter()?;
+        CUFILE.get().get_or_init(|| Self::open(context.driver)).as_ref().map_err(Clone::clone)
+    }
+
+    fn open(driver: &Driver) -> Result<Self> {
+        let wheels: &[&str] = if driver.version().major() >= 13 {
+            &["nvidia/cu13/lib", "nvidia/cufile/lib"]
+        } else {
+            &["nvidia/cufile/lib"]
+        };
+        let loaded = library::first_usable(library::candidates(&["libcufile.so.0"], wheels), Functions::load);
+        let (functions, path) = loaded.map_err(|cause| error!(Device, "no usable cuFile: {cause}"))?;
+        let mut version = 0;
+        if let Some(get_version) = functions.get_version {
+            // SAFETY: the call fills an integer.
+            unsafe { get_version(&mut version) };
+        }
+        if version >= 1170 && !Path::new("/proc/modules").exists() {
+            bail!(Device, "there is no /proc/modules, without which cuFile 1.17 and later never finish opening");
+        }
+        if let (Some(set), None) = (functions.set_string, env::var_os("CUFILE_LOGFILE_PATH")) {
+            // SAFETY: the parameter is a text one. Without it, cuFile drops a log into the working directory.
+            unsafe { set(PARAM_ENV_LOGFILE_PATH, c"/dev/null".as_ptr()) };
+        }
+
+        // SAFETY: a context is current.
+        let open = || unsafe { (functions.driver_open)() }.check("cuFileDriverOpen");
+        let forbidden = functions.allow_compatibility(false);
+        let direct = match open() {
+            Ok(()) if functions.is_off(PARAM_ALLOW_COMPAT_MODE) && functions.is_off(PARAM_FORCE_COMPAT_MODE) => Ok(()),
+            Ok(()) => {
+                Err(error!(Device, "cuFile's compatibility mode cannot be turned off, so no read is proven direct"))
+            }
+            Err(cause) if forbidden && functions.allow_compatibility(true) => open().map(|()| Err(cause))?,
+            Err(cause) => return Err(cause),
+        };
+        Ok(Self { functions, path, version, direct })
+    }
+
+    /// `Ok` if every transfer that works takes the direct path. Otherwise, why that is not known.
+    pub fn check_direct(&self) -> Result<()> {
+        self.direct.clone()
+    }
+
+    pub fn version(&self) -> String {
+        format!("{}.{}", self.version / 1000, self.version % 1000 / 10)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Makes a file usable. The direct path needs it to be open with `O_DIRECT`.
+    pub fn register_file(&'static self, context: &'static Context, file: File) -> Result<CuFileHandle> {
+        let (_entered, mut handle) = (context.enter()?, ptr::null_mut());
+        let mut union = DescriptorHandle { opaque: ptr::null_mut() };
+        union.fd = file.as_raw_fd();
+        let mut descriptor = Descriptor { kind: HANDLE_TYPE_OPAQUE_FD, handle: union, fs_ops: ptr::null() };
+        // SAFETY: the descriptor stays open for as long as the handle lives.
+        unsafe { (self.functions.handle_register)(&mut handle, &mut descriptor) }.check("cuFileHandleRegister")?;
+        Ok(CuFileHandle { library: self, context, handle, file })
+    }
+
+    /// Maps long-lived memory for storage to write to. Without this, cuFile copies through a buffer of its own.
+    pub fn register_memory(&'static self, memory: Arc<DeviceMemory>) -> Result<Registration> {
+        let _entered = memory.context().enter()?;
+        // SAFETY: the memory stays allocated for as long as it is registered.
+        unsafe { (self.functions.buffer_register)(memory.address() as _, memory.len(), 0) }
+            .check("cuFileBufRegister")?;
+        Ok(Registration { library: self, memory })
+    }
+}
+
+/// Device memory that is registered with cuFile.
+pub struct Registration {
+    library: &'static CuFile,
+    memory: Arc<DeviceMemory>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.memory.context().enter() {
+            // SAFETY: this address was registered.
+            unsafe { (self.library.functions.buffer_deregister)(self.memory.address() as _) };
+        }
+    }
+}
+
+/// A file that is registered with cuFile. Its transfers block, and are not ordered with any stream.
+pub struct CuFileHandle {
+    library: &'static CuFile,
+    context: &'static Context,
+    handle: *mut c_void,
+    file: File,
+}
+
+// SAFETY: cuFile's calls are thread-safe.
+unsafe impl Send for CuFileHandle {}
+// SAFETY: as above.
+unsafe impl Sync for CuFileHandle {}
+
+impl CuFileHandle {
+    /// Reads `len` bytes from `position` to `base + offset` on `device`, and returns how many there were before the
+    /// end of the file. For registered memory, `base` is the registered address.
+    ///
+    /// # Safety
+    ///
+    /// The range is allocated, and no queued work or other thread uses it.
+    pub unsafe fn read(&self, device: &Context, base: u64, offset: usize, len: usize, position: u64) -> Result<usize> {
+        let _entered = device.enter()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.transfer(("cuFileRead", self.library.functions.read), base, offset, len, position) }
+    }
+
+    /// Writes `len` bytes from `base + offset` on `device` to `position`, and returns how many were written.
+    ///
+    /// # Safety
+    ///
+    /// The range is allocated, and no queued work or other thread writes it.
+    pub unsafe fn write(&self, device: &Context, base: u64, offset: usize, len: usize, position: u64) -> Result<usize> {
+        let _entered = device.enter()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.transfer(("cuFileWrite", self.library.functions.write), base, offset, len, position) }
+    }
+
+    unsafe fn transfer(
+        &self,
+        (name, call): (&str, Transfer),
+        base: u64,
+        offset: usize,
+        len: usize,
+        position: u64,
+    ) -> Result<usize> {
+        let mut done = 0;
+        while done < len {
+            let (file_offset, offset) = ((position + done as u64) as i64, (offset + done) as i64);
+            // SAFETY: the caller vouches for the range, of which this is the rest.
+            match unsafe { call(self.handle, base as _, len - done, file_offset, offset) } {
+                0 => break,
+                -1 => return Err(Error::from(io::Error::last_os_error()).within(name)),
+                code if code < 0 => return Err(failure(name, -code as c_int)),
+                moved => done += moved as usize,
+            }
+            // A direct read of the last block ends unaligned, and must not go on from there.
+            if done < len && name == "cuFileRead" && position + done as u64 >= self.file.metadata()?.len() {
+                break;
+            }
+        }
+        Ok(done)
+    }
+}
+
+impl Drop for CuFileHandle {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the handle is ours, and no transfer borrows it.
+            unsafe { (self.library.functions.handle_deregister)(self.handle) };
+        }
+    }
+}

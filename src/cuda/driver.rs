@@ -1,0 +1,243 @@
+//! The driver's functions, and its life in this process.
+//!
+//! The declarations are cudarc's, but its loader is not used. That one panics on a missing symbol, prefers the
+//! toolkit's link-time stub to the driver, and returns codes as an enum that a newer driver's codes do not fit.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    fmt,
+    path::Path,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult, CUstream};
+
+use super::{Context, library};
+use crate::{
+    error::{Error, ErrorKind, Result, bail, error},
+    runtime::{PerProcess, generation, is_exiting},
+};
+
+/// The oldest driver that takes the shipped PTX.
+const OLDEST: Version = Version(12_000);
+
+pub(super) const NOT_READY: c_int = CUresult::CUDA_ERROR_NOT_READY as c_int;
+const OUT_OF_MEMORY: c_int = CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int;
+const NOT_INITIALIZED: c_int = CUresult::CUDA_ERROR_NOT_INITIALIZED as c_int;
+const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case, clippy::type_complexity, reason = "the driver's own names and types")]
+        pub(super) struct Functions {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
+        }
+
+        // Each signature is checked against cudarc's, which is generated from `cuda.h`.
+        $(#[allow(clippy::type_complexity)] const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
+
+        impl Functions {
+            fn load() -> Result<Self, String> {
+                // SAFETY: this is the name of NVIDIA's driver, and the types are those of its header.
+                unsafe {
+                    let library = library::open(Path::new("libcuda.so.1"))?;
+                    Ok(Self { $($name: library::function(library, stringify!($name))?,)* })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuGetErrorName(CUresult, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetAttribute(*mut c_int, sys::CUdevice_attribute, CUdevice);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxSynchronize();
+    cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
+    cuThreadExchangeStreamCaptureMode(*mut sys::CUstreamCaptureMode);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuPointerGetAttributes(c_uint, *mut sys::CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamQuery(CUstream);
+    cuStreamIsCapturing(CUstream, *mut sys::CUstreamCaptureStatus);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventElapsedTime(*mut f32, CUevent, CUevent);
+    cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut sys::CUjit_option, *mut *mut c_void);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuLaunchKernel(CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void);
+}
+
+/// Calls a function of a [`Driver`], and turns its code into a `Result`. It needs an `unsafe` block.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {{
+        let driver = $driver;
+        driver.check(stringify!($name), (driver.functions.$name)($($argument),*))
+    }};
+}
+pub(super) use call;
+
+/// A CUDA version, as the driver numbers it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(c_int);
+
+impl Version {
+    pub fn major(self) -> i32 {
+        self.0 / 1000
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major(), self.0 % 1000 / 10)
+    }
+}
+
+/// The initialised driver.
+pub struct Driver {
+    pub(super) functions: Functions,
+    version: Version,
+    generation: u64,
+    contexts: Vec<OnceLock<Context>>,
+}
+
+static DRIVER: PerProcess<OnceLock<Result<Driver>>> = PerProcess::new();
+
+/// The process generation in which the driver was started.
+static STARTED_IN: AtomicU64 = AtomicU64::new(NEVER);
+const NEVER: u64 = u64::MAX;
+
+impl Driver {
+    /// Loads and starts the driver, the first time. After that a forked child cannot use CUDA.
+    pub fn get() -> Result<&'static Self> {
+        DRIVER.get().get_or_init(Self::start).as_ref().map_err(Clone::clone)
+    }
+
+    /// Whether there is a driver library at all. Asking does not start it.
+    pub fn is_installed() -> bool {
+        static INSTALLED: PerProcess<bool> = PerProcess::new();
+        *INSTALLED.get_or(|| Functions::load().is_ok())
+    }
+
+    fn start() -> Result<Self> {
+        if ![NEVER, generation()].contains(&STARTED_IN.load(Ordering::Relaxed)) {
+            return Err(forked());
+        }
+        let functions = Functions::load().map_err(|cause| error!(Device, "no usable NVIDIA driver: {cause}"))?;
+        let mut driver = Self { functions, version: Version(0), generation: generation(), contexts: Vec::new() };
+        let mut version = 0;
+        // SAFETY: the call fills an integer, and is allowed before `cuInit`.
+        unsafe { call!(&driver, cuDriverGetVersion(&mut version)) }?;
+        driver.version = Version(version);
+        if driver.version < OLDEST {
+            bail!(Device, "the NVIDIA driver supports CUDA {}, and {OLDEST} (driver 525) is needed", driver.version);
+        }
+        // SAFETY: the flags must be zero.
+        match unsafe { (driver.functions.cuInit)(0) } {
+            NO_DEVICE => return Ok(driver),
+            // What the driver answers in the child of a process in which another library started it.
+            NOT_INITIALIZED => return Err(forked()),
+            code => driver.check("cuInit", code)?,
+        }
+        STARTED_IN.store(driver.generation, Ordering::Relaxed);
+        let mut count = 0;
+        // SAFETY: the call fills an integer.
+        unsafe { call!(&driver, cuDeviceGetCount(&mut count)) }?;
+        driver.contexts.resize_with(count as usize, OnceLock::new);
+        Ok(driver)
+    }
+
+    /// The newest CUDA that the driver supports.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// How many GPUs are visible.
+    pub fn devices(&self) -> u32 {
+        self.contexts.len() as u32
+    }
+
+    pub(super) fn device(&self, ordinal: u32) -> Result<CUdevice> {
+        if ordinal >= self.devices() {
+            bail!(Device, "there is no cuda:{ordinal}: this process sees {} GPUs", self.devices());
+        }
+        let mut device = 0;
+        // SAFETY: the call fills an integer.
+        unsafe { call!(self, cuDeviceGet(&mut device, ordinal as c_int)) }?;
+        Ok(device)
+    }
+
+    /// A device's primary context, which is the one that PyTorch, JAX and CuPy use. It is kept for good.
+    pub fn context(&'static self, ordinal: u32) -> Result<&'static Context> {
+        if let Some(context) = self.contexts.get(ordinal as usize).and_then(OnceLock::get) {
+            return Ok(context);
+        }
+        // A failure, such as a full device, is not remembered. Threads that race retain the same context.
+        let context = Context::retain(self, ordinal)?;
+        Ok(self.contexts[ordinal as usize].get_or_init(|| context))
+    }
+
+    /// The contexts that have been used so far.
+    pub fn contexts(&self) -> impl Iterator<Item = &Context> {
+        self.contexts.iter().filter_map(OnceLock::get)
+    }
+
+    /// Fails where a call would be undefined: in a forked child, and while the process exits.
+    pub(super) fn check_usable(&self) -> Result<()> {
+        if self.generation != generation() {
+            return Err(forked());
+        }
+        if is_exiting() {
+            bail!(Interrupted, "the process is exiting");
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, call: &str, code: c_int) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.failure(call, code)) }
+    }
+
+    #[cold]
+    fn failure(&self, call: &str, code: c_int) -> Error {
+        type ByNumber = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
+        let mut name = ptr::null();
+        // SAFETY: a C enum is passed as an integer. The call leaves null or a static string.
+        let name = unsafe {
+            std::mem::transmute::<unsafe extern "C" fn(_, _) -> _, ByNumber>(self.functions.cuGetErrorName)(
+                code, &mut name,
+            );
+            if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+        };
+        let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+        Error::new(kind, format!("{} failed with {} ({code})", call.trim_end_matches("_v2"), name.to_string_lossy()))
+    }
+}
+
+fn forked() -> Error {
+    error!(
+        Device,
+        "CUDA cannot start, as in any child forked from a process that has used it: \
+         start workers with the \"spawn\" method, or read to the CPU in them"
+    )
+}

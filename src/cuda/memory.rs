@@ -1,0 +1,122 @@
+//! Device and pinned allocations.
+//!
+//! Dropping either waits for all work on the device, as [`Context::synchronize`] does. So pools keep them, and drop
+//! them on a caller's thread.
+
+use std::{
+    ffi::{c_int, c_uint, c_void},
+    ptr::{self, NonNull},
+};
+
+use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+
+use super::{
+    Context,
+    driver::{Driver, call},
+};
+use crate::error::{Result, error};
+
+/// Memory of one device, aligned to 256 bytes.
+pub struct DeviceMemory {
+    context: &'static Context,
+    address: u64,
+    len: usize,
+}
+
+impl DeviceMemory {
+    pub fn new(context: &'static Context, len: usize) -> Result<Self> {
+        let (_entered, mut address) = (context.enter()?, 0);
+        // SAFETY: the context is current, and the call fills an address.
+        unsafe { call!(context.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
+            .map_err(|error| error.within(format_args!("cannot allocate {len} bytes on cuda:{}", context.ordinal())))?;
+        Ok(Self { context, address, len })
+    }
+
+    pub fn context(&self) -> &'static Context {
+        self.context
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the allocation is ours, and the call waits for work that uses it.
+            unsafe { (self.context.driver.functions.cuMemFree_v2)(self.address) };
+        }
+    }
+}
+
+/// Page-locked host memory, which every device can copy from. The driver locks it, so `ulimit -l` does not apply.
+pub struct PinnedMemory {
+    context: &'static Context,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it is plain memory with one owner.
+unsafe impl Send for PinnedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for PinnedMemory {}
+
+impl PinnedMemory {
+    pub fn new(context: &'static Context, len: usize) -> Result<Self> {
+        let (_entered, mut start) = (context.enter()?, ptr::null_mut());
+        // SAFETY: the context is current, and the call fills a pointer. It is not write-combined: the CPU reads it.
+        unsafe { call!(context.driver, cuMemHostAlloc(&mut start, len.max(1), sys::CU_MEMHOSTALLOC_PORTABLE)) }
+            .map_err(|error| error.within(format_args!("cannot pin {len} bytes of host memory")))?;
+        let start = NonNull::new(start.cast()).ok_or_else(|| error!(Device, "cuMemHostAlloc returned no memory"))?;
+        Ok(Self { context, start, len })
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the allocation is ours, and the call waits for work that uses it.
+            unsafe { (self.context.driver.functions.cuMemFreeHost)(self.as_ptr().cast()) };
+        }
+    }
+}
+
+/// What the driver knows of an address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Allocation {
+    /// Nothing: it is ordinary host memory, or no memory at all.
+    Unknown,
+    Pinned,
+    /// Memory of the device of this ordinal, managed memory included.
+    Device(u32),
+}
+
+impl Driver {
+    pub fn allocation(&self, address: u64) -> Result<Allocation> {
+        self.check_usable()?;
+        let mut attributes =
+            [Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+        let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
+        let mut values: [*mut c_void; 2] = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
+        // SAFETY: each value has its attribute's type. An unknown address is no error, and needs no context.
+        unsafe { call!(self, cuPointerGetAttributes(2, attributes.as_mut_ptr(), values.as_mut_ptr(), address)) }?;
+        Ok(match kind {
+            0 => Allocation::Unknown,
+            kind if kind == CUmemorytype::CU_MEMORYTYPE_HOST as c_uint => Allocation::Pinned,
+            _ => Allocation::Device(ordinal as u32),
+        })
+    }
+}

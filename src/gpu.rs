@@ -1,0 +1,29 @@
+//! The GPU executor.
+//!
+//! Compressed bytes go from storage to the device, through pinned memory or cuFile, and are decoded and assembled
+//! there. They go in [`wave`]s, each on a stream of its own, so one is read while another is uploaded and a third is
+//! decoded. What the GPU cannot decode, or flags as odd or damaged, the CPU decodes into pinned memory; it is
+//! assembled by the same kernel.
+
+mod assemble;
+mod check;
+mod convert;
+mod crc;
+mod decode;
+mod device;
+mod direct;
+mod executor;
+mod fill;
+mod kernels;
+mod launch;
+mod route;
+mod slab;
+mod staged;
+mod tables;
+mod wave;
+mod ways;
+
+pub use check::{Feature, Outcome, long_check};
+pub use device::{Gpu, default_ordinal};
+pub use executor::{Options, execute};
+pub use ways::describe;

@@ -1,0 +1,221 @@
+//! The arrays of the self-check, which are encoded in memory by the reference libraries.
+
+use std::{ffi::CString, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use serde_json::{Value, json};
+
+use crate::{
+    DataType, Missing, Tensor,
+    error::{Result, bail, error},
+    fetch::{Request, Source, Target},
+    io::{Intent, Object, Profile, Store, Version, location::Location},
+    memory::Region,
+    plan::{Conversion, Indices, Normalisation, Pick, Read},
+    zarr::{Layout, metadata::Node},
+};
+
+/// Elements of a row. They are `int32`.
+const COLUMNS: u64 = 64;
+const SIZE: usize = 4;
+
+/// Chunks that are stored. One more is absent.
+const CHUNKS: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub enum Selection {
+    Whole,
+    /// Listed rows and a crop of each, normalised by column and cast to bfloat16.
+    Scattered,
+}
+
+pub struct Sample {
+    store: Arc<Chunks>,
+    layout: Arc<Layout>,
+}
+
+impl Sample {
+    /// An array in chunks of `rows`. `encoding` is a codec's name, or "blosc" with a compressor's and a shuffle's.
+    pub fn new(encoding: &str, rows: u64) -> Result<Self> {
+        let words: Vec<&str> = encoding.split(' ').collect();
+        let endian = if encoding == "big-endian" { "big" } else { "little" };
+        let mut codecs = vec![json!({"name": "bytes", "configuration": {"endian": endian}})];
+        let configuration = words.get(1).map_or(json!({}), |name| json!({"cname": name}));
+        codecs.extend((endian == "little").then(|| json!({"name": words[0], "configuration": configuration})));
+        let document = json!({
+            "node_type": "array",
+            "shape": [(CHUNKS + 1) * rows, COLUMNS],
+            "data_type": "int32",
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [rows, COLUMNS]}},
+            "chunk_key_encoding": {"name": "default"},
+            "fill_value": 7,
+            "codecs": codecs,
+        });
+        let Value::Object(document) = document else { unreachable!("it is written as an object") };
+        let Node::Array(metadata) = Node::from_v3(document)? else { unreachable!("it is written as an array") };
+        let layout = Arc::new(Layout::new(&metadata)?);
+        let chunk = |number| Ok((layout.key(number), encode(&words, values(number, rows * COLUMNS))?.into()));
+        let chunks = (0..CHUNKS).map(chunk).collect::<Result<_>>()?;
+        Ok(Self { store: Arc::new(Chunks { name: format!("the {encoding} sample"), chunks }), layout })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.store.name
+    }
+
+    pub fn request(
+        &self,
+        selection: Selection,
+        allocate: impl FnOnce(Vec<u64>, DataType) -> Result<Tensor>,
+    ) -> Result<Request> {
+        let rows = self.layout.shape[0];
+        let mut conversion =
+            Conversion { swap: self.layout.codec.swap, ..Conversion::cast(DataType::Int32, DataType::Int32) };
+        let indices = match selection {
+            Selection::Whole => [Indices::range(0, rows, 1), Indices::range(0, COLUMNS, 1)],
+            Selection::Scattered => {
+                let (mean, std) = (0..COLUMNS).map(|column| (column as f64 * 1.3, 0.7 + column as f64)).unzip();
+                (conversion.normalise, conversion.to) =
+                    (Some(Arc::new(Normalisation { mean, std })), DataType::BFloat16);
+                [Indices::list(&[rows / 2, 9, 2, rows - 1, 3, 9]), Indices::range(3, COLUMNS - 9, 1)]
+            }
+        };
+        let output = allocate(indices.iter().map(Indices::len).collect(), conversion.to)?;
+        let mut read = Read::dense(indices.into_iter().map(Pick::new).collect(), 0);
+        read.picks[1].stats_step = conversion.normalise.is_some().into();
+        let source = Source {
+            id: Source::new_id(),
+            location: Location { store: self.store.clone(), prefix: String::new() },
+            layout: self.layout.clone(),
+            missing: Missing::Fill,
+            bypass_cache: false,
+            counters: Arc::default(),
+        };
+        let targets = vec![Target { output: 0, conversion }];
+        Ok(Request {
+            sources: vec![Arc::new(source)],
+            outputs: vec![output],
+            targets,
+            reads: vec![read],
+            gathers: Vec::new(),
+        })
+    }
+}
+
+/// A quarter each of noise, of a noisy slope, of a short pattern and of one value: so there are streams that are
+/// stored raw, short sequences, matches that overlap themselves, and long runs.
+fn values(seed: u64, count: u64) -> Vec<u8> {
+    let value = |index: u64| {
+        let noise = (index + seed * count + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let noise = ((noise ^ noise >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32;
+        [noise, ((index as u32 / 5) << 8) + noise % 256, index as u32 % 3 * 1000, 42][(4 * index / count) as usize]
+    };
+    (0..count).flat_map(|index| value(index).to_le_bytes()).collect()
+}
+
+fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
+    let mut stored = vec![0u8; 2 * plain.len() + 1024];
+    let (from, len, to, room) = (plain.as_ptr(), plain.len(), stored.as_mut_ptr(), stored.len());
+    let size = match *encoding {
+        ["big-endian"] => return Ok(plain),
+        ["shuffle"] => return Ok((0..SIZE).flat_map(|byte| plain.iter().copied().skip(byte).step_by(SIZE)).collect()),
+        ["crc32c"] => return Ok([&plain[..], &crc_fast::crc32_iscsi(&plain).to_le_bytes()].concat()),
+        ["zstd"] => zstd_safe::compress(&mut stored[..], &plain, 1).unwrap_or(0),
+        ["lz4"] => {
+            // SAFETY: both buffers have the stated sizes.
+            let size =
+                unsafe { lz4_sys::LZ4_compress_default(from.cast(), to.add(4).cast(), len as i32, room as i32 - 4) };
+            stored[..4].copy_from_slice(&(len as u32).to_le_bytes());
+            4 + size as usize
+        }
+        // SAFETY: both buffers have the stated sizes, and the compressor is used only if it was made.
+        [format @ ("zlib" | "gzip")] => unsafe {
+            use libdeflate_sys::*;
+            let compress = if format == "zlib" { libdeflate_zlib_compress } else { libdeflate_gzip_compress };
+            let compressor = libdeflate_alloc_compressor(1);
+            let size = if compressor.is_null() { 0 } else { compress(compressor, from.cast(), len, to.cast(), room) };
+            libdeflate_free_compressor(compressor);
+            size
+        },
+        ["blosc", name, shuffle] => {
+            let (name, shuffle) = (CString::new(name).unwrap_or_default(), if shuffle == "shuffle" { 1 } else { 2 });
+            // SAFETY: both buffers have the stated sizes.
+            let size = unsafe {
+                blosc_src::blosc_compress_ctx(
+                    5,
+                    shuffle,
+                    SIZE,
+                    len,
+                    from.cast(),
+                    to.cast(),
+                    room,
+                    name.as_ptr(),
+                    len / 4,
+                    1,
+                )
+            };
+            size.max(0) as usize
+        }
+        _ => 0,
+    };
+    if size == 0 {
+        bail!(Internal, "the self-check cannot encode its {encoding:?} sample");
+    }
+    stored.truncate(size);
+    Ok(stored)
+}
+
+struct Chunks {
+    name: String,
+    chunks: Vec<(String, Arc<[u8]>)>,
+}
+
+impl Store for Chunks {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn profile(&self) -> Profile {
+        Profile::LOCAL
+    }
+
+    fn open<'a>(&'a self, key: &'a str, _: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+        let chunk = self
+            .chunks
+            .iter()
+            .find(|(own, _)| own == key)
+            .map(|(_, bytes)| Box::new(Chunk(bytes.clone())) as Box<dyn Object>);
+        async { Ok(chunk) }.boxed()
+    }
+
+    fn folders<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
+        async { Ok(None) }.boxed()
+    }
+}
+
+struct Chunk(Arc<[u8]>);
+
+impl Object for Chunk {
+    fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn version(&self) -> Option<Version> {
+        None
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        self.0.get(offset as usize..offset as usize + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
+    }
+
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+        // SAFETY: the region is this read's alone.
+        let done = self.read_cached(offset, unsafe { into.part(0, into.len()) });
+        async move { done.then_some(into.len()).ok_or_else(|| error!(Internal, "a read passed the end of a sample")) }
+            .boxed()
+    }
+
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        async { Ok(false) }.boxed()
+    }
+}

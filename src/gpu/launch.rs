@@ -1,0 +1,284 @@
+//! Turns what a wave holds into tables, and queues its kernels.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    assemble::{Assembly, Decoded},
+    decode::{Container, Decodes, Decoding, STREAM_BYTES, Stream, Timing, Verdict},
+    kernels,
+    route::Decoder,
+    slab::Slab,
+    tables::Tables,
+    wave::{Held, Holds, Item, Part},
+};
+use crate::{
+    cuda::Queue,
+    error::Result,
+    fetch::Tally,
+    memory::Region,
+    plan::pieces::{Piece, PieceKind},
+    runtime::lock,
+    zarr::{
+        blosc::{Frame, Header, Shuffle},
+        codec::Compressor,
+    },
+};
+
+/// What can be read once the queued work is done.
+pub struct Launched {
+    verdicts: Region,
+    /// For each item, what it adds to its array's counts if it is good.
+    pub tallies: Vec<Tally>,
+    pub timings: Vec<Timing>,
+}
+
+impl Launched {
+    /// # Safety
+    ///
+    /// The queued work is done.
+    pub unsafe fn verdict(&self, item: usize) -> Verdict {
+        // SAFETY: the download has ended.
+        bytemuck::pod_read_unaligned(unsafe { self.verdicts.part(item * size_of::<Verdict>(), size_of::<Verdict>()) })
+    }
+}
+
+/// The tables of a wave, and where in them the kernels start.
+struct Laid {
+    tables: Tables,
+    decodes: Decodes,
+    tiles: (u64, u32),
+    verdicts: u64,
+    /// Room for the verdicts to come back to.
+    returned: u64,
+    tallies: Vec<Tally>,
+}
+
+/// Queues the `uploads`, the decoding and the assembly of `items`, with tables and scratch in the slab's `free` part.
+/// It may block.
+pub fn launch(queue: &Queue<Held>, items: &[Item], uploads: Vec<Range<usize>>, free: Range<usize>) -> Result<Launched> {
+    let (shared, stream) = (&queue.shared, queue.stream());
+    // SAFETY: the wave's reads and decodes on the host have ended, and the queue keeps the slab.
+    uploads.into_iter().try_for_each(|part| unsafe { queue.slab.upload(part, stream) })?;
+
+    let (mut slab, mut free) = (queue.slab.clone(), free);
+    let mut laid = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
+    // Room is set aside by estimate, which tiny Blosc blocks or a frame of an unexpected codec can pass.
+    while laid.tables.size() > free.len() {
+        slab = Arc::new(Slab::allocate(shared.gpu.context, Slab::size_for(laid.tables.size()).next_power_of_two())?);
+        lock(&queue.overflow).push(slab.clone());
+        free = 0..slab.len();
+        laid = lay_out(queue, items, slab.address(0)..slab.address(free.end))?;
+    }
+    let Laid { tables, decodes, tiles: (tiles, count), verdicts, returned, tallies } = laid;
+    let written = free.start..free.start + tables.bytes().len();
+    let [from, to] = [verdicts, returned].map(|address| (address - slab.address(0)) as usize);
+    let verdict_bytes = items.len() * size_of::<Verdict>();
+
+    let kernels = shared.gpu.kernels()?;
+    // SAFETY: nothing else uses the free part. The queue keeps every slab and tensor that the tables name, and no two
+    // placements of a request write one element.
+    unsafe {
+        slab.region(written.clone()).part(0, written.len()).copy_from_slice(tables.bytes());
+        slab.upload(written, stream)?;
+        let timings = decodes.launch(kernels, verdicts, stream)?;
+        // Work that the caller queued on its own buffer comes first, but need not hold up the decoding.
+        shared.outputs.iter().filter_map(|output| output.free_after()).try_for_each(|event| stream.wait_for(event))?;
+        kernels::launch(stream, &kernels.assemble, count, &[&tiles, &count, &verdicts])?;
+        slab.download(from..from + verdict_bytes, to, stream)?;
+        Ok(Launched { verdicts: slab.region(to..to + verdict_bytes), tallies, timings })
+    }
+}
+
+fn lay_out(queue: &Queue<Held>, items: &[Item], room: Range<u64>) -> Result<Laid> {
+    let shared = &queue.shared;
+    let assembly = Assembly::new(&shared.destinations);
+    let mut work = Work {
+        held: queue,
+        tables: Tables::new(room),
+        decoding: Decoding::default(),
+        assembly,
+        tally: Tally::default(),
+    };
+    let (mut verdicts, mut tallies) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
+    for (number, item) in (0..).zip(items) {
+        verdicts.push(if work.add(item, number)? { Verdict::default() } else { Verdict::REFUSED });
+        tallies.push(std::mem::take(&mut work.tally));
+    }
+    let Work { mut tables, decoding, assembly, .. } = work;
+    let decodes = decoding
+        .lay_out(&mut tables, shared.gpu.kernels()?, queue.stream(), |decoder, load| shared.choose(decoder, load))?;
+    let tiles = assembly.lay_out(&mut tables);
+    let (returned, verdicts) =
+        (tables.scratch(size_of_val(&verdicts[..]), align_of::<Verdict>()), tables.push(&verdicts));
+    Ok(Laid { tables, decodes, tiles, verdicts, returned, tallies })
+}
+
+struct Work<'a> {
+    held: &'a Held,
+    tables: Tables,
+    decoding: Decoding,
+    assembly: Assembly<'a>,
+    /// Of the item at hand.
+    tally: Tally,
+}
+
+/// A piece in the slab, and the number of its verdict.
+#[derive(Clone, Copy)]
+struct InSlab<'a> {
+    part: &'a Part,
+    verdict: u32,
+    checksummed: bool,
+}
+
+impl Work<'_> {
+    /// Says whether the GPU can try the item.
+    fn add(&mut self, item: &Item, verdict: u32) -> Result<bool> {
+        match *item {
+            Item::Piece(ref part) => return self.add_part(InSlab { part, verdict, checksummed: false }),
+            Item::Absent { ref object, chunk } => {
+                let fill = self.tables.push(&object.source.layout.element.fill);
+                for placement in &object.plan.placements[object.plan.chunks[chunk].placements.clone()] {
+                    self.tally.bytes_delivered +=
+                        self.assembly.fill(&mut self.tables, fill, verdict, placement)? as u64;
+                }
+            }
+            Item::Gather { gather, placement } => {
+                let gather = &self.held.shared.gathers[gather];
+                let (address, bytes) = (gather.input.as_ptr() as u64, 0..gather.input.nbytes());
+                let from =
+                    Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, verdict };
+                self.assembly.place(&mut self.tables, &from, &gather.placements[placement])?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn add_part(&mut self, at: InSlab) -> Result<bool> {
+        let Part { piece, stored, decoded, holds, .. } = at.part;
+        match (holds, piece.kind) {
+            (Holds::Decoded, _) => self.place(at, piece, *decoded, (Shuffle::None, 1)).map(|()| true),
+            (_, PieceKind::Chunk) => self.add_chunk(at),
+            _ => self.add_block(at, piece, stored.clone(), *decoded),
+        }
+    }
+
+    fn add_chunk(&mut self, mut at: InSlab) -> Result<bool> {
+        let Part { object, piece, stored, decoded, .. } = at.part;
+        let Some(chain) = object.source.layout.codec.fast() else { return Ok(false) };
+        let (mut stored, bytes) = (stored.clone(), piece.decoded_bytes(&object.plan));
+        if chain.crc32c {
+            if stored.len() <= 4 {
+                return Ok(false);
+            }
+            self.decoding.check_crc32c(at.verdict, self.held.slab.address(stored.start), stored.len());
+            (stored.end, at.checksummed) = (stored.end - 4, true);
+        }
+        let shuffle = match chain.shuffle {
+            Some(size) if !bytes.is_multiple_of(size) => return Ok(false),
+            Some(size) => (Shuffle::Byte, size),
+            None => (Shuffle::None, 1),
+        };
+        let (decoder, container) = match chain.compressor {
+            None if stored.len() != bytes => return Ok(false),
+            None => {
+                self.tally.bytes_decoded += bytes as u64;
+                return self.place(at, piece, stored.start, shuffle).map(|()| true);
+            }
+            Some(Compressor::Blosc) => return self.add_frame(at, stored),
+            Some(Compressor::Lz4) => (Decoder::Lz4, Container::Sized),
+            Some(Compressor::Zstd) => (Decoder::Zstd, Container::Bare),
+            Some(Compressor::Zlib) => (Decoder::Zlib, Container::Bare),
+            Some(Compressor::Gzip) => (Decoder::Gzip, Container::Bare),
+        };
+        let fit = self.add_streams(at, decoder, container, stored, *decoded..decoded + bytes, 1);
+        Ok(fit && self.place(at, piece, *decoded, shuffle).map(|()| true)?)
+    }
+
+    /// A whole Blosc frame, which the host has too: its table tells where the needed blocks are.
+    fn add_frame(&mut self, at: InSlab, stored: Range<usize>) -> Result<bool> {
+        let Part { object, piece, decoded, .. } = at.part;
+        // SAFETY: the read has ended, and an upload only reads these bytes.
+        let region = unsafe { self.held.slab.region(stored.clone()) };
+        // SAFETY: as above.
+        let bytes = unsafe { std::slice::from_raw_parts(region.as_ptr(), region.len()) };
+        let header = Header::of_chunk(bytes, bytes.len() as u64, piece.decoded_bytes(&object.plan));
+        let Ok(frame) = header.and_then(|header| Frame::parse(header, bytes)) else { return Ok(false) };
+        let mut blocks = Vec::new();
+        object.cutter(piece.chunk as usize).blosc(&frame, stored.start as u64, &mut blocks);
+        for block in &blocks {
+            let stored = block.stored.start as usize..block.stored.end as usize;
+            if !self.add_block(at, block, stored, decoded + block.decoded_range(&object.plan).start)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A Blosc block, or bytes that are stored as they are.
+    fn add_block(&mut self, at: InSlab, piece: &Piece, stored: Range<usize>, decoded: usize) -> Result<bool> {
+        let block = match piece.kind {
+            PieceKind::Block { header, index } => header.block(index as usize),
+            PieceKind::Chunk => return Ok(false),
+            PieceKind::Raw => {
+                self.tally.bytes_decoded += stored.len() as u64;
+                return self.place(at, piece, stored.start, (Shuffle::None, 1)).map(|()| true);
+            }
+        };
+        let Some(decoder) = Decoder::of_blosc(block.codec) else { return Ok(false) };
+        let target = decoded..decoded + block.decoded.len();
+        let fit = self.add_streams(at, decoder, Container::BloscBlock, stored, target, block.streams);
+        Ok(fit && self.place(at, piece, decoded, (block.shuffle, block.typesize)).map(|()| true)?)
+    }
+
+    /// Lists `count` streams that decode to equal parts of `target`, and says whether the decoder can take them.
+    fn add_streams(
+        &mut self,
+        at: InSlab,
+        decoder: Decoder,
+        container: Container,
+        stored: Range<usize>,
+        target: Range<usize>,
+        count: usize,
+    ) -> bool {
+        let sizes_fit =
+            stored.len().max(target.len()) < STREAM_BYTES && !target.is_empty() && target.len().is_multiple_of(count);
+        if !sizes_fit || !self.held.shared.may_use(decoder) {
+            return false;
+        }
+        let each = target.len() / count;
+        for position in 0..count {
+            let stream = Stream {
+                source: self.held.slab.address(stored.start),
+                target: self.held.slab.address(target.start + position * each),
+                source_size: stored.len() as u32,
+                target_size: each as u32,
+                piece: at.verdict,
+                container: container as u32,
+                position: position as u32,
+                checksummed: at.checksummed.into(),
+            };
+            self.decoding.add(decoder, stream);
+        }
+        self.tally.bytes_decoded += target.len() as u64;
+        true
+    }
+
+    /// Places a piece whose decoded bytes start at the offset `decoded` of the slab.
+    fn place(
+        &mut self,
+        at: InSlab,
+        piece: &Piece,
+        decoded: usize,
+        (shuffle, typesize): (Shuffle, usize),
+    ) -> Result<()> {
+        let plan = &at.part.object.plan;
+        let (address, bytes, needed) =
+            (self.held.slab.address(decoded), piece.decoded_range(plan), piece.needed.clone());
+        let from = Decoded { address, bytes, needed, shuffle, typesize, verdict: at.verdict };
+        for &placement in &piece.placements {
+            self.tally.bytes_delivered +=
+                self.assembly.place(&mut self.tables, &from, &plan.placements[placement as usize])? as u64;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,252 @@
+//! Which processor decodes an array, and why.
+
+use std::{fmt, sync::Mutex, time::Duration};
+
+use nvcomp_sys::Format;
+
+use super::decode::{Load, STREAM_BYTES};
+use crate::{
+    error::Result,
+    runtime::lock,
+    zarr::{
+        blosc::StreamCodec,
+        codec::{ChunkCodec, Compressor},
+    },
+};
+
+/// A way to decode streams on the GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Decoder {
+    Lz4,
+    BloscLz,
+    NvcompLz4,
+    Zstd,
+    Zlib,
+    Gzip,
+}
+
+impl Decoder {
+    pub const ALL: [Self; 6] = [Self::Lz4, Self::BloscLz, Self::NvcompLz4, Self::Zstd, Self::Zlib, Self::Gzip];
+
+    pub fn of_blosc(codec: StreamCodec) -> Option<Self> {
+        match codec {
+            StreamCodec::BloscLz => Some(Self::BloscLz),
+            StreamCodec::Lz4 => Some(Self::Lz4),
+            StreamCodec::Zlib => Some(Self::Zlib),
+            StreamCodec::Zstd => Some(Self::Zstd),
+            StreamCodec::Snappy => None,
+        }
+    }
+
+    /// The decoder that a chunk's metadata leads one to expect: `None` if it is not compressed, or why there is none.
+    pub fn of_chunks(codec: &ChunkCodec, chunk_bytes: usize) -> Result<Option<Self>, &'static str> {
+        let chain = codec.fast().ok_or("its codecs have no GPU decoder")?;
+        let whole =
+            chain.crc32c || chain.shuffle.is_some() || chain.compressor.is_some_and(|kind| kind != Compressor::Blosc);
+        if whole && chunk_bytes >= STREAM_BYTES / 2 {
+            return Err("its chunks are too large for a GPU decoder");
+        }
+        Ok(match chain.compressor {
+            None => None,
+            Some(Compressor::Blosc) if chain.shuffle.is_some() => return Err("it is shuffled outside Blosc too"),
+            Some(Compressor::Blosc) => Some(Self::of_blosc(codec.blosc).ok_or("Snappy has no GPU decoder here")?),
+            Some(Compressor::Lz4) => Some(Self::Lz4),
+            Some(Compressor::Zstd) => Some(Self::Zstd),
+            Some(Compressor::Zlib) => Some(Self::Zlib),
+            Some(Compressor::Gzip) => Some(Self::Gzip),
+        })
+    }
+
+    pub fn nvcomp_format(self) -> Option<Format> {
+        match self {
+            Self::Lz4 | Self::BloscLz => None,
+            Self::NvcompLz4 => Some(Format::Lz4),
+            Self::Zstd => Some(Format::Zstd),
+            Self::Zlib => Some(Format::Deflate),
+            Self::Gzip => Some(Format::Gzip),
+        }
+    }
+
+    /// How many times its output nvCOMP wants as scratch.
+    pub fn scratch_factor(self) -> usize {
+        if self == Self::Zstd { 3 } else { 0 }
+    }
+
+    /// About how many bytes of tables and scratch it takes to decode one piece. The real figure is asked for later.
+    pub fn scratch_bytes(self, stored: usize, decoded: usize) -> usize {
+        // A split Blosc block has up to 16 streams, and nvCOMP's Zstd takes 7 KB for each stream and each 128 KiB.
+        let own = match self {
+            Self::Zstd => (7 << 10) + decoded / 16,
+            Self::Zlib => stored,
+            _ => 0,
+        };
+        1024 + decoded / 256 + self.scratch_factor() * decoded + own
+    }
+
+    /// Guesses of the decoded bytes a second of one GPU stream and of one CPU thread, until there is a measurement.
+    fn first_guess(self) -> [f64; 2] {
+        match self {
+            Self::Lz4 | Self::BloscLz | Self::NvcompLz4 => [100e6, 1500e6],
+            Self::Zstd => [50e6, 700e6],
+            Self::Zlib | Self::Gzip => [10e6, 500e6],
+        }
+    }
+}
+
+impl fmt::Display for Decoder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Lz4 => "the LZ4 kernel",
+            Self::BloscLz => "the BloscLZ kernel",
+            Self::NvcompLz4 => "nvCOMP's LZ4",
+            Self::Zstd => "nvCOMP's Zstd",
+            Self::Zlib => "nvCOMP's Deflate",
+            Self::Gzip => "nvCOMP's gzip",
+        })
+    }
+}
+
+/// Streams that a multiprocessor decodes at once.
+const STREAMS_PER_MULTIPROCESSOR: usize = 32;
+
+/// Bytes a second that reach the device from pinned memory: PCIe 4, with the host's own writes in the way.
+const UPLOAD_RATE: f64 = 20e9;
+
+/// How much slower the GPU may be and still be chosen. A busy core is one that the training loop lacks.
+const GPU_HANDICAP: f64 = 1.5;
+
+/// The weight of a new measurement in a running rate.
+const SMOOTHING: f64 = 0.25;
+
+/// Less work than this measures overheads, and not a rate.
+const LEAST_MEASURED_BYTES: usize = 1 << 20;
+
+/// One choice in this many goes the other way if it is close, so that a rate that is wrong gets measured again.
+const EXPLORE_EVERY: u64 = 64;
+const CLOSE: f64 = 4.0;
+
+/// nvCOMP's LZ4 is tried on waves of at least this many decoded bytes, and kept if it wins by this factor.
+const RACE_BYTES: usize = 16 << 20;
+const RACE_MARGIN: f64 = 1.1;
+const RACE_SAMPLES: u32 = 3;
+
+#[derive(Debug, Clone, Copy)]
+struct Rate {
+    per_second: f64,
+    samples: u32,
+}
+
+impl Rate {
+    fn add(&mut self, bytes: usize, time: Duration) {
+        let rate = bytes as f64 / time.as_secs_f64().max(1e-9);
+        self.per_second += (rate - self.per_second) * if self.samples == 0 { 1.0 } else { SMOOTHING };
+        self.samples = self.samples.saturating_add(1);
+    }
+}
+
+struct Measured {
+    /// Of one stream on the GPU, and of one thread on the CPU.
+    rates: [[Rate; 2]; Decoder::ALL.len()],
+    choices: u64,
+    races: u64,
+}
+
+/// How fast one device and this machine's cores decode, as measured while running.
+pub struct Rates {
+    resident_streams: usize,
+    measured: Mutex<Measured>,
+}
+
+impl Rates {
+    pub fn new(multiprocessors: u32) -> Self {
+        let rates = Decoder::ALL.map(|decoder| decoder.first_guess().map(|per_second| Rate { per_second, samples: 0 }));
+        let resident_streams = multiprocessors.max(1) as usize * STREAMS_PER_MULTIPROCESSOR;
+        Self { resident_streams, measured: Mutex::new(Measured { rates, choices: 0, races: 0 }) }
+    }
+
+    pub fn add_gpu(&self, decoder: Decoder, load: Load, time: Duration) {
+        if load.total >= LEAST_MEASURED_BYTES {
+            lock(&self.measured).rates[decoder as usize][0].add(self.critical_bytes(load), time);
+        }
+    }
+
+    pub fn add_cpu(&self, decoder: Decoder, bytes: usize, time: Duration) {
+        if bytes >= LEAST_MEASURED_BYTES / 16 {
+            lock(&self.measured).rates[decoder as usize][1].add(bytes, time);
+        }
+    }
+
+    /// The bytes that the busiest warp decodes.
+    fn critical_bytes(&self, load: Load) -> usize {
+        load.largest.max(load.total / self.resident_streams)
+    }
+
+    /// Whether the GPU should decode `load`, of which `threads` CPU threads could each take a piece.
+    pub fn prefer_gpu(&self, decoder: Decoder, load: Load, threads: usize) -> bool {
+        let measured = &mut *lock(&self.measured);
+        let [gpu, cpu] = measured.rates[decoder as usize].map(|rate| rate.per_second);
+        let gpu_seconds = self.critical_bytes(load) as f64 / gpu;
+        let cpu_seconds = load.total as f64 * (1.0 / (cpu * threads as f64) + 1.0 / UPLOAD_RATE);
+        let ratio = gpu_seconds / (cpu_seconds * GPU_HANDICAP);
+        measured.choices += 1;
+        let explore = measured.choices.is_multiple_of(EXPLORE_EVERY) && (1.0 / CLOSE..CLOSE).contains(&ratio);
+        (ratio <= 1.0) != explore
+    }
+
+    /// Which of the two LZ4 decoders should take `load`. Each is measured on a few large waves, and now and then again.
+    pub fn faster_lz4(&self, load: Load) -> Decoder {
+        let measured = &mut *lock(&self.measured);
+        let [ours, theirs] = [Decoder::Lz4, Decoder::NvcompLz4].map(|decoder| measured.rates[decoder as usize][0]);
+        let mut use_theirs = theirs.samples >= RACE_SAMPLES && theirs.per_second > ours.per_second * RACE_MARGIN;
+        if load.total >= RACE_BYTES && ours.samples >= RACE_SAMPLES {
+            measured.races += 1;
+            use_theirs ^= theirs.samples < RACE_SAMPLES || measured.races.is_multiple_of(EXPLORE_EVERY);
+        }
+        if use_theirs { Decoder::NvcompLz4 } else { Decoder::Lz4 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const H100: u32 = 132;
+
+    fn load(streams: usize, each: usize) -> Load {
+        Load { streams, largest: each, total: streams * each }
+    }
+
+    #[test]
+    fn many_small_streams_go_to_the_gpu_and_a_few_large_ones_stay_on_the_cpu() {
+        let rates = Rates::new(H100);
+        assert!(rates.prefer_gpu(Decoder::Zstd, load(4000, 64 << 10), 16));
+        assert!(!rates.prefer_gpu(Decoder::Zstd, load(8, 16 << 20), 8));
+    }
+
+    #[test]
+    fn a_measurement_overrules_the_first_guess() {
+        let (rates, load) = (Rates::new(H100), load(4000, 64 << 10));
+        rates.add_gpu(Decoder::Zstd, load, Duration::from_secs(1));
+        assert!(!rates.prefer_gpu(Decoder::Zstd, load, 16));
+        rates.add_cpu(Decoder::Zstd, 1 << 20, Duration::from_secs(1));
+        assert!(rates.prefer_gpu(Decoder::Zstd, load, 16));
+    }
+
+    #[test]
+    fn the_lz4_decoder_that_measures_faster_takes_nearly_every_wave() {
+        for (their_milliseconds, winner) in [(1, Decoder::NvcompLz4), (4, Decoder::Lz4)] {
+            let (rates, load) = (Rates::new(H100), load(1000, 128 << 10));
+            let run = |_| {
+                let decoder = rates.faster_lz4(load);
+                rates.add_gpu(
+                    decoder,
+                    load,
+                    Duration::from_millis(if decoder == Decoder::Lz4 { 2 } else { their_milliseconds }),
+                );
+                decoder
+            };
+            let wins = (0..200).map(run).filter(|&decoder| decoder == winner).count();
+            assert!((190..200).contains(&wins), "{winner} took {wins} of 200");
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The last resort, on a device where the kernels do not run: the CPU does everything, and the result is uploaded.
+
+use std::sync::Arc;
+
+use super::{device::Gpu, executor::Options};
+use crate::{
+    Decode, Tensor, cpu,
+    error::{Error, Result, bail},
+    fetch::{Context, Request},
+    runtime::{blocking, watch},
+};
+
+/// Runs a request on a device whose assemble kernel is unusable for `cause`.
+pub async fn execute(
+    gpu: &'static Gpu,
+    context: Arc<Context>,
+    mut request: Request,
+    options: Options,
+    cause: &Error,
+) -> Result<()> {
+    let name = format!("cuda:{}", gpu.context.ordinal());
+    let written: u64 =
+        request.reads.iter().map(|read| read.picks.iter().map(|pick| pick.indices.len()).product::<u64>()).sum();
+    let is_whole = written == request.outputs.iter().map(|output| output.shape().iter().product::<u64>()).sum::<u64>();
+    if options.decode == Decode::Gpu || !is_whole {
+        bail!(Device, "this read needs the kernels, which do not work on {name}: {cause}; see `zarrdirect doctor`");
+    }
+    for source in &request.sources {
+        source.counters.set_gpu_route(format!("CPU: the kernels do not work on {name}: {cause}"));
+    }
+    let on_host = |output: &Tensor| Tensor::on_host(output.shape().to_vec(), output.dtype());
+    let staging = request.outputs.iter().map(on_host).collect::<Result<Vec<_>>>()?;
+    let outputs = std::mem::replace(&mut request.outputs, staging.clone());
+    cpu::execute(context, request).await?;
+    let upload = move || {
+        outputs.iter().zip(staging).try_for_each(|(output, host)| output.upload(host.as_bytes()?, options.timeout))
+    };
+    watch(&name, "", "an upload", blocking(upload)).await?
+}

@@ -1,0 +1,266 @@
+//! Device and pinned buffers, reused from one read to the next.
+//!
+//! A buffer may be dropped on any thread, while a consumer's kernels that read it are still queued. It is reused
+//! after an event on each stream that it was handed to; or, where a stream is unknown, after the whole device has
+//! been synchronised.
+//!
+//! Synchronising and freeing both wait for every stream of the device, which on a background thread can deadlock
+//! against a collective. So only a caller's own thread does either, and only when the pool has no buffer to give.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    sync::{Arc, Mutex, OnceLock},
+    time::Instant,
+};
+
+use smallvec::SmallVec;
+
+use crate::{
+    ErrorKind,
+    cuda::{Context, CuFile, DeviceMemory, Event, ForeignStream, PinnedMemory, Registration},
+    error::Result,
+    runtime::{PerProcess, is_background, lock},
+};
+
+/// The idle bytes that a pool keeps when it must allocate anyway: a handle's waves, and a few batches.
+const IDLE_BYTES: usize = 1 << 30;
+
+/// How much is held back for unknown streams before one synchronisation releases it all.
+const HELD_BYTES: usize = 256 << 20;
+const HELD_BUFFERS: usize = 64;
+
+/// Where a buffer is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Side {
+    Device,
+    Pinned,
+}
+
+static POOLS: PerProcess<Mutex<BTreeMap<(u32, Side), Pool>>> = PerProcess::new();
+
+enum Block {
+    /// The registration comes first, so that it ends before the memory does.
+    Device(OnceLock<Option<Registration>>, Arc<DeviceMemory>),
+    Pinned(PinnedMemory),
+}
+
+impl Block {
+    fn new(context: &'static Context, side: Side, capacity: usize) -> Result<Self> {
+        Ok(match side {
+            Side::Device => Self::Device(OnceLock::new(), Arc::new(DeviceMemory::new(context, capacity)?)),
+            Side::Pinned => Self::Pinned(PinnedMemory::new(context, capacity)?),
+        })
+    }
+
+    fn capacity(&self) -> usize {
+        match self {
+            Self::Device(_, memory) => memory.len(),
+            Self::Pinned(memory) => memory.len(),
+        }
+    }
+}
+
+struct Idle {
+    block: Block,
+    /// Its last readers.
+    after: SmallVec<[Event; 1]>,
+    since: Instant,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// By capacity, oldest first.
+    idle: BTreeMap<usize, VecDeque<Idle>>,
+    /// Those that an unknown stream may still use.
+    held: Vec<Block>,
+}
+
+impl Pool {
+    fn with<T>(context: &Context, side: Side, action: impl FnOnce(&mut Self) -> T) -> T {
+        action(lock(POOLS.get()).entry((context.ordinal(), side)).or_default())
+    }
+
+    /// The smallest block of `least..=most` bytes whose readers are done.
+    fn take(&mut self, least: usize, most: usize) -> Option<Block> {
+        self.idle.range_mut(least..=most).find_map(|(_, blocks)| {
+            let is_free = |idle: &Idle| idle.after.iter().all(|event| event.is_done().unwrap_or(false));
+            blocks.remove(blocks.iter().position(is_free)?).map(|idle| idle.block)
+        })
+    }
+
+    fn put(&mut self, block: Block, after: SmallVec<[Event; 1]>) {
+        self.idle.entry(block.capacity()).or_default().push_back(Idle { block, after, since: Instant::now() });
+    }
+
+    /// Removes the blocks that have been idle longest, until `keep` bytes are left.
+    fn evict(&mut self, keep: usize) -> Vec<Idle> {
+        let mut bytes: usize = self.idle.iter().map(|(capacity, blocks)| capacity * blocks.len()).sum();
+        let mut evicted = Vec::new();
+        while bytes > keep
+            && let Some(blocks) =
+                self.idle.values_mut().filter(|blocks| !blocks.is_empty()).min_by_key(|blocks| blocks[0].since)
+        {
+            bytes -= blocks[0].block.capacity();
+            evicted.extend(blocks.pop_front());
+        }
+        evicted
+    }
+
+    /// The held blocks, if there are enough of them or `all` is set.
+    fn take_held(&mut self, all: bool) -> Vec<Block> {
+        let due = all
+            || self.held.len() >= HELD_BUFFERS
+            || self.held.iter().map(Block::capacity).sum::<usize>() >= HELD_BYTES;
+        if due { mem::take(&mut self.held) } else { Vec::new() }
+    }
+}
+
+/// On a caller's thread, makes held blocks idle if that is due, and frees idle ones beyond `keep` bytes.
+fn tidy(context: &Context, side: Side, keep: usize) {
+    if is_background() || context.check_usable().is_err() {
+        return;
+    }
+    let held = Pool::with(context, side, |pool| pool.take_held(keep == 0));
+    // Any device may be copying from pinned memory.
+    let synchronize = || match side {
+        Side::Device => context.synchronize(),
+        Side::Pinned => context.driver().contexts().try_for_each(Context::synchronize),
+    };
+    let safe = held.is_empty() || synchronize().is_ok();
+    let evicted = Pool::with(context, side, |pool| {
+        if safe {
+            held.into_iter().for_each(|block| pool.put(block, SmallVec::new()));
+        } else {
+            pool.held.extend(held);
+        }
+        pool.evict(keep)
+    });
+    drop(evicted);
+}
+
+/// Gives all idle device and pinned memory back to the driver, if this is a caller's thread. It does not start CUDA.
+pub fn release_idle() {
+    let used: Vec<(u32, Side)> = lock(POOLS.get()).keys().copied().collect();
+    for (ordinal, side) in used {
+        Context::get(ordinal).into_iter().for_each(|context| tidy(context, side, 0));
+    }
+}
+
+/// Who may still be using a buffer when it is dropped.
+#[derive(Default)]
+struct Readers {
+    streams: SmallVec<[ForeignStream; 2]>,
+    unknown: bool,
+}
+
+/// Uninitialised bytes of device or pinned memory, aligned to 256. Our own work on them must be done before they are
+/// dropped, which a [`Queue`](crate::cuda::Queue) sees to.
+pub struct CudaBuffer {
+    context: &'static Context,
+    side: Side,
+    block: Option<Block>,
+    len: usize,
+    readers: Mutex<Readers>,
+}
+
+impl CudaBuffer {
+    /// It may block in the driver for as long as an allocation takes, or on a caller's thread for the device.
+    pub fn new(context: &'static Context, side: Side, len: usize) -> Result<Self> {
+        context.check_usable()?;
+        // One of eight steps to each doubling, so that buffers of similar sizes are shared.
+        let step = (len.checked_next_power_of_two().unwrap_or(len) / 16).clamp(512, 2 << 20);
+        let capacity = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
+        let idle = |most: usize| Pool::with(context, side, |pool| pool.take(capacity, most));
+        let near = || idle(capacity.saturating_add(capacity / 4));
+        let tidied = || {
+            tidy(context, side, IDLE_BYTES);
+            near()
+        };
+        let block = match near().or_else(tidied).map_or_else(|| Block::new(context, side, capacity), Ok) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                tidy(context, side, 0);
+                idle(usize::MAX).map_or_else(|| Block::new(context, side, capacity), Ok)?
+            }
+            block => block?,
+        };
+        Ok(Self { context, side, block: Some(block), len, readers: Mutex::default() })
+    }
+
+    /// An idle buffer of exactly this size class, which is had without blocking.
+    pub fn reuse(context: &'static Context, side: Side, len: usize) -> Option<Self> {
+        let block = Pool::with(context, side, |pool| pool.take(len, len.saturating_add(len / 4)))?;
+        Some(Self { context, side, block: Some(block), len, readers: Mutex::default() })
+    }
+
+    fn block(&self) -> &Block {
+        self.block.as_ref().expect("only `drop` takes the block")
+    }
+
+    pub fn context(&self) -> &'static Context {
+        self.context
+    }
+
+    pub fn side(&self) -> Side {
+        self.side
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The first byte. The host can follow the pointer only for pinned memory.
+    pub fn start(&self) -> *mut u8 {
+        match self.block() {
+            Block::Device(_, memory) => memory.address() as *mut u8,
+            Block::Pinned(memory) => memory.as_ptr(),
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.start() as u64
+    }
+
+    /// Registers device memory with cuFile for as long as the pool keeps it. It blocks. If that fails, as when the
+    /// GPU's window is full, cuFile still works, through buffers of its own.
+    pub fn register(&self, cufile: &'static CuFile) {
+        if let Block::Device(registration, memory) = self.block() {
+            registration.get_or_init(|| cufile.register_memory(memory.clone()).ok());
+        }
+    }
+
+    /// Keeps the buffer from being reused until the work that `stream` holds when it is dropped is done. `None` is a
+    /// stream that is not known.
+    pub fn used_on(&self, stream: Option<ForeignStream>) {
+        if self.context.check_usable().is_err() {
+            return;
+        }
+        // The buffer may be dropped on another thread, where "this thread's stream" is another stream.
+        match stream.filter(|&stream| stream != ForeignStream::PER_THREAD) {
+            Some(stream) => {
+                let streams = &mut lock(&self.readers).streams;
+                streams.extend((!streams.contains(&stream)).then_some(stream));
+            }
+            None => lock(&self.readers).unknown = true,
+        }
+        // A loader allocates in the background, so this may be the only time that a caller's thread comes by.
+        tidy(self.context, self.side, usize::MAX);
+    }
+}
+
+impl Drop for CudaBuffer {
+    fn drop(&mut self) {
+        let Some(block) = self.block.take() else { return };
+        if self.context.check_usable().is_err() {
+            return mem::forget(block);
+        }
+        let Readers { streams, unknown } = mem::take(&mut *lock(&self.readers));
+        let mark =
+            |stream| Event::new(self.context).and_then(|event| event.record_foreign(stream).map(|()| event)).ok();
+        let after = if unknown { None } else { streams.into_iter().map(mark).collect() };
+        Pool::with(self.context, self.side, |pool| match after {
+            Some(after) => pool.put(block, after),
+            None => pool.held.push(block),
+        });
+    }
+}

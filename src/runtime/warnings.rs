@@ -1,0 +1,23 @@
+//! Warnings for the user, from any thread. They are logged, and kept for the Python package to raise.
+
+use std::sync::Mutex;
+
+use super::{PerProcess, lock};
+
+/// The most that are kept where no one takes them.
+const KEPT: usize = 32;
+
+static WARNINGS: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
+
+pub fn warn(text: String) {
+    tracing::warn!("{text}");
+    let mut warnings = lock(WARNINGS.get());
+    if warnings.len() < KEPT {
+        warnings.push(text);
+    }
+}
+
+/// The warnings since the last call.
+pub fn take_warnings() -> Vec<String> {
+    std::mem::take(&mut lock(WARNINGS.get()))
+}
