@@ -1,5 +1,6 @@
 //! The `zarrdirect` command, which the crate and the Python package both install.
 
+mod doctor;
 mod info;
 mod npy;
 mod read;
@@ -15,7 +16,10 @@ use std::{
 
 use clap::{Parser, Subcommand};
 
-use crate::{ErrorKind, runtime::interruptible};
+use crate::{
+    ErrorKind,
+    runtime::{interruptible, take_warnings},
+};
 
 /// The status of a process that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -41,6 +45,8 @@ enum Command {
     Read(read::Arguments),
     /// Decode every chunk, and list the damaged ones
     Verify(verify::Arguments),
+    /// Show what this machine offers and why each missing part is missing, and run the GPU self-check
+    Doctor(doctor::Arguments),
 }
 
 /// Runs the command, and gives its exit status: 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C.
@@ -58,9 +64,13 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         || match command {
             Command::Info(arguments) => report::print(&info::run(&arguments)?, json),
             Command::Read(arguments) => report::print(&read::run(&arguments)?, json),
+            Command::Doctor(arguments) => report::print(&doctor::run(&arguments)?, json),
             Command::Verify(arguments) => report::print(&verify::run(&arguments)?, json),
         },
     );
+    for warning in take_warnings() {
+        let _ = writeln!(std::io::stderr(), "zarrdirect: warning: {warning}");
+    }
     status.unwrap_or_else(|error| {
         let _ = writeln!(std::io::stderr(), "zarrdirect: {error}");
         if error.kind() == ErrorKind::Interrupted { INTERRUPTED } else { 1 }

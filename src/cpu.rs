@@ -22,5 +22,5 @@ mod view;
 
 pub use executor::execute;
 pub use isa::Isa;
-pub use verify::verify;
 pub use piece::decode_piece;
+pub use verify::verify;

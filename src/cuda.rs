@@ -14,9 +14,9 @@ mod nvcomp;
 mod queue;
 mod stream;
 
-pub use context::{Context, Properties};
+pub use context::Context;
 pub use cufile::{CuFile, CuFileHandle, Registration};
-pub use driver::{Driver, Version};
+pub use driver::Driver;
 pub use library::add_package_folders;
 pub use memory::{Allocation, DeviceMemory, PinnedMemory};
 pub use module::{Argument, Function, Module};

@@ -23,7 +23,7 @@ mod tables;
 mod wave;
 mod ways;
 
-pub use check::{Feature, Outcome, long_check};
+pub use check::{Outcome, long_check};
 pub use device::{Gpu, default_ordinal};
 pub use executor::{Options, execute};
 pub use ways::describe;

@@ -3,8 +3,9 @@
 use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
     cli::run as run_command,
+    cuda::add_package_folders,
     options::parse_size,
-    runtime::{bug, interruptible},
+    runtime::{bug, interruptible, take_warnings},
     tensor::{Borrowed, dlpack_device},
 };
 
@@ -26,6 +27,11 @@ pub fn typestr(dtype: DataType) -> String {
 /// The type of a NumPy type string, if it is a number in this machine's byte order.
 pub fn from_typestr(text: &str) -> Option<DataType> {
     DataType::from_typestr(text).filter(|(_, foreign)| !foreign).map(|(dtype, _)| dtype)
+}
+
+/// A copy of a tensor: on its GPU, or else in ordinary host memory.
+pub fn copy_tensor(tensor: &Tensor) -> crate::Result<Tensor> {
+    tensor.copied()
 }
 
 /// A host tensor with a copy of these bytes.

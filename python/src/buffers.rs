@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dlpark::{
     DlpackFlags,
-    ffi::{DLManagedTensor, DLManagedTensorVersioned},
+    ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned},
 };
 use pyo3::{
     exceptions::PyTypeError,
@@ -18,12 +18,13 @@ use zarrdirect::{
 
 use crate::{
     calls::{exception, invalid},
+    cuda,
     tensor::{LEGACY, VERSIONED},
 };
 
 const READ_ONLY: &str = "the buffer is read-only";
 
-/// The memory of a NumPy array, a DLPack tensor, or an object with the buffer protocol.
+/// The memory of a NumPy array, a DLPack tensor, a CUDA array, or an object with the buffer protocol.
 pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
     let numpy = object.py().import("numpy")?;
     // NumPy comes first, since it offers neither times nor bfloat16 by DLPack.
@@ -31,7 +32,19 @@ pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
         return from_numpy(object, true);
     }
     if object.hasattr("__dlpack__")? {
-        return from_dlpack(object);
+        return match object
+            .getattr_opt("__dlpack_device__")?
+            .map(|device| device.call0()?.extract::<(u32, u32)>())
+            .transpose()?
+        {
+            Some((kind, ordinal)) if [DLDeviceType::CUDA.0, DLDeviceType::CUDAMANAGED.0].contains(&kind) => {
+                Borrowed::on_stream(ordinal, |stream| from_dlpack(object, Some(stream))).map_err(exception)?
+            }
+            _ => from_dlpack(object, None),
+        };
+    }
+    if let Some(interface) = object.getattr_opt("__cuda_array_interface__")? {
+        return cuda::borrow(object, interface.cast()?);
     }
     let view = PyMemoryView::from(object)
         .map_err(|_| invalid(format!("{} is no array, tensor or buffer", object.get_type())))?;
@@ -63,10 +76,13 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })
 }
 
-fn from_dlpack(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
+fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>) -> PyResult<Borrowed> {
     let py = object.py();
-    let capsule = match object.call_method("__dlpack__", (), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__")?,
+    let legacy = stream.map(|stream| ("stream", stream)).into_py_dict(py)?;
+    let versioned = legacy.copy()?;
+    versioned.set_item("max_version", (1, 0))?;
+    let capsule = match object.call_method("__dlpack__", (), Some(&versioned)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method("__dlpack__", (), Some(&legacy))?,
         capsule => capsule?,
     };
     let capsule = capsule.cast_into::<PyCapsule>()?;

@@ -6,7 +6,7 @@ use std::{
     rc::Rc,
 };
 
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyRuntimeWarning, prelude::*};
 use zarrdirect::{Error, ErrorKind, internal};
 
 /// Runs `work` without the GIL. A signal handler that raises, as Ctrl-C's does, ends any wait in it.
@@ -20,6 +20,9 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> zarrdirect::Resu
         };
         (catch_unwind(AssertUnwindSafe(|| internal::interruptible(check, work))), raised.take())
     });
+    for warning in internal::take_warnings() {
+        py.import("warnings")?.call_method1("warn", (warning, py.get_type::<PyRuntimeWarning>()))?;
+    }
     match (raised, result) {
         (Some(raised), _) => Err(raised),
         (None, Ok(result)) => result.map_err(exception),

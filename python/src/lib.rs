@@ -4,6 +4,7 @@ mod arguments;
 mod array;
 mod buffers;
 mod calls;
+mod cuda;
 mod dataset;
 mod future;
 mod open;
@@ -20,6 +21,11 @@ fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // NVIDIA's wheels lie beside this package. Python puts any kind of object on its path.
+    let folders = module.py().import("sys")?.getattr("path")?.try_iter()?;
+    zarrdirect::internal::add_package_folders(
+        folders.filter_map(|folder| folder.ok()?.extract().ok()).collect::<Vec<_>>(),
+    );
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<array::Array>()?;
     module.add_class::<dataset::Dataset>()?;

@@ -9,9 +9,13 @@ use pyo3::{
     prelude::*,
     types::{IntoPyDict, PyBytes, PyDict, PyTuple},
 };
-use zarrdirect::{DataType, internal};
+use zarrdirect::{DataType, Device, internal};
 
-use crate::{arguments, calls::exception};
+use crate::{
+    arguments,
+    calls::{detached, exception},
+    cuda,
+};
 
 /// The names of a capsule that no consumer has taken yet.
 pub const LEGACY: &CStr = c"dltensor";
@@ -58,7 +62,10 @@ impl Tensor {
 
     /// The values as a NumPy array: the same memory on the CPU, a copy from a GPU. bfloat16 needs `ml_dtypes`.
     pub fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let array = py.import("numpy")?.call_method1("asarray", (HostView(self.0.clone()),))?;
+        let tensor = self.on_host(py)?;
+        // A GPU may go on to copy from pinned memory.
+        cuda::hand_over(py, &tensor, None)?;
+        let array = py.import("numpy")?.call_method1("asarray", (HostView(tensor),))?;
         match self.0.dtype() {
             DataType::BFloat16 => array.call_method1("view", (py.import("ml_dtypes")?.getattr("bfloat16")?,)),
             _ => Ok(array),
@@ -72,6 +79,9 @@ impl Tensor {
         dtype: Option<Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        if copy == Some(false) && matches!(self.0.device(), Device::Cuda(_)) {
+            return Err(PyValueError::new_err("a tensor on a GPU cannot become a NumPy array without a copy"));
+        }
         py.import("numpy")?.call_method1(if copy == Some(true) { "array" } else { "asarray" }, (self.numpy(py)?, dtype))
     }
 
@@ -84,22 +94,44 @@ impl Tensor {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        if let Some(device) = dl_device.filter(|&device| device != self.__dlpack_device__()) {
-            return Err(PyBufferError::new_err(format!(
-                "the tensor is on {}, not on DLPack device {device:?}",
-                self.0.device()
-            )));
-        }
-        if stream.is_some_and(|stream| stream != -1) {
+        let on_gpu = |tensor: &zarrdirect::Tensor| matches!(tensor.device(), Device::Cuda(_));
+        let tensor = match dl_device.filter(|&device| device != self.__dlpack_device__()) {
+            Some(device) if device == internal::dlpack_device(Device::Cpu) && copy != Some(false) => {
+                self.on_host(py)?
+            }
+            Some(device) => {
+                return Err(PyBufferError::new_err(format!(
+                    "the tensor is on {}, not on DLPack device {device:?}",
+                    self.0.device()
+                )));
+            }
+            None if copy == Some(true) => detached(py, || internal::copy_tensor(&self.0))?,
+            None => self.0.clone(),
+        };
+        if !on_gpu(&self.0) && stream.is_some_and(|stream| stream != -1) {
             return Err(PyValueError::new_err("a tensor in host memory has no stream"));
         }
-        let tensor = if copy == Some(true) { self.copied()? } else { self.0.clone() };
+        // The tensor is complete, so the consumer's stream need not wait. Its reuse must wait for that stream.
+        cuda::hand_over(py, &tensor, if on_gpu(&tensor) { cuda::dlpack_stream(stream)? } else { None })?;
         let (name, managed) = match max_version {
             Some((1.., _)) => (VERSIONED, tensor.into_dlpack()),
             _ => (LEGACY, tensor.into_dlpack_legacy()),
         };
         // SAFETY: the name is static, and matches the kind of managed tensor, as `release` expects.
         unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(release))) }
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        cuda::array_interface(py, &self.0)
+    }
+
+    /// Says that work on a further CUDA stream uses the tensor, so that its memory is not reused before that is done.
+    ///
+    /// The stream that was current at `from_dlpack` is known already. `stream` is a handle, or a stream of PyTorch
+    /// or CuPy, and must outlive the tensor and its views.
+    fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
+        cuda::hand_over(stream.py(), &self.0, Some(cuda::stream_handle(stream)?))
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
@@ -115,8 +147,11 @@ impl Tensor {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let state =
-            (PyBytes::new(py, self.0.as_bytes().map_err(exception)?), self.0.shape(), self.0.dtype().to_string());
+        let state = (
+            PyBytes::new(py, self.on_host(py)?.as_bytes().map_err(exception)?),
+            self.0.shape(),
+            self.0.dtype().to_string(),
+        );
         (py.import("zarrdirect._native")?.getattr("restore_tensor")?, state).into_pyobject(py)
     }
 
@@ -126,9 +161,11 @@ impl Tensor {
 }
 
 impl Tensor {
-    fn copied(&self) -> PyResult<zarrdirect::Tensor> {
-        let copy = |bytes| internal::tensor_from_bytes(bytes, self.0.shape().to_vec(), self.0.dtype());
-        self.0.as_bytes().and_then(copy).map_err(exception)
+    fn on_host(&self, py: Python<'_>) -> PyResult<zarrdirect::Tensor> {
+        match self.0.device() {
+            Device::Cuda(_) => detached(py, || self.0.to_host()),
+            _ => Ok(self.0.clone()),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Array,
     error::{Printable, Result},
+    gpu,
     zarr::{
         Layout,
         codec::{Compressor, FastChain},
@@ -60,6 +61,8 @@ struct Described {
     codecs: String,
     /// How the chunks would be decoded, and why.
     decode: String,
+    /// Which processor would decode them on their way to a GPU, and why.
+    gpu_route: String,
     /// What in the layout will be slow.
     warnings: Vec<String>,
 }
@@ -86,6 +89,7 @@ fn describe(array: &Array) -> Result<Described> {
         chunk_bytes: layout.chunk_bytes,
         codecs: layout.codec.chain.to_string(),
         decode: route(array)?,
+        gpu_route: gpu::describe(layout, array.engine.settings.decode),
         warnings: warnings(layout),
     })
 }
@@ -155,6 +159,7 @@ impl fmt::Display for Info {
                 writeln!(f, "  shards   {}", shape(shards))?;
             }
             writeln!(f, "  codecs   {}\n  decode   {}", Printable(&array.codecs), array.decode)?;
+            writeln!(f, "  to a GPU decoded on the {}", Printable(&array.gpu_route))?;
             array.warnings.iter().try_for_each(|warning| writeln!(f, "  slow     {}", Printable(warning)))?;
         }
         Ok(())

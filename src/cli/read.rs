@@ -76,6 +76,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         array.bind(0, dtype, None)?.add(&mut request, Read::dense(slab.into(), 0))?;
         let tensor = array.engine.start(request, true).wait()?.swap_remove(0);
         reading += start.elapsed();
+        let tensor = tensor.to_host()?;
         let values = tensor.as_bytes()?;
         checksum.update(values);
         file.iter_mut().try_for_each(|file| file.write(values))?;

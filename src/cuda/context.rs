@@ -104,6 +104,11 @@ impl Context {
         Ok(Entered { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData })
     }
 
+    /// Runs `work` with this context current, which is what makes its device the current one to other libraries.
+    pub fn make_current<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.enter().map(|_entered| work())
+    }
+
     /// Waits for all work on the device, other libraries' too. Only a caller's own thread may: on any other it
     /// could deadlock against a collective that the caller has yet to finish queueing.
     pub fn synchronize(&self) -> Result<()> {

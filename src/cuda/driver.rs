@@ -74,6 +74,7 @@ functions! {
     cuPointerGetAttributes(c_uint, *mut sys::CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
     cuStreamQuery(CUstream);
@@ -132,12 +133,6 @@ impl Driver {
     /// Loads and starts the driver, the first time. After that a forked child cannot use CUDA.
     pub fn get() -> Result<&'static Self> {
         DRIVER.get().get_or_init(Self::start).as_ref().map_err(Clone::clone)
-    }
-
-    /// Whether there is a driver library at all. Asking does not start it.
-    pub fn is_installed() -> bool {
-        static INSTALLED: PerProcess<bool> = PerProcess::new();
-        *INSTALLED.get_or(|| Functions::load().is_ok())
     }
 
     fn start() -> Result<Self> {

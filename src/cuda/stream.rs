@@ -31,7 +31,6 @@ unsafe impl Sync for Stream {}
 pub struct ForeignStream(usize);
 
 impl ForeignStream {
-    pub const LEGACY: Self = Self(1);
     pub const PER_THREAD: Self = Self(2);
 
     /// # Safety
@@ -84,6 +83,17 @@ impl Stream {
         let _entered = self.context.enter()?;
         // SAFETY: the caller vouches for the ranges.
         unsafe { call!(self.context.driver, cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.handle)) }
+    }
+
+    /// Queues a copy within the device.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges stay allocated, and nothing else uses `to`, until the copy is done.
+    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { call!(self.context.driver, cuMemcpyDtoDAsync_v2(to, from, len, self.handle)) }
     }
 
     /// Makes all later work on this stream wait for what `event` last recorded.

@@ -176,7 +176,9 @@ impl Steps {
 /// Tables of means and deviations on one device. One may be as large as a sample, so each is uploaded once, and kept
 /// for as long as the host's copy lives.
 #[derive(Default)]
-pub struct Normalisations(Mutex<Vec<(Weak<Normalisation>, T, Arc<CudaBuffer>)>>);
+pub struct Normalisations(Mutex<Vec<Uploaded>>);
+
+type Uploaded = (Weak<Normalisation>, T, Arc<CudaBuffer>);
 
 impl Normalisations {
     /// The table as pairs of `dtype`, if it is on the device already.

@@ -75,6 +75,9 @@ pub fn launch(queue: &Queue<Held>, items: &[Item], uploads: Vec<Range<usize>>, f
     let verdict_bytes = items.len() * size_of::<Verdict>();
 
     let kernels = shared.gpu.kernels()?;
+    for output in &shared.outputs {
+        lock(&queue.writes).extend(output.begin_writes()?);
+    }
     // SAFETY: nothing else uses the free part. The queue keeps every slab and tensor that the tables name, and no two
     // placements of a request write one element.
     unsafe {

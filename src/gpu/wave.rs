@@ -32,6 +32,8 @@ pub struct Held {
     pub slab: Arc<Slab>,
     /// For tables that did not fit the slab.
     pub overflow: Mutex<Vec<Arc<Slab>>>,
+    /// See [`crate::Tensor::begin_writes`].
+    pub writes: Mutex<Vec<Arc<()>>>,
 }
 
 /// Which of a piece's bytes the slab holds.
@@ -105,7 +107,10 @@ impl Wave {
     /// It may block.
     pub fn new(shared: Arc<Shared>, slab: Slab) -> Result<Self> {
         let (context, free) = (shared.gpu.context, 0..slab.len());
-        let queue = Queue::new(context, Held { shared, slab: Arc::new(slab), overflow: Mutex::default() })?;
+        let queue = Queue::new(
+            context,
+            Held { shared, slab: Arc::new(slab), overflow: Mutex::default(), writes: Mutex::default() },
+        )?;
         Ok(Self {
             queue: Arc::new(queue),
             free,

@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use super::Array;
 use crate::{
-    DataType, Device, Selection, Tensor,
+    DataType, Device, ErrorKind, Selection, Tensor,
     error::{Result, bail},
     fetch::Request,
     plan::Read,
-    runtime::Pending,
+    runtime::{Pending, generation},
     tensor::Borrowed,
 };
 
@@ -68,13 +68,18 @@ impl<'a> ReadBuilder<'a> {
             None => engine.allocate(engine.device(self.device)?, shape, dtype)?,
             Some(out) => {
                 let own = engine.device(Some(out.device))?;
-                if let Some(asked) = self.device.filter(|&asked| asked != Device::Auto && asked != own) {
+                if let Some(asked) = self.device.filter(|&asked| {
+                    asked != Device::Auto && asked != own && (asked, own) != (Device::Pinned, Device::Cpu)
+                }) {
                     bail!(InvalidArgument, "`out` is on {own}, but the read is asked for on {asked}");
                 }
                 Tensor::borrow(out, shape, dtype)?
             }
         });
-        Ok(PendingRead(engine.start(request, waiting)))
+        let lent = request.outputs.first().filter(|out| out.is_borrowed() && matches!(out.device(), Device::Cuda(_)));
+        let lent =
+            lent.map(|out| Lent { out: out.clone(), timeout: engine.settings.timeout, generation: generation() });
+        Ok(PendingRead(engine.start(request, waiting), lent))
     }
 
     /// Adds a read for each selection, and gives the shape of the result.
@@ -100,7 +105,31 @@ impl<'a> ReadBuilder<'a> {
 }
 
 /// A read that runs in the background. Dropping it cancels the read.
-pub struct PendingRead(Pending<Vec<Tensor>>);
+pub struct PendingRead(Pending<Vec<Tensor>>, Option<Lent>);
+
+/// A caller's memory on a GPU, to which queued kernels may still write after the job has failed or been dropped.
+struct Lent {
+    out: Tensor,
+    timeout: Duration,
+    generation: u64,
+}
+
+/// How long those kernels are waited for after a timeout or a cancellation, when the GPU itself may be stuck.
+const LAST_WRITES: Duration = Duration::from_millis(500);
+
+impl Lent {
+    fn take_back(&self, patience: Duration) {
+        if self.generation == generation() {
+            self.out.end_writes(patience);
+        }
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.take_back(LAST_WRITES);
+    }
+}
 
 impl PendingRead {
     /// Whether [`Self::result`] would return at once.
@@ -115,6 +144,11 @@ impl PendingRead {
 
     /// Waits for the tensor.
     pub fn result(&self) -> Result<Tensor> {
-        Ok(self.0.result()?.swap_remove(0))
+        let result = self.0.result();
+        // An interrupted wait leaves the job running.
+        if let (Err(error), Some(lent), true) = (&result, &self.1, self.is_done()) {
+            lent.take_back(if error.kind() == ErrorKind::Timeout { LAST_WRITES } else { lent.timeout });
+        }
+        Ok(result?.swap_remove(0))
     }
 }

@@ -1,13 +1,21 @@
 //! Tensors in device and pinned memory, and their hand-over between CUDA streams.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst, fence},
+    },
+    thread,
+    time::{Duration, Instant},
+};
 
-use super::{Borrowed, Memory, Tensor};
+use super::{Borrowed, Memory, Tensor, dlpack::check_contiguous};
 use crate::{
     DataType, Device,
-    cuda::{Context, Event, ForeignStream},
+    cuda::{Allocation, Context, Driver, Event, ForeignStream, Queue},
     error::{Result, bail},
     memory::{self, Buffer, CudaBuffer, Side},
+    runtime::interrupted,
 };
 
 /// How long [`Tensor::to_host`] waits for each part of its copy.
@@ -33,13 +41,26 @@ impl Tensor {
         Ok(Self { shape: self.shape.clone(), dtype: self.dtype, memory: Arc::new(Memory::Host(buffer)) })
     }
 
+    /// A copy on the same GPU, or else in ordinary host memory.
+    pub(crate) fn copied(&self) -> Result<Self> {
+        let Some(context) = self.context()? else {
+            return Self::from_bytes(self.as_bytes()?, self.shape.clone(), self.dtype);
+        };
+        let copy = Self::on_cuda(context, Side::Device, self.shape.clone(), self.dtype)?;
+        let queue = Queue::new(context, [self.clone(), copy.clone()])?;
+        // SAFETY: the queue keeps both tensors, which are of one size, and the copy is new.
+        unsafe { queue.stream().copy(copy.as_ptr() as u64, self.as_ptr() as u64, self.nbytes()) }?;
+        queue.wait(COPY_TIMEOUT).map(|()| copy)
+    }
+
     /// Fills a tensor on a GPU that has not been handed out, or that its owner has lent. It blocks.
     pub(crate) fn upload(&self, bytes: &[u8], timeout: Duration) -> Result<()> {
         let (Some(context), true) = (self.context()?, bytes.len() == self.nbytes()) else {
             bail!(Internal, "{} bytes cannot be uploaded to {self:?}", bytes.len());
         };
+        let owner = (self.clone(), self.begin_writes()?);
         // SAFETY: the clone keeps the memory, which has this size, and its owner's work comes first.
-        unsafe { memory::upload(context, self.as_ptr() as u64, bytes, self.clone(), self.free_after(), timeout) }
+        unsafe { memory::upload(context, self.as_ptr() as u64, bytes, owner, self.free_after(), timeout) }
     }
 
     fn context(&self) -> Result<Option<&'static Context>> {
@@ -52,7 +73,30 @@ impl Tensor {
 
     /// What must be done before a read may write to this tensor.
     pub(crate) fn free_after(&self) -> Option<&Event> {
-        if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.free_after.as_ref() } else { None }
+        if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.turns.free_after.as_ref() } else { None }
+    }
+
+    /// Something to keep until the writes that are about to be queued are done.
+    pub(crate) fn begin_writes(&self) -> Result<Option<Arc<()>>> {
+        let Memory::Borrowed(Borrowed { turns, .. }) = &*self.memory else { return Ok(None) };
+        let writer = turns.writers.clone();
+        // Either this sees that the memory is returned, or `end_writes` sees the writer.
+        fence(SeqCst);
+        if turns.returned.load(SeqCst) {
+            bail!(Interrupted, "the read was cancelled");
+        }
+        Ok(Some(writer))
+    }
+
+    /// Gives lent memory back to its owner: no more writes are queued, and those that are get `patience` to end.
+    pub(crate) fn end_writes(&self, patience: Duration) {
+        let Memory::Borrowed(Borrowed { turns, .. }) = &*self.memory else { return };
+        turns.returned.store(true, SeqCst);
+        fence(SeqCst);
+        let began = Instant::now();
+        while Arc::strong_count(&turns.writers) > 1 && began.elapsed() < patience && interrupted().is_ok() {
+            thread::sleep(Duration::from_micros(100));
+        }
     }
 
     /// Says that work on this CUDA stream uses the tensor. Once the tensor and its DLPack exports are dropped, its
@@ -83,19 +127,59 @@ impl Tensor {
     }
 }
 
+/// How reads on a GPU take turns with the owner of lent memory.
+#[derive(Default)]
+pub(super) struct Turns {
+    /// The end of the work that the owner had queued on it.
+    free_after: Option<Event>,
+    /// Whether the owner has it back.
+    returned: AtomicBool,
+    /// It is shared by each wave that has queued writes to it.
+    writers: Arc<()>,
+}
+
 impl Borrowed {
-    /// Makes the read's writes wait for the work that `stream` holds now. Host memory needs no such thing.
+    /// The memory of a CUDA array interface, to be written after the work that `stream` holds now. `strides` are in
+    /// bytes, or empty.
     ///
     /// # Safety
     ///
-    /// `stream` is 1, 2 or a live `CUstream`.
-    pub unsafe fn after_stream(mut self, stream: usize) -> Result<Self> {
-        if let Device::Cuda(ordinal) = self.device {
+    /// `stream` is 1, 2 or a live `CUstream`, and as for [`Self::new`].
+    pub unsafe fn from_cuda_array(
+        address: u64,
+        shape: Vec<u64>,
+        dtype: DataType,
+        strides: &[i64],
+        stream: Option<usize>,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Result<Self> {
+        let len = Tensor::bytes_of(&shape, dtype)?;
+        check_contiguous(&shape, strides, dtype.size() as i64)?;
+        let device = match Driver::get()?.allocation(address)? {
+            _ if len == 0 => Device::Cpu,
+            Allocation::Device(ordinal) => Device::Cuda(ordinal),
+            _ => bail!(InvalidArgument, "the buffer's CUDA array interface names no device memory"),
+        };
+        // SAFETY: a contiguous array spans `len` bytes, and the caller promises the rest.
+        let mut borrowed = unsafe { Self::new(address as *mut u8, len, device, Some((shape, dtype)), owner) };
+        if let (Device::Cuda(ordinal), Some(stream)) = (device, stream) {
             let event = Event::new(Context::get(ordinal)?)?;
             // SAFETY: the caller vouches for the stream.
             event.record_foreign(unsafe { ForeignStream::new(stream) })?;
-            self.free_after = Some(event);
+            borrowed.turns.free_after = Some(event);
         }
-        Ok(self)
+        Ok(borrowed)
+    }
+
+    /// The memory on a GPU that `lend` gives. It is called with that device current and with a stream of ours, which
+    /// it must make wait for the owner's work, as DLPack's producers do. The read writes after that.
+    pub fn on_stream<E>(ordinal: u32, lend: impl FnOnce(usize) -> Result<Self, E>) -> Result<Result<Self, E>> {
+        let context = Context::get(ordinal)?;
+        let queue = Queue::new(context, ())?;
+        let mut lent = context.make_current(|| lend(queue.stream().handle()))?;
+        if let Ok(borrowed) = &mut lent {
+            borrowed.turns.free_after = Some(queue.stream().mark()?);
+        }
+        Ok(lent)
     }
 }

@@ -47,7 +47,7 @@ pub fn dlpack_device(device: Device) -> (u32, i32) {
 
 impl Tensor {
     /// Hands the tensor over as a `DLManagedTensorVersioned`, without a copy. Its deleter frees it, on any thread.
-    /// Times are exported as `int64`.
+    /// Times are exported as `int64`. For a consumer on a GPU, see [`Self::record_stream`].
     pub fn into_dlpack(self) -> NonNull<c_void> {
         self.export(|dl_tensor| DLManagedTensorVersioned {
             version: VERSION,
@@ -90,14 +90,24 @@ impl Tensor {
     }
 }
 
+/// Refuses `strides` that are not those of C order, where neighbours are `dense` apart. None at all are.
+pub(super) fn check_contiguous(shape: &[u64], strides: &[i64], mut dense: i64) -> Result<()> {
+    for (&length, &stride) in shape.iter().zip(strides).rev() {
+        if length > 1 && stride != dense && !shape.contains(&0) {
+            bail!(InvalidArgument, "the buffer is not C-contiguous");
+        }
+        dense = dense.saturating_mul(length as i64);
+    }
+    Ok(())
+}
+
 /// A caller's memory, to be read into.
 pub struct Borrowed {
     pub(crate) region: Region,
     pub(crate) device: Device,
     /// `None` for plain bytes, which serve any shape and type of their size.
     pub(crate) typed: Option<(Vec<u64>, DataType)>,
-    /// The end of the work that its owner had queued on it.
-    pub(super) free_after: Option<crate::cuda::Event>,
+    pub(super) turns: super::cuda::Turns,
 }
 
 impl Borrowed {
@@ -113,7 +123,7 @@ impl Borrowed {
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         // SAFETY: the caller promises what a region needs.
-        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, free_after: None }
+        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, turns: Default::default() }
     }
 
     /// The memory that a DLPack tensor describes, which must be contiguous.
@@ -145,13 +155,7 @@ impl Borrowed {
         };
         let shape: Vec<u64> = numbers(tensor.shape).iter().map(|&length| length as u64).collect();
         let len = Tensor::bytes_of(&shape, dtype)?;
-        let mut dense = 1;
-        for (&length, &stride) in shape.iter().zip(numbers(tensor.strides)).rev() {
-            if len > 0 && length > 1 && stride != dense {
-                bail!(InvalidArgument, "the buffer is not C-contiguous");
-            }
-            dense = dense.saturating_mul(length as i64);
-        }
+        check_contiguous(&shape, numbers(tensor.strides), 1)?;
         let start = tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize);
         // SAFETY: a contiguous tensor spans `len` bytes, and the caller promises the rest.
         Ok(unsafe { Self::new(start, len, device, Some((shape, dtype)), owner) })

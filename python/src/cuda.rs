@@ -1,0 +1,101 @@
+//! CUDA's side of the hand-over: streams, and the CUDA array interface.
+
+use std::sync::Arc;
+
+use pyo3::{
+    exceptions::{PyAttributeError, PyBufferError},
+    prelude::*,
+    types::{IntoPyDict, PyDict, PyTuple},
+};
+use zarrdirect::{
+    DataType, Device, Tensor,
+    internal::{self, Borrowed},
+};
+
+use crate::calls::{detached, exception, invalid};
+
+/// DLPack's and the array interface's name for the legacy default stream.
+const LEGACY_STREAM: usize = 1;
+
+/// The handle of a stream that is given as a number, or as an object of PyTorch, CuPy or `cuda.core`.
+pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let handle = match stream.getattr_opt("__cuda_stream__")? {
+        Some(protocol) if protocol.is_callable() => protocol.call0()?.get_item(1)?,
+        Some(protocol) => protocol.get_item(1)?,
+        None => stream.getattr_opt("cuda_stream")?.or(stream.getattr_opt("ptr")?).unwrap_or_else(|| stream.clone()),
+    };
+    handle.extract().map_err(|_| invalid(format!("{stream} is no CUDA stream or stream handle")))
+}
+
+/// Notes that a consumer's `stream`, or if that is `None` an unknown one, is about to use the tensor.
+pub fn hand_over(py: Python<'_>, tensor: &Tensor, stream: Option<usize>) -> PyResult<()> {
+    if tensor.device() == Device::Cpu {
+        return Ok(());
+    }
+    // It may wait for the device, to release buffers that were held back.
+    detached(py, || {
+        match stream {
+            // SAFETY: a consumer keeps its stream for as long as it keeps the tensor, which the docs ask of it.
+            Some(stream) => unsafe { tensor.record_stream(stream) },
+            None => tensor.record_unknown_stream(),
+        }
+        Ok(())
+    })
+}
+
+/// The stream that DLPack's `stream` argument names, if it names one.
+pub fn dlpack_stream(stream: Option<i64>) -> PyResult<Option<usize>> {
+    match stream {
+        None => Ok(Some(LEGACY_STREAM)),
+        Some(-1) => Ok(None),
+        Some(stream @ 1..) => Ok(Some(stream as usize)),
+        Some(other) => {
+            Err(PyBufferError::new_err(format!("{other} is no CUDA stream; the legacy default stream is 1")))
+        }
+    }
+}
+
+/// A tensor's `__cuda_array_interface__`.
+pub fn array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyDict>> {
+    if !matches!(tensor.device(), Device::Cuda(_)) {
+        return Err(PyAttributeError::new_err("a tensor in host memory has no __cuda_array_interface__"));
+    }
+    hand_over(py, tensor, None)?;
+    let dtype = match tensor.dtype() {
+        DataType::DateTime(_) | DataType::TimeDelta(_) => DataType::Int64,
+        dtype => dtype,
+    };
+    let interface = [("version", 3)].into_py_dict(py)?;
+    interface.set_item("shape", PyTuple::new(py, tensor.shape())?)?;
+    interface.set_item("typestr", internal::typestr(dtype))?;
+    interface.set_item("data", (if tensor.nbytes() == 0 { 0 } else { tensor.as_ptr() as usize }, false))?;
+    interface.set_item("strides", py.None())?;
+    // The tensor is complete, so there is nothing to wait for.
+    interface.set_item("stream", py.None())?;
+    Ok(interface)
+}
+
+/// The memory that an object's `__cuda_array_interface__` describes.
+pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>) -> PyResult<Borrowed> {
+    let optional = |key| PyResult::Ok(interface.get_item(key)?.filter(|value| !value.is_none()));
+    let required =
+        |key| optional(key)?.ok_or_else(|| invalid(format!("the buffer's CUDA array interface has no {key:?}")));
+    let (address, read_only): (usize, bool) = required("data")?.extract()?;
+    if read_only || optional("mask")?.is_some() {
+        return Err(invalid("the buffer is read-only, or masked"));
+    }
+    let (shape, typestr): (Vec<u64>, String) = (required("shape")?.extract()?, required("typestr")?.extract()?);
+    let dtype = internal::from_typestr(&typestr).or(typestr.ends_with("V2").then_some(DataType::BFloat16));
+    let dtype = dtype.ok_or_else(|| {
+        invalid(format!("the buffer holds {typestr}, which is no number in this machine's byte order"))
+    })?;
+    let strides: Vec<i64> = optional("strides")?.map_or(Ok(Vec::new()), |strides| strides.extract())?;
+    let stream = match optional("stream")? {
+        Some(stream) => Some(stream.extract::<usize>()?),
+        // Before version 3 the interface says nothing of streams, and its producers use the default one.
+        None => (required("version")?.extract::<u32>()? < 3).then_some(LEGACY_STREAM),
+    };
+    let owner = Arc::new(object.clone().unbind());
+    // SAFETY: the interface promises this memory and this stream for as long as its object lives.
+    unsafe { Borrowed::from_cuda_array(address as u64, shape, dtype, &strides, stream, owner) }.map_err(exception)
+}
