@@ -1,0 +1,43 @@
+//! Plain bytes between a file and a caller's memory, which is what `zarrdirect.kvikio` offers.
+//!
+//! A [`Transfer`] is a job like any Zarr read, on the same threads, back ends and pools. Its [`Span`]s of the file lie
+//! end to end in memory. They are cut into batches, and a few tasks each move one batch at a time: straight to or from
+//! host memory, and by cuFile or a pinned buffer for a device.
+
+mod batches;
+pub mod cache;
+mod device;
+mod file;
+mod totals;
+mod transfer;
+
+use std::{sync::Arc, time::Duration};
+
+pub use batches::Span;
+pub use device::{RegisteredMemory, cufile_properties};
+pub use file::RawFile;
+pub use totals::{Route, Tally, Totals};
+pub use transfer::{Storage, Transfer, Tuning};
+
+use crate::{
+    error::Result,
+    runtime::{Lane, Pending, PerProcess, blocking, watch},
+};
+
+/// All transfers together may use this rank's share of the cores.
+fn lane() -> &'static Arc<Lane> {
+    static LANE: PerProcess<Arc<Lane>> = PerProcess::new();
+    LANE.get_or(|| Lane::new(None))
+}
+
+/// Makes a call that may block for ever, and waits for it until `timeout` or an interrupt. Errors carry `name`.
+fn call<T: Send + 'static>(
+    name: &str,
+    what: &'static str,
+    timeout: Duration,
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let name = name.to_owned();
+    let work = async move { watch(&name, "", what, blocking(call)).await.flatten().map_err(|error| error.at(&name, "")) };
+    Pending::start_here(lane(), timeout, work).wait()
+}

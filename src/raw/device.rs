@@ -1,0 +1,211 @@
+//! The device's end of a transfer: cuFile where it serves, and otherwise copies from and to pinned buffers.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use super::{RawFile, Span, Storage, Tuning, batches::Batch, call, file::check_complete};
+use crate::{
+    Device, ErrorKind, Io,
+    cuda::{Context, CuFile, CuFileHandle, CuFileProperties, Queue, Registration},
+    error::{Error, Result, bail, error},
+    gpu::default_ordinal,
+    io::{backend::Direction, sys},
+    memory::{CudaBuffer, Region, Side},
+    runtime::{PerProcess, blocking, lock, watch},
+    tensor::Borrowed,
+};
+
+/// What to do when cuFile is insisted on and cannot be had.
+const ADVICE: &str = "set the compatibility mode to AUTO, or see `zarrdirect doctor`";
+
+/// The allocations that callers have registered, by their first address.
+static REGISTERED: PerProcess<Mutex<BTreeMap<u64, Weak<RegisteredMemory>>>> = PerProcess::new();
+
+pub(super) struct OnDevice {
+    context: &'static Context,
+    cufile: Option<ByCuFile>,
+}
+
+struct ByCuFile {
+    handle: Arc<CuFileHandle>,
+    registered: Option<Arc<RegisteredMemory>>,
+    least_bytes: usize,
+    required: bool,
+    /// Set once cuFile has refused this file, after which pinned memory serves.
+    refused: AtomicBool,
+}
+
+/// cuFile, if `io` insists on it, or allows it and its direct path is proven. It blocks.
+fn choose(context: &'static Context, io: Io) -> Result<Option<&'static CuFile>> {
+    match io {
+        Io::CuFile => CuFile::get(context).map(Some).map_err(advise),
+        Io::Auto if CuFile::is_likely_direct() => {
+            Ok(CuFile::get(context).ok().filter(|cufile| cufile.check_direct().is_ok()))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn advise(cause: Error) -> Error {
+    error!(Device, "{cause}; {ADVICE}")
+}
+
+/// The file as cuFile knows it, if it is to be used. It blocks.
+fn handle(context: &'static Context, file: &RawFile) -> Result<Option<Arc<CuFileHandle>>> {
+    let Some(cufile) = choose(context, file.io)? else { return Ok(None) };
+    let register = || cufile.register_file(context, file.reopen()?.0).map(Arc::new);
+    match file.cufile.get().get_or_init(register).clone() {
+        Err(cause) if file.io == Io::CuFile => Err(advise(cause)),
+        handle => Ok(handle.ok()),
+    }
+}
+
+impl OnDevice {
+    /// Waits for the work that the owner of `memory` has queued on it. Host memory gives `None`.
+    pub async fn prepare(
+        storage: &Storage,
+        direction: Direction,
+        memory: Borrowed,
+        spans: &[Span],
+        tuning: &Tuning,
+    ) -> Result<Option<Self>> {
+        let Device::Cuda(ordinal) = memory.device else { return Ok(None) };
+        let (name, context) = (storage.name(), Context::get(ordinal)?);
+        if let Some(event) = memory.free_after() {
+            // cuFile is on no stream, so the host has to wait.
+            let queue = Queue::new(context, ())?;
+            queue.stream().wait_for(event)?;
+            watch(name, "", "the work that is queued on the buffer's stream", queue.finish()).await?;
+        }
+        let (address, least_bytes) = (memory.region.as_ptr() as u64, tuning.cufile_bytes);
+        let (Storage::Local(file), Some(long)) = (storage, spans.iter().find(|span| span.len >= least_bytes)) else {
+            return Ok(Some(Self { context, cufile: None }));
+        };
+        let (file, middle) = (file.clone(), long.offset + long.len as u64 / 2);
+        let required = file.io == Io::CuFile;
+        let open = move || {
+            // The page cache is faster than any drive.
+            let cached = !required && direction == Direction::Read && sys::is_cached(&file.file, middle) == Some(true);
+            if cached { Ok(None) } else { handle(context, &file) }
+        };
+        let handle = watch(name, "", "cuFile to open it", blocking(open)).await.flatten();
+        let cufile = handle.map_err(|error| error.at(name, ""))?.map(|handle| {
+            let registered = RegisteredMemory::around(address);
+            ByCuFile { handle, registered, least_bytes, required, refused: AtomicBool::new(false) }
+        });
+        Ok(Some(Self { context, cufile }))
+    }
+
+    /// Moves a batch by cuFile if that is the way for it, and says whether it did.
+    pub async fn by_cufile(&self, name: &str, direction: Direction, batch: &Batch, memory: &Region) -> Result<bool> {
+        let suits = |by: &&ByCuFile| memory.len() / batch.spans.len() >= by.least_bytes && !by.refused.load(Relaxed);
+        let Some(by) = self.cufile.as_ref().filter(suits) else { return Ok(false) };
+        let (context, handle, registered) = (self.context, by.handle.clone(), by.registered.clone());
+        let (places, memory): (Vec<_>, _) = (batch.places().collect(), memory.clone());
+        let transfer = move || {
+            let address = memory.as_ptr() as u64;
+            let base = registered.as_ref().map_or(address, |registered| registered.addresses.start);
+            places.into_iter().try_for_each(|(span, place)| {
+                let offset = (address - base) as usize + place.start;
+                // SAFETY: `memory` keeps the range, which is this batch's alone, and its owner's work is done.
+                let count = unsafe {
+                    match direction {
+                        Direction::Read => handle.read(context, base, offset, span.len, span.offset),
+                        Direction::Write => handle.write(context, base, offset, span.len, span.offset),
+                    }
+                }?;
+                check_complete(direction, span, span.offset + count as u64)
+            })
+        };
+        match watch(name, "", "cuFile", blocking(transfer)).await? {
+            Err(error) if error.kind() == ErrorKind::Device && !by.required => {
+                by.refused.store(true, Relaxed);
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        }
+    }
+
+    /// `len` bytes of pinned memory.
+    pub async fn pinned(&self, name: &str, len: usize) -> Result<Region> {
+        let (context, capacity) = (self.context, len.next_power_of_two());
+        let allocate = move || CudaBuffer::new(context, Side::Pinned, capacity);
+        let buffer = match CudaBuffer::reuse(context, Side::Pinned, capacity) {
+            Some(buffer) => buffer,
+            None => watch(name, "", "pinned memory", blocking(allocate)).await??,
+        };
+        // SAFETY: the region is the only way to the buffer.
+        Ok(unsafe { Region::new(buffer.start(), len, Arc::new(buffer)) })
+    }
+
+    /// Copies `pinned` to `device` for a read, and back for a write.
+    pub async fn copy(&self, name: &str, direction: Direction, pinned: Region, device: Region) -> Result<()> {
+        let (host, address, len) = (pinned.as_ptr().expose_provenance(), device.as_ptr() as u64, device.len());
+        let queue = Queue::new(self.context, (pinned, device))?;
+        // SAFETY: the queue keeps both regions, which are of one size and are this batch's alone.
+        unsafe {
+            match direction {
+                Direction::Read => queue.stream().upload(address, host as *const u8, len),
+                Direction::Write => queue.stream().download(host as *mut u8, address, len),
+            }
+        }?;
+        watch(name, "", "a copy on the GPU", queue.finish()).await.map(drop)
+    }
+}
+
+/// A caller's allocation, which cuFile reaches without a buffer of its own for as long as this lives.
+pub struct RegisteredMemory {
+    addresses: Range<u64>,
+    _registration: Registration,
+}
+
+impl RegisteredMemory {
+    /// The first address of the allocation that holds `memory`.
+    pub fn base(memory: &Borrowed) -> Result<u64> {
+        Ok(allocation(memory)?.1.start)
+    }
+
+    /// Registers the whole allocation that holds `memory`, if transfers under `io` use cuFile.
+    pub fn new(memory: Borrowed, io: Io, timeout: Duration) -> Result<Option<Arc<Self>>> {
+        let (context, addresses) = allocation(&memory)?;
+        if let Some(known) = Self::around(addresses.start) {
+            return Ok(Some(known));
+        }
+        call("cuFile", "it to register memory", timeout, move || {
+            let Some(cufile) = choose(context, io)? else { return Ok(None) };
+            // SAFETY: the region keeps its allocation.
+            let registration = unsafe { cufile.register_range(context, addresses.clone(), Arc::new(memory.region)) }?;
+            let registered = Arc::new(Self { addresses, _registration: registration });
+            let mut all = lock(REGISTERED.get());
+            all.retain(|_, other| other.strong_count() > 0);
+            all.insert(registered.addresses.start, Arc::downgrade(&registered));
+            Ok(Some(registered))
+        })
+    }
+
+    fn around(address: u64) -> Option<Arc<Self>> {
+        let nearest = lock(REGISTERED.get()).range(..=address).rev().find_map(|(_, registered)| registered.upgrade());
+        nearest.filter(|registered| registered.addresses.contains(&address))
+    }
+}
+
+fn allocation(memory: &Borrowed) -> Result<(&'static Context, Range<u64>)> {
+    let Device::Cuda(ordinal) = memory.device else { bail!(Device, "only device memory can be registered with cuFile") };
+    let context = Context::get(ordinal)?;
+    Ok((context, context.allocation_around(memory.region.as_ptr() as u64)?))
+}
+
+/// Opens cuFile, and tells what it says of itself.
+pub fn cufile_properties(timeout: Duration) -> Result<CuFileProperties> {
+    call("cuFile", "it to open", timeout, || {
+        let context = Context::get(default_ordinal().unwrap_or(0))?;
+        CuFile::get(context)?.properties(context)
+    })
+}

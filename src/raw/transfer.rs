@@ -1,0 +1,267 @@
+//! The job that moves spans of a file to or from a caller's memory.
+
+use std::{
+    fs::File,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::try_join_all;
+
+use super::{
+    RawFile, Route, Span,
+    batches::{Batch, Batches},
+    device::OnDevice,
+    file::FOLIO,
+    lane,
+    totals::Operation,
+};
+use crate::{
+    Device,
+    error::{Result, bail},
+    io::{Opened, backend::Direction, sys},
+    memory::{Budget, Region},
+    runtime::{Pending, PerProcess, Tasks, lock, watch, yield_now},
+    tensor::Borrowed,
+};
+
+/// A smaller batch would be mostly overhead, and a larger one would delay an interrupt.
+const BATCH_BYTES: (usize, usize) = (64 << 10, 32 << 20);
+
+/// Batches in flight in one transfer: enough to keep a drive busy, and a bound on what can be asked for.
+const TASKS: (usize, usize) = (8, 256);
+
+/// Bytes of bounce and pinned buffers that all transfers together may hold.
+const STAGING_BYTES: u64 = 256 << 20;
+
+/// How long a transfer that failed waits for the requests that it still has in flight.
+const SETTLE: Duration = Duration::from_millis(250);
+
+/// How a transfer is carried out. None of it changes what is moved.
+#[derive(Debug, Clone, Copy)]
+pub struct Tuning {
+    /// The bytes that a task moves at a time.
+    pub task_bytes: usize,
+    /// The least number of tasks.
+    pub tasks: usize,
+    /// The most bytes of one pinned buffer.
+    pub pinned_bytes: usize,
+    /// A shorter span goes through pinned memory even where there is cuFile.
+    pub cufile_bytes: usize,
+    /// Whether reads bypass the page cache where they can.
+    pub direct_reads: bool,
+    /// Whether writes do.
+    pub direct_writes: bool,
+    /// How long it may make no progress.
+    pub timeout: Duration,
+}
+
+/// The other end of a transfer.
+#[derive(Clone)]
+pub enum Storage {
+    /// A local file.
+    Local(Arc<RawFile>),
+    /// An object on a server, which can only be read.
+    Remote(Arc<Opened>),
+}
+
+impl Storage {
+    pub(super) fn name(&self) -> &str {
+        match self {
+            Self::Local(file) => &file.name,
+            Self::Remote(object) => object.store_name(),
+        }
+    }
+}
+
+/// A transfer under way. Dropping it cancels it.
+pub struct Transfer {
+    job: Pending<usize>,
+    operation: Arc<Operation>,
+    /// Alive while any request refers to the caller's memory.
+    memory: Weak<Region>,
+}
+
+impl Transfer {
+    /// Starts to move `spans` of `storage`, which lie end to end in `memory` from its byte `start` on. A caller that is
+    /// `waiting` for the result lends its thread.
+    pub fn start(
+        storage: Storage,
+        direction: Direction,
+        spans: Vec<Span>,
+        (memory, start): (Borrowed, usize),
+        tuning: Tuning,
+        waiting: bool,
+    ) -> Result<Self> {
+        let len = check_bounds(&spans, start, memory.region.len()).map_err(|error| error.at(storage.name(), ""))?;
+        let route = if let Storage::Local(file) = &storage { file.route } else { Route::Http };
+        let operation = Arc::new(Operation::begin(direction, route, len));
+        let on_host = !matches!(memory.device, Device::Cuda(_));
+        let whole = Arc::new(memory.region.clone());
+        let tracked = Arc::downgrade(&whole);
+        // SAFETY: these are the bytes of the region that is their owner.
+        let region = unsafe { Region::new(whole.as_ptr(), whole.len(), whole) }.slice(start..start + len);
+
+        let most = if on_host { tuning.task_bytes } else { tuning.task_bytes.min(tuning.pinned_bytes) };
+        let batch_bytes = most.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT);
+        let counted = operation.clone();
+        let work = async move {
+            let device = OnDevice::prepare(&storage, direction, memory, &spans, &tuning).await?;
+            let direct = match (&storage, direction) {
+                (Storage::Local(file), Direction::Read) if tuning.direct_reads => file.direct().await?,
+                (Storage::Local(file), Direction::Write) if tuning.direct_writes && len >= FOLIO => file.direct().await?,
+                _ => None,
+            };
+            let (batches, cold) = (Mutex::new(Batches::new(spans, batch_bytes)), AtomicBool::new(direct.is_some()));
+            let work = Work { storage, direction, region, batches, direct, device, cold, operation: counted.clone() };
+            Arc::new(work).run(tuning.tasks.max(lane().threads()).clamp(TASKS.0, TASKS.1)).await?;
+            counted.end(true);
+            Ok(len)
+        };
+        let start = if waiting && on_host { Pending::start_here } else { Pending::start };
+        Ok(Self { job: start(lane(), tuning.timeout, work).borrowing(true), operation, memory: tracked })
+    }
+
+    /// Whether [`Self::result`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.job.is_done()
+    }
+
+    /// Waits until every byte is moved, and gives their count. An interrupt leaves the transfer running.
+    pub fn result(&self) -> Result<usize> {
+        self.job.wait_for(Duration::MAX)?;
+        self.job.result().inspect_err(|_| settle(&self.operation, &self.memory))
+    }
+
+    /// As [`Self::result`], but an interrupt cancels the transfer.
+    pub fn wait(self) -> Result<usize> {
+        self.job.wait().inspect_err(|_| settle(&self.operation, &self.memory))
+    }
+}
+
+/// Lets the requests of a failed transfer end, so that none writes to memory that the caller goes on to use. One that
+/// storage never answers keeps the memory alive instead.
+fn settle(operation: &Operation, memory: &Weak<Region>) {
+    operation.end(false);
+    let began = Instant::now();
+    while memory.strong_count() > 0 && began.elapsed() < SETTLE {
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// The bytes of all spans, if a file can have them and they fit into `room` bytes after the first `start`.
+fn check_bounds(spans: &[Span], start: usize, room: usize) -> Result<usize> {
+    let len: u128 = spans.iter().map(|span| span.len as u128).sum();
+    if start as u128 + len > room as u128 {
+        let place = if start > 0 { format!(" from its byte {start} on") } else { String::new() };
+        bail!(InvalidArgument, "the size of {len} bytes is greater than the size of the buffer{place}, which has {room}");
+    }
+    // To io_uring, the offset -1 would mean the file's own position.
+    if let Some(span) = spans.iter().find(|span| span.offset.saturating_add(span.len as u64) > i64::MAX as u64) {
+        bail!(InvalidArgument, "no file has {} bytes at offset {}", span.len, span.offset);
+    }
+    Ok(len as usize)
+}
+
+/// What the tasks of one transfer share.
+struct Work {
+    storage: Storage,
+    direction: Direction,
+    region: Region,
+    batches: Mutex<Batches>,
+    direct: Option<Arc<File>>,
+    device: Option<OnDevice>,
+    /// Set by the first read that the page cache cannot serve. The others then go straight to a back end.
+    cold: AtomicBool,
+    operation: Arc<Operation>,
+}
+
+impl Work {
+    async fn run(self: Arc<Self>, most_tasks: usize) -> Result<()> {
+        let Some(first) = self.take() else { return Ok(()) };
+        let mut tasks = Tasks::new();
+        while tasks.len() + 1 < most_tasks
+            && let Some(batch) = self.take()
+        {
+            tasks.spawn(self.clone().task(batch));
+        }
+        self.task(first).await?;
+        tasks.join().await
+    }
+
+    fn take(&self) -> Option<Batch> {
+        lock(&self.batches).next()
+    }
+
+    async fn task(self: Arc<Self>, mut batch: Batch) -> Result<()> {
+        loop {
+            self.move_batch(&batch).await.map_err(|error| error.at(self.storage.name(), ""))?;
+            if lock(&self.batches).is_empty() {
+                return Ok(());
+            }
+            yield_now().await;
+            let Some(next) = self.take() else { return Ok(()) };
+            batch = next;
+        }
+    }
+
+    async fn move_batch(&self, batch: &Batch) -> Result<()> {
+        static STAGING: PerProcess<Budget> = PerProcess::new();
+        let (part, name) = (self.region.slice(batch.memory.clone()), self.storage.name());
+        if let Some(device) = &self.device
+            && device.by_cufile(name, self.direction, batch, &part).await?
+        {
+            self.operation.used_cufile();
+            return Ok(());
+        }
+        let copies = usize::from(self.device.is_some()) + usize::from(self.direct.is_some());
+        if copies == 0 {
+            return self.move_on_host(batch, &part).await;
+        }
+        let _lease = STAGING.get_or(|| Budget::new(STAGING_BYTES)).lease((copies * part.len()) as u64).await;
+        let Some(device) = &self.device else { return self.move_on_host(batch, &part).await };
+        let pinned = device.pinned(name, part.len()).await?;
+        match self.direction {
+            Direction::Read => {
+                self.move_on_host(batch, &pinned).await?;
+                device.copy(name, Direction::Read, pinned, part).await
+            }
+            Direction::Write => {
+                device.copy(name, Direction::Write, pinned.clone(), part).await?;
+                self.move_on_host(batch, &pinned).await
+            }
+        }
+    }
+
+    async fn move_on_host(&self, batch: &Batch, memory: &Region) -> Result<()> {
+        let waiting = batch.places().filter(|(span, place)| {
+            // SAFETY: each span has a place of its own.
+            self.direction == Direction::Write || !self.read_cached(span.offset, unsafe { memory.part(place.start, span.len) })
+        });
+        let requests: Vec<_> = waiting.map(|(span, place)| self.request(span, memory.slice(place))).collect();
+        let what = if self.direction == Direction::Read { "a read" } else { "a write" };
+        watch(self.storage.name(), "", what, try_join_all(requests)).await.map(drop)
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        let Storage::Local(local) = &self.storage else { return false };
+        let done = !self.cold.load(Relaxed) && sys::read_cached(&local.file, offset, into);
+        if !done {
+            self.cold.store(true, Relaxed);
+        }
+        done
+    }
+
+    async fn request(&self, span: Span, memory: Region) -> Result<()> {
+        match (&self.storage, self.direction) {
+            (Storage::Local(file), Direction::Read) => file.read(self.direct.as_ref(), span.offset, memory).await,
+            (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), span.offset, memory).await,
+            (Storage::Remote(object), Direction::Read) => object.read_into(&(span.offset..span.end()), memory).await,
+            (Storage::Remote(_), Direction::Write) => bail!(Unsupported, "a remote file cannot be written to"),
+        }
+    }
+}
