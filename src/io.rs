@@ -4,6 +4,7 @@ pub mod backend;
 mod local;
 pub mod location;
 mod opened;
+pub mod page_cache;
 mod store;
 pub mod sys;
 #[cfg(target_os = "linux")]

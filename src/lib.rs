@@ -39,6 +39,8 @@ mod gpu;
 
 mod reader;
 
+mod bench;
+
 mod cli;
 
 #[doc(hidden)]
@@ -52,4 +54,5 @@ pub use fetch::Stats;
 pub use options::{Decode, Device, Dim, Io, Missing};
 pub use plan::{Index, Selection};
 pub use reader::{Array, Dataset, Node, OpenOptions, PendingRead, ReadBuilder, Sources, open};
+pub use runtime::trace::Trace;
 pub use tensor::{Element, Tensor};

@@ -12,6 +12,7 @@ mod pending;
 mod pool;
 mod process;
 mod tasks;
+pub mod trace;
 mod warnings;
 
 pub use blocking::blocking;

@@ -12,9 +12,16 @@ use crate::{
 pub struct Store {
     /// A path, a URL or a quoted glob
     store: PathBuf,
+    #[command(flatten)]
+    options: StoreOptions,
+}
+
+/// What to take from a store, and how to open it.
+#[derive(clap::Args)]
+pub struct StoreOptions {
     /// The array or group within the store
     #[arg(long, short, value_name = "PATH")]
-    array: Option<String>,
+    pub array: Option<String>,
     /// The dimension to join several stores along, by name or number
     #[arg(long, allow_negative_numbers = true)]
     dim: Option<String>,
@@ -62,12 +69,18 @@ impl EngineArguments {
     }
 }
 
-impl Store {
-    pub fn open(&self) -> Result<Node> {
+impl StoreOptions {
+    pub fn options(&self) -> Result<OpenOptions> {
         let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing);
         options.dim = self.dim.as_ref().map(|dim| dim.parse().map_or_else(|_| Dim::Name(dim.clone()), Dim::Axis));
-        let root = options.open(&self.store)?;
-        match &self.array {
+        Ok(options)
+    }
+}
+
+impl Store {
+    pub fn open(&self) -> Result<Node> {
+        let root = self.options.options()?.open(&self.store)?;
+        match &self.options.array {
             Some(path) => root.into_dataset()?.get(path),
             None => Ok(root),
         }

@@ -204,7 +204,7 @@ impl ObjectWork {
         let (output, start) = (self.pieces().in_place(piece)?, Instant::now());
         let done = self.located.stored().read_cached(span.stored.start, output);
         if done {
-            tally.count_read(output.len(), start);
+            tally.count_cached_read(output.len(), start);
             tally.bytes_decoded += output.len() as u64;
             tally.bytes_delivered += output.len() as u64;
         }
@@ -217,7 +217,7 @@ impl ObjectWork {
         if !self.located.stored().read_cached(span.stored.start, staging) {
             return Ok(false);
         }
-        tally.count_read(staging.len(), start);
+        tally.count_cached_read(staging.len(), start);
         for piece in &self.located.pieces[span.pieces.clone()] {
             self.pieces().run(
                 piece,

@@ -151,7 +151,7 @@ impl<'a> Pieces<'a> {
             }
             (PieceKind::Chunk, _) if let Some(output) = self.in_place(piece) => {
                 chunk::decode(decoder, layout, self.located.object().object, stored, output)?;
-                tally.decode += start.elapsed();
+                tally.time_decode(len, start);
                 tally.bytes_delivered += len as u64;
                 return Ok(());
             }
@@ -161,7 +161,7 @@ impl<'a> Pieces<'a> {
                 View::plain(&whole[..len], size, 0)
             }
         };
-        tally.decode += start.elapsed();
+        tally.time_decode(len, start);
         self.assemble(piece, &view, tiles, tally)?;
         if whole.size() > 0 {
             decoder.chunk = whole;
@@ -178,7 +178,7 @@ impl<'a> Pieces<'a> {
     ) -> Result<Arc<Buffer>> {
         let (mut decoded, start) = (Buffer::new(self.decoded(piece).len())?, Instant::now());
         decode_into(decoder, self.located, piece, stored, &mut decoded)?;
-        tally.decode += start.elapsed();
+        tally.time_decode(decoded.size(), start);
         tally.bytes_decoded += decoded.size() as u64;
         Ok(Arc::new(decoded))
     }
@@ -191,7 +191,7 @@ impl<'a> Pieces<'a> {
             tally.bytes_delivered += (numbers.len() * writer.size()) as u64;
             writer.write(view, placement, numbers, tiles)?;
         }
-        tally.assemble += start.elapsed();
+        tally.time_assembly(start);
         Ok(())
     }
 

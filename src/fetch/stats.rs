@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::runtime::{PerProcess, lock};
+use crate::runtime::{
+    PerProcess, lock,
+    trace::{self, Track},
+};
 
 macro_rules! counts {
     ($($(#[$doc:meta])* $count:ident,)+ ; $($(#[$time_doc:meta])* $time:ident: $seconds:ident,)+) => {
@@ -99,10 +102,29 @@ counts! {
 }
 
 impl Tally {
-    /// Counts a read of `bytes` that began at `start` and has just ended.
+    /// Counts a read of `bytes` that began at `start` and has just ended, for which a task waited.
     pub fn count_read(&mut self, bytes: usize, start: Instant) {
+        self.count_read_on(Track::Overlapping, bytes, start);
+    }
+
+    /// As [`Self::count_read`], for one that this thread copied from the page cache.
+    pub fn count_cached_read(&mut self, bytes: usize, start: Instant) {
+        self.count_read_on(Track::Thread, bytes, start);
+    }
+
+    /// Counts the time that this thread has just spent on decoding to `bytes`.
+    pub fn time_decode(&mut self, bytes: usize, start: Instant) {
+        self.decode += trace::record("decode", Track::Thread, start, bytes as u64);
+    }
+
+    /// Counts the time that this thread has just spent on assembly.
+    pub fn time_assembly(&mut self, start: Instant) {
+        self.assemble += trace::record("assemble", Track::Thread, start, 0);
+    }
+
+    fn count_read_on(&mut self, track: Track, bytes: usize, start: Instant) {
         self.reads += 1;
         self.bytes_read += bytes as u64;
-        self.read += start.elapsed();
+        self.read += trace::record("read", track, start, bytes as u64);
     }
 }

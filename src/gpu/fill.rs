@@ -16,7 +16,10 @@ use crate::{
     fetch::{Located, Place, Tally},
     memory::Buffer,
     plan::pieces::PieceKind,
-    runtime::{Tasks, blocking},
+    runtime::{
+        Tasks, blocking,
+        trace::{self, Track},
+    },
     zarr::codec::Compressor,
 };
 
@@ -227,7 +230,7 @@ impl Part {
         let (stored, decoded) =
             unsafe { (std::slice::from_raw_parts(stored.as_ptr(), stored.len()), decoded.part(0, len)) };
         cpu::decode_piece(object, &self.piece, stored, decoded)?;
-        let (layout, elapsed) = (&object.source.layout, start.elapsed());
+        let (layout, elapsed) = (&object.source.layout, trace::record("decode", Track::Thread, start, len as u64));
         if let Ok(Some(decoder)) = Decoder::of_chunks(&layout.codec, layout.chunk_bytes) {
             shared.gpu.rates.add_cpu(decoder, len, elapsed);
         }

@@ -7,6 +7,7 @@
 use std::{
     ops::Range,
     sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use async_task::Task;
@@ -23,7 +24,11 @@ use crate::{
     error::{Result, error},
     fetch::{Located, Tally},
     plan::pieces::Piece,
-    runtime::{Tasks, blocking, spawn, watch},
+    runtime::{
+        Tasks, blocking, spawn,
+        trace::{self, Track},
+        watch,
+    },
 };
 
 /// What a wave's queued work uses.
@@ -191,7 +196,9 @@ async fn pass(queue: Queue<Held>, filled: Filled, free: Range<usize>) -> Result<
     let Filled { items, uploads } = filled;
     let work =
         move |queue: &Queue<Held>| launch(queue, &items, merged(uploads, 0), free).map(|launched| (items, launched));
+    let start = Instant::now();
     let (queue, (items, mut launched)): (_, (_, Launched)) = run_queued(queue, work).await?;
+    trace::record("GPU wave", Track::Overlapping, start, 0);
     let (shared, mut refused) = (&queue.shared, Vec::new());
     for (number, (item, mut tally)) in items.into_iter().zip(std::mem::take(&mut launched.tallies)).enumerate() {
         // SAFETY: the queue is done.

@@ -41,6 +41,10 @@ impl Opened {
         Ok(object.map(|object| Self { store: store.clone(), key, object }))
     }
 
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     pub fn len(&self) -> u64 {
         self.object.len()
     }

@@ -55,10 +55,19 @@ mod os {
     }
 
     pub fn is_on_local_disk(file: &File) -> bool {
+        file_system(file).is_some_and(|kind| LOCAL_FILE_SYSTEMS.contains(&kind))
+    }
+
+    /// Whether the file is on tmpfs or ramfs, where the page cache is all the storage that it has.
+    pub fn is_in_memory(file: &File) -> bool {
+        matches!(file_system(file), Some(0x0102_1994 | 0x8584_58f6))
+    }
+
+    fn file_system(file: &File) -> Option<u32> {
         // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
         unsafe {
             let mut status: libc::statfs = std::mem::zeroed();
-            libc::fstatfs(file.as_raw_fd(), &mut status) == 0 && LOCAL_FILE_SYSTEMS.contains(&(status.f_type as u32))
+            (libc::fstatfs(file.as_raw_fd(), &mut status) == 0).then_some(status.f_type as u32)
         }
     }
 
@@ -72,6 +81,15 @@ mod os {
     pub fn advise_random(file: &File) {
         // SAFETY: advice changes no data.
         unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_RANDOM) };
+    }
+
+    /// Drops the clean pages within `len` bytes at `offset` from the page cache. 0 bytes mean the rest of the file.
+    pub fn evict(file: &File, offset: i64, len: i64) -> std::io::Result<()> {
+        // SAFETY: advice changes no data.
+        match unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, libc::POSIX_FADV_DONTNEED) } {
+            0 => Ok(()),
+            code => Err(std::io::Error::from_raw_os_error(code)),
+        }
     }
 }
 
@@ -91,6 +109,10 @@ mod os {
         None
     }
 
+    pub fn is_in_memory(_: &File) -> bool {
+        false
+    }
+
     pub fn is_on_local_disk(_: &File) -> bool {
         false
     }
@@ -100,4 +122,8 @@ mod os {
     }
 
     pub fn advise_random(_: &File) {}
+
+    pub fn evict(_: &File, _: i64, _: i64) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
 }

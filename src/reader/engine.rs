@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::FutureExt;
@@ -17,7 +17,10 @@ use crate::{
     gpu::{self, Gpu},
     io::backend::Backend,
     memory::{self, Side},
-    runtime::{Pending, PerProcess, is_background, machine},
+    runtime::{
+        Pending, PerProcess, is_background, machine,
+        trace::{self, Track},
+    },
 };
 
 /// The default budget is this part of a rank's memory, within these bounds.
@@ -120,13 +123,15 @@ impl Engine {
     /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
     pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
         let (context, Settings { decode, io, timeout, .. }) = (self.context().clone(), &self.settings);
-        match gpu_of(&request) {
+        let (start, bytes) = (Instant::now(), request.outputs.iter().map(|output| output.nbytes() as u64).sum());
+        let execution = match gpu_of(&request) {
             Some(ordinal) => {
                 let options = gpu::Options { decode: *decode, io: *io, timeout: *timeout };
                 gpu::execute(ordinal, context, request, options).boxed().left_future()
             }
             None => cpu::execute(context, request).right_future(),
-        }
+        };
+        execution.inspect(move |_| _ = trace::record("request", Track::Overlapping, start, bytes))
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.

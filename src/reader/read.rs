@@ -83,7 +83,7 @@ impl<'a> ReadBuilder<'a> {
     }
 
     /// Adds a read for each selection, and gives the shape of the result.
-    fn add_reads(&self, request: &mut Request, dtype: DataType) -> Result<Vec<u64>> {
+    pub(crate) fn add_reads(&self, request: &mut Request, dtype: DataType) -> Result<Vec<u64>> {
         let (mut binding, mut common) = (self.array.bind(0, dtype, None)?, None);
         for (number, selection) in self.selections.iter().enumerate() {
             let (picks, shape) = selection.resolve(self.array.shape())?;

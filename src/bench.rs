@@ -1,0 +1,125 @@
+//! Measures each stage between storage and a device alone, and then the whole pipeline, and names the slowest.
+//!
+//! A [`subject`] is read in the batches of a [`workload`]. A [`survey`] finds the bytes that those need. Each stage
+//! is a trial, which [`measure`] repeats in turn with the others. The figures make a [`report`], which ends in a
+//! [`verdict`] and is shown as [`text`], as JSON or as [`html`].
+
+mod blocks;
+mod compute;
+mod device;
+mod files;
+mod html;
+mod measure;
+mod pipeline;
+mod random;
+mod report;
+mod sample;
+mod subject;
+mod survey;
+mod text;
+mod verdict;
+mod workload;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+pub use report::{Cache, Pattern, Report};
+pub use subject::enclosing_store;
+
+use self::{
+    files::Files,
+    measure::{Measured, Trial},
+    report::{Counted, Settings, Skipped},
+    subject::Subject,
+    survey::Survey,
+    workload::Workload,
+};
+use crate::{
+    DataType, OpenOptions,
+    error::{Result, bail},
+    reader::engine::Engine,
+};
+
+/// The most that the buffers of a storage stage may take: its block size times its queue depth.
+const QUEUE_BYTES: u64 = 4 << 30;
+
+/// What to measure, and how. `zarrdirect bench --help` explains each.
+pub struct Options {
+    pub path: Option<PathBuf>,
+    pub open: OpenOptions,
+    pub array: Option<String>,
+    pub dtype: Option<DataType>,
+    pub pattern: Pattern,
+    pub batch_size: Option<u64>,
+    pub crop: Option<Vec<u64>>,
+    pub block_size: u64,
+    pub queue_depth: usize,
+    /// The GPUs to feed at once, of which none stands for all. Without a list, `open` names the one device.
+    pub devices: Option<Vec<u32>>,
+    /// Without a choice the run is cold where that can be had.
+    pub cache: Option<Cache>,
+    pub size: u64,
+    pub repeats: usize,
+    /// How long each repeat of each stage lasts.
+    pub duration: Duration,
+    pub seed: u64,
+}
+
+/// Runs the benchmark. It tells `progress` what it is at, and what share of the whole is done.
+pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
+    if options.block_size.saturating_mul(options.queue_depth as u64) > QUEUE_BYTES {
+        bail!(InvalidArgument, "the block size times the queue depth passes the limit of {} GiB", QUEUE_BYTES >> 30);
+    }
+    let engine = Engine::new(options.open.settings.clone())?;
+    let devices = device::choose(&engine, options.devices.as_deref())?;
+    let subject = Subject::find(options, &engine, progress)?;
+    let workload = subject.array.as_ref().map(|array| Workload::new(array, options).map(Arc::new)).transpose()?;
+    progress("finding the chunks", 0.0);
+    let survey = workload.as_ref().map(Survey::new).transpose()?;
+    let files = match &survey {
+        Some(survey) => Files::new(&engine, survey.files.clone(), survey.is_remote),
+        None => Files::plain(&engine, &subject.path, options.size)?,
+    };
+    let (cache, cache_note) = files.settle(options.cache)?;
+
+    let mut trials: Vec<Trial> = blocks::trials(&engine, &files, cache, options)?;
+    trials.push(survey::trial(survey.as_ref(), cache)?);
+    trials.extend(device::trials(&engine, &devices, &files, survey.as_ref(), cache, options)?);
+    trials.extend(compute::trials(survey.as_ref())?);
+    trials.extend(pipeline::trials(survey.as_ref(), &devices, cache)?);
+    trials.sort_by_key(|trial| trial.stage);
+    let (measured, skipped): (Vec<Measured>, Vec<Skipped>) = measure::run(trials, &files, options, progress)?;
+
+    let pipeline = survey.as_ref().and_then(|survey| pipeline::summarise(&measured, survey));
+    let delivered_per = |counted| match (counted, &pipeline) {
+        (Counted::Uploaded, Some(whole)) if whole.uploaded_bytes > 0 => {
+            whole.delivered_bytes as f64 / whole.uploaded_bytes as f64
+        }
+        _ => survey.as_ref().map_or(1.0, |survey| survey.delivered_per(counted)),
+    };
+    let stages = measured.iter().map(|stage| stage.figure(delivered_per)).collect();
+    let mut report = Report {
+        zarrdirect: env!("CARGO_PKG_VERSION").into(),
+        machine: device::machine(&devices),
+        subject: subject.describe(),
+        settings: Settings {
+            pattern: options.pattern,
+            sample_shape: workload.as_ref().map(|workload| workload.sample_shape.clone()),
+            batch_size: workload.as_ref().map(|workload| workload.batch_size),
+            block_size: options.block_size,
+            queue_depth: options.queue_depth,
+            threads: engine.context().lane.threads(),
+            devices: devices.iter().map(ToString::to_string).collect(),
+            cache,
+            resident_share: (cache == Cache::Cold).then(|| files.most_resident()),
+            cache_note,
+            repeats: options.repeats,
+            seconds: options.duration.as_secs_f64(),
+        },
+        stages,
+        skipped,
+        pipeline,
+        verdict: Default::default(),
+    };
+    report.verdict = verdict::of(&report);
+    Ok(report)
+}

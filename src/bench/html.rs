@@ -1,0 +1,171 @@
+//! A report as one page with charts. It has no script and loads nothing, and its policy forbids both.
+
+use std::fmt::{self, Display, Formatter, Write};
+
+use super::{
+    report::{Figure, Latency, Pipeline, Report, Stage, ratio},
+    text::{bytes, rate, time},
+};
+use crate::error::Printable;
+
+/// Text that stays text within an element or a quoted attribute.
+struct Text<'a>(&'a str);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        Printable(self.0).to_string().chars().try_for_each(|character| match character {
+            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(character)),
+            _ => f.write_char(character),
+        })
+    }
+}
+
+/// The part of a chart's width that `value` takes, if `most` takes all of it.
+fn percent(value: f64, most: f64) -> String {
+    format!("{:.2}%", 100.0 * ratio(value, most))
+}
+
+impl Report {
+    pub fn html(&self) -> String {
+        fmt::from_fn(|f| self.page(f)).to_string()
+    }
+
+    fn page(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "<!doctype html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">")?;
+        writeln!(f, r#"<meta name="viewport" content="width=device-width, initial-scale=1">"#)?;
+        writeln!(
+            f,
+            r#"<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#
+        )?;
+        writeln!(f, "<title>zarrdirect bench: {}</title>", Text(&self.subject.path))?;
+        writeln!(f, "<style>\n{}</style>\n</head>\n<body>\n<h1>zarrdirect bench</h1>", include_str!("page.css"))?;
+        writeln!(f, r#"<p class="verdict">{}</p>"#, Text(&self.verdict.sentence))?;
+        list(f, &self.setting())?;
+        self.stage_chart(f)?;
+        if let Some(pipeline) = &self.pipeline {
+            writeln!(f, r#"<div class="columns"><section>"#)?;
+            flow_chart(f, pipeline)?;
+            writeln!(f, "</section><section>")?;
+            latency_chart(f, &pipeline.latency)?;
+            writeln!(f, "</section></div>")?;
+        }
+        if !self.skipped.is_empty() {
+            writeln!(f, "<h2>Not measured</h2>\n<ul>")?;
+            for (names, reason) in self.absences() {
+                writeln!(f, "<li>{}: <small>{}</small></li>", Text(&names), Text(reason))?;
+            }
+            writeln!(f, "</ul>")?;
+        }
+        writeln!(f, "<footer>zarrdirect {}</footer>\n</body>\n</html>", Text(&self.zarrdirect))
+    }
+
+    fn stage_chart(&self, f: &mut Formatter) -> fmt::Result {
+        let ceilings = |figure: &Figure| {
+            let scale = ratio(figure.ceiling, figure.bytes_per_second);
+            figure.repeats.iter().map(|rate| rate * scale).collect::<Vec<_>>()
+        };
+        let (most, whole) = (self.stages.iter().flat_map(ceilings).fold(0.0, f64::max), self.best(Stage::Pipeline));
+        write!(
+            f,
+            r#"<h2>Each stage alone</h2><p class="note">A bar is the stage's ceiling: the delivered bytes a second "#
+        )?;
+        let line = if whole.is_some() { ", and the dashed line is the whole pipeline" } else { "" };
+        writeln!(f, "that it would allow if the others took no time. Dots are its repeats{line}.</p>")?;
+        write!(f, r#"<div class="scroll"><table><tr><th>Stage<th>Method<th class="number">Rate<th>"#)?;
+        writeln!(f, r#"<th class="number">Spread<th class="number">Cores<th class="number">Ceiling<th></tr>"#)?;
+        for figure in &self.stages {
+            let is_limit = self
+                .verdict
+                .limiting_stage
+                .and_then(|stage| self.best(stage))
+                .is_some_and(|best| std::ptr::eq(best, figure));
+            let class = match figure.stage {
+                Stage::Pipeline | Stage::WarmPipeline => "whole",
+                _ if is_limit => "limit",
+                _ => "stage",
+            };
+            write!(f, r#"<tr class="{class}"><td>{}<td>{}"#, Text(figure.stage.label()), Text(&figure.method))?;
+            write!(
+                f,
+                r#"<td class="number">{}<td><small>{}</small>"#,
+                rate(figure.bytes_per_second),
+                figure.counts.label()
+            )?;
+            write!(f, r#"<td class="number">{:.0}%<td class="number">{:.1}"#, 100.0 * figure.spread, figure.cores)?;
+            write!(f, r#"<td class="number">{}"#, rate(figure.ceiling))?;
+            bar(f, figure.ceiling, most)?;
+            for ceiling in ceilings(figure) {
+                write!(f, r#"<circle cx="{}" cy="9" r="2.5"/>"#, percent(ceiling, most))?;
+            }
+            if let Some(whole) = whole {
+                write!(f, r#"<line x1="{0}" x2="{0}" y1="-8" y2="26"/>"#, percent(whole.ceiling, most))?;
+            }
+            writeln!(f, "</svg></tr>")?;
+        }
+        writeln!(f, "</table></div>")
+    }
+}
+
+fn list(f: &mut Formatter, entries: &[(&str, String)]) -> fmt::Result {
+    writeln!(f, "<dl>")?;
+    entries.iter().try_for_each(|(name, value)| writeln!(f, "<dt>{name}</dt><dd>{}</dd>", Text(value)))?;
+    writeln!(f, "</dl>")
+}
+
+/// A table cell with a bar, whose drawing is left open.
+fn bar(f: &mut Formatter, value: f64, most: f64) -> fmt::Result {
+    let width = percent(value, most);
+    write!(f, r#"<td class="chart"><svg height="18" aria-hidden="true"><rect width="{width}" height="18" rx="2"/>"#)
+}
+
+fn flow_chart(f: &mut Formatter, pipeline: &Pipeline) -> fmt::Result {
+    let most = pipeline.flows().map(|(_, count)| count).into_iter().fold(0.0, f64::max);
+    writeln!(f, r#"<h2>Bytes through the pipeline</h2><div class="scroll"><table>"#)?;
+    for (name, count) in pipeline.flows() {
+        let rate = rate(ratio(count, pipeline.seconds));
+        write!(f, r#"<tr><td>{name}<td class="number">{}<td class="number">{rate}"#, bytes(count))?;
+        bar(f, count, most)?;
+        writeln!(f, "</svg></tr>")?;
+    }
+    writeln!(f, "</table></div>")?;
+    list(f, &pipeline.facts())
+}
+
+fn latency_chart(f: &mut Formatter, latency: &Latency) -> fmt::Result {
+    /// The top and the foot of the bars, in pixels.
+    const PLOT: (f64, f64) = (40.0, 170.0);
+    let (bins, most) = (latency.histogram.len() as f64, latency.histogram.iter().copied().max().unwrap_or(0) as f64);
+    writeln!(f, r#"<h2>Batch latency</h2><svg height="195" role="img" aria-label="Batches by their latency">"#)?;
+    for (bin, &count) in latency.histogram.iter().enumerate().filter(|(_, count)| **count > 0) {
+        let height = (ratio(count as f64, most) * (PLOT.1 - PLOT.0)).max(2.0);
+        let (x, y, width) = (percent(bin as f64, bins), PLOT.1 - height, percent(0.85, bins));
+        writeln!(f, r#"<rect x="{x}" y="{y:.1}" width="{width}" height="{height:.1}"><title>{count}</title></rect>"#)?;
+    }
+    for (name, seconds, y) in [("median", latency.median_seconds, 32), ("99th percentile", latency.p99_seconds, 14)] {
+        let x = percent(seconds, latency.max_seconds);
+        let (anchor, shift) = if 2.0 * seconds > latency.max_seconds { ("end", -5) } else { ("start", 5) };
+        write!(f, r#"<line x1="{x}" x2="{x}" y1="{}" y2="{}"/>"#, y - 10, PLOT.1)?;
+        writeln!(f, r#"<text x="{x}" dx="{shift}" y="{y}" text-anchor="{anchor}">{name} {}</text>"#, time(seconds))?;
+    }
+    write!(f, r#"<rect y="{}" width="100%" height="1"/><text y="188">0</text>"#, PLOT.1)?;
+    writeln!(f, r#"<text x="100%" y="188" text-anchor="end">{}</text></svg>"#, time(latency.max_seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::bench::report::tests::example;
+
+    #[test]
+    fn text_from_a_store_or_a_driver_stays_text() {
+        const MARKUP: &str = "</title><script>alert('&')</script>";
+        let mut report = example();
+        let array = report.subject.array.as_mut().unwrap();
+        report.machine.gpus = vec![MARKUP.into()];
+        for text in [&mut report.subject.path, &mut array.name, &mut array.codecs, &mut report.skipped[0].reason] {
+            *text = MARKUP.into();
+        }
+        let page = report.html();
+        assert!(!page.contains("<script"));
+        assert_eq!(page.matches("&#60;script&#62;alert(&#39;&#38;&#39;)").count(), 6);
+    }
+}

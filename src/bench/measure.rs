@@ -1,0 +1,175 @@
+//! Repeats each stage in turn with the others, so that a machine's changing load falls on all of them alike.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Options,
+    files::Files,
+    report::{Cache, Counted, Figure, Skipped, Stage, median, ratio},
+};
+use crate::{
+    ErrorKind, Stats,
+    error::Result,
+    runtime::{
+        interrupted,
+        trace::{self, Track},
+    },
+};
+
+/// A repeat ends after this many times its duration, however much of that went into preparing its passes.
+const OVERHEAD: u32 = 3;
+
+/// As good as no deadline.
+const LONG: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Goes through a stage's data once. It starts nothing new after the deadline, unless it has done nothing yet.
+pub type Work<'a> = Box<dyn FnMut(Instant) -> Result<Pass> + 'a>;
+
+/// One stage, done one way.
+pub struct Trial<'a> {
+    pub stage: Stage,
+    pub method: String,
+    pub counts: Counted,
+    /// What the page cache must hold before a pass, if the stage reads files.
+    pub cache: Option<Cache>,
+    /// Or why the stage cannot run.
+    pub work: Result<Work<'a>, String>,
+}
+
+/// What one pass did.
+#[derive(Default)]
+pub struct Pass {
+    pub bytes: u64,
+    /// The stage's own time, where the pass also does other work.
+    pub seconds: Option<f64>,
+    /// Of each batch.
+    pub latencies: Vec<f64>,
+    /// The array's counts before and after.
+    pub stats: Option<[Stats; 2]>,
+}
+
+impl Pass {
+    pub fn of(bytes: u64) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+}
+
+/// The repeats of a trial.
+pub struct Measured {
+    pub stage: Stage,
+    method: String,
+    counts: Counted,
+    rates: Vec<f64>,
+    pub passes: Vec<Pass>,
+    pub wall_seconds: f64,
+    cpu_seconds: f64,
+    /// How many evictions there had been when the trial's data was last brought into the page cache.
+    warmed_at: Option<u64>,
+}
+
+/// Measures the trials that can run, and lists the others. Only the pipeline's failure is the run's.
+pub fn run(
+    trials: Vec<Trial>,
+    files: &Files,
+    options: &Options,
+    progress: &dyn Fn(&str, f64),
+) -> Result<(Vec<Measured>, Vec<Skipped>)> {
+    let mut running = Vec::new();
+    for Trial { stage, method, counts, cache, work } in trials {
+        let (rates, passes, warmed_at) = Default::default();
+        running.push((
+            Measured { stage, method, counts, rates, passes, wall_seconds: 0.0, cpu_seconds: 0.0, warmed_at },
+            cache,
+            work,
+        ));
+    }
+    let steps = options.repeats * running.len();
+    for step in 0..steps {
+        let number = step % running.len();
+        let (measured, cache, slot) = &mut running[number];
+        let Ok(work) = slot else { continue };
+        progress(&format!("{}, {}", measured.stage.label(), measured.method), step as f64 / steps as f64);
+        match measured.repeat(work, *cache, files, options.duration) {
+            Err(error) if error.kind() == ErrorKind::Interrupted || measured.stage == Stage::Pipeline => {
+                return Err(error);
+            }
+            Err(error) => *slot = Err(error.to_string()),
+            Ok(()) => {}
+        }
+    }
+    let (mut done, mut skipped) = (Vec::new(), Vec::new());
+    for (measured, _, work) in running {
+        match work {
+            Ok(_) => done.push(measured),
+            Err(reason) => skipped.push(Skipped { stage: measured.stage, method: measured.method, reason }),
+        }
+    }
+    Ok((done, skipped))
+}
+
+impl Measured {
+    fn repeat(&mut self, work: &mut Work, cache: Option<Cache>, files: &Files, duration: Duration) -> Result<()> {
+        if cache == Some(Cache::Warm) && self.warmed_at != Some(files.evictions()) {
+            work(Instant::now() + LONG)?;
+            self.warmed_at = Some(files.evictions());
+        } else if self.rates.is_empty() {
+            // Threads, buffers and kernels are started outside the measurement.
+            work(Instant::now())?;
+        }
+        let (began, mut timed, mut bytes, mut seconds) = (Instant::now(), Duration::ZERO, 0, 0.0);
+        while timed.is_zero() || (timed < duration && began.elapsed() < duration * OVERHEAD) {
+            interrupted()?;
+            if cache == Some(Cache::Cold) {
+                files.evict()?;
+            }
+            let (cpu, start) = (cpu_seconds(), Instant::now());
+            let pass = work(start + (duration - timed))?;
+            let wall = trace::record(self.stage.label(), Track::Thread, start, pass.bytes);
+            self.cpu_seconds += cpu_seconds() - cpu;
+            timed += wall;
+            bytes += pass.bytes;
+            seconds += pass.seconds.unwrap_or(wall.as_secs_f64());
+            self.passes.extend(pass.stats.is_some().then_some(pass));
+        }
+        self.wall_seconds += timed.as_secs_f64();
+        self.rates.push(ratio(bytes as f64, seconds));
+        Ok(())
+    }
+
+    /// The mean number of cores that were busy.
+    pub fn cores(&self) -> f64 {
+        ratio(self.cpu_seconds, self.wall_seconds)
+    }
+
+    /// `delivered_per` gives the bytes that are delivered for each byte of a kind.
+    pub fn figure(&self, delivered_per: impl Fn(Counted) -> f64) -> Figure {
+        let mut sorted = self.rates.clone();
+        let rate = median(&mut sorted);
+        Figure {
+            stage: self.stage,
+            method: self.method.clone(),
+            counts: self.counts,
+            bytes_per_second: rate,
+            repeats: self.rates.clone(),
+            spread: ratio(sorted[sorted.len() - 1] - sorted[0], rate),
+            ceiling: rate * delivered_per(self.counts),
+            cores: self.cores(),
+        }
+    }
+}
+
+/// The processor time of all threads of this process, the kernel's I/O workers included.
+fn cpu_seconds() -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// Turns the failure to set a stage up into its reason for not running. An interrupt stays an error.
+pub fn or_reason<T>(result: Result<T>) -> Result<Result<T, String>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
+        result => Ok(result.map_err(|error| error.to_string())),
+    }
+}

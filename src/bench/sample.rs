@@ -1,0 +1,179 @@
+//! Writes a sample store in the layout of a weather archive, and removes it again.
+//!
+//! Each time step is one Blosc LZ4 chunk of a float32 field. The field is waves of many lengths with some noise, held
+//! to the 16 bits of precision that such archives have, so that it compresses about as real ones do.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use serde_json::json;
+
+use super::random::Random;
+use crate::{
+    error::{Error, Result, bail},
+    runtime::{interrupted, machine},
+};
+
+/// Levels, latitudes and longitudes of a time step: ERA5 at half a degree.
+const STEP: [usize; 3] = [13, 361, 720];
+
+/// A small sample has a coarser grid, so that it still has this many steps.
+const LEAST_STEPS: u64 = 16;
+
+const WAVES: usize = 5;
+
+/// The field's values are multiples of this.
+const QUANTUM: f32 = 1.0 / 512.0;
+
+/// The most threads that write.
+const WRITERS: usize = 16;
+
+/// A store that is removed when this is dropped.
+pub struct Sample {
+    pub path: PathBuf,
+}
+
+impl Sample {
+    /// Writes about `bytes` of values in a new folder within `parent`. It tells `progress` the share that is done.
+    pub fn write(parent: &Path, bytes: u64, seed: u64, progress: impl Fn(f64)) -> Result<Self> {
+        let sample = Self::create(parent).map_err(|cause| {
+            Error::from(cause).within("cannot write a sample store here").at(&parent.display().to_string(), "")
+        })?;
+        let blame = |error: Error| error.at(&sample.path.display().to_string(), "");
+        let (steps, step) = shape(bytes);
+        let (shape, chunks) = ([steps as usize, step[0], step[1], step[2]], [1, step[0], step[1], step[2]]);
+        let compressor = json!({"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0});
+        let metadata = json!({
+            "zarr_format": 2, "shape": shape, "chunks": chunks, "dtype": if cfg!(target_endian = "little") { "<f4" } else { ">f4" },
+            "compressor": compressor, "filters": null, "fill_value": "NaN", "order": "C", "dimension_separator": ".",
+        });
+        let attributes = json!({"_ARRAY_DIMENSIONS": ["time", "level", "latitude", "longitude"]});
+        for (name, document) in [(".zarray", metadata), (".zattrs", attributes)] {
+            fs::write(sample.path.join(name), document.to_string()).map_err(|cause| blame(cause.into()))?;
+        }
+        sample.write_steps(steps, step, seed, progress).map_err(blame)?;
+        Ok(sample)
+    }
+
+    fn create(parent: &Path) -> io::Result<Self> {
+        let mut attempt = 0;
+        loop {
+            let path = parent.join(format!("zarrdirect-bench-{}-{attempt}.zarr", std::process::id()));
+            match fs::create_dir(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt += 1,
+                created => return created.map(|()| Self { path }),
+            }
+        }
+    }
+
+    /// Every writer has ended when this returns, so that none can put a file back after the removal.
+    fn write_steps(&self, steps: u64, step: [usize; 3], seed: u64, progress: impl Fn(f64)) -> Result<()> {
+        let next = AtomicU64::new(0);
+        let write = || {
+            let (mut values, mut stored) = (vec![0.0; step.iter().product()], Vec::new());
+            let written = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+                .take_while(|&time| time < steps)
+                .try_for_each(|time| {
+                    fill(&mut values, step, &mut Random(Random(seed).bits() ^ time));
+                    compress(&values, &mut stored)?;
+                    let mut file = File::create(self.path.join(format!("{time}.0.0.0")))?;
+                    file.write_all(&stored)?;
+                    Ok(file.sync_data()?)
+                });
+            written.inspect_err(|_| next.store(steps, Relaxed))
+        };
+        thread::scope(|scope| {
+            // One more than the cores, since each waits for the disk in its turn.
+            let writers: Vec<_> = (0..(machine::cores() + 1).min(WRITERS)).map(|_| scope.spawn(write)).collect();
+            while !writers.iter().all(|writer| writer.is_finished()) {
+                interrupted().inspect_err(|_| next.store(steps, Relaxed))?;
+                progress(next.load(Relaxed).min(steps) as f64 / steps as f64);
+                thread::sleep(Duration::from_millis(10));
+            }
+            writers
+                .into_iter()
+                .try_for_each(|writer| writer.join().unwrap_or_else(|panic| Err(crate::runtime::bug(&*panic))))
+        })
+    }
+}
+
+impl Drop for Sample {
+    fn drop(&mut self) {
+        if let Err(cause) = fs::remove_dir_all(&self.path) {
+            let _ = writeln!(io::stderr(), "zarrdirect: cannot remove {}: {cause}", self.path.display());
+        }
+    }
+}
+
+/// How many steps of what shape make about `bytes`.
+fn shape(bytes: u64) -> (u64, [usize; 3]) {
+    let (mut step, step_bytes) = (STEP, |step: [usize; 3]| (step.iter().product::<usize>() * size_of::<f32>()) as u64);
+    while step[1] > 8 && step_bytes(step) * LEAST_STEPS > bytes {
+        step = [step[0], step[1].div_ceil(2), step[2] / 2];
+    }
+    ((bytes / step_bytes(step)).max(1), step)
+}
+
+/// Fills a step with temperatures: on each level, a sum of waves whose heights fall with their lengths.
+fn fill(values: &mut [f32], [_, rows, columns]: [usize; 3], random: &mut Random) {
+    for (level, plane) in values.chunks_mut(rows * columns).enumerate() {
+        let mut wave = |len: usize, number: usize| -> Vec<f32> {
+            let (phase, turns) = (random.below(628) as f32 / 100.0, 2.3f32.powi(number as i32));
+            (0..len).map(|at| (phase + std::f32::consts::TAU * turns * at as f32 / len as f32).sin()).collect()
+        };
+        let waves: [_; WAVES] = std::array::from_fn(|number| (wave(rows, number), wave(columns, number)));
+        for (number, row) in plane.chunks_mut(columns).enumerate() {
+            for four in row.chunks_mut(4) {
+                let noise = random.bits().to_le_bytes();
+                for (value, noise) in four.iter_mut().zip(noise) {
+                    *value = 220.0 + 5.0 * level as f32 + f32::from(noise) * QUANTUM;
+                }
+            }
+            for (order, (down, along)) in waves.iter().enumerate() {
+                let height = 20.0 * down[number] / (1 << order) as f32;
+                row.iter_mut().zip(along).for_each(|(value, wave)| *value += height * wave);
+            }
+            row.iter_mut().for_each(|value| *value = (*value / QUANTUM) as i32 as f32 * QUANTUM);
+        }
+    }
+}
+
+fn compress(values: &[f32], stored: &mut Vec<u8>) -> Result<()> {
+    let bytes = size_of_val(values);
+    stored.resize(bytes + blosc_src::BLOSC_MAX_OVERHEAD as usize, 0);
+    let (from, to) = (values.as_ptr().cast(), stored.as_mut_ptr().cast());
+    // SAFETY: both buffers have the sizes given, and this form of the call shares no state.
+    match unsafe {
+        blosc_src::blosc_compress_ctx(5, 1, size_of::<f32>(), bytes, from, to, stored.len(), c"lz4".as_ptr(), 0, 1)
+    } {
+        len if len > 0 => stored.truncate(len as usize),
+        code => bail!(Internal, "Blosc failed to compress a chunk, with code {code}"),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_reads_as_temperatures_that_compress_about_twofold_and_is_then_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let sample = Sample::write(folder.path(), 4 << 20, 0, |_| {}).unwrap();
+        let array =
+            crate::OpenOptions::new().device(crate::Device::Cpu).open(&sample.path).unwrap().into_array().unwrap();
+        assert!(array.shape()[0] >= LEAST_STEPS && (3 << 20..=4 << 20).contains(&array.bytes()));
+        let values = array.read(..).unwrap();
+        assert!(values.as_slice::<f32>().unwrap().iter().all(|value| (170.0..330.0).contains(value)));
+        let compression = array.bytes() as f64 / array.stats().bytes_read as f64;
+        assert!((1.3..3.0).contains(&compression), "{compression}");
+        drop(sample);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

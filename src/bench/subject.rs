@@ -1,0 +1,123 @@
+//! What a path stands for: a store, a plain file, or a folder to write a sample store in.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Options,
+    files::at_path,
+    report::{ArrayLayout, Described, Kind},
+    sample::Sample,
+};
+use crate::{
+    Array, ErrorKind, Node,
+    error::{Result, bail},
+    io::sys,
+    reader::engine::Engine,
+};
+
+/// The files that make a folder a node of a store.
+const METADATA: [&str; 4] = ["zarr.json", ".zarray", ".zgroup", ".zmetadata"];
+
+pub struct Subject {
+    pub path: PathBuf,
+    /// `None` for a plain file.
+    pub array: Option<Array>,
+    /// The array's path within its store.
+    name: String,
+    sample: Option<Sample>,
+}
+
+impl Subject {
+    pub fn find(options: &Options, engine: &Engine, progress: &dyn Fn(&str, f64)) -> Result<Self> {
+        let write_in = |folder: &Path| {
+            if let Some(store) = enclosing_store(folder) {
+                bail!(
+                    InvalidArgument,
+                    "{} is within the store {}, where no sample is written",
+                    folder.display(),
+                    store.display()
+                );
+            }
+            let sample =
+                Sample::write(folder, options.size, options.seed, |done| progress("writing a sample store", done))?;
+            let subject = Self::open(&sample.path, options)?;
+            Ok(Self { sample: Some(sample), ..subject })
+        };
+        let Some(path) = &options.path else { return write_in(&scratch_folder()) };
+        let look = |path: &Path| fs::metadata(path).map(|status| (status, is_node(path)));
+        match at_path(engine, path, look) {
+            Ok((status, false)) if status.is_dir() => write_in(path),
+            Ok((status, _)) if status.is_file() && !METADATA.iter().any(|name| path.ends_with(name)) => {
+                match Self::open(path, options) {
+                    Err(error) if error.kind() != ErrorKind::Interrupted && options.array.is_none() => {
+                        Ok(Self { path: path.clone(), array: None, name: String::new(), sample: None })
+                    }
+                    archive => archive,
+                }
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout) => Err(error),
+            // What is not there may be a URL, a glob or a path into an archive.
+            _ => Self::open(path, options),
+        }
+    }
+
+    /// The array that is asked for, or else the store's largest.
+    fn open(path: &Path, options: &Options) -> Result<Self> {
+        let (root, within) = (options.open.open(path)?, options.array.clone().unwrap_or_default());
+        let node = if options.array.is_some() { root.into_dataset()?.get(&within)? } else { root };
+        let (name, array) = match node {
+            Node::Array(array) => (within, array),
+            Node::Dataset(group) => {
+                let size = |(_, array): &(String, Result<Array>)| array.as_ref().ok().map(Array::bytes);
+                let Some((name, array)) = group.arrays()?.into_iter().rev().max_by_key(size) else {
+                    bail!(InvalidArgument, "{}: the group holds no arrays", path.display());
+                };
+                (Path::new(&within).join(name).display().to_string(), array?)
+            }
+        };
+        Ok(Self { path: path.to_owned(), array: Some(array), name, sample: None })
+    }
+
+    pub fn describe(&self) -> Described {
+        let Some(array) = &self.array else {
+            return Described { kind: Kind::File, path: self.path.display().to_string(), array: None };
+        };
+        let (codec, parts) = (&array.layout().codec, &array.joined.parts);
+        // A store's own name holds no credentials, which its URL may.
+        let store = parts[0].source.location.store.as_ref();
+        Described {
+            kind: if self.sample.is_some() { Kind::Sample } else { Kind::Store },
+            path: if store.profile().remote { store.name().to_owned() } else { self.path.display().to_string() },
+            array: Some(ArrayLayout {
+                name: self.name.clone(),
+                shape: array.shape().to_vec(),
+                dtype: array.dtype().to_string(),
+                chunks: array.chunks(),
+                shards: array.shards(),
+                codecs: codec.chain.to_string(),
+                fast_codecs: codec.fast().is_some(),
+                transposed: !codec.order.is_sorted(),
+            }),
+        }
+    }
+}
+
+fn is_node(folder: &Path) -> bool {
+    METADATA.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
+}
+
+/// The nearest folder at or above `folder` that is part of a store.
+pub fn enclosing_store(folder: &Path) -> Option<PathBuf> {
+    folder.canonicalize().ok()?.ancestors().find(|folder| is_node(folder)).map(Path::to_owned)
+}
+
+/// The folder for temporary files, unless nobody chose it and it is in memory, where there is no storage to measure.
+fn scratch_folder() -> PathBuf {
+    let is_on_storage = |folder: &PathBuf| File::open(folder).is_ok_and(|folder| !sys::is_in_memory(&folder));
+    let usual = [env::temp_dir(), "/var/tmp".into()].into_iter().find(is_on_storage);
+    usual.filter(|_| env::var_os("TMPDIR").is_none()).unwrap_or_else(env::temp_dir)
+}

@@ -1,0 +1,186 @@
+//! A report as a table with bars, and the wording that the page shares with it.
+
+use std::fmt;
+
+use super::report::{Cache, Kind, Pattern, Pipeline, Report, Skipped, ratio};
+use crate::error::Printable;
+
+/// The longest bar, in characters.
+const BAR: usize = 20;
+
+/// Three significant digits, in the decimal unit that suits.
+pub fn bytes(count: f64) -> String {
+    let power = (0..5).find(|&power| count < 999.5 * 1000f64.powi(power)).unwrap_or(5);
+    let (number, unit) = (count / 1000f64.powi(power), ["B", "kB", "MB", "GB", "TB", "PB"][power as usize]);
+    format!("{} {unit}", if power == 0 { format!("{number:.0}") } else { significant(number) })
+}
+
+pub fn rate(bytes_per_second: f64) -> String {
+    bytes(bytes_per_second) + "/s"
+}
+
+pub fn time(seconds: f64) -> String {
+    let (scale, unit) =
+        [(1e6, "µs"), (1e3, "ms")].into_iter().find(|(scale, _)| seconds * scale < 999.5).unwrap_or((1.0, "s"));
+    format!("{} {unit}", significant(seconds * scale))
+}
+
+fn significant(number: f64) -> String {
+    format!("{number:.*}", usize::from(number < 99.95) + usize::from(number < 9.995))
+}
+
+fn lengths(lengths: &[u64]) -> String {
+    lengths.iter().map(u64::to_string).collect::<Vec<_>>().join(" × ")
+}
+
+impl Report {
+    /// What was measured, on what and how, each under its heading.
+    pub(super) fn setting(&self) -> Vec<(&'static str, String)> {
+        let Self { subject, machine, settings, .. } = self;
+        let mut lines = vec![match subject.kind {
+            Kind::Store => ("store", subject.path.clone()),
+            Kind::File => ("file", subject.path.clone()),
+            Kind::Sample => ("sample", format!("{} (removed)", subject.path)),
+        }];
+        if let Some(array) = &subject.array {
+            let name = if array.name.is_empty() { String::new() } else { format!("{}: ", array.name) };
+            let shards =
+                array.shards.as_ref().map(|shards| format!(" in shards of {}", lengths(shards))).unwrap_or_default();
+            let (shape, chunks) = (lengths(&array.shape), lengths(&array.chunks));
+            lines.push((
+                "array",
+                format!("{name}{shape} {}, chunks of {chunks}{shards}, {}", array.dtype, array.codecs),
+            ));
+        }
+        let processor = machine.processor.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+        let gpus: String = machine.gpus.iter().map(|name| format!(", {name}")).collect();
+        lines.push((
+            "machine",
+            format!("{} cores{processor}, {} of memory{gpus}", machine.cores, bytes(machine.memory_bytes as f64)),
+        ));
+        let order = if settings.pattern == Pattern::Sequential { "sequential" } else { "shuffled" };
+        if let (Some(size), Some(shape)) = (settings.batch_size, &settings.sample_shape) {
+            let samples =
+                if settings.pattern == Pattern::Crops { "random crops".into() } else { format!("{order} samples") };
+            lines.push(("batches", format!("{size} {samples} of {}, threads: {}", lengths(shape), settings.threads)));
+        }
+        lines.push((
+            "blocks",
+            format!("{}, {order}, at a queue depth of {}", bytes(settings.block_size as f64), settings.queue_depth),
+        ));
+        let cache = match (settings.cache, settings.resident_share, &settings.cache_note) {
+            (Cache::Cold, share, _) => {
+                format!("cold: at most {:.1}% was in the page cache before a pass", 100.0 * share.unwrap_or(0.0))
+            }
+            (Cache::Warm, _, Some(note)) => format!("warm: {note}"),
+            (Cache::Warm, ..) => "warm: the data was read once before it was measured".into(),
+        };
+        lines.extend([
+            ("cache", cache),
+            ("repeats", format!("{} of {} each", settings.repeats, time(settings.seconds))),
+        ]);
+        lines
+    }
+
+    /// The stages that could not run, with those of one reason together.
+    pub(super) fn absences(&self) -> Vec<(String, &str)> {
+        let mut groups: Vec<(String, &str)> = Vec::new();
+        for Skipped { stage, method, reason } in &self.skipped {
+            let name = format!("{} ({method})", stage.label());
+            match groups.iter_mut().find(|(_, other)| other == reason) {
+                Some((names, _)) => *names += &format!(", {name}"),
+                None => groups.push((name, reason)),
+            }
+        }
+        groups
+    }
+}
+
+impl Pipeline {
+    /// The three kinds of bytes.
+    pub(super) fn flows(&self) -> [(&'static str, f64); 3] {
+        [("stored", self.stored_bytes), ("decoded", self.decoded_bytes), ("delivered", self.delivered_bytes)]
+            .map(|(name, count)| (name, count as f64))
+    }
+
+    /// The other figures, each under its heading.
+    pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
+        let (median, p99) = (time(self.latency.median_seconds), time(self.latency.p99_seconds));
+        let mut facts = vec![
+            (
+                "compression",
+                format!(
+                    "{:.2}×, in reads of {}",
+                    self.compression_ratio,
+                    bytes(ratio(self.stored_bytes as f64, self.reads as f64))
+                ),
+            ),
+            (
+                "amplification",
+                format!("read {:.2}×, decode {:.2}×", self.read_amplification, self.decode_amplification),
+            ),
+            ("cores used", format!("{:.1}", self.cores)),
+            ("batch latency", format!("median {median}, 99th percentile {p99}, of {} batches", self.batches)),
+        ];
+        let shares = [
+            ("on a GPU", self.gpu_share, "were decoded there"),
+            ("absent", self.absent_share, "read as the fill value"),
+        ];
+        let shares = shares.into_iter().filter(|(_, share, _)| *share > 0.0);
+        facts.extend(shares.map(|(name, share, what)| (name, format!("{:.0}% of the chunks {what}", 100.0 * share))));
+        facts
+    }
+}
+
+/// A bar of whole characters and eighths, of which `share` 1 is the longest.
+fn bar(share: f64) -> String {
+    let eighths = ((share * 8.0 * BAR as f64).round() as usize).max(1);
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (heading, line) in self.setting() {
+            writeln!(f, "{heading:<9}{}", Printable(&line))?;
+        }
+        let width = self.stages.iter().map(|figure| figure.method.len()).max().unwrap_or(0).max(6);
+        let longest = self.stages.iter().map(|figure| figure.ceiling).fold(0.0, f64::max);
+        writeln!(f, "\n{:<19}{:<width$}  {:<20}spread  cores  ceiling, in delivered bytes", "stage", "method", "rate")?;
+        for figure in &self.stages {
+            write!(f, "{:<19}{:<width$}  ", figure.stage.label(), figure.method)?;
+            write!(f, "{:>9} {:<10}", rate(figure.bytes_per_second), figure.counts.label())?;
+            write!(f, "{:>5.0}%{:>7.1}  ", 100.0 * figure.spread, figure.cores)?;
+            let mark = if Some(figure.stage) == self.verdict.limiting_stage && self.pipeline.is_some() {
+                " ◀ limit"
+            } else {
+                ""
+            };
+            writeln!(f, "{:>9} {}{mark}", rate(figure.ceiling), bar(ratio(figure.ceiling, longest)))?;
+        }
+        if let Some(pipeline) = &self.pipeline {
+            writeln!(f, "\nThe whole pipeline, over {}", time(pipeline.seconds))?;
+            for (name, count) in pipeline.flows() {
+                writeln!(f, "  {name:<15}{}, {}", bytes(count), rate(ratio(count, pipeline.seconds)))?;
+            }
+            pipeline.facts().iter().try_for_each(|(name, fact)| writeln!(f, "  {name:<15}{fact}"))?;
+        }
+        if !self.skipped.is_empty() {
+            writeln!(f, "\nNot measured")?;
+        }
+        for (names, reason) in self.absences() {
+            writeln!(f, "  {names}:\n    {}", Printable(reason))?;
+        }
+        writeln!(f, "\n{}", self.verdict.sentence)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_have_three_digits_also_where_they_round_up() {
+        assert_eq!([0.0, 999.6, 12_340.0, 99.96e9].map(bytes), ["0 B", "1.00 kB", "12.3 kB", "100 GB"]);
+        assert_eq!([0.000_25, 0.999_9, 61.0].map(time), ["250 µs", "1.00 s", "61.0 s"]);
+    }
+}

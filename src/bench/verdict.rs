@@ -1,0 +1,269 @@
+//! Names the stage that limits a run, and what to change.
+
+use super::{
+    report::{Cache, Figure, Pipeline, Report, Stage, Verdict, ratio},
+    text::{bytes, rate},
+};
+
+/// From this amplification on, wasted work matters more than a stage's speed.
+const WASTEFUL: f64 = 1.5;
+
+/// A figure below this share of its ceiling is held back by something else.
+const FAR_BELOW: f64 = 0.5;
+
+/// Storage serves smaller reads by their number, and not by their bytes.
+const SMALL_READ: f64 = (64 << 10) as f64;
+
+/// A smaller batch costs more to start than to make.
+const SMALL_BATCH: f64 = (1 << 20) as f64;
+
+/// Data that compresses less than this is as good as not compressed.
+const COMPRESSED: f64 = 1.1;
+
+pub fn of(report: &Report) -> Verdict {
+    let verdict = |limiting_stage, finding: String, remedy: String| Verdict {
+        limiting_stage,
+        sentence: format!("{finding}: {remedy}."),
+        remedy,
+    };
+    let Some((pipeline, whole)) = report.pipeline.as_ref().zip(report.best(Stage::Pipeline)) else {
+        return match report.best(Stage::StorageToHost) {
+            Some(storage) => {
+                let upload = report.best(Stage::HostToDevice).filter(|upload| upload.ceiling < storage.ceiling);
+                let limit = upload.unwrap_or(storage);
+                let finding = format!(
+                    "The limiting stage is {}, at {} ({})",
+                    name(limit.stage),
+                    rate(limit.ceiling),
+                    limit.method
+                );
+                verdict(Some(limit.stage), finding, remedy_for_file(report, limit))
+            }
+            None => verdict(None, "No stage could run".into(), "see the reasons above".into()),
+        };
+    };
+    let Some((limit, ceiling)) = limit(report, pipeline) else {
+        let finding = "No stage limits these batches, since none of their chunks is stored".into();
+        return verdict(None, finding, "measure a store that has been written".into());
+    };
+    let finding = format!(
+        "The limiting stage is {}, which allows {} where the pipeline delivers {}",
+        name(limit.stage),
+        rate(ceiling),
+        rate(whole.ceiling)
+    );
+    let remedy = match limit.stage {
+        _ if whole.ceiling < FAR_BELOW * ceiling
+            && ratio(pipeline.delivered_bytes as f64, pipeline.batches as f64) < SMALL_BATCH =>
+        {
+            "use larger batches, since starting each of these costs more than any stage".into()
+        }
+        Stage::StorageToDevice | Stage::StoreReads
+            if limit.stage == Stage::StorageToDevice
+                || report.settings.cache == Cache::Cold
+                || report.best(Stage::StorageToHost).is_none() =>
+        {
+            waste(pipeline, "read", pipeline.read_amplification)
+                .unwrap_or_else(|| remedy_for_storage(report, pipeline, limit))
+        }
+        Stage::StoreReads => {
+            waste(pipeline, "read", pipeline.read_amplification).unwrap_or_else(|| more_cores(report, ceiling))
+        }
+        Stage::HostToDevice if pipeline.gpu_share < 0.5 && pipeline.compression_ratio > COMPRESSED => {
+            "decode on the GPU (--decode gpu), so that only compressed bytes cross the bus".into()
+        }
+        Stage::HostToDevice => waste(pipeline, "read", pipeline.read_amplification).unwrap_or_else(|| {
+            "store a narrower type or compress harder, and keep each rank on the socket of its GPU".into()
+        }),
+        Stage::CpuAssembly | Stage::GpuAssembly
+            if report.subject.array.as_ref().is_some_and(|array| array.transposed) =>
+        {
+            "store the chunks in C order, so that assembly is a copy and not a transpose".into()
+        }
+        Stage::GpuAssembly => "deliver a narrower type, or crops that are longer along the last dimension".into(),
+        Stage::CpuAssembly => more_cores(report, ceiling),
+        _ => waste(pipeline, "decode", pipeline.decode_amplification)
+            .unwrap_or_else(|| remedy_for_decoding(report, limit, ceiling)),
+    };
+    verdict(Some(limit.stage), finding, remedy)
+}
+
+fn name(stage: Stage) -> &'static str {
+    match stage {
+        Stage::StorageToHost | Stage::StoreReads | Stage::StorageToDevice => "storage",
+        Stage::HostToDevice => "the copy from host to device",
+        Stage::CpuDecode => "decoding on the CPU",
+        Stage::GpuDecode => "decoding on the GPU",
+        Stage::CpuAssembly => "assembly on the CPU",
+        Stage::GpuAssembly => "assembly on the GPU",
+        Stage::Pipeline | Stage::WarmPipeline => "the pipeline",
+    }
+}
+
+/// The slowest stage on the busiest resource, and the delivered bytes a second that the resource allows.
+///
+/// Stages on different resources overlap. Those on one resource take turns, so their times add up.
+fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<(&'a Figure, f64)> {
+    let (to_gpu, by_gpu) = (!report.machine.gpus.is_empty(), pipeline.gpu_share >= 0.5);
+    // Reading from the page cache is a copy, made by the cores that decode.
+    let is_copy = report.settings.cache == Cache::Warm && report.best(Stage::StorageToHost).is_some();
+    let by_cufile = pipeline.cufile_bytes > pipeline.stored_bytes / 2;
+    let resources: [&[(Stage, bool)]; 4] = [
+        &[(Stage::StoreReads, !by_cufile && !is_copy), (Stage::StorageToDevice, by_cufile)],
+        &[(Stage::StoreReads, !by_cufile && is_copy), (Stage::CpuDecode, !by_gpu), (Stage::CpuAssembly, !to_gpu)],
+        &[(Stage::HostToDevice, to_gpu && !by_cufile)],
+        &[(Stage::GpuDecode, by_gpu), (Stage::GpuAssembly, to_gpu)],
+    ];
+    let limits = resources.into_iter().filter_map(|stages| {
+        let used = stages.iter().filter(|(_, is_used)| *is_used).filter_map(|(stage, _)| report.best(*stage));
+        let figures: Vec<&Figure> = used.filter(|figure| figure.ceiling > 0.0).collect();
+        let slowest = figures.iter().min_by(|a, b| a.ceiling.total_cmp(&b.ceiling))?;
+        Some((*slowest, 1.0 / figures.iter().map(|figure| 1.0 / figure.ceiling).sum::<f64>()))
+    });
+    limits.min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+fn waste(pipeline: &Pipeline, verb: &str, amplification: f64) -> Option<String> {
+    let piece =
+        if pipeline.by_blosc_blocks { "a smaller Blosc block, or chunks" } else { "smaller chunks, in shards," };
+    (amplification >= WASTEFUL).then(|| {
+        format!("these batches {verb} {amplification:.1} times what they use, so store {piece} closer to the shape of a sample")
+    })
+}
+
+fn remedy_for_storage(report: &Report, pipeline: &Pipeline, reads: &Figure) -> String {
+    let mean = ratio(pipeline.stored_bytes as f64, pipeline.reads as f64);
+    let blocks = report.best(Stage::StorageToHost).map(|blocks| blocks.bytes_per_second);
+    match blocks {
+        _ if mean < SMALL_READ && blocks.is_none_or(|blocks| reads.bytes_per_second < FAR_BELOW * blocks) => format!(
+            "its reads are of {} each, so use larger chunks or shards, or shuffle runs of samples (shuffle=\"chunks\")",
+            bytes(mean)
+        ),
+        Some(blocks) if reads.bytes_per_second < FAR_BELOW * blocks => {
+            format!("it gives {} to a deep queue, so use larger batches or fewer and larger files", rate(blocks))
+        }
+        _ if pipeline.compression_ratio < COMPRESSED => {
+            "compress the chunks (Blosc with LZ4 or Zstd), or move the store to faster storage".into()
+        }
+        _ => "compress harder (Zstd, or fewer mantissa bits), or move the store to faster storage".into(),
+    }
+}
+
+fn remedy_for_decoding(report: &Report, limit: &Figure, ceiling: f64) -> String {
+    let is_fast = report.subject.array.as_ref().is_some_and(|array| array.fast_codecs);
+    match report.best(Stage::GpuDecode) {
+        _ if !is_fast => "these codecs have no fast path, so store the array with Blosc or Zstd".into(),
+        _ if limit.stage == Stage::GpuDecode => {
+            "give the GPU more streams at once, by larger batches or a smaller chunk or Blosc block".into()
+        }
+        Some(gpu) if gpu.ceiling > ceiling => {
+            format!("decode on the GPU (--decode gpu), which allows {}", rate(gpu.ceiling))
+        }
+        _ => more_cores(report, ceiling),
+    }
+}
+
+/// Advice for work on the CPU that allows `ceiling`.
+fn more_cores(report: &Report, ceiling: f64) -> String {
+    let (threads, devices) = (report.settings.threads, report.settings.devices.len());
+    if threads < report.machine.cores {
+        return format!("use more threads, since {threads} of {} cores decode", report.machine.cores);
+    }
+    let storage = report.best(Stage::StoreReads).filter(|_| report.settings.cache == Cache::Cold);
+    let needed = storage.map(|storage| (storage.ceiling / ceiling * threads as f64 / devices as f64).ceil());
+    let enough = needed.map(|cores| format!(" ({cores} would keep up with this storage)")).unwrap_or_default();
+    format!("give each GPU more cores{enough}, or decode on a GPU")
+}
+
+fn remedy_for_file(report: &Report, limit: &Figure) -> String {
+    let settings = &report.settings;
+    match settings.cache {
+        _ if limit.stage == Stage::HostToDevice => "store compressed chunks and decode them on the GPU".into(),
+        Cache::Warm => "that is the page cache, so measure with --cold on storage to see the drive".into(),
+        _ if (settings.block_size as f64) < SMALL_READ => "read larger blocks, as larger chunks would".into(),
+        _ if settings.queue_depth < 8 => "keep more reads under way, with a deeper queue".into(),
+        _ => "store compressed chunks, or use faster storage".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::report::{Counted, tests::example};
+
+    /// The example, cold and on two cores, with only these stages and their ceilings in GB/s.
+    fn report(ceilings: &[(Stage, f64)], change: impl FnOnce(&mut Report, &mut Pipeline)) -> Verdict {
+        let figure = |&(stage, ceiling): &(Stage, f64)| {
+            let (ceiling, method, repeats) = (ceiling * 1e9, String::new(), Vec::new());
+            Figure {
+                stage,
+                method,
+                counts: Counted::Delivered,
+                bytes_per_second: ceiling,
+                repeats,
+                spread: 0.0,
+                ceiling,
+                cores: 1.0,
+            }
+        };
+        let mut report = Report { stages: ceilings.iter().map(figure).collect(), ..example() };
+        (report.settings.cache, report.settings.threads, report.machine.cores) = (Cache::Cold, 2, 2);
+        let mut pipeline = report.pipeline.take().unwrap();
+        change(&mut report, &mut pipeline);
+        of(&Report { pipeline: Some(pipeline), ..report })
+    }
+
+    fn on_cpu(reads: f64, decode: f64, assembly: f64) -> Vec<(Stage, f64)> {
+        let stages = [Stage::StorageToHost, Stage::StoreReads, Stage::CpuDecode, Stage::CpuAssembly, Stage::Pipeline];
+        stages.into_iter().zip([8.0, reads, decode, assembly, 1.0]).collect()
+    }
+
+    #[track_caller]
+    fn assert_says(verdict: Verdict, stage: Stage, words: &str) {
+        assert_eq!(verdict.limiting_stage, Some(stage), "{}", verdict.sentence);
+        assert!(verdict.sentence.contains(words), "{}", verdict.sentence);
+    }
+
+    #[test]
+    fn stages_on_the_same_cores_add_up_and_storage_overlaps_with_them() {
+        assert_says(report(&on_cpu(5.0, 20.0, 20.0), |_, _| {}), Stage::StoreReads, "faster storage");
+        assert_says(report(&on_cpu(5.0, 6.0, 12.0), |_, _| {}), Stage::CpuDecode, "allows 4.00 GB/s");
+        assert_says(report(&on_cpu(7.9, 3.0, 6.0), |_, _| {}), Stage::CpuDecode, "(8 would keep up");
+        let warm = |report: &mut Report, _: &mut Pipeline| report.settings.cache = Cache::Warm;
+        assert_says(report(&on_cpu(4.0, 8.0, 8.0), warm), Stage::StoreReads, "allows 2.00 GB/s");
+    }
+
+    #[test]
+    fn the_remedy_follows_the_cause() {
+        let (decoding, storage) = (on_cpu(8.0, 1.0, 50.0), on_cpu(1.0, 50.0, 50.0));
+        let wasteful = |blocks| {
+            move |_: &mut Report, pipeline: &mut Pipeline| {
+                (pipeline.decode_amplification, pipeline.by_blosc_blocks) = (9.0, blocks)
+            }
+        };
+        assert_says(report(&decoding, wasteful(true)), Stage::CpuDecode, "smaller Blosc block");
+        assert_says(report(&decoding, wasteful(false)), Stage::CpuDecode, "smaller chunks");
+        assert_says(report(&decoding, |report, _| report.machine.cores = 8), Stage::CpuDecode, "more threads");
+        let slow_codec =
+            |report: &mut Report, _: &mut Pipeline| report.subject.array.as_mut().unwrap().fast_codecs = false;
+        assert_says(report(&decoding, slow_codec), Stage::CpuDecode, "no fast path");
+        let small_reads = |_: &mut Report, pipeline: &mut Pipeline| pipeline.reads = pipeline.stored_bytes / 4000;
+        assert_says(report(&storage, small_reads), Stage::StoreReads, "reads are of 4.00 kB");
+        let transposed =
+            |report: &mut Report, _: &mut Pipeline| report.subject.array.as_mut().unwrap().transposed = true;
+        assert_says(report(&on_cpu(8.0, 50.0, 1.0), transposed), Stage::CpuAssembly, "C order");
+    }
+
+    #[test]
+    fn only_the_stages_that_the_pipeline_used_can_limit_it() {
+        let mut stages = on_cpu(8.0, 1.0, 0.5);
+        stages.extend([(Stage::HostToDevice, 4.0), (Stage::GpuDecode, 30.0), (Stage::GpuAssembly, 90.0)]);
+        let share = |share| {
+            move |report: &mut Report, pipeline: &mut Pipeline| {
+                (report.machine.gpus, pipeline.gpu_share) = (vec!["GPU".into()], share)
+            }
+        };
+        assert_says(report(&stages, share(1.0)), Stage::HostToDevice, "narrower type");
+        assert_says(report(&stages, share(0.0)), Stage::CpuDecode, "--decode gpu");
+    }
+}

@@ -1,0 +1,132 @@
+//! Decodes and assembles pieces whose stored bytes are held in memory, so that each stage can be timed without storage.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use super::{Isa, assemble::Writer, piece::Pieces, scratch};
+use crate::{
+    Stats,
+    error::Result,
+    fetch::{Context, Counters, Located, Request, Tally},
+    io::Bytes,
+    plan::pieces::{Piece, PieceKind},
+    runtime::{Tasks, yield_now},
+};
+
+/// Stored bytes of an object, and the pieces in them.
+pub struct Held {
+    pub object: Arc<Located>,
+    /// Where in the object `bytes` begin.
+    pub start: u64,
+    pub bytes: Bytes,
+    pub pieces: Vec<Piece>,
+}
+
+/// Pieces to go through again and again.
+pub struct Replay {
+    context: Arc<Context>,
+    work: Vec<Work>,
+    /// The first that has not been taken.
+    next: AtomicUsize,
+}
+
+struct Work {
+    held: Held,
+    /// The pieces with nowhere to go, which are only decoded.
+    unplaced: Vec<Piece>,
+    writers: Arc<[Writer]>,
+}
+
+impl Replay {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, work: Vec::new(), next: AtomicUsize::new(0) }
+    }
+
+    /// Adds what was read for `request`, whose outputs are in host memory and are used by nothing else.
+    pub fn add(&mut self, request: &Request, spans: Vec<Held>) -> Result<()> {
+        // SAFETY: the outputs are the replay's own, and no two reads of a request share an element.
+        let writers: Arc<[Writer]> = (request.targets.iter())
+            .map(|target| unsafe {
+                Writer::new(Isa::best(), request.outputs[target.output].region(), &target.conversion)
+            })
+            .collect();
+        for held in spans {
+            let (context, mut cut) = (&self.context, Vec::new());
+            let pieces = Pieces { context, located: &held.object, writers: &writers };
+            for piece in &held.pieces {
+                let blame = |error| held.object.blame(piece.chunk as usize, error);
+                match pieces.blocks(piece, held.of(piece)).map_err(blame)? {
+                    Some(blocks) => cut.extend(blocks.into_iter().map(|block| moved(block, piece.stored.start))),
+                    // Such a piece is read straight into its place.
+                    None if piece.kind == PieceKind::Raw && pieces.in_place(piece).is_some() => {}
+                    None => cut.push(piece.clone()),
+                }
+            }
+            let encoded = cut.iter().filter(|piece| piece.kind != PieceKind::Raw);
+            let unplaced = encoded.map(|piece| Piece { placements: Default::default(), ..piece.clone() }).collect();
+            self.work.push(Work { held: Held { pieces: cut, ..held }, unplaced, writers: writers.clone() });
+        }
+        Ok(())
+    }
+
+    /// Whether any piece needs decoding.
+    pub fn decodes(&self) -> bool {
+        self.work.iter().any(|work| !work.unplaced.is_empty())
+    }
+
+    /// How many threads have work.
+    pub fn threads(&self) -> usize {
+        self.context.lane.threads().min(self.work.len())
+    }
+
+    /// Goes through the pieces once, or until `deadline`. It must be awaited within a job, one call at a time.
+    pub async fn run(self: Arc<Self>, assemble: bool, deadline: Instant) -> Result<Stats> {
+        let (counters, mut tasks) = (Arc::<Counters>::default(), Tasks::new());
+        self.next.store(0, Relaxed);
+        for _ in 0..self.threads() {
+            let (replay, counters) = (self.clone(), counters.clone());
+            tasks.spawn(async move { replay.take_turns(assemble, deadline).await.map(|tally| counters.add(tally)) });
+        }
+        tasks.join().await?;
+        Ok(counters.stats())
+    }
+
+    async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<Tally> {
+        const TURN_BYTES: u64 = 2 << 20;
+        let (mut tally, mut yielded_at) = (Tally::default(), 0);
+        while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
+            let pieces = Pieces { context: &self.context, located: &held.object, writers };
+            for piece in if assemble { &held.pieces } else { unplaced } {
+                scratch::with(|scratch| {
+                    pieces.decode_needed(piece, held.of(piece), &mut scratch.decoder, &mut scratch.tiles, &mut tally)
+                })
+                .map_err(|error| held.object.blame(piece.chunk as usize, error))?;
+            }
+            if tally.bytes_decoded - yielded_at >= TURN_BYTES {
+                if Instant::now() >= deadline {
+                    break;
+                }
+                yielded_at = tally.bytes_decoded;
+                yield_now().await;
+            }
+        }
+        Ok(tally)
+    }
+}
+
+impl Held {
+    fn of(&self, piece: &Piece) -> &[u8] {
+        let Range { start, end } = piece.stored;
+        &self.bytes[(start - self.start) as usize..(end - self.start) as usize]
+    }
+}
+
+fn moved(piece: Piece, by: u64) -> Piece {
+    Piece { stored: piece.stored.start + by..piece.stored.end + by, ..piece }
+}
