@@ -5,6 +5,7 @@ mod local;
 pub mod location;
 mod opened;
 pub mod page_cache;
+pub mod remote;
 mod store;
 pub mod sys;
 #[cfg(target_os = "linux")]

@@ -20,6 +20,9 @@ pub const GROUP_DEPTH: usize = 32;
 /// Decoded bytes of one chunk. Blosc and LZ4 stop at 2 GiB, and the largest chunks in use are a tenth of that.
 pub const CHUNK_BYTES: u64 = 4 << 30;
 
+/// Bytes of a remote object whose server does not say its length, so that an endless answer ends.
+pub const UNSIZED_BYTES: u64 = 16 << 30;
+
 /// Inner chunks of one shard, whose index of 16 bytes a chunk is held in memory.
 pub const SHARD_CHUNKS: u64 = 1 << 24;
 

@@ -4,7 +4,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use pyo3::{
     prelude::*,
-    types::{PyBytes, PyDict, PyString},
+    types::{PyBytes, PyDict, PyMapping, PyString},
 };
 use zarrdirect::{DataType, Dim, Error, OpenOptions, Sources, internal};
 
@@ -67,6 +67,24 @@ pub fn sources(value: &Bound<'_, PyAny>) -> PyResult<Sources> {
     Ok(value.try_iter().map_err(|_| refused(value))?.map(|item| path(&item?)).collect::<PyResult<Vec<_>>>()?.into())
 }
 
+/// A mapping as names and texts. One nested in it, such as fsspec's `client_kwargs`, gives names with dots.
+pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String)>> {
+    let refused = || invalid(format!("storage_options must be a mapping, not {}", given.get_type()));
+    let (py, mut options) = (given.py(), Vec::new());
+    for item in given.cast::<PyMapping>().map_err(|_| refused())?.items()? {
+        let (name, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
+        if value.is_instance_of::<PyDict>() && name.eq("token")? {
+            // gcsfs takes a service account's key as a dict.
+            options.push((name.to_string(), py.import("json")?.call_method1("dumps", (value,))?.extract()?));
+        } else if value.cast::<PyMapping>().is_ok() {
+            options.extend(storage_options(&value)?.into_iter().map(|(inner, text)| (format!("{name}.{inner}"), text)));
+        } else if !value.is_none() {
+            options.push((name.to_string(), value.to_string()));
+        }
+    }
+    Ok(options)
+}
+
 /// The keyword arguments of `open`. One that is absent or `None` keeps its default.
 pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
     given.iter().try_fold(OpenOptions::new(), |options, (name, value)| {
@@ -83,6 +101,7 @@ pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
                 .threads(value.extract().map_err(|_| invalid(format!("threads must be a count, not {value:?}")))?),
             "memory" => options.memory(size(&value)?),
             "cache" => options.cache(size(&value)?),
+            "storage_options" => options.storage_options(storage_options(&value)?),
             other => return Err(invalid(format!("there is no option {other:?}"))),
         })
     })

@@ -56,6 +56,9 @@ pub struct EngineArguments {
     /// Seconds without progress before a read fails
     #[arg(long, default_value_t = 60.0)]
     timeout: f64,
+    /// A setting of an object store, such as anon=true or endpoint_url=URL; may be repeated
+    #[arg(long = "storage-option", value_name = "NAME=VALUE")]
+    storage_options: Vec<String>,
 }
 
 impl EngineArguments {
@@ -65,7 +68,9 @@ impl EngineArguments {
             .map_err(|_| error!(InvalidArgument, "timeout must be a number of seconds, not {}", self.timeout))?;
         let mut options = OpenOptions::new().device(self.device).decode(self.decode).io(self.io).timeout(timeout);
         (options.settings.threads, options.settings.memory) = (self.threads, self.memory);
-        Ok(options)
+        // Not left to clap, whose error would repeat what may be a credential.
+        let pairs: Option<Vec<_>> = self.storage_options.iter().map(|option| option.split_once('=')).collect();
+        Ok(options.storage_options(pairs.ok_or_else(|| error!(InvalidArgument, "--storage-option takes NAME=VALUE"))?))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     limits,
     plan::{
         ObjectRead, Plan,
-        pieces::{Cutter, Piece},
+        pieces::{Cutter, Piece, fuse},
     },
     zarr::{
         blosc::{Frame, Header},
@@ -60,23 +60,13 @@ impl Located {
         whole_frames: u64,
     ) -> Result<Self> {
         let mut located = Self { source, plan, number, opened: None, pieces: Vec::new(), absent: Vec::new() };
-        located.opened = located.open(whole_frames).await?;
-        let (mut found, chunks) = (Found::default(), located.object().chunks.clone());
-        match &located.opened {
-            None => located.place(chunks, None, whole_frames, &mut found)?,
-            Some(opened) => located.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
-        }
-        if !found.frames.is_empty() {
-            let fetch = |(chunk, stored): (usize, Range<u64>)| {
-                located
-                    .frame(context, chunk, stored.clone())
-                    .map(move |frame| frame.map(|frame| (chunk, stored.start, frame)))
-            };
-            let frames: Vec<_> = stream::iter(found.frames).map(fetch).buffered(FRAMES_AT_ONCE).try_collect().await?;
-            for (chunk, start, frame) in frames {
-                located.cutter(chunk).blosc(&frame, start, &mut found.pieces);
+        let found = match located.find_as_recalled(context, whole_frames).await? {
+            Some(found) => found,
+            None => {
+                located.opened = located.open(whole_frames).await?;
+                located.find(context, whole_frames).await?
             }
-        }
+        };
         located.source.counters.add(Tally { chunks_absent: found.absent.len() as u64, ..Tally::default() });
         Ok(Self { pieces: found.pieces, absent: found.absent, ..located })
     }
@@ -134,6 +124,47 @@ impl Located {
         tally.count_read(bytes.len(), start);
         self.source.counters.add(tally);
         Ok(bytes)
+    }
+
+    async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
+        let (mut found, chunks) = (Found::default(), self.object().chunks.clone());
+        match &self.opened {
+            None => self.place(chunks, None, whole_frames, &mut found)?,
+            Some(opened) => self.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
+        }
+        if !found.frames.is_empty() {
+            let fetch = |(chunk, stored): (usize, Range<u64>)| {
+                self.frame(context, chunk, stored.clone())
+                    .map(move |frame| frame.map(|frame| (chunk, stored.start, frame)))
+            };
+            let frames = stream::iter(std::mem::take(&mut found.frames)).map(fetch).buffered(FRAMES_AT_ONCE);
+            for (chunk, start, frame) in frames.try_collect::<Vec<_>>().await? {
+                self.cutter(chunk).blosc(&frame, start, &mut found.pieces);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Finds the pieces of a remote object as it was last seen, and gives them if the answers to their own reads show
+    /// that it is still the same. A cached index so costs no request, and is never used stale.
+    async fn find_as_recalled(&mut self, context: &Context, whole_frames: u64) -> Result<Option<Found>> {
+        let (Source { layout, location, .. }, profile) = (&*self.source, self.source.location.store.profile());
+        if profile.remote {
+            self.opened = Opened::recall(&location.store, location.key(&layout.key(self.object().object)));
+        }
+        let Some(opened) = &self.opened else { return Ok(None) };
+        let found = self.find(context, whole_frames).await;
+        let is_decoded = |piece: &&Piece| {
+            context
+                .decoded
+                .as_ref()
+                .zip(self.cache_key(&piece.stored))
+                .is_some_and(|(cache, key)| cache.get(&key).is_some())
+        };
+        let mut unread: Vec<_> =
+            found.iter().flat_map(|found| &found.pieces).filter(|piece| !is_decoded(piece)).cloned().collect();
+        let reads = fuse(&mut unread, profile.fusing).into_iter().map(|span| span.stored).collect();
+        if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
     async fn open(&self, whole_frames: u64) -> Result<Option<Opened>> {

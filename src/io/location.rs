@@ -1,4 +1,4 @@
-//! From what a caller names to stores: paths, `file://` URLs, globs and zip archives.
+//! From what a caller names to stores: paths, URLs, globs and zip archives.
 
 use std::{
     cmp::Ordering,
@@ -9,12 +9,22 @@ use std::{
     sync::Arc,
 };
 
-use super::{Store, local::LocalStore, zip::ZipStore};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    Store,
+    local::LocalStore,
+    remote::{self, Remote},
+    zip::ZipStore,
+};
 use crate::{
-    Io,
+    ErrorKind, Io,
     error::{Error, Result, bail, error},
     runtime::{blocking, watch},
 };
+
+/// Remote archives whose directories are read at once.
+const ARCHIVES_AT_ONCE: usize = 16;
 
 /// A place within a store.
 #[derive(Clone)]
@@ -47,7 +57,12 @@ impl std::fmt::Display for Location {
 }
 
 /// The places that one source stands for, each with the absolute source that names it alone.
-pub async fn resolve(source: PathBuf, io: Io) -> Result<Vec<(PathBuf, Location)>> {
+pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
+    if let url = source.to_string_lossy()
+        && remote::is_url(&url)
+    {
+        return resolve_url(&url, remote).await;
+    }
     let name = source.display().to_string();
     let found = watch(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
     let mut places = Vec::new();
@@ -62,6 +77,23 @@ pub async fn resolve(source: PathBuf, io: Io) -> Result<Vec<(PathBuf, Location)>
         places.push((path, location));
     }
     Ok(places)
+}
+
+async fn resolve_url(url: &str, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
+    let mut matches = remote::expand(remote, url).await?;
+    matches.sort_by(|a, b| natural_order(a.store.name().as_bytes(), b.store.name().as_bytes()));
+    let locate = |found: remote::Match| async move {
+        if let Some((outer, inside)) = found.archive {
+            let name = outer.name().to_owned();
+            match within_archive(Arc::new(outer), "", &name, &inside).await {
+                // A folder may be named like an archive.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                location => return Ok((found.source.into(), location?)),
+            }
+        }
+        Ok((found.source.into(), Location { store: Arc::new(found.store), prefix: String::new() }))
+    };
+    stream::iter(matches).map(locate).buffered(ARCHIVES_AT_ONCE).try_collect().await
 }
 
 struct Found {
@@ -81,10 +113,9 @@ fn local_path(source: PathBuf) -> Result<PathBuf> {
             OsString::from_vec(percent_encoding::percent_decode(path).collect()).into()
         });
     }
-    match (source.to_str().and_then(|text| text.split_once("://")), source.strip_prefix("~"), std::env::home_dir()) {
+    match (source.strip_prefix("~"), std::env::home_dir()) {
         _ if bytes.is_empty() => bail!(InvalidArgument, "the source is an empty string"),
-        (Some((scheme, _)), ..) => bail!(Unsupported, "URLs of the scheme {scheme:?} cannot be read"),
-        (_, Ok(rest), Some(home)) => Ok(home.join(rest)),
+        (Ok(rest), Some(home)) => Ok(home.join(rest)),
         _ => Ok(source),
     }
 }
@@ -140,7 +171,12 @@ async fn archive(file: &Path, inside: &Path, io: Io) -> Result<Location> {
         return Err(error!(InvalidArgument, "the archive's name is not UTF-8").at(&name, ""));
     };
     let outer = Arc::new(LocalStore::new(folder.to_owned(), folder.display().to_string(), io));
-    let store = ZipStore::new(outer, key.to_owned(), name.clone()).await.map_err(|error| error.at(&name, ""))?;
+    within_archive(outer, key, &name, inside).await
+}
+
+/// The place at `inside` of the archive under `key`, which messages call `name`.
+async fn within_archive(outer: Arc<dyn Store>, key: &str, name: &str, inside: &str) -> Result<Location> {
+    let store = ZipStore::new(outer, key.to_owned(), name.to_owned()).await.map_err(|error| error.at(name, ""))?;
     let inside = if inside.is_empty() { String::new() } else { format!("{inside}/") };
     let wrapping = store.wrapping_folder().filter(|folder| !inside.starts_with(folder)).unwrap_or("");
     let prefix = format!("{wrapping}{inside}");

@@ -45,6 +45,16 @@ impl Opened {
         &self.key
     }
 
+    /// See [`Store::recall`].
+    pub fn recall(store: &Arc<dyn Store>, key: String) -> Option<Self> {
+        Some(Self { object: store.recall(&key)?, store: store.clone(), key })
+    }
+
+    /// See [`Object::confirm`].
+    pub async fn confirm(&self, reads: Vec<Range<u64>>) -> Result<bool> {
+        self.watch("a read", self.object.confirm(reads)).await.map_err(|error| self.blame(error))
+    }
+
     pub fn len(&self) -> u64 {
         self.object.len()
     }

@@ -1,5 +1,7 @@
 //! What every kind of storage offers.
 
+use std::ops::Range;
+
 use futures_util::future::BoxFuture;
 
 use crate::{error::Result, memory::Region, plan::pieces::Fusing};
@@ -13,6 +15,12 @@ pub trait Store: Send + Sync {
 
     /// The object under `key`, or `None` if it is truly absent. Any other failure is an error.
     fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>>;
+
+    /// The object under `key` as it was when last opened, where opening is slow and that is remembered. It may have
+    /// changed since: a read then fails, and nothing known of it may be used until a read or [`Object::confirm`] holds.
+    fn recall(&self, _key: &str) -> Option<Box<dyn Object>> {
+        None
+    }
 
     /// The names of the folders directly under `prefix`, which is empty or ends in `/`; or `None` if this store cannot
     /// list.
@@ -45,6 +53,11 @@ pub trait Object: Send + Sync {
 
     /// Whether the object was written to since it was opened, so that its reads may not belong together.
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>>;
+
+    /// Whether a recalled object is still the same. It finds out by starting `reads`, which are about to be made.
+    fn confirm(&self, _reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(async { Ok(!self.has_changed().await?) })
+    }
 }
 
 /// A digest of whatever identifies an object's content: a file's inode, size and times, or an ETag.

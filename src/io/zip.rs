@@ -69,7 +69,11 @@ impl ZipStore {
     }
 
     async fn open_member(&self, entry: &Entry) -> Result<Box<dyn Object>> {
-        let archive = open(&self.outer, &self.key).await?;
+        // Reading the member's header shows whether a recalled archive is still the same.
+        let archive = match Opened::recall(&self.outer, self.key.clone()) {
+            Some(archive) => archive,
+            None => open(&self.outer, &self.key).await?,
+        };
         if archive.len() != self.identity.0 || self.identity.1.is_some_and(|version| archive.version() != Some(version))
         {
             bail!(Io, "the archive has changed since it was opened; open it again");

@@ -47,6 +47,11 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         }
     }
 
+    pub fn remove(&self, key: &K) {
+        let (entries, total) = &mut *lock(&self.state);
+        *total -= entries.pop(key).map_or(0, |(_, cost)| cost);
+    }
+
     pub fn clear(&self) {
         *lock(&self.state) = (LruCache::unbounded(), 0);
     }

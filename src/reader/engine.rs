@@ -15,7 +15,7 @@ use crate::{
     error::{Error, Result, bail},
     fetch::{Context, Request},
     gpu::{self, Gpu},
-    io::backend::Backend,
+    io::{backend::Backend, remote::StorageOptions},
     memory::{self, Side},
     runtime::{
         Pending, PerProcess, is_background, machine,
@@ -45,13 +45,14 @@ pub struct Settings {
     pub memory: Option<u64>,
     pub cache: u64,
     pub timeout: Duration,
+    pub storage: StorageOptions,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        let (device, decode, io, missing) = Default::default();
+        let (device, decode, io, missing, storage) = Default::default();
         let timeout = Duration::from_secs(60);
-        Self { device, decode, io, decode_cf: false, missing, threads: None, memory: None, cache: 0, timeout }
+        Self { device, decode, io, decode_cf: false, missing, threads: None, memory: None, cache: 0, timeout, storage }
     }
 }
 

@@ -5,10 +5,13 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{
+    FutureExt, StreamExt, TryStreamExt,
+    stream::{self, FuturesOrdered},
+};
 
 use crate::{
-    error::{Error, Result, bail, error},
+    error::{Error, ErrorKind, Result, bail, error},
     io::{
         Intent, Opened,
         location::{Location, natural_order},
@@ -91,16 +94,17 @@ impl Stored {
             let location = &location;
             move |error: Error| error.at(location.store.name(), &location.key(name))
         };
-        let attributes = async || Ok::<_, Error>(read(&location, ".zattrs").await?.unwrap_or_default());
-        let (node, own) = if let Some(mut document) = read(&location, "zarr.json").await? {
+        let mut documents = Documents::new(&location).await;
+        let (node, own) = if let Some(mut document) = documents.take("zarr.json").await? {
             let own = metadata::take_consolidated_v3(&mut document);
             (Node::from_v3(document).map_err(blame("zarr.json"))?, own)
-        } else if let Some(document) = read(&location, ".zarray").await? {
-            (Node::from_v2_array(document, attributes().await?).map_err(blame(".zarray"))?, None)
+        } else if let Some(document) = documents.take(".zarray").await? {
+            let attributes = documents.take(".zattrs").await?.unwrap_or_default();
+            (Node::from_v2_array(document, attributes).map_err(blame(".zarray"))?, None)
         } else {
-            let own = read(&location, ".zmetadata").await?.map(metadata::consolidated_v2);
-            let attributes = match (read(&location, ".zgroup").await?, &own) {
-                (Some(_), _) => attributes().await?,
+            let own = documents.take(".zmetadata").await?.map(metadata::consolidated_v2);
+            let attributes = match (documents.take(".zgroup").await?, &own) {
+                (Some(_), _) => documents.take(".zattrs").await?.unwrap_or_default(),
                 (None, Some(own)) => own.get(".zattrs").cloned().unwrap_or_default(),
                 (None, None) => return Ok(None),
             };
@@ -123,6 +127,46 @@ impl Stored {
         };
         let node = Arc::new(node.map_err(|error| location.blame(error.within("its consolidated metadata")))?);
         Ok(Some(Self { location, node, consolidated: self.consolidated.clone() }))
+    }
+}
+
+/// The documents that a node may have.
+struct Documents<'a> {
+    location: &'a Location,
+    /// Those that have been asked for already.
+    fetched: Vec<(&'static str, Result<Option<Object>>)>,
+}
+
+impl<'a> Documents<'a> {
+    /// A remote store is asked for all at once, and only `zarr.json` is waited for if it is there.
+    async fn new(location: &'a Location) -> Self {
+        let mut fetched = Vec::new();
+        if location.store.profile().remote {
+            let names = ["zarr.json", ".zarray", ".zattrs", ".zmetadata", ".zgroup"];
+            let mut answers =
+                FuturesOrdered::from_iter(names.map(|name| read(location, name).map(move |it| (name, it))));
+            fetched.extend(answers.next().await);
+            if !matches!(fetched[0].1, Ok(Some(_))) {
+                fetched.extend(answers.collect::<Vec<_>>().await);
+            }
+        }
+        // A bucket that may be read but not listed refuses a key that it lacks, and calls none absent.
+        let any = |present| fetched.iter().any(|(_, it)| it.as_ref().is_ok_and(|it| it.is_some() == present));
+        if any(true) && !any(false) {
+            for (_, document) in &mut fetched {
+                if document.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+                    *document = Ok(None);
+                }
+            }
+        }
+        Self { location, fetched }
+    }
+
+    async fn take(&mut self, name: &str) -> Result<Option<Object>> {
+        match self.fetched.iter().position(|(fetched, _)| *fetched == name) {
+            Some(position) => self.fetched.swap_remove(position).1,
+            None => read(self.location, name).await,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! From sources and options to a handle.
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -17,7 +18,10 @@ use super::{
 use crate::{
     DataType, Decode, Device, Dim, ErrorKind, Io, Missing, Selection,
     error::{Result, bail, error},
-    io::location,
+    io::{
+        location,
+        remote::{self, Remote},
+    },
     zarr::metadata,
 };
 
@@ -34,8 +38,14 @@ pub fn open(source: impl Into<Sources>) -> Result<Node> {
 }
 
 /// What to open: a path, a URL or a glob, or a list of them. A list keeps its order; a glob sorts naturally.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Sources(pub(crate) Vec<PathBuf>);
+
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|source| remote::shown(&source.to_string_lossy()))).finish()
+    }
+}
 
 macro_rules! one_source {
     ($($path:ty),+) => {$(
@@ -143,6 +153,20 @@ impl OpenOptions {
         self
     }
 
+    /// Sets the endpoint, credentials and other settings of an object store, by `object_store`'s names or fsspec's.
+    ///
+    /// ```
+    /// let options = zarrdirect::OpenOptions::new().storage_options([("region", "us-west-2"), ("secret", "hunter2")]);
+    /// assert!(!format!("{options:?}").contains("hunter2"));
+    /// ```
+    pub fn storage_options(
+        mut self,
+        options: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        options.into_iter().for_each(|(name, value)| self.settings.storage.set(name, value));
+        self
+    }
+
     /// Opens an array or a group.
     pub fn open(&self, source: impl Into<Sources>) -> Result<Node> {
         self.open_resolving(source.into()).map(|(node, _)| node)
@@ -182,10 +206,10 @@ fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>
     if sources.0.is_empty() {
         bail!(InvalidArgument, "the list of sources is empty");
     }
-    let io = engine.settings.io;
+    let (io, remote) = (engine.settings.io, Remote::new(engine.settings.storage.clone(), engine.settings.timeout));
     engine.wait(async move {
         let places: Vec<_> = stream::iter(sources.0)
-            .map(|source| location::resolve(source, io))
+            .map(|source| location::resolve(source, io, &remote))
             .buffered(NODES_AT_ONCE)
             .try_concat()
             .await?;

@@ -12,6 +12,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "python"), str(Path(__fil
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 
+pytest_plugins = ["servers"]
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device of the tests that take `options`")
     parser.addoption("--decode", default="auto", help="where those tests decode")

@@ -1,0 +1,35 @@
+//! Object stores and HTTP servers.
+//!
+//! `object_store` finds credentials, signs requests and lists buckets. The answers are read here, since they must go
+//! straight into budgeted memory, resume where they broke off, and be right even from a server that ignores `Range`.
+//!
+//! Each module imports only from those listed before it.
+
+mod secrets;
+
+mod address;
+mod failure;
+mod network;
+
+mod options;
+mod profile;
+
+mod config;
+
+mod answer;
+mod signer;
+
+mod service;
+
+mod target;
+
+mod object;
+
+mod store;
+
+mod glob;
+
+pub use address::{is_url, shown};
+pub use glob::{Match, expand};
+pub use options::StorageOptions;
+pub use store::Remote;

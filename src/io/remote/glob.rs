@@ -1,0 +1,94 @@
+//! From a URL to the stores that it stands for: wildcards, and paths that lead into a zip archive.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    address::Provider,
+    store::{Remote, RemoteStore},
+};
+use crate::{
+    error::{Result, bail, error},
+    io::Store,
+    runtime::watch,
+};
+
+/// Folders that are listed at once.
+const LISTINGS: usize = 32;
+
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+/// One store that a URL stands for.
+pub struct Match {
+    /// The URL that names it alone, with its credentials.
+    pub source: String,
+    pub store: RemoteStore,
+    /// If the path has a part named like a zip archive: the store at that part, and the rest of the path.
+    pub archive: Option<(RemoteStore, String)>,
+}
+
+fn is_archive(name: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(".zip")
+}
+
+/// The stores that `url` stands for, in no order.
+pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
+    let given = remote.store(url).await?;
+    let mut parts: Vec<_> = given.address.path.trim_end_matches('/').split('/').collect();
+    parts.pop_if(|last| matches!(*last, "zarr.json" | ".zarray" | ".zgroup" | ".zmetadata"));
+    let paths = paths(&given, &parts).await.map_err(|error| error.at(given.name(), ""))?;
+    let found = paths.into_iter().map(|path| {
+        let parts: Vec<_> = path.split('/').collect();
+        let archive = parts.iter().position(|part| is_archive(part));
+        let archive =
+            archive.map(|at| (given.at(&parts[..=at].join("/")), given.address.key(&parts[at + 1..].join("/"))));
+        let store = given.at(&path);
+        Match { source: store.address.source(), store, archive }
+    });
+    Ok(found.collect())
+}
+
+async fn paths(given: &RemoteStore, parts: &[&str]) -> Result<Vec<String>> {
+    let (literal, starred) = (vec![parts.join("/")], given.address.path.contains('*'));
+    match (given.address.origin.provider, parts.iter().position(|part| part.contains(WILDCARDS))) {
+        (Provider::Http, _) if starred => {
+            bail!(Unsupported, "a plain HTTP server cannot be listed, so a pattern cannot match; give a list of URLs")
+        }
+        (Provider::Http, _) | (_, None) => Ok(literal),
+        (_, Some(first)) => match matches(given, parts[..first].join("/"), &parts[first..]).await {
+            Ok(paths) if paths.is_empty() => bail!(NotFound, "no store has this name or matches this pattern"),
+            // It may be a name with brackets, in a bucket that may be read but not listed.
+            Err(error) if error.kind() == crate::ErrorKind::PermissionDenied && !starred => Ok(literal),
+            paths => paths,
+        },
+    }
+}
+
+/// The paths below `base` that match `patterns`, one for each level.
+async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Result<Vec<String>> {
+    let (mut folders, mut archives) = (vec![base], Vec::new());
+    for (level, pattern) in patterns.iter().enumerate() {
+        if *pattern == "**" {
+            bail!(Unsupported, "** would list every chunk in the bucket; give one * for each level");
+        }
+        let stores: Vec<_> = folders.drain(..).map(|path| origin.at(&path)).collect();
+        let list = |store: RemoteStore| async move {
+            let listing = watch(store.name(), "", "a listing", store.list("")).await?;
+            listing.map(|listing| (store, listing)).ok_or_else(|| error!(Unsupported, "it cannot be listed"))
+        };
+        let listings: Vec<_> = stream::iter(stores).map(list).buffered(LISTINGS).try_collect().await?;
+        let (compiled, rest) = (glob::Pattern::new(pattern).ok(), &patterns[level + 1..]);
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        for (store, listing) in listings {
+            // A name that is there is not a pattern, whatever it holds.
+            let exact = listing.folders.iter().chain(&listing.objects).any(|name| name == pattern);
+            let fits = |name: &&String| match &compiled {
+                Some(compiled) if !exact => compiled.matches_with(name, options),
+                _ => name == pattern,
+            };
+            folders.extend(listing.folders.iter().filter(fits).map(|name| store.address.below(name)));
+            let files = listing.objects.iter().filter(fits).filter(|name| is_archive(name));
+            archives.extend(files.map(|name| store.address.below(&[&[name.as_str()], rest].concat().join("/"))));
+        }
+    }
+    Ok([folders, archives].concat())
+}

@@ -1,0 +1,203 @@
+//! An open remote object.
+//!
+//! Opening is the first read's own request. A small answer is kept in memory. A large one is left unread on its
+//! connection until its read comes, with memory from the budget. Every later answer must be of the same content.
+
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, try_join_all},
+};
+
+use super::{
+    answer::{Answer, Identity},
+    network::{Network, Permit, Pulse, Queue},
+    target::{PROBE, Target},
+};
+use crate::{
+    error::Result,
+    io::{FirstRead, Object, Version},
+    memory::{Buffer, Region},
+    runtime::lock,
+};
+
+/// An object of up to this size is read as it is opened. Its connection's buffer would hold as much.
+const SMALL_BYTES: u64 = 16 << 10;
+
+/// An object of up to this size is kept when it must be read to learn its length. A larger one is read twice.
+const UNSIZED_KEPT_BYTES: u64 = 256 << 10;
+
+/// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
+pub const PART_BYTES: u64 = 8 << 20;
+
+/// A read takes an early answer only if it need not skip more than this of it.
+const SKIPPED_BYTES: u64 = 1 << 20;
+
+pub struct RemoteObject(Arc<Shared>);
+
+struct Shared {
+    target: Target,
+    identity: Identity,
+    /// Bytes that came with the opening, and their offset.
+    held: Mutex<Option<(u64, Arc<Buffer>)>>,
+    early: Mutex<Vec<Early>>,
+}
+
+/// An answer whose read is yet to come.
+struct Early {
+    /// What was asked for, which is less than the answer holds if the server ignores `Range`.
+    asked: Range<u64>,
+    answer: Answer,
+    permit: Permit,
+}
+
+impl RemoteObject {
+    /// The object as it was when `identity` was learnt. Nothing is asked of the server.
+    pub fn new(target: Target, identity: Identity) -> Self {
+        Self(Arc::new(Shared { target, identity, held: Mutex::default(), early: Mutex::default() }))
+    }
+
+    /// The object as it is now, or `None` if it is absent.
+    pub async fn open(target: Target, first: FirstRead) -> Result<Option<Self>> {
+        Network::run(|pulse| async move {
+            let permit = target.permit(Queue::Early, &pulse).await;
+            let Some(answer) = target.first(first, &pulse).await? else { return Ok(None) };
+            let Some(len) = answer.identity.len else {
+                let measured = target.measure(answer, UNSIZED_KEPT_BYTES, &pulse).await?;
+                let Some((identity, bytes)) = measured else { return Ok(None) };
+                let object = Self::new(target, identity);
+                *lock(&object.0.held) =
+                    bytes.map(|bytes| Buffer::from_slice(&bytes)).transpose()?.map(|b| (0, b.into()));
+                return Ok(Some(object));
+            };
+            let object = Self::new(target, answer.identity.clone());
+            let wanted = match first {
+                _ if len <= SMALL_BYTES && answer.rest == (0..len) => 0..len,
+                FirstRead::Whole => {
+                    object.0.keep(vec![Early { asked: 0..len, answer, permit }]);
+                    return Ok(Some(object));
+                }
+                FirstRead::Prefix(count) => 0..count.min(len),
+                FirstRead::Suffix(count) => len.saturating_sub(count)..len,
+                FirstRead::Unknown => 0..0,
+            };
+            let buffer = Arc::new(Buffer::new((wanted.end - wanted.start) as usize)?);
+            // SAFETY: the buffer is not read until it has been filled.
+            let into = unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) };
+            object.0.fill(Some(answer), permit, wanted.start, &into, &pulse).await?;
+            *lock(&object.0.held) = Some((wanted.start, buffer));
+            Ok(Some(object))
+        })
+        .await
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+}
+
+impl Shared {
+    /// Keeps answers for their reads, but not for so long that the server, or those who queue behind, give up.
+    fn keep(self: &Arc<Self>, answers: Vec<Early>) {
+        lock(&self.early).extend(answers);
+        let (shared, patience) = (Arc::downgrade(self), self.target.patience());
+        tokio::spawn(async move {
+            tokio::time::sleep(patience).await;
+            shared.upgrade().inspect(|shared| lock(&shared.early).clear());
+        });
+    }
+
+    async fn fill(
+        &self,
+        answer: Option<Answer>,
+        permit: Permit,
+        offset: u64,
+        into: &Region,
+        pulse: &Pulse,
+    ) -> Result<()> {
+        if let Some(last) = self.target.fill(&self.identity, answer, offset, into, pulse).await? {
+            last.release(permit);
+        }
+        Ok(())
+    }
+
+    async fn read_part(self: Arc<Self>, offset: u64, into: Region, pulse: Pulse) -> Result<()> {
+        let serves = |early: &mut Early| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
+        let early = lock(&self.early).extract_if(.., serves).next();
+        let (answer, permit) = match early {
+            Some(Early { answer, permit, .. }) => (Some(answer), permit),
+            None => (None, self.target.permit(Queue::Reads, &pulse).await),
+        };
+        self.fill(answer, permit, offset, &into, &pulse).await
+    }
+
+    async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, pulse: Pulse) -> Result<bool> {
+        let first = self.target.permit(Queue::Early, &pulse).await;
+        if reads.is_empty() {
+            let answer = self.target.ask(&self.identity, PROBE, &pulse).await?;
+            return Ok(answer.map(|answer| answer.release(first)).is_some());
+        }
+        // To wait for a second connection while holding one could be to wait for ever.
+        let permits = [first].into_iter().chain(std::iter::from_fn(|| pulse.spare_permit(Queue::Early)));
+        let ask = async |(asked, permit): (Range<u64>, Permit)| -> Result<_> {
+            let answer = self.target.ask(&self.identity, asked.clone(), &pulse).await?;
+            Ok(answer.map(|answer| Early { asked, answer, permit }))
+        };
+        let asking: Vec<_> = reads.into_iter().zip(permits).map(ask).collect();
+        let answers: Option<Vec<_>> = try_join_all(asking).await?.into_iter().collect();
+        Ok(answers.map(|answers| self.keep(answers)).is_some())
+    }
+}
+
+impl Object for RemoteObject {
+    fn len(&self) -> u64 {
+        self.0.identity.len.expect("opening learns the length")
+    }
+
+    fn version(&self) -> Option<Version> {
+        self.0.identity.version()
+    }
+
+    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
+        let mut held = lock(&self.0.held);
+        let Some((start, buffer)) = &*held else { return false };
+        let bytes = offset.checked_sub(*start).and_then(|skipped| buffer.get(skipped as usize..)?.get(..into.len()));
+        let Some(bytes) = bytes else { return false };
+        into.copy_from_slice(bytes);
+        if into.len() == buffer.len() && into.len() as u64 > SMALL_BYTES {
+            *held = None;
+        }
+        true
+    }
+
+    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+        async move {
+            let count = self.len().saturating_sub(offset).min(into.len() as u64) as usize;
+            // SAFETY: the region is this read's alone.
+            if count == 0 || self.read_cached(offset, unsafe { into.part(0, count) }) {
+                return Ok(count);
+            }
+            let split = count as u64 > 2 * PART_BYTES && !self.0.target.service.ignores_ranges.load(Relaxed);
+            let step = if split { PART_BYTES as usize } else { count };
+            let parts = (0..count).step_by(step).map(|start| {
+                let (shared, part) = (self.0.clone(), into.slice(start..count.min(start + step)));
+                Network::run(move |pulse| shared.read_part(offset + start as u64, part, pulse))
+            });
+            try_join_all(parts).await.map(|_| count)
+        }
+        .boxed()
+    }
+
+    /// A read of another content fails by itself.
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        std::future::ready(Ok(false)).boxed()
+    }
+
+    fn confirm(&self, reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
+        Network::run(|pulse| self.0.clone().confirm(reads, pulse)).boxed()
+    }
+}

@@ -1,0 +1,144 @@
+//! `object_store`'s clients, put to signing requests and listing buckets.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use object_store::{
+    ClientOptions, GetOptions, GetRange, ObjectStore, RetryConfig,
+    aws::AmazonS3Builder,
+    azure::MicrosoftAzureBuilder,
+    client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService},
+    gcp::GoogleCloudStorageBuilder,
+    list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore},
+    path::Path,
+};
+
+use super::{address::Provider, config::Config, network::Network};
+use crate::runtime::lock;
+
+/// How often `object_store` asks again for a token. Few, since away from a cloud nothing answers.
+const TOKEN_RETRIES: usize = 1;
+
+trait Bucket: ObjectStore + PaginatedListStore {}
+
+impl<T: ObjectStore + PaginatedListStore> Bucket for T {}
+
+/// The client of one origin.
+pub struct Signer {
+    pub http: HttpClient,
+    /// `None` for a plain server.
+    bucket: Option<Box<dyn Bucket>>,
+}
+
+/// Why a page of a listing did not come.
+pub enum Unlisted {
+    Refused(HttpResponse),
+    Unsent(HttpError),
+    Other(object_store::Error),
+}
+
+/// Marks a request that is not to be sent, but left here.
+#[derive(Clone, Default)]
+struct Signed(Arc<Mutex<Option<HttpRequest>>>);
+
+/// Marks a request whose failure is to be left here, and not retried or put into words by `object_store`.
+#[derive(Clone, Default)]
+struct Failed(Arc<Mutex<Option<Unlisted>>>);
+
+impl Signer {
+    /// It may read files. `region` is where the bucket has said that it is.
+    pub fn new(network: &'static Network, config: &Config, region: Option<&str>) -> object_store::Result<Self> {
+        let own = config.settings.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
+        let options = own.fold(Network::client_options(), |options, (key, value)| options.with_config(key, value));
+        let (http, name) = (network.client(&options)?, &config.origin.authority);
+        macro_rules! configured {
+            ($builder:ty) => {{
+                let retry = RetryConfig { max_retries: TOKEN_RETRIES, ..RetryConfig::default() };
+                let builder = <$builder>::new().with_client_options(options).with_retry(retry);
+                let mut builder = builder.with_http_connector(Connector(network));
+                for (name, value) in &config.settings {
+                    builder = builder.with_config(name.parse()?, value);
+                }
+                builder
+            }};
+        }
+        let bucket: Box<dyn Bucket> = match config.origin.provider {
+            Provider::Http => return Ok(Self { http, bucket: None }),
+            Provider::S3 => {
+                let builder = configured!(AmazonS3Builder).with_bucket_name(name);
+                Box::new(region.into_iter().fold(builder, AmazonS3Builder::with_region).build()?)
+            }
+            Provider::Google => {
+                let builder = configured!(GoogleCloudStorageBuilder).with_bucket_name(name);
+                // A token that is never sent keeps the builder from looking for credentials.
+                Box::new(if config.is_anonymous() { builder.with_bearer_token("") } else { builder }.build()?)
+            }
+            Provider::Azure => Box::new(configured!(MicrosoftAzureBuilder).with_url(format!("az://{name}")).build()?),
+        };
+        Ok(Self { http, bucket: Some(bucket) })
+    }
+
+    /// A bucket's signed request for an object, or `None` for a plain server.
+    pub async fn sign(&self, path: &str, range: Option<GetRange>) -> object_store::Result<Option<HttpRequest>> {
+        let Some(bucket) = &self.bucket else { return Ok(None) };
+        let (signed, mut options) = (Signed::default(), GetOptions { range, ..GetOptions::default() });
+        options.extensions.insert(signed.clone());
+        let outcome = bucket.get_opts(&Path::parse(path)?, options).await;
+        match lock(&signed.0).take() {
+            Some(request) => Ok(Some(request)),
+            None => outcome.map(|_| None),
+        }
+    }
+
+    /// One page of what is directly under `prefix`, or `None` for a plain server.
+    pub async fn list(
+        &self,
+        prefix: &str,
+        page_token: Option<String>,
+    ) -> Option<Result<PaginatedListResult, Unlisted>> {
+        let mut options = PaginatedListOptions { delimiter: Some("/".into()), page_token, ..Default::default() };
+        let failed = Failed::default();
+        options.extensions.insert(failed.clone());
+        let page =
+            self.bucket.as_ref()?.list_paginated(Some(prefix).filter(|prefix| !prefix.is_empty()), options).await;
+        Some(page.map_err(|error| lock(&failed.0).take().unwrap_or(Unlisted::Other(error))))
+    }
+}
+
+struct Connector(&'static Network);
+
+impl std::fmt::Debug for Connector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Connector")
+    }
+}
+
+impl HttpConnector for Connector {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(Interceptor(self.0.client(options)?)))
+    }
+}
+
+/// Obeys [`Signed`] and [`Failed`]. Requests for tokens have neither mark, and pass through.
+#[derive(Debug)]
+struct Interceptor(HttpClient);
+
+#[async_trait]
+impl HttpService for Interceptor {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        if let Some(signed) = request.extensions_mut().remove::<Signed>() {
+            *lock(&signed.0) = Some(request);
+        } else if let Some(failed) = request.extensions_mut().remove::<Failed>() {
+            let failure = match self.0.execute(request).await {
+                Ok(response) if response.status().is_success() => return Ok(response),
+                Ok(response) => Unlisted::Refused(response),
+                Err(error) => Unlisted::Unsent(error),
+            };
+            *lock(&failed.0) = Some(failure);
+        } else {
+            return self.0.execute(request).await;
+        }
+        // The one kind of error that `object_store` never retries.
+        Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("intercepted")))
+    }
+}

@@ -1,0 +1,137 @@
+//! A store that is a place in a bucket or on a server.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::sync::Mutex;
+
+use super::{
+    address::{Address, shown},
+    answer::Identity,
+    config::Config,
+    object::{PART_BYTES, RemoteObject},
+    options::StorageOptions,
+    service::{Listing, Service},
+    target::Target,
+};
+use crate::{
+    error::{Result, error},
+    io::{FirstRead, Intent, Object, Opened, Profile, Store},
+    memory::Cache,
+    plan::pieces::Fusing,
+    runtime::{PerProcess, blocking},
+};
+
+/// A request costs about as much processor time as receiving the gap does, and less time than the whole frame.
+const PROFILE: Profile =
+    Profile { fusing: Fusing { gap: 64 << 10, longest: PART_BYTES }, whole_frames: 1 << 20, remote: true };
+
+/// For a server that sends an object from its start, whatever is asked for.
+const WITHOUT_RANGES: Profile =
+    Profile { fusing: Fusing { gap: 64 << 20, longest: 64 << 20 }, whole_frames: 64 << 20, remote: true };
+
+/// Bytes that a store spends on remembering the objects that are read in part: enough for some 50,000.
+const KNOWN_BYTES: u64 = 16 << 20;
+
+/// The way to remote stores under one set of options. Those in one bucket share their credentials.
+pub struct Remote {
+    options: Arc<StorageOptions>,
+    timeout: Duration,
+    services: Mutex<Vec<Arc<Service>>>,
+}
+
+impl Remote {
+    /// `timeout` is that of the jobs that will read, within which requests are tried again.
+    pub fn new(options: StorageOptions, timeout: Duration) -> Self {
+        Self { options: Arc::new(options), timeout, services: Mutex::default() }
+    }
+
+    /// Opens the one object at `url`, which must exist.
+    pub async fn object(&self, url: &str) -> Result<Opened> {
+        let store: Arc<dyn Store> = Arc::new(self.store(url).await?);
+        let opened = Opened::new(&store, String::new(), Intent { first: FirstRead::Unknown, bypass_cache: false });
+        opened.await?.ok_or_else(|| error!(NotFound, "the server answered 404 Not Found").at(store.name(), ""))
+    }
+
+    /// The store at `url`, taken literally. Its empty key is the object at `url` itself. No request is made.
+    pub async fn store(&self, url: &str) -> Result<RemoteStore> {
+        let store = async {
+            let address = Address::parse(url)?;
+            let mut services = self.services.lock().await;
+            if let Some(service) = services.iter().find(|service| service.config.origin == address.origin) {
+                return Ok(RemoteStore::new(service.clone(), address));
+            }
+            let (origin, options, timeout) = (address.origin.clone(), self.options.clone(), self.timeout);
+            let service = Arc::new(Service::new(blocking(move || Config::new(origin, &options, timeout)).await??));
+            services.push(service.clone());
+            Ok(RemoteStore::new(service, address))
+        };
+        store.await.map_err(|error: crate::Error| error.at(&shown(url), ""))
+    }
+}
+
+pub struct RemoteStore {
+    service: Arc<Service>,
+    pub(super) address: Address,
+    name: String,
+    known: PerProcess<Cache<String, Identity>>,
+}
+
+impl RemoteStore {
+    fn new(service: Arc<Service>, address: Address) -> Self {
+        Self { service, name: address.name(), address, known: PerProcess::new() }
+    }
+
+    /// The store at another path of the same origin.
+    pub(super) fn at(&self, path: &str) -> Self {
+        Self::new(self.service.clone(), self.address.at(path))
+    }
+
+    pub(super) async fn list(&self, prefix: &str) -> Result<Option<Listing>> {
+        let path = self.address.below(prefix);
+        self.service.list(if path.is_empty() || path.ends_with('/') { path } else { path + "/" }).await
+    }
+
+    fn target(&self, key: &str) -> Target {
+        Target { service: self.service.clone(), path: self.address.below(key).into() }
+    }
+
+    fn known(&self) -> &Cache<String, Identity> {
+        self.known.get_or(|| Cache::new(KNOWN_BYTES))
+    }
+}
+
+impl Store for RemoteStore {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn profile(&self) -> Profile {
+        if self.service.ignores_ranges.load(Relaxed) { WITHOUT_RANGES } else { PROFILE }
+    }
+
+    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+        async move {
+            let object = RemoteObject::open(self.target(key), intent.first).await?;
+            if intent.first != FirstRead::Whole {
+                match object.as_ref().filter(|object| object.version().is_some() && object.len() > 0) {
+                    Some(object) => self.known().insert(key.to_owned(), object.identity().clone(), key.len() + 128),
+                    None => self.known().remove(&key.to_owned()),
+                }
+            }
+            Ok(object.map(|object| Box::new(object) as Box<dyn Object>))
+        }
+        .boxed()
+    }
+
+    fn recall(&self, key: &str) -> Option<Box<dyn Object>> {
+        Some(Box::new(RemoteObject::new(self.target(key), self.known().get(&key.to_owned())?)))
+    }
+
+    fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
+        async { Ok(self.list(prefix).await?.map(|listing| listing.folders)) }.boxed()
+    }
+}
