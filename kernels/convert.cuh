@@ -31,14 +31,16 @@ enum Operation : u32 {
     MISSING_I64 = 19,
     MISSING_F32 = 20,
     MISSING_F64 = 21,
-    MULTIPLY_F64 = 22,
-    ADD_F64 = 23,
+    MULTIPLY_F32 = 22,
+    MULTIPLY_F64 = 23,
+    ADD_F32 = 24,
+    ADD_F64 = 25,
     // The operand is the address of a Time.
-    I64_TO_TIME = 24,
-    F64_TO_TIME = 25,
+    I64_TO_TIME = 26,
+    F64_TO_TIME = 27,
     // The operand is the address of each mean with its deviation.
-    NORMALISE_F32 = 26,
-    NORMALISE_F64 = 27,
+    NORMALISE_F32 = 28,
+    NORMALISE_F64 = 29,
 };
 
 struct __align__(16) Step {
@@ -151,7 +153,9 @@ template <typename Stats> DEVICE u32 convert(const Conversion& conversion, Stats
             STEP(MISSING_I64, n[k] == operand ? NOT_A_TIME : n[k])
             STEP(MISSING_F32, f32(n[k]) == f32(operand) ? 0x7fc00000 : n[k])
             STEP(MISSING_F64, f64(n[k]) == f64(operand) ? 0x7ff8ull << 48 : n[k])
+            STEP(MULTIPLY_F32, bits(f32(n[k]) * f32(operand)))
             STEP(MULTIPLY_F64, bits(f64(n[k]) * f64(operand)))
+            STEP(ADD_F32, bits(f32(n[k]) + f32(operand)))
             STEP(ADD_F64, bits(f64(n[k]) + f64(operand)))
             case I64_TO_TIME:
                 EACH(k) out_of_range |= !integer_to_time(*global<const Time>(operand), n[k]) << k;

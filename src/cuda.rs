@@ -7,6 +7,7 @@
 mod context;
 mod cufile;
 mod driver;
+mod exit;
 mod library;
 mod memory;
 mod module;
@@ -17,6 +18,7 @@ mod stream;
 pub use context::Context;
 pub use cufile::{CuFile, CuFileHandle, Registration};
 pub use driver::Driver;
+pub use exit::guard_exit;
 pub use library::add_package_folders;
 pub use memory::{Allocation, DeviceMemory, PinnedMemory};
 pub use module::{Argument, Function, Module};

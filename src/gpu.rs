@@ -4,6 +4,8 @@
 //! there. They go in [`wave`]s, each on a stream of its own, so one is read while another is uploaded and a third is
 //! decoded. What the GPU cannot decode, or flags as odd or damaged, the CPU decodes into pinned memory; it is
 //! assembled by the same kernel.
+//!
+//! A read passes through [`executor`], [`pack`], [`fill`], [`wave`] and [`launch`], in that order.
 
 mod assemble;
 mod check;
@@ -16,10 +18,15 @@ mod executor;
 mod fill;
 mod kernels;
 mod launch;
+mod pack;
 mod route;
+mod schedule;
+mod shared;
 mod slab;
 mod staged;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod wave;
 mod ways;
 

@@ -19,6 +19,6 @@ pub use blocking::blocking;
 pub use job::{bug, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;
-pub use process::{PerProcess, generation, is_background, is_exiting, lock};
+pub use process::{PerProcess, begin_exit, generation, is_background, is_exiting, lock};
 pub use tasks::{Tasks, yield_now};
 pub use warnings::{take_warnings, warn};

@@ -7,6 +7,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCa
 use super::{
     Stream,
     driver::{Driver, call},
+    exit::Call,
 };
 use crate::error::Result;
 
@@ -63,6 +64,7 @@ pub(super) struct Entered {
     driver: &'static Driver,
     outer_mode: CUstreamCaptureMode,
     on_this_thread: PhantomData<*const ()>,
+    _call: Call,
 }
 
 impl Context {
@@ -75,6 +77,7 @@ impl Context {
         let (device, mut handle) = (driver.device(ordinal)?, ptr::null_mut());
         // SAFETY: the call fills a handle.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
+        super::guard_exit();
         Ok(Self { driver, ordinal, handle, idle_streams: Mutex::default() })
     }
 
@@ -95,13 +98,14 @@ impl Context {
     /// graph that any other thread is capturing.
     pub(super) fn enter(&self) -> Result<Entered> {
         self.check_usable()?;
+        let _call = Call::begin()?;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is retained for good, and `Entered` undoes both calls on this thread.
         unsafe {
             call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
             (self.driver.functions.cuThreadExchangeStreamCaptureMode)(&mut mode);
         }
-        Ok(Entered { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData })
+        Ok(Entered { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData, _call })
     }
 
     /// Runs `work` with this context current, which is what makes its device the current one to other libraries.

@@ -21,8 +21,8 @@ use crate::{
     runtime::PerProcess,
 };
 
-// The declarations of `cufile.h`. tests/gpu/headers.rs checks them against it.
-const PARAM_ALLOW_COMPAT_MODE: c_int = 1;
+// The declarations of `cufile.h`. tests/python/gpu/test_toolchain.py checks them against it.
+const PARAM_PROPERTIES_ALLOW_COMPAT_MODE: c_int = 1;
 const PARAM_FORCE_COMPAT_MODE: c_int = 2;
 const PARAM_ENV_LOGFILE_PATH: c_int = 1;
 const HANDLE_TYPE_OPAQUE_FD: c_int = 1;
@@ -87,7 +87,7 @@ impl Functions {
     /// Whether the setting was taken. It is refused once any library in the process has opened cuFile.
     fn allow_compatibility(&self, allow: bool) -> bool {
         // SAFETY: the parameter is a boolean one.
-        self.set_bool.is_some_and(|set| unsafe { set(PARAM_ALLOW_COMPAT_MODE, allow) }.code == 0)
+        self.set_bool.is_some_and(|set| unsafe { set(PARAM_PROPERTIES_ALLOW_COMPAT_MODE, allow) }.code == 0)
     }
 
     fn is_off(&self, parameter: c_int) -> bool {
@@ -162,7 +162,7 @@ impl CuFile {
             bail!(Device, "there is no /proc/modules, without which cuFile 1.17 and later never finish opening");
         }
         if let (Some(set), None) = (functions.set_string, env::var_os("CUFILE_LOGFILE_PATH")) {
-            // SAFETY: the parameter is a text one. Without it, cuFile drops a log into the working directory.
+            // SAFETY: the parameter is a text one. It asks cuFile to drop no log into the working directory.
             unsafe { set(PARAM_ENV_LOGFILE_PATH, c"/dev/null".as_ptr()) };
         }
 
@@ -170,13 +170,19 @@ impl CuFile {
         let open = || unsafe { (functions.driver_open)() }.check("cuFileDriverOpen");
         let forbidden = functions.allow_compatibility(false);
         let direct = match open() {
-            Ok(()) if functions.is_off(PARAM_ALLOW_COMPAT_MODE) && functions.is_off(PARAM_FORCE_COMPAT_MODE) => Ok(()),
+            Ok(())
+                if functions.is_off(PARAM_PROPERTIES_ALLOW_COMPAT_MODE)
+                    && functions.is_off(PARAM_FORCE_COMPAT_MODE) =>
+            {
+                Ok(())
+            }
             Ok(()) => {
                 Err(error!(Device, "cuFile's compatibility mode cannot be turned off, so no read is proven direct"))
             }
             Err(cause) if forbidden && functions.allow_compatibility(true) => open().map(|()| Err(cause))?,
             Err(cause) => return Err(cause),
         };
+        super::guard_exit();
         Ok(Self { functions, path, version, direct })
     }
 

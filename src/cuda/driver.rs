@@ -141,19 +141,22 @@ impl Driver {
         }
         let functions = Functions::load().map_err(|cause| error!(Device, "no usable NVIDIA driver: {cause}"))?;
         let mut driver = Self { functions, version: Version(0), generation: generation(), contexts: Vec::new() };
+        // SAFETY: the flags must be zero.
+        let has_devices = match unsafe { (driver.functions.cuInit)(0) } {
+            NO_DEVICE => false,
+            // What the driver answers in the child of a process in which another library started it.
+            NOT_INITIALIZED => return Err(forked()),
+            code => driver.check("cuInit", code).map(|()| true)?,
+        };
         let mut version = 0;
-        // SAFETY: the call fills an integer, and is allowed before `cuInit`.
+        // SAFETY: the call fills an integer, and works even without a device.
         unsafe { call!(&driver, cuDriverGetVersion(&mut version)) }?;
         driver.version = Version(version);
         if driver.version < OLDEST {
             bail!(Device, "the NVIDIA driver supports CUDA {}, and {OLDEST} (driver 525) is needed", driver.version);
         }
-        // SAFETY: the flags must be zero.
-        match unsafe { (driver.functions.cuInit)(0) } {
-            NO_DEVICE => return Ok(driver),
-            // What the driver answers in the child of a process in which another library started it.
-            NOT_INITIALIZED => return Err(forked()),
-            code => driver.check("cuInit", code)?,
+        if !has_devices {
+            return Ok(driver);
         }
         STARTED_IN.store(driver.generation, Ordering::Relaxed);
         let mut count = 0;

@@ -48,7 +48,7 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the allocation is ours, and the call waits for work that uses it.
+            // SAFETY: the allocation is ours, and whoever queues work on it keeps it until that is done.
             unsafe { (self.context.driver.functions.cuMemFree_v2)(self.address) };
         }
     }
@@ -88,7 +88,7 @@ impl PinnedMemory {
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
         if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the allocation is ours, and the call waits for work that uses it.
+            // SAFETY: the allocation is ours, and whoever queues work on it keeps it until that is done.
             unsafe { (self.context.driver.functions.cuMemFreeHost)(self.as_ptr().cast()) };
         }
     }

@@ -43,7 +43,9 @@ enum Operation {
     MissingI64,
     MissingF32,
     MissingF64,
+    MultiplyF32,
     MultiplyF64,
+    AddF32,
     AddF64,
     I64ToTime,
     F64ToTime,
@@ -109,16 +111,20 @@ impl Steps {
 
     fn decode(&mut self, cf: &Encoding, tables: &mut Tables) {
         self.cast(cf.stored, cf.compute);
-        for missing in &cf.missing {
-            match (cf.compute, missing.integer) {
-                (T::Int64, Some(integer)) => self.push(MissingI64, integer as u64),
-                (T::Int64, None) => {}
-                (T::Float32, _) => self.push(MissingF32, (missing.float as f32).to_bits().into()),
-                _ => self.push(MissingF64, missing.float.to_bits()),
-            }
+        let mut float = |[single, double]: [Operation; 2], number: f64| match cf.compute {
+            T::Float32 => self.push(single, (number as f32).to_bits().into()),
+            _ => self.push(double, number.to_bits()),
+        };
+        if cf.compute.is_float() {
+            cf.missing.iter().for_each(|missing| float([MissingF32, MissingF64], missing.float));
+            cf.scale.into_iter().for_each(|scale| float([MultiplyF32, MultiplyF64], scale));
+            cf.offset.into_iter().for_each(|offset| float([AddF32, AddF64], offset));
+        } else {
+            cf.missing
+                .iter()
+                .filter_map(|missing| missing.integer)
+                .for_each(|missing| self.push(MissingI64, missing as u64));
         }
-        cf.scale.into_iter().for_each(|scale| self.push(MultiplyF64, scale.to_bits()));
-        cf.offset.into_iter().for_each(|offset| self.push(AddF64, offset.to_bits()));
         match cf.time {
             Some(time) => {
                 let time = tables.push(&[time.unit, time.origin as i64, (time.origin >> 64) as i64]);

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     ErrorKind,
-    cuda::{Context, CuFile, Driver},
+    cuda::{Context, CuFile, Driver, guard_exit},
     error::Result,
     runtime::{PerProcess, lock},
 };
@@ -80,6 +80,8 @@ impl Gpu {
         };
         if gpu.health.get().is_none() {
             let health = check::short_check(gpu, timeout)?;
+            // The check has started nvCOMP.
+            guard_exit();
             health.warn(ordinal);
             gpu.health.get_or_init(|| health);
         }

@@ -4,8 +4,8 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use super::{
     direct::Direct,
-    executor::Shared,
     route::Decoder,
+    shared::Shared,
     slab::Slab,
     wave::{Filled, Held, Holds, Item, Part, merged},
 };
@@ -30,6 +30,8 @@ const UPLOAD_GAP: usize = 32 << 10;
 
 /// Decoded bytes that make it worth calling on another thread.
 const SHARE_BYTES: usize = 512 << 10;
+
+const ODD_ZSTD: &str = "CPU: nvCOMP does not document Zstd frames with a checksum or a dictionary, or without a size";
 
 /// One read of an object, with its room in a slab.
 pub struct Fill {
@@ -173,6 +175,7 @@ impl Fill {
         for (part, key) in self.parts.iter_mut().zip(keys) {
             if part.by_gpu && part.is_odd_zstd_frame(slab) {
                 part.by_gpu = false;
+                part.object.source.counters.set_gpu_route(ODD_ZSTD.into());
                 part.object.source.counters.add(Tally { pieces_refused: 1, ..Tally::default() });
             }
             if part.by_gpu || part.holds == Holds::Decoded || part.piece.kind == PieceKind::Raw {

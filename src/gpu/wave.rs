@@ -13,8 +13,8 @@ use std::{
 use async_task::Task;
 
 use super::{
-    executor::Shared,
     launch::{Launched, launch},
+    shared::Shared,
     slab::Slab,
     tables::SCRATCH_ALIGNMENT,
 };
@@ -213,6 +213,7 @@ async fn pass(queue: Queue<Held>, filled: Filled, free: Range<usize>) -> Result<
                 (object, piece.chunk as usize)
             }
             Item::Absent { object, chunk } => (object, chunk),
+            Item::Gather { .. } if verdict.has_time_out_of_range() => return Err(cpu::convert::time_out_of_range()),
             Item::Gather { .. } => continue,
         };
         if verdict.has_time_out_of_range() {

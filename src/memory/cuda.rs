@@ -68,6 +68,12 @@ struct Idle {
     since: Instant,
 }
 
+impl Idle {
+    fn is_free(&self) -> bool {
+        self.after.iter().all(|event| event.is_done().unwrap_or(false))
+    }
+}
+
 #[derive(Default)]
 struct Pool {
     /// By capacity, oldest first.
@@ -83,10 +89,9 @@ impl Pool {
 
     /// The smallest block of `least..=most` bytes whose readers are done.
     fn take(&mut self, least: usize, most: usize) -> Option<Block> {
-        self.idle.range_mut(least..=most).find_map(|(_, blocks)| {
-            let is_free = |idle: &Idle| idle.after.iter().all(|event| event.is_done().unwrap_or(false));
-            blocks.remove(blocks.iter().position(is_free)?).map(|idle| idle.block)
-        })
+        self.idle
+            .range_mut(least..=most)
+            .find_map(|(_, blocks)| blocks.remove(blocks.iter().position(Idle::is_free)?).map(|idle| idle.block))
     }
 
     fn put(&mut self, block: Block, after: SmallVec<[Event; 1]>) {
@@ -136,6 +141,10 @@ fn tidy(context: &Context, side: Side, keep: usize) {
         }
         pool.evict(keep)
     });
+    // Freeing waits for the device in every driver so far, but does not promise to.
+    if evicted.iter().any(|idle| !idle.is_free()) {
+        let _ = synchronize();
+    }
     drop(evicted);
 }
 

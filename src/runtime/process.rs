@@ -34,7 +34,12 @@ pub fn generation() -> u64 {
 
 /// Whether the process has begun to exit. No new work starts then, and resources are leaked, not freed.
 pub fn is_exiting() -> bool {
-    EXITING.load(Ordering::Relaxed)
+    EXITING.load(Ordering::SeqCst)
+}
+
+/// Marks the process as exiting, from an exit handler that runs before this module's own.
+pub fn begin_exit() {
+    EXITING.store(true, Ordering::SeqCst);
 }
 
 /// Whether this is one of this crate's own threads, all of whose names start with the crate's, and not a caller's.

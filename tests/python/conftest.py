@@ -1,5 +1,6 @@
 import os
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 # The tests, and the processes that they start, use the package in this checkout.
-sys.path.insert(0, str(ROOT / "python"))
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "python"), str(Path(__file__).parent)])
+FOLDERS = [str(ROOT / folder) for folder in ("python", "tests/python", "tests/cuda-sim")]
+sys.path[:0] = FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 
@@ -19,6 +21,13 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device of the tests that take `options`")
     parser.addoption("--decode", default="auto", help="where those tests decode")
     parser.addoption("--io", default="auto", help="how those tests read")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With another device than the CPU, only the tests that it concerns are run."""
+    if config.getoption("device") != "cpu":
+        config.hook.pytest_deselected(items=[item for item in items if "options" not in item.fixturenames])
+        items[:] = [item for item in items if "options" in item.fixturenames]
 
 
 @pytest.fixture
@@ -34,3 +43,12 @@ def shared():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the conformance corpus in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(shared, tmp_path_factory):
+    """The conformance corpus, unpacked."""
+    folder = tmp_path_factory.mktemp("shared")
+    with tarfile.open(shared / "corpus/corpus.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "corpus"

@@ -1,13 +1,10 @@
 """The conformance corpus: arrays that other implementations wrote."""
 
 import sys
-import tarfile
 from subprocess import run
 
 
-def test_every_array_of_the_corpus_reads_as_its_writer_meant(shared, tmp_path, options):
-    with tarfile.open(shared / "corpus/corpus.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    check = [sys.executable, shared / "corpus/check.py", tmp_path / "corpus"]
+def test_every_array_of_the_corpus_reads_as_its_writer_meant(shared, corpus, options):
+    check = [sys.executable, shared / "corpus/check.py", corpus]
     done = run([*check, "--device", options["device"], "--decode", options["decode"]], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "584 passed, 0 failed\n"), done.stderr

@@ -1,5 +1,7 @@
 """Random layouts, codec chains and selections, against zarr-python and tensorstore."""
 
+import re
+
 import ml_dtypes
 import numcodecs
 import numpy as np
@@ -65,6 +67,13 @@ def check(rng, path, expected, options):
     boxes = [tuple(slice(a, a + n) for a, n in zip(start, size, strict=True)) for start in starts]
     wide = "c16" if expected.dtype.kind == "c" else choose(rng, ["f4", "f8"])
     assert_same(array.read_batch(boxes, dtype=wide).numpy(), np.stack([expected[box] for box in boxes]).astype(wide))
+    stats = array.stats()
+    if options["decode"] == "gpu" and (stats["gpu_route"] or "").startswith("GPU"):
+        # The CPU takes only Zstd frames with checksums, and Blosc blocks that cut through elements.
+        odd = re.search(
+            r'"checksum": true|"typesize": [138],|"blocksize": 4000', next(path.glob("*zarr[a.]*")).read_text()
+        )
+        assert odd or (stats["chunks_gpu"] > 0 and stats["chunks_cpu"] == 0), stats
 
 
 def written_part(rng, shape):

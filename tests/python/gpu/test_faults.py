@@ -1,0 +1,298 @@
+"""Whatever is missing, old, broken or stuck, a read takes the next best path or gives a clear error."""
+
+import json
+from textwrap import dedent
+
+import numcodecs
+import numpy as np
+import pytest
+from rig import in_new_process
+from support import values, write
+
+DATA = values((6, 30_000))
+
+PROGRAM = """
+    import os, time, warnings
+    expected = np.load(sys.argv[1] + "/expected.npy")
+
+    def open_array(name, **options):
+        return zd.open(f"{sys.argv[1]}/{name}", **{"device": "cuda:0", "decode": "gpu", **options})
+
+    def attempt(array, rows=slice(None)):
+        '''"right", or the error.'''
+        try:
+            assert np.array_equal(array[rows].numpy(), expected[rows])
+            return "right"
+        except zd.Error as error:
+            return f"{type(error).__mro__[2].__name__}: {error}"
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs code that has `open_array` and `attempt`, under a simulator of its own."""
+    folder = tmp_path_factory.mktemp("faults")
+    np.save(folder / "expected.npy", DATA)
+    for codec in (numcodecs.Blosc(), numcodecs.Zstd()):
+        write(folder / codec.codec_id, DATA, chunks=(1, 30_000), zarr_format=2, compressors=codec)
+    return lambda code, **environment: in_new_process(dedent(PROGRAM) + dedent(code), folder, **environment)
+
+
+def test_neither_importing_nor_opening_starts_cuda_so_a_forked_child_can(run):
+    code = """
+        array = open_array("zstd")
+        array.shape, array.stats(), repr(array), array.read(0, device="cpu")
+        assert "libcuda" not in open("/proc/self/maps").read()
+        if os.fork() == 0:
+            print(attempt(array), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run(code) == "right"
+
+
+@pytest.mark.parametrize("starter", ["held = array[0]", "import consumer; consumer.set_device(0); held = None"])
+def test_a_child_forked_after_cuda_started_is_told_to_spawn_and_still_reads_to_the_cpu(starter, run):
+    code = f"""
+        array = open_array("zstd")
+        {starter}
+        if os.fork() == 0:
+            del held
+            print(attempt(array), open_array("zstd", device="auto")[0].device, flush=True)
+            array.close()
+            sys.exit()
+        assert os.wait()[1] == 0
+        print(attempt(array))
+    """
+    child, parent = run(code, LOCAL_RANK="0").splitlines()
+    assert '"spawn"' in child and child.endswith(" cpu") and parent == "right"
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({"CUDA_SIM_MISSING": "cuStreamQuery"}, "undefined symbol: cuStreamQuery"),
+        ({"CUDA_SIM": "driver_version=11080"}, "supports CUDA 11.8"),
+        ({"CUDA_SIM_FAIL": "cuInit:803"}, "cuInit failed"),
+        ({"CUDA_SIM": "devices=0"}, "sees 0 GPUs"),
+    ],
+)
+def test_without_a_usable_driver_auto_is_the_cpu_and_a_named_gpu_is_an_error(environment, cause, run):
+    code = 'print(open_array("zstd", device="auto")[0].device, attempt(open_array("zstd")))'
+    printed = run(code, LOCAL_RANK="0", **environment)
+    assert printed.startswith("cpu RuntimeError: cuda:0 is not available: ") and cause in printed
+
+
+def test_the_oldest_driver_takes_the_kernels(run):
+    assert run('print(attempt(open_array("blosc")))', CUDA_SIM="driver_version=12000,compute_capability=70") == "right"
+
+
+@pytest.mark.parametrize("missing", ["libnvcomp.so.5,libnvcomp.so.6", "nvcompBatchedZstdDecompressAsync"])
+def test_without_nvcomp_the_gpu_still_decodes_blosc_and_the_cpu_zstd(missing, run):
+    code = """
+        warnings.simplefilter("error")
+        for array in map(open_array, ["blosc", "zstd"]):
+            print(attempt(array), array.stats()["chunks_gpu"], array.stats()["gpu_route"])
+    """
+    blosc, zstd = run(code, CUDA_SIM_MISSING=f"{missing},libcufile.so.0").splitlines()
+    assert blosc.startswith("right 6 GPU") and zstd.startswith("right 0 CPU: no usable nvCOMP")
+
+
+@pytest.mark.parametrize(
+    ("environment", "switched_off", "still_on"),
+    [
+        ({"CUDA_SIM_FAIL": "nvcompBatchedZstdDecompressAsync:1000"}, "nvCOMP's Zstd", 6),
+        ({"CUDA_SIM_FAIL": "nvcomp_stream:0"}, "nvCOMP's Zstd", 6),
+        ({"CUDA_SIM": "compute_capability=60"}, "the assemble kernel", 0),
+        ({"CUDA_SIM_FAIL": "cuModuleLoadDataEx:222"}, "the assemble kernel", 0),
+    ],
+)
+def test_a_route_that_fails_its_self_check_is_switched_off_with_a_warning(environment, switched_off, still_on, run):
+    code = """
+        with warnings.catch_warnings(record=True) as caught:
+            print(attempt(open_array("zstd", decode="auto")), [str(warning.message) for warning in caught])
+        print(attempt(open_array("zstd")))
+        blosc = open_array("blosc")
+        attempt(blosc)
+        print(blosc.stats()["chunks_gpu"])
+    """
+    auto, forced, other = run(code, **environment).splitlines()
+    assert auto.startswith("right") and f"{switched_off} failed its self-check on cuda:0" in auto
+    assert forced.startswith("RuntimeError") and "doctor" in forced
+    assert int(other) == still_on
+
+
+def test_without_kernels_out_is_still_written_after_its_owners_work(run):
+    code = """
+        import consumer
+        warnings.simplefilter("ignore")
+        consumer.set_device(0)
+        out = consumer.DlpackBuffer(expected.shape, consumer.Stream())
+        out.stream.fill(out.address, out.size, 7)
+        open_array("zstd", decode="auto").read(out=out)
+        print(np.array_equal(out.numpy(), expected))
+    """
+    assert run(code, CUDA_SIM="compute_capability=60") == "True"
+
+
+LEAKS = """
+        def live():
+            # Abandoned work frees its memory when it ends, and closing a handle returns that to the driver.
+            names = ["device_bytes", "pinned_bytes", "events", "cufile_handles", "cufile_buffers"]
+            open_array("zstd").close()
+            return [cuda_sim.get(f"live_{name}") for name in names]
+
+        def assert_no_leak(before):
+            deadline = time.monotonic() + 20
+            while live() != before:
+                assert time.monotonic() < deadline, (live(), before)
+                time.sleep(0.002)
+"""
+
+
+@pytest.mark.parametrize(("code", "io"), [(2, "auto"), (701, "auto"), (701, "cufile")])
+def test_any_one_failed_call_is_survived_or_reported_and_leaks_nothing(code, io, run):
+    program = f"""
+        array = open_array("zstd", io="{io}", memory="3MiB")
+        attempt(array, 0)
+        time.sleep(0.1)
+        before, errors = live(), 0
+        for skip in range(1000):
+            cuda_sim.reset()
+            cuda_sim.fail("*", {code}, skip)
+            outcome = attempt(array, slice(2))
+            assert outcome == "right" or "({code})" in outcome, outcome
+            errors += outcome != "right"
+            assert_no_leak(before)
+            if cuda_sim.get("faults") == 0:
+                break
+            assert attempt(array, 5) == "right"
+            assert_no_leak(before)
+        print(errors, skip)
+    """
+    errors, calls = map(int, run(LEAKS + program).split())
+    assert 10 < errors <= calls < 999
+
+
+@pytest.mark.parametrize("skip", [0, 3, 8, 15, 25, 40, 90])
+def test_a_call_that_fails_while_the_device_starts_condemns_nothing(skip, run):
+    code = """
+        warnings.simplefilter("error")
+        array = open_array("zstd")
+        attempt(array, 0)
+        print(attempt(array), cuda_sim.get("faults"), array.stats()["chunks_cpu"])
+    """
+    assert run(code, CUDA_SIM_FAIL=f"*:{2 if skip % 2 else 701}:{skip}:1") == "right 1 0"
+
+
+def test_after_a_fault_that_kills_the_context_every_read_says_so_and_other_devices_work(run):
+    code = """
+        array = open_array("blosc")
+        attempt(array, 0)
+        cuda_sim.fail("kernel.decode_lz4", 700)
+        print(attempt(array), attempt(array), attempt(open_array("blosc", device="cuda:1")), sep="\\n")
+    """
+    first, second, other = run(code).splitlines()
+    assert "ILLEGAL_ADDRESS" in first and "/blosc" in first and "ILLEGAL_ADDRESS" in second and other == "right"
+
+
+def test_a_stuck_gpu_times_out_or_is_interrupted_and_its_memory_is_kept_until_it_moves(run):
+    code = """
+        import signal
+        attempt(open_array("zstd"), 0)
+        time.sleep(0.1)
+        before = live()
+        cuda_sim.set("hang", 1)
+        print(attempt(open_array("zstd", timeout=0.3)))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            attempt(open_array("zstd"))
+        except KeyboardInterrupt:
+            print("interrupted")
+        cuda_sim.set("hang", 0)
+        print(attempt(open_array("zstd")))
+        assert_no_leak(before)
+    """
+    timed_out, *rest = run(LEAKS + code).splitlines()
+    assert timed_out.startswith("TimeoutError") and "waiting for the GPU" in timed_out
+    assert rest == ["interrupted", "right"]
+
+
+def test_the_process_exits_with_reads_and_tensors_outstanding(run):
+    code = """
+        array = open_array("zstd", io="cufile")
+        held, capsule = array[0], array[1].__dlpack__(stream=1)
+        reads = [array.submit() for _ in range(8)]
+        print("done")
+    """
+    assert run(code) == "done"
+
+
+@pytest.mark.parametrize(
+    ("environment", "printed"),
+    [
+        ({"CUDA_SIM_FAIL": "cuFileRead:0:0:2"}, "right"),
+        ({"CUDA_SIM_FAIL": "cuFileBufRegister:5036"}, "right"),
+        ({"CUDA_SIM": "gds=0"}, "right"),
+        ({"CUDA_SIM_FAIL": "cuFileRead:5"}, ".0: cuFileRead: Input/output error"),
+        ({"CUDA_SIM_FAIL": "cuFileRead:5011"}, ".0: cuFileRead failed with code 5011"),
+        ({"CUDA_SIM_FAIL": "cuFileHandleRegister:5008"}, "this file system has no GPUDirect Storage"),
+        ({"CUDA_SIM_MISSING": "libcufile.so.0"}, 'use io="auto"'),
+    ],
+)
+def test_cufile_by_name_reads_or_says_why_not(environment, printed, run):
+    assert printed in run('print(attempt(open_array("zstd", io="cufile")))', **environment)
+
+
+@pytest.mark.parametrize(
+    ("environment", "cached", "direct"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"CUFILE_USE_PCIP2PDMA": "false"}, False, False),
+        ({"CUDA_SIM": "gds=0"}, False, False),
+        ({"CUDA_SIM_MISSING": "cuFileSetParameterBool"}, False, False),
+        ({"CUDA_SIM_MISSING": "libcufile.so.0"}, False, False),
+        ({"CUDA_SIM_FAIL": "cuFileHandleRegister:5008"}, False, False),
+        ({"CUDA_SIM_FAIL": "cuFileRead:5"}, False, False),
+    ],
+)
+def test_auto_uses_cufile_only_for_cold_data_on_a_proven_direct_path(environment, cached, direct, tmp_path):
+    np.save(tmp_path / "expected.npy", data := values((1, 300_000), "f8"))
+    write(tmp_path / "a", data, chunks=data.shape, compressors=None)
+    code = f"""
+        import json, os
+        if not {cached}:
+            file = os.open(sys.argv[1] + "/a/c/0/0", os.O_RDONLY)
+            os.fsync(file)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+        array = zd.open(sys.argv[1] + "/a", device="cuda:0")
+        assert np.array_equal(array.read().numpy(), np.load(sys.argv[1] + "/expected.npy"))
+        print(json.dumps({{**cuda_sim.report(), **array.stats()}}))
+    """
+    counts = json.loads(in_new_process(code, tmp_path, **{"CUFILE_USE_PCIP2PDMA": "true", **environment}))
+    assert counts["cufile_direct_bytes"] == counts["bytes_cufile"] == (data.nbytes if direct else 0)
+    assert counts["cufile_compat_bytes"] == counts["cufile_bounced_bytes"] == 0
+
+
+def doctor(tmp_path, **environment):
+    (tmp_path / "file").write_bytes(bytes(8192))
+    code = "from zarrdirect._native import main; print(main(['zarrdirect', 'doctor', '--json', sys.argv[1]]))"
+    report, status = in_new_process(code, tmp_path, CUDA_VISIBLE_DEVICES="0", **environment).rsplit("\n", 1)
+    return {check["name"]: check for check in json.loads(report)["checks"]}, int(status)
+
+
+def test_doctor_checks_every_route(tmp_path):
+    checks, status = doctor(tmp_path)
+    on_gpu = [name for name in checks if name.startswith("cuda:0 ")]
+    assert status == 0 and len(on_gpu) == 8 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
+    assert all(checks[name]["status"] == "ok" for name in [*on_gpu, "driver", "nvCOMP", "GPUDirect Storage"])
+
+
+def test_doctor_gives_a_remedy_for_what_is_missing_and_fails_for_what_is_broken(tmp_path):
+    checks, status = doctor(tmp_path, CUDA_SIM="gds=0,driver_version=13000", CUDA_SIM_MISSING="nvcompGetProperties")
+    assert status == 0 and "zarrdirect[cu13]" in checks["nvCOMP"]["remedy"]
+    assert checks["GPUDirect Storage"]["status"] == checks["cuda:0 nvCOMP's Zstd"]["status"] == "missing"
+    checks, status = doctor(tmp_path, CUDA_SIM_FAIL="nvcompBatchedGzipDecompressAsync:1000")
+    assert status == 1 and [name for name in checks if checks[name]["status"] == "failed"] == ["cuda:0 nvCOMP's gzip"]

@@ -1,0 +1,158 @@
+"""Reads of any size go in waves, within the memory budget and without disturbing the rest of the process."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import cuda_sim
+import numcodecs
+import numpy as np
+import pytest
+import tensorstore as ts
+from consumer import Imported, Stream, set_device
+from rig import counting, in_new_process, open_gpu, setting, simulated
+from support import assert_same, values, write
+from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
+
+COMPRESSORS = {"none": [], "blosc": [BloscCodec(cname="lz4")], "zstd": [ZstdCodec(), Crc32cCodec()]}
+
+
+@pytest.mark.parametrize("io", ["auto", "cufile"])
+@pytest.mark.parametrize("codec", COMPRESSORS)
+def test_a_read_larger_than_the_budget_is_split_and_stays_within_it(codec, io, tmp_path):
+    data = np.repeat(values((96, 1024), "f8"), 16, axis=1)
+    np.save(tmp_path / "expected.npy", data)
+    write(tmp_path / "a", data, chunks=(1, 16_384), shards=(32, 16_384), compressors=COMPRESSORS[codec])
+    code = """
+        import json
+        with zd.open(sys.argv[1], device="cuda:0") as start:
+            start[0, 0]
+        cuda_sim.reset()
+        array = zd.open(sys.argv[1], device="cuda:0", decode="gpu", io=sys.argv[3], memory="4MiB")
+        tensor = array.read()
+        print(json.dumps({**cuda_sim.report(), **array.stats()}))
+        assert np.array_equal(tensor.numpy(), np.load(sys.argv[2]))
+    """
+    counts = json.loads(in_new_process(code, tmp_path / "a", tmp_path / "expected.npy", io))
+    assert counts["chunks_gpu"] == 96 and counts["waves"] > 10
+    assert 2 << 20 < counts["peak_device_bytes"] - data.nbytes <= 4 << 20
+    assert counts["peak_pinned_bytes"] <= 4 << 20
+
+
+@pytest.mark.parametrize("codec", ["blosc", "zstd"])
+def test_a_chunk_of_200_megabytes_reads(codec, tmp_path):
+    data = np.repeat(values((50, 500), "f8"), 1000, axis=1)
+    compressor = numcodecs.Blosc() if codec == "blosc" else numcodecs.Zstd()
+    array = open_gpu(write(tmp_path, data, chunks=data.shape, zarr_format=2, compressors=compressor), memory="64MiB")
+    assert_same(array[:, ::999].numpy(), data[:, ::999])
+    assert array.stats()["chunks_gpu"] == 1 and array.stats()["bytes_decoded"] == data.nbytes
+
+
+def test_tens_of_thousands_of_small_chunks_read(tmp_path):
+    data = values((30_000, 24))
+    inner = [{"name": "bytes"}, {"name": "zstd"}, {"name": "crc32c"}]
+    metadata = {
+        "shape": data.shape,
+        "data_type": "float32",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [10_000, 24]}},
+        "codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": [1, 24], "codecs": inner}}],
+    }
+    stored = ts.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/", "metadata": metadata}, create=True).result()
+    stored[...] = data
+    array = open_gpu(tmp_path)
+    assert_same(array[::-1].numpy(), data[::-1])
+    assert array.stats()["chunks_gpu"] == 30_000 and array.stats()["waves"] <= 2
+
+
+@simulated
+@pytest.mark.parametrize(("codec", "launches"), [("none", 1), ("blosc", 2), ("zstd", 4)])
+def test_the_launches_and_copies_of_a_wave_do_not_grow_with_its_chunks(codec, launches, tmp_path):
+    array = open_gpu(write(tmp_path, values((200, 500)), chunks=(1, 500), compressors=COMPRESSORS[codec]))
+    array[0]
+    for chunks in (2, 200):
+        with counting() as counts:
+            array[:chunks]
+        assert (counts["launches"], counts["calls.cuMemcpyHtoDAsync_v2"]) == (launches, 2)
+
+
+@simulated
+@pytest.mark.parametrize("io", ["auto", "cufile"])
+def test_once_warm_nothing_is_allocated_and_the_context_is_never_synchronised(io, tmp_path):
+    array = open_gpu(write(tmp_path, values((64, 2000)), chunks=(1, 2000)), io=io)
+    set_device(0)
+    stream, rng = Stream(), np.random.default_rng(0)
+
+    def step():
+        batch = Imported(array.read_batch(rng.permutation(64)[:8].tolist()), stream=stream.cuda_stream)
+        stream.fill(batch.address, 64, 0)
+        batch.release()
+
+    # A few batches are in use at once: one being read, and those whose consumer is not done.
+    held = [array[:8] for _ in range(8)]
+    del held
+    step()
+    with counting() as counts, setting("foreign_stream"):
+        for _ in range(100):
+            step()
+    waits = ["context_synchronizations", "host_synchronizations", "pageable_copies"]
+    assert {name: counts[name] for name in ["device_allocations", "pinned_allocations", *waits] if counts[name]} == {}
+
+
+@simulated
+def test_a_read_leaves_another_threads_graph_capture_alone(tmp_path):
+    data = values((40, 3001))
+    array = open_gpu(write(tmp_path, data, chunks=(1, 3001)), io="cufile", memory="3MiB")
+    array[0]
+    with counting() as counts, setting("capture"):
+        assert_same(array.read().numpy(), data)
+    assert counts["device_allocations"] > 0
+
+
+def test_a_full_device_shrinks_the_waves_before_it_is_an_error(tmp_path):
+    np.save(tmp_path / "expected.npy", data := values((40, 25_000)))
+    write(tmp_path / "a", data, chunks=(1, 25_000))
+    code = """
+        array = zd.open(sys.argv[1], device="cuda:0", decode="gpu")
+        held = [array.read()]
+        assert np.array_equal(held[0].numpy(), np.load(sys.argv[2])) and array.stats()["waves"] > 4
+        try:
+            held.append(array.read())
+        except MemoryError as error:
+            print(isinstance(error, zd.Error), "cuda:0" in str(error))
+        held.clear()
+        assert np.array_equal(array.read().numpy(), np.load(sys.argv[2]))
+    """
+    assert in_new_process(code, tmp_path / "a", tmp_path / "expected.npy", CUDA_SIM="memory=7000000") == "True True"
+
+
+def test_many_reads_at_once_share_a_small_budget_and_few_descriptors(tmp_path):
+    np.save(tmp_path / "expected.npy", data := values((150, 3000)))
+    write(tmp_path / "a", data, chunks=(1, 3000))
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        array = zd.open(sys.argv[1], device="cuda:0", decode="gpu", memory="2MiB", timeout=20)
+        reads = [array.submit(device=f"cuda:{number % 2}") for number in range(6)]
+        print(all(np.array_equal(read.result().numpy(), np.load(sys.argv[2])) for read in reads))
+    """
+    assert in_new_process(code, tmp_path / "a", tmp_path / "expected.npy") == "True"
+
+
+def test_a_tensor_that_is_held_keeps_its_values_while_threads_read_and_cancel(tmp_path):
+    data = values((32, 4000))
+    array = open_gpu(write(tmp_path, data, chunks=(1, 4000), compressors=COMPRESSORS["blosc"]))
+
+    def read(row):
+        array.submit(slice(None))
+        return array[row]
+
+    with ThreadPoolExecutor(4) as threads:
+        held = list(threads.map(read, range(32)))
+    assert_same(np.stack([tensor.numpy() for tensor in held]), data)
+
+
+@simulated
+def test_closing_a_handle_gives_idle_memory_back(tmp_path):
+    with open_gpu(write(tmp_path, values((8, 100_000)), chunks=(1, 100_000))) as array:
+        array.read()
+        before = cuda_sim.get("live_device_bytes")
+    assert before - cuda_sim.get("live_device_bytes") > 8 << 20
