@@ -14,18 +14,22 @@ use crate::{
     zarr::blosc::{self, Block, Frame, Header, Shuffle, StreamCodec},
 };
 
-/// Decodes a stream that holds exactly `output`, though only its first `needed` bytes are sure to be written.
-fn stream(state: &mut Decompressors, codec: StreamCodec, input: &[u8], output: &mut [u8], needed: usize) -> Result<()> {
-    let size = match codec {
-        StreamCodec::Lz4 => return compress::lz4(input, output, needed),
-        StreamCodec::Zstd => state.zstd(input, output)?,
-        StreamCodec::Zlib => state.inflate(input, output)?,
-        StreamCodec::Snappy => compress::snappy(input, output)?,
-        StreamCodec::BloscLz => {
-            blosclz::decode(input, output).ok_or_else(|| error!(Corrupt, "its BloscLZ stream is cut or corrupt"))?
-        }
+/// Decodes streams. Each holds exactly its output, though only as many bytes as it needs are sure to be written.
+fn decode<'a>(
+    state: &mut Decompressors,
+    codec: StreamCodec,
+    mut streams: impl Iterator<Item = (&'a [u8], &'a mut [u8], usize)>,
+) -> Result<()> {
+    let one: fn(&mut Decompressors, &[u8], &mut [u8]) -> Result<usize> = match codec {
+        StreamCodec::Lz4 => return compress::lz4(state.isa, &mut streams),
+        StreamCodec::Zstd => Decompressors::zstd,
+        StreamCodec::Zlib => Decompressors::inflate,
+        StreamCodec::Snappy => |_, input, output| compress::snappy(input, output),
+        StreamCodec::BloscLz => |_, input, output| {
+            blosclz::decode(input, output).ok_or_else(|| error!(Corrupt, "its BloscLZ stream is cut or corrupt"))
+        },
     };
-    compress::expect_size(size, output.len())
+    streams.try_for_each(|(input, output, _)| compress::expect_size(one(state, input, output)?, output.len()))
 }
 
 /// Decodes the streams one after another into `output`, which is the whole block, as far as byte `needed`.
@@ -36,17 +40,16 @@ fn concatenate(
     output: &mut [u8],
     needed: usize,
 ) -> Result<()> {
-    let size = block.stream_bytes();
-    for ((payload, output), start) in
-        block.split(stored)?.into_iter().zip(output.chunks_mut(size)).zip((0..needed).step_by(size))
-    {
-        if payload.len() == size {
-            output.copy_from_slice(payload);
-        } else {
-            stream(state, block.codec, payload, output, needed - start)?;
+    let (payloads, size) = (block.split(stored)?, block.stream_bytes());
+    let streams = payloads.into_iter().zip(output.chunks_mut(size)).zip((0..needed).step_by(size));
+    let compressed = streams.filter_map(|((payload, output), start)| {
+        if payload.len() != size {
+            return Some((payload, output, needed - start));
         }
-    }
-    Ok(())
+        output.copy_from_slice(payload);
+        None
+    });
+    decode(state, block.codec, compressed)
 }
 
 /// A view of a block of whole elements of `size` bytes, in which the `needed` bytes of the chunk are valid. The last
@@ -75,11 +78,13 @@ pub fn view<'a>(
         }
         Shuffle::Byte if block.streams == size => {
             let mut planes = block.split(stored)?;
-            for (plane, output) in planes.iter_mut().zip(streams.chunks_mut(elements)) {
-                if plane.len() != elements {
-                    stream(state, block.codec, plane, output, needed.end)?;
-                    *plane = output;
-                }
+            let compressed =
+                planes.into_iter().zip(streams.chunks_mut(elements)).filter(|(payload, _)| payload.len() != elements);
+            decode(state, block.codec, compressed.map(|(payload, output)| (payload, output, needed.end)))?;
+            for (plane, decoded) in
+                planes.iter_mut().zip(streams.chunks(elements)).filter(|(payload, _)| payload.len() != elements)
+            {
+                *plane = decoded;
             }
             Ok(View::planes(planes, size, first))
         }

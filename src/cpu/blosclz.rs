@@ -3,6 +3,8 @@
 //! A control byte below 32 is followed by that many literals and one more. Any other is a match: its top three bits
 //! hold the length, and its low five the high bits of the distance. The first control byte is always of literals.
 
+use super::copy::repeat;
+
 /// Distances above this take two more bytes.
 const NEAR: usize = 8191;
 
@@ -41,16 +43,5 @@ pub fn decode(input: &[u8], output: &mut [u8]) -> Option<usize> {
             Some(byte) => control = byte,
             None => return Some(written),
         }
-    }
-}
-
-/// Fills `bytes` with repeats of its first `period` bytes.
-#[inline]
-fn repeat(bytes: &mut [u8], period: usize) {
-    let mut filled = period;
-    while filled < bytes.len() {
-        let count = filled.min(bytes.len() - filled);
-        bytes.copy_within(..count, filled);
-        filled += count;
     }
 }

@@ -1,29 +1,20 @@
 //! The decompressors. Each writes into a buffer whose size comes from the metadata, never from the stream.
 
-use std::{
-    ffi::{c_char, c_int},
-    ptr::NonNull,
-};
+use std::ptr::NonNull;
 
 use libdeflate_sys as deflate;
 use zstd_safe::DCtx;
 
+use super::{Isa, lz4, zstd};
 use crate::error::{Result, bail, error};
 
-// liblz4 has this, and lz4-sys does not declare it.
-unsafe extern "C" {
-    fn LZ4_decompress_safe_partial(
-        input: *const c_char,
-        output: *mut c_char,
-        size: c_int,
-        target: c_int,
-        capacity: c_int,
-    ) -> c_int;
-}
+/// Our own Zstd decoder gains by working on two blocks at once, so it takes the frames that have two.
+const OWN_ZSTD_BYTES: usize = 256 << 10;
 
 /// A thread's decompression state, made on first use.
-#[derive(Default)]
 pub struct Decompressors {
+    pub isa: Isa,
+    own_zstd: Option<Box<zstd::Decoder>>,
     zstd: Option<DCtx<'static>>,
     deflate: Option<Inflater>,
 }
@@ -38,12 +29,32 @@ impl Drop for Inflater {
 }
 
 impl Decompressors {
+    pub fn new(isa: Isa) -> Self {
+        Self { isa, own_zstd: None, zstd: None, deflate: None }
+    }
+
     /// Decodes one or more Zstd frames, and gives their size.
     pub fn zstd(&mut self, input: &[u8], output: &mut [u8]) -> Result<usize> {
+        if output.len() >= OWN_ZSTD_BYTES
+            && let Some(size) = self.own_zstd(input, output)
+        {
+            return Ok(size);
+        }
         self.zstd = self.zstd.take().or_else(DCtx::try_create);
         let context = self.zstd.as_mut().ok_or_else(|| error!(OutOfMemory, "cannot allocate a Zstd decoder"))?;
         let decoded = context.decompress(output, input);
         decoded.map_err(|code| error!(Corrupt, "Zstd cannot decode it: {}", zstd_safe::get_error_name(code)))
+    }
+
+    /// Decodes one common kind of frame faster than libzstd does, and declines anything else.
+    fn own_zstd(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
+        self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(zstd::Decoder::new)?);
+        let decoder = self.own_zstd.as_mut()?;
+        self.isa.vectorise(
+            #[inline(always)]
+            // SAFETY: only a vector set has a decoder, and every one has the instructions.
+            || unsafe { decoder.decode(input, output) },
+        )
     }
 
     /// Decodes a zlib stream or one or more gzip members, and gives their size. Some writers call one by the other's
@@ -86,34 +97,37 @@ impl Decompressors {
     }
 }
 
-/// Decodes an LZ4 block that holds exactly `output`, though only its first `needed` bytes are sure to be written.
-pub fn lz4(input: &[u8], output: &mut [u8], needed: usize) -> Result<()> {
-    let (Ok(size), Ok(capacity)) = (c_int::try_from(input.len()), c_int::try_from(output.len())) else {
-        bail!(Corrupt, "it is larger than any LZ4 block");
+/// Decodes LZ4 blocks. Each holds exactly its output, though only as many bytes as it needs are sure to be written.
+pub fn lz4<'a>(isa: Isa, blocks: &mut dyn Iterator<Item = (&'a [u8], &'a mut [u8], usize)>) -> Result<()> {
+    let decoded = if isa.is_vector() {
+        let streams = blocks.map(|(input, output, needed)| lz4::Stream::new(input, output, needed));
+        isa.vectorise(
+            #[inline(always)]
+            // SAFETY: every vector set has the instructions.
+            || unsafe { lz4::decode(streams) },
+        )
+    } else {
+        blocks.map(|(input, output, _)| liblz4(input, output)).collect()
     };
-    let (from, to, target) = (input.as_ptr().cast(), output.as_mut_ptr().cast(), needed.min(output.len()) as c_int);
-    // SAFETY: each pointer comes with the length of its slice, and both functions are safe on any input.
-    let written = unsafe {
-        if target == capacity {
-            lz4_sys::LZ4_decompress_safe(from, to, size, capacity)
-        } else {
-            LZ4_decompress_safe_partial(from, to, size, target, capacity)
-        }
-    };
-    if written < target {
-        bail!(Corrupt, "its LZ4 stream is cut or corrupt");
-    }
-    Ok(())
+    decoded.ok_or_else(|| error!(Corrupt, "its LZ4 stream is cut or corrupt"))
+}
+
+fn liblz4(input: &[u8], output: &mut [u8]) -> Option<()> {
+    let (size, capacity) = (input.len().try_into().ok()?, output.len().try_into().ok()?);
+    // SAFETY: each pointer comes with the length of its slice, and the function is safe on any input.
+    let written =
+        unsafe { lz4_sys::LZ4_decompress_safe(input.as_ptr().cast(), output.as_mut_ptr().cast(), size, capacity) };
+    (written == capacity).then_some(())
 }
 
 /// Decodes numcodecs' form of LZ4, and gives its size.
-pub fn sized_lz4(input: &[u8], output: &mut [u8]) -> Result<usize> {
+pub fn sized_lz4(isa: Isa, input: &[u8], output: &mut [u8]) -> Result<usize> {
     let Some((size, block)) = input.split_first_chunk() else { bail!(Corrupt, "it is too short for an LZ4 header") };
     match u32::from_le_bytes(*size) as usize {
         size if size > output.len() => {
             bail!(Corrupt, "its LZ4 header says {size} bytes, more than the {} expected", output.len())
         }
-        size => lz4(block, &mut output[..size], size).map(|()| size),
+        size => lz4(isa, &mut std::iter::once((block, &mut output[..size], size))).map(|()| size),
     }
 }
 
@@ -129,3 +143,6 @@ pub fn expect_size(decoded: usize, expected: usize) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

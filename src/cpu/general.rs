@@ -164,7 +164,7 @@ pub fn decompress(decoder: &mut Decoder, compressor: Compressor, input: &[u8], o
     match compressor {
         Compressor::Blosc => blosc::frame(decoder, input, output),
         Compressor::Zstd => decoder.state.zstd(input, output),
-        Compressor::Lz4 => compress::sized_lz4(input, output),
+        Compressor::Lz4 => compress::sized_lz4(decoder.isa, input, output),
         Compressor::Gzip | Compressor::Zlib => decoder.state.inflate(input, output),
     }
 }

@@ -23,8 +23,9 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         let vector = {
             use std::is_x86_feature_detected as has;
+            let avx2 = has!("avx2") && has!("bmi1") && has!("bmi2") && has!("lzcnt");
             let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            [(Level::Avx2, has!("avx2")), (Level::Avx512, avx512)]
+            [(Level::Avx2, avx2), (Level::Avx512, avx2 && avx512)]
         };
         #[cfg(target_arch = "aarch64")]
         let vector = [(Level::Neon, std::arch::is_aarch64_feature_detected!("neon"))];
@@ -37,6 +38,11 @@ impl Isa {
         Self::available().last().unwrap_or(Self(Level::Scalar))
     }
 
+    /// Whether this set can shuffle the bytes of a vector, which our own LZ decoders need.
+    pub(super) fn is_vector(self) -> bool {
+        self.0 != Level::Scalar
+    }
+
     pub(super) fn level(self) -> Level {
         self.0
     }
@@ -46,11 +52,11 @@ impl Isa {
     pub(super) fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
         {
-            #[target_feature(enable = "avx2")]
+            #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt")]
             fn avx2<T>(work: impl FnOnce() -> T) -> T {
                 work()
             }
-            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,bmi2,lzcnt")]
             fn avx512<T>(work: impl FnOnce() -> T) -> T {
                 work()
             }

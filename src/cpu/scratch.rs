@@ -35,7 +35,7 @@ pub struct Decoder {
 impl Default for Decoder {
     fn default() -> Self {
         let [streams, planes, chunk] = Default::default();
-        Self { isa: Isa::best(), state: Decompressors::default(), streams, planes, chunk }
+        Self { isa: Isa::best(), state: Decompressors::new(Isa::best()), streams, planes, chunk }
     }
 }
 

@@ -1,0 +1,116 @@
+//! Our own LZ4 and Zstd decoders, against liblz4 and libzstd.
+
+use proptest::{collection::vec, prelude::*, sample::select};
+use zstd_safe::{CCtx, CParameter};
+
+use super::*;
+
+/// Bytes that follow an output, to show a write past its end.
+const GUARD: [u8; 64] = [0x5a; 64];
+
+/// Stretches of noise, of repeats at any distance and length, and of numbers from a small set.
+fn data(most: usize) -> impl Strategy<Value = Vec<u8>> {
+    let stretch =
+        (0..most, select(vec![0, 3, 20, 3000]), select(vec![1, 8, 40, 70_000]), select(vec![1, 20, 900, 1 << 20]));
+    (vec((stretch, select(vec![3, 16, 256])), 1..5), any::<u64>()).prop_map(|(stretches, mut state)| {
+        let mut below = |bound: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) as usize % bound.max(1)
+        };
+        let mut data = vec![0];
+        for ((len, literals, longest, farthest), alphabet) in stretches {
+            let end = data.len() + len;
+            while data.len() < end {
+                (0..below(literals + 1)).for_each(|_| data.push((below(alphabet) & below(alphabet)) as u8));
+                let distance = 1 + below(farthest.min(data.len()));
+                (0..4 + below(longest)).for_each(|_| data.push(data[data.len() - distance]));
+            }
+        }
+        data
+    })
+}
+
+/// The stream with one byte changed, near its start or anywhere; or cut.
+fn damaged(stream: &[u8], (at, kind, change): (usize, u8, u8)) -> Vec<u8> {
+    let mut stream = stream.to_vec();
+    let at = at % if kind % 4 == 0 { stream.len().min(24) } else { stream.len() };
+    if kind % 8 == 1 {
+        stream.truncate(at)
+    } else {
+        stream[at] ^= change.max(1)
+    }
+    stream
+}
+
+/// What `decode` writes to a buffer of `len` bytes, if it succeeds.
+fn guarded(len: usize, decode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<Vec<u8>> {
+    let mut buffer = [vec![0; len], GUARD.to_vec()].concat();
+    let size = decode(&mut buffer[..len]);
+    assert_eq!(buffer[len..], GUARD);
+    size.map(|size| buffer[..size].to_vec())
+}
+
+fn encode_lz4(data: &[u8]) -> Vec<u8> {
+    let mut block = vec![0u8; data.len() + data.len() / 200 + 16];
+    // SAFETY: each pointer comes with the length of its buffer.
+    let size = unsafe {
+        lz4_sys::LZ4_compress_default(
+            data.as_ptr().cast(),
+            block.as_mut_ptr().cast(),
+            data.len() as i32,
+            block.len() as i32,
+        )
+    };
+    block[..size as usize].to_vec()
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(60))]
+
+    #[test]
+    fn lz4_blocks_decode_together_as_far_as_they_are_needed(parts in vec((data(9000), any::<usize>(), any::<bool>()), 1..5)) {
+        let blocks: Vec<_> = parts.iter().map(|(data, ..)| encode_lz4(data)).collect();
+        let needed: Vec<_> = parts.iter().map(|(data, cut, all)| if *all { data.len() } else { cut % data.len() }).collect();
+        for isa in Isa::available() {
+            let mut outputs: Vec<_> = parts.iter().map(|(data, ..)| vec![0; data.len()]).collect();
+            let mut streams = blocks.iter().zip(&mut outputs).zip(&needed).map(|((block, output), needed)| (&block[..], &mut output[..], *needed));
+            lz4(isa, &mut streams).unwrap();
+            for ((output, (data, ..)), &needed) in outputs.iter().zip(&parts).zip(&needed) {
+                prop_assert!(output[..needed] == data[..needed], "{}", isa);
+            }
+        }
+    }
+
+    #[test]
+    fn a_damaged_lz4_block_is_refused_or_decodes_as_in_liblz4(data in data(2000), damages in vec(any::<(usize, u8, u8)>(), 40)) {
+        let (block, len) = (encode_lz4(&data), data.len());
+        for block in damages.into_iter().map(|damage| damaged(&block, damage)) {
+            let theirs = guarded(len, |output| liblz4(&block, output).map(|()| len));
+            let ours = guarded(len, |output| lz4(Isa::best(), &mut std::iter::once((&block[..], output, len))).ok().map(|()| len));
+            prop_assert!(ours.is_none() || ours == theirs);
+        }
+    }
+
+    #[test]
+    fn zstd_frames_decode_as_in_libzstd_or_are_declined_if_damaged(
+        data in data(150_000), level in select(vec![-5, 1, 3, 7, 13]), window in 10..22u32, flags: (bool, bool),
+        damages in vec(any::<(usize, u8, u8)>(), 6),
+    ) {
+        let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(data.len())));
+        let flags = [CParameter::ChecksumFlag(flags.0), CParameter::ContentSizeFlag(flags.1)];
+        for parameter in [CParameter::CompressionLevel(level), CParameter::WindowLog(window)].into_iter().chain(flags) {
+            encoder.set_parameter(parameter).unwrap();
+        }
+        encoder.compress2(&mut frame, &data).unwrap();
+        let mut state = Decompressors::new(Isa::best());
+        for isa in Isa::available().filter(|isa| isa.is_vector()) {
+            state.isa = isa;
+            prop_assert!(guarded(data.len(), |output| state.own_zstd(&frame, output)).as_ref() == Some(&data), "{}", isa);
+            prop_assert!(guarded(data.len() - 1, |output| state.own_zstd(&frame, output)).is_none());
+        }
+        for frame in damages.into_iter().map(|damage| damaged(&frame, damage)) {
+            let ours = guarded(data.len(), |output| state.own_zstd(&frame, output));
+            prop_assert!(ours.is_none() || ours == guarded(data.len(), |output| DCtx::create().decompress(output, &frame).ok()));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Decodes [LZ4 blocks](https://github.com/lz4/lz4/blob/dev/doc/lz4_Block_format.md), two at a time.
+//!
+//! Shuffled numbers compress to matches of about six bytes, many of which repeat what was written a moment before.
+//! Such a load waits for the stores ahead of it, and a decoder of one stream stands idle meanwhile. This one has no
+//! branch on a short sequence's lengths or distance, and fills the waits of one stream with the work of another.
+
+use std::array;
+
+use super::copy::{self, OVERRUN, VECTOR};
+
+/// The shortest match, which a length of 0 stands for.
+const MIN_MATCH: usize = 4;
+
+/// A length field of this value goes on in the following bytes.
+const EXTENDED: usize = 15;
+
+/// A block that is being decoded.
+pub struct Stream<'a> {
+    input: &'a [u8],
+    output: &'a mut [u8],
+    /// Decoding may stop once this many bytes are written.
+    needed: usize,
+    read: usize,
+    written: usize,
+}
+
+impl<'a> Stream<'a> {
+    /// A block that holds exactly `output`, of which the first `needed` bytes are wanted.
+    pub fn new(input: &'a [u8], output: &'a mut [u8], needed: usize) -> Self {
+        Self { input, needed: needed.min(output.len()), output, read: 0, written: 0 }
+    }
+
+    /// How many short sequences are sure to fit in both buffers, and to be needed. One takes at most 17 bytes and
+    /// gives at most 30, and touches no more than two vectors of either.
+    #[inline(always)]
+    fn room(&self) -> usize {
+        let wanted = self.needed.saturating_sub(self.written).div_ceil(2 * VECTOR);
+        wanted.min((self.input.len() - self.read).min(self.output.len() - self.written) / (2 * VECTOR))
+    }
+
+    /// Decodes one sequence of any kind, or gives `None` if it is corrupt. The last of a block has no match.
+    #[inline(always)]
+    fn sequence(&mut self) -> Option<()> {
+        let token = usize::from(*self.input.get(self.read)?);
+        self.read += 1;
+        let count = self.length(token >> 4)?;
+        let (from, to) = (&self.input[self.read..], &mut self.output[self.written..]);
+        if count + OVERRUN <= from.len().min(to.len()) {
+            // SAFETY: both have room for the overrun.
+            unsafe { copy::literals(from.as_ptr(), to.as_mut_ptr(), count) };
+        } else {
+            to.get_mut(..count)?.copy_from_slice(from.get(..count)?);
+        }
+        (self.read, self.written) = (self.read + count, self.written + count);
+        if self.read == self.input.len() {
+            return (self.written == self.output.len()).then_some(());
+        }
+        let distance = usize::from(u16::from_le_bytes(*self.input[self.read..].first_chunk()?));
+        self.read += 2;
+        let count = self.length(token & 15)? + MIN_MATCH;
+        let start = self.written.checked_sub(distance).filter(|_| distance > 0 && self.read < self.input.len())?;
+        if self.written + count + OVERRUN <= self.output.len() {
+            // SAFETY: the source is within the output, which has room for the overrun; and see `decode`.
+            unsafe { copy::matched(self.output.as_mut_ptr().add(self.written), distance, count) };
+        } else {
+            copy::repeat(self.output.get_mut(start..self.written + count)?, distance);
+        }
+        self.written += count;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn length(&mut self, mut length: usize) -> Option<usize> {
+        let mut more = length == EXTENDED;
+        while more {
+            let byte = *self.input.get(self.read)?;
+            (self.read, length, more) = (self.read + 1, length + usize::from(byte), byte == u8::MAX);
+        }
+        Some(length)
+    }
+
+    fn is_done(&self) -> bool {
+        if self.needed < self.output.len() { self.written >= self.needed } else { self.read == self.input.len() }
+    }
+}
+
+/// Decodes short sequences of all the streams in turn, until one of them meets another kind or nears an end, and
+/// says which one.
+#[inline(always)]
+fn short_sequences<const N: usize>(streams: &mut [&mut Stream; N]) -> usize {
+    loop {
+        let (turns, tightest) = (0..N).map(|index| (streams[index].room(), index)).min().expect("there is a stream");
+        if turns == 0 {
+            return tightest;
+        }
+        let starts: [*mut u8; N] = array::from_fn(|index| streams[index].output.as_mut_ptr());
+        let mut from: [*const u8; N] = array::from_fn(|index| streams[index].input[streams[index].read..].as_ptr());
+        let mut to: [*mut u8; N] = array::from_fn(|index| starts[index].wrapping_add(streams[index].written));
+        let stopped = 'turns: {
+            for _ in 0..turns {
+                for index in 0..N {
+                    // SAFETY: `room` leaves two vectors of both buffers for each turn, and the distance is checked.
+                    unsafe {
+                        let token = usize::from(*from[index]);
+                        let (literals, count) = (token >> 4, (token & 15) + MIN_MATCH);
+                        let distance =
+                            usize::from(u16::from_le_bytes(from[index].add(1 + literals).cast::<[u8; 2]>().read()));
+                        let place = to[index].add(literals);
+                        if literals == EXTENDED
+                            || count > VECTOR
+                            || distance.wrapping_sub(1) >= place.addr() - starts[index].addr()
+                        {
+                            break 'turns Some(index);
+                        }
+                        copy::vector(from[index].add(1), to[index]);
+                        copy::match_vector(place, distance);
+                        (from[index], to[index]) = (from[index].add(3 + literals), place.add(count));
+                    }
+                }
+            }
+            None
+        };
+        for (index, stream) in streams.iter_mut().enumerate() {
+            stream.read = from[index].addr() - stream.input.as_ptr().addr();
+            stream.written = to[index].addr() - starts[index].addr();
+        }
+        if let Some(index) = stopped {
+            return index;
+        }
+    }
+}
+
+/// Decodes the streams together until one is done, or gives `None` if one is corrupt.
+#[inline(always)]
+fn until_one_is_done<const N: usize>(mut streams: [&mut Stream; N]) -> Option<()> {
+    loop {
+        let index = short_sequences(&mut streams);
+        let stream = &mut streams[index];
+        if stream.is_done() {
+            return (stream.written >= stream.needed).then_some(());
+        }
+        stream.sequence()?;
+    }
+}
+
+/// Decodes every stream, or gives `None` if one is corrupt.
+///
+/// # Safety
+///
+/// On x86-64 the CPU must have SSSE3.
+#[inline(always)]
+pub unsafe fn decode<'a>(streams: impl Iterator<Item = Stream<'a>>) -> Option<()> {
+    let mut waiting: Option<Stream> = None;
+    for mut stream in streams {
+        if let Some(mut other) = waiting.take() {
+            until_one_is_done([&mut other, &mut stream])?;
+            let finished = |stream: &Stream| stream.is_done() && stream.written >= stream.needed;
+            stream = if finished(&stream) { other } else { stream };
+        }
+        waiting = Some(stream);
+    }
+    waiting.map_or(Some(()), |mut last| until_one_is_done([&mut last]))
+}

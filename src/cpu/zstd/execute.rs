@@ -1,0 +1,184 @@
+//! Executes sequences: each copies some literals, and then a match from earlier in the frame.
+
+use std::hint::select_unpredictable as select;
+
+use super::{
+    super::copy::{self, OVERRUN, VECTOR},
+    sequences::{BATCH, Batch},
+};
+
+/// Where more than one sequence in this many is not plain, telling them apart costs more than it saves.
+const MOSTLY_PLAIN: usize = 8;
+
+/// A frame's output so far.
+pub struct Output<'a> {
+    bytes: &'a mut [u8],
+    written: usize,
+    /// The last three distances, the latest first.
+    recent: [usize; 3],
+}
+
+/// The distance that an offset stands for, which becomes the latest. It is 0 only in a corrupt frame.
+#[inline(always)]
+fn distance(recent: &mut [usize; 3], offset: usize, literals: usize) -> usize {
+    let [first, second, third] = *recent;
+    // Right after a match the latest distance makes no sense, so the choices move up by one.
+    let choice = offset + usize::from(literals == 0);
+    let repeated =
+        select(choice < 3, select(choice < 2, first, second), select(choice == 3, third, first.wrapping_sub(1)));
+    let distance = select(offset > 3, offset.wrapping_sub(3), repeated);
+    *recent = [distance, select(choice < 2, second, first), select(choice < 3, third, second)];
+    distance
+}
+
+impl<'a> Output<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self { bytes, written: 0, recent: [1, 4, 8] }
+    }
+
+    pub fn written(&self) -> &[u8] {
+        &self.bytes[..self.written]
+    }
+
+    /// The next `count` bytes, for the caller to fill.
+    pub fn next(&mut self, count: usize) -> Option<&mut [u8]> {
+        let next = self.bytes[self.written..].get_mut(..count)?;
+        self.written += count;
+        Some(next)
+    }
+
+    /// Executes a block's sequences, and copies the literals that they leave. `literals` ends in [`OVERRUN`] spare
+    /// bytes.
+    #[inline(always)]
+    pub fn execute(&mut self, batches: &[Batch], mut literals: &[u8]) -> Option<()> {
+        for batch in batches {
+            self.execute_batch(batch, &mut literals)?;
+        }
+        let rest = &literals[..literals.len() - OVERRUN];
+        self.next(rest.len()).map(|output| output.copy_from_slice(rest))
+    }
+
+    #[inline(always)]
+    fn execute_batch(&mut self, batch: &Batch, literals: &mut &[u8]) -> Option<()> {
+        // The distance of each sequence that is one short copy of each kind, from where there surely is output. It is
+        // 0 for any other, and after the last.
+        let (mut plain, len) = ([0; BATCH + 1], batch.len.min(BATCH));
+        let (mut copied, mut matched, mut others, written) = (0, 0, 0, self.written.min(i32::MAX as usize) as u32);
+        for (index, plain) in plain[..len].iter_mut().enumerate() {
+            let (literals, count, distance) =
+                (batch.literals[index], batch.matches[index], batch.offsets[index].wrapping_sub(3));
+            let is_plain =
+                (literals <= OVERRUN as u32) & (count <= VECTOR as u32) & (count <= distance) & (distance <= written);
+            *plain = if is_plain { distance } else { 0 };
+            (copied, matched, others) = (copied + literals, matched + count, others + u32::from(!is_plain));
+        }
+        let (copied, matched) = (copied as usize, matched as usize);
+        let source = literals.get(..copied + OVERRUN)?;
+        *literals = &literals[copied..];
+        let sequence = |index: usize| {
+            let [literals, offset, count] =
+                [&batch.literals, &batch.offsets, &batch.matches].map(|numbers| numbers[index % BATCH] as usize);
+            (literals, offset, count)
+        };
+        if self.written + copied + matched + OVERRUN > self.bytes.len() {
+            return self.execute_exactly((0..len).map(sequence), source);
+        }
+        let (start, mut recent) = (self.bytes.as_mut_ptr(), self.recent);
+        let mut cursor = Cursor { from: source.as_ptr(), to: start.wrapping_add(self.written) };
+        // SAFETY: both buffers hold the whole batch and its overrun, a plain distance lies within the output, and a 0
+        // ends `plain`. The decoder's caller promised the instructions.
+        unsafe {
+            if others as usize > len / MOSTLY_PLAIN {
+                (0..len).try_for_each(|index| cursor.any(sequence(index), &mut recent, start))?;
+            } else {
+                let mut index = 0;
+                while index < len {
+                    let first = index;
+                    while let distance @ 1.. = *plain.get_unchecked(index) {
+                        cursor.plain(
+                            *batch.literals.get_unchecked(index),
+                            distance,
+                            *batch.matches.get_unchecked(index),
+                        );
+                        index += 1;
+                    }
+                    for &distance in &plain[first.max(index.saturating_sub(3))..index] {
+                        recent = [distance as usize, recent[0], recent[1]];
+                    }
+                    if index < len {
+                        cursor.any(sequence(index), &mut recent, start)?;
+                        index += 1;
+                    }
+                }
+            }
+        }
+        (self.written, self.recent) = (self.written + copied + matched, recent);
+        Some(())
+    }
+
+    /// For the end of the output, where there is no room to overrun.
+    #[cold]
+    fn execute_exactly(
+        &mut self,
+        sequences: impl Iterator<Item = (usize, usize, usize)>,
+        mut source: &[u8],
+    ) -> Option<()> {
+        for (literals, offset, count) in sequences {
+            self.next(literals)?.copy_from_slice(source.split_off(..literals)?);
+            let distance = Some(distance(&mut self.recent, offset, literals)).filter(|&distance| distance > 0)?;
+            copy::repeat(self.bytes.get_mut(self.written.checked_sub(distance)?..self.written + count)?, distance);
+            self.written += count;
+        }
+        Some(())
+    }
+}
+
+/// The next literal, and the next byte of the output.
+struct Cursor {
+    from: *const u8,
+    to: *mut u8,
+}
+
+impl Cursor {
+    /// # Safety
+    ///
+    /// The sequence must be plain, and both buffers must hold it and its overrun.
+    #[inline(always)]
+    unsafe fn plain(&mut self, literals: u32, distance: u32, count: u32) {
+        // SAFETY: the caller's.
+        unsafe {
+            std::ptr::copy_nonoverlapping(self.from, self.to, OVERRUN);
+            let place = self.to.add(literals as usize);
+            copy::vector(place.sub(distance as usize), place);
+            (self.from, self.to) = (self.from.add(literals as usize), place.add(count as usize));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Both buffers must hold the sequence and its overrun, and the output must begin at `start`. On x86-64 the CPU
+    /// must have SSSE3.
+    #[inline(always)]
+    unsafe fn any(
+        &mut self,
+        (literals, offset, count): (usize, usize, usize),
+        recent: &mut [usize; 3],
+        start: *mut u8,
+    ) -> Option<()> {
+        let distance = distance(recent, offset, literals);
+        // SAFETY: the caller's, and the distance is checked.
+        unsafe {
+            copy::literals(self.from, self.to, literals);
+            let place = self.to.add(literals);
+            if distance.wrapping_sub(1) >= place.addr() - start.addr() {
+                return None;
+            }
+            copy::match_vector(place, distance);
+            if count > VECTOR {
+                copy::matched(place.add(VECTOR), distance, count - VECTOR);
+            }
+            (self.from, self.to) = (self.from.add(literals), place.add(count));
+        }
+        Some(())
+    }
+}

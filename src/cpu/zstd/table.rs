@@ -1,0 +1,197 @@
+//! The finite-state-entropy tables of literal lengths, offsets and match lengths.
+
+use super::take;
+
+/// States of the largest table.
+pub const STATES: usize = 512;
+
+/// What a state decodes to, and how to find the next. The fields are laid out so that a shift or a mask takes the
+/// entry itself as its count, and so that the sum of three entries holds the sums of their counts.
+#[derive(Clone, Copy, Default)]
+pub struct Entry(pub u64);
+
+impl Entry {
+    pub fn new(value: u32, value_bits: u32, state: u32, state_bits: u32) -> Self {
+        Self(u64::from(state) << 48 | u64::from(value) << 16 | u64::from((state_bits + value_bits) << 8 | state_bits))
+    }
+
+    /// The value is this and a number of [`Self::value_bits`].
+    #[inline(always)]
+    pub fn value(self) -> u32 {
+        (self.0 >> 16) as u32
+    }
+
+    /// The next state is this and a number of [`Self::state_bits`]. It is always a state of the table.
+    #[inline(always)]
+    pub fn state(self) -> usize {
+        (self.0 >> 48) as usize
+    }
+
+    #[inline(always)]
+    pub fn state_bits(self) -> u64 {
+        self.0 & 0xff
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0 >> 8 & 0xff
+    }
+
+    #[inline(always)]
+    pub fn value_bits(self) -> u64 {
+        self.bits() - self.state_bits()
+    }
+}
+
+/// One of the three kinds of number in a sequence.
+pub struct Field {
+    /// For each code, the bits that follow it. The values of one code follow on from those of the one before.
+    value_bits: &'static [u8],
+    first_value: u32,
+    most_log: u32,
+    predefined_log: u32,
+    predefined: &'static [i16],
+}
+
+/// In the order of a block's tables.
+#[rustfmt::skip]
+pub const FIELDS: [Field; 3] = [
+    Field {
+        value_bits: &[
+            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 3, 4, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+            15, 16,
+        ],
+        first_value: 0,
+        most_log: 9,
+        predefined_log: 6,
+        predefined: &[
+            4, 3, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 2, 1, 1, 1, 1, 1, -1, -1, -1,
+            -1,
+        ],
+    },
+    Field {
+        value_bits: &[
+            0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
+            29, 30,
+        ],
+        first_value: 1,
+        most_log: 8,
+        predefined_log: 5,
+        predefined: &[1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1],
+    },
+    Field {
+        value_bits: &[
+            0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1,
+            2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
+        ],
+        first_value: 3,
+        most_log: 9,
+        predefined_log: 6,
+        predefined: &[
+            1, 4, 3, 2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+            1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1,
+        ],
+    },
+];
+
+/// More codes than any field has.
+const CODES: usize = 64;
+
+#[derive(Clone)]
+pub struct Table {
+    pub entries: [Entry; STATES],
+    /// The table has `1 << log` states, or none yet.
+    pub log: Option<u32>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { entries: [Entry::default(); STATES], log: None }
+    }
+}
+
+impl Table {
+    /// Becomes the table that `mode` and the front of `input` describe. One mode repeats the `latest` table, or with
+    /// none this one.
+    pub fn update(&mut self, field: &Field, mode: u8, input: &mut &[u8], latest: Option<&Self>) -> Option<()> {
+        let mut counts = [0; CODES];
+        let log = match mode {
+            0 => {
+                counts[..field.predefined.len()].copy_from_slice(field.predefined);
+                field.predefined_log
+            }
+            1 => {
+                *counts[..field.value_bits.len()].get_mut(usize::from(take(input, 1)?[0]))? = 1;
+                0
+            }
+            2 => read_counts(field, input, &mut counts)?,
+            _ => {
+                latest.into_iter().for_each(|latest| self.clone_from(latest));
+                return self.log.map(drop);
+            }
+        };
+        self.build(field, log, &counts);
+        Some(())
+    }
+
+    /// `counts` add up to `1 << log`, where -1 counts as one.
+    fn build(&mut self, field: &Field, log: u32, counts: &[i16; CODES]) {
+        let (size, mut codes) = (1usize << log, [0u8; STATES]);
+        // The rarest codes take the last states, and the others are scattered over the rest.
+        let mut scattered = size;
+        for code in (0..CODES).filter(|&code| counts[code] < 0) {
+            scattered -= 1;
+            codes[scattered] = code as u8;
+        }
+        let (step, mut state) = (size / 2 + size / 8 + 3, 0);
+        for (code, &count) in counts.iter().enumerate() {
+            for _ in 0..count {
+                codes[state] = code as u8;
+                state = (state + step) & (size - 1);
+                while state >= scattered {
+                    state = (state + step) & (size - 1);
+                }
+            }
+        }
+        let (mut values, mut numbers, mut value) = ([Entry::default(); CODES], [0; CODES], field.first_value);
+        for (code, &bits) in field.value_bits.iter().enumerate() {
+            (values[code], numbers[code]) =
+                (Entry::new(value, bits.into(), 0, 0), u32::from(counts[code].unsigned_abs()));
+            value += 1 << bits;
+        }
+        // The states of a code are numbered from its count up, and the lower ones take a bit more.
+        for (entry, &code) in self.entries.iter_mut().zip(&codes[..size]) {
+            let (code, number) = (usize::from(code) % CODES, numbers[usize::from(code) % CODES]);
+            let bits = log - (number | 1).ilog2();
+            *entry = Entry(values[code].0 + Entry::new(0, 0, (number << bits) - size as u32, bits).0);
+            numbers[code] += 1;
+        }
+        self.log = Some(log);
+    }
+}
+
+/// Takes a table's description off the front of `input`, and gives its `log`.
+fn read_counts(field: &Field, input: &mut &[u8], counts: &mut [i16; CODES]) -> Option<u32> {
+    let bytes = *input;
+    let peek = |at: usize, bits: u32| {
+        let byte = |index: usize| u32::from(bytes.get(at / 8 + index).copied().unwrap_or(0)) << (8 * index);
+        (byte(0) | byte(1) | byte(2)) >> (at % 8) & ((1 << bits) - 1)
+    };
+    let log = Some(peek(0, 4) + 5).filter(|&log| log <= field.most_log)?;
+    let (mut at, mut code, mut left) = (4, 0, 1u32 << log);
+    while left > 0 {
+        // The number is from 0 to `left + 1`, and the smallest ones take a bit less than the rest.
+        let bits = (left + 1).ilog2() + 1;
+        let (short_ones, low, full) = ((1 << bits) - (left + 2), peek(at, bits - 1), peek(at, bits));
+        let number = if low < short_ones || full == low { low } else { full - short_ones };
+        at += bits as usize - usize::from(low < short_ones);
+        *counts[..field.value_bits.len()].get_mut(code)? = number as i16 - 1;
+        (code, left) = (code + 1, left - number.abs_diff(1));
+        // A count of 0 is followed by how many more there are.
+        let mut more = number == 1;
+        while more {
+            (code, more, at) = (code + peek(at, 2) as usize, peek(at, 2) == 3, at + 2);
+        }
+    }
+    take(input, at.div_ceil(8)).map(|_| log)
+}
