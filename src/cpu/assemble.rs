@@ -21,6 +21,9 @@ const STREAMING_OUTPUT: usize = 16 << 20;
 /// A shorter row would stream few whole cache lines.
 const STREAMING_ROW: usize = 1024;
 
+/// How far ahead of short rows their places are fetched: about as many lines as a core can wait for at once.
+const PREFETCH_BYTES: usize = 4096;
+
 /// Rows that are transposed together: enough to write whole cache lines of most types.
 const BAND: usize = 32;
 
@@ -124,16 +127,20 @@ impl Writer {
             return self.row(view, placement.base, Row { axis: &SINGLE, start: 0, len: numbers.len() }, tiles);
         };
         let runs_in_output = |axis: &Axis| matches!(axis, Axis::Strided { step: Offsets { output: 1, .. }, .. });
-        let across = slower.iter().position(runs_in_output);
+        let transposed = slower.iter().position(runs_in_output);
+        // A box is written a plane at a time, of the fastest axis and one other.
+        let other = transposed.or(slower.len().checked_sub(1));
         let mut result = Ok(());
         placement.boxes(numbers, |ranges| {
             let row = |axis, range: &Range<usize>| Row { axis, start: range.start, len: range.len() };
             let along = row(fastest, &ranges[slower.len()]);
-            walk(placement.base, slower, ranges, across, &mut |base| {
+            let across = other.map(|axis| row(&slower[axis], &ranges[axis]));
+            walk(placement.base, slower, ranges, other, &mut |base| {
                 if result.is_ok() {
                     result = match across {
                         None => self.row(view, base, along, tiles),
-                        Some(axis) => self.transpose(view, base, along, row(&slower[axis], &ranges[axis]), tiles),
+                        Some(across) if transposed.is_some() => self.transpose(view, base, along, across, tiles),
+                        Some(across) => self.rows(view, base, along, across, tiles),
                     };
                 }
             });
@@ -149,6 +156,25 @@ impl Writer {
     fn place(&self, first: i64, count: usize) -> &mut [u8] {
         // SAFETY: callers ask only for elements of their placement, which `new` was promised are its alone.
         unsafe { self.output.part(first as usize * self.size, count * self.size) }
+    }
+
+    /// Writes the row `along` at each step `across`. Short rows that lie apart defeat the CPU's own prefetching.
+    fn rows(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
+        let bytes = along.len * self.size;
+        let short = bytes < STREAMING_ROW && along.step().is_some_and(|step| step.output == 1);
+        let ahead = if short { (PREFETCH_BYTES / bytes.max(64)).min(across.len) } else { 0 };
+        let prefetch = |index| {
+            let first = along.at(across.at(base, index), 0).output as usize;
+            unshuffle::prefetch(self.output.as_ptr().wrapping_add(first * self.size), bytes);
+        };
+        (0..ahead).for_each(prefetch);
+        for index in 0..across.len {
+            if short && index + ahead < across.len {
+                prefetch(index + ahead);
+            }
+            self.row(view, across.at(base, index), along, tiles)?;
+        }
+        Ok(())
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Host buffers, reused from one read to the next.
 //!
 //! Fresh memory costs a page fault and the zeroing of each page, which is slower than decoding into it. So freed
-//! buffers are kept for a moment, and large ones use huge pages.
+//! buffers are kept for a while, and large ones use huge pages.
 
 use std::{
     alloc::{self, Layout},
@@ -32,8 +32,8 @@ const MAPPED: usize = 128 << 10;
 /// Idle bytes that are kept however long they go unused.
 const SLACK: usize = 16 << 20;
 
-/// How long the idle bytes beyond [`SLACK`] are kept.
-const KEEP: Duration = Duration::from_secs(2);
+/// How long the idle bytes beyond [`SLACK`] are kept: longer than a slow training step.
+const KEEP: Duration = Duration::from_secs(30);
 
 static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
 
@@ -175,7 +175,7 @@ impl Pool {
 
     fn sweep() {
         loop {
-            thread::sleep(KEEP);
+            thread::sleep(KEEP / 4);
             let mut pool = lock(POOL.get());
             let evicted = pool.evict(SLACK, |freed| freed.elapsed() >= KEEP);
             pool.idle.retain(|_, blocks| !blocks.is_empty());
