@@ -117,7 +117,8 @@ pub fn enclosing_store(folder: &Path) -> Option<PathBuf> {
 
 /// The folder for temporary files, unless nobody chose it and it is in memory, where there is no storage to measure.
 fn scratch_folder() -> PathBuf {
-    let is_on_storage = |folder: &PathBuf| File::open(folder).is_ok_and(|folder| !sys::is_in_memory(&folder));
+    let is_on_storage =
+        |folder: &PathBuf| File::open(folder).is_ok_and(|folder| sys::medium(&folder) != sys::Medium::Memory);
     let usual = [env::temp_dir(), "/var/tmp".into()].into_iter().find(is_on_storage);
     usual.filter(|_| env::var_os("TMPDIR").is_none()).unwrap_or_else(env::temp_dir)
 }

@@ -6,10 +6,10 @@
 use std::{
     fs::{self, File, Metadata},
     io,
-    os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -18,7 +18,11 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{Intent, Object, Profile, Store, Version, backend::Backend, sys};
+use super::{
+    Intent, Object, Profile, Store, Version,
+    backend::Backend,
+    sys::{self, Medium},
+};
 use crate::{
     Io,
     error::{Result, bail},
@@ -40,12 +44,16 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
 
+pub struct Folder {
+    /// Without symbolic links.
+    path: PathBuf,
+    medium: Medium,
+}
+
 pub struct LocalStore {
-    root: PathBuf,
+    folder: Folder,
     name: String,
     io: Io,
-    /// Known once a file has been opened: the root without symbolic links, if it is on a local disk.
-    local_root: OnceLock<Option<PathBuf>>,
 }
 
 struct LocalFile {
@@ -53,52 +61,54 @@ struct LocalFile {
     status: Metadata,
     version: Option<Version>,
     io: Io,
-    on_local_disk: bool,
+    medium: Medium,
     direct: bool,
     /// Set by the first read that must wait. The others then go straight to the back end.
     cold: AtomicBool,
     _descriptor: SemaphorePermit<'static>,
 }
 
+impl Folder {
+    /// Looks at the folder at this absolute path, which may block. A fault is left for the first read to report.
+    pub fn probe(path: &Path) -> Self {
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path);
+        Self { medium: opened.map_or(Medium::Other, |folder| sys::medium(&folder)), path }
+    }
+}
+
 impl LocalStore {
-    /// The store in the folder `root`, an absolute path, which messages call `name`.
-    pub fn new(root: PathBuf, name: String, io: Io) -> Self {
-        Self { root, name, io, local_root: OnceLock::new() }
+    /// The store in `folder`, which messages call `name`.
+    pub fn new(folder: Folder, name: String, io: Io) -> Self {
+        Self { folder, name, io }
     }
 
     async fn open_file(&self, key: &str, intent: Intent) -> Result<Option<LocalFile>> {
         let descriptors = DESCRIPTORS.get_or(|| Semaphore::new((machine::descriptor_limit() / 4).clamp(1, OPEN_FILES)));
         let descriptor = descriptors.acquire().await.expect("the semaphore is never closed");
-        let cached = self.local_root.get().and_then(|root| sys::open_cached(root.as_ref()?.join(key)));
-        let (file, status, on_local_disk) = match cached {
-            Some(file) => {
+        let Folder { path: root, medium } = &self.folder;
+        let (file, status, medium) = match if *medium == Medium::Other { None } else { sys::open_cached(root, key) } {
+            Some(None) => return Ok(None),
+            Some(Some(file)) => {
                 let status = file.metadata()?;
-                (file, status, true)
+                (file, status, *medium)
             }
             None => {
-                let (root, path, learn) = (self.root.clone(), self.root.join(key), self.local_root.get().is_none());
-                let opened = blocking(move || -> Result<_> {
-                    let Some(file) = open_or_absent(&root, &path)? else { return Ok(None) };
-                    let local = sys::is_on_local_disk(&file);
-                    Ok(Some((
-                        file.metadata()?,
-                        file,
-                        local,
-                        (learn && local).then(|| root.canonicalize().ok()).flatten(),
-                    )))
-                });
-                let Some((status, file, local, local_root)) = opened.await?? else { return Ok(None) };
-                let _ = self.local_root.set(local_root);
-                (file, status, local)
+                let (root, path) = (root.clone(), root.join(key));
+                let described = |file: File| -> Result<_> { Ok((file.metadata()?, sys::medium(&file), file)) };
+                let opened = blocking(move || open_or_absent(&root, &path)?.map(described).transpose()).await??;
+                let Some((status, medium, file)) = opened else { return Ok(None) };
+                (file, status, medium)
             }
         };
         check_regular(&status)?;
         let direct = intent.bypass_cache
+            && medium != Medium::Memory
             && status.len() >= DIRECT_BYTES
             && sys::is_cached(&file, status.len() / 2) != Some(true)
             && sys::set_direct(&file, true);
         let (file, cold, version) = (Arc::new(file), AtomicBool::new(direct), version(&status));
-        Ok(Some(LocalFile { file, status, version, io: self.io, on_local_disk, direct, cold, _descriptor: descriptor }))
+        Ok(Some(LocalFile { file, status, version, io: self.io, medium, direct, cold, _descriptor: descriptor }))
     }
 }
 
@@ -157,7 +167,7 @@ impl Store for LocalStore {
     }
 
     fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
-        let folder = self.root.join(prefix);
+        let folder = self.folder.path.join(prefix);
         let list = move || -> Result<_> {
             let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
             let folders = entries.into_iter().filter(|entry| entry.path().is_dir());
@@ -199,9 +209,13 @@ impl Object for LocalFile {
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        matches!(self.io, Io::Auto | Io::CuFile)
-            && !self.cold.load(Relaxed)
-            && sys::read_cached(&self.file, offset, into)
+        if !matches!(self.io, Io::Auto | Io::CuFile) || self.cold.load(Relaxed) {
+            return false;
+        }
+        match self.medium {
+            Medium::Memory => self.file.read_exact_at(into, offset).is_ok(),
+            _ => sys::read_cached(&self.file, offset, into),
+        }
     }
 
     fn file(&self) -> Option<&Arc<File>> {
@@ -219,7 +233,11 @@ impl Object for LocalFile {
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
         async {
             let file = self.file.clone();
-            let now = if self.on_local_disk { file.metadata()? } else { blocking(move || file.metadata()).await?? };
+            let now = if self.medium != Medium::Other {
+                file.metadata()?
+            } else {
+                blocking(move || file.metadata()).await??
+            };
             Ok(now.len() != self.status.len() || now.modified().ok() != self.status.modified().ok())
         }
         .boxed()

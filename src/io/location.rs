@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Store,
-    local::LocalStore,
+    local::{Folder, LocalStore},
     remote::{self, Remote},
     zip::ZipStore,
 };
@@ -66,13 +66,13 @@ pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(Pa
     let name = source.display().to_string();
     let found = watch(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
     let mut places = Vec::new();
-    for Found { path, file } in found.flatten().map_err(|error| error.at(&name, ""))? {
+    for Found { path, file, folder } in found.flatten().map_err(|error| error.at(&name, ""))? {
         let location = match file {
             None => Location {
-                store: Arc::new(LocalStore::new(path.clone(), path.display().to_string(), io)),
+                store: Arc::new(LocalStore::new(folder, path.display().to_string(), io)),
                 prefix: String::new(),
             },
-            Some(file) => archive(&file, path.strip_prefix(&file).unwrap_or(Path::new("")), io).await?,
+            Some(file) => archive(folder, &file, path.strip_prefix(&file).unwrap_or(Path::new("")), io).await?,
         };
         places.push((path, location));
     }
@@ -100,6 +100,8 @@ struct Found {
     path: PathBuf,
     /// The file that `path` is, or leads into.
     file: Option<PathBuf>,
+    /// The folder that holds that file, or else `path`.
+    folder: Folder,
 }
 
 fn local_path(source: PathBuf) -> Result<PathBuf> {
@@ -160,17 +162,18 @@ fn probe(path: &Path) -> io::Result<Found> {
         }
         Err(error) => return Err(error),
     };
-    Ok(Found { path, file })
+    let folder = Folder::probe(file.as_deref().and_then(Path::parent).unwrap_or(&path));
+    Ok(Found { path, file, folder })
 }
 
-async fn archive(file: &Path, inside: &Path, io: Io) -> Result<Location> {
+async fn archive(holder: Folder, file: &Path, inside: &Path, io: Io) -> Result<Location> {
     let name = file.display().to_string();
     let (Some(folder), Some(key), Some(inside)) =
         (file.parent(), file.file_name().and_then(|key| key.to_str()), inside.to_str())
     else {
         return Err(error!(InvalidArgument, "the archive's name is not UTF-8").at(&name, ""));
     };
-    let outer = Arc::new(LocalStore::new(folder.to_owned(), folder.display().to_string(), io));
+    let outer = Arc::new(LocalStore::new(holder, folder.display().to_string(), io));
     within_archive(outer, key, &name, inside).await
 }
 

@@ -63,7 +63,7 @@ pub fn evict(file: &File, len: u64) -> io::Result<f64> {
     let (user, owner) = (unsafe { libc::geteuid() }, file.metadata()?.uid());
     match resident_share(file, len)? {
         // Linux calls every page of another user's file resident, so that one cannot spy on its reads.
-        1.0 if user != 0 && user != owner && !sys::is_in_memory(file) => probe(file, len),
+        1.0 if user != 0 && user != owner && sys::medium(file) != sys::Medium::Memory => probe(file, len),
         share => Ok(share),
     }
 }
@@ -89,7 +89,7 @@ mod tests {
         let mut file = tempfile::tempfile_in(env!("CARGO_MANIFEST_DIR")).unwrap();
         file.write_all(&vec![1; LEN as usize]).unwrap();
         assert_eq!((resident_share(&file, LEN).unwrap(), probe(&file, LEN).unwrap()), (1.0, 1.0));
-        assert_eq!(evict(&file, LEN).unwrap(), if sys::is_in_memory(&file) { 1.0 } else { 0.0 });
+        assert_eq!(evict(&file, LEN).unwrap(), if sys::medium(&file) == sys::Medium::Memory { 1.0 } else { 0.0 });
         file.read_exact_at(&mut vec![0; LEN as usize], 0).unwrap();
         assert_eq!(resident_share(&file, LEN).unwrap(), 1.0);
     }

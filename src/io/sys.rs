@@ -3,36 +3,60 @@
 
 pub use os::*;
 
+/// What a file system keeps its files on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub enum Medium {
+    /// No read waits, though the file system will not promise so.
+    Memory,
+    /// Opening a cached path and asking a file's status involve no server.
+    LocalDisk,
+    Other,
+}
+
 #[cfg(target_os = "linux")]
 mod os {
     use std::{
         ffi::CString,
         fs::File,
+        io,
         os::{
             fd::{AsRawFd, FromRawFd},
             unix::ffi::OsStringExt,
         },
-        path::PathBuf,
+        path::{Path, PathBuf},
     };
 
-    /// File systems on which opening a cached path and asking a file's status involve no server: ext4, XFS, Btrfs,
-    /// tmpfs, overlayfs, F2FS and ZFS.
-    const LOCAL_FILE_SYSTEMS: [u32; 7] =
-        [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630, 0xf2f5_2010, 0x2fc1_2fc1];
+    use super::Medium;
+
+    /// tmpfs and ramfs.
+    const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+
+    /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS.
+    const LOCAL_DISKS: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, 0x794c_7630, 0xf2f5_2010, 0x2fc1_2fc1];
 
     const SYS_CACHESTAT: libc::c_long = 451;
 
-    /// Opens a file if the kernel's caches know its whole path.
-    pub fn open_cached(path: PathBuf) -> Option<File> {
-        let path = CString::new(path.into_os_string().into_vec()).ok()?;
-        let flags = libc::O_RDONLY | libc::O_CLOEXEC | libc::O_NONBLOCK | libc::O_NOCTTY;
-        // A symbolic link could lead to another file system.
-        let how = [flags as u64, 0, libc::RESOLVE_CACHED | libc::RESOLVE_NO_SYMLINKS];
+    /// The file under `key` or its absence, if the kernel's caches know either for sure.
+    pub fn open_cached(root: &Path, key: &str) -> Option<Option<File>> {
+        match open_known(root.join(key), libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                open_known(root.into(), libc::O_PATH).ok().map(|_| None)
+            }
+            opened => opened.ok().map(Some),
+        }
+    }
+
+    fn open_known(path: PathBuf, flags: libc::c_int) -> io::Result<File> {
+        let path = CString::new(path.into_os_string().into_vec())?;
+        // A symbolic link could dangle, or lead to another file system.
+        let how = [(flags | libc::O_CLOEXEC) as u64, 0, libc::RESOLVE_CACHED | libc::RESOLVE_NO_SYMLINKS];
         // SAFETY: `how` has the layout of `open_how`, and a descriptor that the call returns is owned by nothing else.
         unsafe {
-            let descriptor =
-                libc::syscall(libc::SYS_openat2, libc::AT_FDCWD, path.as_ptr(), how.as_ptr(), size_of_val(&how));
-            (descriptor >= 0).then(|| File::from_raw_fd(descriptor as i32))
+            match libc::syscall(libc::SYS_openat2, libc::AT_FDCWD, path.as_ptr(), how.as_ptr(), size_of_val(&how)) {
+                -1 => Err(io::Error::last_os_error()),
+                descriptor => Ok(File::from_raw_fd(descriptor as i32)),
+            }
         }
     }
 
@@ -54,20 +78,17 @@ mod os {
         (status == 0).then_some(counts[0] > 0)
     }
 
-    pub fn is_on_local_disk(file: &File) -> bool {
-        file_system(file).is_some_and(|kind| LOCAL_FILE_SYSTEMS.contains(&kind))
-    }
-
-    /// Whether the file is on tmpfs or ramfs, where the page cache is all the storage that it has.
-    pub fn is_in_memory(file: &File) -> bool {
-        matches!(file_system(file), Some(0x0102_1994 | 0x8584_58f6))
-    }
-
-    fn file_system(file: &File) -> Option<u32> {
+    pub fn medium(file: &File) -> Medium {
         // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
-        unsafe {
+        let kind = unsafe {
             let mut status: libc::statfs = std::mem::zeroed();
-            (libc::fstatfs(file.as_raw_fd(), &mut status) == 0).then_some(status.f_type as u32)
+            libc::fstatfs(file.as_raw_fd(), &mut status);
+            status.f_type as u32
+        };
+        match kind {
+            _ if IN_MEMORY.contains(&kind) => Medium::Memory,
+            _ if LOCAL_DISKS.contains(&kind) => Medium::LocalDisk,
+            _ => Medium::Other,
         }
     }
 
@@ -95,9 +116,11 @@ mod os {
 
 #[cfg(not(target_os = "linux"))]
 mod os {
-    use std::{fs::File, path::PathBuf};
+    use std::{fs::File, path::Path};
 
-    pub fn open_cached(_: PathBuf) -> Option<File> {
+    use super::Medium;
+
+    pub fn open_cached(_: &Path, _: &str) -> Option<Option<File>> {
         None
     }
 
@@ -109,12 +132,8 @@ mod os {
         None
     }
 
-    pub fn is_in_memory(_: &File) -> bool {
-        false
-    }
-
-    pub fn is_on_local_disk(_: &File) -> bool {
-        false
+    pub fn medium(_: &File) -> Medium {
+        Medium::Other
     }
 
     pub fn set_direct(_: &File, _: bool) -> bool {

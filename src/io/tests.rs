@@ -4,7 +4,12 @@ use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 
-use super::{Intent, Opened, Store, backend::Backend, local::LocalStore, location::natural_order};
+use super::{
+    Intent, Opened, Store,
+    backend::Backend,
+    local::{Folder, LocalStore},
+    location::natural_order,
+};
 use crate::{
     ErrorKind, Io, Result,
     runtime::{Lane, Pending},
@@ -23,7 +28,7 @@ fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
         }
         for bypass_cache in [false, true] {
             fs::read_dir(folder).unwrap().for_each(|entry| evict(&entry.unwrap().path()));
-            let store = Arc::new(LocalStore::new(folder.to_owned(), "store".into(), io));
+            let store = Arc::new(LocalStore::new(Folder::probe(folder), "store".into(), io));
             let work = test(store, Intent { bypass_cache, ..Intent::default() });
             let outcome = Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait();
             outcome.unwrap_or_else(|error| panic!("io={io}, bypass_cache={bypass_cache}: {error}"));
