@@ -61,7 +61,10 @@ impl Indices {
             return Self::range(indices.first().copied().unwrap_or(0), indices.len() as u64, step);
         }
         let mut entries: Vec<(u64, i64)> = indices.iter().copied().zip(0..).collect();
-        entries.sort_unstable();
+        entries.sort_unstable_by_key(|entry| entry.0);
+        if entries.is_sorted_by(|a, b| a.0 < b.0) {
+            return Self::List(entries.into());
+        }
         let repeats = entries.chunk_by(|a, b| a.0 == b.0);
         let mut layered: Vec<(usize, &(u64, i64))> = repeats.flat_map(|same| same.iter().enumerate()).collect();
         layered.sort_by_key(|(occurrence, _)| *occurrence);

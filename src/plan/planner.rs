@@ -125,12 +125,15 @@ impl Planner {
                     continue;
                 };
                 self.segments[axis] = Segment::new(layout, axis, &read.picks[axis], self.segments[axis].entries.end);
-                self.segments.truncate(axis + 1);
+                for faster in axis + 1..read.picks.len() {
+                    if self.segments[faster].entries.start > 0 {
+                        self.segments[faster] = Segment::new(layout, faster, &read.picks[faster], 0);
+                    }
+                }
             } else {
                 self.segments.clear();
-            }
-            for axis in self.segments.len()..read.picks.len() {
-                self.segments.push(Segment::new(layout, axis, &read.picks[axis], 0));
+                self.segments
+                    .extend(read.picks.iter().enumerate().map(|(axis, pick)| Segment::new(layout, axis, pick, 0)));
             }
             self.started = true;
             return true;
@@ -142,23 +145,20 @@ impl Planner {
     fn place(&self) -> (Address, usize, Placement) {
         let read = &self.reads[self.current];
         let layout = &self.layouts[read.source as usize];
-        let (mut strides, mut elements) = ([0; crate::limits::RANK], 1);
-        for &axis in layout.codec.order.iter().rev() {
-            strides[axis] = elements;
-            elements *= (self.segments[axis].chunk.end - self.segments[axis].chunk.start) as i64;
-        }
+        let length = |&axis: &usize| (self.segments[axis].chunk.end - self.segments[axis].chunk.start) as i64;
+        let stride = |position: usize| layout.codec.order[position..].iter().map(length).product::<i64>();
         let base = Offsets { source: 0, output: read.output, stats: read.stats };
         let (mut address, mut placement) =
             (Address::default(), Placement { target: read.target, base, axes: SmallVec::new() });
-        for &axis in &layout.codec.order {
+        for (position, &axis) in layout.codec.order.iter().enumerate() {
             let segment = &self.segments[axis];
             address.object += segment.address.object;
             address.inner += segment.address.inner;
-            let (first, axis) = segment.place(&read.picks[axis], strides[axis]);
+            let (first, axis) = segment.place(&read.picks[axis], stride(position + 1));
             placement.base = placement.base + first;
             placement.push(axis);
         }
-        (address, elements as usize * layout.element.dtype.size(), placement)
+        (address, stride(0) as usize * layout.element.dtype.size(), placement)
     }
 }
 
@@ -166,7 +166,12 @@ impl Iterator for Planner {
     type Item = Plan;
 
     fn next(&mut self) -> Option<Plan> {
-        let expected = (self.reads.len() - self.current).min(PLACEMENTS);
+        // An index list tends to make a placement of each entry.
+        let listed = |read: &Read| match read.picks.first().map(|pick| &pick.indices) {
+            Some(Indices::List(entries)) => entries.len(),
+            _ => 1,
+        };
+        let expected = self.reads[self.current..].iter().take(PLACEMENTS).map(listed).sum::<usize>().min(PLACEMENTS);
         let (mut keys, mut parts) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
         while parts.len() < PLACEMENTS && self.advance() {
             let (address, bytes, placement) = self.place();

@@ -56,6 +56,12 @@ impl Selection {
         Self::default()
     }
 
+    /// The one selection that gives the same as these stacked, if each is just a position of the first dimension.
+    pub(crate) fn of_rows(selections: &[Self]) -> Option<Self> {
+        let row = |selection: &Self| if let [Index::At(row)] = selection.0[..] { Some(row) } else { None };
+        selections.iter().map(row).collect::<Option<Vec<_>>>().filter(|rows| !rows.is_empty()).map(Self::from)
+    }
+
     /// The positions along each dimension of `shape`, with no place in an output yet; and the shape of the result.
     pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(PerAxis<Pick>, PerAxis<u64>)> {
         let named = self.0.iter().filter(|index| **index != Index::Ellipsis).count();

@@ -77,7 +77,12 @@ impl Array {
 
     /// As [`Self::select`], for [`Self::read_batch`].
     pub fn select_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> ReadBuilder<'_> {
-        ReadBuilder::new(self, selections.into_iter().map(Into::into).collect(), true)
+        let selections: Vec<Selection> = selections.into_iter().map(Into::into).collect();
+        // One index list is cheaper to plan than a selection for each of its entries.
+        match Selection::of_rows(&selections) {
+            Some(rows) => self.select(rows),
+            None => ReadBuilder::new(self, selections, true),
+        }
     }
 
     /// Makes later reads fail. Tensors that were read stay valid, and reads under way go on.

@@ -13,7 +13,6 @@ use super::{
     Lane, generation, is_exiting,
     job::{Job, cancelled},
     lock,
-    pool::spin_until,
 };
 use crate::error::{Error, Result, bail, error};
 
@@ -104,8 +103,7 @@ impl<T: Send + 'static> Pending<T> {
         let root = Some(job.spawn(root, !here));
         let now = Instant::now();
         if here {
-            job.pool.help(job.id, now + TICK);
-            spin_until(|| job.has_ended());
+            job.pool.help(job.id, now + TICK, || job.has_ended());
         }
         let life = Mutex::new(Life { job: (0, now), pool: (0, now) });
         Self { job, root, value, timeout, generation: generation(), borrows: false, life }

@@ -95,8 +95,8 @@ pub(super) struct Pool {
     share: usize,
     state: Mutex<State>,
     wake: Condvar,
-    /// Counts the moments at which work became available, for a spinning thread to watch without the lock.
-    offers: AtomicU64,
+    /// Counts the moments at which work may have become available, for a spinning thread to watch without the lock.
+    changes: AtomicU64,
     /// Counts finished polls, as a sign of life.
     polls: AtomicU64,
 }
@@ -106,7 +106,7 @@ impl Pool {
         POOL.get_or(|| {
             let share = machine::core_share();
             let state = Mutex::new(State { seats: share, ..State::default() });
-            Self { share, state, wake: Condvar::new(), offers: AtomicU64::new(0), polls: AtomicU64::new(0) }
+            Self { share, state, wake: Condvar::new(), changes: AtomicU64::new(0), polls: AtomicU64::new(0) }
         })
     }
 
@@ -137,26 +137,39 @@ impl Pool {
         }
     }
 
-    /// Runs tasks of `job` on this thread while it has some, a seat is free and `until` has not passed.
-    pub fn help(&'static self, job: u64, until: Instant) {
+    /// Runs tasks of `job` on this thread until it is `done`, `until` has passed, or for a moment it has none to run.
+    pub fn help(&'static self, job: u64, until: Instant, done: impl Fn() -> bool) {
         let mut state = lock(&self.state);
-        while let Ok(index) = state.queues.binary_search_by_key(&job, |queue| queue.job)
-            && state.running < state.seats
-            && state.queues[index].lane.has_room()
-            && Instant::now() < until
-        {
-            state = self.run(state, index);
+        while state.running < state.seats && !done() && Instant::now() < until {
+            let own = state.queues.binary_search_by_key(&job, |queue| queue.job).ok();
+            if let Some(index) = own.filter(|&index| state.queues[index].lane.has_room()) {
+                state = self.run(state, index);
+                continue;
+            }
+            if state.first_runnable().is_some() {
+                break;
+            }
+            // The seat is kept meanwhile, or the job's last task would wake a thread that has no core to run on.
+            state.running += 1;
+            let seen = self.changes.load(Relaxed);
+            drop(state);
+            let again = spin_until(|| done() || self.changes.load(Relaxed) != seen);
+            state = lock(&self.state);
+            state.running -= 1;
+            if !again {
+                break;
+            }
         }
         self.offer(state);
     }
 
-    /// Sees that some thread will come for the runnable tasks, if there are any. That thread offers the rest in turn.
+    /// Sees that some thread will come for the runnable tasks, if there are any. That thread changes the rest in turn.
     fn offer(&'static self, mut state: MutexGuard<'_, State>) {
-        if state.first_runnable().is_none() {
+        if state.queues.is_empty() {
             return;
         }
-        self.offers.fetch_add(1, Relaxed);
-        if state.searching > 0 {
+        self.changes.fetch_add(1, Relaxed);
+        if state.searching > 0 || state.first_runnable().is_none() {
             return;
         }
         if state.sleeping > 0 {
@@ -190,17 +203,17 @@ impl Pool {
         // member of a pool of its own, this thread runs those calls in place.
         let _rayon = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
         let mut state = lock(&self.state);
-        let mut may_spin = true;
+        let (mut may_spin, mut idle_since) = (true, Instant::now());
         loop {
             if let Some(index) = state.first_runnable() {
                 state.searching -= 1;
                 state = self.run(state, index);
                 state.searching += 1;
-                may_spin = true;
+                (may_spin, idle_since) = (true, Instant::now());
             } else if may_spin && state.searching == 1 {
-                let seen = self.offers.load(Relaxed);
+                let seen = self.changes.load(Relaxed);
                 drop(state);
-                may_spin = spin_until(|| self.offers.load(Relaxed) != seen);
+                may_spin = spin_until(|| self.changes.load(Relaxed) != seen) && idle_since.elapsed() < SPIN;
                 state = lock(&self.state);
             } else {
                 state.searching -= 1;
@@ -213,7 +226,7 @@ impl Pool {
 }
 
 /// Waits a moment for `ready` without sleeping, but gives way to any thread that wants the core.
-pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
+fn spin_until(ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !ready() {
         if start.elapsed() > SPIN {
