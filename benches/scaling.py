@@ -1,0 +1,99 @@
+"""Shows how reading scales with threads, and how time and memory scale with the size of the data.
+
+    python scaling.py DIR [--rounds N]
+
+DIR holds the stores that stores.py writes. The stores of two sizes are written to a temporary folder within it.
+Settings take turns within each round, and a figure is the median over rounds.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import zarrdirect as zd
+
+ROW = 256
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def threads(root: Path, rounds: int) -> None:
+    for store, batch in [("steps-lz4", range(8)), ("steps-zstd", range(8)), ("volume", [np.s_[:, :512]])]:
+        one, two = (zd.open(root / f"{store}.zarr", device="cpu", threads=count) for count in (1, 2))
+        two.read_batch(batch)
+        gains = [
+            seconds(lambda: one.read_batch(batch)) / seconds(lambda: two.read_batch(batch))  # noqa: B023
+            for _ in range(rounds)
+        ]
+        print(f"{store}: two threads give {statistics.median(gains):.2f} times one", flush=True)
+
+
+def write_rows(path: Path, rows: int, sharded: bool) -> None:
+    """An array with a chunk for each row. Every stored object is a copy of the first."""
+    import zarr
+
+    per_object = 1000 if sharded else 1
+    shards = (per_object, ROW) if sharded else None
+    array = zarr.create_array(path, shape=(rows, ROW), chunks=(1, ROW), shards=shards, dtype="f4")
+    array[:per_object] = np.random.default_rng(0).integers(0, 100, (per_object, ROW))
+    stored = (path / "c/0/0").read_bytes()
+    for number in range(1, rows // per_object):
+        (path / f"c/{number}").mkdir()
+        (path / f"c/{number}/0").write_bytes(stored)
+
+
+def measure(path: str, job: str) -> None:
+    """Prints the time of a job, and this process's peak memory beyond the output."""
+    array = zd.open(path, device="cpu")
+    if job == "read":
+        out = np.ones(array.shape, array.dtype)
+        beyond, work = out.nbytes, lambda: array.read(out=out)
+    else:
+        loader = zd.Loader(array, batch_size=100, shuffle="uniform", framework="numpy")
+        beyond, work = 0, lambda: sum(len(batch) for batch in loader)
+    elapsed = min(seconds(work) for _ in range(2))
+    print(json.dumps([elapsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - beyond]))
+
+
+def sizes(root: Path, rounds: int) -> None:
+    for sharded, rows, jobs in [(True, 50_000, ["read", "epoch"]), (False, 5000, ["read"])]:
+        with tempfile.TemporaryDirectory(dir=root) as folder:
+            paths = [Path(folder, name) for name in ("small", "large")]
+            for path, count in zip(paths, (rows, 10 * rows), strict=True):
+                write_rows(path, count, sharded)
+            for job in jobs:
+                # The shell's fork gives the process a peak memory of its own, and not this one's.
+                command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
+                runs = [[json.loads(subprocess.check_output([*command, path])) for path in paths] for _ in range(rounds)]
+                (small, large), (low, high) = np.median(runs, axis=0).T
+                print(
+                    f"{job}, {rows} and {10 * rows} chunks in {'shards' if sharded else 'files'}: "
+                    f"{large / small:.1f} times the time; {low / 1e6:.0f} and {high / 1e6:.0f} MB beyond the output",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dir", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        measure(str(args.dir), args.measure)
+    else:
+        threads(args.dir, 3 * args.rounds)
+        sizes(args.dir, args.rounds)
