@@ -4,6 +4,7 @@ use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
     cli::run as run_command,
     cuda::add_package_folders,
+    loader::ranges,
     options::parse_size,
     runtime::{bug, interruptible, take_warnings},
     tensor::{Borrowed, dlpack_device},
@@ -37,4 +38,9 @@ pub fn copy_tensor(tensor: &Tensor) -> crate::Result<Tensor> {
 /// A host tensor with a copy of these bytes.
 pub fn tensor_from_bytes(bytes: &[u8], shape: Vec<u64>, dtype: DataType) -> crate::Result<Tensor> {
     Tensor::from_bytes(bytes, shape, dtype)
+}
+
+/// A loader's state from its JSON.
+pub fn parse_loader_state(text: &str) -> crate::Result<crate::LoaderState> {
+    crate::LoaderState::from_json(text)
 }

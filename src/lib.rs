@@ -40,6 +40,7 @@ mod gpu;
 mod reader;
 
 mod bench;
+mod loader;
 
 mod cli;
 
@@ -51,6 +52,9 @@ mod testing;
 pub use dtype::{DataType, TimeUnit};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::Stats;
+pub use loader::{
+    Batch, Batches, Field, Loader, LoaderBuilder, LoaderSource, LoaderState, LoaderStats, Positions, Shuffle, Statistic,
+};
 pub use options::{Decode, Device, Dim, Io, Missing};
 pub use plan::{Index, Selection};
 pub use reader::{Array, Dataset, Node, OpenOptions, PendingRead, ReadBuilder, Sources, open};

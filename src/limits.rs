@@ -34,3 +34,9 @@ pub const GRID_EDGES: u64 = 1 << 22;
 pub fn stored_bytes(decoded: usize) -> u64 {
     (2 * decoded as u64 + (1 << 20)).max(8 * decoded.min(16 << 20) as u64)
 }
+
+/// Ranks of one job. Resuming on other ranks takes time and memory for each, and the largest jobs have a tenth of it.
+pub const WORLD_SIZE: u64 = 1 << 20;
+
+/// Samples of one batch, each of which takes some hundred bytes to plan.
+pub const BATCH_SIZE: u64 = 1 << 32;

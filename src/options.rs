@@ -84,6 +84,15 @@ impl Dim {
     }
 }
 
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => write!(f, "{name:?}"),
+            Self::Axis(axis) => write!(f, "axis {axis}"),
+        }
+    }
+}
+
 impl From<&str> for Dim {
     fn from(name: &str) -> Self {
         Self::Name(name.to_owned())
@@ -137,6 +146,8 @@ macro_rules! choice {
         }
     };
 }
+
+pub(crate) use choice;
 
 choice! {
     /// Where chunks are decoded when the tensor is on a GPU.

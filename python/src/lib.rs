@@ -7,6 +7,7 @@ mod calls;
 mod cuda;
 mod dataset;
 mod future;
+mod loader;
 mod open;
 mod selection;
 mod tensor;
@@ -30,6 +31,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<dataset::Dataset>()?;
     module.add_class::<future::Future>()?;
+    module.add_class::<loader::Batches>()?;
+    module.add_class::<loader::Loader>()?;
     module.add_class::<tensor::Tensor>()?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;

@@ -34,7 +34,7 @@ fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     value.getattr_opt(intern!(value.py(), "tolist"))?.map_or_else(|| Ok(value.clone()), |tolist| tolist.call0())
 }
 
-fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
+pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
     let py = value.py();
     if let Ok(slice) = value.cast::<PySlice>() {
         let part = |name| {

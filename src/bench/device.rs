@@ -185,7 +185,7 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
             let layouts = request.sources.iter().map(|source| source.layout.clone()).collect();
             let placements = Planner::new(layouts, std::mem::take(&mut request.reads)).flat_map(|plan| plan.placements);
             request.outputs.push(engine.allocate(input.device(), shape, workload.dtype)?);
-            request.gathers.push(Gather { input, placements: placements.collect() });
+            request.gathers.push(Gather { input, placements: placements.collect(), counters: Default::default() });
             Ok(engine.start(request, false))
         };
         let finish = |started: Pending<_>| started.wait().map(drop);

@@ -66,22 +66,25 @@ impl Cpu {
             bytes += placement.len() * size;
             if bytes >= SHARE_BYTES || number + 1 == count {
                 let (cpu, gather, share) = (self.clone(), gather.clone(), first..number + 1);
-                tasks.spawn(async move {
-                    let view = View::plain(gather.input.as_bytes()?, size, 0);
-                    scratch::with(|scratch| {
-                        gather.placements[share].iter().try_for_each(|placement| {
-                            cpu.writers[placement.target as usize].write(
-                                &view,
-                                placement,
-                                0..placement.len(),
-                                &mut scratch.tiles,
-                            )
-                        })
-                    })
-                });
+                tasks.spawn(async move { cpu.run_gather(&gather, share) });
                 (first, bytes) = (number + 1, 0);
             }
         }
+    }
+
+    fn run_gather(&self, gather: &Gather, share: Range<usize>) -> Result<()> {
+        // SAFETY: the input is only read, and only in the parts that its placements span.
+        let (input, size, start) = (unsafe { gather.input.region() }, gather.input.dtype().size(), Instant::now());
+        scratch::with(|scratch| {
+            gather.placements[share].iter().try_for_each(|placement| {
+                let (hull, writer) = (placement.hull(), &self.writers[placement.target as usize]);
+                // SAFETY: whoever asks for a gather keeps writers away from those parts, if not from the rest.
+                let view = View::plain(unsafe { input.read(hull.start * size, hull.len() * size) }, size, hull.start);
+                writer.write(&view, placement, 0..placement.len(), &mut scratch.tiles)
+            })
+        })?;
+        gather.counters.add(Tally { assemble: start.elapsed(), ..Tally::default() });
+        Ok(())
     }
 
     fn pieces<'a>(&'a self, located: &'a Located) -> Pieces<'a> {

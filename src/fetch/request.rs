@@ -48,6 +48,8 @@ pub struct Target {
 pub struct Gather {
     pub input: Tensor,
     pub placements: Vec<Placement>,
+    /// Where the time that it takes on the CPU is counted.
+    pub counters: Arc<Counters>,
 }
 
 impl Source {

@@ -39,6 +39,26 @@ macro_rules! counts {
             gpu_route: PerProcess<Mutex<Option<String>>>,
         }
 
+        impl Stats {
+            /// The work of both.
+            pub(crate) fn plus(self, other: &Self) -> Self {
+                Self {
+                    $($count: self.$count + other.$count,)+
+                    $($seconds: self.$seconds + other.$seconds,)+
+                    gpu_route: self.gpu_route.or_else(|| other.gpu_route.clone()),
+                }
+            }
+
+            /// The work that was added to an `earlier` count.
+            pub(crate) fn since(self, earlier: &Self) -> Self {
+                Self {
+                    $($count: self.$count - earlier.$count,)+
+                    $($seconds: self.$seconds - earlier.$seconds,)+
+                    ..self
+                }
+            }
+        }
+
         impl Counters {
             pub fn add(&self, tally: Tally) {
                 let add = |counter: &AtomicU64, amount| {

@@ -47,6 +47,16 @@ impl Region {
 
     /// # Safety
     ///
+    /// Nothing may write to these bytes while the slice lives.
+    #[inline]
+    pub unsafe fn read(&self, start: usize, len: usize) -> &[u8] {
+        assert!(start <= self.len && len <= self.len - start, "a read outside its buffer");
+        // SAFETY: the part is in bounds, and the caller keeps writers away.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
+    }
+
+    /// # Safety
+    ///
     /// Nothing else may use these bytes while the slice lives.
     #[inline]
     #[allow(clippy::mut_from_ref, reason = "the caller keeps the parts apart")]

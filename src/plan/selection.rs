@@ -87,7 +87,7 @@ impl Selection {
 }
 
 impl Index {
-    fn resolve(&self, axis: usize, length: u64) -> Result<Indices> {
+    pub(crate) fn resolve(&self, axis: usize, length: u64) -> Result<Indices> {
         let signed = length as i64;
         let position = |index: i64| match if index < 0 { index + signed } else { index } {
             position if (0..signed).contains(&position) => Ok(position as u64),

@@ -125,6 +125,12 @@ impl Dataset {
         self.latch.close(&self.engine);
     }
 
+    /// The array at `path` as `decode_cf` gives it on the CPU, whatever this handle's own options are.
+    pub(crate) fn decoded_array(&self, path: &str) -> Result<Array> {
+        let engine = Engine::new(self.engine.settings.for_coordinates())?;
+        Node::new(engine, self.find(path)?, self.dim.clone(), Arc::default())?.into_array()
+    }
+
     pub(crate) fn attributes(&self) -> &document::Object {
         match &*self.groups[0].node {
             metadata::Node::Group { attributes }

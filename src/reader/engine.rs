@@ -56,6 +56,14 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// The same, for reading what a coordinate means on the host.
+    pub fn for_coordinates(&self) -> Self {
+        let io = if self.io == Io::CuFile { Io::Auto } else { self.io };
+        Self { device: Device::Cpu, io, decode_cf: true, missing: Missing::Fill, ..self.clone() }
+    }
+}
+
 pub struct Engine {
     pub settings: Settings,
     /// Bytes of memory that the machine has.

@@ -244,9 +244,7 @@ fn check_dimensions(dataset: &Dataset, dim: &Dim) -> Result<()> {
 }
 
 fn check_coordinate(dataset: &Dataset, name: &str) -> Result<()> {
-    let settings =
-        Settings { device: Device::Cpu, decode_cf: true, missing: Missing::Fill, ..dataset.engine.settings.clone() };
-    let engine = Engine::new(settings)?;
+    let engine = Engine::new(dataset.engine.settings.for_coordinates())?;
     let mut reads = Vec::new();
     for stored in dataset.in_stores(name, 0..dataset.groups.len())?.into_iter().flatten() {
         match Node::new(engine.clone(), vec![stored], None, Arc::default()).and_then(Node::into_array) {

@@ -117,6 +117,11 @@ impl<T> Pending<T> {
         self
     }
 
+    /// Whether the job has ended. Unlike [`Self::is_done`], it does not look for a stall.
+    pub fn has_ended(&self) -> bool {
+        self.job.has_ended()
+    }
+
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         if self.generation != generation() {
@@ -160,6 +165,16 @@ impl<T> Pending<T> {
         self.wait_for(Duration::MAX)?;
         self.outcome()?;
         lock(&self.value).clone().ok_or_else(cancelled)
+    }
+
+    /// Ends a job of this process, unless it has ended.
+    pub fn cancel(&self) {
+        if !self.job.has_ended() {
+            self.job.end(Err(cancelled()));
+        }
+        if lock(&self.job.outcome).as_ref().is_some_and(Result::is_err) {
+            self.settle();
+        }
     }
 
     fn outcome(&self) -> Result<()> {
@@ -214,12 +229,7 @@ impl<T> Drop for Pending<T> {
             // The job's locks and threads are the parent's.
             std::mem::forget((self.root.take(), self.job.clone(), self.value.clone()));
         } else {
-            if !self.job.has_ended() {
-                self.job.end(Err(cancelled()));
-            }
-            if lock(&self.job.outcome).as_ref().is_some_and(Result::is_err) {
-                self.settle();
-            }
+            self.cancel();
         }
     }
 }

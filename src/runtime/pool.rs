@@ -44,7 +44,8 @@ impl Lane {
         self.threads
     }
 
-    fn has_room(&self) -> bool {
+    /// Whether one of its threads is idle at this moment.
+    pub fn has_room(&self) -> bool {
         self.running.load(Relaxed) < self.threads
     }
 }

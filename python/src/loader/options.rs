@@ -1,0 +1,180 @@
+//! Python's spellings of a loader's source, fields and options.
+
+use std::ops::Range;
+
+use pyo3::{
+    prelude::*,
+    types::{PyBool, PyBytes, PyDict, PyList, PyMapping, PyRange, PyRangeMethods, PyString, PyTuple},
+};
+use zarrdirect::{Dim, Field, Loader, LoaderBuilder, LoaderSource, Node, Shuffle, Statistic, internal};
+
+use crate::{arguments, array::Array, calls::invalid, dataset::Dataset, selection};
+
+type Value<'py> = Bound<'py, PyAny>;
+
+/// `options` are the keyword arguments of `Loader`, of which `device` is a list.
+pub fn builder(
+    source: &Value,
+    fields: &[(String, Value)],
+    options: &Bound<'_, PyDict>,
+    open_options: &Bound<'_, PyDict>,
+) -> PyResult<LoaderBuilder> {
+    let mut builder = Loader::builder(self::source(source)?).open_options(arguments::open_options(open_options)?);
+    for (name, given) in fields {
+        builder = builder.field(name, field(given)?);
+    }
+    let crop = options
+        .get_item("crop")?
+        .filter(|crop| !crop.is_none())
+        .map_or(Ok(Vec::new()), |crop| counts("crop", &crop))?;
+    options.iter().try_fold(builder, |builder, (name, value)| {
+        let name = &*name.str()?.to_cow()?.into_owned();
+        Ok(match name {
+            "dim" if value.is_none() => builder.each_source(),
+            _ if value.is_none() => builder,
+            "dim" => builder.dim(arguments::dim(&value)?),
+            "batch_size" => builder.batch_size(count(name, &value)?),
+            "shuffle" => builder.shuffle(shuffle(&value)?),
+            "shuffle_buffer" => builder.shuffle_buffer(arguments::size(&value)?),
+            "seed" => builder.seed(value.extract().map(i64::cast_unsigned).or_else(|_| count(name, &value))?),
+            "drop_last" => builder.drop_last(value.is_truthy()?),
+            "pad" => builder.pad(value.is_truthy()?),
+            "dtype" => builder.dtype(arguments::dtype(&value)?),
+            "crop" => crop.iter().fold(builder, |builder, (dim, size)| builder.crop(dim.clone(), *size)),
+            "stride" => {
+                strides(&value, &crop)?.into_iter().fold(builder, |builder, (dim, stride)| builder.stride(dim, stride))
+            }
+            "indices" => builder.index_ranges(ranges(name, &value)?),
+            "exclude" => builder.exclude_ranges(ranges(name, &value)?),
+            "weights" => match numbers(name, &value)? {
+                (shape, weights) if shape.len() == 1 => builder.weights(weights),
+                (shape, _) => return Err(invalid(format!("weights must be a vector, not of shape {shape:?}"))),
+            },
+            "samples_per_epoch" => builder.samples_per_epoch(count(name, &value)?),
+            "positions" => builder.positions(value.is_truthy()?),
+            "rank" => builder.rank(count(name, &value)?),
+            "world_size" => builder.world_size(count(name, &value)?),
+            "progress" => builder.progress(value.is_truthy()?),
+            "device" => builder
+                .devices(value.try_iter()?.map(|device| arguments::parsed(&device?)).collect::<PyResult<Vec<_>>>()?),
+            other => return Err(invalid(format!("there is no option {other:?}"))),
+        })
+    })
+}
+
+fn source(value: &Value) -> PyResult<LoaderSource> {
+    let handle = |value: &Value| {
+        let array = value.cast::<Array>().ok().map(|array| Node::Array(array.get().array.clone()));
+        array.or_else(|| value.cast::<Dataset>().ok().map(|dataset| Node::Dataset(dataset.get().dataset.clone())))
+    };
+    let handles = match value.cast::<PyList>() {
+        Ok(list) => list.iter().map(|item| handle(&item)).collect(),
+        Err(_) => handle(value).map(|only| vec![only]),
+    };
+    handles.map_or_else(|| Ok(arguments::sources(value)?.into()), |handles| Ok(LoaderSource::handles(handles)))
+}
+
+/// A `zarrdirect.Field`.
+fn field(given: &Value) -> PyResult<Field> {
+    let names = given.getattr("names")?;
+    let field = match names.extract::<Option<String>>() {
+        Ok(name) => name.map_or_else(Field::default, Field::new),
+        Err(_) => Field::stack(
+            names
+                .extract::<Vec<String>>()
+                .map_err(|_| invalid(format!("a field's names are a name or a list of names, not {names:?}")))?,
+        ),
+    };
+    ["offsets", "select", "concat", "mean", "std", "stats_dim", "dtype"].into_iter().try_fold(field, |field, name| {
+        let value = given.getattr(name)?;
+        let statistic = || numbers(name, &value).map(|(shape, values)| Statistic::array(shape, values));
+        Ok(match name {
+            _ if value.is_none() => field,
+            "offsets" => field.offsets(integers(name, &value)?),
+            "select" => by_dim(name, &value)?
+                .into_iter()
+                .try_fold(field, |field, (dim, index)| PyResult::Ok(field.select(dim, selection::index(&index)?)))?,
+            "concat" => field.concat(arguments::dim(&value)?),
+            "mean" => field.mean(statistic()?),
+            "std" => field.std(statistic()?),
+            "stats_dim" => field.stats_dim(arguments::dim(&value)?),
+            _ => field.dtype(arguments::dtype(&value)?),
+        })
+    })
+}
+
+pub fn count(option: &str, value: &Value) -> PyResult<u64> {
+    let count = value.extract().ok().filter(|_| !value.is_instance_of::<PyBool>());
+    count.ok_or_else(|| invalid(format!("{option} must be a whole number from 0 to 2**64, not {value:?}")))
+}
+
+fn shuffle(value: &Value) -> PyResult<Shuffle> {
+    let flag = value
+        .extract::<bool>()
+        .ok()
+        .or_else(|| value.extract::<u8>().ok().filter(|flag| *flag <= 1).map(|flag| flag == 1));
+    let named = || value.extract::<String>().ok()?.parse().ok();
+    flag.map(|on| if on { Shuffle::Auto } else { Shuffle::Off })
+        .or_else(named)
+        .ok_or_else(|| invalid(format!("shuffle must be True, False, \"uniform\" or \"chunks\", not {value:?}")))
+}
+
+fn by_dim<'py>(option: &str, value: &Value<'py>) -> PyResult<Vec<(Dim, Value<'py>)>> {
+    let refused = || invalid(format!("{option} must be a dict whose keys are dimensions, not {value:?}"));
+    let items = value.cast::<PyMapping>().map_err(|_| refused())?.items()?;
+    items.iter().map(|item| Ok((arguments::dim(&item.get_item(0)?)?, item.get_item(1)?))).collect()
+}
+
+fn counts(option: &str, value: &Value) -> PyResult<Vec<(Dim, u64)>> {
+    by_dim(option, value)?.into_iter().map(|(dim, size)| Ok((dim, count(option, &size)?))).collect()
+}
+
+/// A stride for each of some dimensions, or one for all that are cropped.
+fn strides(value: &Value, crop: &[(Dim, u64)]) -> PyResult<Vec<(Dim, u64)>> {
+    if crop.is_empty() {
+        return Err(invalid("stride needs crop, the size of the boxes"));
+    }
+    count("stride", value).map_or_else(
+        |_| counts("stride", value),
+        |stride| Ok(crop.iter().map(|(dim, _)| (dim.clone(), stride)).collect()),
+    )
+}
+
+/// Positions. A `range` without gaps costs nothing, however long it is.
+fn ranges(option: &str, value: &Value) -> PyResult<Vec<Range<i64>>> {
+    match value.cast::<PyRange>() {
+        Ok(range) if range.step()? == 1 => Ok(std::iter::once(range.start()? as i64..range.stop()? as i64).collect()),
+        _ => integers(option, value).map(internal::ranges),
+    }
+}
+
+/// A vector of any library, or any iterable, of integers.
+fn integers(option: &str, value: &Value) -> PyResult<Vec<i64>> {
+    let refused = |advice| invalid(format!("{option} must be a flat list of integers{advice}"));
+    let is_array = value.hasattr("__array__")? || value.is_instance_of::<PyString>();
+    let listed = if is_array { Ok(value.clone()) } else { value.py().get_type::<PyTuple>().call1((value,)) };
+    let array = listed
+        .and_then(|listed| value.py().import("numpy")?.call_method1("asarray", (listed,)))
+        .map_err(|_| refused(""))?;
+    let (kind, shape): (char, Vec<u64>) =
+        (array.getattr("dtype")?.getattr("kind")?.extract()?, array.getattr("shape")?.extract()?);
+    match (kind, &shape[..]) {
+        (_, [0]) => Ok(Vec::new()),
+        ('i', [_]) => elements(&array, "int64", i64::from_ne_bytes),
+        ('u', [_]) => elements(&array, "uint64", |bytes| u64::from_ne_bytes(bytes).min(i64::MAX as u64) as i64),
+        ('b', _) => Err(refused(", not a mask; use numpy.flatnonzero(mask)")),
+        _ => Err(refused("")),
+    }
+}
+
+/// The shape and the values of a number or an array of any library.
+fn numbers(option: &str, value: &Value) -> PyResult<(Vec<u64>, Vec<f64>)> {
+    let array = value.py().import("numpy")?.call_method1("asarray", (value, "float64"));
+    let array = array.map_err(|cause| invalid(format!("{option} must be a number or an array of numbers: {cause}")))?;
+    Ok((array.getattr("shape")?.extract()?, elements(&array, "float64", f64::from_ne_bytes)?))
+}
+
+fn elements<T>(array: &Value, dtype: &str, from_bytes: impl Fn([u8; 8]) -> T) -> PyResult<Vec<T>> {
+    let bytes = array.call_method1("astype", (dtype,))?.call_method0("tobytes")?;
+    Ok(bytes.cast::<PyBytes>()?.as_bytes().as_chunks().0.iter().copied().map(from_bytes).collect())
+}

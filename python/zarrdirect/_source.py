@@ -1,0 +1,56 @@
+"""A loader's source, and how to build its native part again in another process."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from zarrdirect import _native
+from zarrdirect._open import Source
+
+Handle: TypeAlias = _native.Array | _native.Dataset
+LoaderSource: TypeAlias = Source | Handle | Iterable[Handle]
+
+OPEN_OPTIONS = ("decode", "io", "decode_cf", "missing", "threads", "memory", "cache", "timeout", "storage_options")
+
+
+def check_open_options(caller: str, options: Mapping[str, Any]) -> None:
+    """Refuses a keyword that neither the caller nor `open` has, as Python would."""
+    for name in options:
+        if name not in OPEN_OPTIONS:
+            raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
+
+
+def settled(source: Any, options: Mapping[str, Any]) -> Any:
+    """The source in a form that pickles and means the same from any working directory.
+
+    A handle keeps the options that it was opened with, so it is opened anew where `options` name others.
+    """
+    if isinstance(source, _native.Array | _native.Dataset):
+        sources, own, path = source.__reduce__()[1]
+        same = all(own.get(name) == value for name, value in options.items())
+        return source if same else _native.open(sources, {**own, **options}, path)
+    if isinstance(source, str | bytes | os.PathLike):
+        return source
+    return [settled(item, options) for item in source] if isinstance(source, Iterable) else source
+
+
+def anchored(source: Any, folder: str) -> Any:
+    """The source with its relative paths taken from `folder`."""
+    if isinstance(source, list):
+        return [anchored(item, folder) for item in source]
+    if not isinstance(source, str | bytes | os.PathLike):
+        return source
+    path = os.fsdecode(source)
+    return path if "://" in path or path.startswith("~") else os.path.join(folder, path)
+
+
+def storable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with each iterator, which could be gone through only once, as a list."""
+    return {name: list(value) if hasattr(value, "__next__") else value for name, value in options.items()}
+
+
+def own_device(source: Any) -> Any:
+    """The device that a handle was opened for, or `"auto"`."""
+    first = source[0] if isinstance(source, list) and source else source
+    is_handle = isinstance(first, _native.Array | _native.Dataset)
+    return (first.__reduce__()[1][1].get("device") if is_handle else None) or "auto"

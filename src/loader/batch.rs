@@ -1,0 +1,103 @@
+//! What a loader gives.
+
+use std::sync::Arc;
+
+use super::samples::Sample;
+use crate::{DataType, Tensor, error::Result};
+
+/// A tensor for each field. Index it by a field's name.
+#[derive(Debug, Clone)]
+pub struct Batch {
+    names: Arc<[String]>,
+    /// For each field, one for each device.
+    fields: Vec<Vec<Tensor>>,
+    samples: usize,
+    positions: Option<Positions>,
+}
+
+/// Where the samples of a batch are from. These tensors are in host memory.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Positions {
+    /// Each sample's position along the sample dimension, or among the sources, as `Int64`.
+    pub index: Tensor,
+    /// For each sample, where its box begins along each cropped dimension, as `Int64`.
+    pub origin: Tensor,
+    /// Whether each sample only repeats another to keep the ranks in step, as `Bool`.
+    pub padding: Tensor,
+}
+
+impl Batch {
+    /// `shards` has a tensor for each field, for each device. `positions` asks for those too.
+    pub(super) fn new(
+        names: Arc<[String]>,
+        samples: &[Sample],
+        shards: Vec<Vec<Tensor>>,
+        positions: bool,
+    ) -> Result<Self> {
+        let mut fields = vec![Vec::new(); names.len()];
+        for shard in shards {
+            fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor));
+        }
+        Ok(Self {
+            names,
+            fields,
+            samples: samples.len(),
+            positions: positions.then(|| Positions::new(samples)).transpose()?,
+        })
+    }
+
+    /// How many samples it has.
+    pub fn samples(&self) -> usize {
+        self.samples
+    }
+
+    /// The tensor of a field, if there is such a field and the batch is not split among devices.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        if let [whole] = self.shards(name)? { Some(whole) } else { None }
+    }
+
+    /// A field's tensor on each of the loader's devices, which together hold the samples in their order.
+    pub fn shards(&self, name: &str) -> Option<&[Tensor]> {
+        self.fields().find(|(other, _)| *other == name).map(|(_, shards)| shards)
+    }
+
+    /// Each field's name and shards, in the order that the fields were given.
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &[Tensor])> {
+        self.names.iter().map(String::as_str).zip(self.fields.iter().map(Vec::as_slice))
+    }
+
+    /// Where the samples are from, if the loader was built with `positions`.
+    pub fn positions(&self) -> Option<&Positions> {
+        self.positions.as_ref()
+    }
+
+    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.fields.iter().flatten()
+    }
+}
+
+impl std::ops::Index<&str> for Batch {
+    type Output = Tensor;
+
+    /// # Panics
+    ///
+    /// Where [`Self::get`] gives nothing.
+    fn index(&self, name: &str) -> &Tensor {
+        self.get(name).unwrap_or_else(|| panic!("there is no whole field {name:?}; the fields are {:?}", self.names))
+    }
+}
+
+impl Positions {
+    fn new(samples: &[Sample]) -> Result<Self> {
+        let (count, cropped) = (samples.len() as u64, samples.first().map_or(0, |sample| sample.origin.len() as u64));
+        let index: Vec<u64> = samples.iter().map(|sample| sample.position).collect();
+        let origin: Vec<u64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();
+        let padding: Vec<u8> = samples.iter().map(|sample| sample.padding.into()).collect();
+        Ok(Self {
+            index: Tensor::from_bytes(bytemuck::cast_slice(&index), vec![count], DataType::Int64)?,
+            origin: Tensor::from_bytes(bytemuck::cast_slice(&origin), vec![count, cropped], DataType::Int64)?,
+            padding: Tensor::from_bytes(&padding, vec![count], DataType::Bool)?,
+        })
+    }
+}

@@ -1,0 +1,263 @@
+//! The options of a loader.
+
+use std::ops::Range;
+
+use super::{Field, Loader, order::Batching, samples::Choice};
+use crate::{Array, DataType, Dataset, Device, Dim, Node, OpenOptions, Sources, error::Result, options::choice};
+
+choice! {
+    /// In what order a loader gives its samples.
+    Shuffle, "shuffle" {
+        /// In the order of their positions, or of the indices.
+        Off = "off",
+        /// Uniformly where that wastes little decoding or the data fits the shuffle buffer, and else by chunks.
+        Auto = "auto",
+        /// By a uniform permutation.
+        Uniform = "uniform",
+        /// Runs of neighbouring samples are shuffled and then mixed in the shuffle buffer, so that a chunk is decoded
+        /// about once an epoch, and ranks take different chunks.
+        Chunks = "chunks",
+    }
+}
+
+/// What a loader reads: anything that [`OpenOptions::open`] takes, or a handle that is open already.
+#[derive(Debug, Clone)]
+pub struct LoaderSource(pub(super) Origin);
+
+#[derive(Debug, Clone)]
+pub(super) enum Origin {
+    Paths(Sources),
+    Handles(Vec<Node>),
+}
+
+impl LoaderSource {
+    /// Several open handles, for [`LoaderBuilder::each_source`].
+    pub fn handles(handles: impl IntoIterator<Item = Node>) -> Self {
+        Self(Origin::Handles(handles.into_iter().collect()))
+    }
+}
+
+impl<S: Into<Sources>> From<S> for LoaderSource {
+    fn from(sources: S) -> Self {
+        Self(Origin::Paths(sources.into()))
+    }
+}
+
+impl From<Array> for LoaderSource {
+    fn from(array: Array) -> Self {
+        Self::handles([Node::Array(array)])
+    }
+}
+
+impl From<Dataset> for LoaderSource {
+    fn from(dataset: Dataset) -> Self {
+        Self::handles([Node::Dataset(dataset)])
+    }
+}
+
+/// The options of a [`Loader`]. Wherever a dimension is named, the number of an axis of the stored array works too.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct LoaderBuilder {
+    pub(super) source: LoaderSource,
+    pub(super) open: OpenOptions,
+    pub(super) fields: Vec<(String, Field)>,
+    pub(super) dim: Option<Dim>,
+    pub(super) batching: Batching,
+    pub(super) shuffle: Shuffle,
+    pub(super) shuffle_buffer: u64,
+    pub(super) seed: u64,
+    pub(super) dtype: Option<DataType>,
+    pub(super) crop: Vec<(Dim, u64)>,
+    pub(super) stride: Vec<(Dim, u64)>,
+    pub(super) choice: Choice,
+    pub(super) positions: bool,
+    pub(super) rank: Option<u64>,
+    pub(super) world_size: Option<u64>,
+    pub(super) devices: Option<Vec<Device>>,
+    pub(super) progress: bool,
+}
+
+impl LoaderBuilder {
+    pub(super) fn new(source: LoaderSource) -> Self {
+        Self {
+            source,
+            open: OpenOptions::new(),
+            fields: Vec::new(),
+            dim: Some(Dim::Axis(0)),
+            batching: Batching { size: 1, drop_last: false, pad: true },
+            shuffle: Shuffle::Off,
+            shuffle_buffer: 1 << 30,
+            seed: 0,
+            dtype: None,
+            crop: Vec::new(),
+            stride: Vec::new(),
+            choice: Choice::default(),
+            positions: false,
+            rank: None,
+            world_size: None,
+            devices: None,
+            progress: false,
+        }
+    }
+
+    /// How paths are opened. A handle keeps the options that it was opened with.
+    pub fn open_options(self, open: OpenOptions) -> Self {
+        Self { open, ..self }
+    }
+
+    /// Adds a tensor to each batch.
+    ///
+    /// With no field, an array gives one named `"data"`, and a group gives one for each of its arrays that has the
+    /// sample dimension and is not its coordinate.
+    pub fn field(mut self, name: impl Into<String>, field: impl Into<Field>) -> Self {
+        self.fields.push((name.into(), field.into()));
+        self
+    }
+
+    /// The dimension whose positions are the samples, and along which stores are joined. The default is axis 0.
+    pub fn dim(self, dim: impl Into<Dim>) -> Self {
+        Self { dim: Some(dim.into()), ..self }
+    }
+
+    /// Makes each source a sample, instead of each position along a dimension. Their shapes may differ where they
+    /// are cropped.
+    pub fn each_source(self) -> Self {
+        Self { dim: None, ..self }
+    }
+
+    /// The samples of each of this rank's batches. The default is 1.
+    pub fn batch_size(mut self, size: u64) -> Self {
+        self.batching.size = size;
+        self
+    }
+
+    /// The order of the samples.
+    pub fn shuffle(self, shuffle: Shuffle) -> Self {
+        Self { shuffle, ..self }
+    }
+
+    /// The most bytes of decoded samples that wait for their batch, on the batches' device. The default is 1 GiB.
+    pub fn shuffle_buffer(self, bytes: u64) -> Self {
+        Self { shuffle_buffer: bytes, ..self }
+    }
+
+    /// What the order, the draws and the random crops derive from. Every rank must have the same.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Whether to leave out a last batch that is not full.
+    pub fn drop_last(mut self, drop_last: bool) -> Self {
+        self.batching.drop_last = drop_last;
+        self
+    }
+
+    /// Whether a rank that is one sample short repeats one, as it does by default. Without that each sample comes
+    /// exactly once, and the ranks' numbers of batches may differ.
+    pub fn pad(mut self, pad: bool) -> Self {
+        self.batching.pad = pad;
+        self
+    }
+
+    /// The type of each field that names none itself, and holds no dates or durations.
+    pub fn dtype(self, dtype: DataType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Cuts samples to `size` along `dim`, at a seeded random place that is the same in every field.
+    pub fn crop(mut self, dim: impl Into<Dim>, size: u64) -> Self {
+        self.crop.push((dim.into(), size));
+        self
+    }
+
+    /// Takes every box of a regular grid instead of a random one. A cropped dimension with no stride has its size.
+    pub fn stride(mut self, dim: impl Into<Dim>, stride: u64) -> Self {
+        self.stride.push((dim.into(), stride));
+        self
+    }
+
+    /// Uses only these positions. Without a shuffle they come in this order.
+    pub fn indices(self, indices: impl IntoIterator<Item = i64>) -> Self {
+        self.index_ranges(ranges(indices))
+    }
+
+    /// As [`Self::indices`], without going through them one by one.
+    #[doc(hidden)]
+    pub fn index_ranges(mut self, ranges: Vec<Range<i64>>) -> Self {
+        self.choice.indices = Some(ranges);
+        self
+    }
+
+    /// Leaves out every sample that would read one of these positions, at any offset.
+    pub fn exclude(self, positions: impl IntoIterator<Item = i64>) -> Self {
+        self.exclude_ranges(ranges(positions))
+    }
+
+    /// As [`Self::exclude`], without going through them one by one.
+    #[doc(hidden)]
+    pub fn exclude_ranges(mut self, ranges: Vec<Range<i64>>) -> Self {
+        self.choice.exclude = ranges;
+        self
+    }
+
+    /// Draws with replacement, by one weight for each of the indices or for each position.
+    pub fn weights(mut self, weights: impl Into<Vec<f64>>) -> Self {
+        self.choice.weights = Some(weights.into());
+        self
+    }
+
+    /// Draws this many samples an epoch, over all ranks, with replacement.
+    pub fn samples_per_epoch(mut self, samples: u64) -> Self {
+        self.choice.draws = Some(samples);
+        self
+    }
+
+    /// Whether batches tell where their samples are from. See [`Batch::positions`](super::Batch::positions).
+    pub fn positions(self, positions: bool) -> Self {
+        Self { positions, ..self }
+    }
+
+    /// Which rank's samples to take. The default is the launcher's. It does not choose the device.
+    pub fn rank(self, rank: u64) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// How many ranks divide the samples. The default is the launcher's.
+    pub fn world_size(self, world_size: u64) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// Where batches go, if not to the device that the source is opened for.
+    pub fn device(self, device: Device) -> Self {
+        self.devices([device])
+    }
+
+    /// Splits each batch among these devices. See [`Batch::shards`](super::Batch::shards).
+    pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
+        Self { devices: Some(devices.into_iter().collect()), ..self }
+    }
+
+    /// Whether rank 0 shows the progress of each epoch on standard error.
+    pub fn progress(self, progress: bool) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// Opens the source and checks the options. No sample is read before the first epoch begins.
+    pub fn build(self) -> Result<Loader> {
+        Loader::new(self)
+    }
+}
+
+/// The fewest ranges that give these numbers in this order.
+pub fn ranges(numbers: impl IntoIterator<Item = i64>) -> Vec<Range<i64>> {
+    let mut ranges: Vec<Range<i64>> = Vec::new();
+    // No dimension reaches the largest number, so one less is as far out of bounds.
+    for number in numbers.into_iter().map(|number| number.min(i64::MAX - 1)) {
+        match ranges.last_mut() {
+            Some(last) if last.end == number => last.end += 1,
+            _ => ranges.push(number..number + 1),
+        }
+    }
+    ranges
+}

@@ -1,0 +1,237 @@
+//! The order of the samples: a pure function of the seed, the epoch and the ranks, which holds no list of them.
+//!
+//! An epoch is a row of *slots*, one for each sample. Each rank takes one *section* of the row. A uniform shuffle fills
+//! the slots by one permutation. A shuffle by chunks lays *runs* of neighbouring samples along the row in a permuted
+//! order, groups the runs of each section into *windows*, and permutes the slots within each window. So only one
+//! window's chunks are in use at a time.
+//!
+//! Saved states depend on all of this, so none of it may ever change.
+
+mod runs;
+mod share;
+
+use std::{ops::Range, sync::Arc};
+
+pub use runs::RunRule;
+use runs::{Runs, Tape};
+use serde::{Deserialize, Serialize};
+use share::Share;
+pub use share::{Cursor, Ranks, Stage};
+
+use super::{
+    random::{Key, Permutation},
+    samples::{Sample, Samples},
+};
+
+/// A section's first window holds this part of a full one's runs, and each next one twice as many. So the first batch
+/// waits for little, and little is read ahead across the end of an epoch.
+const FIRST_WINDOW_SHARE: u64 = 8;
+
+/// What each key of an epoch is for.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Samples = 0,
+    Runs = 1,
+    Windows = 2,
+    Crops = 3,
+}
+
+/// How samples are grouped, so that those that share chunks are near each other.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grouping {
+    pub runs: RunRule,
+    /// The most runs of a window.
+    pub window: u64,
+}
+
+/// How the slots are filled.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheme {
+    Sequential,
+    Uniform,
+    Chunks(Grouping),
+}
+
+/// The order of every epoch.
+pub struct Order {
+    pub samples: Arc<Samples>,
+    pub scheme: Scheme,
+    pub seed: u64,
+    pub batching: Batching,
+    /// The runs, and the most of them in a window.
+    groups: Option<(Runs, u64)>,
+}
+
+/// How a rank's samples become batches.
+#[derive(Debug, Clone, Copy)]
+pub struct Batching {
+    pub size: u64,
+    pub drop_last: bool,
+    pub pad: bool,
+}
+
+impl Batching {
+    /// How many batches these samples make.
+    pub fn batches(&self, samples: u64) -> u64 {
+        if self.drop_last { samples / self.size } else { samples.div_ceil(self.size) }
+    }
+}
+
+impl Order {
+    /// `reading` gives windows to a sequential order, which they do not change. Groups need sorted positions.
+    pub fn new(
+        samples: Arc<Samples>,
+        scheme: Scheme,
+        reading: Option<&Grouping>,
+        seed: u64,
+        batching: Batching,
+    ) -> Self {
+        let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading };
+        let groups = grouping.map(|grouping| (Runs::new(&samples, &grouping.runs), grouping.window));
+        // Draws from a window that could hold every run are better made from all samples.
+        let groups = groups.filter(|(runs, window)| samples.draws.is_none() || *window < runs.count());
+        Self { samples, scheme, seed, batching, groups }
+    }
+
+    /// How many batches a rank has in a whole epoch.
+    pub fn batches(&self, ranks: Ranks) -> u64 {
+        self.batches_after(&Cursor::start(0, ranks))
+    }
+
+    /// How many batches follow a cursor.
+    pub fn batches_after(&self, cursor: &Cursor) -> u64 {
+        let share = Share::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
+        self.batching.batches(share.len.saturating_sub(cursor.taken))
+    }
+
+    /// The sample of this number, with the random box that it has in this epoch.
+    pub fn sample(&self, epoch: u64, number: u64) -> Sample {
+        self.samples.get(number, self.key(epoch, Purpose::Crops).with(number))
+    }
+
+    #[inline]
+    fn key(&self, epoch: u64, purpose: Purpose) -> Key {
+        Key::new(self.seed).with(epoch).with(purpose as u64)
+    }
+}
+
+/// What one rank takes of one epoch. Its samples have *places*, from 0 on.
+pub struct Walk {
+    order: Arc<Order>,
+    epoch: u64,
+    share: Share,
+    /// The number of ranks with which the epoch began, whose sections the windows keep to.
+    sections: u64,
+    tape: Option<Tape>,
+    /// The window that was looked up last.
+    window: Range<u64>,
+}
+
+impl Walk {
+    pub fn new(order: Arc<Order>, cursor: &Cursor) -> Self {
+        let share = Share::new(order.samples.per_epoch(), &cursor.earlier, cursor.ranks, order.batching);
+        let sections = cursor.earlier.first().map_or(cursor.ranks.world_size, |stage| stage.world_size);
+        let key = (order.scheme != Scheme::Sequential).then(|| order.key(cursor.epoch, Purpose::Runs));
+        let tape =
+            order.groups.as_ref().filter(|_| order.samples.draws.is_none()).map(|(runs, _)| Tape::new(runs, key));
+        Self { order, epoch: cursor.epoch, share, sections, tape, window: 0..0 }
+    }
+
+    /// The places of the batch that follows `taken` of them, unless the epoch is over.
+    pub fn batch(&self, taken: u64) -> Option<Range<u64>> {
+        let Batching { size, drop_last, .. } = self.order.batching;
+        let left = self.share.len.saturating_sub(taken);
+        (left >= if drop_last { size } else { 1 }).then(|| taken..taken + size.min(left))
+    }
+
+    /// How many places there are.
+    pub fn len(&self) -> u64 {
+        self.share.len
+    }
+
+    pub fn sample(&mut self, place: u64) -> Sample {
+        let (slots, padding) = self.share.slots(place);
+        Sample { padding, ..self.fill(slots.start, true) }
+    }
+
+    /// A sample of the same window as the one at `place`. Going through a window's places meets its runs in turn.
+    pub fn unmixed(&mut self, place: u64) -> Sample {
+        self.fill(self.share.slots(place).0.start, false)
+    }
+
+    /// The first place after `place` that is of another window, if the order has windows.
+    pub fn window_end(&mut self, place: u64) -> Option<u64> {
+        self.order.groups.as_ref()?;
+        let slots = self.share.slots(place).0;
+        let end = place + (self.window(slots.start).end.min(slots.end) - slots.start);
+        Some(if end >= self.share.own() { self.share.len } else { end.min(self.share.len) })
+    }
+
+    fn fill(&mut self, slot: u64, mixed: bool) -> Sample {
+        let window = self.order.groups.is_some().then(|| self.window(slot));
+        let (order, key) = (&*self.order, |purpose| self.order.key(self.epoch, purpose));
+        let samples = &order.samples;
+        if samples.draws.is_some() {
+            let (all, own) = (0..samples.len(), key(Purpose::Samples).with(slot));
+            let number = match order.groups.as_ref().zip(window) {
+                None => samples.draw(all, own),
+                // A window draws its runs, each as likely as its samples together, and a slot draws from one of them.
+                Some(((runs, count), window)) => {
+                    let choice = if mixed { own.with(0).below(*count) } else { (slot - window.start) % count };
+                    let anchor = samples.draw(all, key(Purpose::Runs).with(window.start).with(choice));
+                    samples.draw(runs.around(anchor), own)
+                }
+            };
+            return samples.get(number, key(Purpose::Crops).with(slot));
+        }
+        let number = match (&order.scheme, order.groups.as_ref().zip(self.tape.as_ref()).zip(window)) {
+            (Scheme::Chunks(_), Some((((runs, _), tape), window))) => {
+                let mixer = Permutation::new(key(Purpose::Windows).with(window.start), window.end - window.start);
+                tape.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })
+            }
+            (Scheme::Sequential, _) => slot,
+            _ => Permutation::new(key(Purpose::Samples), samples.len()).at(slot),
+        };
+        order.sample(self.epoch, number)
+    }
+
+    /// The slots of the window that holds `slot`.
+    fn window(&mut self, slot: u64) -> Range<u64> {
+        if let (false, Some((runs, most))) = (self.window.contains(&slot), &self.order.groups) {
+            let section = share::section_of(self.order.samples.per_epoch(), self.sections, slot);
+            let window = match &self.tape {
+                Some(tape) => {
+                    let (first, last) = (tape.place(section.start).0, tape.place(section.end - 1).0);
+                    let places = window_among(last + 1 - first, *most, tape.place(slot).0 - first);
+                    tape.start(first + places.start)..tape.start(first + places.end)
+                }
+                None => {
+                    let len = most.saturating_mul(runs.usual_len());
+                    let start = slot - (slot - section.start) % len;
+                    start..start.saturating_add(len)
+                }
+            };
+            self.window = window.start.max(section.start)..window.end.min(section.end);
+        }
+        self.window.clone()
+    }
+}
+
+/// Which of a section's `count` runs share a window with run number `run`.
+fn window_among(count: u64, most: u64, run: u64) -> Range<u64> {
+    let (mut start, mut len) = (0, (most / FIRST_WINDOW_SHARE).max(2));
+    // A small window would leave a smaller one to follow it, were there fewer runs than this.
+    while len < most && (count - start) / 2 >= len {
+        if run < start + len {
+            return start..start + len;
+        }
+        (start, len) = (start + len, 2 * len);
+    }
+    let rest = count - start;
+    let window = share::section_of(rest, rest.div_ceil(most), run - start);
+    start + window.start..start + window.end
+}
+
+#[cfg(test)]
+mod tests;

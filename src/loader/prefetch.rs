@@ -1,0 +1,181 @@
+//! The queue of batches under way, between the scheduler in the background and the caller.
+//!
+//! The scheduler is one long task on the pool. It is older than every job that it starts, so it runs first whenever
+//! the caller wakes it. The caller only takes finished batches, and is the one who notices errors and stalls.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use super::{
+    buffer::Buffer,
+    depth::{Depth, Visit},
+    order::Cursor,
+    samples::Sample,
+    schedule::{Scheduled, Scheduler, Taken},
+    strategy::Strategy,
+};
+use crate::{
+    Device, Tensor,
+    error::{Result, bail},
+    runtime::{Pending, interrupted, lock, yield_now},
+};
+
+/// How often a wait for the scheduler looks for an interrupt.
+const TICK: Duration = Duration::from_millis(50);
+
+/// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
+const REFILL_SHARE: usize = 4;
+
+/// Dropping it stops all of its work.
+pub struct Prefetch {
+    // First, so that the scheduler has stopped before the rest is dropped.
+    driver: Pending<()>,
+    shared: Arc<Shared>,
+    scheduler: Arc<Mutex<Scheduler>>,
+    strategy: Arc<Strategy>,
+    /// The batch that comes next, once it has left the queue.
+    head: Option<Scheduled>,
+    /// Where the caller is if it goes on as expected.
+    cursor: Cursor,
+    depth: Depth,
+}
+
+struct Shared {
+    queue: Mutex<Queue>,
+    on_batch: Condvar,
+    on_room: Notify,
+}
+
+struct Queue {
+    batches: VecDeque<Result<Scheduled>>,
+    /// The batches that are started and not yet delivered.
+    under_way: usize,
+    depth: usize,
+    taken: Taken,
+}
+
+impl Prefetch {
+    /// Starts at `cursor`, with the tiles that `buffers` hold already.
+    pub fn start(strategy: Arc<Strategy>, devices: Arc<[Device]>, cursor: Cursor, buffers: Vec<Buffer>) -> Self {
+        let engine = &strategy.schema.engine;
+        let batch_bytes = strategy.schema.sample_bytes().saturating_mul(strategy.order.batching.size);
+        let depth = Depth::new(batch_bytes, engine.context().budget.bytes());
+        let taken = Taken { samples: 0, epoch: cursor.epoch };
+        let queue = Mutex::new(Queue { batches: VecDeque::new(), under_way: 0, depth: depth.batches, taken });
+        let shared = Arc::new(Shared { queue, on_batch: Condvar::new(), on_room: Notify::new() });
+        let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers)));
+        let work = drive(shared.clone(), scheduler.clone());
+        let driver = Pending::start(&engine.context().lane, engine.settings.timeout, work).borrowing(true);
+        Self { driver, shared, scheduler, strategy, head: None, cursor, depth }
+    }
+
+    /// Stops, and gives up the buffers if they can serve `strategy`.
+    pub fn into_buffers(self, strategy: &Arc<Strategy>) -> Vec<Buffer> {
+        let (scheduler, is_same) = (self.scheduler.clone(), Arc::ptr_eq(&self.strategy, strategy));
+        drop(self);
+        if is_same { lock(&scheduler).take_buffers() } else { Vec::new() }
+    }
+
+    /// Whether the next batch is that of this cursor. If so, its epoch counts as begun.
+    pub fn serves(&mut self, strategy: &Arc<Strategy>, cursor: &Cursor) -> bool {
+        if !Arc::ptr_eq(&self.strategy, strategy) || self.cursor != *cursor {
+            return false;
+        }
+        if std::mem::replace(&mut lock(&self.shared.queue).taken.epoch, cursor.epoch) != cursor.epoch {
+            self.shared.on_room.notify_one();
+        }
+        true
+    }
+
+    pub fn depth(&self) -> usize {
+        self.depth.batches
+    }
+
+    /// Waits for the next batch, after which the caller is at `following`. An interrupt loses nothing.
+    pub fn next(&mut self, following: Cursor) -> Result<(Vec<Sample>, Vec<Vec<Tensor>>)> {
+        let mut waited = false;
+        let head = match self.head.take() {
+            Some(head) => head,
+            None => self.pop(&mut waited)?,
+        };
+        let head = self.head.insert(head);
+        waited |= !head.job.has_ended();
+        head.loads.iter().filter(|load| !load.is_filled()).try_for_each(|load| load.job.result())?;
+        head.job.wait_for(Duration::MAX)?;
+        let Scheduled { samples, job, .. } = self.head.take().expect("it was put there");
+        let tensors = job.wait()?;
+
+        let mut queue = lock(&self.shared.queue);
+        if queue.taken.samples > 0 {
+            let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
+            self.depth.observe(match waited {
+                true => Visit::Waited { threads_idle: self.strategy.schema.engine.context().lane.has_room() },
+                false => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
+            });
+        }
+        queue.taken.samples += samples.len() as u64;
+        (queue.under_way, queue.depth, self.cursor) = (queue.under_way - 1, self.depth.batches, following);
+        let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
+        drop(queue);
+        if refill {
+            self.shared.on_room.notify_one();
+        }
+        Ok((samples, tensors))
+    }
+
+    fn pop(&self, waited: &mut bool) -> Result<Scheduled> {
+        loop {
+            let queue = lock(&self.shared.queue);
+            *waited |= queue.batches.is_empty();
+            let found = self.shared.on_batch.wait_timeout_while(queue, TICK, |queue| queue.batches.is_empty());
+            if let Some(batch) = found.unwrap_or_else(PoisonError::into_inner).0.batches.pop_front() {
+                return batch;
+            }
+            interrupted()?;
+            if self.driver.is_done() {
+                self.driver.result()?;
+                bail!(Internal, "the loader's scheduler has stopped");
+            }
+        }
+    }
+}
+
+impl Drop for Prefetch {
+    fn drop(&mut self) {
+        // The scheduler's task shares the queue, and is itself dropped only once a thread comes by.
+        self.driver.cancel();
+        let batches = std::mem::take(&mut lock(&self.shared.queue).batches);
+        drop(batches);
+    }
+}
+
+/// Keeps the queue full.
+async fn drive(shared: Arc<Shared>, scheduler: Arc<Mutex<Scheduler>>) -> Result<()> {
+    loop {
+        let (taken, has_room) = {
+            let queue = lock(&shared.queue);
+            (queue.taken, queue.under_way < queue.depth)
+        };
+        let Some(batch) = has_room.then(|| lock(&scheduler).next(taken).transpose()).flatten() else {
+            lock(&scheduler).scout(taken);
+            shared.on_room.notified().await;
+            continue;
+        };
+        let failed = batch.is_err();
+        {
+            let mut queue = lock(&shared.queue);
+            queue.batches.push_back(batch);
+            queue.under_way += 1;
+        }
+        shared.on_batch.notify_one();
+        if failed {
+            return std::future::pending().await;
+        }
+        yield_now().await;
+    }
+}

@@ -1,0 +1,137 @@
+//! The loader's randomness: one hash and one permutation, each a pure function of its key.
+//!
+//! Saved states depend on every bit of both, so neither may ever change.
+
+/// The step of SplitMix64: 2^64 over the golden ratio.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// A permutation works on at least this many bits, so that both of its halves have some.
+const LEAST_BITS: u32 = 4;
+
+/// Below this many bits a round mixes little, and three times as many are needed.
+const FEW_BITS: u32 = 10;
+const ROUNDS: u64 = 8;
+
+/// 64 random bits, from which any number of further keys derive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Key(pub u64);
+
+impl Key {
+    pub fn new(seed: u64) -> Self {
+        Self(seed).with(0)
+    }
+
+    /// Output number `label` of the SplitMix64 generator whose state is this key.
+    #[inline]
+    pub fn with(self, label: u64) -> Self {
+        let mut bits = self.0.wrapping_add(GOLDEN.wrapping_mul(label.wrapping_add(1)));
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self(bits ^ (bits >> 31))
+    }
+
+    /// A number in `0..count`.
+    #[inline]
+    pub fn below(self, count: u64) -> u64 {
+        ((u128::from(self.0) * u128::from(count)) >> 64) as u64
+    }
+
+    /// A number from 0 up to, but not, 1.
+    pub fn fraction(self) -> f64 {
+        (self.0 >> 11) as f64 / (1u64 << 53) as f64
+    }
+}
+
+/// A permutation of `0..len` that takes no memory.
+///
+/// It is a Feistel network on the fewest bits that hold `len`. Each round adds a hash of one half to the other. A
+/// result that is out of range goes through the network again.
+#[derive(Debug, Clone, Copy)]
+pub struct Permutation {
+    key: Key,
+    len: u64,
+    bits: u32,
+}
+
+impl Permutation {
+    pub fn new(key: Key, len: u64) -> Self {
+        Self { key, len, bits: (u64::BITS - len.saturating_sub(1).leading_zeros()).max(LEAST_BITS) }
+    }
+
+    /// What stands at `place`.
+    #[inline]
+    pub fn at(&self, place: u64) -> u64 {
+        self.walk(place, 0..self.rounds(), u64::wrapping_add)
+    }
+
+    /// Where `value` stands.
+    pub fn place_of(&self, value: u64) -> u64 {
+        self.walk(value, (0..self.rounds()).rev(), u64::wrapping_sub)
+    }
+
+    fn rounds(&self) -> u64 {
+        if self.bits < FEW_BITS { 3 * ROUNDS } else { ROUNDS }
+    }
+
+    #[inline]
+    fn walk(&self, mut number: u64, rounds: impl Iterator<Item = u64> + Clone, join: impl Fn(u64, u64) -> u64) -> u64 {
+        assert!(number < self.len);
+        if self.len == 1 {
+            return 0;
+        }
+        let low_bits = self.bits / 2;
+        let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
+        loop {
+            let (mut low, mut high) = (number & low_mask, number >> low_bits);
+            for round in rounds.clone() {
+                if round % 2 == 0 {
+                    high = join(high, self.key.with(low << 8 | round).0) & high_mask;
+                } else {
+                    low = join(low, self.key.with(high << 8 | round).0) & low_mask;
+                }
+            }
+            number = high << low_bits | low;
+            if number < self.len {
+                return number;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn keys_are_the_outputs_of_splitmix64() {
+        assert_eq!([0, 1].map(|label| Key(0).with(label).0), [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn every_order_of_five_is_about_as_likely() {
+        let (mut counts, trials) = (HashMap::new(), 12_000);
+        for seed in 0..trials {
+            let permutation = Permutation::new(Key::new(seed), 5);
+            *counts.entry([0, 1, 2, 3, 4].map(|place| permutation.at(place))).or_insert(0.0) += 1.0;
+        }
+        let expected = trials as f64 / 120.0;
+        let chi_square: f64 = counts.values().map(|count| (count - expected) * (count - expected) / expected).sum();
+        // With 119 degrees of freedom, chance passes 173 once in a thousand times.
+        assert!(counts.len() == 120 && chi_square < 173.0, "{chi_square}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn a_permutation_of_any_length_has_an_inverse(seed: u64, len: u64, shift in 0..64u32, place: u64) {
+            let len = (len >> shift).max(1);
+            let permutation = Permutation::new(Key::new(seed), len);
+            prop_assert_eq!(permutation.place_of(permutation.at(place % len)), place % len);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Long lists of numbers that are held as ranges, and the cutting of a dimension into cells.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// A list of numbers. It takes memory only where a number does not follow the one before.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Ranges {
+    /// Each range, none of them empty, with how many numbers come before it.
+    parts: Vec<(Range<u64>, u64)>,
+    len: u64,
+}
+
+impl Ranges {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
+        self.parts.iter().map(|(range, _)| range.clone())
+    }
+
+    /// The number at `place`.
+    #[inline]
+    pub fn at(&self, place: u64) -> u64 {
+        self.from(place).start
+    }
+
+    /// The number at `place`, and those that follow it without a gap.
+    #[inline]
+    pub fn from(&self, place: u64) -> Range<u64> {
+        let (range, before) = &self.parts[self.parts.partition_point(|(_, before)| *before <= place) - 1];
+        range.start + (place - before)..range.end
+    }
+
+    /// The numbers at these places.
+    pub fn slice(&self, mut places: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        std::iter::from_fn(move || {
+            let range = (!places.is_empty()).then(|| self.from(places.start))?;
+            let len = (range.end - range.start).min(places.end - places.start);
+            places.start += len;
+            Some(range.start..range.start + len)
+        })
+    }
+
+    /// Whether no number is less than the one before.
+    pub fn is_sorted(&self) -> bool {
+        self.parts.windows(2).all(|pair| pair[0].0.end <= pair[1].0.start + 1)
+    }
+
+    /// The same numbers in rising order, repeats included.
+    pub fn sorted(&self) -> Self {
+        let mut ranges: Vec<_> = self.iter().collect();
+        ranges.sort_unstable_by_key(|range| (range.start, range.end));
+        let sorted: Self = ranges.into_iter().collect();
+        if sorted.is_sorted() {
+            return sorted;
+        }
+        let mut numbers: Vec<u64> = self.iter().flatten().collect();
+        numbers.sort_unstable();
+        numbers.into_iter().map(|number| number..number + 1).collect()
+    }
+}
+
+impl FromIterator<Range<u64>> for Ranges {
+    fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
+        let mut list = Self::default();
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            let len = range.end - range.start;
+            match list.parts.last_mut() {
+                Some((last, _)) if last.end == range.start => last.end = range.end,
+                _ => list.parts.push((range, list.len)),
+            }
+            list.len = list.len.saturating_add(len);
+        }
+        list
+    }
+}
+
+/// The fewest ranges, in rising order, that hold each number of `ranges`.
+pub fn merged<T: Ord + Copy>(ranges: impl IntoIterator<Item = Range<T>>) -> Vec<Range<T>> {
+    let mut ranges: Vec<_> = ranges.into_iter().filter(|range| !range.is_empty()).collect();
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}
+
+/// A dimension cut into cells: in sections, each with its start and the length of its cells. The last has no end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cuts(Vec<(u64, u64)>);
+
+impl Cuts {
+    /// The first section starts at 0, and no length is 0. Of sections with one start, the last counts.
+    pub fn new(sections: impl IntoIterator<Item = (u64, u64)>) -> Self {
+        let mut kept: Vec<(u64, u64)> = Vec::new();
+        for (start, length) in sections {
+            kept.pop_if(|last| last.0 == start);
+            if !kept.last().is_some_and(|last| last.1 == length && (start - last.0).is_multiple_of(length)) {
+                kept.push((start, length));
+            }
+        }
+        Self(kept)
+    }
+
+    /// Whether cuts that were deserialised keep the rules of [`Self::new`].
+    pub fn is_valid(&self) -> bool {
+        self.0.first().is_some_and(|first| first.0 == 0)
+            && self.0.is_sorted_by(|a, b| a.0 < b.0)
+            && self.0.iter().all(|section| (1..=i64::MAX as u64).contains(&section.1))
+    }
+
+    /// The length of the cells at `index`, and the indices that their section spans.
+    #[inline]
+    pub fn section(&self, index: u64) -> (u64, Range<u64>) {
+        let next = self.0.partition_point(|section| section.0 <= index);
+        let (start, length) = self.0[next - 1];
+        (length, start..self.0.get(next).map_or(u64::MAX, |section| section.0))
+    }
+
+    /// The cell that holds `index`.
+    #[inline]
+    pub fn cell(&self, index: u64) -> Range<u64> {
+        let (length, section) = self.section(index);
+        let start = index - (index - section.start) % length;
+        start..section.end.min(start + length)
+    }
+
+    pub fn longest(&self) -> u64 {
+        self.0.iter().map(|section| section.1).max().unwrap_or(1)
+    }
+
+    /// How many cells hold any of these rising, separate ranges.
+    pub fn count(&self, ranges: impl IntoIterator<Item = Range<u64>>) -> u64 {
+        let (mut count, mut counted_to) = (0, 0);
+        for range in ranges {
+            while counted_to.max(range.start) < range.end {
+                let first = self.cell(counted_to.max(range.start)).start;
+                let (length, section) = self.section(first);
+                counted_to = self.cell(range.end.min(section.end) - 1).end;
+                count += (counted_to - first).div_ceil(length);
+            }
+        }
+        count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn ranges_act_as_the_list_of_their_numbers(parts in vec((0..40u64, 0..6u64), 0..8), a in 0..30u64, b in 0..30u64) {
+            let ranges: Ranges = parts.iter().map(|&(start, len)| start..start + len).collect();
+            let mut list: Vec<u64> = parts.iter().flat_map(|&(start, len)| start..start + len).collect();
+            let (start, end) = (a.min(b).min(ranges.len()), a.max(b).min(ranges.len()));
+            prop_assert_eq!(ranges.slice(start..end).flatten().collect::<Vec<_>>(), &list[start as usize..end as usize]);
+            prop_assert_eq!(ranges.is_sorted(), list.is_sorted());
+            list.sort_unstable();
+            prop_assert_eq!(ranges.sorted().iter().flatten().collect::<Vec<_>>(), list);
+        }
+
+        #[test]
+        fn cells_are_counted_once(sections in vec((0..12u64, 1..6u64), 1..5), parts in vec((0..50u64, 0..14u64), 0..6)) {
+            let starts = sections.iter().scan(0, |start, &(len, step)| Some((std::mem::replace(start, *start + len), step)));
+            let (cuts, ranges) = (Cuts::new(starts), merged(parts.iter().map(|&(start, len)| start..start + len)));
+            let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| cuts.cell(index).start).collect();
+            prop_assert!(cuts.is_valid());
+            prop_assert_eq!(cuts.count(ranges), cells.len() as u64);
+        }
+    }
+}

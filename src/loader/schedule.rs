@@ -1,0 +1,195 @@
+//! Walks the order ahead of the caller, and starts the jobs that make each batch.
+
+use std::{ops::Range, sync::Arc};
+
+use futures_util::future::try_join_all;
+
+use super::{
+    buffer::{Buffer, Clock, Hindrance, Load},
+    order::{Cursor, Walk},
+    samples::Sample,
+    strategy::Strategy,
+};
+use crate::{Device, Tensor, error::Result, fetch::Request, runtime::Pending};
+
+/// Before the caller begins an epoch, at most this part of it is started. It may be the one that never comes.
+const NEXT_EPOCH_SHARE: u64 = 16;
+
+/// Samples of the next window that are prepared for each one of this window. Early windows double in size, and the
+/// next should be there a little before it is needed.
+const SCOUTING_PACE: u64 = 3;
+
+/// A batch under way.
+pub struct Scheduled {
+    pub samples: Vec<Sample>,
+    /// The tiles that it waits for. An error of theirs is the batch's.
+    pub loads: Vec<Arc<Load>>,
+    /// For each device, a tensor for each field.
+    pub job: Pending<Vec<Vec<Tensor>>>,
+}
+
+/// How far the caller is.
+#[derive(Debug, Clone, Copy)]
+pub struct Taken {
+    pub samples: u64,
+    /// The latest epoch that it has begun.
+    pub epoch: u64,
+}
+
+pub struct Scheduler {
+    strategy: Arc<Strategy>,
+    devices: Arc<[Device]>,
+    /// One for each distinct device that has been used.
+    buffers: Vec<Buffer>,
+    /// The next batch.
+    cursor: Cursor,
+    walk: Walk,
+    /// The next epoch's, once it is needed.
+    following: Option<Walk>,
+    /// The samples scheduled so far, which is the buffers' time.
+    scheduled: u64,
+    /// The times at which the window in use began and ends.
+    window: Range<u64>,
+    /// The time up to which tiles have been prepared.
+    scouted: u64,
+}
+
+impl Scheduler {
+    pub fn new(strategy: Arc<Strategy>, devices: Arc<[Device]>, cursor: Cursor, mut buffers: Vec<Buffer>) -> Self {
+        buffers.iter_mut().for_each(Buffer::rewind);
+        let walk = Walk::new(strategy.order.clone(), &cursor);
+        Self { strategy, devices, buffers, cursor, walk, following: None, scheduled: 0, window: 0..0, scouted: 0 }
+    }
+
+    /// Gives up the buffers, for another scheduler to go on with.
+    pub fn take_buffers(&mut self) -> Vec<Buffer> {
+        std::mem::take(&mut self.buffers)
+    }
+
+    /// Starts the next batch, unless the caller must go on first.
+    pub fn next(&mut self, taken: Taken) -> Result<Option<Scheduled>> {
+        let Some(places) = self.places(taken) else { return Ok(None) };
+        let (count, now) = (places.end - places.start, self.scheduled);
+        let samples: Vec<Sample> = places.clone().map(|place| self.walk.sample(place)).collect();
+        let (mut until, mut window) = (Vec::new(), self.window.clone());
+        if !self.strategy.held.is_empty() {
+            for (place, time) in places.clone().zip(now..) {
+                if time >= window.end {
+                    window = time..time + self.walk.window_end(place).unwrap_or(places.end) - place;
+                }
+                until.push(window.end.max(now + count));
+            }
+        }
+        let (clock, mut loads) = (Clock { delivered: taken.samples, is_next: taken.samples == now }, Vec::new());
+        let mut requests = Vec::with_capacity(self.devices.len());
+        for (device, share) in shares(&self.devices, samples.len()) {
+            let (mut request, own) = (Request::default(), &samples[share.clone()]);
+            if !until.is_empty() {
+                let buffer = buffer_on(&mut self.buffers, &self.strategy, device)?;
+                match buffer.gather(&self.strategy, (own, &until[share]), clock, &mut request, &mut loads) {
+                    Err(Hindrance::Full) => return Ok(None),
+                    Err(Hindrance::Failed(error)) => return Err(error),
+                    Ok(()) => {}
+                }
+            }
+            self.strategy
+                .direct
+                .iter()
+                .try_for_each(|&variable| self.strategy.schema.read_directly(&mut request, variable, own))?;
+            requests.push((device, own.len(), request));
+        }
+        let job = start(&self.strategy, requests, &loads)?;
+        self.cursor.taken = self.cursor.taken.saturating_add(self.strategy.order.batching.size);
+        (self.scheduled, self.window) = (now + count, window);
+        Ok(Some(Scheduled { samples, loads, job }))
+    }
+
+    /// The places of the next batch, which may be the first of the next epoch.
+    fn places(&mut self, taken: Taken) -> Option<Range<u64>> {
+        if self.walk.batch(self.cursor.taken).is_none() && !self.is_early(taken) {
+            self.cursor = self.cursor.next_epoch();
+            self.walk = self.following.take().unwrap_or_else(|| Walk::new(self.strategy.order.clone(), &self.cursor));
+        }
+        let places = self.walk.batch(self.cursor.taken)?;
+        if self.is_early(taken) && places.start > 0 {
+            let first_window = if self.strategy.held.is_empty() { None } else { self.walk.window_end(0) };
+            return (places.end <= first_window.unwrap_or(u64::MAX).min(self.walk.len() / NEXT_EPOCH_SHARE))
+                .then_some(places);
+        }
+        Some(places)
+    }
+
+    /// Whether the next batch is of an epoch that the caller has not begun.
+    fn is_early(&self, taken: Taken) -> bool {
+        self.cursor.epoch == taken.epoch.wrapping_add(1)
+    }
+
+    /// Starts to load the tiles of the next window, at the pace at which this one is used.
+    pub fn scout(&mut self, taken: Taken) {
+        if self.buffers.is_empty() || self.is_early(taken) {
+            return;
+        }
+        let first = self.cursor.taken.saturating_add(self.window.end.saturating_sub(self.scheduled));
+        let (walk, first) = match first < self.walk.len() {
+            true => (&mut self.walk, first),
+            false => (
+                self.following.get_or_insert_with(|| Walk::new(self.strategy.order.clone(), &self.cursor.next_epoch())),
+                0,
+            ),
+        };
+        let Some(len) = (first < walk.len()).then(|| walk.window_end(first)).flatten().map(|end| end - first) else {
+            return;
+        };
+        let start = self.window.end;
+        self.scouted = self.scouted.max(start);
+        while self.scouted < start + len.min((self.scheduled - self.window.start).saturating_mul(SCOUTING_PACE)) {
+            let sample = walk.unmixed(first + self.scouted - start);
+            // What fails here fails again, and is reported, when its batch is planned.
+            if self
+                .buffers
+                .iter_mut()
+                .any(|buffer| buffer.prepare(&self.strategy, &sample, start + len, taken.samples).is_err())
+            {
+                return;
+            }
+            self.scouted += 1;
+        }
+    }
+}
+
+fn buffer_on<'a>(buffers: &'a mut Vec<Buffer>, strategy: &Strategy, device: Device) -> Result<&'a mut Buffer> {
+    let number = buffers.iter().position(|buffer| buffer.device == device).unwrap_or(buffers.len());
+    if number == buffers.len() {
+        buffers.push(Buffer::new(strategy, device)?);
+    }
+    Ok(&mut buffers[number])
+}
+
+/// Which of a batch's `count` samples each device takes. The first take one more, where they cannot all be equal.
+fn shares(devices: &[Device], count: usize) -> impl Iterator<Item = (Device, Range<usize>)> {
+    let start = move |number: usize| number * (count / devices.len()) + number.min(count % devices.len());
+    devices.iter().enumerate().map(move |(number, device)| (*device, start(number)..start(number + 1)))
+}
+
+/// Starts the job that runs each request, for so many samples on its device, once the `loads` are done.
+fn start(
+    strategy: &Strategy,
+    requests: Vec<(Device, usize, Request)>,
+    loads: &[Arc<Load>],
+) -> Result<Pending<Vec<Vec<Tensor>>>> {
+    let (engine, mut outputs, mut executions) = (&strategy.schema.engine, Vec::new(), Vec::new());
+    for (device, count, mut request) in requests {
+        request.outputs = strategy.schema.allocate(device, count)?;
+        outputs.push(request.outputs.clone());
+        executions.push(engine.execute(request));
+    }
+    let filled: Vec<_> = loads.iter().map(|load| load.filled()).collect();
+    let work = async move {
+        // The youngest tends to end last, so starting there suspends about once.
+        for filled in filled.into_iter().rev() {
+            filled.await;
+        }
+        try_join_all(executions).await.map(|_| outputs)
+    };
+    Ok(Pending::start(&engine.context().lane, engine.settings.timeout, work))
+}

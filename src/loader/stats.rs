@@ -1,0 +1,102 @@
+//! What a loader has done, stage by stage.
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Batch, order::Scheme, schema::Schema, strategy::Strategy};
+use crate::{Stats, Tensor, fetch::Counters};
+
+/// The work of a [`Loader`](super::Loader) since it was built, including what it has read ahead.
+#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct LoaderStats {
+    /// Batches that the caller has had.
+    pub batches: u64,
+    /// Their samples.
+    pub samples: u64,
+    /// Time that the caller has waited for them.
+    pub wait_seconds: f64,
+    /// Time from when the first was asked for until the latest was given.
+    pub elapsed_seconds: f64,
+    /// The order in use: `"off"`, `"uniform"` or `"chunks"`.
+    pub shuffle: &'static str,
+    /// The most memory that the shuffle buffer takes on each device.
+    pub buffer_bytes: u64,
+    /// How many batches are kept under way at present.
+    pub depth: usize,
+    /// The most threads that work at once. Only those for which there is work are awake.
+    pub threads: usize,
+    /// Reading, decoding and assembling. `bytes_delivered` counts the batches that the caller has had.
+    #[serde(flatten)]
+    pub stages: Stats,
+}
+
+/// The counts behind [`LoaderStats`].
+pub struct Meter {
+    /// Those of each array, with what they held before the loader was built.
+    arrays: Vec<Arc<Counters>>,
+    before: Stats,
+    batches: u64,
+    samples: u64,
+    bytes: u64,
+    waited: Duration,
+    first_asked: Option<Instant>,
+    elapsed: Duration,
+    pub depth: usize,
+}
+
+impl Meter {
+    pub fn new(schema: &Schema) -> Self {
+        let mut seen = HashSet::new();
+        let counters = schema.members.iter().flatten().map(|view| &view.array.joined.counters);
+        let arrays: Vec<_> =
+            counters.chain([&schema.gathered]).filter(|counters| seen.insert(Arc::as_ptr(counters))).cloned().collect();
+        let (before, zero) = (total(&arrays), Duration::ZERO);
+        Self {
+            arrays,
+            before,
+            batches: 0,
+            samples: 0,
+            bytes: 0,
+            waited: zero,
+            first_asked: None,
+            elapsed: zero,
+            depth: 0,
+        }
+    }
+
+    /// Counts a batch that was `asked` for then, and is given now.
+    pub fn count(&mut self, batch: &Batch, asked: Instant) {
+        let now = Instant::now();
+        self.batches += 1;
+        self.samples += batch.samples() as u64;
+        self.bytes += batch.tensors().map(Tensor::nbytes).sum::<usize>() as u64;
+        self.waited += now - asked;
+        self.elapsed = now - *self.first_asked.get_or_insert(asked);
+    }
+
+    pub fn stats(&self, strategy: &Strategy) -> LoaderStats {
+        LoaderStats {
+            batches: self.batches,
+            samples: self.samples,
+            wait_seconds: self.waited.as_secs_f64(),
+            elapsed_seconds: self.elapsed.as_secs_f64(),
+            shuffle: match strategy.order.scheme {
+                Scheme::Sequential => "off",
+                Scheme::Uniform => "uniform",
+                Scheme::Chunks(_) => "chunks",
+            },
+            buffer_bytes: strategy.buffer_bytes(),
+            depth: self.depth,
+            threads: strategy.schema.engine.context().lane.threads(),
+            stages: Stats { bytes_delivered: self.bytes, ..total(&self.arrays).since(&self.before) },
+        }
+    }
+}
+
+fn total(arrays: &[Arc<Counters>]) -> Stats {
+    arrays.iter().fold(Stats::default(), |sum, counters| sum.plus(&counters.stats()))
+}

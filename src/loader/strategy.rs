@@ -1,0 +1,404 @@
+//! Chooses the order, and what goes through the shuffle buffer, from the arguments and the metadata alone.
+//!
+//! A column is read straight into the batch unless that would decode its chunks again and again. Then it is *held*:
+//! whole if it fits, and otherwise for the window of samples in use and the next.
+
+use std::sync::Arc;
+
+use super::{
+    Shuffle,
+    column::{Column, cuts_along},
+    order::{Batching, Grouping, Order, RunRule, Scheme},
+    ranges::merged,
+    samples::Samples,
+    schema::Schema,
+    view::Role,
+};
+
+/// Decoding up to this many times what is needed wastes little.
+const LITTLE_WASTE: f64 = 1.25;
+
+/// Decoding up to this many times what is needed costs less than a second copy of everything.
+const NO_WASTE: f64 = 1.05;
+
+/// Small columns, such as labels, are held whole within this part of the buffer.
+const SMALL_SHARE: u64 = 8;
+
+/// Runs are made longer than a chunk only while a window still holds this many.
+const LEAST_MIXED: u64 = 4;
+
+/// The boxes of a grid are cut into runs so that a window holds about this many.
+const GRID_MIXED: u64 = 8;
+
+/// Chunks up to this size are held whole however small the buffer, since cutting them means decoding them again.
+const UNCUT_BYTES: u64 = 16 << 20;
+
+/// A sequential order is decoded this far ahead, or by this part of the working memory if that is less.
+const SEQUENTIAL_BYTES: u64 = 32 << 20;
+const SEQUENTIAL_SHARE: u64 = 8;
+
+/// All that a loader does, which never changes while it runs.
+pub struct Strategy {
+    pub schema: Arc<Schema>,
+    pub order: Arc<Order>,
+    /// The columns in the buffer, each with its number of slots.
+    pub held: Vec<(Column, usize)>,
+    /// The variables that are read straight into the batch.
+    pub direct: Vec<usize>,
+}
+
+/// The arguments that a strategy depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Wishes {
+    pub shuffle: Shuffle,
+    pub buffer: u64,
+    pub seed: u64,
+    pub batching: Batching,
+}
+
+impl Strategy {
+    /// `saved` is the order of a state that is being resumed.
+    pub fn new(schema: Arc<Schema>, samples: Arc<Samples>, wishes: Wishes, saved: Option<&Scheme>) -> Self {
+        let mut columns = Column::all(&schema);
+        shorten_tiles(&schema, &mut columns, wishes.buffer);
+        let costs: Vec<Cost> = columns.iter().map(|column| Cost::new(&schema, &samples, column)).collect();
+        let is_sequential = saved
+            .map_or(wishes.shuffle == Shuffle::Off && samples.draws.is_none(), |saved| *saved == Scheme::Sequential);
+        let streams = is_sequential && samples.positions.is_sorted();
+        let ahead =
+            SEQUENTIAL_BYTES.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
+        let resident = if streams { small(&costs, ahead / 2) } else { resident(&costs, wishes.buffer) };
+        let room = wishes.buffer.saturating_sub(
+            costs.iter().zip(&resident).filter(|(_, whole)| **whole).map(|(cost, _)| cost.total_bytes()).sum(),
+        );
+        let passing = Passing::new(&schema, &samples, &costs, &resident);
+
+        let scheme = match (saved, wishes.shuffle) {
+            (Some(saved), _) => saved.clone(),
+            _ if is_sequential => Scheme::Sequential,
+            (_, Shuffle::Chunks) if passing.all_fit => Scheme::Chunks(passing.grouping(wishes.buffer, true)),
+            (_, Shuffle::Chunks) => Scheme::Chunks(passing.grouping(room / 2, true)),
+            (_, Shuffle::Auto) if !passing.all_fit && passing.uniform_waste() > LITTLE_WASTE => {
+                Scheme::Chunks(passing.grouping(room / 2, true))
+            }
+            _ => Scheme::Uniform,
+        };
+        let reading = streams.then(|| passing.grouping(ahead, false));
+        let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading.as_ref() };
+
+        let batch = wishes.batching.size;
+        let slots = costs.iter().zip(&resident).map(|(cost, &whole)| match grouping {
+            _ if !cost.is_shared(&samples, streams.then_some(batch)) => 0,
+            _ if whole => cost.tiles,
+            Some(grouping) => cost.window_slots(grouping, streams, batch).min(cost.tiles),
+            None => 0,
+        });
+        let mut slots: Vec<u64> = slots.collect();
+        // Two windows fit the buffer by their making. What else needs more than that gets only a share.
+        let most = wishes
+            .buffer
+            .max(UNCUT_BYTES)
+            .saturating_mul(2)
+            .saturating_add(schema.sample_bytes().saturating_mul(batch).saturating_mul(2));
+        let wanted: f64 = costs.iter().zip(&slots).map(|(cost, &slots)| cost.tile_bytes as f64 * slots as f64).sum();
+        if wanted > most as f64 {
+            slots.iter_mut().for_each(|slots| *slots = (*slots as f64 * wishes.buffer as f64 / wanted) as u64);
+        }
+
+        let reading = reading.filter(|_| slots.iter().any(|&slots| slots > 0));
+        let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
+        let (held, direct): (Vec<_>, Vec<_>) = columns
+            .into_iter()
+            .zip(slots)
+            .map(|(column, slots)| (column, slots as usize))
+            .partition(|(_, slots)| *slots > 0);
+        let direct = direct.iter().flat_map(|(column, _)| &column.readers).map(|(variable, _)| *variable).collect();
+        Self { schema, order, held, direct }
+    }
+
+    /// The most memory that the buffer takes on one device.
+    pub fn buffer_bytes(&self) -> u64 {
+        self.held.iter().map(|(column, slots)| column.tile_bytes() * *slots as u64).sum()
+    }
+}
+
+/// Cuts the largest tiles along the sample axis, if one of each column would not fit the buffer.
+fn shorten_tiles(schema: &Schema, columns: &mut [Column], buffer: u64) {
+    let bytes = |columns: &[Column]| {
+        columns.iter().filter(|column| column.rows > Some(1)).map(Column::tile_bytes).fold(0, u64::saturating_add)
+    };
+    if bytes(columns) <= buffer.max(UNCUT_BYTES) {
+        return;
+    }
+    while bytes(columns) > (buffer / 2).max(UNCUT_BYTES)
+        && let Some(column) =
+            columns.iter_mut().filter(|column| column.rows > Some(1)).max_by_key(|column| column.tile_bytes())
+    {
+        column.cut(schema, column.rows.unwrap_or(1).div_ceil(2));
+    }
+}
+
+/// Which columns can stay in the buffer from one epoch to the next.
+fn resident(costs: &[Cost], buffer: u64) -> Vec<bool> {
+    // What keeping the tiles adds does not decide whether the data fits, unless they are very small.
+    let bytes = |cost: &Cost| cost.tiles.saturating_mul(cost.column.value_bytes().max(cost.tile_bytes / 2));
+    if costs.iter().map(bytes).fold(0, u64::saturating_add) <= buffer {
+        vec![true; costs.len()]
+    } else {
+        small(costs, buffer / SMALL_SHARE)
+    }
+}
+
+/// The smallest columns, as far as they fit `room` together.
+fn small(costs: &[Cost], mut room: u64) -> Vec<bool> {
+    let (mut by_size, mut chosen): (Vec<usize>, _) = ((0..costs.len()).collect(), vec![false; costs.len()]);
+    by_size.sort_by_key(|&column| costs[column].total_bytes());
+    for column in by_size {
+        let Some(left) = room.checked_sub(costs[column].total_bytes()) else { break };
+        (chosen[column], room) = (true, left);
+    }
+    chosen
+}
+
+/// How many tiles of one column the samples need. Where members differ, the first stands for all.
+struct Cost<'a> {
+    schema: &'a Schema,
+    column: &'a Column,
+    tile_bytes: u64,
+    /// All that any sample needs.
+    tiles: u64,
+    /// Each cropped axis, in the order of the crop.
+    crops: Vec<CropCost>,
+    /// The samples of one position.
+    boxes: u64,
+}
+
+struct CropCost {
+    size: u64,
+    /// The stride of a grid and its number of boxes. A random box is one.
+    stride: u64,
+    boxes: u64,
+    /// The length of a tile and their number, if the column has this axis.
+    cells: Option<(u64, u64)>,
+}
+
+impl<'a> Cost<'a> {
+    fn new(schema: &'a Schema, samples: &Samples, column: &'a Column) -> Self {
+        let cells = |member: usize, role| {
+            let (view, cuts) = (column.view(schema, member), &column.cuts[member]);
+            let axis = view.axes.iter().position(|axis| axis.role == role)?;
+            cuts[axis]
+                .as_ref()
+                .map(|cuts| (cuts.longest(), cuts.count(std::iter::once(0..view.axes[axis].indices.len()))))
+        };
+        let (crop, grid) = (&samples.crop, samples.crop.grid(0));
+        let crops = crop.sizes.iter().enumerate().map(|(dimension, &size)| CropCost {
+            size,
+            stride: crop.strides.as_ref().map_or(1, |strides| strides[dimension]),
+            boxes: grid.get(dimension).copied().unwrap_or(1),
+            cells: cells(0, Role::Crop(dimension)),
+        });
+        let across = |member| {
+            (0..crop.sizes.len())
+                .filter_map(|dimension| cells(member, Role::Crop(dimension)))
+                .fold(1u64, |all, (_, count)| all.saturating_mul(count))
+        };
+        let tiles = match column.view(schema, 0).sample_axis().and_then(|axis| column.cuts[0][axis].as_ref()) {
+            Some(cuts) => {
+                let read = merged(samples.positions.iter()).into_iter().flat_map(|range| {
+                    column.offsets.iter().map(move |span| {
+                        range.start.wrapping_add_signed(span.start)..range.end.wrapping_add_signed(span.end - 1)
+                    })
+                });
+                cuts.count(merged(read)).saturating_mul(across(0))
+            }
+            None if schema.each_source => merged(samples.positions.iter())
+                .into_iter()
+                .flatten()
+                .map(|member| across(member as usize))
+                .fold(0, u64::saturating_add),
+            None => across(0),
+        };
+        Self { schema, column, tile_bytes: column.tile_bytes(), tiles, crops: crops.collect(), boxes: crop.boxes(0) }
+    }
+
+    fn total_bytes(&self) -> u64 {
+        self.tiles.saturating_mul(self.tile_bytes)
+    }
+
+    /// How many positions a sample reads, and how many tiles those lie in on average.
+    fn rows_alone(&self) -> (f64, f64) {
+        let Some(rows) = self.column.rows else { return (1.0, 1.0) };
+        let offsets = &self.column.offsets;
+        let read: i64 = offsets.iter().map(|span| span.end - span.start).sum();
+        let gaps: u64 = offsets.windows(2).map(|pair| rows.min((pair[1].start - pair[0].end) as u64 + 1) - 1).sum();
+        (read as f64, 1.0 + ((read - 1) as f64 + gaps as f64) / rows as f64)
+    }
+
+    /// How many tiles of one position a box lies in on average.
+    fn across_alone(&self) -> f64 {
+        let along = |crop: &CropCost| {
+            crop.cells.map_or(1.0, |(length, count)| {
+                (1.0 + (crop.size - 1) as f64 / length as f64 - (gcd(crop.stride, length) - 1) as f64 / length as f64)
+                    .clamp(1.0, count as f64)
+            })
+        };
+        self.crops.iter().map(along).product()
+    }
+
+    /// Whether reading each sample, or each `sequential` batch of that size, on its own would decode tiles again.
+    fn is_shared(&self, samples: &Samples, sequential: Option<u64>) -> bool {
+        if let (Some(batch), Some(rows)) = (sequential, self.column.rows) {
+            let offsets = &self.column.offsets;
+            let reach = (offsets[offsets.len() - 1].end - 1 - offsets[0].start) as u64;
+            if (reach + rows - 1 + u64::from(self.boxes > 1)) as f64 <= (NO_WASTE - 1.0) * (batch / self.boxes) as f64 {
+                return false;
+            }
+        }
+        self.column.value_bytes() > 0
+            && samples.per_epoch() as f64 * self.rows_alone().1 * self.across_alone() > NO_WASTE * self.tiles as f64
+    }
+
+    /// The most tiles along the sample axis that a run of `positions` needs. An `aligned` run begins with a cell of
+    /// its own length.
+    fn along(&self, positions: u64, aligned: bool) -> u64 {
+        let Some(rows) = self.column.rows else { return if self.schema.each_source { positions } else { 1 } };
+        let (step, offsets) = (if aligned { gcd(positions, rows) } else { 1 }, &self.column.offsets);
+        let tiles = |first: i64, last: i64| {
+            let start = rows - step + first.rem_euclid(step as i64) as u64;
+            start.saturating_add(positions - 1).saturating_add((last - first) as u64) / rows + 1
+        };
+        let apart = offsets.iter().map(|span| tiles(span.start, span.end - 1)).fold(0, u64::saturating_add);
+        apart.min(tiles(offsets[0].start, offsets[offsets.len() - 1].end - 1))
+    }
+
+    /// The most tiles of one position that this many consecutive samples need.
+    fn across(&self, samples: u64, is_grid: bool) -> u64 {
+        let (mut left, mut tiles, mut all) = (if is_grid { samples } else { 1 }, 1u64, 1u64);
+        for crop in self.crops.iter().rev() {
+            if let Some((length, count)) = crop.cells {
+                let extent = (left.min(crop.boxes) - 1) * crop.stride + crop.size;
+                tiles = tiles.saturating_mul(count.min((extent + length - gcd(crop.stride, length)).div_ceil(length)));
+                all = all.saturating_mul(count);
+            }
+            left = (left - 1).div_ceil(crop.boxes) + 1;
+        }
+        all.min(if is_grid { tiles } else { tiles.saturating_mul(samples) })
+    }
+
+    /// The most tiles that a run of this many samples needs.
+    fn of_run(&self, samples: u64, aligned: bool) -> u64 {
+        let (is_grid, positions) = (self.schema.crop.strides.is_some(), samples.div_ceil(self.boxes));
+        let sharing = if is_grid || !self.schema.each_source { samples } else { 1 };
+        let one_by_one = self.along(1, false).saturating_mul(self.across(1, is_grid)).saturating_mul(samples);
+        self.along(positions, aligned).saturating_mul(self.across(sharing, is_grid)).min(one_by_one)
+    }
+
+    /// The slots that hold two windows, or as many as two batches touch.
+    fn window_slots(&self, grouping: &Grouping, is_sequential: bool, batch: u64) -> u64 {
+        let (run, aligned) = match &grouping.runs {
+            RunRule::Cells(cuts) => (cuts.longest().saturating_mul(self.boxes), true),
+            RunRule::Samples(samples) => (*samples, false),
+        };
+        let window = run.saturating_mul(grouping.window);
+        let windows = 2 + batch.saturating_mul(2) / window.saturating_add(1);
+        match is_sequential {
+            true => self.of_run(window.saturating_mul(windows), false),
+            false => self.of_run(run, aligned).saturating_mul(grouping.window).saturating_mul(windows),
+        }
+    }
+}
+
+/// The columns that an order is made for: those that pass through the buffer, or all if all fit.
+struct Passing<'a> {
+    schema: &'a Schema,
+    samples: &'a Samples,
+    costs: Vec<&'a Cost<'a>>,
+    all_fit: bool,
+}
+
+impl<'a> Passing<'a> {
+    fn new(schema: &'a Schema, samples: &'a Samples, costs: &'a [Cost<'a>], resident: &[bool]) -> Self {
+        let all_fit = resident.iter().all(|whole| *whole);
+        let costs = costs.iter().zip(resident).filter(|(_, whole)| all_fit || !**whole).map(|(cost, _)| cost).collect();
+        Self { schema, samples, costs, all_fit }
+    }
+
+    /// How many times more a uniform order decodes than samples that share their chunks would.
+    fn uniform_waste(&self) -> f64 {
+        let (mut decoded, mut needed) = (0.0, 0.0);
+        for cost in &self.costs {
+            let ((read, tiles), bytes) = (cost.rows_alone(), cost.tile_bytes as f64);
+            let alone = tiles * cost.across_alone();
+            let is_grid = self.samples.crop.strides.is_some();
+            let across =
+                if is_grid { cost.across(cost.boxes, true) as f64 / cost.boxes as f64 } else { cost.across_alone() };
+            decoded += alone * bytes;
+            needed += if cost.is_shared(self.samples, None) {
+                alone.min(read / cost.column.rows.unwrap_or(1) as f64 * across)
+            } else {
+                alone
+            } * bytes;
+        }
+        decoded / needed
+    }
+
+    fn run_bytes(&self, samples: u64, aligned: bool) -> u64 {
+        self.costs
+            .iter()
+            .map(|cost| cost.of_run(samples, aligned).saturating_mul(cost.tile_bytes))
+            .fold(0, u64::saturating_add)
+            .max(1)
+    }
+
+    /// Runs, and windows of at most `room` bytes. Those that `mix` need several runs each.
+    fn grouping(&self, room: u64, mix: bool) -> Grouping {
+        let boxes = self.costs[0].boxes;
+        let lead = self.costs.iter().filter(|cost| cost.column.rows.is_some()).max_by_key(|cost| cost.total_bytes());
+        let positions = lead
+            .and_then(|lead| lead.column.rows)
+            .map_or(1, |rows| if mix { self.run_length(rows, room) } else { rows });
+        // The boxes of one position are parted only if that makes their run smaller.
+        let (whole, most) =
+            (positions.saturating_mul(boxes), if mix { room / GRID_MIXED } else { room.max(UNCUT_BYTES) });
+        let mut run = if self.run_bytes(whole, true) > most && boxes > 1 { boxes } else { whole };
+        while boxes > 1 && run > 1 && self.run_bytes(run, true) > most.max(2 * self.run_bytes(1, true)) {
+            run = run.div_ceil(2);
+        }
+        let (runs, bytes) = match lead.zip(self.samples.boxes_each()) {
+            Some((lead, _)) if run >= boxes => (
+                RunRule::Cells(cuts_along(lead.column.view(self.schema, 0), lead.column.axes[0], positions)),
+                self.run_bytes(whole, true),
+            ),
+            _ => (RunRule::Samples(run), self.run_bytes(run, false)),
+        };
+        Grouping { runs, window: (room / bytes).max(1) }
+    }
+
+    /// The fewest positions of a run, from `rows` on, that keep the other columns and the offsets from wasting much.
+    fn run_length(&self, rows: u64, room: u64) -> u64 {
+        let moving = || self.costs.iter().filter_map(|cost| Some((cost, cost.column.rows?)));
+        let waste = |positions: u64| {
+            let sum = |tiles: &dyn Fn(&Cost, u64) -> f64| {
+                moving().map(|(cost, rows)| tiles(cost, rows) * cost.total_bytes() as f64).sum::<f64>()
+            };
+            sum(&|cost, rows| cost.along(positions, true) as f64 * rows as f64 / positions as f64) / sum(&|_, _| 1.0)
+        };
+        let common = moving().fold(rows, |common, (_, rows)| (common / gcd(common, rows)).saturating_mul(rows));
+        let bases = moving().map(|(_, rows)| rows).chain([common]);
+        let mut lengths: Vec<u64> =
+            bases.flat_map(|base| (0..32).map(move |doublings| base.saturating_mul(1 << doublings))).collect();
+        let fits =
+            |positions: u64| self.run_bytes(positions.saturating_mul(self.costs[0].boxes), true) <= room / LEAST_MIXED;
+        lengths
+            .retain(|&positions| positions > rows && positions <= self.schema.length / LEAST_MIXED && fits(positions));
+        lengths.push(rows);
+        lengths.sort_unstable();
+        let enough = if self.schema.offsets.iter().all(|span| *span == (0..1)) { NO_WASTE } else { LITTLE_WASTE };
+        lengths.into_iter().min_by(|&a, &b| waste(a).max(enough).total_cmp(&waste(b).max(enough))).unwrap_or(rows)
+    }
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
