@@ -1,7 +1,22 @@
 """Reads Zarr chunks from storage into DLPack tensors, on the GPU where there is one and on the CPU anywhere else."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from zarrdirect._errors import Error
+from zarrdirect._fields import Field
+from zarrdirect._loader import Loader
 from zarrdirect._native import Array, Dataset, Future, Tensor, __version__
 from zarrdirect._open import open
 
-__all__ = ["Array", "Dataset", "Error", "Future", "Tensor", "__version__", "open"]
+__all__ = ["Array", "Dataset", "Error", "Field", "Future", "Loader", "Tensor", "__version__", "open"]
+
+if TYPE_CHECKING:
+    from zarrdirect import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        # PyTorch takes seconds to import, and is not required.
+        if name == "torch":
+            return importlib.import_module("zarrdirect.torch")
+        raise AttributeError(f"module 'zarrdirect' has no attribute {name!r}")

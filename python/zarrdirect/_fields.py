@@ -24,7 +24,7 @@ class Field:
             otherwise the array that is named as the field is.
         offsets: Distances from the sample's position along `dim` to read at, such as `[-1, 0]`.
         select: An integer, a slice or a list of positions for each of some dimensions.
-        concat: A dimension to join the arrays along, instead of stacking them. One that lacks it counts as one position.
+        concat: A dimension to join the arrays along, instead of stacking them. One without it has one position.
         mean: Subtracted from the values: a number, a vector with a value for each variable or along `stats_dim`, or an
             array that broadcasts against one sample after `select` and before `crop`.
         std: What the values are then divided by, in the same forms. Normalised integers become float32.
@@ -61,7 +61,9 @@ def named(fields: Fields) -> list[tuple[str, Field]]:
     if isinstance(fields, Field | str):
         return [(fields if isinstance(fields, str) else "data", _field(fields))]
     if not isinstance(fields, Mapping | tuple | list) or not fields:
-        raise InvalidError(f"fields must be a Field, a name, or a dict, tuple or list that is not empty, not {fields!r}")
+        raise InvalidError(
+            f"fields must be a Field, a name, or a dict, tuple or list that is not empty, not {fields!r}"
+        )
     if isinstance(fields, Mapping):
         return [(str(key), _field(field)) for key, field in fields.items()]
     if isinstance(fields, tuple):
@@ -78,11 +80,13 @@ def _field(given: Any) -> Field:
 
 
 def form(fields: Fields, loader: _native.Loader, positions: bool) -> Callable[[list[Any]], Any]:
-    """What puts a value for each field, and then for each of `POSITIONS` if they are wanted, in the form of `fields`."""
+    """What puts a value for each field, and for each of `POSITIONS` if they are wanted, in the form of `fields`."""
     if isinstance(fields, Mapping | list) or (fields is None and not loader.reads_an_array):
         keys = list(fields or loader.names)
         if positions and (taken := set(keys) & set(POSITIONS)):
-            raise InvalidError(f"positions=True adds {POSITIONS} to each batch, so no field can be named {taken.pop()!r}")
+            raise InvalidError(
+                f"positions=True adds {POSITIONS} to each batch, so no field can be named {taken.pop()!r}"
+            )
         keys += POSITIONS if positions else ()
         return lambda values: dict(zip(keys, values, strict=True))
     if positions:

@@ -46,7 +46,9 @@ def converter(framework: str) -> Callable[[Tensor], Any]:
         return lambda tensor: tensor
     if framework == "numpy":
         return Tensor.numpy
-    convert: Callable[[Tensor], Any] = importlib.import_module("jax.dlpack" if framework == "jax" else framework).from_dlpack
+    convert: Callable[[Tensor], Any] = importlib.import_module(
+        "jax.dlpack" if framework == "jax" else framework
+    ).from_dlpack
     if framework == "cupy":
         return lambda tensor: convert(tensor) if tensor.device.startswith("cuda") else tensor.numpy()
     return convert
@@ -77,7 +79,9 @@ def _jax_devices(jax: Any, devices: list[Any]) -> list[Any] | None:
     """A distinct device of JAX for each of these, if it has that many."""
     free, targets = list(jax.local_devices()), []
     for device in devices:
-        fitting = [device] if hasattr(device, "platform") else [d for d in free if device_name(d) == device_name(device)]
+        fitting = (
+            [device] if hasattr(device, "platform") else [d for d in free if device_name(d) == device_name(device)]
+        )
         if not fitting or fitting[0] in targets:
             return None
         targets.append(fitting[0])

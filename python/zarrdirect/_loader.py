@@ -116,7 +116,9 @@ class Loader:
         )
         self._streams: list[Any] = []
         self._arguments = _source.anchored(source, os.getcwd()), fields, {**own, **options, "framework": chosen}
-        self._device = [_frameworks.device_name(d) for d in devices] if is_split else _frameworks.device_name(devices[0])
+        self._device = (
+            [_frameworks.device_name(d) for d in devices] if is_split else _frameworks.device_name(devices[0])
+        )
         self.batch_size: int = operator.index(batch_size)
         """The samples of each full batch."""
 
@@ -151,7 +153,9 @@ class Loader:
         that was not yet seen still comes once. The state of a loader with other samples or another seed is refused.
         """
         try:
-            text = json.dumps(state, default=lambda value: dict(value) if isinstance(value, Mapping) else value.tolist())
+            text = json.dumps(
+                state, default=lambda value: dict(value) if isinstance(value, Mapping) else value.tolist()
+            )
         except (AttributeError, TypeError, ValueError) as cause:
             raise InvalidError(f"this is not a loader's state: {state!r}") from cause
         self._follow_ranks()
