@@ -6,6 +6,7 @@ pub use crate::{
     cuda::add_package_folders,
     loader::ranges,
     options::parse_size,
+    reader::objects::{list_folders, read_object},
     runtime::{bug, interruptible, take_warnings},
     tensor::{Borrowed, dlpack_device},
 };

@@ -9,6 +9,7 @@ mod dataset;
 pub(crate) mod engine;
 mod hierarchy;
 mod join;
+pub mod objects;
 mod open;
 mod read;
 mod verify;

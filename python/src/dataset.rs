@@ -38,6 +38,16 @@ impl Dataset {
         self.dataset.close();
     }
 
+    /// Bytes `start:end` of the stored object under `key`, or `None` if it is absent.
+    fn _object(&self, py: Python<'_>, key: &str, start: i64, end: Option<u64>) -> PyResult<Option<Vec<u8>>> {
+        detached(py, || internal::read_object(&self.dataset, key, start, end))
+    }
+
+    /// The names of the folders in the one at `path`.
+    fn _folders(&self, py: Python<'_>, path: &str) -> PyResult<Vec<String>> {
+        detached(py, || internal::list_folders(&self.dataset, path))
+    }
+
     fn __getitem__(&self, py: Python<'_>, path: &str) -> PyResult<Py<PyAny>> {
         handle(py, detached(py, || self.dataset.get(path))?, self.recipe.child(path))
     }

@@ -170,7 +170,7 @@ impl<'a> Documents<'a> {
     }
 }
 
-async fn folders(location: &Location) -> Result<Option<Vec<String>>> {
+pub async fn folders(location: &Location) -> Result<Option<Vec<String>>> {
     let Location { store, prefix } = location;
     watch(store.name(), prefix, "a listing", store.folders(prefix)).await.map_err(|error| location.blame(error))
 }

@@ -1,6 +1,7 @@
 import os
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,19 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("device") != "cpu":
         config.hook.pytest_deselected(items=[item for item in items if "options" not in item.fixturenames])
         items[:] = [item for item in items if "options" in item.fixturenames]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _entry_points(tmp_path_factory):
+    """Declares the entry points of pyproject.toml, as installing the package would."""
+    folder = tmp_path_factory.mktemp("site") / "zarrdirect-0.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text("Name: zarrdirect\nVersion: 0\n")
+    with (folder / "entry_points.txt").open("w") as file:
+        for group, points in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"].items():
+            file.writelines([f"[{group}]\n", *(f"{name} = {target}\n" for name, target in points.items())])
+    sys.path.append(str(folder.parent))
+    os.environ["PYTHONPATH"] += os.pathsep + str(folder.parent)
 
 
 @pytest.fixture
