@@ -1,11 +1,13 @@
 """Runs every Python example of the README and the docs, among stores of the names that the examples use."""
 
+import os
 import re
 
 import numpy as np
 import pytest
 import xarray as xr
 from conftest import ROOT
+from servers import KEY, SECRET
 from support import run_python, values, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,5 +29,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_one_after_another(page, folder):
-    run_python("\n".join(examples(page)), cwd=folder)
+def test_the_examples_of_a_page_run_one_after_another(page, folder, server):
+    # The server offers each of these folders as a bucket.
+    s3 = {"AWS_ENDPOINT_URL": server.url, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    run_python("\n".join(examples(page)), cwd=folder, env=os.environ | s3)
