@@ -8,6 +8,8 @@ pub mod page_cache;
 pub mod remote;
 mod store;
 pub mod sys;
+#[cfg(all(target_os = "linux", feature = "tokio-uring"))]
+mod tokio_uring;
 #[cfg(target_os = "linux")]
 mod uring;
 mod zip;

@@ -172,6 +172,8 @@ choice! {
         CuFile = "cufile",
         /// By `pread` on a pool of threads.
         Pread = "pread",
+        /// Through the `tokio-uring` crate, in a build with the cargo feature of that name.
+        TokioUring = "tokio-uring",
     }
 }
 

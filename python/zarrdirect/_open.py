@@ -16,7 +16,7 @@ def open(
     dim: str | int | None = None,
     device: Any = "auto",
     decode: Literal["auto", "gpu", "cpu"] = "auto",
-    io: Literal["auto", "uring", "cufile", "pread"] = "auto",
+    io: Literal["auto", "uring", "cufile", "pread", "tokio-uring"] = "auto",
     decode_cf: bool = False,
     missing: Literal["fill", "error"] = "fill",
     threads: int | None = None,

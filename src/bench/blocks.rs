@@ -115,9 +115,10 @@ impl<F> Blocks<F> {
 /// A trial for each back end, or for the one that is asked for. A cold run also tries each around the page cache.
 pub fn trials<'a>(engine: &'a Engine, files: &Files, cache: Cache, options: &Options) -> Result<Vec<Trial<'a>>> {
     let backends = [(Io::Uring, "io_uring"), (Io::Pread, "pread")];
+    let backends = backends.into_iter().chain(cfg!(feature = "tokio-uring").then_some((Io::TokioUring, "tokio-uring")));
     let is_asked = |io| engine.settings.io == io || matches!(engine.settings.io, Io::Auto | Io::CuFile);
     let mut trials = Vec::new();
-    for (io, name) in backends.into_iter().filter(|(io, _)| is_asked(*io)) {
+    for (io, name) in backends.filter(|(io, _)| is_asked(*io)) {
         for direct in [true, false].into_iter().filter(|direct| !direct || cache == Cache::Cold) {
             let work = or_reason(work(engine, io, files, direct, options))?;
             let method = format!("{name}, {}", if direct { "direct" } else { "buffered" });

@@ -44,7 +44,7 @@ pub struct EngineArguments {
     /// Where chunks are decoded: auto, gpu or cpu
     #[arg(long, default_value_t)]
     decode: Decode,
-    /// How local files are read: auto, uring, cufile or pread
+    /// How local files are read: auto, uring, cufile, pread, or tokio-uring if built with it
     #[arg(long, default_value_t)]
     io: Io,
     /// The most threads that decode at once [default: all cores]

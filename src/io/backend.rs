@@ -16,6 +16,8 @@ const STEP: usize = 16 << 20;
 pub enum Backend {
     #[cfg(target_os = "linux")]
     Uring,
+    #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
+    TokioUring,
     Pread,
 }
 
@@ -33,6 +35,8 @@ impl Backend {
             Io::Pread => Ok(Self::Pread),
             Io::Uring => Self::uring()
                 .map_err(|cause| error!(Unsupported, "io_uring is not available: {cause}; use io=\"auto\"")),
+            Io::TokioUring => Self::tokio_uring()
+                .map_err(|cause| error!(Unsupported, "tokio-uring is not available: {cause}; use io=\"auto\"")),
             Io::Auto | Io::CuFile => Ok(Self::uring().unwrap_or(Self::Pread)),
         }
     }
@@ -43,6 +47,13 @@ impl Backend {
         return super::uring::Ring::get().map(|_| Self::Uring);
         #[cfg(not(target_os = "linux"))]
         Err("only Linux has it".into())
+    }
+
+    fn tokio_uring() -> Result<Self, String> {
+        #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
+        return super::tokio_uring::Driver::get().map(|_| Self::TokioUring);
+        #[cfg(not(all(target_os = "linux", feature = "tokio-uring")))]
+        Err("it needs Linux, and a build with the cargo feature of that name".into())
     }
 
     /// Reads from `offset` until `into` is full or `end` is reached, and gives the count.
@@ -74,15 +85,23 @@ impl Backend {
     }
 
     async fn once(self, direction: Direction, file: Arc<File>, offset: u64, part: Region) -> Result<io::Result<usize>> {
-        #[cfg(target_os = "linux")]
-        if self == Self::Uring
-            && let Ok(ring) = super::uring::Ring::get()
-        {
-            match ring.transfer(direction, file.clone(), offset, part.clone()).await {
-                // The ring could not have memory or a kernel thread just now. A plain call needs neither.
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECANCELED | libc::ENOMEM)) => {}
-                result => return Ok(result),
+        let by_ring: Option<io::Result<usize>> = match self {
+            #[cfg(target_os = "linux")]
+            Self::Uring if let Ok(ring) = super::uring::Ring::get() => {
+                Some(ring.transfer(direction, file.clone(), offset, part.clone()).await)
             }
+            #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
+            Self::TokioUring if let Ok(driver) = super::tokio_uring::Driver::get() => {
+                Some(driver.transfer(direction, file.clone(), offset, part.clone()).await)
+            }
+            _ => None,
+        };
+        match by_ring {
+            // The ring could not have memory or a kernel thread just now. A plain call needs neither.
+            Some(Err(error)) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECANCELED | libc::ENOMEM)) => {
+            }
+            Some(result) => return Ok(result),
+            None => {}
         }
         blocking(move || match direction {
             // SAFETY: the region is this read's alone.

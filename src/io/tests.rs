@@ -6,21 +6,26 @@ use futures_util::future::try_join_all;
 
 use super::{
     Intent, Opened, Store,
-    backend::Backend,
+    backend::{Backend, Direction},
     local::{Folder, LocalStore},
     location::natural_order,
 };
 use crate::{
     ErrorKind, Io, Result,
+    memory::{Buffer, Region},
     runtime::{Lane, Pending},
 };
+
+fn backends() -> impl Iterator<Item = Io> {
+    [Io::Auto, Io::Uring, Io::Pread].into_iter().chain(cfg!(feature = "tokio-uring").then_some(Io::TokioUring))
+}
 
 /// Runs `test` on a store in `folder` for each back end, through the page cache and past it.
 fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
     folder: &Path,
     test: impl Fn(Arc<dyn Store>, Intent) -> F,
 ) {
-    for io in [Io::Auto, Io::Uring, Io::Pread] {
+    for io in backends() {
         if let Err(reason) = Backend::choose(io) {
             assert!(std::env::var_os("CI").is_none(), "{reason}");
             eprintln!("skipped: {reason}");
@@ -68,6 +73,20 @@ fn many_unaligned_ranges_in_flight_all_arrive() {
         }
         object.check_unchanged().await
     });
+}
+
+#[test]
+fn what_is_written_at_an_offset_lands_there() {
+    let folder = tempfile::tempdir().unwrap();
+    for backend in backends().filter_map(|io| Backend::choose(io).ok()) {
+        let (path, bytes) = (folder.path().join("out"), Arc::new(Buffer::from_slice(&content(70_001)).unwrap()));
+        let file = Arc::new(fs::File::create(&path).unwrap());
+        // SAFETY: the buffer is only read.
+        let from = unsafe { Region::new(bytes.start(), bytes.size(), bytes.clone()) };
+        let work = async move { backend.transfer(Direction::Write, &file, 3, u64::MAX, from).await };
+        assert_eq!(Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait().unwrap(), 70_001);
+        assert!(fs::read(path).unwrap() == [&[0; 3], &bytes[..]].concat(), "{backend:?}");
+    }
 }
 
 #[test]

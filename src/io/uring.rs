@@ -36,12 +36,12 @@ pub struct Ring {
 }
 
 /// Owns all that the kernel uses, until the kernel is done with it.
-struct Request {
-    direction: Direction,
-    file: Arc<File>,
-    offset: u64,
-    memory: Region,
-    done: oneshot::Sender<io::Result<usize>>,
+pub struct Request {
+    pub direction: Direction,
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub memory: Region,
+    pub done: oneshot::Sender<io::Result<usize>>,
 }
 
 impl Request {

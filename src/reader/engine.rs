@@ -84,7 +84,7 @@ impl Engine {
                 if settings.timeout.is_zero() { "timeout" } else { "memory" }
             );
         }
-        if settings.io == Io::Uring {
+        if matches!(settings.io, Io::Uring | Io::TokioUring) {
             Backend::choose(settings.io)?;
         }
         Ok(Arc::new(Self {
