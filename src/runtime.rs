@@ -14,6 +14,7 @@ mod process;
 mod tasks;
 pub mod trace;
 mod warnings;
+mod worker;
 
 pub use blocking::blocking;
 pub use job::{bug, spawn, watch};

@@ -4,9 +4,10 @@
 //! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
 
 use std::{
+    cell::Cell,
     collections::VecDeque,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread,
@@ -15,12 +16,20 @@ use std::{
 
 use async_task::Runnable;
 
-use super::{PerProcess, lock, machine};
+use super::{
+    PerProcess, lock, machine,
+    worker::{self, Worker},
+};
 
 /// How long an idle thread looks for work before it sleeps: about the gap between two reads of a tight loop.
 const SPIN: Duration = Duration::from_micros(150);
 
 static POOL: PerProcess<Pool> = PerProcess::new();
+
+thread_local! {
+    /// Whether this thread is running a task, and so will keep its core.
+    static SEATED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A limit on how many threads a group of jobs, such as those of one handle, may occupy together.
 #[derive(Debug)]
@@ -65,9 +74,10 @@ struct State {
     seats: usize,
     running: usize,
     threads: usize,
-    sleeping: usize,
-    /// Wake-ups given to sleeping threads and not yet taken.
-    wakes: usize,
+    /// The one that slept last, whose caches are warmest, is woken first.
+    sleeping: Vec<Arc<Worker>>,
+    /// The thread that is spinning, and on which core.
+    spinning: Option<(Arc<Worker>, Option<usize>)>,
     /// Threads that are awake without a task, and will look at the queues before they sleep.
     searching: usize,
 }
@@ -95,7 +105,6 @@ impl State {
 pub(super) struct Pool {
     share: usize,
     state: Mutex<State>,
-    wake: Condvar,
     /// Counts the moments at which work may have become available, for a spinning thread to watch without the lock.
     changes: AtomicU64,
     /// Counts finished polls, as a sign of life.
@@ -107,7 +116,7 @@ impl Pool {
         POOL.get_or(|| {
             let share = machine::core_share();
             let state = Mutex::new(State { seats: share, ..State::default() });
-            Self { share, state, wake: Condvar::new(), changes: AtomicU64::new(0), polls: AtomicU64::new(0) }
+            Self { share, state, changes: AtomicU64::new(0), polls: AtomicU64::new(0) }
         })
     }
 
@@ -170,15 +179,20 @@ impl Pool {
             return;
         }
         self.changes.fetch_add(1, Relaxed);
-        if state.searching > 0 || state.first_runnable().is_none() {
+        if state.first_runnable().is_none() {
             return;
         }
-        if state.sleeping > 0 {
-            state.sleeping -= 1;
-            state.wakes += 1;
+        if state.searching > 0 {
+            if let Some((spinner, _)) = state.spinning.take_if(|(_, core)| SEATED.get() && *core == worker::core()) {
+                spinner.bar_from_here();
+            }
+        } else if let Some(sleeper) = state.sleeping.pop() {
             state.searching += 1;
+            if SEATED.get() {
+                sleeper.bar_from_here();
+            }
             drop(state);
-            self.wake.notify_one();
+            sleeper.unpark();
         } else if state.threads < state.seats {
             // If no thread can be had, those that exist do the work; with none, the job's timeout reports it.
             if thread::Builder::new().name("zarrdirect".into()).spawn(|| self.work()).is_ok() {
@@ -190,8 +204,10 @@ impl Pool {
 
     fn run(&'static self, mut state: MutexGuard<'static, State>, index: usize) -> MutexGuard<'static, State> {
         let (task, lane) = state.take(index);
+        SEATED.set(true);
         self.offer(state);
         task.run();
+        SEATED.set(false);
         self.polls.fetch_add(1, Relaxed);
         let mut state = lock(&self.state);
         state.running -= 1;
@@ -203,7 +219,7 @@ impl Pool {
         // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
         // member of a pool of its own, this thread runs those calls in place.
         let _rayon = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
-        let mut state = lock(&self.state);
+        let (this, mut state) = (Worker::current(), lock(&self.state));
         let (mut may_spin, mut idle_since) = (true, Instant::now());
         loop {
             if let Some(index) = state.first_runnable() {
@@ -213,14 +229,21 @@ impl Pool {
                 (may_spin, idle_since) = (true, Instant::now());
             } else if may_spin && state.searching == 1 {
                 let seen = self.changes.load(Relaxed);
+                state.spinning = Some((this.clone(), worker::core()));
                 drop(state);
                 may_spin = spin_until(|| self.changes.load(Relaxed) != seen) && idle_since.elapsed() < SPIN;
                 state = lock(&self.state);
+                state.spinning = None;
+                this.unbar();
             } else {
                 state.searching -= 1;
-                state.sleeping += 1;
-                state = self.wake.wait_while(state, |state| state.wakes == 0).unwrap_or_else(PoisonError::into_inner);
-                state.wakes -= 1;
+                state.sleeping.push(this.clone());
+                while state.sleeping.iter().any(|sleeper| Arc::ptr_eq(sleeper, &this)) {
+                    drop(state);
+                    thread::park();
+                    this.unbar();
+                    state = lock(&self.state);
+                }
             }
         }
     }
