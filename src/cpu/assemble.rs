@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::{
     Isa,
     convert::{Converter, Entries, TILE, Tile},
+    copy,
     unshuffle::{self, Stores},
     view::{View, sized},
 };
@@ -165,7 +166,7 @@ impl Writer {
         let ahead = if short { (PREFETCH_BYTES / bytes.max(64)).min(across.len) } else { 0 };
         let prefetch = |index| {
             let first = along.at(across.at(base, index), 0).output as usize;
-            unshuffle::prefetch(self.output.as_ptr().wrapping_add(first * self.size), bytes);
+            copy::prefetch(self.output.as_ptr().wrapping_add(first * self.size), bytes);
         };
         (0..ahead).for_each(prefetch);
         for index in 0..across.len {

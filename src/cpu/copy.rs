@@ -120,3 +120,14 @@ pub fn repeat(bytes: &mut [u8], period: usize) {
         filled += count;
     }
 }
+
+/// Asks for the cache lines of `len` bytes that are about to be used.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (start.addr() & !63..start.addr() + len).step_by(64) {
+        // SAFETY: a prefetch is only a hint, at any address.
+        unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(start.with_addr(line).cast()) };
+    }
+}

@@ -12,7 +12,11 @@ mod table;
 use std::ffi::c_void;
 
 use self::{execute::Output, sequences::Sequences};
-use super::copy::OVERRUN;
+use super::copy::{OVERRUN, prefetch};
+
+/// Bytes that are prefetched for every two batches of sequences: about what those give and take, for numbers.
+const PREFETCH_OUTPUT: usize = 2560;
+const PREFETCH_INPUT: usize = 1792;
 
 const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
@@ -102,7 +106,11 @@ impl Decoder {
                     *block = Some(self.parse_block(header, largest_block, input, lane)?);
                 }
             }
-            self.sequences.decode()?;
+            // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
+            let mut coming = [output.unwritten(2 * BLOCK_BYTES).chunks(PREFETCH_OUTPUT), input.chunks(PREFETCH_INPUT)];
+            self.sequences.decode(|| {
+                coming.iter_mut().filter_map(Iterator::next).for_each(|part| prefetch(part.as_ptr(), part.len()))
+            })?;
             for (lane, block) in blocks.into_iter().flatten().enumerate() {
                 let before = output.written().len();
                 match block {

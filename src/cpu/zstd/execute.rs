@@ -40,6 +40,11 @@ impl<'a> Output<'a> {
         &self.bytes[..self.written]
     }
 
+    /// The bytes that come next, `most` at most.
+    pub fn unwritten(&self, most: usize) -> &[u8] {
+        &self.bytes[self.written..self.bytes.len().min(self.written + most)]
+    }
+
     /// The next `count` bytes, for the caller to fill.
     pub fn next(&mut self, count: usize) -> Option<&mut [u8]> {
         let next = self.bytes[self.written..].get_mut(..count)?;

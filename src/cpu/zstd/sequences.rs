@@ -110,11 +110,12 @@ impl Sequences {
         lane.start_stream(input)
     }
 
-    /// Decodes the sections that were started.
+    /// Decodes the sections that were started, and calls `meanwhile` for each two batches.
     #[inline(always)]
-    pub fn decode(&mut self) -> Option<()> {
+    pub fn decode(&mut self, mut meanwhile: impl FnMut()) -> Option<()> {
         // The last sequence of a section is of its own kind.
         while self.lanes.iter().all(|lane| lane.left > BATCH) {
+            meanwhile();
             let done = note_short(&mut self.lanes, 0, BATCH);
             for (lane, done) in self.lanes.iter_mut().zip(done) {
                 lane.finish_batch(done)?;
