@@ -16,7 +16,7 @@ mod queue;
 mod stream;
 
 pub use context::Context;
-pub use cufile::{CuFile, CuFileHandle, Registration};
+pub use cufile::{CuFile, CuFileHandle, CuFileProperties, Registration};
 pub use driver::Driver;
 pub use exit::guard_exit;
 pub use library::add_package_folders;

@@ -11,6 +11,11 @@ pub use crate::{
     tensor::{Borrowed, dlpack_device},
 };
 
+/// Plain bytes between a file and a caller's memory.
+pub mod raw {
+    pub use crate::{cuda::CuFileProperties, io::backend::Direction, memory::release_idle_pinned, raw::*};
+}
+
 /// An array's attributes as text for Python's `json`, which keeps NaN a number.
 pub fn array_attributes(array: &Array) -> String {
     document::python_text(&array.joined.metadata.attributes)

@@ -37,6 +37,7 @@ mod fetch;
 mod cpu;
 mod gpu;
 
+mod raw;
 mod reader;
 
 mod bench;

@@ -10,6 +10,6 @@ mod transfer;
 pub use budget::{Budget, Lease};
 pub use buffer::Buffer;
 pub use cache::Cache;
-pub use cuda::{CudaBuffer, Side, release_idle};
+pub use cuda::{CudaBuffer, Side, release_idle, release_idle_pinned};
 pub use region::Region;
 pub use transfer::{download, upload};

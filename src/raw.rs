@@ -8,14 +8,16 @@ mod batches;
 pub mod cache;
 mod device;
 mod file;
+mod remote;
 mod totals;
 mod transfer;
 
 use std::{sync::Arc, time::Duration};
 
 pub use batches::Span;
-pub use device::{RegisteredMemory, cufile_properties};
+pub use device::{RegisteredMemory, cufile_properties, prefers_cufile};
 pub use file::RawFile;
+pub use remote::RemoteFile;
 pub use totals::{Route, Tally, Totals};
 pub use transfer::{Storage, Transfer, Tuning};
 
@@ -38,6 +40,7 @@ fn call<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let name = name.to_owned();
-    let work = async move { watch(&name, "", what, blocking(call)).await.flatten().map_err(|error| error.at(&name, "")) };
+    let work =
+        async move { watch(&name, "", what, blocking(call)).await.flatten().map_err(|error| error.at(&name, "")) };
     Pending::start_here(lane(), timeout, work).wait()
 }

@@ -1,10 +1,10 @@
-//! The memory of other libraries' objects, to be read into.
+//! The memory of other libraries' objects, to be read into or written from.
 
 use std::sync::Arc;
 
 use dlpark::{
     DlpackFlags,
-    ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned},
+    ffi::{DLDataType, DLDataTypeCode, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned, DLTensor},
 };
 use pyo3::{
     exceptions::PyTypeError,
@@ -23,13 +23,36 @@ use crate::{
 };
 
 const READ_ONLY: &str = "the buffer is read-only";
+const NOT_CONTIGUOUS: &str = "the buffer must be contiguous";
+
+/// What memory is borrowed for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// To be filled as a tensor of its own shape and type.
+    Tensor,
+    /// To be filled as plain bytes. It may have any type, and C or Fortran order.
+    FillBytes,
+    /// As [`Self::FillBytes`], but only to be looked at.
+    TakeBytes,
+}
 
 /// The memory of a NumPy array, a DLPack tensor, a CUDA array, or an object with the buffer protocol.
 pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
+    borrow_for(object, Purpose::Tensor)
+}
+
+/// As [`borrow`], for any purpose.
+pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {
     let numpy = object.py().import("numpy")?;
     // NumPy comes first, since it offers neither times nor bfloat16 by DLPack.
     if object.is_instance(&numpy.getattr("ndarray")?)? {
-        return from_numpy(object, true);
+        return if purpose == Purpose::Tensor { from_numpy(object, true) } else { bytes_of_numpy(object, purpose) };
+    }
+    // The buffer protocol tells that an array of JAX is read-only, which its DLPack capsule does not.
+    if purpose != Purpose::Tensor
+        && let Ok(view) = PyMemoryView::from(object)
+    {
+        return bytes_of_numpy(&numpy.call_method1("asarray", (view,))?, purpose);
     }
     if object.hasattr("__dlpack__")? {
         return match object
@@ -38,19 +61,76 @@ pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
             .transpose()?
         {
             Some((kind, ordinal)) if [DLDeviceType::CUDA.0, DLDeviceType::CUDAMANAGED.0].contains(&kind) => {
-                Borrowed::on_stream(ordinal, |stream| from_dlpack(object, Some(stream))).map_err(exception)?
+                Borrowed::on_stream(ordinal, |stream| from_dlpack(object, Some(stream), purpose)).map_err(exception)?
             }
-            _ => from_dlpack(object, None),
+            _ => from_dlpack(object, None, purpose),
         };
     }
     if let Some(interface) = object.getattr_opt("__cuda_array_interface__")? {
-        return cuda::borrow(object, interface.cast()?);
+        return cuda::borrow(object, interface.cast()?, purpose);
+    }
+    if purpose != Purpose::Tensor {
+        return Err(PyTypeError::new_err(format!("{} is no array, tensor or buffer", object.get_type())));
     }
     let view = PyMemoryView::from(object)
         .map_err(|_| invalid(format!("{} is no array, tensor or buffer", object.get_type())))?;
     let array = numpy.call_method1("asarray", (view,))?;
     let plain_bytes = array.getattr("itemsize")?.eq(1)? && array.getattr("ndim")?.eq(1)?;
     from_numpy(&array, !plain_bytes)
+}
+
+/// The bytes of an array that has no gaps, in C or Fortran order. Its `strides` count in `unit` bytes, or are empty.
+pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64) -> PyResult<u64> {
+    let mut axes: Vec<(u64, i64)> = shape.iter().copied().zip(strides.iter().copied()).collect();
+    let mut is_dense = || {
+        axes.reverse();
+        let step = |dense: u64, &(length, stride): &(u64, i64)| {
+            (length == 1 || u64::try_from(stride).ok()?.checked_mul(unit)? == dense)
+                .then(|| dense.saturating_mul(length))
+        };
+        axes.iter().try_fold(item, step).is_some()
+    };
+    match shape.iter().fold(item, |bytes, &length| bytes.saturating_mul(length)) {
+        bytes if bytes == 0 || is_dense() || is_dense() => Ok(bytes),
+        _ => Err(invalid(NOT_CONTIGUOUS)),
+    }
+}
+
+fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {
+    let (address, read_only): (usize, bool) = array.getattr("__array_interface__")?.get_item("data")?.extract()?;
+    if read_only && purpose != Purpose::TakeBytes {
+        return Err(invalid(READ_ONLY));
+    }
+    if !array.getattr("flags")?.getattr("forc")?.is_truthy()? {
+        return Err(invalid(NOT_CONTIGUOUS));
+    }
+    if array.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
+        return Err(invalid("the buffer holds references to Python objects"));
+    }
+    let (len, owner) = (array.getattr("nbytes")?.extract()?, Arc::new(array.clone().unbind()));
+    // SAFETY: as in `from_numpy`. Read-only memory is only looked at.
+    Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, None, owner) })
+}
+
+/// # Safety
+///
+/// As for [`Borrowed::from_dlpack`].
+unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>) -> PyResult<Borrowed> {
+    let bits = u64::from(tensor.dtype.bits) * u64::from(tensor.dtype.lanes);
+    if !bits.is_multiple_of(8) {
+        return Err(invalid(format!("the buffer's elements have {bits} bits, which is no whole number of bytes")));
+    }
+    let numbers = |start: *mut i64| match start.is_null() {
+        true => &[],
+        // SAFETY: in a valid tensor, `shape` and `strides` are null or point to `ndim` numbers.
+        false => unsafe { std::slice::from_raw_parts(start, tensor.ndim as usize) },
+    };
+    let shape: Vec<u64> = numbers(tensor.shape).iter().map(|&length| length as u64).collect();
+    let mut len = dense_bytes(&shape, numbers(tensor.strides), bits / 8, bits / 8)? as i64;
+    let dtype = DLDataType { code: DLDataTypeCode::UINT, bits: 8, lanes: 1 };
+    let flat = DLTensor { ndim: 1, dtype, shape: &mut len, strides: std::ptr::null_mut(), ..*tensor };
+    // SAFETY: `flat` describes the same bytes.
+    unsafe { Borrowed::from_dlpack(&flat, owner) }.map_err(exception)
 }
 
 fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
@@ -76,7 +156,7 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })
 }
 
-fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>) -> PyResult<Borrowed> {
+fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpose) -> PyResult<Borrowed> {
     let py = object.py();
     let legacy = stream.map(|stream| ("stream", stream)).into_py_dict(py)?;
     let versioned = legacy.copy()?;
@@ -95,13 +175,19 @@ fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>) -> PyResult<Bor
                 managed if managed.version.major != 1 => {
                     return Err(invalid("the buffer uses an unknown version of DLPack"));
                 }
-                managed if managed.flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED) => {
+                managed
+                    if purpose != Purpose::TakeBytes
+                        && managed.flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED) =>
+                {
                     return Err(invalid(READ_ONLY));
                 }
                 managed => &managed.dl_tensor,
             },
             Err(_) => &capsule.pointer_checked(Some(LEGACY))?.cast::<DLManagedTensor>().as_ref().dl_tensor,
         };
-        Borrowed::from_dlpack(tensor, owner).map_err(exception)
+        match purpose {
+            Purpose::Tensor => Borrowed::from_dlpack(tensor, owner).map_err(exception),
+            _ => bytes_of_dlpack(tensor, owner),
+        }
     }
 }

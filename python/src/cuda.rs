@@ -12,7 +12,10 @@ use zarrdirect::{
     internal::{self, Borrowed},
 };
 
-use crate::calls::{detached, exception, invalid};
+use crate::{
+    buffers::{Purpose, dense_bytes},
+    calls::{detached, exception, invalid},
+};
 
 /// DLPack's and the array interface's name for the legacy default stream.
 const LEGACY_STREAM: usize = 1;
@@ -76,20 +79,25 @@ pub fn array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<
 }
 
 /// The memory that an object's `__cuda_array_interface__` describes.
-pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>) -> PyResult<Borrowed> {
+pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose: Purpose) -> PyResult<Borrowed> {
     let optional = |key| PyResult::Ok(interface.get_item(key)?.filter(|value| !value.is_none()));
     let required =
         |key| optional(key)?.ok_or_else(|| invalid(format!("the buffer's CUDA array interface has no {key:?}")));
     let (address, read_only): (usize, bool) = required("data")?.extract()?;
-    if read_only || optional("mask")?.is_some() {
+    if read_only && purpose != Purpose::TakeBytes || optional("mask")?.is_some() {
         return Err(invalid("the buffer is read-only, or masked"));
     }
     let (shape, typestr): (Vec<u64>, String) = (required("shape")?.extract()?, required("typestr")?.extract()?);
-    let dtype = internal::from_typestr(&typestr).or(typestr.ends_with("V2").then_some(DataType::BFloat16));
-    let dtype = dtype.ok_or_else(|| {
-        invalid(format!("the buffer holds {typestr}, which is no number in this machine's byte order"))
-    })?;
     let strides: Vec<i64> = optional("strides")?.map_or(Ok(Vec::new()), |strides| strides.extract())?;
+    let (shape, dtype, strides) = if purpose == Purpose::Tensor {
+        let dtype = internal::from_typestr(&typestr).or(typestr.ends_with("V2").then_some(DataType::BFloat16));
+        let unknown =
+            || invalid(format!("the buffer holds {typestr}, which is no number in this machine's byte order"));
+        (shape, dtype.ok_or_else(unknown)?, strides)
+    } else {
+        let item = object.py().import("numpy")?.call_method1("dtype", (typestr,))?.getattr("itemsize")?.extract()?;
+        (vec![dense_bytes(&shape, &strides, 1, item)?], DataType::UInt8, Vec::new())
+    };
     let stream = match optional("stream")? {
         Some(stream) => Some(stream.extract::<usize>()?),
         // Before version 3 the interface says nothing of streams, and its producers use the default one.

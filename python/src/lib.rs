@@ -9,6 +9,7 @@ mod dataset;
 mod future;
 mod loader;
 mod open;
+mod raw;
 mod selection;
 mod tensor;
 
@@ -36,5 +37,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::Tensor>()?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;
+    raw::register(module)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -9,6 +9,7 @@ use std::{
     ffi::{c_char, c_int, c_void},
     fs::File,
     io,
+    ops::Range,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
     ptr,
@@ -46,6 +47,39 @@ union DescriptorHandle {
     opaque: *mut c_void,
 }
 
+#[repr(C)]
+#[derive(Default)]
+struct DriverProperties {
+    version: [u32; 2],
+    poll_threshold: usize,
+    max_direct_io_size: usize,
+    status_flags: u32,
+    control_flags: u32,
+    feature_flags: u32,
+    max_device_cache_size: u32,
+    per_buffer_cache_size: u32,
+    max_pinned_memory_size: u32,
+    batch_limits: [u32; 2],
+}
+
+const CONTROL_POLL_MODE: u32 = 1 << 0;
+const CONTROL_ALLOW_COMPAT_MODE: u32 = 1 << 1;
+
+/// What cuFile says of itself and of its kernel module, under the names that its users know. Sizes are in KiB.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct CuFileProperties {
+    library_version: (c_int, c_int),
+    is_gds_available: bool,
+    major_version: u32,
+    minor_version: u32,
+    allow_compat_mode: bool,
+    poll_mode: bool,
+    poll_thresh_size: usize,
+    max_device_cache_size: u32,
+    per_buffer_cache_size: u32,
+    max_pinned_memory_size: u32,
+}
+
 type Transfer = unsafe extern "C" fn(*mut c_void, *mut c_void, usize, i64, i64) -> isize;
 
 struct Functions {
@@ -58,6 +92,7 @@ struct Functions {
     write: Transfer,
     // Old versions lack the rest.
     get_version: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
+    get_properties: Option<unsafe extern "C" fn(*mut DriverProperties) -> Status>,
     get_bool: Option<unsafe extern "C" fn(c_int, *mut bool) -> Status>,
     set_bool: Option<unsafe extern "C" fn(c_int, bool) -> Status>,
     set_string: Option<unsafe extern "C" fn(c_int, *const c_char) -> Status>,
@@ -77,6 +112,7 @@ impl Functions {
                 read: library::function(library, "cuFileRead")?,
                 write: library::function(library, "cuFileWrite")?,
                 get_version: library::function(library, "cuFileGetVersion").ok(),
+                get_properties: library::function(library, "cuFileDriverGetProperties").ok(),
                 get_bool: library::function(library, "cuFileGetParameterBool").ok(),
                 set_bool: library::function(library, "cuFileSetParameterBool").ok(),
                 set_string: library::function(library, "cuFileSetParameterString").ok(),
@@ -199,6 +235,28 @@ impl CuFile {
         &self.path
     }
 
+    pub fn properties(&self, context: &Context) -> Result<CuFileProperties> {
+        let get =
+            self.functions.get_properties.ok_or_else(|| error!(Device, "this cuFile cannot tell its properties"))?;
+        // Room to spare, since a later version may add fields.
+        let (_entered, mut room) = (context.enter()?, <[DriverProperties; 8]>::default());
+        // SAFETY: the call fills one such struct.
+        unsafe { get(room.as_mut_ptr()) }.check("cuFileDriverGetProperties")?;
+        let [told, ..] = room;
+        Ok(CuFileProperties {
+            library_version: (self.version / 1000, self.version % 1000 / 10),
+            is_gds_available: told.version != [0, 0],
+            major_version: told.version[0],
+            minor_version: told.version[1],
+            allow_compat_mode: told.control_flags & CONTROL_ALLOW_COMPAT_MODE != 0,
+            poll_mode: told.control_flags & CONTROL_POLL_MODE != 0,
+            poll_thresh_size: told.poll_threshold,
+            max_device_cache_size: told.max_device_cache_size,
+            per_buffer_cache_size: told.per_buffer_cache_size,
+            max_pinned_memory_size: told.max_pinned_memory_size,
+        })
+    }
+
     /// Makes a file usable. The direct path needs it to be open with `O_DIRECT`.
     pub fn register_file(&'static self, context: &'static Context, file: File) -> Result<CuFileHandle> {
         let (_entered, mut handle) = (context.enter()?, ptr::null_mut());
@@ -212,25 +270,43 @@ impl CuFile {
 
     /// Maps long-lived memory for storage to write to. Without this, cuFile copies through a buffer of its own.
     pub fn register_memory(&'static self, memory: Arc<DeviceMemory>) -> Result<Registration> {
-        let _entered = memory.context().enter()?;
+        let (context, start) = (memory.context(), memory.address());
+        // SAFETY: these are the addresses of `memory`.
+        unsafe { self.register_range(context, start..start + memory.len() as u64, memory) }
+    }
+
+    /// As [`Self::register_memory`], for another library's memory.
+    ///
+    /// # Safety
+    ///
+    /// `owner` keeps these addresses allocated on the device of `context`.
+    pub unsafe fn register_range(
+        &'static self,
+        context: &'static Context,
+        addresses: Range<u64>,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Result<Registration> {
+        let (_entered, Range { start, end }) = (context.enter()?, addresses);
         // SAFETY: the memory stays allocated for as long as it is registered.
-        unsafe { (self.functions.buffer_register)(memory.address() as _, memory.len(), 0) }
+        unsafe { (self.functions.buffer_register)(start as _, (end - start) as usize, 0) }
             .check("cuFileBufRegister")?;
-        Ok(Registration { library: self, memory })
+        Ok(Registration { library: self, context, start, _owner: owner })
     }
 }
 
 /// Device memory that is registered with cuFile.
 pub struct Registration {
     library: &'static CuFile,
-    memory: Arc<DeviceMemory>,
+    context: &'static Context,
+    start: u64,
+    _owner: Arc<dyn Send + Sync>,
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.memory.context().enter() {
+        if let Ok(_entered) = self.context.enter() {
             // SAFETY: this address was registered.
-            unsafe { (self.library.functions.buffer_deregister)(self.memory.address() as _) };
+            unsafe { (self.library.functions.buffer_deregister)(self.start as _) };
         }
     }
 }

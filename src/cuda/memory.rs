@@ -104,6 +104,16 @@ pub enum Allocation {
     Device(u32),
 }
 
+impl Context {
+    /// The addresses of the allocation on this device that holds `address`.
+    pub fn allocation_around(&self, address: u64) -> Result<std::ops::Range<u64>> {
+        let (_entered, mut start, mut len) = (self.enter()?, 0, 0);
+        // SAFETY: the context is current, and the call fills two numbers.
+        unsafe { call!(self.driver, cuMemGetAddressRange_v2(&mut start, &mut len, address)) }?;
+        Ok(start..start + len as u64)
+    }
+}
+
 impl Driver {
     pub fn allocation(&self, address: u64) -> Result<Allocation> {
         self.check_usable()?;

@@ -24,7 +24,9 @@ pub enum Backend {
 /// Which way bytes go between a file and memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
+    /// From the file to memory.
     Read,
+    /// From memory to the file.
     Write,
 }
 

@@ -33,9 +33,6 @@ use crate::{
 /// The most files open at once, unless that is more than a quarter of what the process may have.
 const OPEN_FILES: usize = 256;
 
-/// What O_DIRECT needs on any common device.
-const DIRECT_ALIGNMENT: usize = 4096;
-
 /// A smaller file gains nothing from O_DIRECT.
 const DIRECT_BYTES: u64 = 256 << 10;
 
@@ -121,12 +118,7 @@ fn version(status: &Metadata) -> Option<Version> {
 
 /// Opens a file, or makes sure that it is absent and not merely out of reach.
 fn open_or_absent(root: &Path, path: &Path) -> Result<Option<File>> {
-    // Without O_NONBLOCK, opening a FIFO would wait for a writer. With it, a file that a server has leased is refused.
-    let opened = match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => File::open(path),
-        opened => opened,
-    };
-    match opened {
+    match sys::open_without_waiting(File::options().read(true), 0, path) {
         Ok(file) => return Ok(Some(file)),
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
         Err(_) => {}
@@ -186,12 +178,7 @@ impl LocalFile {
             sys::advise_random(&self.file);
         }
         match backend.read(&self.file, offset, self.len(), into.clone()).await {
-            // Some file systems take the flag and then refuse the read, and some drivers' pinned memory cannot take it.
-            Err(error)
-                if self.direct
-                    && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
-                    && sys::set_direct(&self.file, false) =>
-            {
+            Err(error) if self.direct && sys::refuses_direct(&error) && sys::set_direct(&self.file, false) => {
                 backend.read(&self.file, offset, self.len(), into).await
             }
             result => result,
@@ -223,7 +210,7 @@ impl Object for LocalFile {
     }
 
     fn alignment(&self) -> usize {
-        if self.direct { DIRECT_ALIGNMENT } else { 1 }
+        if self.direct { sys::DIRECT_ALIGNMENT } else { 1 }
     }
 
     fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {

@@ -1,7 +1,34 @@
 //! The system calls that let a compute thread use a file without ever waiting for storage. Only Linux has them; other
 //! systems decline each, and the work goes to a blocking thread.
 
+use std::{
+    fs::{File, OpenOptions},
+    io,
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
 pub use os::*;
+
+use crate::Error;
+
+/// What O_DIRECT needs on any common device.
+pub const DIRECT_ALIGNMENT: usize = 4096;
+
+/// Opens a file with more `flags`, and a FIFO without waiting for its other end. It may leave O_NONBLOCK set.
+pub fn open_without_waiting(options: &mut OpenOptions, flags: i32, path: &Path) -> io::Result<File> {
+    match options.custom_flags(flags | libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
+        // A server has leased the file, and must be waited for.
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => options.custom_flags(flags).open(path),
+        opened => opened,
+    }
+}
+
+/// Whether a direct request may work through the page cache. Some file systems take O_DIRECT and then refuse each
+/// request, and some drivers' pinned memory cannot take one.
+pub fn refuses_direct(error: &Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
+}
 
 /// What a file system keeps its files on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -156,6 +156,13 @@ pub fn release_idle() {
     }
 }
 
+/// As [`release_idle`], for pinned memory alone. It gives the number of bytes.
+pub fn release_idle_pinned() -> usize {
+    let pinned = |((_, side), _): &(&(u32, Side), &mut Pool)| *side == Side::Pinned;
+    let idle: Vec<Idle> = lock(POOLS.get()).iter_mut().filter(pinned).flat_map(|(_, pool)| pool.evict(0)).collect();
+    idle.into_iter().map(|idle| idle.block.capacity()).sum()
+}
+
 /// Who may still be using a buffer when it is dropped.
 #[derive(Default)]
 struct Readers {

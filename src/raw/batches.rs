@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::config())]
+        #![proptest_config(crate::testing::seeded(256))]
 
         #[test]
         fn batches_put_each_byte_in_its_place_once(spans in vec((0..60u64, 0..40usize), 0..80), bytes in 1..2000usize) {

@@ -197,15 +197,31 @@ impl RegisteredMemory {
 }
 
 fn allocation(memory: &Borrowed) -> Result<(&'static Context, Range<u64>)> {
-    let Device::Cuda(ordinal) = memory.device else { bail!(Device, "only device memory can be registered with cuFile") };
+    let Device::Cuda(ordinal) = memory.device else {
+        bail!(Device, "only device memory can be registered with cuFile")
+    };
     let context = Context::get(ordinal)?;
     Ok((context, context.allocation_around(memory.region.as_ptr() as u64)?))
+}
+
+/// Whether device memory is moved by cuFile under `io`. It starts CUDA only where there is a sign of the direct path.
+pub fn prefers_cufile(io: Io, timeout: Duration) -> Result<bool> {
+    if io != Io::Auto || !CuFile::is_likely_direct() {
+        return Ok(io == Io::CuFile);
+    }
+    call("cuFile", "it to open", timeout, move || {
+        Ok(default_context().and_then(|context| choose(context, io)).is_ok_and(|cufile| cufile.is_some()))
+    })
+}
+
+fn default_context() -> Result<&'static Context> {
+    Context::get(default_ordinal().unwrap_or(0))
 }
 
 /// Opens cuFile, and tells what it says of itself.
 pub fn cufile_properties(timeout: Duration) -> Result<CuFileProperties> {
     call("cuFile", "it to open", timeout, || {
-        let context = Context::get(default_ordinal().unwrap_or(0))?;
+        let context = default_context()?;
         CuFile::get(context)?.properties(context)
     })
 }

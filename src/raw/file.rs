@@ -54,10 +54,12 @@ impl RawFile {
     pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
         let name = path.display().to_string();
         let file = call(&name, "it to open", timeout, move || {
-            let file = sys::open_without_waiting(&path, &options(flags), flags)?;
+            let file = sys::open_without_waiting(&mut options(flags), flags, &path)?;
             let kind = file.metadata()?.file_type();
-            if kind.is_dir() || kind.is_fifo() {
-                bail!(Io, "it is a {}, not a file", if kind.is_dir() { "folder" } else { "FIFO" });
+            if kind.is_dir() {
+                return Err(io::Error::from_raw_os_error(libc::EISDIR).into());
+            } else if kind.is_fifo() {
+                bail!(Io, "it is a FIFO, not a file");
             }
             // This clears O_NONBLOCK, which cuFile refuses and under which io_uring would not wait.
             sys::set_direct(&file, false);
@@ -147,10 +149,10 @@ fn options(flags: i32) -> std::fs::OpenOptions {
     options
 }
 
-/// Whether a direct request was carried out. Some file systems take the flag and then refuse each request.
+/// Whether a direct request was carried out.
 fn is_taken(result: Result<()>) -> Result<bool> {
     match result {
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
+        Err(error) if sys::refuses_direct(&error) => Ok(false),
         result => result.map(|()| true),
     }
 }

@@ -13,7 +13,7 @@ use std::{
 use futures_util::future::try_join_all;
 
 use super::{
-    RawFile, Route, Span,
+    RawFile, RemoteFile, Route, Span,
     batches::{Batch, Batches},
     device::OnDevice,
     file::FOLIO,
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Device,
     error::{Result, bail},
-    io::{Opened, backend::Direction, sys},
+    io::{backend::Direction, sys},
     memory::{Budget, Region},
     runtime::{Pending, PerProcess, Tasks, lock, watch, yield_now},
     tensor::Borrowed,
@@ -60,20 +60,32 @@ pub struct Tuning {
     pub timeout: Duration,
 }
 
+impl Tuning {
+    fn batch_bytes(&self, storage: &Storage, on_host: bool) -> usize {
+        let asked = match (storage, on_host) {
+            // A remote store cuts a long read itself, and knows not to if its server ignores `Range`.
+            (Storage::Remote(_), true) => return isize::MAX as usize,
+            (Storage::Local(_), true) => self.task_bytes,
+            (_, false) => self.task_bytes.min(self.pinned_bytes),
+        };
+        asked.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT)
+    }
+}
+
 /// The other end of a transfer.
 #[derive(Clone)]
 pub enum Storage {
     /// A local file.
     Local(Arc<RawFile>),
     /// An object on a server, which can only be read.
-    Remote(Arc<Opened>),
+    Remote(Arc<RemoteFile>),
 }
 
 impl Storage {
     pub(super) fn name(&self) -> &str {
         match self {
             Self::Local(file) => &file.name,
-            Self::Remote(object) => object.store_name(),
+            Self::Remote(object) => &object.name,
         }
     }
 }
@@ -106,14 +118,15 @@ impl Transfer {
         // SAFETY: these are the bytes of the region that is their owner.
         let region = unsafe { Region::new(whole.as_ptr(), whole.len(), whole) }.slice(start..start + len);
 
-        let most = if on_host { tuning.task_bytes } else { tuning.task_bytes.min(tuning.pinned_bytes) };
-        let batch_bytes = most.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT);
+        let batch_bytes = tuning.batch_bytes(&storage, on_host);
         let counted = operation.clone();
         let work = async move {
             let device = OnDevice::prepare(&storage, direction, memory, &spans, &tuning).await?;
             let direct = match (&storage, direction) {
                 (Storage::Local(file), Direction::Read) if tuning.direct_reads => file.direct().await?,
-                (Storage::Local(file), Direction::Write) if tuning.direct_writes && len >= FOLIO => file.direct().await?,
+                (Storage::Local(file), Direction::Write) if tuning.direct_writes && len >= FOLIO => {
+                    file.direct().await?
+                }
                 _ => None,
             };
             let (batches, cold) = (Mutex::new(Batches::new(spans, batch_bytes)), AtomicBool::new(direct.is_some()));
@@ -137,6 +150,14 @@ impl Transfer {
         self.job.result().inspect_err(|_| settle(&self.operation, &self.memory))
     }
 
+    /// Stops the transfer, unless it is done. What it has moved so far stays.
+    pub fn cancel(&self) {
+        // One from before a fork counts as done.
+        if !self.is_done() {
+            self.job.cancel();
+        }
+    }
+
     /// As [`Self::result`], but an interrupt cancels the transfer.
     pub fn wait(self) -> Result<usize> {
         self.job.wait().inspect_err(|_| settle(&self.operation, &self.memory))
@@ -158,7 +179,10 @@ fn check_bounds(spans: &[Span], start: usize, room: usize) -> Result<usize> {
     let len: u128 = spans.iter().map(|span| span.len as u128).sum();
     if start as u128 + len > room as u128 {
         let place = if start > 0 { format!(" from its byte {start} on") } else { String::new() };
-        bail!(InvalidArgument, "the size of {len} bytes is greater than the size of the buffer{place}, which has {room}");
+        bail!(
+            InvalidArgument,
+            "the size of {len} bytes is greater than the size of the buffer{place}, which has {room}"
+        );
     }
     // To io_uring, the offset -1 would mean the file's own position.
     if let Some(span) = spans.iter().find(|span| span.offset.saturating_add(span.len as u64) > i64::MAX as u64) {
@@ -240,7 +264,8 @@ impl Work {
     async fn move_on_host(&self, batch: &Batch, memory: &Region) -> Result<()> {
         let waiting = batch.places().filter(|(span, place)| {
             // SAFETY: each span has a place of its own.
-            self.direction == Direction::Write || !self.read_cached(span.offset, unsafe { memory.part(place.start, span.len) })
+            self.direction == Direction::Write
+                || !self.read_cached(span.offset, unsafe { memory.part(place.start, span.len) })
         });
         let requests: Vec<_> = waiting.map(|(span, place)| self.request(span, memory.slice(place))).collect();
         let what = if self.direction == Direction::Read { "a read" } else { "a write" };
@@ -260,7 +285,7 @@ impl Work {
         match (&self.storage, self.direction) {
             (Storage::Local(file), Direction::Read) => file.read(self.direct.as_ref(), span.offset, memory).await,
             (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), span.offset, memory).await,
-            (Storage::Remote(object), Direction::Read) => object.read_into(&(span.offset..span.end()), memory).await,
+            (Storage::Remote(object), Direction::Read) => object.read(span, memory).await,
             (Storage::Remote(_), Direction::Write) => bail!(Unsupported, "a remote file cannot be written to"),
         }
     }

@@ -161,14 +161,27 @@ impl Borrowed {
             _ => bail!(InvalidArgument, "the buffer's CUDA array interface names no device memory"),
         };
         // SAFETY: a contiguous array spans `len` bytes, and the caller promises the rest.
-        let mut borrowed = unsafe { Self::new(address as *mut u8, len, device, Some((shape, dtype)), owner) };
-        if let (Device::Cuda(ordinal), Some(stream)) = (device, stream) {
+        unsafe { Self::new(address as *mut u8, len, device, Some((shape, dtype)), owner).after_stream(stream) }
+    }
+
+    /// Makes a read wait for the work that `stream` holds now, in place of any other. Host memory waits for none.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is 0, 1, 2 or a live `CUstream`.
+    pub unsafe fn after_stream(mut self, stream: Option<usize>) -> Result<Self> {
+        if let (Device::Cuda(ordinal), Some(stream)) = (self.device, stream) {
             let event = Event::new(Context::get(ordinal)?)?;
             // SAFETY: the caller vouches for the stream.
             event.record_foreign(unsafe { ForeignStream::new(stream) })?;
-            borrowed.turns.free_after = Some(event);
+            self.turns.free_after = Some(event);
         }
-        Ok(borrowed)
+        Ok(self)
+    }
+
+    /// What must be done before the memory may be used.
+    pub(crate) fn free_after(&self) -> Option<&Event> {
+        self.turns.free_after.as_ref()
     }
 
     /// The memory on a GPU that `lend` gives. It is called with that device current and with a stream of ours, which

@@ -161,6 +161,11 @@ impl Borrowed {
         Ok(unsafe { Self::new(start, len, device, Some((shape, dtype)), owner) })
     }
 
+    /// How many bytes it has.
+    pub fn nbytes(&self) -> usize {
+        self.region.len()
+    }
+
     /// Refuses memory that is not a tensor of this shape and type.
     pub(super) fn check(&self, shape: &[u64], dtype: DataType) -> Result<()> {
         let len = Tensor::bytes_of(shape, dtype)?;

@@ -1,0 +1,69 @@
+"""kvikIO's Python API on zarrdirect's reader: `import zarrdirect.kvikio as kvikio`."""
+
+import importlib
+from types import ModuleType
+
+from zarrdirect.kvikio import cufile_driver, defaults
+from zarrdirect.kvikio._errors import absent
+from zarrdirect.kvikio.buffer import bounce_buffer_free, memory_deregister, memory_register
+from zarrdirect.kvikio.cufile import (
+    CuFile,
+    clear_page_cache,
+    drop_file_page_cache,
+    drop_system_page_cache,
+    get_page_cache_info,
+)
+from zarrdirect.kvikio.defaults import CompatMode, RemoteIOBackend, RemoteReactorDispatch
+from zarrdirect.kvikio.mmap import Mmap
+from zarrdirect.kvikio.remote_file import (
+    RemoteEndpointType,
+    RemoteFile,
+    infer_remote_endpoint_type,
+    is_remote_file_available,
+)
+from zarrdirect.kvikio.statistics import Summary, SummaryMonitor
+from zarrdirect.kvikio.stream import stream_deregister, stream_register
+from zarrdirect.kvikio.utils import kvikio_deprecation_notice
+
+__version__ = "26.10.00"
+"""The version of kvikIO whose API this is. The package's own is `zarrdirect.__version__`."""
+
+__git_commit__ = ""
+
+nsys_plugin_search_dir = absent("nsys_plugin_search_dir", "zarrdirect has no plugin for Nsight Systems")
+
+__all__ = [
+    "CompatMode",
+    "CuFile",
+    "Mmap",
+    "RemoteEndpointType",
+    "RemoteFile",
+    "RemoteIOBackend",
+    "RemoteReactorDispatch",
+    "Summary",
+    "SummaryMonitor",
+    "__git_commit__",
+    "__version__",
+    "bounce_buffer_free",
+    "clear_page_cache",
+    "cufile_driver",
+    "defaults",
+    "drop_file_page_cache",
+    "drop_system_page_cache",
+    "get_page_cache_info",
+    "infer_remote_endpoint_type",
+    "is_remote_file_available",
+    "kvikio_deprecation_notice",
+    "memory_deregister",
+    "memory_register",
+    "nsys_plugin_search_dir",
+    "stream_deregister",
+    "stream_register",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These are not in `__all__`, where they would hide the packages of the same names.
+    if name in ("numcodecs", "numpy", "zarr"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

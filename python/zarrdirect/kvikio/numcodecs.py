@@ -1,0 +1,15 @@
+"""kvikIO's base class for codecs that run on a GPU, which is left out."""
+
+from zarrdirect.kvikio._errors import left_out
+
+_ADVICE = "zarrdirect.open decodes the usual codecs on the GPU"
+
+
+class CudaCodec:
+    """Raises `NotImplementedError` when it is derived from or made."""
+
+    def __init_subclass__(cls) -> None:
+        raise left_out("CudaCodec", _ADVICE)
+
+    def __init__(self) -> None:
+        raise left_out("CudaCodec", _ADVICE)

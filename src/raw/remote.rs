@@ -1,0 +1,54 @@
+//! An object on a server, as the other end of transfers.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::OnceCell;
+
+use super::{Span, lane};
+use crate::{
+    error::{Result, bail},
+    io::{
+        Opened,
+        remote::{Remote, StorageOptions, shown},
+    },
+    memory::Region,
+    runtime::{Pending, PerProcess},
+};
+
+/// One object, which each process opens when it first needs it.
+pub struct RemoteFile {
+    pub(super) name: String,
+    url: String,
+    options: StorageOptions,
+    timeout: Duration,
+    opened: PerProcess<OnceCell<Opened>>,
+}
+
+impl RemoteFile {
+    /// The `given` options are those of [`OpenOptions::storage_options`](crate::OpenOptions::storage_options), and requests are
+    /// tried again within `timeout`. No request is made yet.
+    pub fn new(url: String, given: Vec<(String, String)>, timeout: Duration) -> Self {
+        let mut options = StorageOptions::default();
+        given.into_iter().for_each(|(name, value)| options.set(name, value));
+        Self { name: shown(&url), url, options, timeout, opened: PerProcess::new() }
+    }
+
+    /// How many bytes the object had when it was opened.
+    pub fn size(self: &Arc<Self>) -> Result<u64> {
+        let this = self.clone();
+        Pending::start(lane(), self.timeout, async move { Ok(this.opened().await?.len()) }).wait()
+    }
+
+    async fn opened(&self) -> Result<&Opened> {
+        let open = async || Remote::new(self.options.clone(), self.timeout).object(&self.url).await;
+        self.opened.get().get_or_try_init(open).await
+    }
+
+    pub(super) async fn read(&self, span: Span, into: Region) -> Result<()> {
+        let opened = self.opened().await?;
+        if span.end() > opened.len() {
+            bail!(InvalidArgument, "cannot read {}+{} bytes of its {}", span.offset, span.len, opened.len());
+        }
+        opened.read_into(&(span.offset..span.end()), into).await
+    }
+}

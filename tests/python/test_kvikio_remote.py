@@ -1,0 +1,138 @@
+"""zarrdirect.kvikio's `RemoteFile` against servers that misbehave."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+from servers import KEY, SECRET
+from support import assert_same, run_python
+
+import zarrdirect.kvikio as kvikio
+
+DATA = np.random.default_rng(0).integers(0, 256, 20 << 20, "u1")
+
+
+@pytest.fixture
+def url(server, tmp_path):
+    DATA.tofile(tmp_path / "data")
+    return f"{server.url}/data"
+
+
+@pytest.mark.parametrize("ranges", ["all", "none"])
+def test_spans_and_ranges_are_right_whether_or_not_the_server_knows_ranges(server, url, ranges):
+    server.ranges = ranges
+    file, out = kvikio.RemoteFile.open(url), np.zeros(len(DATA) - 3, "u1")
+    file.read(out, file_offset=3)
+    assert_same(out, DATA[3:])
+    offsets = np.random.default_rng(1).integers(0, 1 << 18, 70)
+    assert file.pread_ranges(out, offsets, 50).get() == 3500
+    assert_same(out[:3500], DATA[offsets[:, None] + np.arange(50)].ravel())
+    with pytest.raises(ValueError, match="cannot read"):
+        file.read_ranges(out, [len(DATA) - 1], 2)
+
+
+def test_a_given_size_saves_the_request_and_is_not_trusted(server, url):
+    file = kvikio.RemoteFile.open_http(url, len(DATA) + 5)
+    assert (file.nbytes(), server.requests) == (len(DATA) + 5, [])
+    with pytest.raises(ValueError, match="cannot read"):
+        file.read(bytearray(10), file_offset=len(DATA) - 5)
+
+
+def test_the_settings_say_which_statuses_are_tried_again_and_how_often(server, url):
+    server.fail("data", 503, times=2)
+    assert kvikio.RemoteFile.open_http(url).nbytes() == len(DATA)
+    for status, settings, requests in [
+        (503, {"http_max_attempts": 2}, 2),
+        (503, {"http_status_codes": []}, 1),
+        (418, {"http_status_codes": [418]}, 3),
+    ]:
+        server.heal()
+        server.requests.clear()
+        server.fail("data", status)
+        with kvikio.defaults.set(settings), pytest.raises(RuntimeError, match=str(status)):
+            kvikio.RemoteFile.open_http(url)
+        assert len(server.requests) == requests
+
+
+def test_a_stalled_read_times_out(server, url):
+    with kvikio.defaults.set("http_timeout", 1):
+        file = kvikio.RemoteFile.open_http(url)
+        server.fail("data", "stall")
+        with pytest.raises(RuntimeError, match=r"timed out|silent|no answer"):
+            file.pread(bytearray(99), file_offset=5).get()
+
+
+def test_ctrl_c_ends_a_read_but_only_the_wait_for_a_future(server, url):
+    file, out = kvikio.RemoteFile.open_http(url), np.zeros(1000, "u1")
+    server.fail("data", "trickle")
+    future, abandoned = file.pread(out, file_offset=5), out.copy()
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        for wait in (future.get, lambda: file.read(abandoned, file_offset=5)):
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGUSR1]).start()
+            with pytest.raises(KeyboardInterrupt):
+                wait()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    abandoned[:] = 0
+    assert future.get() == 1000
+    assert_same(out, DATA[5:1005])
+    assert not abandoned.any()
+
+
+def test_a_file_that_changes_is_an_error(url, tmp_path):
+    file = kvikio.RemoteFile.open_http(url)
+    DATA[1:].tofile(tmp_path / "data")
+    with pytest.raises(RuntimeError, match="written to"):
+        file.read(bytearray(9), file_offset=5)
+
+
+def test_a_remote_file_is_read_in_a_forked_child(url):
+    code = """
+        import os, sys, zarrdirect.kvikio as kvikio
+        file, out = kvikio.RemoteFile.open(sys.argv[1]), bytearray(4)
+        file.read(out, file_offset=9)
+        if os.fork() == 0:
+            file.read(out, file_offset=20)
+            print(list(out))
+            sys.exit()
+        os.wait()
+    """
+    assert run_python(code, url) == str(DATA[20:24].tolist())
+
+
+def test_credentials_are_sent_and_never_shown(server, url):
+    s3 = {
+        "aws_region_name": "r",
+        "aws_access_key_id": KEY,
+        "aws_secret_access_key": SECRET,
+        "aws_session_token": "TOKEN",
+    }
+    opens = [
+        lambda: kvikio.RemoteFile.open_s3_presigned_url(f"{url}?X-Amz-Signature={SECRET}"),
+        lambda: kvikio.RemoteFile.open_http(url.replace("://", f"://me:{SECRET}@")),
+        lambda: kvikio.RemoteFile.open_s3_url(url, **s3),
+    ]
+    shown = [repr(open_file()) for open_file in opens]
+    headers = server.requests[-1].headers
+    assert f"Credential={KEY}/" in headers["authorization"] and headers["x-amz-security-token"] == "TOKEN"
+    server.fail("data", 403)
+    for open_file in opens:
+        with pytest.raises(PermissionError) as caught:
+            open_file()
+        shown.append(str(caught.value))
+    assert not any(secret in text for text in shown for secret in (SECRET, KEY, "TOKEN"))
+    with pytest.raises(ValueError, match="AWS_SECRET_ACCESS_KEY"):
+        kvikio.RemoteFile.open_s3_url(url, **s3 | {"aws_secret_access_key": None})
+
+
+def test_a_public_object_is_read_unsigned_when_the_keys_are_refused(server, tmp_path, monkeypatch):
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/key").write_bytes(b"abc")
+    for name in ("AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    server.fail("key", 403, times=1)
+    assert kvikio.RemoteFile.open("s3://bucket/key").remote_endpoint_type() == kvikio.RemoteEndpointType.S3_PUBLIC
+    assert ["authorization" in request.headers for request in server.requests] == [True, False]
