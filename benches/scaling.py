@@ -77,7 +77,9 @@ def sizes(root: Path, rounds: int) -> None:
             for job in jobs:
                 # The shell's fork gives the process a peak memory of its own, and not this one's.
                 command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
-                runs = [[json.loads(subprocess.check_output([*command, path])) for path in paths] for _ in range(rounds)]
+                runs = [
+                    [json.loads(subprocess.check_output([*command, path])) for path in paths] for _ in range(rounds)
+                ]
                 (small, large), (low, high) = np.median(runs, axis=0).T
                 print(
                     f"{job}, {rows} and {10 * rows} chunks in {'shards' if sharded else 'files'}: "

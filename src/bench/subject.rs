@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Array, ErrorKind, Node,
-    error::{Result, bail},
+    error::{Result, bail, error},
     io::sys,
     reader::engine::Engine,
 };
@@ -74,7 +74,7 @@ impl Subject {
             Node::Dataset(group) => {
                 let size = |(_, array): &(String, Result<Array>)| array.as_ref().ok().map(Array::bytes);
                 let Some((name, array)) = group.arrays()?.into_iter().rev().max_by_key(size) else {
-                    bail!(InvalidArgument, "{}: the group holds no arrays", path.display());
+                    return Err(group.blame(error!(InvalidArgument, "the group holds no arrays")));
                 };
                 (Path::new(&within).join(name).display().to_string(), array?)
             }

@@ -206,7 +206,8 @@ fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>
     if sources.0.is_empty() {
         bail!(InvalidArgument, "the list of sources is empty");
     }
-    let (io, remote) = (engine.settings.io, Remote::new(engine.settings.storage.clone(), engine.settings.timeout));
+    let Settings { io, ref storage, timeout, .. } = engine.settings;
+    let remote = Remote::new(storage.clone(), timeout).memory(engine.context().budget.bytes());
     engine.wait(async move {
         let places: Vec<_> = stream::iter(sources.0)
             .map(|source| location::resolve(source, io, &remote))

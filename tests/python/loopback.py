@@ -27,6 +27,7 @@ class Request:
     path: str
     query: str
     headers: dict
+    body: bytes
 
 
 @dataclass
@@ -38,9 +39,9 @@ class Fault:
 
 
 class Server:
-    """Serves `root` at `url` from a thread, and keeps each request in `requests`."""
+    """Serves `root` at `url` from a thread, and keeps each request in `requests`. `tls` is an `ssl.SSLContext`."""
 
-    def __init__(self, root, latency=0.0):
+    def __init__(self, root, latency=0.0, tls=None):
         self.root = Path(root)
         self.latency = latency
         self.ranges = "all"
@@ -55,7 +56,8 @@ class Server:
         self.connections = self.most_at_once = self._at_once = 0
         self._faults = []
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
+        self._tls = tls
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -81,7 +83,7 @@ class Server:
 
     def _run(self):
         async def serve():
-            server = await asyncio.start_server(self._converse, sock=self._socket, backlog=4096)
+            server = await asyncio.start_server(self._converse, sock=self._socket, backlog=4096, ssl=self._tls)
             await self._stop.wait()
             server.close()
 
@@ -98,7 +100,8 @@ class Server:
                 method, target, _ = first.split(" ")
                 path, _, query = target.partition("?")
                 headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-                self.requests.append(request := Request(method, unquote(path), query, headers))
+                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                self.requests.append(request := Request(method, unquote(path), query, headers, body))
                 self._at_once += 1
                 self.most_at_once = max(self.most_at_once, self._at_once)
                 await asyncio.sleep(self.latency)
@@ -116,7 +119,7 @@ class Server:
             await _break_off(what, reader, writer)
         if isinstance(what, int):
             # As S3 does, the error repeats what the request was signed with.
-            echo = escape(f"{request.query} {request.headers}")
+            echo = escape(f"{request.query} {request.headers} {request.body}")
             return _send(writer, request, what, f"<Error><Code>Injected</Code>{echo}</Error>", fault.headers)
         path, query = self.root / request.path.lstrip("/"), dict(parse_qsl(request.query))
         if "list-type" in query or query.get("comp") == "list":

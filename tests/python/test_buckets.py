@@ -115,6 +115,15 @@ def test_an_azure_url_may_carry_its_signature(server):
     assert SECRET in server.requests[0].query and SECRET not in repr(array)
 
 
+def test_a_token_that_is_refused_is_asked_for_once_and_its_secret_not_shown(server):
+    identity = {"tenant_id": "tenant", "client_id": "me", "client_secret": SECRET, "authority_host": server.url}
+    server.fail("tenant", 401)
+    with pytest.raises(PermissionError, match=r"cannot get credentials.*401") as caught:
+        zd.open("az://data/a", storage_options={"account_name": "me", "endpoint_url": server.url, **identity})
+    assert [SECRET.encode() in request.body for request in server.requests] == [True]
+    assert SECRET not in str(caught.value)
+
+
 def test_a_bucket_in_another_region_is_signed_for_anew(server):
     write(server.root / "data/a", DATA)
     server.fail("zarr.json", 301, times=1, headers={"x-amz-bucket-region": "ap-south-1"})

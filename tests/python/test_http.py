@@ -1,14 +1,18 @@
 """Reads from a plain HTTP server, well behaved and not."""
 
+import contextlib
 import os
 import pickle
 import shutil
+import ssl
 import time
 
 import numpy as np
 import pytest
+import trustme
 import zarr
-from support import assert_same, run_command, run_python, values, write
+from loopback import Server
+from support import assert_same, edit_metadata, run_command, run_python, values, write
 from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
 import zarrdirect as zd
@@ -316,18 +320,59 @@ def test_the_network_starts_with_the_first_remote_source(served, stores):
     assert run_python(program, stores["small"], served("small")).split() == ["False", "True"]
 
 
-def test_few_descriptors_and_little_memory_are_enough(server):
-    data = np.random.default_rng(0).integers(0, 255, (400, 200_000), "u1")
-    write(server.root / "a", data, chunks=(1, 200_000), compressors=None)
+@pytest.mark.parametrize("descriptors", [64, 1024])
+def test_descriptors_and_memory_stay_within_their_limits(server, descriptors):
+    data = values((1, 1_000_000), "u1")
+    path = write(server.root / "a", data, chunks=data.shape, compressors=None)
+    edit_metadata(path, lambda metadata: metadata.update(shape=[300, 1_000_000]))
+    for row in range(1, 300):
+        (path / f"c/{row}").symlink_to("0")
     program = """
         import resource, sys, zarrdirect as zd
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[2]),) * 2)
         peak = lambda: int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
-        array = zd.open(sys.argv[1], memory="1MiB", device="cpu")
-        array[:4, ::1000].numpy()
+        array = zd.open(sys.argv[1], memory="2MiB", device="cpu")
+        array[:4, ::999].numpy()
         before = peak()
-        print(array[:, ::1000].numpy().sum(), (peak() - before) >> 10)
+        print(sum(array[:, ::999].numpy().sum() for _ in range(2)), (peak() - before) >> 10)
     """
-    total, megabytes = map(int, run_python(program, f"{server.url}/a").split())
-    assert total == data[:, ::1000].sum()
-    assert megabytes < 24
+    total, megabytes = map(int, run_python(program, f"{server.url}/a", descriptors).split())
+    assert total == 600 * data[:, ::999].sum()
+    assert megabytes < 20
+
+
+def test_a_large_chunk_is_fetched_in_parts_at_once(server):
+    data = np.random.default_rng(0).integers(0, 256, 20 << 20, "u1")
+    write(server.root / "a", data, chunks=data.shape)
+    assert_same(zd.open(f"{server.url}/a")[...].numpy(), data)
+    assert len(server.asked("/c/")) == 3
+
+
+def test_a_loader_gives_its_epoch_and_stops_at_a_failure(served, server, options):
+    url = served("sharded") + "?token=SECRET"
+    storage = {"max_attempts": 2}
+    settings = {"batch_size": 2, "shuffle": True, "framework": "dlpack", "storage_options": storage, **options}
+    server.fail(CHUNK, 503, times=1)
+    loader = zd.Loader(url, **settings)
+    for batch, expected in zip(loader, zd.Loader(server.root / "sharded", **settings), strict=True):
+        assert_same(batch.numpy(), expected.numpy())
+    assert "SECRET" not in repr([loader, loader.state_dict()])
+    loader.close()
+    server.fail(CHUNK, 500)
+    with pytest.raises(OSError, match=CHUNK):
+        list(zd.Loader(url, **settings))
+
+
+def test_https_needs_a_certificate_that_is_trusted(stores, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    with contextlib.closing(Server(stores["sharded"].parent, tls=tls)) as server:
+        url = f"{server.url}/sharded"
+        with pytest.raises(OSError, match="certificate") as caught:
+            zd.open(url)
+        assert "attempts" not in str(caught.value)
+        assert_same(zd.open(url, storage_options={"verify": False})[2].numpy(), DATA[2])
+        program = "import sys, zarrdirect as zd; print(zd.open(sys.argv[1])[2, 3, 4].numpy())"
+        trusting = os.environ | {"SSL_CERT_FILE": str(tmp_path / "authority.pem")}
+        assert float(run_python(program, url, env=trusting)) == DATA[2, 3, 4]

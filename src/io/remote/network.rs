@@ -12,14 +12,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::task::AtomicWaker;
+use futures_util::{future::OptionFuture, task::AtomicWaker};
 use object_store::{
     ClientConfigKey, ClientOptions,
     client::{HttpClient, HttpConnector, ReqwestConnector},
 };
 use tokio::{
     runtime::Runtime,
-    sync::{Semaphore, SemaphorePermit},
+    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     task::JoinHandle,
 };
 
@@ -31,6 +31,10 @@ use crate::{
 
 /// The most requests of each [`Queue`] in flight, unless that is more than an eighth of the process's descriptors.
 const REQUESTS: usize = 256;
+
+/// What a connection may buffer of an answer that nothing reads yet, and how many may do so however small the budget.
+const BUFFERED_BYTES: u64 = 512 << 10;
+const LEAST_EARLY: u64 = 8;
 
 /// The most threads. One decrypts and copies about a gigabyte a second.
 const THREADS: usize = 8;
@@ -48,7 +52,8 @@ static NETWORK: PerProcess<OnceLock<Result<Network>>> = PerProcess::new();
 
 pub struct Network {
     runtime: Runtime,
-    queues: [Semaphore; 2],
+    early: Semaphore,
+    reads: Semaphore,
     /// Rises whenever any request makes progress.
     moved: AtomicU64,
     clients: Cache<String, HttpClient>,
@@ -56,13 +61,22 @@ pub struct Network {
 
 /// An early request's answer waits for memory, and a read holds memory. In one queue they would wait for each other.
 #[derive(Clone, Copy)]
-pub enum Queue {
-    Early,
+pub enum Queue<'a> {
+    /// With the places that its handle's memory allows, since the answer's connection buffers some of it.
+    Early(&'a Arc<Semaphore>),
     Reads,
 }
 
 /// The right to one connection.
-pub type Permit = SemaphorePermit<'static>;
+pub struct Permit {
+    _connection: SemaphorePermit<'static>,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+/// How many early answers fit in `memory`.
+pub fn early_places(memory: u64) -> usize {
+    (memory / BUFFERED_BYTES).clamp(LEAST_EARLY, REQUESTS as u64) as usize
+}
 
 fn requests() -> usize {
     (machine::descriptor_limit() / 8).clamp(1, REQUESTS)
@@ -82,10 +96,18 @@ impl Network {
         let runtime = builder.worker_threads(threads).max_blocking_threads(THREADS).thread_name("zarrdirect-net");
         Ok(Self {
             runtime: runtime.enable_all().build().map_err(|cause| error!(Limit, "cannot start a thread: {cause}"))?,
-            queues: [Semaphore::new(requests()), Semaphore::new(requests())],
+            early: Semaphore::new(requests()),
+            reads: Semaphore::new(requests()),
             moved: AtomicU64::new(0),
             clients: Cache::new((CLIENTS as u64) << 20),
         })
+    }
+
+    fn semaphores<'a>(&self, queue: Queue<'a>) -> (&Semaphore, Option<&'a Arc<Semaphore>>) {
+        match queue {
+            Queue::Early(own) => (&self.early, Some(own)),
+            Queue::Reads => (&self.reads, None),
+        }
     }
 
     /// Runs `work` on the network's threads. Dropping the future cancels it.
@@ -157,21 +179,27 @@ impl Pulse {
         }
     }
 
-    /// Waits for a connection, looking up every `tick`. To queue behind requests that move is not to stall.
-    pub async fn permit(&self, queue: Queue, tick: Duration) -> Permit {
-        let mut acquire = pin!(self.network.queues[queue as usize].acquire());
+    /// Waits for a place in `queue`, looking up every `tick`. To queue behind requests that move is not to stall.
+    pub async fn permit(&self, queue: Queue<'_>, tick: Duration) -> Permit {
+        let mut acquire = pin!(async {
+            let (shared, own) = self.network.semaphores(queue);
+            let own = OptionFuture::from(own.map(|own| own.clone().acquire_owned())).await.and_then(Result::ok);
+            Permit { _connection: shared.acquire().await.expect("the semaphore is never closed"), _memory: own }
+        });
         loop {
             let moved = self.network.moved.load(Relaxed);
             match tokio::time::timeout(tick, &mut acquire).await {
-                Ok(permit) => return permit.expect("the semaphore is never closed"),
+                Ok(permit) => return permit,
                 Err(_) if moved != self.network.moved.load(Relaxed) => self.wake(),
                 Err(_) => {}
             }
         }
     }
 
-    /// A connection, if one is free now.
-    pub fn spare_permit(&self, queue: Queue) -> Option<Permit> {
-        self.network.queues[queue as usize].try_acquire().ok()
+    /// A place in `queue`, if one is free now.
+    pub fn spare_permit(&self, queue: Queue<'_>) -> Option<Permit> {
+        let (shared, own) = self.network.semaphores(queue);
+        let own = own.map(|own| own.clone().try_acquire_owned()).transpose().ok()?;
+        Some(Permit { _connection: shared.try_acquire().ok()?, _memory: own })
     }
 }

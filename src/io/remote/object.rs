@@ -64,7 +64,7 @@ impl RemoteObject {
     /// The object as it is now, or `None` if it is absent.
     pub async fn open(target: Target, first: FirstRead) -> Result<Option<Self>> {
         Network::run(|pulse| async move {
-            let permit = target.permit(Queue::Early, &pulse).await;
+            let permit = target.permit(target.service.early_queue(), &pulse).await;
             let Some(answer) = target.first(first, &pulse).await? else { return Ok(None) };
             let Some(len) = answer.identity.len else {
                 let measured = target.measure(answer, UNSIZED_KEPT_BYTES, &pulse).await?;
@@ -136,13 +136,14 @@ impl Shared {
     }
 
     async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, pulse: Pulse) -> Result<bool> {
-        let first = self.target.permit(Queue::Early, &pulse).await;
+        let queue = self.target.service.early_queue();
+        let first = self.target.permit(queue, &pulse).await;
         if reads.is_empty() {
             let answer = self.target.ask(&self.identity, PROBE, &pulse).await?;
             return Ok(answer.map(|answer| answer.release(first)).is_some());
         }
         // To wait for a second connection while holding one could be to wait for ever.
-        let permits = [first].into_iter().chain(std::iter::from_fn(|| pulse.spare_permit(Queue::Early)));
+        let permits = [first].into_iter().chain(std::iter::from_fn(|| pulse.spare_permit(queue)));
         let ask = async |(asked, permit): (Range<u64>, Permit)| -> Result<_> {
             let answer = self.target.ask(&self.identity, asked.clone(), &pulse).await?;
             Ok(answer.map(|answer| Early { asked, answer, permit }))

@@ -18,14 +18,14 @@ use object_store::{
     GetRange,
     client::{HttpError, HttpRequest, HttpRequestBody, HttpResponse},
 };
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::{
     address::Provider,
     answer::{Answer, header},
     config::Config,
     failure::{Attempts, Failure, causes},
-    network::{Network, Pulse, Queue},
+    network::{Network, Pulse, Queue, early_places},
     signer::{Signer, Unlisted},
 };
 use crate::{
@@ -41,6 +41,11 @@ const BUCKET_REGION: HeaderName = HeaderName::from_static("x-amz-bucket-region")
 pub struct Service {
     pub config: Arc<Config>,
     state: PerProcess<Mutex<State>>,
+    /// The handle's working memory, and the early answers that it has room for.
+    memory: u64,
+    early: PerProcess<Arc<Semaphore>>,
+    /// Why the first search for credentials failed. It is slow, and so is not made by every request.
+    search: PerProcess<Mutex<Option<Failure>>>,
     /// Set once a request for a range was answered with the whole object.
     pub ignores_ranges: AtomicBool,
     /// Set once credentials were found. A failure to renew them is then a passing one.
@@ -62,9 +67,13 @@ pub struct Listing {
 }
 
 impl Service {
-    pub fn new(config: Config) -> Self {
-        let (state, ignores_ranges, has_signed) = Default::default();
-        Self { config: Arc::new(config), state, ignores_ranges, has_signed }
+    pub fn new(config: Config, memory: u64) -> Self {
+        let (state, early, search, ignores_ranges, has_signed) = Default::default();
+        Self { config: Arc::new(config), state, memory, early, search, ignores_ranges, has_signed }
+    }
+
+    pub fn early_queue(&self) -> Queue<'_> {
+        Queue::Early(self.early.get_or(|| Arc::new(Semaphore::new(early_places(self.memory)))))
     }
 
     async fn signer(&self) -> Result<Arc<Signer>> {
@@ -91,11 +100,10 @@ impl Service {
 
     async fn request(&self, path: &str, range: Option<GetRange>) -> Result<Answer, Failure> {
         let signer = self.signer().await?;
-        let mut request = match signer.sign(path, range.clone()).await.map_err(|cause| self.unsigned(&cause))? {
+        let mut request = match self.sign(&signer, path, range.clone()).await? {
             Some(request) => request,
             None => self.plain_request(path, range.as_ref())?,
         };
-        self.has_signed.store(true, Relaxed);
         request.headers_mut().extend(self.config.headers.clone());
         let response = signer.http.execute(request).await.map_err(|cause| self.broken(&cause))?;
         if !matches!(response.status().as_u16(), 200 | 203 | 206) {
@@ -113,6 +121,21 @@ impl Service {
             self.ignores_ranges.store(true, Relaxed);
         }
         Ok(answer)
+    }
+
+    async fn sign(&self, signer: &Signer, path: &str, range: Option<GetRange>) -> Result<Option<HttpRequest>, Failure> {
+        let sign = async || signer.sign(path, range).await.map_err(|cause| self.unsigned(&cause));
+        if self.has_signed.load(Relaxed) {
+            return sign().await;
+        }
+        let mut search = self.search.get().lock().await;
+        if let Some(failure) = &*search {
+            return Err(failure.clone());
+        }
+        let signed = sign().await;
+        *search = signed.as_ref().err().cloned();
+        self.has_signed.store(signed.is_ok(), Relaxed);
+        signed
     }
 
     fn plain_request(&self, path: &str, range: Option<&GetRange>) -> Result<HttpRequest> {
@@ -216,7 +239,7 @@ impl Service {
             _ if self.has_signed.load(Relaxed) || self.config.is_anonymous() => Failure::Passing(cause),
             _ => error!(
                 PermissionDenied,
-                "found no credentials; give some, or for a public bucket the storage option anon=true ({cause})"
+                "cannot get credentials; give some that work, or for a public bucket the storage option anon=true ({cause})"
             )
             .into(),
         }

@@ -17,7 +17,7 @@ use super::{address::Provider, config::Config, network::Network};
 use crate::runtime::lock;
 
 /// How often `object_store` asks again for a token. Few, since away from a cloud nothing answers.
-const TOKEN_RETRIES: usize = 1;
+const TOKEN_RETRIES: usize = 3;
 
 trait Bucket: ObjectStore + PaginatedListStore {}
 

@@ -40,13 +40,19 @@ const KNOWN_BYTES: u64 = 16 << 20;
 pub struct Remote {
     options: Arc<StorageOptions>,
     timeout: Duration,
+    memory: u64,
     services: Mutex<Vec<Arc<Service>>>,
 }
 
 impl Remote {
     /// `timeout` is that of the jobs that will read, within which requests are tried again.
     pub fn new(options: StorageOptions, timeout: Duration) -> Self {
-        Self { options: Arc::new(options), timeout, services: Mutex::default() }
+        Self { options: Arc::new(options), timeout, memory: u64::MAX, services: Mutex::default() }
+    }
+
+    /// Bounds what connections buffer ahead of their reads.
+    pub fn memory(self, memory: u64) -> Self {
+        Self { memory, ..self }
     }
 
     /// Opens the one object at `url`, which must exist.
@@ -65,7 +71,8 @@ impl Remote {
                 return Ok(RemoteStore::new(service.clone(), address));
             }
             let (origin, options, timeout) = (address.origin.clone(), self.options.clone(), self.timeout);
-            let service = Arc::new(Service::new(blocking(move || Config::new(origin, &options, timeout)).await??));
+            let config = blocking(move || Config::new(origin, &options, timeout)).await??;
+            let service = Arc::new(Service::new(config, self.memory));
             services.push(service.clone());
             Ok(RemoteStore::new(service, address))
         };

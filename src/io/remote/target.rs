@@ -29,7 +29,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub async fn permit(&self, queue: Queue, pulse: &Pulse) -> Permit {
+    pub async fn permit(&self, queue: Queue<'_>, pulse: &Pulse) -> Permit {
         pulse.permit(queue, self.patience()).await
     }
 
