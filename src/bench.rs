@@ -11,9 +11,9 @@ mod files;
 mod html;
 mod measure;
 mod pipeline;
-mod random;
 mod report;
 mod sample;
+mod storage;
 mod subject;
 mod survey;
 mod text;
@@ -40,7 +40,7 @@ use crate::{
 };
 
 /// The most that the buffers of a storage stage may take: its block size times its queue depth.
-const QUEUE_BYTES: u64 = 4 << 30;
+const QUEUE_BYTES: u64 = 2 << 30;
 
 /// What to measure, and how. `zarrdirect bench --help` explains each.
 pub struct Options {
@@ -81,7 +81,7 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
     };
     let (cache, cache_note) = files.settle(options.cache)?;
 
-    let mut trials: Vec<Trial> = blocks::trials(&engine, &files, cache, options)?;
+    let mut trials: Vec<Trial> = storage::trials(&engine, &files, cache, options)?;
     trials.push(survey::trial(survey.as_ref(), cache)?);
     trials.extend(device::trials(&engine, &devices, &files, survey.as_ref(), cache, options)?);
     trials.extend(compute::trials(survey.as_ref())?);

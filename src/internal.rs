@@ -7,7 +7,7 @@ pub use crate::{
     loader::ranges,
     options::parse_size,
     reader::objects::{list_folders, read_object},
-    runtime::{bug, interruptible, take_warnings},
+    runtime::{bug, interruptible, take_warnings, trace::lap as trace_lap},
     tensor::{Borrowed, dlpack_device},
 };
 

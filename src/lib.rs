@@ -40,8 +40,9 @@ mod gpu;
 mod raw;
 mod reader;
 
-mod bench;
 mod loader;
+
+mod bench;
 
 mod cli;
 

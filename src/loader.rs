@@ -14,7 +14,7 @@ mod options;
 mod order;
 mod prefetch;
 mod progress;
-mod random;
+pub(crate) mod random;
 mod ranges;
 mod ranks;
 mod samples;

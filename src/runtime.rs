@@ -16,7 +16,7 @@ pub mod trace;
 mod warnings;
 mod worker;
 
-pub use blocking::blocking;
+pub use blocking::{THREADS as BLOCKING_THREADS, blocking};
 pub use job::{bug, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;

@@ -12,6 +12,7 @@ mod open;
 mod raw;
 mod selection;
 mod tensor;
+mod trace;
 
 use pyo3::prelude::*;
 
@@ -35,6 +36,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<loader::Batches>()?;
     module.add_class::<loader::Loader>()?;
     module.add_class::<tensor::Tensor>()?;
+    module.add_class::<trace::Trace>()?;
+    module.add_function(wrap_pyfunction!(trace::trace_lap, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;
     raw::register(module)?;

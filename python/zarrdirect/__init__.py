@@ -3,13 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from zarrdirect._diagnose import Diagnosis, diagnose
 from zarrdirect._errors import Error
+from zarrdirect._evaluator import LoaderEvaluator
 from zarrdirect._fields import Field
 from zarrdirect._loader import Loader
 from zarrdirect._native import Array, Dataset, Future, Tensor, __version__
 from zarrdirect._open import open
+from zarrdirect._trace import trace
 
-__all__ = ["Array", "Dataset", "Error", "Field", "Future", "Loader", "Tensor", "__version__", "open"]
+__all__ = [
+    "Array",
+    "Dataset",
+    "Diagnosis",
+    "Error",
+    "Field",
+    "Future",
+    "Loader",
+    "LoaderEvaluator",
+    "Tensor",
+    "__version__",
+    "diagnose",
+    "open",
+    "trace",
+]
 
 if TYPE_CHECKING:
     from zarrdirect import torch as torch

@@ -1,34 +1,32 @@
-//! Storage to host: reads files block by block at a fixed queue depth, as fio does.
+//! The blocks of some files, and passes over them with many reads under way, as fio makes.
 
 use std::{
     fs::File,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use futures_util::{TryStreamExt, stream::FuturesUnordered};
+use futures_util::future::try_join_all;
 
 use super::{
     Options,
     files::{Files, at_path},
-    measure::{Pass, Trial, Work, or_reason},
-    random::Random,
-    report::{Cache, Counted, Pattern, Stage},
+    measure::{Pass, Work},
+    report::Pattern,
 };
 use crate::{
-    Io,
-    error::{Result, bail},
-    io::{backend::Backend, sys},
-    memory::{Buffer, Region},
+    error::{Error, Result, bail},
+    io::sys,
+    loader::random::{Key, Permutation},
     reader::engine::Engine,
-    runtime::{Pending, machine, watch},
+    runtime::{BLOCKING_THREADS, Pending, blocking, machine, watch},
 };
 
 /// What the offset and the length of a direct read must be multiples of.
-pub const ALIGNMENT: u64 = 4096;
+const ALIGNMENT: u64 = 4096;
 
 /// The most files that are read. They stay open, for each of the stage's methods.
 const FILES: usize = 256;
@@ -36,16 +34,34 @@ const FILES: usize = 256;
 /// The most blocks of one pass, whose order is held in memory.
 const BLOCKS: u64 = 1 << 20;
 
-/// The blocks of some open files, in the order that they are read in.
+/// How long a lane reads before it shows that it makes progress, and learns whether it has been cancelled.
+const TURN: Duration = Duration::from_millis(250);
+
+/// Open files, and the order in which their blocks are read.
 pub struct Blocks<F> {
     /// Each with its name and the length that is read.
     files: Vec<(F, String, u64)>,
     /// Which file, and at what offset.
     order: Vec<(usize, u64)>,
+    size: u64,
     next: AtomicUsize,
 }
 
-impl<F> Blocks<F> {
+/// One read, which may reach past the end of its file.
+pub struct Block<'a, F> {
+    pub file: &'a F,
+    pub offset: u64,
+    pub len: usize,
+    name: &'a str,
+}
+
+impl<F> Block<'_, F> {
+    pub fn blame(&self, error: impl Into<Error>) -> Error {
+        error.into().at(self.name, "")
+    }
+}
+
+impl<F: Send + Sync + 'static> Blocks<F> {
     /// The blocks of the first of `files`, up to the size of a pass, each opened as an `F` by `adapt`.
     pub fn open(
         engine: &Engine,
@@ -78,79 +94,62 @@ impl<F> Blocks<F> {
             }
         }
         if options.pattern != Pattern::Sequential {
-            let places = Random(options.seed).distinct(order.len() as u64, u64::MAX);
-            order = places.into_iter().map(|place| order[place as usize]).collect();
+            let places = Permutation::new(Key::new(options.seed), order.len() as u64);
+            order = (0..order.len() as u64).map(|place| order[places.at(place) as usize]).collect();
         }
-        Ok(Self { files: opened, order, next: AtomicUsize::new(0) })
+        Ok(Self { files: opened, order, size, next: AtomicUsize::new(0) })
     }
 
-    /// Starts a pass with `lanes`, each of which has one read under way at a time, and gives the bytes read.
-    ///
-    /// `read` is given a lane, a file, an offset and the length of the file that is read.
-    pub async fn pass<L, R>(&self, lanes: &[L], deadline: Instant, read: impl Fn(&L, &F, u64, u64) -> R) -> Result<u64>
+    /// Blocks that no other lane has taken: `least` of them, and more until it is `end`.
+    pub fn take(&self, least: usize, end: Instant) -> impl Iterator<Item = Block<'_, F>> + Send {
+        (0..).take_while(move |&taken| taken < least || Instant::now() < end).map_while(|_| {
+            let &(file, offset) = self.order.get(self.next.fetch_add(1, Relaxed))?;
+            let (file, name, len) = &self.files[file];
+            Some(Block { file, offset, len: self.size.min((len - offset).next_multiple_of(ALIGNMENT)) as usize, name })
+        })
+    }
+
+    /// Passes in which all `lanes` read at once. In its `turn`, a lane reads until a time, and counts the bytes.
+    pub fn work<'a, L, R>(self, engine: &'a Engine, lanes: Vec<L>, turn: fn(Arc<Self>, L, Instant) -> R) -> Work<'a>
     where
-        R: Future<Output = Result<usize>>,
+        L: Clone + Send + Sync + 'static,
+        R: Future<Output = Result<u64>> + Send + 'static,
     {
-        self.next.store(0, Relaxed);
-        let (bytes, read) = (&AtomicU64::new(0), &read);
-        let mut running = FuturesUnordered::new();
-        for lane in lanes {
-            running.push(async move {
-                while let Some(&(file, offset)) = self.order.get(self.next.fetch_add(1, Relaxed)) {
-                    let (file, name, len) = &self.files[file];
-                    let count = watch(name, "", "a read", read(lane, file, offset, *len)).await;
-                    bytes.fetch_add(count.map_err(|error| error.at(name, ""))? as u64, Relaxed);
-                    if Instant::now() >= deadline {
-                        break;
+        let blocks = Arc::new(self);
+        Box::new(move |deadline: Instant| {
+            let run = |lane: &L| {
+                let (blocks, lane) = (blocks.clone(), lane.clone());
+                async move {
+                    let (mut bytes, name) = (0, if let [(_, name, _)] = &blocks.files[..] { name } else { "storage" });
+                    loop {
+                        let end = deadline.min(Instant::now() + TURN);
+                        bytes += watch(name, "", "a read", turn(blocks.clone(), lane.clone(), end)).await?;
+                        if Instant::now() >= deadline || blocks.next.load(Relaxed) >= blocks.order.len() {
+                            return Ok(bytes);
+                        }
                     }
                 }
-                Ok::<(), crate::Error>(())
-            });
-        }
-        while running.try_next().await?.is_some() {}
-        Ok(bytes.load(Relaxed))
+            };
+            blocks.next.store(0, Relaxed);
+            let pass = try_join_all(lanes.iter().map(run));
+            let counts = Pending::start(&engine.context().lane, engine.settings.timeout, pass).wait()?;
+            Ok(Pass::of(counts.into_iter().sum()))
+        })
+    }
+
+    /// A turn on a thread of its own, which makes one blocking `read` after another.
+    pub async fn on_thread(
+        self: Arc<Self>,
+        end: Instant,
+        read: impl Fn(&Block<F>) -> Result<usize> + Send + 'static,
+    ) -> Result<u64> {
+        let read = move |block: Block<F>| read(&block).map(|count| count as u64).map_err(|error| block.blame(error));
+        blocking(move || self.take(1, end).map(read).sum()).await?
     }
 }
 
-/// A trial for each back end, or for the one that is asked for. A cold run also tries each around the page cache.
-pub fn trials<'a>(engine: &'a Engine, files: &Files, cache: Cache, options: &Options) -> Result<Vec<Trial<'a>>> {
-    let backends = [(Io::Uring, "io_uring"), (Io::Pread, "pread")];
-    let backends = backends.into_iter().chain(cfg!(feature = "tokio-uring").then_some((Io::TokioUring, "tokio-uring")));
-    let is_asked = |io| engine.settings.io == io || matches!(engine.settings.io, Io::Auto | Io::CuFile);
-    let mut trials = Vec::new();
-    for (io, name) in backends.filter(|(io, _)| is_asked(*io)) {
-        for direct in [true, false].into_iter().filter(|direct| !direct || cache == Cache::Cold) {
-            let work = or_reason(work(engine, io, files, direct, options))?;
-            let method = format!("{name}, {}", if direct { "direct" } else { "buffered" });
-            trials.push(Trial {
-                stage: Stage::StorageToHost,
-                method,
-                counts: Counted::Stored,
-                cache: Some(cache),
-                work,
-            });
-        }
-    }
-    Ok(trials)
-}
-
-fn work<'a>(engine: &'a Engine, io: Io, files: &Files, direct: bool, options: &Options) -> Result<Work<'a>> {
-    let backend = Backend::choose(io)?;
-    let blocks = Arc::new(Blocks::open(engine, files, direct, options, |file| Ok(Arc::new(file)))?);
-    let buffer = |_| {
-        let buffer = Arc::new(Buffer::new(options.block_size as usize)?);
-        // SAFETY: only the lane's one read uses the buffer.
-        Ok(unsafe { Region::new(buffer.start(), buffer.size(), buffer) })
-    };
-    let lanes = (0..options.queue_depth).map(buffer).collect::<Result<Arc<[_]>>>()?;
-    Ok(Box::new(move |deadline| {
-        let (blocks, lanes) = (blocks.clone(), lanes.clone());
-        let read = move |into: &Region, file: &Arc<File>, offset: u64, end: u64| {
-            let len = into.len().min((end - offset).next_multiple_of(ALIGNMENT) as usize);
-            let (into, file) = (into.slice(0..len), file.clone());
-            async move { backend.read(&file, offset, end, into).await }
-        };
-        let pass = async move { blocks.pass(&lanes, deadline, read).await };
-        Pending::start(&engine.context().lane, engine.settings.timeout, pass).wait().map(Pass::of)
-    }))
+/// How many of `wanted` lanes can each have a thread, and what to add to the method's name if that is fewer.
+pub fn threads(wanted: usize) -> (usize, String) {
+    let note = if wanted > BLOCKING_THREADS { format!(", {BLOCKING_THREADS} threads") } else { String::new() };
+    (wanted.min(BLOCKING_THREADS), note)
 }

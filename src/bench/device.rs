@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     Options,
-    blocks::{ALIGNMENT, Blocks},
+    blocks::{self, Blocks},
     files::Files,
     measure::{Pass, Trial, Work, or_reason},
     pipeline,
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Decode, Device, Tensor,
-    cuda::{Context, CuFile, CuFileHandle, Driver, Queue},
+    cuda::{Context, CuFile, Driver, Queue},
     error::{Result, bail, error},
     fetch::Gather,
     memory::{CudaBuffer, Side},
@@ -87,44 +87,40 @@ pub fn trials<'a>(
         Ok(Err(_)) => "cuFile, not proven direct",
         Err(_) => "cuFile",
     };
-    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, files, options));
+    let (lanes, note) = blocks::threads(devices.len() * options.queue_depth);
+    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, lanes, files, options));
     let upload = gpus().and_then(|gpus| upload(engine, gpus, options.size.min(COPY_BYTES) as usize));
     let decode = gpus().and_then(|_| decode(needed(survey)?, devices));
     let assemble = gpus().and_then(|_| assemble(needed(survey)?, devices));
     Ok([
-        trial(Stage::StorageToDevice, path, Counted::Stored, Some(cache), read)?,
+        trial(Stage::StorageToDevice, &format!("{path}{note}"), Counted::Stored, Some(cache), read)?,
         trial(Stage::HostToDevice, "pinned memory", Counted::Uploaded, None, upload)?,
         trial(Stage::GpuDecode, "GPU", Counted::Decoded, Some(Cache::Warm), decode)?,
         trial(Stage::GpuAssembly, "GPU", Counted::Delivered, None, assemble)?,
     ])
 }
 
-/// Reads blocks of the files into registered device memory, with a queue of the run's depth for each device.
+/// Reads blocks of the files into registered device memory, by `lanes` threads that are dealt to the devices.
 fn read<'a>(
     engine: &'a Engine,
     cufile: &'static CuFile,
     gpus: &[&'static Context],
+    lanes: usize,
     files: &Files,
     options: &Options,
 ) -> Result<Work<'a>> {
-    let register = |file| cufile.register_file(gpus[0], file).map(Arc::new);
-    let blocks = Arc::new(Blocks::open(engine, files, true, options, register)?);
+    let blocks = Blocks::open(engine, files, true, options, |file| cufile.register_file(gpus[0], file))?;
     let lane = |&context| {
         let buffer = CudaBuffer::new(context, Side::Device, options.block_size as usize)?;
         buffer.register(cufile);
         Ok(Arc::new(buffer))
     };
-    let lanes = gpus.iter().cycle().take(gpus.len() * options.queue_depth).map(lane).collect::<Result<Arc<[_]>>>()?;
-    Ok(Box::new(move |deadline| {
-        let (blocks, lanes) = (blocks.clone(), lanes.clone());
-        let read = |into: &Arc<CudaBuffer>, file: &Arc<CuFileHandle>, offset: u64, end: u64| {
-            let len = into.len().min((end - offset).next_multiple_of(ALIGNMENT) as usize);
-            let (into, file) = (into.clone(), file.clone());
-            // SAFETY: only the lane's one read uses the buffer, which the call keeps.
-            async move { blocking(move || unsafe { file.read(into.context(), into.address(), 0, len, offset) }).await? }
-        };
-        let pass = async move { blocks.pass(&lanes, deadline, read).await };
-        Pending::start(&engine.context().lane, engine.settings.timeout, pass).wait().map(Pass::of)
+    let lanes = gpus.iter().cycle().take(lanes).map(lane).collect::<Result<Vec<_>>>()?;
+    Ok(blocks.work(engine, lanes, |blocks, into, end| {
+        // SAFETY: the buffer is this lane's, and no block is larger.
+        blocks.on_thread(end, move |block| unsafe {
+            block.file.read(into.context(), into.address(), 0, block.len, block.offset)
+        })
     }))
 }
 

@@ -22,7 +22,7 @@ impl Display for Text<'_> {
 
 /// The part of a chart's width that `value` takes, if `most` takes all of it.
 fn percent(value: f64, most: f64) -> String {
-    format!("{:.2}%", 100.0 * ratio(value, most))
+    format!("{:.2}%", 100.0 * ratio(value, most).min(1.0))
 }
 
 impl Report {
@@ -64,7 +64,7 @@ impl Report {
             let scale = ratio(figure.ceiling, figure.bytes_per_second);
             figure.repeats.iter().map(|rate| rate * scale).collect::<Vec<_>>()
         };
-        let (most, whole) = (self.stages.iter().flat_map(ceilings).fold(0.0, f64::max), self.best(Stage::Pipeline));
+        let (most, whole) = (1.1 * self.scale(), self.best(Stage::Pipeline));
         write!(
             f,
             r#"<h2>Each stage alone</h2><p class="note">A bar is the stage's ceiling: the delivered bytes a second "#
@@ -94,7 +94,7 @@ impl Report {
             write!(f, r#"<td class="number">{:.0}%<td class="number">{:.1}"#, 100.0 * figure.spread, figure.cores)?;
             write!(f, r#"<td class="number">{}"#, rate(figure.ceiling))?;
             bar(f, figure.ceiling, most)?;
-            for ceiling in ceilings(figure) {
+            for ceiling in ceilings(figure).into_iter().filter(|ceiling| *ceiling <= most) {
                 write!(f, r#"<circle cx="{}" cy="9" r="2.5"/>"#, percent(ceiling, most))?;
             }
             if let Some(whole) = whole {
@@ -115,7 +115,12 @@ fn list(f: &mut Formatter, entries: &[(&str, String)]) -> fmt::Result {
 /// A table cell with a bar, whose drawing is left open.
 fn bar(f: &mut Formatter, value: f64, most: f64) -> fmt::Result {
     let width = percent(value, most);
-    write!(f, r#"<td class="chart"><svg height="18" aria-hidden="true"><rect width="{width}" height="18" rx="2"/>"#)
+    write!(f, r#"<td class="chart"><svg height="18" aria-hidden="true"><rect width="{width}" height="18" rx="2"/>"#)?;
+    f.write_str(if value > most {
+        r#"<text class="cut" x="100%" dx="-6" y="13" text-anchor="end">off the scale</text>"#
+    } else {
+        ""
+    })
 }
 
 fn flow_chart(f: &mut Formatter, pipeline: &Pipeline) -> fmt::Result {

@@ -109,13 +109,13 @@ pub fn run(
 
 impl Measured {
     fn repeat(&mut self, work: &mut Work, cache: Option<Cache>, files: &Files, duration: Duration) -> Result<()> {
-        if cache == Some(Cache::Warm) && self.warmed_at != Some(files.evictions()) {
-            work(Instant::now() + LONG)?;
-            self.warmed_at = Some(files.evictions());
-        } else if self.rates.is_empty() {
-            // Threads, buffers and kernels are started outside the measurement.
-            work(Instant::now())?;
-        }
+        // Threads and pooled buffers, which lapse while other stages run, come back outside the measurement.
+        let needs_all = match cache {
+            Some(Cache::Warm) => self.warmed_at.replace(files.evictions()) != Some(files.evictions()),
+            Some(Cache::Cold) => false,
+            None => self.rates.is_empty(),
+        };
+        work(Instant::now() + if needs_all { LONG } else { duration / 8 })?;
         let (began, mut timed, mut bytes, mut seconds) = (Instant::now(), Duration::ZERO, 0, 0.0);
         while timed.is_zero() || (timed < duration && began.elapsed() < duration * OVERHEAD) {
             interrupted()?;

@@ -14,9 +14,9 @@ use std::{
 
 use serde_json::json;
 
-use super::random::Random;
 use crate::{
     error::{Error, Result, bail},
+    loader::random::Key,
     runtime::{interrupted, machine},
 };
 
@@ -80,7 +80,7 @@ impl Sample {
             let written = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
                 .take_while(|&time| time < steps)
                 .try_for_each(|time| {
-                    fill(&mut values, step, &mut Random(Random(seed).bits() ^ time));
+                    fill(&mut values, step, Key::new(seed).with(time));
                     compress(&values, &mut stored)?;
                     let mut file = File::create(self.path.join(format!("{time}.0.0.0")))?;
                     file.write_all(&stored)?;
@@ -105,7 +105,12 @@ impl Sample {
 
 impl Drop for Sample {
     fn drop(&mut self) {
-        if let Err(cause) = fs::remove_dir_all(&self.path) {
+        // On NFS, a file that a cancelled read still has open lingers in its folder until it is closed.
+        let retry = |_| {
+            thread::sleep(Duration::from_millis(500));
+            fs::remove_dir_all(&self.path)
+        };
+        if let Err(cause) = fs::remove_dir_all(&self.path).or_else(retry) {
             let _ = writeln!(io::stderr(), "zarrdirect: cannot remove {}: {cause}", self.path.display());
         }
     }
@@ -121,16 +126,21 @@ fn shape(bytes: u64) -> (u64, [usize; 3]) {
 }
 
 /// Fills a step with temperatures: on each level, a sum of waves whose heights fall with their lengths.
-fn fill(values: &mut [f32], [_, rows, columns]: [usize; 3], random: &mut Random) {
+fn fill(values: &mut [f32], [_, rows, columns]: [usize; 3], key: Key) {
+    let mut drawn = 0;
+    let mut draw = || {
+        drawn += 1;
+        key.with(drawn)
+    };
     for (level, plane) in values.chunks_mut(rows * columns).enumerate() {
         let mut wave = |len: usize, number: usize| -> Vec<f32> {
-            let (phase, turns) = (random.below(628) as f32 / 100.0, 2.3f32.powi(number as i32));
+            let (phase, turns) = (draw().below(628) as f32 / 100.0, 2.3f32.powi(number as i32));
             (0..len).map(|at| (phase + std::f32::consts::TAU * turns * at as f32 / len as f32).sin()).collect()
         };
         let waves: [_; WAVES] = std::array::from_fn(|number| (wave(rows, number), wave(columns, number)));
         for (number, row) in plane.chunks_mut(columns).enumerate() {
             for four in row.chunks_mut(4) {
-                let noise = random.bits().to_le_bytes();
+                let noise = draw().0.to_le_bytes();
                 for (value, noise) in four.iter_mut().zip(noise) {
                     *value = 220.0 + 5.0 * level as f32 + f32::from(noise) * QUANTUM;
                 }

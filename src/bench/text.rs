@@ -8,6 +8,9 @@ use crate::error::Printable;
 /// The longest bar, in characters.
 const BAR: usize = 20;
 
+/// The longest bar, in ceilings of the limiting stage.
+const SCALE: f64 = 2.5;
+
 /// Three significant digits, in the decimal unit that suits.
 pub fn bytes(count: f64) -> String {
     let power = (0..5).find(|&power| count < 999.5 * 1000f64.powi(power)).unwrap_or(5);
@@ -62,7 +65,7 @@ impl Report {
         if let (Some(size), Some(shape)) = (settings.batch_size, &settings.sample_shape) {
             let samples =
                 if settings.pattern == Pattern::Crops { "random crops".into() } else { format!("{order} samples") };
-            lines.push(("batches", format!("{size} {samples} of {}, threads: {}", lengths(shape), settings.threads)));
+            lines.push(("batches", format!("{size} {samples} of {}, threads={}", lengths(shape), settings.threads)));
         }
         lines.push((
             "blocks",
@@ -80,6 +83,13 @@ impl Report {
             ("repeats", format!("{} of {} each", settings.repeats, time(settings.seconds))),
         ]);
         lines
+    }
+
+    /// The ceiling that the longest bar stands for. A stage far above the pipeline is cut off, to keep the rest legible.
+    pub(super) fn scale(&self) -> f64 {
+        let most = self.stages.iter().map(|figure| figure.ceiling).fold(0.0, f64::max);
+        let limit = self.verdict.limiting_stage.and_then(|stage| self.best(stage)).filter(|_| self.pipeline.is_some());
+        limit.map_or(most, |limit| most.min(SCALE * limit.ceiling))
     }
 
     /// The stages that could not run, with those of one reason together.
@@ -134,6 +144,9 @@ impl Pipeline {
 
 /// A bar of whole characters and eighths, of which `share` 1 is the longest.
 fn bar(share: f64) -> String {
+    if share > 1.0 {
+        return bar(1.0) + "…";
+    }
     let eighths = ((share * 8.0 * BAR as f64).round() as usize).max(1);
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
@@ -144,7 +157,7 @@ impl fmt::Display for Report {
             writeln!(f, "{heading:<9}{}", Printable(&line))?;
         }
         let width = self.stages.iter().map(|figure| figure.method.len()).max().unwrap_or(0).max(6);
-        let longest = self.stages.iter().map(|figure| figure.ceiling).fold(0.0, f64::max);
+        let longest = self.scale();
         writeln!(f, "\n{:<19}{:<width$}  {:<20}spread  cores  ceiling, in delivered bytes", "stage", "method", "rate")?;
         for figure in &self.stages {
             write!(f, "{:<19}{:<width$}  ", figure.stage.label(), figure.method)?;

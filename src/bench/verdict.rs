@@ -20,6 +20,17 @@ const SMALL_BATCH: f64 = (1 << 20) as f64;
 /// Data that compresses less than this is as good as not compressed.
 const COMPRESSED: f64 = 1.1;
 
+/// What one resource allows: storage, the cores, the bus or the GPU.
+struct Limit<'a> {
+    /// The stage that takes most of its time.
+    slowest: &'a Figure,
+    /// In delivered bytes a second.
+    ceiling: f64,
+    /// Whether other stages take some of it.
+    is_shared: bool,
+    on_cores: bool,
+}
+
 pub fn of(report: &Report) -> Verdict {
     let verdict = |limiting_stage, finding: String, remedy: String| Verdict {
         limiting_stage,
@@ -42,13 +53,22 @@ pub fn of(report: &Report) -> Verdict {
             None => verdict(None, "No stage could run".into(), "see the reasons above".into()),
         };
     };
-    let Some((limit, ceiling)) = limit(report, pipeline) else {
+    let Some(Limit { slowest: limit, ceiling, is_shared, on_cores }) = limit(report, pipeline) else {
         let finding = "No stage limits these batches, since none of their chunks is stored".into();
         return verdict(None, finding, "measure a store that has been written".into());
     };
+    let stage = if on_cores && limit.stage == Stage::StoreReads {
+        "reading, by the cores that it takes"
+    } else {
+        name(limit.stage)
+    };
+    let sharing = match (is_shared, on_cores) {
+        (false, _) => "",
+        (true, true) => " with the cores' other work",
+        (true, false) => " with the GPU's other work",
+    };
     let finding = format!(
-        "The limiting stage is {}, which allows {} where the pipeline delivers {}",
-        name(limit.stage),
+        "The limiting stage is {stage}, which{sharing} allows {} where the pipeline delivers {}",
         rate(ceiling),
         rate(whole.ceiling)
     );
@@ -58,17 +78,11 @@ pub fn of(report: &Report) -> Verdict {
         {
             "use larger batches, since starting each of these costs more than any stage".into()
         }
-        Stage::StorageToDevice | Stage::StoreReads
-            if limit.stage == Stage::StorageToDevice
-                || report.settings.cache == Cache::Cold
-                || report.best(Stage::StorageToHost).is_none() =>
-        {
-            waste(pipeline, "read", pipeline.read_amplification)
-                .unwrap_or_else(|| remedy_for_storage(report, pipeline, limit))
-        }
-        Stage::StoreReads => {
-            waste(pipeline, "read", pipeline.read_amplification).unwrap_or_else(|| more_cores(report, ceiling))
-        }
+        Stage::StorageToDevice | Stage::StoreReads => waste(pipeline, "read", pipeline.read_amplification)
+            .or_else(|| small_reads(report, pipeline, limit))
+            .unwrap_or_else(|| {
+                if on_cores { more_cores(report, ceiling) } else { remedy_for_storage(report, pipeline, limit) }
+            }),
         Stage::HostToDevice if pipeline.gpu_share < 0.5 && pipeline.compression_ratio > COMPRESSED => {
             "decode on the GPU (--decode gpu), so that only compressed bytes cross the bus".into()
         }
@@ -100,27 +114,36 @@ fn name(stage: Stage) -> &'static str {
     }
 }
 
-/// The slowest stage on the busiest resource, and the delivered bytes a second that the resource allows.
+/// The resource that allows the least.
 ///
 /// Stages on different resources overlap. Those on one resource take turns, so their times add up.
-fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<(&'a Figure, f64)> {
+fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<Limit<'a>> {
     let (to_gpu, by_gpu) = (!report.machine.gpus.is_empty(), pipeline.gpu_share >= 0.5);
-    // Reading from the page cache is a copy, made by the cores that decode.
-    let is_copy = report.settings.cache == Cache::Warm && report.best(Stage::StorageToHost).is_some();
     let by_cufile = pipeline.cufile_bytes > pipeline.stored_bytes / 2;
-    let resources: [&[(Stage, bool)]; 4] = [
-        &[(Stage::StoreReads, !by_cufile && !is_copy), (Stage::StorageToDevice, by_cufile)],
-        &[(Stage::StoreReads, !by_cufile && is_copy), (Stage::CpuDecode, !by_gpu), (Stage::CpuAssembly, !to_gpu)],
-        &[(Stage::HostToDevice, to_gpu && !by_cufile)],
-        &[(Stage::GpuDecode, by_gpu), (Stage::GpuAssembly, to_gpu)],
+    let is_copy = report.settings.cache == Cache::Warm && report.best(Stage::StorageToHost).is_some();
+    // Reading takes the cores that decode too: some of their time, or all of it for a copy from the page cache.
+    let cores = report.best(Stage::StoreReads).map_or(0.0, |reads| reads.cores / report.machine.cores as f64);
+    let reading = if is_copy { 1.0 } else { cores.min(1.0) };
+    let share = |is_used: bool| f64::from(is_used);
+    let storage = [(Stage::StoreReads, share(!by_cufile && !is_copy)), (Stage::StorageToDevice, share(by_cufile))];
+    let cpu = [
+        (Stage::StoreReads, reading * share(!by_cufile)),
+        (Stage::CpuDecode, share(!by_gpu)),
+        (Stage::CpuAssembly, share(!to_gpu)),
     ];
-    let limits = resources.into_iter().filter_map(|stages| {
-        let used = stages.iter().filter(|(_, is_used)| *is_used).filter_map(|(stage, _)| report.best(*stage));
-        let figures: Vec<&Figure> = used.filter(|figure| figure.ceiling > 0.0).collect();
-        let slowest = figures.iter().min_by(|a, b| a.ceiling.total_cmp(&b.ceiling))?;
-        Some((*slowest, 1.0 / figures.iter().map(|figure| 1.0 / figure.ceiling).sum::<f64>()))
-    });
-    limits.min_by(|a, b| a.1.total_cmp(&b.1))
+    let bus = [(Stage::HostToDevice, share(to_gpu && !by_cufile))];
+    let gpu = [(Stage::GpuDecode, share(by_gpu)), (Stage::GpuAssembly, share(to_gpu))];
+
+    let limit_of = |(stages, on_cores): (&[(Stage, f64)], bool)| {
+        let time =
+            |&(stage, share): &(Stage, f64)| report.best(stage).map(|figure| (figure, ratio(share, figure.ceiling)));
+        let times: Vec<(&Figure, f64)> = stages.iter().filter_map(time).filter(|(_, time)| *time > 0.0).collect();
+        let (slowest, _) = times.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let ceiling = 1.0 / times.iter().map(|(_, time)| time).sum::<f64>();
+        Some(Limit { slowest, ceiling, is_shared: times.len() > 1, on_cores })
+    };
+    let resources = [(&storage[..], false), (&cpu, true), (&bus, false), (&gpu, false)];
+    resources.into_iter().filter_map(limit_of).min_by(|a, b| a.ceiling.total_cmp(&b.ceiling))
 }
 
 fn waste(pipeline: &Pipeline, verb: &str, amplification: f64) -> Option<String> {
@@ -131,14 +154,19 @@ fn waste(pipeline: &Pipeline, verb: &str, amplification: f64) -> Option<String> 
     })
 }
 
-fn remedy_for_storage(report: &Report, pipeline: &Pipeline, reads: &Figure) -> String {
+fn small_reads(report: &Report, pipeline: &Pipeline, reads: &Figure) -> Option<String> {
     let mean = ratio(pipeline.stored_bytes as f64, pipeline.reads as f64);
-    let blocks = report.best(Stage::StorageToHost).map(|blocks| blocks.bytes_per_second);
-    match blocks {
-        _ if mean < SMALL_READ && blocks.is_none_or(|blocks| reads.bytes_per_second < FAR_BELOW * blocks) => format!(
-            "its reads are of {} each, so use larger chunks or shards, or shuffle runs of samples (shuffle=\"chunks\")",
-            bytes(mean)
-        ),
+    // Blocks of small files are small reads too, and show nothing of what larger ones would get.
+    let blocks = report
+        .best(Stage::StorageToHost)
+        .filter(|_| report.subject.array.as_ref().is_some_and(|array| array.shards.is_some()));
+    (mean < SMALL_READ && blocks.is_none_or(|blocks| reads.bytes_per_second < FAR_BELOW * blocks.bytes_per_second)).then(|| {
+        format!("its reads are of {} each, so use larger chunks or shards, or shuffle runs of samples (shuffle=\"chunks\")", bytes(mean))
+    })
+}
+
+fn remedy_for_storage(report: &Report, pipeline: &Pipeline, reads: &Figure) -> String {
+    match report.best(Stage::StorageToHost).map(|blocks| blocks.bytes_per_second) {
         Some(blocks) if reads.bytes_per_second < FAR_BELOW * blocks => {
             format!("it gives {} to a deep queue, so use larger batches or fewer and larger files", rate(blocks))
         }
@@ -172,7 +200,14 @@ fn more_cores(report: &Report, ceiling: f64) -> String {
     let storage = report.best(Stage::StoreReads).filter(|_| report.settings.cache == Cache::Cold);
     let needed = storage.map(|storage| (storage.ceiling / ceiling * threads as f64 / devices as f64).ceil());
     let enough = needed.map(|cores| format!(" ({cores} would keep up with this storage)")).unwrap_or_default();
-    format!("give each GPU more cores{enough}, or decode on a GPU")
+    format!(
+        "give each GPU more cores{enough}{}",
+        if report.best(Stage::GpuDecode).is_none() && report.best(Stage::CpuDecode).is_some() {
+            ", or decode on a GPU"
+        } else {
+            ""
+        }
+    )
 }
 
 fn remedy_for_file(report: &Report, limit: &Figure) -> String {
@@ -203,7 +238,7 @@ mod tests {
                 repeats,
                 spread: 0.0,
                 ceiling,
-                cores: 1.0,
+                cores: 0.0,
             }
         };
         let mut report = Report { stages: ceilings.iter().map(figure).collect(), ..example() };
@@ -229,6 +264,8 @@ mod tests {
         assert_says(report(&on_cpu(5.0, 20.0, 20.0), |_, _| {}), Stage::StoreReads, "faster storage");
         assert_says(report(&on_cpu(5.0, 6.0, 12.0), |_, _| {}), Stage::CpuDecode, "allows 4.00 GB/s");
         assert_says(report(&on_cpu(7.9, 3.0, 6.0), |_, _| {}), Stage::CpuDecode, "(8 would keep up");
+        let costly_reads = |report: &mut Report, _: &mut Pipeline| report.stages[1].cores = 1.0;
+        assert_says(report(&on_cpu(4.0, 5.0, 40.0), costly_reads), Stage::CpuDecode, "allows 2.86 GB/s");
         let warm = |report: &mut Report, _: &mut Pipeline| report.settings.cache = Cache::Warm;
         assert_says(report(&on_cpu(4.0, 8.0, 8.0), warm), Stage::StoreReads, "allows 2.00 GB/s");
     }

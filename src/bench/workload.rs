@@ -1,16 +1,20 @@
 //! The batches that a run reads.
 
-use super::{Options, random::Random, report::Pattern};
+use super::{Options, report::Pattern};
 use crate::{
     Array, DataType, Dim, Index, Selection,
     error::{Result, error},
     fetch::Request,
+    loader::random::{Key, Permutation},
     reader::ReadBuilder,
 };
 
 /// A batch is about this large, unless its size is given or it would hold more than [`BATCH_SAMPLES`].
 const BATCH_BYTES: u64 = 32 << 20;
 const BATCH_SAMPLES: u64 = 256;
+
+/// The batches of a small pass are smaller, so that it still has this many.
+const LEAST_BATCHES: u64 = 8;
 
 /// A larger sample is cut down, so that a few batches fit in memory.
 const SAMPLE_BYTES: u64 = 256 << 20;
@@ -43,7 +47,9 @@ impl Workload {
             _ => position(shape, axis, dtype),
         };
         let sample_bytes = bytes_of(&sample_shape, dtype);
-        let usual = match (BATCH_BYTES / sample_bytes).clamp(1, BATCH_SAMPLES) {
+        let usual = match (BATCH_BYTES.min(options.size.min(bytes_of(shape, dtype)) / LEAST_BATCHES) / sample_bytes)
+            .clamp(1, BATCH_SAMPLES)
+        {
             // Whole chunks, so that none is decoded twice.
             size if options.pattern == Pattern::Sequential
                 && chunks[axis].saturating_mul(sample_bytes) <= SAMPLE_BYTES =>
@@ -59,13 +65,17 @@ impl Workload {
         let batch_size = options.batch_size.unwrap_or(usual).min(available).min(SAMPLES);
         let count = (options.size / sample_bytes).min(available).clamp(batch_size, SAMPLES) / batch_size * batch_size;
 
-        let mut random = Random(options.seed);
+        let (key, order) = (Key::new(options.seed), Permutation::new(Key::new(options.seed), shape[axis]));
         let at = |place| boxed(&sample_shape, |own| if own == axis { place } else { 0 });
         let samples: Vec<Selection> = match options.pattern {
             Pattern::Sequential => (0..count).map(at).collect(),
-            Pattern::Shuffled => random.distinct(shape[axis], count).into_iter().map(at).collect(),
+            Pattern::Shuffled => (0..count).map(|place| at(order.at(place))).collect(),
             Pattern::Crops => (0..count)
-                .map(|_| boxed(&sample_shape, |axis| random.below(shape[axis] - sample_shape[axis] + 1)))
+                .map(|number| {
+                    boxed(&sample_shape, |axis| {
+                        key.with(number).with(axis as u64).below(shape[axis] - sample_shape[axis] + 1)
+                    })
+                })
                 .collect(),
         };
         let batches = samples.chunks(batch_size as usize).map(<[_]>::to_vec).collect();
@@ -94,7 +104,7 @@ fn bytes_of(shape: &[u64], dtype: DataType) -> u64 {
     shape.iter().fold(dtype.size() as u64, |bytes, &length| bytes.saturating_mul(length))
 }
 
-fn boxed(shape: &[u64], mut origin: impl FnMut(usize) -> u64) -> Selection {
+fn boxed(shape: &[u64], origin: impl Fn(usize) -> u64) -> Selection {
     let along = |(axis, &length): (usize, &u64)| {
         let start = origin(axis) as i64;
         Index::from(start..start + length as i64)

@@ -14,7 +14,7 @@ use super::{PerProcess, job, lock};
 use crate::error::{Result, error};
 
 /// Calls in progress at once: a queue depth that keeps an NVMe drive or an NFS server busy.
-const THREADS: usize = 32;
+pub const THREADS: usize = 32;
 
 /// A call older than this no longer counts against [`THREADS`], so that one dead mount does not stop all reading.
 const STUCK_AFTER: Duration = Duration::from_secs(1);

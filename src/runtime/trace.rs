@@ -3,6 +3,7 @@
 //! The file is in the Trace Event Format. While no trace is being taken, recording costs one relaxed load.
 
 use std::{
+    cell::Cell,
     cmp::Reverse,
     collections::{BTreeMap, BinaryHeap},
     io::{self, Write},
@@ -57,6 +58,15 @@ pub fn record(name: &'static str, track: Track, start: Instant, bytes: u64) -> D
         push(name, track, start, length, bytes);
     }
     length
+}
+
+/// Gives this thread's time since its last lap a span of this name, or with `None` only starts the next lap.
+pub fn lap(name: Option<&'static str>) {
+    thread_local!(static BEGAN: Cell<Option<Instant>> = const { Cell::new(None) });
+    let now = TRACING.load(Relaxed).then(Instant::now);
+    if let (Some(start), Some(now), Some(name)) = (BEGAN.replace(now), now, name) {
+        push(name, Track::Thread, start, now - start, 0);
+    }
 }
 
 #[cold]

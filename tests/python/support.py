@@ -59,3 +59,13 @@ def run_command(*arguments, **options):
     """Runs the `zarrdirect` command."""
     command = [sys.executable, "-m", "zarrdirect", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def bench(*arguments, device="cpu", **options):
+    """The report of a `zarrdirect bench` that is as short as can be."""
+    defaults = {"--seconds": 0.001, "--repeats": 1, "--device": device}
+    given = {str(argument).partition("=")[0] for argument in arguments}
+    brief = [f"{name}={value}" for name, value in defaults.items() if value and name not in given]
+    done = run_command("bench", "--json", *arguments, *brief, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)

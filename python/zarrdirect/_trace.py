@@ -1,0 +1,20 @@
+"""Traces of a run's stages."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from zarrdirect import _native
+
+
+@contextlib.contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Records every read, decode and assembly of this process within the block, as JSON that Perfetto opens.
+
+    The file is written when the block ends, after an exception too. A process takes one trace at a time.
+    """
+    recording = _native.Trace(path)
+    try:
+        yield
+    finally:
+        recording.finish()
