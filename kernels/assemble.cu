@@ -41,6 +41,8 @@ struct __align__(16) Task {
     Load load;
     // Whether rows are consecutive in the output, and groups are placed to suit its alignment.
     u32 aligned_groups;
+    // How many groups a warp takes at once. If their words of a plane may straddle, the last lane only helps to load.
+    u32 groups_at_once;
 };
 static_assert(sizeof(Task) == 112, "the host's layout");
 
@@ -96,14 +98,14 @@ DEVICE i64 offset(i64 Offsets::*which, const Group& group, const Axis& inner, u3
     return group.start.*which + (inner.list ? global<const Offsets>(inner.list)[group.column + k].*which : inner.step.*which * k);
 }
 
-DEVICE Group locate(const Task& task, const Axis& inner, u32 output_size, u32 number, bool active) {
+DEVICE Group locate(const Task& task, const Axis* axes, const Axis& inner, u32 output_size, u32 number, bool active) {
     Offsets row = task.base;
     if (task.rank > 1) {
         u32 rest = number / task.groups_per_row;
         number -= rest * task.groups_per_row;
 #pragma unroll 1
         for (u32 a = 1; a < task.rank; a++) {
-            Axis axis = global<const Axis>(task.axes)[a];
+            Axis axis = axes[a];
             row = advance(row, axis, rest % axis.length);
             rest /= axis.length;
         }
@@ -160,18 +162,24 @@ DEVICE void store(const Task& task, const Conversion& conversion, const Axis& in
 }
 
 KERNEL assemble(const Tile* tiles, u32 count, Verdict* verdicts) {
+    // No axis has fewer than two elements, so there are at most 32.
+    __shared__ Axis all_axes[WARPS][LANES];
     if (warp() >= count) return;
     Tile tile = tiles[warp()];
     Task task = *global<const Task>(tile.task);
     Verdict* verdict = verdicts + task.piece.verdict;
     if (verdict->checksum | verdict->refused) return;
     Conversion conversion = *global<const Conversion>(task.conversion);
-    Axis inner = *global<const Axis>(task.axes);
+    Axis* axes = all_axes[threadIdx.x / LANES];
+    if (lane() < max(task.rank, 1)) axes[lane()] = global<const Axis>(task.axes)[lane()];
+    __syncwarp();
+    Axis inner = axes[0];
 
 #pragma unroll 1
-    for (u32 first = tile.first_group; first < tile.end_group; first += LANES) {
+    for (u32 first = tile.first_group; first < tile.end_group; first += task.groups_at_once) {
         u32 number = min(first + lane(), tile.end_group - 1);
-        Group group = locate(task, inner, conversion.output_size, number, number == first + lane());
+        bool active = number == first + lane() && lane() < task.groups_at_once;
+        Group group = locate(task, axes, inner, conversion.output_size, number, active);
         u32 truths = 0;
         // A complex number goes through as two real ones.
 #pragma unroll 1

@@ -81,8 +81,10 @@ template <Shuffle SHUFFLE> DEVICE u32 plane_word(const Piece& piece, u32 plane, 
 // call it. The address and the number of items are multiples of four.
 template <Shuffle SHUFFLE> DEVICE void load_planes(const Piece& piece, i32 first, bool active, u64 (&numbers)[GROUP]) {
     u32 word = first >> 2, words = piece.items / 4, shift = (first & 3) * 8;
-    bool has_low = active && word < words, has_high = active && shift != 0 && word + 1 < words;
-    // Where the items straddle two words, the second is mostly the next lane's first.
+    bool has_high = active && shift != 0 && word + 1 < words;
+    // Where the items straddle two words, the second is mostly the next lane's first, which even an idle lane loads.
+    bool for_previous = __shfl_up_sync(ALL_LANES, has_high ? word + 1 : ~0u, 1) == word;
+    bool has_low = (active || for_previous) && word < words;
     bool straddling = lanes_where(has_high);
     bool from_next = __shfl_down_sync(ALL_LANES, has_low ? word : ~0u, 1) == word + 1;
 #pragma unroll 1

@@ -14,6 +14,8 @@ use crate::{
     zarr::blosc::Shuffle,
 };
 
+const LANES: u32 = 32;
+
 /// Elements that a lane takes at once.
 const GROUP: usize = 4;
 
@@ -61,7 +63,8 @@ struct Task {
     groups_per_row: u32,
     load: u32,
     aligned_groups: u32,
-    unused: u64,
+    groups_at_once: u32,
+    unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -170,6 +173,13 @@ impl<'a> Assembly<'a> {
         let lead = if aligned_groups { GROUP - 1 } else { 0 };
         let groups_per_row = (row + lead).div_ceil(GROUP);
         let first = (from.bytes.start / source.size()) as i64;
+        // Whether a group's first element may be at no multiple of four in the piece.
+        let is_skewed = |at: Offsets| (at.source - if aligned_groups { at.output } else { 0 }) % GROUP as i64 != 0;
+        let output_start = (destination.address / output.size() as u64) as i64;
+        let start = placement.base + Offsets { source: -first, output: output_start, stats: 0 };
+        let mut outer = placement.axes.iter().rev().skip(1);
+        let may_straddle =
+            is_skewed(start) || outer.any(|axis| matches!(axis, Axis::Listed(_)) || is_skewed(axis.at(1)));
 
         let conversion = self.conversions.entry((placement.target, fill));
         let task = Task {
@@ -192,6 +202,7 @@ impl<'a> Assembly<'a> {
             groups_per_row: groups_per_row as u32,
             load: load as u32,
             aligned_groups: aligned_groups.into(),
+            groups_at_once: if load == Load::Planes && may_straddle { LANES - 1 } else { LANES },
             unused: 0,
         };
         let task = tables.push(&[task]);
