@@ -126,6 +126,7 @@ def test_without_kernels_out_is_still_written_after_its_owners_work(run):
     code = """
         import consumer
         warnings.simplefilter("ignore")
+        attempt(open_array("zstd", decode="auto"))
         consumer.set_device(0)
         out = consumer.DlpackBuffer(expected.shape, consumer.Stream())
         out.stream.fill(out.address, out.size, 7)
@@ -172,6 +173,20 @@ def test_any_one_failed_call_is_survived_or_reported_and_leaks_nothing(code, io,
     """
     errors, calls = map(int, run(LEAKS + program).split())
     assert 10 < errors <= calls < 999
+
+
+def test_a_failed_launch_frees_nothing_under_the_uploads_before_it(run):
+    code = """
+        array = open_array("blosc")
+        attempt(array, 0)
+        cuda_sim.set("hang", 1)
+        cuda_sim.fail("cuLaunchKernel", 701)
+        failed, next_read = attempt(array, 1), array.submit(2)
+        time.sleep(0.2)
+        cuda_sim.set("hang", 0)
+        print("(701)" in failed, np.array_equal(next_read.result().numpy(), expected[2]))
+    """
+    assert run(code) == "True True"
 
 
 @pytest.mark.parametrize("skip", [0, 3, 8, 15, 25, 40, 90])
