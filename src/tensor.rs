@@ -103,6 +103,7 @@ impl Tensor {
         if let Device::Cuda(_) = self.device() {
             bail!(InvalidArgument, "the tensor is on {}, not in host memory", self.device());
         }
+        self.check_reachable()?;
         // SAFETY: the memory lives as long as `self`, and nothing writes to a tensor once it is handed out.
         Ok(if self.nbytes() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) } })
     }

@@ -106,7 +106,8 @@ impl Tensor {
                 )));
             }
             None if copy == Some(true) => detached(py, || internal::copy_tensor(&self.0))?,
-            None => self.0.clone(),
+            None if on_gpu(&self.0) => self.0.clone(),
+            None => self.on_host(py)?,
         };
         if !on_gpu(&self.0) && stream.is_some_and(|stream| stream != -1) {
             return Err(PyValueError::new_err("a tensor in host memory has no stream"));
@@ -163,8 +164,8 @@ impl Tensor {
 impl Tensor {
     fn on_host(&self, py: Python<'_>) -> PyResult<zarrdirect::Tensor> {
         match self.0.device() {
-            Device::Cuda(_) => detached(py, || self.0.to_host()),
-            _ => Ok(self.0.clone()),
+            Device::Cpu => Ok(self.0.clone()),
+            _ => detached(py, || self.0.to_host()),
         }
     }
 }

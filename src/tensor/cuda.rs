@@ -34,6 +34,7 @@ impl Tensor {
     }
 
     pub(crate) fn download(&self, timeout: Duration) -> Result<Self> {
+        self.check_reachable()?;
         let Some(context) = self.context()? else { return Ok(self.clone()) };
         let mut buffer = Buffer::new(self.nbytes())?;
         // SAFETY: the clone keeps the memory, and nothing writes to a tensor once it is handed out.
@@ -61,6 +62,11 @@ impl Tensor {
         let owner = (self.clone(), self.begin_writes()?);
         // SAFETY: the clone keeps the memory, which has this size, and its owner's work comes first.
         unsafe { memory::upload(context, self.as_ptr() as u64, bytes, owner, self.free_after(), timeout) }
+    }
+
+    /// Fails in a forked child, to which the driver passes on neither device nor pinned memory.
+    pub(super) fn check_reachable(&self) -> Result<()> {
+        if let Memory::Cuda(buffer) = &*self.memory { buffer.context().check_usable() } else { Ok(()) }
     }
 
     fn context(&self) -> Result<Option<&'static Context>> {

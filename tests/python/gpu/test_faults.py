@@ -68,6 +68,21 @@ def test_a_child_forked_after_cuda_started_is_told_to_spawn_and_still_reads_to_t
     assert '"spawn"' in child and child.endswith(" cpu") and parent == "right"
 
 
+@pytest.mark.parametrize("device", ["cuda:0", "pinned"])
+def test_a_forked_child_cannot_look_into_its_parents_tensor(device, run):
+    code = f"""
+        held = open_array("zstd", device="{device}")[0]
+        if os.fork() == 0:
+            try:
+                held.numpy()
+            except zd.Error as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert '"spawn"' in run(code)
+
+
 @pytest.mark.parametrize(
     ("environment", "cause"),
     [
@@ -134,6 +149,12 @@ def test_without_kernels_out_is_still_written_after_its_owners_work(run):
         print(np.array_equal(out.numpy(), expected))
     """
     assert run(code, CUDA_SIM="compute_capability=60") == "True"
+
+
+def test_without_kernels_a_tensor_larger_than_the_pinned_buffer_arrives_whole(tmp_path):
+    write(tmp_path, np.arange(5_000_000, dtype="i4"), chunks=(1_000_000,), compressors=None)
+    code = "print(np.array_equal(zd.open(sys.argv[1], device='cuda:0').read().numpy(), np.arange(5_000_000)))"
+    assert in_new_process(code, tmp_path, CUDA_SIM="compute_capability=60") == "True"
 
 
 LEAKS = """
