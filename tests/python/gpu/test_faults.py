@@ -144,8 +144,12 @@ def test_without_kernels_out_is_still_written_after_its_owners_work(run):
         attempt(open_array("zstd", decode="auto"))
         consumer.set_device(0)
         out = consumer.DlpackBuffer(expected.shape, consumer.Stream())
+        cuda_sim.stall(out.stream.cuda_stream)
         out.stream.fill(out.address, out.size, 7)
-        open_array("zstd", decode="auto").read(out=out)
+        read = open_array("zstd", decode="auto").submit(out=out)
+        time.sleep(0.3)
+        cuda_sim.resume()
+        read.result()
         print(np.array_equal(out.numpy(), expected))
     """
     assert run(code, CUDA_SIM="compute_capability=60") == "True"

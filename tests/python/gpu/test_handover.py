@@ -129,6 +129,11 @@ def test_copies_are_made_only_where_they_are_allowed(array):
 @pytest.mark.parametrize("kind", [DlpackBuffer, InterfaceBuffer])
 def test_out_is_written_after_the_work_that_its_owner_has_queued(kind, decode, array, tmp_path):
     out = kind((3, 1000), Stream())
+    if cuda_sim.active():
+        # Otherwise the owner's work is mostly done before the read gets that far.
+        array[0]
+        cuda_sim.stall(out.stream.cuda_stream)
+        threading.Timer(0.3, cuda_sim.resume).start()
     out.stream.fill(out.address, out.size, 7)
     assert open_gpu(tmp_path, decode=decode).read([5, 0, 5], out=out).device == "cuda:0"
     assert_same(out.numpy(), DATA[[5, 0, 5]])
