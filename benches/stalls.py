@@ -51,10 +51,11 @@ def cases() -> Iterator[tuple[str, Iterable[object], float]]:
     yield "a generator, 2 ms a batch", generator(0.002), STEPS * 0.002
     yield "a generator, 20 ms a batch", generator(0.02), STEPS * 0.02
     yield "a generator, 200 ms every 50th batch", generator(0.2, 50), STEPS // 50 * 0.2
-    yield "a DataLoader, 10 ms a batch", torch.utils.data.DataLoader(Slow(0.01)), STEPS * 0.01
+    # Without batching, since collating tensors and passing them between processes is a stall of unknown length.
+    yield "a DataLoader, 10 ms a batch", torch.utils.data.DataLoader(Slow(0.01), None), STEPS * 0.01
     # A worker loads while the step runs, so only what it takes beyond the step's time is a stall.
     for seconds in (0.005, 0.03):
-        loader = torch.utils.data.DataLoader(Slow(seconds), num_workers=1, persistent_workers=True)
+        loader = torch.utils.data.DataLoader(Slow(seconds), None, num_workers=1, persistent_workers=True)
         next(iter(loader))
         yield f"a DataLoader's worker, {1000 * seconds:.0f} ms a batch", loader, STEPS * max(seconds - STEP_SECONDS, 0)
 
