@@ -56,7 +56,7 @@ fn gather(
         request.targets.push(Target { output, conversion });
         placements.push(Placement { target: output as u32, ..placement });
     }
-    request.gathers.push(Gather { input: tensor(input, from)?, placements });
+    request.gathers.push(Gather { input: tensor(input, from)?, placements, counters: Default::default() });
     let (context, outputs) = (Arc::new(Context::new(None, 64 << 20, 0)), request.outputs.clone());
     let (lane, options) = (context.lane.clone(), Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT });
     let work = async move {
