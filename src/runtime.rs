@@ -8,6 +8,7 @@
 mod blocking;
 mod job;
 pub mod machine;
+pub mod numa;
 mod pending;
 mod pool;
 mod process;

@@ -18,6 +18,8 @@ pub struct Properties {
     pub compute_capability: (u32, u32),
     pub multiprocessors: u32,
     pub memory: usize,
+    /// As Linux names it.
+    pub pci_address: String,
 }
 
 impl Driver {
@@ -42,6 +44,12 @@ impl Driver {
             ),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             memory,
+            pci_address: format!(
+                "{:04x}:{:02x}:{:02x}.0",
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ),
         })
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     ErrorKind,
     cuda::{Context, CuFile, Driver, guard_exit},
     error::Result,
-    runtime::{PerProcess, lock},
+    runtime::{PerProcess, lock, numa},
 };
 
 /// Variables by which launchers tell a rank its number on this machine.
@@ -89,7 +89,9 @@ impl Gpu {
     }
 
     fn load(context: &'static Context, timeout: Duration) -> Result<Self> {
-        let rates = Rates::new(context.driver().properties(context.ordinal())?.multiprocessors);
+        let properties = context.driver().properties(context.ordinal())?;
+        numa::keep_near(&properties.pci_address);
+        let rates = Rates::new(properties.multiprocessors);
         let kernels = match Kernels::load(context, timeout).or_else(|_| Kernels::load(context, timeout)) {
             Err(passing) if passing.kind() != ErrorKind::Device => return Err(passing),
             kernels => kernels,

@@ -3,16 +3,18 @@
 //! A column is read straight into the batch unless that would decode its chunks again and again. Then it is *held*:
 //! whole if it fits, and otherwise for the window of samples in use and the next.
 
+mod cost;
+
 use std::sync::Arc;
+
+use cost::{Cost, gcd};
 
 use super::{
     Shuffle,
     column::{Column, cuts_along},
     order::{Batching, Grouping, Order, RunRule, Scheme},
-    ranges::merged,
     samples::Samples,
     schema::Schema,
-    view::Role,
 };
 
 /// Decoding up to this many times what is needed wastes little.
@@ -160,155 +162,6 @@ fn small(costs: &[Cost], mut room: u64) -> Vec<bool> {
     chosen
 }
 
-/// How many tiles of one column the samples need. Where members differ, the first stands for all.
-struct Cost<'a> {
-    schema: &'a Schema,
-    column: &'a Column,
-    tile_bytes: u64,
-    /// All that any sample needs.
-    tiles: u64,
-    /// Each cropped axis, in the order of the crop.
-    crops: Vec<CropCost>,
-    /// The samples of one position.
-    boxes: u64,
-}
-
-struct CropCost {
-    size: u64,
-    /// The stride of a grid and its number of boxes. A random box is one.
-    stride: u64,
-    boxes: u64,
-    /// The length of a tile and their number, if the column has this axis.
-    cells: Option<(u64, u64)>,
-}
-
-impl<'a> Cost<'a> {
-    fn new(schema: &'a Schema, samples: &Samples, column: &'a Column) -> Self {
-        let cells = |member: usize, role| {
-            let (view, cuts) = (column.view(schema, member), &column.cuts[member]);
-            let axis = view.axes.iter().position(|axis| axis.role == role)?;
-            cuts[axis]
-                .as_ref()
-                .map(|cuts| (cuts.longest(), cuts.count(std::iter::once(0..view.axes[axis].indices.len()))))
-        };
-        let (crop, grid) = (&samples.crop, samples.crop.grid(0));
-        let crops = crop.sizes.iter().enumerate().map(|(dimension, &size)| CropCost {
-            size,
-            stride: crop.strides.as_ref().map_or(1, |strides| strides[dimension]),
-            boxes: grid.get(dimension).copied().unwrap_or(1),
-            cells: cells(0, Role::Crop(dimension)),
-        });
-        let across = |member| {
-            (0..crop.sizes.len())
-                .filter_map(|dimension| cells(member, Role::Crop(dimension)))
-                .fold(1u64, |all, (_, count)| all.saturating_mul(count))
-        };
-        let tiles = match column.view(schema, 0).sample_axis().and_then(|axis| column.cuts[0][axis].as_ref()) {
-            Some(cuts) => {
-                let read = merged(samples.positions.iter()).into_iter().flat_map(|range| {
-                    column.offsets.iter().map(move |span| {
-                        range.start.wrapping_add_signed(span.start)..range.end.wrapping_add_signed(span.end - 1)
-                    })
-                });
-                cuts.count(merged(read)).saturating_mul(across(0))
-            }
-            None if schema.each_source => merged(samples.positions.iter())
-                .into_iter()
-                .flatten()
-                .map(|member| across(member as usize))
-                .fold(0, u64::saturating_add),
-            None => across(0),
-        };
-        Self { schema, column, tile_bytes: column.tile_bytes(), tiles, crops: crops.collect(), boxes: crop.boxes(0) }
-    }
-
-    fn total_bytes(&self) -> u64 {
-        self.tiles.saturating_mul(self.tile_bytes)
-    }
-
-    /// How many positions a sample reads, and how many tiles those lie in on average.
-    fn rows_alone(&self) -> (f64, f64) {
-        let Some(rows) = self.column.rows else { return (1.0, 1.0) };
-        let offsets = &self.column.offsets;
-        let read: i64 = offsets.iter().map(|span| span.end - span.start).sum();
-        let gaps: u64 = offsets.windows(2).map(|pair| rows.min((pair[1].start - pair[0].end) as u64 + 1) - 1).sum();
-        (read as f64, 1.0 + ((read - 1) as f64 + gaps as f64) / rows as f64)
-    }
-
-    /// How many tiles of one position a box lies in on average.
-    fn across_alone(&self) -> f64 {
-        let along = |crop: &CropCost| {
-            crop.cells.map_or(1.0, |(length, count)| {
-                (1.0 + (crop.size - 1) as f64 / length as f64 - (gcd(crop.stride, length) - 1) as f64 / length as f64)
-                    .clamp(1.0, count as f64)
-            })
-        };
-        self.crops.iter().map(along).product()
-    }
-
-    /// Whether reading each sample, or each `sequential` batch of that size, on its own would decode tiles again.
-    fn is_shared(&self, samples: &Samples, sequential: Option<u64>) -> bool {
-        if let (Some(batch), Some(rows)) = (sequential, self.column.rows) {
-            let offsets = &self.column.offsets;
-            let reach = (offsets[offsets.len() - 1].end - 1 - offsets[0].start) as u64;
-            if (reach + rows - 1 + u64::from(self.boxes > 1)) as f64 <= (NO_WASTE - 1.0) * (batch / self.boxes) as f64 {
-                return false;
-            }
-        }
-        self.column.value_bytes() > 0
-            && samples.per_epoch() as f64 * self.rows_alone().1 * self.across_alone() > NO_WASTE * self.tiles as f64
-    }
-
-    /// The most tiles along the sample axis that a run of `positions` needs. An `aligned` run begins with a cell of
-    /// its own length.
-    fn along(&self, positions: u64, aligned: bool) -> u64 {
-        let Some(rows) = self.column.rows else { return if self.schema.each_source { positions } else { 1 } };
-        let (step, offsets) = (if aligned { gcd(positions, rows) } else { 1 }, &self.column.offsets);
-        let tiles = |first: i64, last: i64| {
-            let start = rows - step + first.rem_euclid(step as i64) as u64;
-            start.saturating_add(positions - 1).saturating_add((last - first) as u64) / rows + 1
-        };
-        let apart = offsets.iter().map(|span| tiles(span.start, span.end - 1)).fold(0, u64::saturating_add);
-        apart.min(tiles(offsets[0].start, offsets[offsets.len() - 1].end - 1))
-    }
-
-    /// The most tiles of one position that this many consecutive samples need.
-    fn across(&self, samples: u64, is_grid: bool) -> u64 {
-        let (mut left, mut tiles, mut all) = (if is_grid { samples } else { 1 }, 1u64, 1u64);
-        for crop in self.crops.iter().rev() {
-            if let Some((length, count)) = crop.cells {
-                let extent = (left.min(crop.boxes) - 1) * crop.stride + crop.size;
-                tiles = tiles.saturating_mul(count.min((extent + length - gcd(crop.stride, length)).div_ceil(length)));
-                all = all.saturating_mul(count);
-            }
-            left = (left - 1).div_ceil(crop.boxes) + 1;
-        }
-        all.min(if is_grid { tiles } else { tiles.saturating_mul(samples) })
-    }
-
-    /// The most tiles that a run of this many samples needs.
-    fn of_run(&self, samples: u64, aligned: bool) -> u64 {
-        let (is_grid, positions) = (self.schema.crop.strides.is_some(), samples.div_ceil(self.boxes));
-        let sharing = if is_grid || !self.schema.each_source { samples } else { 1 };
-        let one_by_one = self.along(1, false).saturating_mul(self.across(1, is_grid)).saturating_mul(samples);
-        self.along(positions, aligned).saturating_mul(self.across(sharing, is_grid)).min(one_by_one)
-    }
-
-    /// The slots that hold two windows, or as many as two batches touch.
-    fn window_slots(&self, grouping: &Grouping, is_sequential: bool, batch: u64) -> u64 {
-        let (run, aligned) = match &grouping.runs {
-            RunRule::Cells(cuts) => (cuts.longest().saturating_mul(self.boxes), true),
-            RunRule::Samples(samples) => (*samples, false),
-        };
-        let window = run.saturating_mul(grouping.window);
-        let windows = 2 + batch.saturating_mul(2) / window.saturating_add(1);
-        match is_sequential {
-            true => self.of_run(window.saturating_mul(windows), false),
-            false => self.of_run(run, aligned).saturating_mul(grouping.window).saturating_mul(windows),
-        }
-    }
-}
-
 /// The columns that an order is made for: those that pass through the buffer, or all if all fit.
 struct Passing<'a> {
     schema: &'a Schema,
@@ -397,8 +250,4 @@ impl<'a> Passing<'a> {
         let enough = if self.schema.offsets.iter().all(|span| *span == (0..1)) { NO_WASTE } else { LITTLE_WASTE };
         lengths.into_iter().min_by(|&a, &b| waste(a).max(enough).total_cmp(&waste(b).max(enough))).unwrap_or(rows)
     }
-}
-
-fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,6 +1,6 @@
 //! How much of the machine this process may use.
 
-use std::{env, fs, num::NonZero, thread};
+use std::{collections::BTreeSet, env, fs, num::NonZero, thread};
 
 /// Variables by which launchers tell how many ranks run on this machine.
 const LOCAL_RANK_COUNTS: [&str; 5] = [
@@ -43,19 +43,43 @@ fn launcher_affinity() -> Option<usize> {
 }
 
 /// How many cores a process may run on; 0 is this one.
-#[cfg(target_os = "linux")]
 fn affinity(process: libc::pid_t) -> Option<usize> {
-    // SAFETY: zeros are a valid empty set, and the call writes no more than the size that it is given.
+    allowed_cores(process).map(|cores| cores.len())
+}
+
+/// The cores that this process may run on, whichever its calling thread is kept on.
+pub fn affinity_of_process() -> Option<BTreeSet<usize>> {
+    allowed_cores(std::process::id() as libc::pid_t)
+}
+
+#[cfg(target_os = "linux")]
+fn allowed_cores(process: libc::pid_t) -> Option<BTreeSet<usize>> {
+    // SAFETY: zeros are a valid empty set, the call writes no more than its size, and each core is within it.
     unsafe {
         let mut set: libc::cpu_set_t = std::mem::zeroed();
-        (libc::sched_getaffinity(process, size_of_val(&set), &mut set) == 0).then(|| libc::CPU_COUNT(&set) as usize)
+        let is_known = libc::sched_getaffinity(process, size_of_val(&set), &mut set) == 0;
+        is_known.then(|| (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &set)).collect())
+    }
+}
+
+/// Keeps the calling thread on these allowed cores. With none, or if the system refuses, it stays where it is.
+#[cfg(target_os = "linux")]
+pub fn keep_thread_on(cores: &BTreeSet<usize>) {
+    // SAFETY: zeros are a valid empty set, each allowed core is within it, and the call only reads it.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        cores.iter().for_each(|&core| libc::CPU_SET(core, &mut set));
+        libc::sched_setaffinity(0, size_of_val(&set), &set);
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn affinity(_: libc::pid_t) -> Option<usize> {
+fn allowed_cores(_: libc::pid_t) -> Option<BTreeSet<usize>> {
     None
 }
+
+#[cfg(not(target_os = "linux"))]
+pub fn keep_thread_on(_: &BTreeSet<usize>) {}
 
 /// Bytes of memory: the machine's, or the cgroup's limit where that is less.
 pub fn memory() -> u64 {

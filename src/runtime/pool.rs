@@ -17,7 +17,7 @@ use std::{
 use async_task::Runnable;
 
 use super::{
-    PerProcess, lock, machine,
+    PerProcess, lock, machine, numa,
     worker::{self, Worker},
 };
 
@@ -221,7 +221,9 @@ impl Pool {
         let _rayon = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
         let (this, mut state) = (Worker::current(), lock(&self.state));
         let (mut may_spin, mut idle_since) = (true, Instant::now());
+        let mut placement = 0;
         loop {
+            numa::follow(&mut placement);
             if let Some(index) = state.first_runnable() {
                 state.searching -= 1;
                 state = self.run(state, index);

@@ -1,0 +1,92 @@
+"""Runs each program in examples/."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from training import counting
+
+import zarrdirect as zd
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("patches", "63 batches make (2000, 2, 16, 16) float32 of mean 0.0 and std 1.0"),
+        ("table", "shuffled by chunks; the validation error is 0.000"),
+        ("volumes", "4 batches, whose labels match their images in 100% of the voxels"),
+    ],
+)
+def test_a_python_example_prints_what_its_data_implies(name, expected):
+    assert run(sys.executable, EXAMPLES / f"{name}.py") == expected
+
+
+def test_the_rust_example_sees_each_sample_once_across_a_resume(tmp_path):
+    # `cargo test` has built it, with these packages.
+    run("cargo", "build", "--quiet", "--workspace", "--tests", "--example", "loader")
+    program = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/examples/loader")
+    assert run(program, counting(tmp_path, 100, 10)) == "3 and then 4 batches, whose values sum to 4950"
+
+
+@contextlib.contextmanager
+def torchrun(folder, epochs):
+    """Starts the forecaster on two ranks that meet on loopback, and kills whatever is left of it afterwards."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={port}", EXAMPLES / "forecast.py", folder, f"--epochs={epochs}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def kill(process):
+    if process.poll() is None:
+        # Each rank has a session of its own.
+        for rank in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+            os.kill(int(rank), signal.SIGKILL)
+        process.kill()
+        process.wait()
+
+
+def test_the_forecaster_learns_and_is_killed_and_resumed_on_the_same_batches(tmp_path):
+    run(sys.executable, EXAMPLES / "forecast.py", "--write", tmp_path)
+    with torchrun(tmp_path, epochs=1000) as process:
+        before = [json.loads(process.stdout.readline()) for _ in range(2 * 15)]
+        kill(process)
+        before += map(json.loads, process.stdout)
+    epochs = before[-1]["epoch"] + 2
+    with torchrun(tmp_path, epochs) as process:
+        after = list(map(json.loads, process.stdout))
+        assert process.wait() == 0
+
+    for rank in range(2):
+        fields = {"t": zd.Field(offsets=[-1, 0, 1])}
+        arguments = {"batch_size": 4, "shuffle": True, "positions": True, "framework": "numpy"}
+        unbroken = zd.Loader(tmp_path / "*.zarr", fields, dim="time", rank=rank, world_size=2, **arguments)
+        expected = [batch["index"].tolist() for _ in range(epochs) for batch in unbroken]
+        first, second = ([step["samples"] for step in steps if step["rank"] == rank] for steps in (before, after))
+        assert first == expected[: len(first)]
+        assert second == expected[-len(second) :]
+        assert len(first) + len(second) - len(expected) in (0, 1), "only a step that was not yet saved is repeated"
+    losses = [step["loss"] for step in before + after]
+    assert np.mean(losses[-10:]) < losses[0] / 5
