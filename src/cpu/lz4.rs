@@ -159,5 +159,9 @@ pub unsafe fn decode<'a>(streams: impl Iterator<Item = Stream<'a>>) -> Option<()
         }
         waiting = Some(stream);
     }
-    waiting.map_or(Some(()), |mut last| until_one_is_done([&mut last]))
+    // Not a closure, which would be compiled without the vector instructions.
+    if let Some(mut last) = waiting {
+        until_one_is_done([&mut last])?;
+    }
+    Some(())
 }

@@ -94,7 +94,10 @@ impl<'a> Output<'a> {
         // ends `plain`. The decoder's caller promised the instructions.
         unsafe {
             if others as usize > len / MOSTLY_PLAIN {
-                (0..len).try_for_each(|index| cursor.any(sequence(index), &mut recent, start))?;
+                // Not an iterator's method, which would be compiled without the vector instructions.
+                for index in 0..len {
+                    cursor.any(sequence(index), &mut recent, start)?;
+                }
             } else {
                 let mut index = 0;
                 while index < len {
