@@ -31,6 +31,9 @@ const BAND: usize = 32;
 /// Elements of each row of a band.
 const BAND_WIDTH: usize = 128;
 
+/// How many columns ahead a transposition fetches its places, each of which is in another cache line.
+const COLUMNS_AHEAD: usize = 24;
+
 /// A thread's tiles.
 pub struct Tiles {
     row: RowTiles,
@@ -223,14 +226,33 @@ impl Writer {
                 let corner = band.at(base, 0);
                 sized!(self.size, N => {
                     let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
-                    for column in 0..along.len.min(BAND_WIDTH) {
-                        let output = self.place(along.at(corner, column).output, band.len).as_chunks_mut().0;
-                        output.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+                    match (along.step(), band.len) {
+                        (Some(step), 2) => self.scatter(&rows[..2], along.at(corner, 0).output, step.output, along.len),
+                        (Some(step), 4) => self.scatter(&rows[..4], along.at(corner, 0).output, step.output, along.len),
+                        (Some(step), 8) => self.scatter(&rows[..8], along.at(corner, 0).output, step.output, along.len),
+                        (Some(step), len) => self.scatter(&rows[..len], along.at(corner, 0).output, step.output, along.len),
+                        (None, len) => for column in 0..along.len.min(BAND_WIDTH) {
+                            let output = self.place(along.at(corner, column).output, len).as_chunks_mut().0;
+                            output.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+                        },
                     }
                 });
             }
         }
         Ok(())
+    }
+
+    /// Writes `count` columns of a band, `step` elements apart from element `first` on. Inlined where the number of
+    /// rows is a small constant, a column is a few moves without a loop.
+    #[inline(always)]
+    fn scatter<const N: usize>(&self, rows: &[[[u8; N]; BAND_WIDTH]], first: i64, step: i64, count: usize) {
+        let (start, stride) = (self.output.as_ptr().wrapping_add(first as usize * N), step as isize * N as isize);
+        for column in 0..count.min(BAND_WIDTH) {
+            copy::prefetch(start.wrapping_offset((column + COLUMNS_AHEAD) as isize * stride), 1);
+            // SAFETY: as in `place`, whose element size is not a constant.
+            let output = unsafe { self.output.part((first + column as i64 * step) as usize * N, rows.len() * N) };
+            output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+        }
     }
 
     /// Loads and converts a row of at most a tile.

@@ -16,6 +16,7 @@ use std::{
 use super::{
     Isa,
     assemble::Writer,
+    copy::prefetch,
     piece::Pieces,
     scratch::{self, KEPT_BYTES, Scratch},
     view::View,
@@ -24,7 +25,10 @@ use crate::{
     error::Result,
     fetch::{self, Context, Executor, Gather, Located, Request, Tally},
     io::{Bytes, Profile},
-    plan::pieces::{self, Piece, PieceKind, Span},
+    plan::{
+        Placement,
+        pieces::{self, Piece, PieceKind, Span},
+    },
     runtime::{Tasks, yield_now},
 };
 
@@ -33,6 +37,10 @@ const SHARE_BYTES: usize = 256 << 10;
 
 /// Decoded bytes after which a task lets an older job, or a waiting caller's interrupt, have its turn.
 const TURN_BYTES: u64 = 2 << 20;
+
+/// A gather fetches this much of the placement that is this far ahead.
+const GATHER_AHEAD_BYTES: usize = 1024;
+const GATHER_AHEAD: usize = 2;
 
 /// Spans of one runner whose tasks are remembered before the finished ones are cleared away.
 const REMEMBERED: usize = 1024;
@@ -76,7 +84,15 @@ impl Cpu {
         // SAFETY: the input is only read, and only in the parts that its placements span.
         let (input, size, start) = (unsafe { gather.input.region() }, gather.input.dtype().size(), Instant::now());
         scratch::with(|scratch| {
-            gather.placements[share].iter().try_for_each(|placement| {
+            let placements = &gather.placements[share];
+            placements.iter().enumerate().try_for_each(|(number, placement)| {
+                // Samples lie far apart, where the CPU's own prefetching starts too late.
+                if let Some(coming) = placements.get(number + GATHER_AHEAD).map(Placement::hull) {
+                    prefetch(
+                        input.as_ptr().wrapping_add(coming.start * size),
+                        (coming.len() * size).min(GATHER_AHEAD_BYTES),
+                    );
+                }
                 let (hull, writer) = (placement.hull(), &self.writers[placement.target as usize]);
                 // SAFETY: whoever asks for a gather keeps writers away from those parts, if not from the rest.
                 let view = View::plain(unsafe { input.read(hull.start * size, hull.len() * size) }, size, hull.start);

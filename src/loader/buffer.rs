@@ -90,6 +90,8 @@ struct Slot {
     key: TileKey,
     wanted_until: u64,
     load: Arc<Load>,
+    /// Whether the load has been seen to be done, which saves asking it again.
+    is_filled: bool,
 }
 
 /// One column in one member.
@@ -168,21 +170,32 @@ impl Buffer {
                 let normalise = output.normalise.clone().filter(|_| !form.is_final);
                 let conversion = Conversion { normalise, ..Conversion::cast(form.dtype, output.dtype) };
                 request.targets.push(Target { output: variable.output, conversion });
-                let mut placements = Vec::with_capacity(samples.len() * variable.spans.len());
+                let mut placements: Vec<Placement> = Vec::with_capacity(samples.len() * variable.spans.len());
+                let rows = column.whole_rows(schema);
                 for (place, (sample, &until)) in samples.iter().zip(until).enumerate() {
                     let member = schema.member(sample);
                     let (view, origin) = (&schema.members[member][number], Origin { schema, column, member });
                     for span in &variable.spans {
-                        let (bounds, start) =
-                            view.locate(sample, span, &schema.crop.sizes, place as i64 * output.elements);
+                        let first = place as i64 * output.elements;
+                        // Most small samples are one whole row of a tile that is there, and are placed as the last was.
+                        if let (Some(cuts), Some(last), [_]) = (rows, placements.last(), &variable.spans[..])
+                            && span.offsets.end - span.offsets.start == 1
+                            && let row = sample.position.wrapping_add_signed(span.offsets.start)
+                            && let start = cuts.cell(row).start
+                            && let Some(slot) = shelf.find(&[start, 0], until)
+                        {
+                            shelf.wait_for(slot, loads);
+                            let source = (slot as u64 * form.stride + (row - start) * last.len() as u64) as i64;
+                            let base = Offsets { source, output: first + span.start.output, ..last.base };
+                            placements.push(Placement { base, ..last.clone() });
+                            continue;
+                        }
+                        let (bounds, start) = view.locate(sample, span, &schema.crop.sizes, first);
                         column.tiles(member, view, &bounds, |tile| {
                             let (part, start) = overlap(view, &bounds, tile, start);
                             match shelf.slot(origin, tile, until, clock.delivered) {
                                 Ok(slot) => {
-                                    let load = &shelf.slots[slot].load;
-                                    if !load.is_filled() && !loads.last().is_some_and(|last| Arc::ptr_eq(last, load)) {
-                                        loads.push(load.clone());
-                                    }
+                                    shelf.wait_for(slot, loads);
                                     placements.push(Placement {
                                         target,
                                         ..placement(column, form, view, slot, tile, &part, start)
@@ -211,13 +224,30 @@ impl Buffer {
 }
 
 impl Shelf {
+    /// The slot of a tile that is there or on its way, which is now wanted `until` then.
+    #[inline]
+    fn find(&mut self, key: &[u64], until: u64) -> Option<usize> {
+        let number = *self.by_key.get(key)?;
+        let slot = &mut self.slots[number];
+        slot.wanted_until = slot.wanted_until.max(until);
+        Some(number)
+    }
+
+    /// Adds a slot's load to those of a batch, unless it is done.
+    #[inline]
+    fn wait_for(&mut self, slot: usize, loads: &mut Vec<Arc<Load>>) {
+        let Slot { load, is_filled, .. } = &mut self.slots[slot];
+        *is_filled = *is_filled || load.is_filled();
+        if !*is_filled && !loads.last().is_some_and(|last| Arc::ptr_eq(last, load)) {
+            loads.push(load.clone());
+        }
+    }
+
     /// The slot of a tile, which begins to load if it is not there.
     #[inline]
     fn slot(&mut self, origin: Origin, tile: &Bounds, until: u64, delivered: u64) -> Result<usize, Hindrance> {
         let key = origin.column.key(origin.member, tile);
-        if let Some(&number) = self.by_key.get(&key) {
-            let slot = &mut self.slots[number];
-            slot.wanted_until = slot.wanted_until.max(until);
+        if let Some(number) = self.find(&key, until) {
             return Ok(number);
         }
         let number = if self.slots.len() < self.capacity {
@@ -225,7 +255,12 @@ impl Shelf {
         } else {
             self.unwanted(delivered).ok_or(Hindrance::Full)?
         };
-        let slot = Slot { key: key.clone(), wanted_until: until, load: Arc::new(self.load(origin, tile, number)?) };
+        let slot = Slot {
+            key: key.clone(),
+            wanted_until: until,
+            load: Arc::new(self.load(origin, tile, number)?),
+            is_filled: false,
+        };
         match self.slots.get_mut(number) {
             Some(old) => drop(self.by_key.remove(&std::mem::replace(old, slot).key)),
             None => {

@@ -179,6 +179,12 @@ impl Column {
         }
     }
 
+    /// The cuts of the sample axis, if no other is cut. A tile's key is then its first position, and 0.
+    pub fn whole_rows(&self, schema: &Schema) -> Option<&Cuts> {
+        let cuts = &self.cuts[0];
+        cuts[self.view(schema, 0).sample_axis()?].as_ref().filter(|_| cuts.iter().flatten().count() == 1)
+    }
+
     /// What tells a tile from the column's others.
     #[inline]
     pub fn key(&self, member: usize, tile: &Bounds) -> TileKey {

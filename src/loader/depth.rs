@@ -14,15 +14,15 @@ const MOST_BATCHES: u64 = 256;
 const MEMORY_SHARE: u64 = 2;
 
 /// After this many batches in a row that were ready, the queue shrinks by one.
-const CALM_BATCHES: u32 = 256;
+const CALM_BATCHES: usize = 256;
 
 /// What the caller met.
 #[derive(Debug, Clone, Copy)]
 pub enum Visit {
     /// The batch was ready, and so was half the queue or not.
     Ready { with_plenty: bool },
-    /// It had to wait, and when that ended threads were idle or not.
-    Waited { threads_idle: bool },
+    /// It had to wait: for storage or a GPU while threads were idle, or else for those threads.
+    Waited { on_latency: bool },
 }
 
 #[derive(Debug)]
@@ -30,9 +30,10 @@ pub struct Depth {
     pub batches: usize,
     least: usize,
     most: usize,
-    /// Whether the loader has been well ahead since the caller last waited.
+    /// How many batches in a row have been ready, with plenty behind them.
+    calm: usize,
+    /// Whether a whole queue of those has gone by since the caller last waited, as it cannot if it is the faster.
     was_ahead: bool,
-    calm: u32,
 }
 
 impl Depth {
@@ -45,14 +46,14 @@ impl Depth {
     pub fn observe(&mut self, visit: Visit) {
         match visit {
             Visit::Ready { with_plenty } => {
-                self.was_ahead |= with_plenty;
-                self.calm = if with_plenty { (self.calm + 1) % CALM_BATCHES } else { 0 };
-                if self.calm == CALM_BATCHES - 1 {
+                self.calm = if with_plenty { self.calm + 1 } else { 0 };
+                self.was_ahead |= self.calm >= self.batches;
+                if with_plenty && self.calm.is_multiple_of(CALM_BATCHES) {
                     self.batches = (self.batches - 1).max(self.least);
                 }
             }
-            Visit::Waited { threads_idle } => {
-                if threads_idle || self.was_ahead {
+            Visit::Waited { on_latency } => {
+                if on_latency || self.was_ahead {
                     self.batches = (self.batches + self.batches.div_ceil(2)).min(self.most);
                 }
                 (self.was_ahead, self.calm) = (false, 0);
@@ -75,18 +76,19 @@ mod tests {
 
     #[test]
     fn slow_storage_deepens_the_queue_as_far_as_memory_allows() {
-        assert_eq!(after([Visit::Waited { threads_idle: true }; 50]), 10);
+        assert_eq!(after([Visit::Waited { on_latency: true }; 50]), 10);
     }
 
     #[test]
     fn busy_threads_leave_the_queue_short() {
-        assert_eq!(after([Visit::Waited { threads_idle: false }; 50]), 2);
+        assert_eq!(after([Visit::Waited { on_latency: false }; 50]), 2);
     }
 
     #[test]
     fn a_hiccup_deepens_the_queue_and_a_long_calm_undoes_that() {
-        let (ready, hiccup) = (Visit::Ready { with_plenty: true }, Visit::Waited { threads_idle: false });
-        assert_eq!(after([ready, hiccup]), 3);
-        assert_eq!(after([ready, hiccup].into_iter().chain([ready; 1000])), 2);
+        let (ready, hiccup) = (Visit::Ready { with_plenty: true }, Visit::Waited { on_latency: false });
+        assert_eq!(after([ready, hiccup]), 2, "one batch that is ready shows nothing");
+        assert_eq!(after([ready, ready, hiccup]), 3);
+        assert_eq!(after([ready, ready, hiccup].into_iter().chain([ready; 1000])), 2);
     }
 }

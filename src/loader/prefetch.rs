@@ -22,11 +22,14 @@ use super::{
 use crate::{
     Device, Tensor,
     error::{Result, bail},
-    runtime::{Pending, interrupted, lock, yield_now},
+    runtime::{Lane, Pending, interrupted, lock, yield_now},
 };
 
 /// How often a wait for the scheduler looks for an interrupt.
 const TICK: Duration = Duration::from_millis(50);
+
+/// How long into a wait its cause is looked for again.
+const SECOND_LOOK: Duration = Duration::from_millis(5);
 
 /// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
 const REFILL_SHARE: usize = 4;
@@ -105,8 +108,12 @@ impl Prefetch {
         };
         let head = self.head.insert(head);
         waited |= !head.job.has_ended();
-        head.loads.iter().filter(|load| !load.is_filled()).try_for_each(|load| load.job.result())?;
-        head.job.wait_for(Duration::MAX)?;
+        let (lane, mut on_latency) = (&self.strategy.schema.engine.context().lane, false);
+        for load in head.loads.iter().filter(|load| !load.is_filled()) {
+            on_latency |= wait(&load.job, lane)?;
+            load.job.result()?;
+        }
+        on_latency |= wait(&head.job, lane)?;
         let Scheduled { samples, job, .. } = self.head.take().expect("it was put there");
         let tensors = job.wait()?;
 
@@ -114,7 +121,7 @@ impl Prefetch {
         if queue.taken.samples > 0 {
             let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
             self.depth.observe(match waited {
-                true => Visit::Waited { threads_idle: self.strategy.schema.engine.context().lane.has_room() },
+                true => Visit::Waited { on_latency },
                 false => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
             });
         }
@@ -152,6 +159,14 @@ impl Drop for Prefetch {
         let batches = std::mem::take(&mut lock(&self.shared.queue).batches);
         drop(batches);
     }
+}
+
+/// Waits for a job, and says whether it was seen to wait for something outside the pool while threads were idle.
+fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<bool> {
+    let is_latent = || job.is_waiting_outside() && lane.has_room();
+    // A job that was started only just now has yet to ask for its bytes.
+    let seen = !job.has_ended() && (is_latent() || (!job.wait_for(SECOND_LOOK)? && is_latent()));
+    job.wait_for(Duration::MAX).map(|_| seen)
 }
 
 /// Keeps the queue full.

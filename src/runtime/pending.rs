@@ -122,6 +122,11 @@ impl<T> Pending<T> {
         self.job.has_ended()
     }
 
+    /// Whether one of its tasks is suspended on something outside the pool, such as storage.
+    pub fn is_waiting_outside(&self) -> bool {
+        self.job.longest_wait().is_some()
+    }
+
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         if self.generation != generation() {

@@ -70,7 +70,8 @@ proptest! {
                 padding += batches.iter().flatten().filter(|sample| sample.padding).count() as u64;
                 seen.extend(batches.concat());
             }
-            prop_assert!(if pad { counts.len() == 1 && padding < world_size } else { padding == 0 });
+            prop_assert!(!pad || counts.len() == 1);
+            prop_assert!(padding < world_size && (pad || padding == 0));
             cursor.taken += steps * size;
         }
         prop_assert_eq!(sorted(seen), sorted((0..samples.len()).map(|number| samples.get(number, Key(0)))));
