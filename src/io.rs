@@ -15,7 +15,7 @@ mod uring;
 mod zip;
 
 pub use opened::{Bytes, Opened};
-pub use store::{FirstRead, Intent, Object, Profile, Store, Version};
+pub use store::{Caching, FirstRead, Intent, Object, Profile, Store, Version};
 
 #[cfg(test)]
 mod tests;

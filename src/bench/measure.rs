@@ -115,6 +115,10 @@ impl Measured {
             Some(Cache::Cold) => false,
             None => self.rates.is_empty(),
         };
+        if needs_all && cache == Some(Cache::Warm) {
+            // A first pass in bulk goes past the page cache.
+            work(Instant::now() + LONG)?;
+        }
         work(Instant::now() + if needs_all { LONG } else { duration / 8 })?;
         let (began, mut timed, mut bytes, mut seconds) = (Instant::now(), Duration::ZERO, 0, 0.0);
         while timed.is_zero() || (timed < duration && began.elapsed() < duration * OVERHEAD) {

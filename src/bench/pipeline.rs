@@ -23,7 +23,7 @@ pub fn trials<'a>(survey: Option<&'a Survey>, devices: &[Device], cache: Cache) 
         let work = or_reason(needed(survey).and_then(|survey| work(survey, devices, None, IN_FLIGHT, cache)))?;
         Ok(Trial { stage, method, counts: Counted::Delivered, cache: Some(cache), work })
     };
-    let bypasses_cache = |survey: &Survey| survey.workload.array.joined.parts[0].source.bypass_cache;
+    let bypasses_cache = |survey: &Survey| survey.workload.array.joined.parts[0].source.outgrows_cache;
     let also_warm = cache == Cache::Cold && survey.is_some_and(|survey| !bypasses_cache(survey));
     let warm = also_warm.then(|| trial(Stage::WarmPipeline, Cache::Warm, format!("to {names}, warm")));
     [trial(Stage::Pipeline, cache, format!("to {names}"))].into_iter().chain(warm).collect()

@@ -76,7 +76,7 @@ impl Report {
                 format!("cold: at most {:.1}% was in the page cache before a pass", 100.0 * share.unwrap_or(0.0))
             }
             (Cache::Warm, _, Some(note)) => format!("warm: {note}"),
-            (Cache::Warm, ..) => "warm: the data was read once before it was measured".into(),
+            (Cache::Warm, ..) => "warm: the data was read before it was measured".into(),
         };
         lines.extend([
             ("cache", cache),

@@ -8,7 +8,7 @@ use super::{Context, Source, Tally, context::Place};
 use crate::{
     Missing,
     error::{Error, Result, bail, error},
-    io::{Bytes, FirstRead, Intent, Opened},
+    io::{Bytes, Caching, FirstRead, Intent, Opened},
     limits,
     plan::{
         ObjectRead, Plan,
@@ -23,6 +23,9 @@ use crate::{
 
 /// The first read of a Blosc frame. It holds the table of up to a thousand blocks.
 const FRAME_HEAD: u64 = 4096;
+
+/// Taking this much from one object is reading in bulk.
+const BULK_BYTES: usize = 1 << 20;
 
 /// Blosc tables of one shard that are fetched at once.
 const FRAMES_AT_ONCE: usize = 64;
@@ -168,7 +171,7 @@ impl Located {
     }
 
     async fn open(&self, whole_frames: u64) -> Result<Option<Opened>> {
-        let Source { layout, location, bypass_cache, .. } = &*self.source;
+        let Source { layout, location, outgrows_cache, .. } = &*self.source;
         let first = match (layout.shards.first(), layout.codec.fast()) {
             (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
             (Some(level), _) => FirstRead::Suffix(level.index_bytes),
@@ -176,7 +179,15 @@ impl Located {
             (None, Some(BLOSC)) if layout.chunk_bytes as u64 > whole_frames => FirstRead::Prefix(FRAME_HEAD),
             _ => FirstRead::Whole,
         };
-        let (object, intent) = (self.object().object, Intent { first, bypass_cache: *bypass_cache });
+        let placements =
+            self.plan.chunks[self.object().chunks.clone()].iter().flat_map(|chunk| chunk.placements.clone());
+        let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
+        let caching = match elements * layout.element.dtype.size() {
+            _ if *outgrows_cache => Caching::Never,
+            BULK_BYTES.. => Caching::WhenReused,
+            _ => Caching::Always,
+        };
+        let (object, intent) = (self.object().object, Intent { first, caching });
         match Opened::new(&location.store, location.key(&layout.key(object)), intent).await? {
             None if let Some(key) = layout.second_key(object) => {
                 Opened::new(&location.store, location.key(&key), intent).await

@@ -31,8 +31,8 @@ pub struct Source {
     pub location: Location,
     pub layout: Arc<Layout>,
     pub missing: Missing,
-    /// See [`crate::io::Intent`].
-    pub bypass_cache: bool,
+    /// The data set is too large for the page cache, so there is no gain in passing through it.
+    pub outgrows_cache: bool,
     pub counters: Arc<Counters>,
 }
 

@@ -19,7 +19,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
-    Intent, Object, Profile, Store, Version,
+    Caching, Intent, Object, Profile, Store, Version,
     backend::Backend,
     sys::{self, Medium},
 };
@@ -99,11 +99,14 @@ impl LocalStore {
             }
         };
         check_regular(&status)?;
-        let direct = intent.bypass_cache
-            && medium != Medium::Memory
-            && status.len() >= DIRECT_BYTES
-            && sys::is_cached(&file, status.len() / 2) != Some(true)
-            && sys::set_direct(&file, true);
+        let is_uncached = || match intent.caching {
+            Caching::Always => false,
+            // Asking brings that one page into the cache, where it tells the next reader that it is not the first.
+            Caching::WhenReused => sys::would_wait(&file, status.len() / 2),
+            Caching::Never => sys::is_cached(&file, status.len() / 2) != Some(true),
+        };
+        let direct =
+            medium != Medium::Memory && status.len() >= DIRECT_BYTES && is_uncached() && sys::set_direct(&file, true);
         let (file, cold, version) = (Arc::new(file), AtomicBool::new(direct), version(&status));
         Ok(Some(LocalFile { file, status, version, io: self.io, medium, direct, cold, _descriptor: descriptor }))
     }

@@ -75,8 +75,18 @@ impl Version {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Intent {
     pub first: FirstRead,
-    /// The data set is too large for the page cache, so there is no gain in passing through it.
-    pub bypass_cache: bool,
+    pub caching: Caching,
+}
+
+/// When a file that the page cache lacks is read through that cache. Reading past it is faster and takes less than
+/// half the CPU time, but leaves the next read cold too.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Caching {
+    #[default]
+    Always,
+    /// From its second reading on, by any process. A single pass over a data set then evicts nothing.
+    WhenReused,
+    Never,
 }
 
 /// The read that follows the opening, which a store with slow requests makes at the same time.

@@ -97,6 +97,11 @@ mod os {
         count == into.len() as libc::c_long
     }
 
+    /// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
+    pub fn would_wait(file: &File, offset: u64) -> bool {
+        !read_cached(file, offset, &mut [0]) && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
+    }
+
     /// Whether the page cache holds the byte at `offset`, where the kernel will say so without reading it.
     pub fn is_cached(file: &File, offset: u64) -> Option<bool> {
         let (range, mut counts) = ([offset, 1], [0u64; 5]);
@@ -152,6 +157,10 @@ mod os {
     }
 
     pub fn read_cached(_: &File, _: u64, _: &mut [u8]) -> bool {
+        false
+    }
+
+    pub fn would_wait(_: &File, _: u64) -> bool {
         false
     }
 

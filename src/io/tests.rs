@@ -5,11 +5,12 @@ use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 
 use super::{
-    Intent, Opened, Store,
+    Caching, Intent, Opened, Store,
     backend::{Backend, Direction},
     local::{Folder, LocalStore},
     location::natural_order,
 };
+use crate::testing::skip;
 use crate::{
     ErrorKind, Io, Result,
     memory::{Buffer, Region},
@@ -28,15 +29,15 @@ fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
     for io in backends() {
         if let Err(reason) = Backend::choose(io) {
             assert!(std::env::var_os("CI").is_none(), "{reason}");
-            eprintln!("skipped: {reason}");
+            skip(&reason);
             continue;
         }
-        for bypass_cache in [false, true] {
+        for caching in [Caching::Always, Caching::WhenReused, Caching::Never] {
             fs::read_dir(folder).unwrap().for_each(|entry| evict(&entry.unwrap().path()));
             let store = Arc::new(LocalStore::new(Folder::probe(folder), "store".into(), io));
-            let work = test(store, Intent { bypass_cache, ..Intent::default() });
+            let work = test(store, Intent { caching, ..Intent::default() });
             let outcome = Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait();
-            outcome.unwrap_or_else(|error| panic!("io={io}, bypass_cache={bypass_cache}: {error}"));
+            outcome.unwrap_or_else(|error| panic!("io={io}, {caching:?}: {error}"));
         }
     }
 }
@@ -87,6 +88,32 @@ fn what_is_written_at_an_offset_lands_there() {
         assert_eq!(Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait().unwrap(), 70_001);
         assert!(fs::read(path).unwrap() == [&[0; 3], &bytes[..]].concat(), "{backend:?}");
     }
+}
+
+#[test]
+fn a_bulk_read_passes_the_page_cache_by_until_the_file_is_read_again() {
+    let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+    let path = folder.path().join("chunk");
+    fs::write(&path, content(4 << 20)).unwrap();
+    evict(&path);
+    let file = fs::File::open(&path).unwrap();
+    if !super::sys::would_wait(&file, 0) || !super::sys::set_direct(&file, true) {
+        return skip("this file system lacks O_DIRECT, or cannot say that a read would wait");
+    }
+    let store: Arc<dyn Store> = Arc::new(LocalStore::new(Folder::probe(folder.path()), "store".into(), Io::Auto));
+    let is_direct = || {
+        let (store, intent) = (store.clone(), Intent { caching: Caching::WhenReused, ..Intent::default() });
+        let open =
+            async move { Ok(Opened::new(&store, "chunk".into(), intent).await?.unwrap().aligned(&(1..2)) != (1..2)) };
+        Pending::start(&Lane::new(None), Duration::from_secs(60), open).wait().unwrap()
+    };
+    // The page that marks the file arrives in the background, and on fast storage even during the first opening.
+    let first_is_direct = (0..20).any(|_| {
+        evict(&path);
+        is_direct()
+    });
+    assert!(first_is_direct);
+    assert!((0..10_000).any(|_| !is_direct()));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use rc_zip::{
     parse::{Entry, Method},
 };
 
-use super::{FirstRead, Intent, Object, Opened, Profile, Store, Version};
+use super::{Caching, FirstRead, Intent, Object, Opened, Profile, Store, Version};
 use crate::{
     error::{Result, bail, error},
     limits,
@@ -20,7 +20,7 @@ use crate::{
 
 const LOCAL_HEADER_BYTES: u64 = 30;
 const ENCRYPTED: u16 = 1;
-const SCATTERED: Intent = Intent { first: FirstRead::Unknown, bypass_cache: false };
+const SCATTERED: Intent = Intent { first: FirstRead::Unknown, caching: Caching::Always };
 
 pub struct ZipStore {
     outer: Arc<dyn Store>,

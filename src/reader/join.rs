@@ -45,7 +45,7 @@ impl Joined {
         let layouts =
             arrays.iter().map(|array| Layout::new(array_metadata(array)?).map_err(|error| array.location.blame(error)));
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
-        let bypass_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
+        let outgrows_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
 
         let (counters, mut parts, mut length, mut dtype) = (Arc::<Counters>::default(), Vec::new(), 0u64, None);
         for (array, layout) in arrays.iter().zip(layouts) {
@@ -73,7 +73,7 @@ impl Joined {
                 .ok_or_else(|| blame(error!(Limit, "the joined array is too long")))?;
             let (location, layout, missing) = (array.location.clone(), Arc::new(layout), engine.settings.missing);
             let source =
-                Source { id: Source::new_id(), location, layout, missing, bypass_cache, counters: counters.clone() };
+                Source { id: Source::new_id(), location, layout, missing, outgrows_cache, counters: counters.clone() };
             parts.push(Part { source: Arc::new(source), start, encoding, meaning });
         }
         let mut metadata = first.clone();

@@ -19,7 +19,7 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         _ => FirstRead::Unknown,
     };
     dataset.engine.wait(async move {
-        let Some(opened) = Opened::new(&store, key, Intent { first, bypass_cache: false }).await? else {
+        let Some(opened) = Opened::new(&store, key, Intent { first, ..Intent::default() }).await? else {
             return Ok(None);
         };
         let end = end.unwrap_or(u64::MAX).min(opened.len());

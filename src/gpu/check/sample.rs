@@ -88,7 +88,7 @@ impl Sample {
             location: Location { store: self.store.clone(), prefix: String::new() },
             layout: self.layout.clone(),
             missing: Missing::Fill,
-            bypass_cache: false,
+            outgrows_cache: false,
             counters: Arc::default(),
         };
         let targets = vec![Target { output: 0, conversion }];

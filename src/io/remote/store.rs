@@ -58,7 +58,7 @@ impl Remote {
     /// Opens the one object at `url`, which must exist.
     pub async fn object(&self, url: &str) -> Result<Opened> {
         let store: Arc<dyn Store> = Arc::new(self.store(url).await?);
-        let opened = Opened::new(&store, String::new(), Intent { first: FirstRead::Unknown, bypass_cache: false });
+        let opened = Opened::new(&store, String::new(), Intent { first: FirstRead::Unknown, ..Intent::default() });
         opened.await?.ok_or_else(|| error!(NotFound, "the server answered 404 Not Found").at(store.name(), ""))
     }
 
