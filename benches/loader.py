@@ -98,6 +98,8 @@ def as_rank(root: Path, task: str) -> None:
 
     if task == "ranks":
         loader, epochs = make(root, "weather"), 8
+        # Each rank touches its buffers for the first time once in a whole job, which a short run would overstate.
+        deliver(loader, 2)
     else:
         loader, epochs = make(root, "table", shuffle="chunks", shuffle_buffer=SHUFFLE_BUFFER, memory=SHUFFLE_MEMORY), 4
     print("ready", flush=True)
@@ -135,6 +137,8 @@ def defaults(root: Path, rounds: int) -> None:
         return measure
 
     for job in JOBS:
+        # Whichever setting came first would otherwise fill the page cache and the pools for the rest.
+        deliver(make(root, job))
         rates = medians(rounds, {json.dumps(changes): rate(job, changes) for changes in [{}, *tries]})
         own = rates.pop("{}")
         best = max(rates, key=rates.__getitem__)
