@@ -15,5 +15,5 @@ mod selection;
 pub use conversion::{Conversion, Normalisation, same_bits};
 pub use pick::{Indices, Pick, Read};
 pub use placement::{Axis, Offsets, Placement};
-pub use planner::{ChunkRead, ObjectRead, Plan, Planner};
+pub use planner::{ObjectRead, Plan, Planner};
 pub use selection::{Index, Selection};

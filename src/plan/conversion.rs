@@ -45,11 +45,6 @@ impl Conversion {
         if fits && self.to.component().size() <= 4 { DataType::Float32 } else { DataType::Float64 }
     }
 
-    /// Whether the output's bytes are the chunk's.
-    pub fn is_identity(&self) -> bool {
-        !self.swap && self.cf.is_none() && self.normalise.is_none() && same_bits(self.from, self.to)
-    }
-
     /// Refuses what has no meaning.
     pub fn check(&self) -> Result<()> {
         let (from, to) = (self.decoded(), self.to);

@@ -83,13 +83,6 @@ impl Axis {
 }
 
 impl Placement {
-    /// `len` elements that are consecutive in the source and in the output.
-    pub fn run(target: u32, source: i64, output: i64, len: usize) -> Self {
-        let mut placement = Self { target, base: Offsets { source, output, stats: 0 }, axes: SmallVec::new() };
-        placement.push(Axis::Strided { len, step: Offsets { source: 1, output: 1, stats: 0 } });
-        placement
-    }
-
     /// Adds a faster axis, merging it with the one before where the two make a single stride.
     #[inline]
     pub fn push(&mut self, axis: Axis) {
@@ -132,11 +125,6 @@ impl Placement {
         let hull = self.hull();
         let first = if part.start <= hull.start { 0 } else { self.before(part.start) };
         first..if part.end >= hull.end { self.len() } else { self.before(part.end) }
-    }
-
-    /// The elements of the chunk from the first of these `numbers` to the last. There is at least one.
-    pub fn hull_of(&self, numbers: &Range<usize>) -> Range<usize> {
-        self.element(numbers.start).source as usize..self.element(numbers.end - 1).source as usize + 1
     }
 
     /// How many elements lie before this one of the chunk.

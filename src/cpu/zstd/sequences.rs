@@ -162,7 +162,7 @@ fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: usize) -
                 done = std::array::from_fn(|other| index + usize::from(other < number));
                 break 'sequences;
             }
-            let window = window >> ((*position % 8 | WINDOW) - taken);
+            let window = window >> (((*position % 8) | WINDOW) - taken);
             lane.windows[index] = window;
             *position -= taken;
             for (field, skipped) in [(OFFSET, 0), (MATCH, entries[OFFSET].0), (LITERAL, two)] {
