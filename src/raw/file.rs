@@ -22,7 +22,7 @@ use crate::{
         sys::{self, DIRECT_ALIGNMENT},
     },
     memory::{Buffer, Region},
-    runtime::{PerProcess, blocking, watch},
+    runtime::{PerProcess, blocking, watch, yield_now},
 };
 
 /// From this size on, a request through the page cache is mostly copying. Plain calls spread that over the cores,
@@ -168,6 +168,12 @@ pub(super) fn check_complete(direction: Direction, span: Span, reached: u64) -> 
 
 async fn buffered(direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
     let span = Span { offset, len: memory.len() };
+    // SAFETY: the region is this read's alone.
+    let copy_cached = || sys::read_cached(file, offset, unsafe { memory.part(0, span.len) });
+    if direction == Direction::Read && span.len >= COPY_BOUND_BYTES && copy_cached() {
+        yield_now().await;
+        return Ok(());
+    }
     let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { Io::Auto })?;
     let count = backend.transfer(direction, file, offset, span.end(), memory).await?;
     check_complete(direction, span, offset + count as u64)
