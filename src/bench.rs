@@ -94,6 +94,10 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
         (Counted::Uploaded, Some(whole)) if whole.uploaded_bytes > 0 => {
             whole.delivered_bytes as f64 / whole.uploaded_bytes as f64
         }
+        // A small Blosc frame is read whole and decoded in part, which only the pipeline's own count shows.
+        (Counted::Decoded, Some(whole)) if whole.decoded_bytes > 0 => {
+            whole.delivered_bytes as f64 / whole.decoded_bytes as f64
+        }
         _ => survey.as_ref().map_or(1.0, |survey| survey.delivered_per(counted)),
     };
     let stages = measured.iter().map(|stage| stage.figure(delivered_per)).collect();
