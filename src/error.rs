@@ -131,8 +131,13 @@ pub(crate) struct Printable<'a>(pub &'a str);
 
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| if c.is_control() { c.escape_default().fmt(f) } else { c.fmt(f) })
+        self.0.chars().try_for_each(|c| if is_control(c) { c.escape_default().fmt(f) } else { c.fmt(f) })
     }
+}
+
+/// Whether a character drives a terminal, breaks the line, or reorders the text around it.
+pub(crate) fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Makes an [`Error`] of the named kind from a format string.

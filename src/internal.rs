@@ -7,7 +7,7 @@ pub use crate::{
     loader::ranges,
     options::parse_size,
     reader::objects::{list_folders, read_object},
-    runtime::{bug, interruptible, take_warnings, trace::lap as trace_lap},
+    runtime::{bug, interruptible, is_background, take_warnings, trace::lap as trace_lap, without_fork},
     tensor::{Borrowed, dlpack_device},
 };
 

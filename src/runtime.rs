@@ -12,15 +12,16 @@ pub mod numa;
 mod pending;
 mod pool;
 mod process;
+mod stall;
 mod tasks;
 pub mod trace;
 mod warnings;
 mod worker;
 
-pub use blocking::{THREADS as BLOCKING_THREADS, blocking};
+pub use blocking::{THREADS as BLOCKING_THREADS, blocking, drop_blocking};
 pub use job::{bug, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;
-pub use process::{PerProcess, begin_exit, generation, is_background, is_exiting, lock};
+pub use process::{PerProcess, begin_exit, generation, is_background, is_exiting, lock, without_fork};
 pub use tasks::{Tasks, yield_now};
 pub use warnings::{take_warnings, warn};

@@ -17,7 +17,7 @@ use zarrdirect::{
 };
 
 use crate::{
-    calls::{exception, invalid},
+    calls::{exception, invalid, is_detached},
     cuda,
     tensor::{LEGACY, VERSIONED},
 };
@@ -34,6 +34,24 @@ pub enum Purpose {
     FillBytes,
     /// As [`Self::FillBytes`], but only to be looked at.
     TakeBytes,
+}
+
+/// Keeps an object alive for a read, whose threads may be the last to let go of it.
+pub struct Held(Option<Py<PyAny>>);
+
+impl Held {
+    pub fn new(object: &Bound<'_, PyAny>) -> Arc<Self> {
+        Arc::new(Self(Some(object.clone().unbind())))
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // Without the GIL, PyO3 queues the object under a global lock.
+        if internal::is_background() || is_detached() {
+            internal::without_fork(|| self.0 = None);
+        }
+    }
 }
 
 /// The memory of a NumPy array, a DLPack tensor, a CUDA array, or an object with the buffer protocol.
@@ -151,7 +169,7 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
         }
     };
     let (len, shape) = (array.getattr("nbytes")?.extract()?, array.getattr("shape")?.extract()?);
-    let owner = Arc::new(array.clone().unbind());
+    let owner = Held::new(array);
     // SAFETY: a writeable contiguous array spans `nbytes`, and NumPy does not resize one that is referred to.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })
 }
@@ -167,7 +185,7 @@ fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpos
     };
     let capsule = capsule.cast_into::<PyCapsule>()?;
     // The capsule is kept as it is, so its own destructor gives the tensor back when the read is over.
-    let owner = Arc::new(capsule.clone().unbind());
+    let owner = Held::new(&capsule);
     // SAFETY: a capsule of either name holds a valid managed tensor of that kind for as long as it lives.
     unsafe {
         let tensor = match capsule.pointer_checked(Some(VERSIONED)) {

@@ -9,16 +9,30 @@ use std::{
 use pyo3::{exceptions::PyRuntimeWarning, prelude::*};
 use zarrdirect::{Error, ErrorKind, internal};
 
+thread_local! {
+    static DETACHED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is working within [`detached`], and so runs no Python.
+pub fn is_detached() -> bool {
+    DETACHED.get()
+}
+
 /// Runs `work` without the GIL. A signal handler that raises, as Ctrl-C's does, ends any wait in it.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> zarrdirect::Result<T> + Send) -> PyResult<T> {
     let (result, raised) = py.detach(|| {
         let raised = Rc::new(Cell::new(None));
         let slot = raised.clone();
         let check = move || {
+            DETACHED.set(false);
             let error = Python::try_attach(|py| py.check_signals().err()).flatten();
+            DETACHED.set(true);
             error.map(|error| slot.set(Some(error))).is_some()
         };
-        (catch_unwind(AssertUnwindSafe(|| internal::interruptible(check, work))), raised.take())
+        DETACHED.set(true);
+        let result = catch_unwind(AssertUnwindSafe(|| internal::interruptible(check, work)));
+        DETACHED.set(false);
+        (result, raised.take())
     });
     for warning in internal::take_warnings() {
         py.import("warnings")?.call_method1("warn", (warning, py.get_type::<PyRuntimeWarning>()))?;

@@ -1,7 +1,5 @@
 //! CUDA's side of the hand-over: streams, and the CUDA array interface.
 
-use std::sync::Arc;
-
 use pyo3::{
     exceptions::{PyAttributeError, PyBufferError},
     prelude::*,
@@ -13,7 +11,7 @@ use zarrdirect::{
 };
 
 use crate::{
-    buffers::{Purpose, dense_bytes},
+    buffers::{Held, Purpose, dense_bytes},
     calls::{detached, exception, invalid},
 };
 
@@ -103,7 +101,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose:
         // Before version 3 the interface says nothing of streams, and its producers use the default one.
         None => (required("version")?.extract::<u32>()? < 3).then_some(LEGACY_STREAM),
     };
-    let owner = Arc::new(object.clone().unbind());
+    let owner = Held::new(object);
     // SAFETY: the interface promises this memory and this stream for as long as its object lives.
     unsafe { Borrowed::from_cuda_array(address as u64, shape, dtype, &strides, stream, owner) }.map_err(exception)
 }

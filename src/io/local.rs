@@ -4,19 +4,20 @@
 //! current, so none is kept, and a replaced file is never read stale.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, Metadata},
     io,
     os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::{
     Caching, Intent, Object, Profile, Store, Version,
@@ -27,10 +28,11 @@ use crate::{
     Io,
     error::{Result, bail},
     memory::Region,
-    runtime::{PerProcess, blocking, machine},
+    runtime::{PerProcess, blocking, drop_blocking, lock, machine},
 };
 
-/// The most files open at once, unless that is more than a quarter of what the process may have.
+/// The most files of one file system that are open at once, unless that is more than a quarter of what the process may
+/// have. All file systems together get half as many again, so that one dead mount leaves some for the others.
 const OPEN_FILES: usize = 256;
 
 /// A smaller file gains nothing from O_DIRECT.
@@ -39,22 +41,48 @@ const DIRECT_BYTES: u64 = 256 << 10;
 /// File times move in ticks of the kernel's clock, so a file this young could be rewritten without a trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
+/// The coarser tick of file systems that keep whole seconds, such as Lustre, or even seconds, such as FAT.
+const COARSE_TICK: Duration = Duration::from_secs(2);
+
 static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
+
+/// The share of each file system, by its device.
+static SHARES: PerProcess<Mutex<BTreeMap<u64, Arc<Semaphore>>>> = PerProcess::new();
 
 pub struct Folder {
     /// Without symbolic links.
     path: PathBuf,
     medium: Medium,
+    device: u64,
 }
 
 pub struct LocalStore {
     folder: Folder,
     name: String,
     io: Io,
+    share: PerProcess<Arc<Semaphore>>,
+}
+
+/// An open file, with its place in its file system's share. A read that was given up keeps both until it really ends,
+/// so that trying a dead mount again and again cannot use up the process's descriptors or memory.
+struct Descriptor {
+    held: Option<(Arc<File>, OwnedSemaphorePermit)>,
+    medium: Medium,
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // Closing may wait for a server too.
+        if self.medium.has_server() {
+            drop_blocking(self.held.take());
+        }
+    }
 }
 
 struct LocalFile {
     file: Arc<File>,
+    /// After `file`, so that it is the one to close it.
+    descriptor: Arc<Descriptor>,
     status: Metadata,
     version: Option<Version>,
     io: Io,
@@ -62,7 +90,7 @@ struct LocalFile {
     direct: bool,
     /// Set by the first read that must wait. The others then go straight to the back end.
     cold: AtomicBool,
-    _descriptor: SemaphorePermit<'static>,
+    _turn: SemaphorePermit<'static>,
 }
 
 impl Folder {
@@ -70,34 +98,45 @@ impl Folder {
     pub fn probe(path: &Path) -> Self {
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path);
-        Self { medium: opened.map_or(Medium::Other, |folder| sys::medium(&folder)), path }
+        let described = opened.and_then(|folder| Ok((sys::medium(&folder), folder.metadata()?.dev())));
+        let (medium, device) = described.unwrap_or((Medium::Other, 0));
+        Self { path, medium, device }
     }
 }
 
 impl LocalStore {
     /// The store in `folder`, which messages call `name`.
     pub fn new(folder: Folder, name: String, io: Io) -> Self {
-        Self { folder, name, io }
+        Self { folder, name, io, share: PerProcess::new() }
     }
 
     async fn open_file(&self, key: &str, intent: Intent) -> Result<Option<LocalFile>> {
-        let descriptors = DESCRIPTORS.get_or(|| Semaphore::new((machine::descriptor_limit() / 4).clamp(1, OPEN_FILES)));
-        let descriptor = descriptors.acquire().await.expect("the semaphore is never closed");
-        let Folder { path: root, medium } = &self.folder;
-        let (file, status, medium) = match if *medium == Medium::Other { None } else { sys::open_cached(root, key) } {
+        let (Folder { path: root, medium, device }, most) =
+            (&self.folder, || (machine::descriptor_limit() / 4).clamp(1, OPEN_FILES));
+        let share = || lock(SHARES.get()).entry(*device).or_insert_with(|| Semaphore::new(most()).into()).clone();
+        let place = self.share.get_or(share).clone().acquire_owned().await.expect("the semaphore is never closed");
+        let turn = DESCRIPTORS.get_or(|| Semaphore::new(most() * 3 / 2)).acquire().await.expect("nor is this one");
+        let (file, status, descriptor) = match if medium.has_server() { None } else { sys::open_cached(root, key) } {
             Some(None) => return Ok(None),
             Some(Some(file)) => {
                 let status = file.metadata()?;
-                (file, status, *medium)
+                let file = Arc::new(file);
+                (file.clone(), status, Descriptor { held: Some((file, place)), medium: *medium })
             }
             None => {
-                let (root, path) = (root.clone(), root.join(key));
-                let described = |file: File| -> Result<_> { Ok((file.metadata()?, sys::medium(&file), file)) };
+                let (root, path, usual, device) = (root.clone(), root.join(key), *medium, *device);
+                let described = move |file: File| -> Result<_> {
+                    let (status, file) = (file.metadata()?, Arc::new(file));
+                    // Asking costs a request to the server.
+                    let medium = if status.dev() == device { usual } else { sys::medium(&file) };
+                    Ok((file.clone(), status, Descriptor { held: Some((file, place)), medium }))
+                };
                 let opened = blocking(move || open_or_absent(&root, &path)?.map(described).transpose()).await??;
-                let Some((status, medium, file)) = opened else { return Ok(None) };
-                (file, status, medium)
+                let Some(opened) = opened else { return Ok(None) };
+                opened
             }
         };
+        let (medium, descriptor) = (descriptor.medium, Arc::new(descriptor));
         check_regular(&status)?;
         let is_uncached = || match intent.caching {
             Caching::Always => false,
@@ -107,14 +146,25 @@ impl LocalStore {
         };
         let direct =
             medium != Medium::Memory && status.len() >= DIRECT_BYTES && is_uncached() && sys::set_direct(&file, true);
-        let (file, cold, version) = (Arc::new(file), AtomicBool::new(direct), version(&status));
-        Ok(Some(LocalFile { file, status, version, io: self.io, medium, direct, cold, _descriptor: descriptor }))
+        let (cold, version) = (AtomicBool::new(direct), version(&status));
+        Ok(Some(LocalFile {
+            file,
+            descriptor,
+            status,
+            version,
+            io: medium.safe(self.io),
+            medium,
+            direct,
+            cold,
+            _turn: turn,
+        }))
     }
 }
 
 fn version(status: &Metadata) -> Option<Version> {
     let modified = status.modified().ok()?;
-    let young = modified.elapsed().is_ok_and(|age| age < CLOCK_TICK);
+    let tick = if status.ctime_nsec() == 0 { COARSE_TICK } else { CLOCK_TICK };
+    let young = modified.elapsed().is_ok_and(|age| age < tick);
     (!young)
         .then(|| Version::of((status.dev(), status.ino(), status.len(), modified, status.ctime(), status.ctime_nsec())))
 }
@@ -174,7 +224,7 @@ impl Store for LocalStore {
 
 impl LocalFile {
     async fn read(&self, offset: u64, into: Region) -> Result<usize> {
-        let backend = Backend::choose(self.io)?;
+        let (backend, into) = (Backend::choose(self.io)?, into.keeping(self.descriptor.clone()));
         if !self.direct && !self.cold.swap(true, Relaxed) {
             // This also clears O_NONBLOCK, under which io_uring would refuse to wait.
             sys::set_direct(&self.file, false);
@@ -222,11 +272,11 @@ impl Object for LocalFile {
 
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
         async {
-            let file = self.file.clone();
-            let now = if self.medium != Medium::Other {
+            let (file, descriptor) = (self.file.clone(), self.descriptor.clone());
+            let now = if !self.medium.has_server() {
                 file.metadata()?
             } else {
-                blocking(move || file.metadata()).await??
+                blocking(move || (file.metadata(), descriptor).0).await??
             };
             Ok(now.len() != self.status.len() || now.modified().ok() != self.status.modified().ok())
         }

@@ -38,7 +38,22 @@ pub enum Medium {
     Memory,
     /// Opening a cached path and asking a file's status involve no server.
     LocalDisk,
+    /// A file system in user space.
+    Fuse,
     Other,
+}
+
+impl Medium {
+    /// Whether any call on a file may wait for a server.
+    pub fn has_server(self) -> bool {
+        matches!(self, Self::Fuse | Self::Other)
+    }
+
+    /// The choice of back end that is safe here. When FUSE gives a short read, io_uring can report a full one with
+    /// wrong bytes. It would gain nothing there anyway, as it gives each request a thread.
+    pub fn safe(self, io: crate::Io) -> crate::Io {
+        if self == Self::Fuse { crate::Io::Pread } else { io }
+    }
 }
 
 #[cfg(target_os = "linux")]
@@ -61,6 +76,8 @@ mod os {
 
     /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS.
     const LOCAL_DISKS: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, 0x794c_7630, 0xf2f5_2010, 0x2fc1_2fc1];
+
+    const FUSE: u32 = 0x6573_5546;
 
     const SYS_CACHESTAT: libc::c_long = 451;
 
@@ -120,6 +137,7 @@ mod os {
         match kind {
             _ if IN_MEMORY.contains(&kind) => Medium::Memory,
             _ if LOCAL_DISKS.contains(&kind) => Medium::LocalDisk,
+            FUSE => Medium::Fuse,
             _ => Medium::Other,
         }
     }

@@ -24,6 +24,9 @@ use crate::{
 /// Requests submitted in one call. More than this may be in flight.
 const ENTRIES: u32 = 128;
 
+/// The most kernel threads, which start on demand.
+const WORKERS: u32 = 512;
+
 /// The `user_data` of the wait for the doorbell. Any other is the address of a boxed [`Request`].
 const DOORBELL: u64 = 0;
 
@@ -108,6 +111,9 @@ impl Ring {
     }
 
     fn drive(&self, mut uring: IoUring) {
+        // Where a file system cannot start a read without waiting, the kernel gives each a thread, and by default only
+        // four for each core. So few reads from a dead mount would stop all others. Older kernels refuse the call.
+        let _ = uring.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
         let listen =
             opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32).build().user_data(DOORBELL);
         let (mut requests, mut rung) = (Vec::new(), true);

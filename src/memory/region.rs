@@ -32,6 +32,11 @@ impl Region {
         self.len
     }
 
+    /// The same bytes, which also keep `more` alive.
+    pub fn keeping(self, more: impl Send + Sync + 'static) -> Self {
+        Self { _owner: Arc::new((self._owner, more)), ..self }
+    }
+
     pub fn slice(&self, part: Range<usize>) -> Self {
         assert!(part.start <= part.end && part.end <= self.len);
         Self { start: self.start.wrapping_add(part.start), len: part.len(), _owner: self._owner.clone() }

@@ -46,6 +46,8 @@ pub struct RawFile {
     /// The same file with `O_DIRECT`, opened when it is first needed.
     direct: PerProcess<OnceLock<Option<Arc<File>>>>,
     flags: i32,
+    /// How host memory is read and written.
+    host_io: Io,
 }
 
 impl RawFile {
@@ -53,7 +55,7 @@ impl RawFile {
     /// [`Io::Auto`] to use it where it is proven direct, and anything else to do without.
     pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
         let name = path.display().to_string();
-        let file = call(&name, "it to open", timeout, move || {
+        let (host_io, file) = call(&name, "it to open", timeout, move || {
             let file = sys::open_without_waiting(&mut options(flags), flags, &path)?;
             let kind = file.metadata()?.file_type();
             if kind.is_dir() {
@@ -63,9 +65,9 @@ impl RawFile {
             }
             // This clears O_NONBLOCK, which cuFile refuses and under which io_uring would not wait.
             sys::set_direct(&file, false);
-            Ok(Arc::new(file))
+            Ok((sys::medium(&file).safe(Io::Auto), Arc::new(file)))
         })?;
-        Ok(Self { name, file, io, route, cufile: PerProcess::new(), direct: PerProcess::new(), flags })
+        Ok(Self { name, file, io, route, cufile: PerProcess::new(), direct: PerProcess::new(), flags, host_io })
     }
 
     /// The descriptor, which has no `O_DIRECT`.
@@ -122,8 +124,8 @@ impl RawFile {
     /// Fills `into` from `offset`, by `direct` if there is one.
     pub(super) async fn read(&self, direct: Option<&Arc<File>>, offset: u64, into: Region) -> Result<()> {
         match direct {
-            Some(direct) if is_taken(read_direct(direct, offset, &into).await)? => Ok(()),
-            _ => buffered(Direction::Read, &self.file, offset, into).await,
+            Some(direct) if is_taken(read_direct(self.host_io, direct, offset, &into).await)? => Ok(()),
+            _ => buffered(self.host_io, Direction::Read, &self.file, offset, into).await,
         }
     }
 
@@ -131,9 +133,9 @@ impl RawFile {
     pub(super) async fn write(&self, direct: Option<&Arc<File>>, offset: u64, from: Region) -> Result<()> {
         let start = ((offset.next_multiple_of(FOLIO as u64) - offset) as usize).min(from.len());
         let end = from.len() - (from.len() - start) % FOLIO;
-        let cached = |start, end| buffered(Direction::Write, &self.file, offset + start as u64, from.slice(start..end));
+        let cached = |start, end| buffered(self.host_io, Direction::Write, &self.file, offset + start as u64, from.slice(start..end));
         match direct.filter(|_| end > start) {
-            Some(direct) if is_taken(write_direct(direct, offset + start as u64, from.slice(start..end)).await)? => {
+            Some(direct) if is_taken(write_direct(self.host_io, direct, offset + start as u64, from.slice(start..end)).await)? => {
                 cached(0, start).await?;
                 cached(end, from.len()).await
             }
@@ -166,7 +168,7 @@ pub(super) fn check_complete(direction: Direction, span: Span, reached: u64) -> 
     }
 }
 
-async fn buffered(direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
+async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
     let span = Span { offset, len: memory.len() };
     // SAFETY: the region is this read's alone.
     let copy_cached = || sys::read_cached(file, offset, unsafe { memory.part(0, span.len) });
@@ -174,7 +176,7 @@ async fn buffered(direction: Direction, file: &Arc<File>, offset: u64, memory: R
         yield_now().await;
         return Ok(());
     }
-    let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { Io::Auto })?;
+    let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
     let count = backend.transfer(direction, file, offset, span.end(), memory).await?;
     check_complete(direction, span, offset + count as u64)
 }
@@ -189,11 +191,11 @@ fn bounce_buffer(len: usize) -> Result<Region> {
     Ok(unsafe { Region::new(buffer.start(), len, buffer) })
 }
 
-async fn read_direct(file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
+async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
     let (span, head) = (Span { offset, len: into.len() }, (offset % DIRECT_ALIGNMENT as u64) as usize);
     let (start, fits) = (offset - head as u64, head == 0 && is_aligned(into));
     let target = if fits { into.clone() } else { bounce_buffer((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
-    let count = Backend::choose(Io::Auto)?.read(file, start, span.end(), target.clone()).await?;
+    let count = Backend::choose(io)?.read(file, start, span.end(), target.clone()).await?;
     check_complete(Direction::Read, span, offset.max(start + count as u64))?;
     if !fits {
         // SAFETY: the read is over, and both regions are this call's alone.
@@ -202,7 +204,7 @@ async fn read_direct(file: &Arc<File>, offset: u64, into: &Region) -> Result<()>
     Ok(())
 }
 
-async fn write_direct(file: &Arc<File>, offset: u64, mut from: Region) -> Result<()> {
+async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -> Result<()> {
     let span = Span { offset, len: from.len() };
     if !is_aligned(&from) {
         let bounce = bounce_buffer(span.len)?;
@@ -210,6 +212,6 @@ async fn write_direct(file: &Arc<File>, offset: u64, mut from: Region) -> Result
         unsafe { bounce.part(0, span.len).copy_from_slice(from.bytes()) };
         from = bounce;
     }
-    let count = Backend::choose(Io::Auto)?.transfer(Direction::Write, file, offset, span.end(), from).await?;
+    let count = Backend::choose(io)?.transfer(Direction::Write, file, offset, span.end(), from).await?;
     check_complete(Direction::Write, span, offset + count as u64)
 }

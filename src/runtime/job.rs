@@ -12,12 +12,16 @@ use std::{
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
     task::Poll,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use async_task::Task;
 
-use super::{Lane, lock, pool::Pool};
+use super::{
+    Lane, lock,
+    pool::Pool,
+    stall::{Stillness, WATCHED},
+};
 use crate::error::{Error, Result, error};
 
 thread_local! {
@@ -37,7 +41,10 @@ pub(super) struct Wait {
 pub(super) struct Job {
     pub id: u64,
     pub pool: &'static Pool,
-    lane: Arc<Lane>,
+    pub lane: Arc<Lane>,
+    pub timeout: Duration,
+    /// The task that all others descend from, until the job ends.
+    root: Mutex<Option<Task<Result<()>>>>,
     /// Set once `outcome` is. No task is polled afterwards.
     ended: AtomicBool,
     pub outcome: Mutex<Option<Result<()>>>,
@@ -46,6 +53,18 @@ pub(super) struct Job {
     polling: AtomicUsize,
     progress: AtomicU64,
     waits: Mutex<BTreeMap<u64, Wait>>,
+    /// Whether the job is in [`WATCHED`].
+    watched: AtomicBool,
+    /// Its own, and the pool's.
+    pub stillness: Mutex<[Stillness; 2]>,
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if *self.watched.get_mut() {
+            lock(WATCHED.get()).remove(&self.id);
+        }
+    }
 }
 
 fn next_id() -> u64 {
@@ -54,25 +73,37 @@ fn next_id() -> u64 {
 }
 
 impl Job {
-    pub fn new(lane: Arc<Lane>) -> Arc<Self> {
+    pub fn new(lane: Arc<Lane>, timeout: Duration, now: Instant) -> Arc<Self> {
         Arc::new(Self {
             id: next_id(),
             pool: Pool::get(),
             lane,
+            timeout,
+            root: Mutex::new(None),
             ended: AtomicBool::new(false),
             outcome: Mutex::new(None),
             on_end: Condvar::new(),
             polling: AtomicUsize::new(0),
             progress: AtomicU64::new(0),
             waits: Mutex::default(),
+            watched: AtomicBool::new(false),
+            stillness: Mutex::new([now; 2].map(Stillness::new)),
         })
     }
 
-    /// Settles the job, unless it is settled already.
+    /// Starts the job's first task. See [`Self::spawn`].
+    pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
+        let mut slot = lock(&self.root);
+        *slot = (!self.has_ended()).then(|| self.spawn(root, wake));
+    }
+
+    /// Settles the job, unless it is settled already. Its tasks are dropped, and give back all that they hold.
     pub fn end(&self, outcome: Result<()>) {
         lock(&self.outcome).get_or_insert(outcome);
         self.ended.store(true, Ordering::SeqCst);
         self.on_end.notify_all();
+        let root = lock(&self.root).take();
+        drop(root);
     }
 
     pub fn has_ended(&self) -> bool {
@@ -92,7 +123,7 @@ impl Job {
     }
 
     /// Starts a task. With `wake` false, the caller must go on to help the pool.
-    pub fn spawn<T: Send + 'static>(
+    fn spawn<T: Send + 'static>(
         self: &Arc<Self>,
         future: impl Future<Output = Result<T>> + Send + 'static,
         wake: bool,
@@ -164,6 +195,9 @@ pub async fn watch<T>(store: &str, key: &str, what: &'static str, future: impl F
         if polled.is_pending() && entry.is_none() {
             let Entry(job, id) = entry.insert(Entry(current(), next_id()));
             lock(&job.waits).insert(*id, Wait { since: Instant::now(), store: store.into(), key: key.into(), what });
+            if !job.watched.swap(true, Ordering::Relaxed) {
+                lock(WATCHED.get()).insert(job.id, Arc::downgrade(job));
+            }
         }
         polled
     })

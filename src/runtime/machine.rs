@@ -1,6 +1,12 @@
 //! How much of the machine this process may use.
 
-use std::{collections::BTreeSet, env, fs, num::NonZero, thread};
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    num::NonZero,
+    path::{Path, PathBuf},
+    thread,
+};
 
 /// Variables by which launchers tell how many ranks run on this machine.
 const LOCAL_RANK_COUNTS: [&str; 5] = [
@@ -85,9 +91,23 @@ pub fn keep_thread_on(_: &BTreeSet<usize>) {}
 pub fn memory() -> u64 {
     // SAFETY: `sysconf` has no preconditions.
     let (pages, page) = unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = memory_limit_files(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default());
     let limits = limits.into_iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
     limits.fold(pages.max(1) as u64 * page.max(1) as u64, u64::min)
+}
+
+/// The files that may limit a process of these cgroups. A scheduler sets its limit on a group above the process's own.
+fn memory_limit_files(cgroups: &str) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for (controllers, group) in cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
+        let (mount, file) = match controllers {
+            "" => ("/sys/fs/cgroup", "memory.max"),
+            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ => continue,
+        };
+        files.extend(Path::new(group).ancestors().map(|group| Path::new(mount).join(group).join(file)));
+    }
+    files
 }
 
 /// How many files the process may have open.
@@ -100,7 +120,14 @@ pub fn descriptor_limit() -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::share;
+    use super::*;
+
+    #[test]
+    fn the_memory_limit_of_every_enclosing_cgroup_counts() {
+        let expected = ["memory/memory.limit_in_bytes", "job/step/memory.max", "job/memory.max", "memory.max"];
+        let expected = expected.map(|file| Path::new("/sys/fs/cgroup").join(file));
+        assert_eq!(memory_limit_files("4:memory:/\n1:cpu:/other\n0::/job/step\n"), expected);
+    }
 
     #[test]
     fn ranks_divide_only_the_cores_that_they_share() {

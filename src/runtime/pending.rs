@@ -7,17 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use async_task::Task;
-
 use super::{
     Lane, generation, is_exiting,
     job::{Job, cancelled},
     lock,
+    stall::{self, TICK},
 };
-use crate::error::{Error, Result, bail, error};
-
-/// How often a wait looks for an interrupt and for a stall.
-const TICK: Duration = Duration::from_millis(50);
+use crate::error::{Result, bail, error};
 
 thread_local! {
     static INTERRUPT: RefCell<Option<Box<dyn Fn() -> bool>>> = const { RefCell::new(None) };
@@ -51,19 +47,10 @@ pub fn interrupted() -> Result<()> {
 /// A job that gives a `T`. Dropping it cancels the job.
 pub struct Pending<T> {
     job: Arc<Job>,
-    root: Option<Task<Result<()>>>,
     value: Arc<Mutex<Option<T>>>,
-    timeout: Duration,
     generation: u64,
     /// Whether the job writes to memory that its caller may use again as soon as the job is over.
     borrows: bool,
-    life: Mutex<Life>,
-}
-
-/// When the job, and the pool as a whole, were last seen to move.
-struct Life {
-    job: (u64, Instant),
-    pool: (u64, Instant),
 }
 
 impl<T: Send + 'static> Pending<T> {
@@ -88,7 +75,8 @@ impl<T: Send + 'static> Pending<T> {
         work: impl Future<Output = Result<T>> + Send + 'static,
         here: bool,
     ) -> Self {
-        let job = Job::new(lane.clone());
+        let now = Instant::now();
+        let job = Job::new(lane.clone(), timeout, now);
         let value = Arc::new(Mutex::new(None));
         if is_exiting() {
             job.end(Err(error!(Interrupted, "the process is exiting")));
@@ -100,13 +88,11 @@ impl<T: Send + 'static> Pending<T> {
             own.end(Ok(()));
             Ok(())
         };
-        let root = Some(job.spawn(root, !here));
-        let now = Instant::now();
+        job.start(root, !here);
         if here {
             job.pool.help(job.id, now + TICK, || job.has_ended());
         }
-        let life = Mutex::new(Life { job: (0, now), pool: (0, now) });
-        Self { job, root, value, timeout, generation: generation(), borrows: false, life }
+        Self { job, value, generation: generation(), borrows: false }
     }
 }
 
@@ -132,10 +118,8 @@ impl<T> Pending<T> {
         if self.generation != generation() {
             return true;
         }
-        if !self.job.has_ended()
-            && let Some(stall) = self.stall()
-        {
-            self.job.end(Err(stall));
+        if !self.job.has_ended() {
+            stall::check(&self.job);
         }
         self.job.has_ended()
     }
@@ -196,43 +180,13 @@ impl<T> Pending<T> {
             thread::sleep(Duration::from_micros(100));
         }
     }
-
-    /// The timeout's error, if it is due. A job that only queues behind others, which move, has not stalled.
-    fn stall(&self) -> Option<Error> {
-        let now = Instant::now();
-        let still_for = |seen: &mut (u64, Instant), count| {
-            if seen.0 != count {
-                *seen = (count, now);
-            }
-            now.saturating_duration_since(seen.1)
-        };
-        let life = &mut *lock(&self.life);
-        let (job, pool) =
-            (still_for(&mut life.job, self.job.progress()), still_for(&mut life.pool, self.job.pool.polls()));
-        if job < self.timeout || self.job.is_polling() {
-            return None;
-        }
-        let seconds = self.timeout.as_secs_f64();
-        match self.job.longest_wait() {
-            Some(wait) => (wait.since.elapsed() >= self.timeout).then(|| {
-                error!(Timeout, "timed out after {seconds} s without progress, waiting for {}", wait.what)
-                    .at(&wait.store, &wait.key)
-            }),
-            None => (pool >= self.timeout && !self.job.pool.is_busy()).then(|| {
-                error!(
-                    Timeout,
-                    "timed out after {seconds} s, waiting for memory or descriptors that stalled reads hold"
-                )
-            }),
-        }
-    }
 }
 
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         if self.generation != generation() {
             // The job's locks and threads are the parent's.
-            std::mem::forget((self.root.take(), self.job.clone(), self.value.clone()));
+            std::mem::forget((self.job.clone(), self.value.clone()));
         } else {
             self.cancel();
         }

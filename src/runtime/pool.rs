@@ -17,7 +17,7 @@ use std::{
 use async_task::Runnable;
 
 use super::{
-    PerProcess, lock, machine, numa,
+    PerProcess, lock, machine, numa, without_fork,
     worker::{self, Worker},
 };
 
@@ -124,6 +124,23 @@ impl Pool {
         self.polls.load(Relaxed)
     }
 
+    pub fn show_life(&self) {
+        self.polls.fetch_add(1, Relaxed);
+    }
+
+    /// Tries again to start the first thread, if tasks wait for one.
+    pub fn ensure_thread(&'static self) -> std::io::Result<()> {
+        let mut state = lock(&self.state);
+        if state.threads == 0 && !state.queues.is_empty() { self.start_thread(&mut state) } else { Ok(()) }
+    }
+
+    fn start_thread(&'static self, state: &mut State) -> std::io::Result<()> {
+        thread::Builder::new().name("zarrdirect".into()).spawn(|| self.work())?;
+        state.threads += 1;
+        state.searching += 1;
+        Ok(())
+    }
+
     pub fn is_busy(&self) -> bool {
         lock(&self.state).running > 0
     }
@@ -194,11 +211,8 @@ impl Pool {
             drop(state);
             sleeper.unpark();
         } else if state.threads < state.seats {
-            // If no thread can be had, those that exist do the work; with none, the job's timeout reports it.
-            if thread::Builder::new().name("zarrdirect".into()).spawn(|| self.work()).is_ok() {
-                state.threads += 1;
-                state.searching += 1;
-            }
+            // If no thread can be had, those that exist do the work; with none, whoever waits reports it.
+            let _ = self.start_thread(&mut state);
         }
     }
 
@@ -208,7 +222,7 @@ impl Pool {
         self.offer(state);
         task.run();
         SEATED.set(false);
-        self.polls.fetch_add(1, Relaxed);
+        self.show_life();
         let mut state = lock(&self.state);
         state.running -= 1;
         lane.running.fetch_sub(1, Relaxed);
@@ -218,7 +232,7 @@ impl Pool {
     fn work(&'static self) {
         // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
         // member of a pool of its own, this thread runs those calls in place.
-        let _rayon = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
+        let _rayon = without_fork(|| rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
         let (this, mut state) = (Worker::current(), lock(&self.state));
         let (mut may_spin, mut idle_since) = (true, Instant::now());
         let mut placement = 0;

@@ -4,17 +4,34 @@ use std::{
     marker::PhantomData,
     sync::{
         Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering},
     },
+    thread,
+    time::{Duration, Instant},
 };
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static HOOKED: AtomicBool = AtomicBool::new(false);
+/// Forks under way, and threads within [`without_fork`].
+static FORKING: AtomicUsize = AtomicUsize::new(0);
+static UNFORKABLE: AtomicUsize = AtomicUsize::new(0);
+
+/// The longest that a fork and [`without_fork`] wait for each other.
+const FORK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A number that changes in the child of every fork.
 pub fn generation() -> u64 {
-    extern "C" fn forked() {
+    extern "C" fn forking() {
+        FORKING.fetch_add(1, Ordering::SeqCst);
+        wait_for_zero(&UNFORKABLE);
+    }
+    extern "C" fn in_parent() {
+        FORKING.fetch_sub(1, Ordering::SeqCst);
+    }
+    extern "C" fn in_child() {
+        FORKING.store(0, Ordering::SeqCst);
+        UNFORKABLE.store(0, Ordering::SeqCst);
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
     extern "C" fn exiting() {
@@ -22,14 +39,47 @@ pub fn generation() -> u64 {
     }
     // Not a `Once`, which stays locked for ever in a child forked while it runs. Hooking twice is harmless.
     if !HOOKED.load(Ordering::Acquire) {
-        // SAFETY: both handlers only store to an atomic, which is allowed in a forked child and at exit.
+        // SAFETY: in a forked child and at exit, the handlers only store to atomics.
         unsafe {
-            libc::pthread_atfork(None, None, Some(forked));
+            libc::pthread_atfork(Some(forking), Some(in_parent), Some(in_child));
             libc::atexit(exiting);
         }
         HOOKED.store(true, Ordering::Release);
     }
     FORKS.load(Ordering::Relaxed)
+}
+
+/// Runs brief `work` that takes another library's global lock, or sets up its global state. A fork waits for it, since
+/// its child would find that lock held for ever. `work` must not call this again.
+pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            UNFORKABLE.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+    generation();
+    let mut patient = true;
+    loop {
+        UNFORKABLE.fetch_add(1, Ordering::SeqCst);
+        let leave = Leave;
+        if !patient || FORKING.load(Ordering::SeqCst) == 0 {
+            return work();
+        }
+        drop(leave);
+        patient = wait_for_zero(&FORKING);
+    }
+}
+
+fn wait_for_zero(count: &AtomicUsize) -> bool {
+    let start = Instant::now();
+    while count.load(Ordering::SeqCst) > 0 {
+        if start.elapsed() > FORK_PATIENCE {
+            return false;
+        }
+        thread::sleep(Duration::from_micros(50));
+    }
+    true
 }
 
 /// Whether the process has begun to exit. No new work starts then, and resources are leaked, not freed.
@@ -110,5 +160,35 @@ impl<T> Drop for PerProcess<T> {
                 drop(Box::from_raw(slot));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_child_never_finds_a_lock_held_that_is_taken_without_fork() {
+        static FOREIGN: Mutex<()> = Mutex::new(());
+        let (locked, is_locked) = mpsc::channel();
+        thread::spawn(move || {
+            without_fork(|| {
+                let _held = lock(&FOREIGN);
+                locked.send(()).unwrap();
+                thread::sleep(Duration::from_millis(100));
+            })
+        });
+        is_locked.recv().unwrap();
+        let mut status = -1;
+        // SAFETY: the child only tries a lock and exits.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(FOREIGN.try_lock().is_err().into()),
+                child => libc::waitpid(child, &mut status, 0),
+            };
+        }
+        assert_eq!(status, 0);
     }
 }

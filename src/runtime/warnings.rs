@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use super::{PerProcess, lock};
+use crate::error::Printable;
 
 /// The most that are kept where no one takes them.
 const KEPT: usize = 32;
@@ -10,6 +11,7 @@ const KEPT: usize = 32;
 static WARNINGS: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
 
 pub fn warn(text: String) {
+    let text = Printable(&text).to_string();
     tracing::warn!("{text}");
     let mut warnings = lock(WARNINGS.get());
     if warnings.len() < KEPT {

@@ -1,6 +1,9 @@
 //! Everything that reading needs to know about one stored array.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use serde_json::{Value, json};
 use zarrs::array::ChunkKeyEncoding;
@@ -17,6 +20,7 @@ use super::{
 use crate::{
     error::{Result, bail, error},
     limits,
+    runtime::{bug, without_fork},
 };
 
 const V3_FIELDS: [&str; 10] = [
@@ -61,6 +65,14 @@ pub struct Address {
 
 impl Layout {
     pub fn new(metadata: &ArrayMetadata) -> Result<Self> {
+        // zarrs and the checksums set up their global tables on first use, and zarrs' plugins trust their metadata.
+        without_fork(|| {
+            super::codec::crc32c(&[0]);
+            catch_unwind(AssertUnwindSafe(|| Self::parse(metadata))).unwrap_or_else(|panic| Err(bug(&*panic)))
+        })
+    }
+
+    fn parse(metadata: &ArrayMetadata) -> Result<Self> {
         let (shape, document) = (&metadata.shape, &metadata.document);
         let element = Element::new(metadata)?;
         let separator = document.get("dimension_separator").filter(|separator| !separator.is_null());
