@@ -5,6 +5,9 @@
 /// document takes some ten times its size.
 pub const METADATA_BYTES: u64 = 256 << 20;
 
+/// Values in one metadata document, each of which takes about a hundred bytes once parsed. An array has under a hundred.
+pub const METADATA_VALUES: usize = 1 << 24;
+
 /// Dimensions of an array: the most that NumPy 1 and tensorstore can hold.
 pub const RANK: usize = 32;
 
@@ -26,8 +29,14 @@ pub const UNSIZED_BYTES: u64 = 16 << 30;
 /// Inner chunks of one shard, whose index of 16 bytes a chunk is held in memory.
 pub const SHARD_CHUNKS: u64 = 1 << 24;
 
-/// Chunks along one dimension of a grid that is not regular, whose edges are held in memory.
+/// Chunks along all the dimensions of a grid that is not regular, added up. Their edges are held in memory.
 pub const GRID_EDGES: u64 = 1 << 22;
+
+/// KiB of memory that an LZMA header may ask for: four times the dictionary of the highest preset.
+pub const LZMA_KIB: u32 = 256 << 10;
+
+/// How many times larger data may be between two codecs than decoded: the widest type against the narrowest.
+pub const WIDENING: u64 = 16;
 
 /// The most bytes stored for `decoded` bytes: a compressor adds little, and a filter may widen the elements. A larger
 /// chunk is refused before it is read.

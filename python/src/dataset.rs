@@ -1,12 +1,14 @@
 //! The handle of a group.
 
 use pyo3::{
+    exceptions::PyAttributeError,
     prelude::*,
-    types::{PyIterator, PyList, PyTuple},
+    types::{PyIterator, PyList, PyString, PyTuple},
 };
-use zarrdirect::{ErrorKind, internal};
+use zarrdirect::{ErrorKind, Node, internal};
 
 use crate::{
+    array::Array,
     calls::{detached, from_json},
     open::{Recipe, handle},
 };
@@ -48,8 +50,15 @@ impl Dataset {
         detached(py, || internal::list_folders(&self.dataset, path))
     }
 
-    fn __getitem__(&self, py: Python<'_>, path: &str) -> PyResult<Py<PyAny>> {
+    fn __getitem__(&self, py: Python<'_>, path: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        let path = &*path.cast::<PyString>().map_err(|_| self.not_an_array(py))?.to_cow()?;
         handle(py, detached(py, || self.dataset.get(path))?, self.recipe.child(path))
+    }
+
+    fn __getattr__(&self, py: Python<'_>, name: &str) -> PyResult<Py<PyAny>> {
+        let is_an_arrays = !name.starts_with('_') && py.get_type::<Array>().hasattr(name)?;
+        let hint = if is_an_arrays { format!(": {}", self.not_an_array(py).value(py)) } else { String::new() };
+        Err(PyAttributeError::new_err(format!("a Dataset has no attribute {name:?}{hint}")))
     }
 
     fn __contains__(&self, py: Python<'_>, path: &str) -> PyResult<bool> {
@@ -83,5 +92,12 @@ impl Dataset {
 
     fn __repr__(&self) -> String {
         format!("<zarrdirect.{:?}>", self.dataset)
+    }
+}
+
+impl Dataset {
+    /// The error for using this group as an array, which lists what it holds.
+    fn not_an_array(&self, py: Python<'_>) -> PyErr {
+        detached(py, || Node::Dataset(self.dataset.clone()).into_array()).expect_err("a group is no array")
     }
 }

@@ -19,11 +19,19 @@ pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
 /// The selections of a batch.
 pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
     let values = plain(values)?;
-    let mut selections = Vec::with_capacity(values.len().unwrap_or(0));
+    let mut selections = room_for(&values)?;
     for value in values.try_iter()? {
         selections.push(selection(&value?)?);
     }
     Ok(selections)
+}
+
+/// An empty list with room for as many items as `values` has. A `range` may have more than any memory holds.
+fn room_for<T>(values: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
+    let (mut items, is_range) = (Vec::new(), values.is_instance_of::<PyRange>());
+    let refused = |_| exception(Error::new(ErrorKind::OutOfMemory, "no memory holds so many indices"));
+    items.try_reserve_exact(values.len().unwrap_or(if is_range { usize::MAX } else { 0 })).map_err(refused)?;
+    Ok(items)
 }
 
 /// An array or a scalar of NumPy, PyTorch or JAX as Python's own lists and numbers; anything else as it is.
@@ -59,7 +67,10 @@ pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
     if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() && !value.is_instance_of::<PyRange>() {
         return integer(&value).map(Index::At);
     }
-    let items = value.try_iter()?.map(|item| plain(&item?)).collect::<PyResult<Vec<_>>>()?;
+    let mut items = room_for(&value)?;
+    for item in value.try_iter()? {
+        items.push(plain(&item?)?);
+    }
     if !items.is_empty() && items.iter().all(|item| item.is_instance_of::<PyBool>()) {
         return items.iter().map(|item| item.is_truthy()).collect::<PyResult<_>>().map(Index::Mask);
     }

@@ -8,7 +8,7 @@ use std::{
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::error::Result;
+use crate::error::{Result, is_control};
 
 /// The result of a command, as text or as JSON.
 pub trait Report: Serialize + fmt::Display {
@@ -29,7 +29,9 @@ pub fn print<R: Report>(report: &R, json: bool) -> Result<u8> {
         report: &'a R,
     }
     let text = match json {
-        true => serde_json::to_string_pretty(&Versioned { version: R::VERSION, report }).map_err(io::Error::from)?,
+        true => escape_controls(
+            &serde_json::to_string_pretty(&Versioned { version: R::VERSION, report }).map_err(io::Error::from)?,
+        ),
         false => report.to_string(),
     };
     match writeln!(io::stdout(), "{}", text.trim_end()) {
@@ -37,6 +39,11 @@ pub fn print<R: Report>(report: &R, json: bool) -> Result<u8> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(u8::from(!report.succeeded())),
     }
+}
+
+/// JSON escapes only the controls below the space, and a terminal obeys others too.
+fn escape_controls(json: &str) -> String {
+    json.chars().map(|c| if c > ' ' && is_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
 }
 
 /// A bar for work on `bytes`, drawn on standard error if that is a terminal.

@@ -20,7 +20,11 @@ pub fn encoded_bytes(filter: &Filter, decoded: u64) -> u64 {
     }
 }
 
-pub fn decode(isa: Isa, filter: &Filter, input: &[u8]) -> Result<Buffer> {
+/// Undoes a filter, unless that gives more than `most` bytes.
+pub fn decode(isa: Isa, filter: &Filter, input: &[u8], most: u64) -> Result<Buffer> {
+    if input.len() as u64 > encoded_bytes(filter, most) {
+        bail!(Corrupt, "its filters widen it to more than {most} bytes");
+    }
     let Filter { kind, decoded: (decoded, foreign), encoded: (encoded, swap) } = *filter;
     let load = |to| convert(isa, &Conversion { swap, ..Conversion::cast(encoded, to) }, input);
     let values = match kind {

@@ -1,4 +1,6 @@
-//! Decodes the chains that have no fast path, one codec after another. Most codecs are zarrs'.
+//! Decodes the chains that have no fast path, one codec after another.
+
+mod shard;
 
 use std::{io::Read, num::NonZero, ops::Deref};
 
@@ -6,6 +8,7 @@ use zarrs::array::{ArrayBytes, BytesRepresentation, CodecError, CodecOptions, Da
 
 use super::{blosc, cast, compress, filters, scratch::Decoder, unshuffle};
 use crate::{
+    DataType as Number,
     error::{Error, Result, bail, error},
     limits,
     memory::Buffer,
@@ -14,9 +17,6 @@ use crate::{
         element::{Element, zarrs_type},
     },
 };
-
-/// The memory that an LZMA header may ask for: four times the dictionary of the highest preset.
-const LZMA_KIB: u32 = 256 << 10;
 
 /// What an array codec is given: a shape, a type and a fill value.
 type Representation = (Vec<NonZero<u64>>, DataType, FillValue);
@@ -61,12 +61,29 @@ pub fn decode(
     stored: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
+    let shape = shape.iter().copied().filter_map(NonZero::new).collect();
+    let array = (shape, element.stored.0.clone(), element.stored.1.clone());
+    let mut data = decode_array(decoder, chain, array, if element.dtype.is_complex() { 2 } else { 1 }, stored)?;
+    if let Some(narrow) = element.narrow {
+        data = Data::Theirs(narrow.widen(&data));
+    }
+    compress::expect_size(data.len(), output.len()).map(|()| output.copy_from_slice(&data))
+}
+
+/// The bytes of `array`, whose elements are each of `numbers` numbers.
+fn decode_array<'a>(
+    decoder: &mut Decoder,
+    chain: &GeneralChain,
+    mut array: Representation,
+    numbers: usize,
+    stored: &'a [u8],
+) -> Result<Data<'a>> {
+    let expected = bytes_of(&array);
+    let most = limits::stored_bytes(expected).max(limits::WIDENING * expected as u64);
     let unsupported = |cause| error!(Unsupported, "its codecs do not suit its data type or shape: {cause}");
     let options = CodecOptions::default().with_concurrent_target(1);
 
     // What each codec was given when the chunk was encoded is what it must give back.
-    let shape = shape.iter().copied().filter_map(NonZero::new).collect();
-    let mut array: Representation = (shape, element.stored.0.clone(), element.stored.1.clone());
     let mut arrays = Vec::new();
     for step in &chain.array {
         let encoded = match step {
@@ -81,6 +98,7 @@ pub fn decode(
     }
     let mut size = match &chain.serializer {
         Serializer::Bytes { .. } => BytesRepresentation::FixedSize(bytes_of(&array) as u64),
+        Serializer::Shard(_) | Serializer::Pcodec(_) => BytesRepresentation::UnboundedSize,
         Serializer::Zarrs(codec) => codec.encoded_representation(&array.0, &array.1, &array.2).map_err(unsupported)?,
     };
     let mut sizes = Vec::new();
@@ -91,7 +109,7 @@ pub fn decode(
 
     let mut data = Data::Stored(stored);
     for (step, size) in chain.bytes.iter().zip(sizes).rev() {
-        let room = size.size().unwrap_or(limits::stored_bytes(output.len())) as usize;
+        let room = size.size().unwrap_or(most).min(most) as usize;
         data = match step {
             ByteStep::Compressor(compressor) => {
                 into_buffer(room, |buffer| decompress(decoder, *compressor, &data, buffer))?
@@ -105,7 +123,7 @@ pub fn decode(
                 Ok(buffer.len())
             })?,
             ByteStep::Checksum { kind, at_start } => Data::Ours(Buffer::from_slice(kind.strip(&data, *at_start)?)?),
-            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data)?),
+            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data, most)?),
             ByteStep::Zarrs(codec) => {
                 Data::Theirs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
             }
@@ -113,9 +131,11 @@ pub fn decode(
     }
     let number_size = match chain.array.last() {
         Some(ArrayStep::Filter(filter)) => filter.encoded.0.component().size(),
-        _ => array.1.fixed_size().unwrap_or(1) / if element.dtype.is_complex() { 2 } else { 1 },
+        _ => array.1.fixed_size().unwrap_or(1) / numbers,
     };
     data = match &chain.serializer {
+        Serializer::Shard(inner) => Data::Ours(shard::decode(decoder, inner, &array, numbers, &data)?),
+        Serializer::Pcodec(number) => into_buffer(bytes_of(&array), |buffer| pcodec(*number, &data, buffer))?,
         Serializer::Zarrs(codec) => fixed(codec.decode((*data).into(), &array.0, &array.1, &array.2, &options))?,
         Serializer::Bytes { foreign: true } if number_size > 1 => into_buffer(data.len(), |buffer| {
             cast::swap(number_size)(decoder.isa, &data, buffer);
@@ -127,13 +147,10 @@ pub fn decode(
     for (step, (shape, dtype, fill)) in chain.array.iter().zip(&arrays).rev() {
         data = match step {
             ArrayStep::Zarrs(codec) => fixed(codec.decode(ArrayBytes::new_flen(&*data), shape, dtype, fill, &options))?,
-            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data)?),
+            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data, most)?),
         };
     }
-    if let Some(narrow) = element.narrow {
-        data = Data::Theirs(narrow.widen(&data));
-    }
-    compress::expect_size(data.len(), output.len()).map(|()| output.copy_from_slice(&data))
+    compress::expect_size(data.len(), expected).map(|()| data)
 }
 
 fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentation {
@@ -145,7 +162,7 @@ fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentati
     match step {
         ByteStep::Compressor(_) | ByteStep::Bzip2 | ByteStep::Lzma => BytesRepresentation::UnboundedSize,
         ByteStep::Shuffle(_) => size,
-        ByteStep::Checksum { .. } => scaled(&|bytes| bytes + 4),
+        ByteStep::Checksum { .. } => scaled(&|bytes| bytes.saturating_add(4)),
         ByteStep::Filter(filter) => scaled(&|bytes| filters::encoded_bytes(filter, bytes)),
         ByteStep::Zarrs(codec) => codec.encoded_representation(&size),
     }
@@ -169,11 +186,36 @@ pub fn decompress(decoder: &mut Decoder, compressor: Compressor, input: &[u8], o
     }
 }
 
+fn pcodec(number: Number, input: &[u8], output: &mut [u8]) -> Result<usize> {
+    fn typed<T: pco::data_types::Number + bytemuck::Pod>(input: &[u8], output: &mut [u8]) -> Result<usize> {
+        let done =
+            pco::standalone::simple_decompress_into::<T>(input, bytemuck::cast_slice_mut(output)).map_err(corrupt)?;
+        if !done.finished {
+            bail!(Corrupt, "it holds more than the {} bytes expected", output.len());
+        }
+        Ok(done.n_processed * size_of::<T>())
+    }
+    match number {
+        Number::Int8 => typed::<i8>(input, output),
+        Number::UInt8 => typed::<u8>(input, output),
+        Number::Int16 => typed::<i16>(input, output),
+        Number::Int32 => typed::<i32>(input, output),
+        Number::Int64 => typed::<i64>(input, output),
+        Number::UInt16 => typed::<u16>(input, output),
+        Number::UInt32 => typed::<u32>(input, output),
+        Number::UInt64 => typed::<u64>(input, output),
+        Number::Float16 => typed::<half::f16>(input, output),
+        Number::Float32 => typed::<f32>(input, output),
+        Number::Float64 => typed::<f64>(input, output),
+        other => bail!(Unsupported, "pcodec cannot hold {other}"),
+    }
+}
+
 fn lzma(input: &[u8], output: &mut [u8]) -> Result<usize> {
     if input.starts_with(b"\xfd7zXZ") {
-        return read_all(lzma_rust2::XzReader::new(input, true), output);
+        return read_all(lzma_rust2::XzReader::new_mem_limit(input, true, limits::LZMA_KIB), output);
     }
-    read_all(lzma_rust2::LzmaReader::new_mem_limit(input, LZMA_KIB, None).map_err(corrupt)?, output)
+    read_all(lzma_rust2::LzmaReader::new_mem_limit(input, limits::LZMA_KIB, None).map_err(corrupt)?, output)
 }
 
 fn read_all(mut stream: impl Read, output: &mut [u8]) -> Result<usize> {

@@ -30,6 +30,9 @@ const BULK_BYTES: usize = 1 << 20;
 /// Blosc tables of one shard that are fetched at once.
 const FRAMES_AT_ONCE: usize = 64;
 
+/// A larger shard index takes its turn for the memory budget. Smaller ones are bounded by the objects under way.
+const SMALL_INDEX: u64 = 64 << 10;
+
 /// What one object contributes to a plan.
 pub struct Located {
     pub source: Arc<Source>,
@@ -262,7 +265,14 @@ impl Located {
         if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
             return Ok(index);
         }
-        let index = Arc::new(level.parse_index(&self.read(level.index_range(shard)?).await?, shard)?);
+        let range = level.index_range(shard)?;
+        // As it is stored, and parsed.
+        let _memory = if level.index_bytes > SMALL_INDEX {
+            Some(context.budget.lease(2 * level.index_bytes).await)
+        } else {
+            None
+        };
+        let index = Arc::new(level.parse_index(&self.read(range).await?, shard)?);
         key.into_iter().for_each(|key| context.indexes.insert(key, index.clone(), index.size()));
         Ok(index)
     }

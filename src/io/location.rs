@@ -26,6 +26,9 @@ use crate::{
 /// Remote archives whose directories are read at once.
 const ARCHIVES_AT_ONCE: usize = 16;
 
+/// Names that an error lists.
+pub const NAMES_SHOWN: usize = 40;
+
 /// A place within a store.
 #[derive(Clone)]
 pub struct Location {
@@ -106,7 +109,9 @@ struct Found {
 
 fn local_path(source: PathBuf) -> Result<PathBuf> {
     let bytes = source.as_os_str().as_bytes();
-    if let Some(url) = bytes.strip_prefix(b"file://") {
+    if let Some(url) =
+        bytes.strip_prefix(b"file://").or(bytes.strip_prefix(b"file:").filter(|url| url.starts_with(b"/")))
+    {
         let path = url.strip_prefix(b"localhost/").map_or(url, |_| &url["localhost".len()..]);
         let literal = PathBuf::from(OsString::from_vec(path.to_vec()));
         return Ok(if literal.exists() {
@@ -131,7 +136,10 @@ fn find(path: &Path) -> Result<Vec<Found>> {
     let Some(pattern) =
         path.to_str().filter(|text| error.kind() == io::ErrorKind::NotFound && text.contains(['*', '?', '[']))
     else {
-        return Err(error.into());
+        return Err(match members_beside(path).filter(|_| error.kind() == io::ErrorKind::NotFound) {
+            Some(names) => Error::from(error).within(format_args!("its group holds {names:?}")),
+            None => error.into(),
+        });
     };
     // The folders that exist are not part of the pattern, whatever their names hold.
     let base = path.ancestors().find(|base| base.is_dir()).and_then(Path::to_str).unwrap_or("");
@@ -142,11 +150,29 @@ fn find(path: &Path) -> Result<Vec<Found>> {
     if paths.is_empty() {
         bail!(NotFound, "no store has this name or matches this pattern");
     }
+    // A note or a thumbnail may lie among the stores. Whatever could be a broken store stays, and is an error.
+    let could_be_store = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        name.contains(".zarr") || name.contains(".zip") || !path.is_file()
+    };
+    if paths.iter().any(could_be_store) {
+        paths.retain(could_be_store);
+    }
     paths.sort_by(|a, b| natural_order(a.as_os_str().as_bytes(), b.as_os_str().as_bytes()));
     paths
         .iter()
         .map(|path| probe(path).map_err(|cause| Error::from(cause).at(&path.display().to_string(), "")))
         .collect()
+}
+
+/// The first names in the group that `path` would be a member of, if its parent is one.
+fn members_beside(path: &Path) -> Option<Vec<OsString>> {
+    let is_node = |folder: &Path| ["zarr.json", ".zgroup", ".zarray"].iter().any(|name| folder.join(name).exists());
+    let entries = fs::read_dir(path.parent().filter(|parent| is_node(parent))?).ok()?.flatten();
+    let mut names: Vec<_> =
+        entries.filter(|entry| is_node(&entry.path())).map(|entry| entry.file_name()).take(NAMES_SHOWN).collect();
+    names.sort_by(|a, b| natural_order(a.as_bytes(), b.as_bytes()));
+    Some(names).filter(|names| !names.is_empty())
 }
 
 fn probe(path: &Path) -> io::Result<Found> {

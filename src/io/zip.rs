@@ -2,7 +2,7 @@
 //!
 //! Zarr writers store members uncompressed. Such a member is a range of the archive, and is read like any file.
 
-use std::{collections::BTreeMap, io::Read, sync::Arc};
+use std::{collections::BTreeMap, io::Read, ops::Range, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use rc_zip::{
@@ -10,17 +10,25 @@ use rc_zip::{
     parse::{Entry, Method},
 };
 
+use tokio::sync::OnceCell;
+
 use super::{Caching, FirstRead, Intent, Object, Opened, Profile, Store, Version};
 use crate::{
     error::{Result, bail, error},
     limits,
-    memory::Region,
+    memory::{Budget, Buffer, Lease, Region},
+    runtime::{PerProcess, blocking},
     zarr::codec::crc32,
 };
 
 const LOCAL_HEADER_BYTES: u64 = 30;
+/// The most bytes that one byte of Deflate can stand for.
+const DEFLATE_RATIO: u64 = 1032;
 const ENCRYPTED: u16 = 1;
 const SCATTERED: Intent = Intent { first: FirstRead::Unknown, caching: Caching::Always };
+
+/// Bytes of the deflated members of one archive that are open at once. A larger member is open alone.
+const INFLATED_BYTES: u64 = 256 << 20;
 
 pub struct ZipStore {
     outer: Arc<dyn Store>,
@@ -29,6 +37,7 @@ pub struct ZipStore {
     /// The archive's length and version when its directory was read.
     identity: (u64, Option<Version>),
     members: BTreeMap<String, Entry>,
+    inflated: PerProcess<Budget>,
 }
 
 impl ZipStore {
@@ -57,7 +66,14 @@ impl ZipStore {
         let files = directory.entries().filter(|entry| !entry.name.ends_with('/'));
         let members =
             files.map(|entry| (entry.name.trim_start_matches("./").replace('\\', "/"), entry.clone())).collect();
-        Ok(Self { outer, key, name, identity: (archive.len(), archive.version()), members })
+        Ok(Self {
+            outer,
+            key,
+            name,
+            identity: (archive.len(), archive.version()),
+            members,
+            inflated: PerProcess::new(),
+        })
     }
 
     /// The folder that holds the store, where the archive was made of the store's folder and not of its content.
@@ -91,10 +107,17 @@ impl ZipStore {
         match entry.method {
             _ if entry.flags & ENCRYPTED != 0 => bail!(Unsupported, "it is encrypted"),
             Method::Store => Ok(Box::new(Stored { archive, start: stored.start, len: entry.compressed_size })),
-            Method::Deflate => Ok(Box::new(Inflated {
-                bytes: inflate(&archive.read(stored).await?, entry)?,
-                version: archive.version(),
-            })),
+            Method::Deflate => {
+                let (len, crc32) = (entry.uncompressed_size, entry.crc32);
+                if len > limits::CHUNK_BYTES {
+                    bail!(Limit, "it inflates to {len} bytes, past the limit of {} GiB", limits::CHUNK_BYTES >> 30);
+                }
+                if len / DEFLATE_RATIO > entry.compressed_size {
+                    bail!(Corrupt, "its {} bytes cannot inflate to {len}", entry.compressed_size);
+                }
+                let _memory = self.inflated.get_or(|| Budget::new(INFLATED_BYTES)).lease(len).await;
+                Ok(Box::new(Inflated { archive, stored, len, crc32, bytes: OnceCell::new(), _memory }))
+            }
             other => bail!(
                 Unsupported,
                 "the archive compresses it by {other:?}; only stored and deflated members can be read"
@@ -107,19 +130,10 @@ async fn open(outer: &Arc<dyn Store>, key: &str) -> Result<Opened> {
     Opened::new(outer, key.to_owned(), SCATTERED).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
 }
 
-fn inflate(stored: &[u8], entry: &Entry) -> Result<Vec<u8>> {
-    if entry.uncompressed_size > limits::CHUNK_BYTES {
-        bail!(
-            Limit,
-            "it inflates to {} bytes, past the limit of {} GiB",
-            entry.uncompressed_size,
-            limits::CHUNK_BYTES >> 30
-        );
-    }
-    let mut bytes = Vec::new();
-    match flate2::bufread::DeflateDecoder::new(stored).take(entry.uncompressed_size).read_to_end(&mut bytes) {
-        Err(cause) if cause.kind() == std::io::ErrorKind::OutOfMemory => Err(cause.into()),
-        Ok(_) if crc32(&bytes) == entry.crc32 => Ok(bytes),
+fn inflate(stored: &[u8], len: u64, checksum: u32) -> Result<Buffer> {
+    let mut bytes = Buffer::new(len as usize)?;
+    match flate2::bufread::DeflateDecoder::new(stored).read_exact(&mut bytes) {
+        Ok(()) if crc32(&bytes) == checksum => Ok(bytes),
         _ => bail!(Corrupt, "it does not inflate to what the archive's checksum says"),
     }
 }
@@ -185,30 +199,47 @@ impl Object for Stored {
     }
 }
 
-/// A member that the archive compresses, which cannot be read in part.
+/// A member that the archive compresses, which cannot be read in part. Its first read inflates it, so that the reader
+/// can refuse its length before that.
 struct Inflated {
-    bytes: Vec<u8>,
-    version: Option<Version>,
+    archive: Opened,
+    stored: Range<u64>,
+    len: u64,
+    crc32: u32,
+    bytes: OnceCell<Buffer>,
+    _memory: Lease,
+}
+
+impl Inflated {
+    async fn inflate(&self) -> Result<Buffer> {
+        let (stored, len, crc32) = (self.archive.read(self.stored.clone()).await?, self.len, self.crc32);
+        blocking(move || inflate(&stored, len, crc32)).await?
+    }
 }
 
 impl Object for Inflated {
     fn len(&self) -> u64 {
-        self.bytes.len() as u64
+        self.len
     }
 
     fn version(&self) -> Option<Version> {
-        self.version
+        self.archive.version()
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        self.bytes.get(offset as usize..offset as usize + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
+        let part = self.bytes.get().and_then(|bytes| bytes.get(offset as usize..offset as usize + into.len()));
+        part.map(|bytes| into.copy_from_slice(bytes)).is_some()
     }
 
     fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
-        let count = self.bytes.len().saturating_sub(offset as usize).min(into.len());
-        // SAFETY: the region is this read's alone.
-        self.read_cached(offset, unsafe { into.part(0, count) });
-        std::future::ready(Ok(count)).boxed()
+        async move {
+            let bytes = self.bytes.get_or_try_init(|| self.inflate()).await?;
+            let count = bytes.len().saturating_sub(offset as usize).min(into.len());
+            // SAFETY: the region is this read's alone.
+            self.read_cached(offset, unsafe { into.part(0, count) });
+            Ok(count)
+        }
+        .boxed()
     }
 
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {

@@ -17,13 +17,11 @@ use super::{
 use crate::{
     Dim,
     error::{Result, bail, error},
+    io::location::NAMES_SHOWN,
     limits,
     runtime::{PerProcess, lock},
     zarr::{document, metadata},
 };
-
-/// Names that an error lists before it counts the rest.
-const NAMES_SHOWN: usize = 40;
 
 /// What a store, or a path within one, holds.
 #[derive(Debug, Clone)]
@@ -154,7 +152,11 @@ impl Dataset {
         let (mut arrays, mut groups) = (Vec::new(), vec![(String::new(), self.clone())]);
         while let Some((prefix, group)) = groups.pop() {
             if prefix.matches('/').count() > limits::GROUP_DEPTH {
-                return Err(group.blame(error!(Limit, "groups are nested more than {} deep", limits::GROUP_DEPTH)));
+                return Err(group.blame(error!(
+                    Limit,
+                    "groups are nested past the limit of {} levels",
+                    limits::GROUP_DEPTH
+                )));
             }
             for name in group.keys()? {
                 match group.get(&name) {
@@ -169,7 +171,7 @@ impl Dataset {
 
     /// The node at `path` in each store that it is taken from.
     fn find(&self, path: &str) -> Result<Vec<Stored>> {
-        if path.split('/').any(|name| matches!(name, "" | "." | "..")) {
+        if path.contains('\0') || path.split('/').any(|name| matches!(name, "" | "." | "..")) {
             bail!(UnknownName, "{path:?} is not the name of an array or a group");
         }
         let Some(first) = self.in_stores(path, 0..1)?.pop().flatten() else {

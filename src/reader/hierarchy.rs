@@ -17,7 +17,7 @@ use crate::{
         location::{Location, natural_order},
     },
     limits,
-    runtime::watch,
+    runtime::{blocking, watch},
     zarr::{
         document::{self, Object},
         metadata::{self, Consolidated, Node},
@@ -26,6 +26,9 @@ use crate::{
 
 /// Nodes whose documents are read at once.
 pub const NODES_AT_ONCE: usize = 16;
+
+/// A larger document is parsed on a thread of its own, so that a caller who lends its thread can still be interrupted.
+const QUICK_DOCUMENT_BYTES: usize = 1 << 20;
 
 /// A node of one store.
 #[derive(Clone)]
@@ -57,9 +60,11 @@ impl Stored {
         if self.consolidated.is_some() && location.store.profile().remote {
             return self.child_from_consolidated(location);
         }
-        match Self::from_store(location.clone(), self.consolidated.clone()).await? {
-            None => self.child_from_consolidated(location),
-            found => Ok(found),
+        match Self::from_store(location.clone(), self.consolidated.clone()).await {
+            Ok(None) => self.child_from_consolidated(location),
+            // The path leads through a stray file, or is one that no folder can have.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTDIR | libc::ENAMETOOLONG)) => Ok(None),
+            found => found,
         }
     }
 
@@ -187,5 +192,10 @@ async fn read(location: &Location, name: &str) -> Result<Option<Object>> {
             opened.len()
         )));
     }
-    document::parse(&opened.read(0..opened.len()).await?).map(Some).map_err(|error| opened.blame(error))
+    let bytes = opened.read(0..opened.len()).await?;
+    let parsed = match bytes.len() {
+        ..=QUICK_DOCUMENT_BYTES => document::parse(&bytes),
+        _ => opened.watch("it to be parsed", blocking(move || document::parse(&bytes))).await.flatten(),
+    };
+    parsed.map(Some).map_err(|error| opened.blame(error))
 }

@@ -15,6 +15,10 @@ pub const MAX_STREAMS: usize = 16;
 /// A block with fewer elements than this is never split.
 const MIN_SPLIT_ELEMENTS: usize = 128;
 
+/// c-blosc makes no smaller block, unless the whole frame is less than one element. A table of such blocks would take
+/// far more memory than the data.
+const MIN_BLOCK_BYTES: u32 = 64;
+
 const BYTE_SHUFFLE: u8 = 0x01;
 const MEMCPY: u8 = 0x02;
 const BIT_SHUFFLE: u8 = 0x04;
@@ -88,7 +92,12 @@ impl Header {
         let consistent = match header.is_memcpy() {
             true => header.stored() == HEADER_BYTES + header.decoded(),
             // Every block takes an offset and a stream size at least.
-            false => typesize > 0 && block > 0 && HEADER_BYTES + 8 * header.blocks() <= header.stored(),
+            false => {
+                typesize > 0
+                    && block > 0
+                    && (block >= MIN_BLOCK_BYTES || decoded <= u16::MAX.into())
+                    && HEADER_BYTES + 8 * header.blocks() <= header.stored()
+            }
         };
         if !consistent {
             bail!(

@@ -13,7 +13,7 @@ use super::{
     blosc::StreamCodec,
     codec::{
         ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, Filter, FilterKind, GeneralChain,
-        Serializer,
+        Serializer, WholeShard,
     },
     document::{self, Object},
     element::Element,
@@ -61,18 +61,14 @@ pub fn from_v2(metadata: &Object, rank: usize, element: &Element) -> Result<Chun
         let name = name.ok_or_else(|| error!(Metadata, "the codec {} has no id", document::excerpt(value)))?;
         Ok(Declared { format: Format::V2, name, configuration: value.as_object().cloned().unwrap_or_default(), value })
     });
-    chunk_codec(&codecs.collect::<Result<Vec<_>>>()?, order, element)
+    chunk_codec(&codecs.collect::<Result<Vec<_>>>()?, order, element, 0)
 }
 
 /// The shard levels, outermost first, and the codec of a v3 array. `grid` becomes that of the innermost chunks.
 pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<(Vec<ShardLevel>, ChunkCodec)> {
     let (mut levels, mut order, mut codecs) = (Vec::new(), (0..grid.len()).collect::<Vec<_>>(), codecs.clone());
     loop {
-        let declared = list(&codecs, "codecs")?.iter().map(|value| {
-            let (name, configuration) = document::extension(value)?;
-            Ok(Declared { format: Format::V3, name: name.trim_start_matches("numcodecs."), configuration, value })
-        });
-        let declared = declared.collect::<Result<Vec<_>>>()?;
+        let declared = declared_v3(&codecs)?;
         let (transposes, rest) =
             declared.split_at(declared.iter().take_while(|codec| codec.name == "transpose").count());
         for transpose in transposes {
@@ -82,15 +78,29 @@ pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<
             [shard]
                 if shard.name == "sharding_indexed" && grid.iter().all(|cells| matches!(cells, Cells::Regular(_))) =>
             {
-                if levels.len() == limits::SHARD_DEPTH {
-                    bail!(Limit, "shards are nested more than {} deep", limits::SHARD_DEPTH);
-                }
+                deeper(levels.len())?;
                 levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
                 codecs = document::field(&shard.configuration, "codecs")?.clone();
             }
-            _ => return Ok((levels, chunk_codec(rest, order, element)?)),
+            _ => return chunk_codec(rest, order, element, levels.len()).map(|codec| (levels, codec)),
         }
     }
+}
+
+fn declared_v3(codecs: &Value) -> Result<Vec<Declared<'_>>> {
+    let declared = list(codecs, "codecs")?.iter().map(|value| {
+        let (name, configuration) = document::extension(value)?;
+        Ok(Declared { format: Format::V3, name: name.trim_start_matches("numcodecs."), configuration, value })
+    });
+    declared.collect()
+}
+
+/// The depth within a shard that is itself within `depth` shards.
+fn deeper(depth: usize) -> Result<usize> {
+    if depth == limits::SHARD_DEPTH {
+        bail!(Limit, "shards are nested past the limit of {} levels", limits::SHARD_DEPTH);
+    }
+    Ok(depth + 1)
 }
 
 fn list<'a>(value: &'a Value, name: &str) -> Result<&'a [Value]> {
@@ -114,11 +124,11 @@ fn transposed(order: &[usize], configuration: &Object) -> Result<Vec<usize>> {
     Ok(permutation.iter().map(|&axis| order[axis as usize]).collect())
 }
 
-fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element) -> Result<ChunkCodec> {
+/// The steps of codecs that are given data of type `dtype`, within `depth` shards.
+fn general(codecs: &[Declared], mut dtype: DataType, depth: usize) -> Result<GeneralChain> {
     let (mut array, mut serializer, mut bytes) = (Vec::new(), None, Vec::new());
-    let mut dtype = element.dtype;
     for codec in codecs {
-        match codec.step(dtype)? {
+        match codec.step(dtype, depth)? {
             Step::Nothing => {}
             Step::Array(step) if serializer.is_none() && bytes.is_empty() => {
                 if let ArrayStep::Filter(filter) = &step {
@@ -131,6 +141,12 @@ fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element) -> Res
             _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
         }
     }
+    let names = codecs.iter().map(|codec| codec.name.to_owned()).filter(|name| name != "bytes").collect();
+    Ok(GeneralChain { array, serializer: serializer.unwrap_or(Serializer::Bytes { foreign: false }), bytes, names })
+}
+
+fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element, depth: usize) -> Result<ChunkCodec> {
+    let chain = general(codecs, element.dtype, depth)?;
     let blosc = match codecs.iter().find_map(|codec| codec.configuration.get("cname")?.as_str()) {
         Some("blosclz") => StreamCodec::BloscLz,
         Some("snappy") => StreamCodec::Snappy,
@@ -138,16 +154,15 @@ fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element) -> Res
         Some("zstd") => StreamCodec::Zstd,
         _ => StreamCodec::Lz4,
     };
-    // zarrs' serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
-    let swap = element.foreign && serializer.is_none();
-    let serializer = serializer.unwrap_or(Serializer::Bytes { foreign: false });
+    // Other serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
+    let swap = element.foreign && matches!(chain.serializer, Serializer::Bytes { .. });
     if let (Serializer::Bytes { foreign }, [], None, Some(fast)) =
-        (&serializer, &array[..], element.narrow, fast(&bytes))
+        (&chain.serializer, &chain.array[..], element.narrow, fast(&chain.bytes))
     {
-        return Ok(ChunkCodec { order, swap: (swap || *foreign) && dtype.size() > 1, chain: Chain::Fast(fast), blosc });
+        let swap = (swap || *foreign) && element.dtype.size() > 1;
+        return Ok(ChunkCodec { order, swap, chain: Chain::Fast(fast), blosc });
     }
-    let names = codecs.iter().map(|codec| codec.name.to_owned()).filter(|name| name != "bytes").collect();
-    Ok(ChunkCodec { order, swap, chain: Chain::General(GeneralChain { array, serializer, bytes, names }), blosc })
+    Ok(ChunkCodec { order, swap, chain: Chain::General(chain), blosc })
 }
 
 fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
@@ -174,8 +189,8 @@ pub(super) fn is_foreign(configuration: &Object) -> Result<bool> {
 }
 
 impl Declared<'_> {
-    /// What this codec does to data of type `dtype`.
-    fn step(&self, dtype: DataType) -> Result<Step> {
+    /// What this codec does to data of type `dtype`, within `depth` shards.
+    fn step(&self, dtype: DataType, depth: usize) -> Result<Step> {
         let option = |name| self.configuration.get(name).filter(|value| !value.is_null());
         let checksum = |kind, usual| {
             let at_start = option("location").map_or(usual, |location| location == "start");
@@ -185,6 +200,17 @@ impl Declared<'_> {
             "bytes" | "endian" => {
                 return Ok(Step::Serializer(Serializer::Bytes { foreign: is_foreign(&self.configuration)? }));
             }
+            // zarrs' own decoders of these would allocate whatever a damaged header says.
+            "sharding_indexed" => {
+                let (inner, configuration) =
+                    (document::field(&self.configuration, "codecs")?, self.configuration.clone());
+                let chain = general(&declared_v3(inner)?, dtype, deeper(depth)?)?;
+                return Ok(Step::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
+            }
+            "pcodec" | "https://codec.zarrs.dev/array_to_bytes/pcodec" => {
+                return Ok(Step::Serializer(Serializer::Pcodec(dtype.component())));
+            }
+            name if name.contains("vlen") => bail!(Unsupported, "the codec {name:?} is not for numbers"),
             "bitround" => return Ok(Step::Nothing),
             "blosc" => ByteStep::Compressor(Compressor::Blosc),
             "zstd" => ByteStep::Compressor(Compressor::Zstd),

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
-use super::blosc::StreamCodec;
+use super::{blosc::StreamCodec, document::Object};
 use crate::DataType;
 
 /// The encoding of an innermost chunk.
@@ -66,7 +66,18 @@ pub enum Serializer {
     Bytes {
         foreign: bool,
     },
+    Shard(Box<WholeShard>),
+    /// Of numbers of this type.
+    Pcodec(DataType),
     Zarrs(Arc<dyn ArrayToBytesCodecTraits>),
+}
+
+/// A sharding codec that stands among other codecs, or on an uneven grid.
+#[derive(Debug, Clone)]
+pub struct WholeShard {
+    pub configuration: Object,
+    /// That of its inner chunks.
+    pub chain: GeneralChain,
 }
 
 #[derive(Debug, Clone)]

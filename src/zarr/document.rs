@@ -2,7 +2,10 @@
 
 use serde_json::{Map, Value};
 
-use crate::error::{Result, bail, error};
+use crate::{
+    error::{Result, bail, error},
+    limits,
+};
 
 /// A JSON object.
 pub type Object = Map<String, Value>;
@@ -15,6 +18,10 @@ const BARE: char = '\u{fdd0}';
 
 /// Parses a document, allowing a byte-order mark, bare non-finite numbers and trailing NUL bytes.
 pub fn parse(bytes: &[u8]) -> Result<Object> {
+    // Every value but the outermost follows one of these.
+    if bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limits::METADATA_VALUES {
+        bail!(Limit, "the metadata holds more than the limit of {} values", limits::METADATA_VALUES);
+    }
     let text = decode_text(bytes);
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
     if text.trim().is_empty() {
@@ -23,6 +30,9 @@ pub fn parse(bytes: &[u8]) -> Result<Object> {
     match serde_json::from_str(text).or_else(|_| serde_json::from_str(&quote_non_finite(text))) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(_) => bail!(Metadata, "the metadata is not a JSON object"),
+        Err(cause) if cause.to_string().starts_with("recursion limit") => {
+            bail!(Limit, "the metadata is nested past the limit of 127 levels")
+        }
         Err(cause) => bail!(Metadata, "the metadata is not valid JSON: {cause}"),
     }
 }

@@ -73,15 +73,21 @@ pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
     if shape.contains(&0) {
         return regular(shape, shape);
     }
+    let too_many = || error!(Limit, "the chunk grid has more than the limit of {} uneven chunks", limits::GRID_EDGES);
+    // zarrs writes out every run of a rectilinear grid, which is a length and a count.
+    let runs = configuration.get("chunk_shapes").and_then(Value::as_array).into_iter().flatten();
+    let counts = runs.filter_map(Value::as_array).flatten().filter_map(|run| document::whole(run.get(1)?));
+    if counts.fold(0, u64::saturating_add) > limits::GRID_EDGES {
+        return Err(too_many());
+    }
+    let mut left = limits::GRID_EDGES;
     let grid = ChunkGrid::from_metadata(&document::typed(declared)?, shape)
         .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}"))?;
     let misfit = || error!(Metadata, "the chunk grid {name:?} does not cover the shape {shape:?}");
     let edges_along = |axis: usize| {
         let (mut edges, mut cell) = (vec![0u64], vec![0; shape.len()]);
         while let Some(&edge) = edges.last().filter(|&&edge| edge < shape[axis]) {
-            if cell[axis] >= limits::GRID_EDGES {
-                bail!(Limit, "dimension {axis} has more than {} uneven chunks", limits::GRID_EDGES);
-            }
+            left = left.checked_sub(1).ok_or_else(too_many)?;
             let chunk = grid.chunk_shape_u64(&cell).ok().flatten().ok_or_else(misfit)?;
             edges.push(edge.checked_add(chunk[axis]).ok_or_else(misfit)?);
             cell[axis] += 1;

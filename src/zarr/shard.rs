@@ -51,7 +51,7 @@ pub struct ShardIndex {
 
 impl ShardLevel {
     /// The level of a sharding codec that sees the array's dimensions in `order`. `grid` becomes the inner one.
-    pub(super) fn new(configuration: &Object, order: &[usize], grid: &mut [Cells]) -> Result<Self> {
+    pub fn new(configuration: &Object, order: &[usize], grid: &mut [Cells]) -> Result<Self> {
         let inner = document::whole_numbers(configuration, "chunk_shape")?;
         let outer: Vec<u64> = order.iter().map(|&axis| grid[axis].longest()).collect();
         if inner.len() != outer.len() || !outer.iter().zip(&inner).all(|(outer, &inner)| outer.is_multiple_of(inner)) {
@@ -119,16 +119,19 @@ impl IndexCodec {
         let entries = |bytes: &[u8], foreign: bool| {
             let number =
                 |bytes| if foreign { u64::from_ne_bytes(bytes).swap_bytes() } else { u64::from_ne_bytes(bytes) };
-            bytes.as_chunks::<8>().0.as_chunks::<2>().0.iter().map(|entry| entry.map(number)).collect()
+            let (stored, mut entries) = (bytes.as_chunks::<8>().0.as_chunks::<2>().0, Vec::new());
+            entries.try_reserve_exact(stored.len()).map_err(std::io::Error::from)?;
+            entries.extend(stored.iter().map(|entry| entry.map(number)));
+            Ok(entries)
         };
         match self {
-            Self::Plain { foreign, crc32c: true } => Ok(entries(Checksum::Crc32c.strip(stored, false)?, *foreign)),
-            Self::Plain { foreign, crc32c: false } => Ok(entries(stored, *foreign)),
+            Self::Plain { foreign, crc32c: true } => entries(Checksum::Crc32c.strip(stored, false)?, *foreign),
+            Self::Plain { foreign, crc32c: false } => entries(stored, *foreign),
             Self::Zarrs { chain, shape } => {
                 let (dtype, fill) = (zarrs_type(DataType::UInt64), FillValue::from(u64::MAX));
                 let decoded = chain.decode(stored.into(), shape, &dtype, &fill, &CodecOptions::default());
                 let decoded = decoded.map_err(|cause| error!(Corrupt, "{cause}"))?;
-                Ok(entries(&decoded.into_fixed().map_err(|cause| error!(Corrupt, "{cause}"))?, false))
+                entries(&decoded.into_fixed().map_err(|cause| error!(Corrupt, "{cause}"))?, false)
             }
         }
     }
