@@ -13,6 +13,8 @@ pub mod convert;
 mod copy;
 mod executor;
 mod filters;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod general;
 mod isa;
 mod lz4;

@@ -46,6 +46,9 @@ mod bench;
 
 mod cli;
 
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 #[doc(hidden)]
 pub mod internal;
 #[cfg(test)]

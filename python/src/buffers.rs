@@ -125,7 +125,7 @@ fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrow
     if array.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
         return Err(invalid("the buffer holds references to Python objects"));
     }
-    let (len, owner) = (array.getattr("nbytes")?.extract()?, Arc::new(array.clone().unbind()));
+    let (len, owner) = (array.getattr("nbytes")?.extract()?, Held::new(array));
     // SAFETY: as in `from_numpy`. Read-only memory is only looked at.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, None, owner) })
 }

@@ -47,7 +47,7 @@ impl Decompressors {
     }
 
     /// Decodes one common kind of frame faster than libzstd does, and declines anything else.
-    fn own_zstd(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
+    pub(super) fn own_zstd(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
         self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(zstd::Decoder::new)?);
         let decoder = self.own_zstd.as_mut()?;
         self.isa.vectorise(
@@ -112,7 +112,7 @@ pub fn lz4<'a>(isa: Isa, blocks: &mut dyn Iterator<Item = (&'a [u8], &'a mut [u8
     decoded.ok_or_else(|| error!(Corrupt, "its LZ4 stream is cut or corrupt"))
 }
 
-fn liblz4(input: &[u8], output: &mut [u8]) -> Option<()> {
+pub(super) fn liblz4(input: &[u8], output: &mut [u8]) -> Option<()> {
     let (size, capacity) = (input.len().try_into().ok()?, output.len().try_into().ok()?);
     // SAFETY: each pointer comes with the length of its slice, and the function is safe on any input.
     let written =

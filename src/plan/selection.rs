@@ -48,7 +48,7 @@ const ALL: Index = Index::Slice { start: None, stop: None, step: 1 };
 /// # Ok::<(), zarrdirect::Error>(())
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Selection(SmallVec<[Index; 2]>);
+pub struct Selection(pub(crate) SmallVec<[Index; 2]>);
 
 impl Selection {
     /// The whole array.

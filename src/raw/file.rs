@@ -133,9 +133,15 @@ impl RawFile {
     pub(super) async fn write(&self, direct: Option<&Arc<File>>, offset: u64, from: Region) -> Result<()> {
         let start = ((offset.next_multiple_of(FOLIO as u64) - offset) as usize).min(from.len());
         let end = from.len() - (from.len() - start) % FOLIO;
-        let cached = |start, end| buffered(self.host_io, Direction::Write, &self.file, offset + start as u64, from.slice(start..end));
+        let cached = |start, end| {
+            buffered(self.host_io, Direction::Write, &self.file, offset + start as u64, from.slice(start..end))
+        };
         match direct.filter(|_| end > start) {
-            Some(direct) if is_taken(write_direct(self.host_io, direct, offset + start as u64, from.slice(start..end)).await)? => {
+            Some(direct)
+                if is_taken(
+                    write_direct(self.host_io, direct, offset + start as u64, from.slice(start..end)).await,
+                )? =>
+            {
                 cached(0, start).await?;
                 cached(end, from.len()).await
             }
