@@ -265,6 +265,11 @@ impl Declared<'_> {
     }
 
     fn by_zarrs(&self) -> Result<Step> {
+        // zarrs multiplies lengths and counts of bits unchecked, with each other and with a chunk's elements.
+        let numbers = document::numbers_within(self.value).into_iter().filter(|&number| number > 0);
+        if numbers.fold(1, u64::saturating_mul) >= limits::CHUNK_BYTES {
+            bail!(Limit, "the codec {} has numbers too large for any chunk", document::excerpt(self.value));
+        }
         let made = match self.format {
             Format::V2 => Codec::from_metadata(&document::typed::<MetadataV2>(self.value)?),
             Format::V3 => Codec::from_metadata(&document::typed::<MetadataV3>(self.value)?),

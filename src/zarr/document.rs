@@ -121,6 +121,15 @@ pub fn typed<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T> {
     serde_json::from_value(standard(value)).map_err(|cause| error!(Metadata, "{} is invalid: {cause}", excerpt(value)))
 }
 
+/// Every whole number within a value, at any depth.
+pub fn numbers_within(value: &Value) -> Vec<u64> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(numbers_within).collect(),
+        Value::Object(object) => object.values().flat_map(numbers_within).collect(),
+        other => other.as_u64().into_iter().collect(),
+    }
+}
+
 /// The start of a value, short enough for a message.
 pub fn excerpt(value: &Value) -> String {
     let text = standard(value).to_string();

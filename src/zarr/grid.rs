@@ -80,6 +80,10 @@ pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
     if counts.fold(0, u64::saturating_add) > limits::GRID_EDGES {
         return Err(too_many());
     }
+    // It also adds up their lengths unchecked.
+    if document::numbers_within(declared).into_iter().any(|length| length > limits::CHUNK_BYTES) {
+        bail!(Limit, "a chunk of the grid passes the limit of {} GiB", limits::CHUNK_BYTES >> 30);
+    }
     let mut left = limits::GRID_EDGES;
     let grid = ChunkGrid::from_metadata(&document::typed(declared)?, shape)
         .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}"))?;
