@@ -1,11 +1,13 @@
 """Writes stores with other libraries, and compares what is read."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
+import pytest
 import zarr
 
 
@@ -69,3 +71,9 @@ def bench(*arguments, device="cpu", **options):
     done = run_command("bench", "--json", *arguments, *brief, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def require(condition, reason):
+    """Skips a test that this machine cannot run. CI must run it."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
