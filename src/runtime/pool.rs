@@ -205,7 +205,8 @@ impl Pool {
             }
         } else if let Some(sleeper) = state.sleeping.pop() {
             state.searching += 1;
-            if SEATED.get() {
+            // With no task running, the waker may be a trainer, which the thread would push off its core.
+            if SEATED.get() || state.running == 0 {
                 sleeper.bar_from_here();
             }
             drop(state);
