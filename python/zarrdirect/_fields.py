@@ -46,7 +46,7 @@ class Field:
         # A field may serve several loaders and be pickled, which an iterator or a dict's view could not.
         for name in ("names", "offsets"):
             value = getattr(self, name)
-            if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1):
+            if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) != 0:
                 object.__setattr__(self, name, list(value))
 
 

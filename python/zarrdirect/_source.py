@@ -26,7 +26,8 @@ def settled(source: Any, options: Mapping[str, Any]) -> Any:
     A handle keeps the options that it was opened with, so it is opened anew where `options` name others.
     """
     if isinstance(source, _native.Array | _native.Dataset):
-        sources, own, path = source.__reduce__()[1]
+        recipe: Any = source.__reduce__()[1]
+        sources, own, path = recipe
         same = all(own.get(name) == value for name, value in options.items())
         return source if same else _native.open(sources, {**own, **options}, path)
     if isinstance(source, str | bytes | os.PathLike):

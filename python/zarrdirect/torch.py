@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from zarrdirect import _fields, _native, _source
 from zarrdirect._errors import InvalidError
@@ -68,7 +69,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._native.set_epoch(epoch)
 
     def _read(self, indices: Sequence[SupportsIndex]) -> list[Any]:
-        fields = [torch.from_dlpack(tensor).unbind() for tensor in self._native.read(indices)]
+        fields = [from_dlpack(tensor).unbind() for tensor in self._native.read(indices)]
         return [self._form(list(values)) for values in zip(*fields, strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -38,8 +38,8 @@ def test_a_python_example_prints_what_its_data_implies(name, expected):
 
 
 def test_the_rust_example_sees_each_sample_once_across_a_resume(tmp_path):
-    # `cargo test` has built it, with these packages.
-    run("cargo", "build", "--quiet", "--workspace", "--tests", "--example", "loader")
+    # `cargo test` has built it, with these packages and features.
+    run("cargo", "build", "--workspace", "--features", "zarrdirect/tokio-uring", "--tests", "--example", "loader")
     program = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/examples/loader")
     assert run(program, counting(tmp_path, 100, 10)) == "3 and then 4 batches, whose values sum to 4950"
 
