@@ -45,10 +45,11 @@ impl Direct {
         let Some(file) = object.file().filter(|_| self.required || read_bytes >= LEAST_AUTO_BYTES).cloned() else {
             return Ok(None);
         };
-        let middle = object.len() / 2;
+        // Not the middle, which opening the file may have just brought into the cache.
+        let probe = object.len() / 4;
         let register = move || {
             // The page cache is faster than any drive.
-            if !self.required && sys::is_cached(&file, middle) == Some(true) {
+            if !self.required && sys::is_cached(&file, probe) == Some(true) {
                 return Ok(None);
             }
             // A descriptor of its own, since O_DIRECT would change the other one's reads too.
