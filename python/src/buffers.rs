@@ -79,7 +79,8 @@ pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borro
             .transpose()?
         {
             Some((kind, ordinal)) if [DLDeviceType::CUDA.0, DLDeviceType::CUDAMANAGED.0].contains(&kind) => {
-                Borrowed::on_stream(ordinal, |stream| from_dlpack(object, Some(stream), purpose)).map_err(exception)?
+                let lend = |stream| from_dlpack(object, Some(stream), purpose);
+                cuda::on_owners_device(object, ordinal, || Borrowed::on_stream(ordinal, lend).map_err(exception)?)
             }
             _ => from_dlpack(object, None, purpose),
         };

@@ -17,6 +17,8 @@ use crate::{
 
 /// DLPack's and the array interface's name for the legacy default stream.
 const LEGACY_STREAM: usize = 1;
+/// Their name for a thread's default stream. Any larger number is a handle.
+const PER_THREAD_STREAM: usize = 2;
 
 /// The handle of a stream that is given as a number, or as an object of PyTorch, CuPy or `cuda.core`.
 pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
@@ -33,7 +35,7 @@ pub fn hand_over(py: Python<'_>, tensor: &Tensor, stream: Option<usize>) -> PyRe
     if tensor.device() == Device::Cpu {
         return Ok(());
     }
-    // It may wait for the device, to release buffers that were held back.
+    // It may wait for the device, to release buffers that were held back or are still being read.
     detached(py, || {
         match stream {
             // SAFETY: a consumer keeps its stream for as long as it keeps the tensor, which the docs ask of it.
@@ -54,6 +56,48 @@ pub fn dlpack_stream(stream: Option<i64>) -> PyResult<Option<usize>> {
             Err(PyBufferError::new_err(format!("{other} is no CUDA stream; the legacy default stream is 1")))
         }
     }
+}
+
+/// Whether a stream that was named to `__dlpack__` is the one that uses the tensor, and will outlive it.
+///
+/// JAX names an idle stream and computes on another, and CuPy destroys a stream with its object. The protocol does not
+/// say who asks, so beside either of them only PyTorch's current stream is believed.
+pub fn is_reliable(py: Python<'_>, stream: usize, ordinal: u32) -> bool {
+    let is_torchs = || {
+        let Some(torch) = imported(py, "torch")? else { return Ok(false) };
+        let cuda = torch.getattr("cuda")?;
+        // Asking for the stream would start PyTorch's CUDA.
+        PyResult::Ok(
+            cuda.call_method0("is_initialized")?.is_truthy()?
+                && cuda.call_method1("current_stream", (ordinal,))?.getattr("cuda_stream")?.eq(stream)?,
+        )
+    };
+    stream <= PER_THREAD_STREAM
+        || ["jax", "cupy"].into_iter().all(|name| matches!(imported(py, name), Ok(None)))
+        || is_torchs().unwrap_or(false)
+}
+
+/// Runs `work` with `ordinal` as PyTorch's current device, if `object` is a tensor of PyTorch's.
+///
+/// PyTorch exports only from that device, and keeps its own note of it, which a pushed context does not change.
+pub fn on_owners_device<T>(object: &Bound<'_, PyAny>, ordinal: u32, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    let py = object.py();
+    let guard = match imported(py, "torch")? {
+        Some(torch) if object.is_instance(&torch.getattr("Tensor")?)? => {
+            torch.getattr("cuda")?.call_method1("device", (ordinal,))?
+        }
+        _ => return work(),
+    };
+    guard.call_method0("__enter__")?;
+    let result = work();
+    guard.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    result
+}
+
+/// A module, if the program has imported it.
+fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let module = py.import("sys")?.getattr("modules")?.call_method1("get", (name,))?;
+    Ok((!module.is_none()).then_some(module))
 }
 
 /// A tensor's `__cuda_array_interface__`.

@@ -113,7 +113,13 @@ impl Tensor {
             return Err(PyValueError::new_err("a tensor in host memory has no stream"));
         }
         // The tensor is complete, so the consumer's stream need not wait. Its reuse must wait for that stream.
-        cuda::hand_over(py, &tensor, if on_gpu(&tensor) { cuda::dlpack_stream(stream)? } else { None })?;
+        let stream = match tensor.device() {
+            Device::Cuda(ordinal) => {
+                cuda::dlpack_stream(stream)?.filter(|&named| cuda::is_reliable(py, named, ordinal))
+            }
+            _ => None,
+        };
+        cuda::hand_over(py, &tensor, stream)?;
         let (name, managed) = match max_version {
             Some((1.., _)) => (VERSIONED, tensor.into_dlpack()),
             _ => (LEGACY, tensor.into_dlpack_legacy()),

@@ -131,6 +131,27 @@ impl Functions {
         // SAFETY: the call fills a boolean.
         self.get_bool.is_some_and(|get| unsafe { get(parameter, &mut value) }.code == 0) && !value
     }
+
+    /// It needs a current context, and opens cuFile if that is not done.
+    fn properties(&self) -> Result<DriverProperties> {
+        let get = self.get_properties.ok_or_else(|| error!(Device, "this cuFile cannot tell its properties"))?;
+        // Room to spare, since a later version may add fields.
+        let mut room = <[DriverProperties; 8]>::default();
+        // SAFETY: the call fills one such struct.
+        unsafe { get(room.as_mut_ptr()) }.check("cuFileDriverGetProperties")?;
+        let [told, ..] = room;
+        Ok(told)
+    }
+
+    /// Whether the opened library has its compatibility mode neither allowed nor forced.
+    fn is_compatibility_off(&self) -> bool {
+        if self.get_bool.is_some() {
+            return self.is_off(PARAM_PROPERTIES_ALLOW_COMPAT_MODE) && self.is_off(PARAM_FORCE_COMPAT_MODE);
+        }
+        // cuFile 1.13, which PyTorch's CUDA 12.8 wheels load, has no parameters.
+        let forced = env::var("CUFILE_FORCE_COMPAT_MODE").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+        !forced && self.properties().is_ok_and(|told| told.control_flags & CONTROL_ALLOW_COMPAT_MODE == 0)
+    }
 }
 
 fn failure(call: &str, code: c_int) -> Error {
@@ -206,15 +227,12 @@ impl CuFile {
         let open = || unsafe { (functions.driver_open)() }.check("cuFileDriverOpen");
         let forbidden = functions.allow_compatibility(false);
         let direct = match open() {
-            Ok(())
-                if functions.is_off(PARAM_PROPERTIES_ALLOW_COMPAT_MODE)
-                    && functions.is_off(PARAM_FORCE_COMPAT_MODE) =>
-            {
-                Ok(())
-            }
-            Ok(()) => {
-                Err(error!(Device, "cuFile's compatibility mode cannot be turned off, so no read is proven direct"))
-            }
+            Ok(()) if functions.is_compatibility_off() => Ok(()),
+            Ok(()) => Err(error!(
+                Device,
+                "cuFile's compatibility mode cannot be turned off, so no read is proven direct; set \
+                 CUFILE_ALLOW_COMPAT_MODE=false, and leave CUFILE_FORCE_COMPAT_MODE unset"
+            )),
             Err(cause) if forbidden && functions.allow_compatibility(true) => open().map(|()| Err(cause))?,
             Err(cause) => return Err(cause),
         };
@@ -236,13 +254,8 @@ impl CuFile {
     }
 
     pub fn properties(&self, context: &Context) -> Result<CuFileProperties> {
-        let get =
-            self.functions.get_properties.ok_or_else(|| error!(Device, "this cuFile cannot tell its properties"))?;
-        // Room to spare, since a later version may add fields.
-        let (_entered, mut room) = (context.enter()?, <[DriverProperties; 8]>::default());
-        // SAFETY: the call fills one such struct.
-        unsafe { get(room.as_mut_ptr()) }.check("cuFileDriverGetProperties")?;
-        let [told, ..] = room;
+        let _entered = context.enter()?;
+        let told = self.functions.properties()?;
         Ok(CuFileProperties {
             library_version: (self.version / 1000, self.version % 1000 / 10),
             is_gds_available: told.version != [0, 0],

@@ -21,15 +21,18 @@ use crate::{
 };
 
 /// Variables by which launchers tell a rank its number on this machine.
-const LOCAL_RANKS: [&str; 5] =
-    ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"];
+const LOCAL_RANKS: [&str; 4] =
+    ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"];
 
 /// The least time that each step of starting a device is given, since it includes the driver's first compilation.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The GPU that `device="auto"` stands for: the only one, else this rank's. Asking starts the driver.
 pub fn default_ordinal() -> Option<u32> {
-    let rank = LOCAL_RANKS.into_iter().find_map(|name| env::var(name).ok()?.trim().parse::<u32>().ok());
+    let number = |name: &str| env::var(name).ok()?.trim().parse::<u32>().ok();
+    // A batch script, and a step's only task on a node, have the number 0, which every rank that they spawn inherits.
+    let shares_node = number("SLURM_STEP_NUM_TASKS").unwrap_or(1) > number("SLURM_STEP_NUM_NODES").unwrap_or(1);
+    let rank = LOCAL_RANKS.into_iter().chain(shares_node.then_some("SLURM_LOCALID")).find_map(number);
     match Driver::get().ok()?.devices() {
         0 => None,
         1 => Some(0),

@@ -5,13 +5,15 @@
 //! been synchronised.
 //!
 //! Synchronising and freeing both wait for every stream of the device, which on a background thread can deadlock
-//! against a collective. So only a caller's own thread does either, and only when the pool has no buffer to give.
+//! against a collective. So only a caller's own thread does either: when the pool has no buffer to give, or at a
+//! hand-over. That is also where a caller who runs far ahead of the device waits for it.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     mem,
     sync::{Arc, Mutex, OnceLock},
-    time::Instant,
+    thread,
+    time::{Duration, Instant},
 };
 
 use smallvec::SmallVec;
@@ -20,7 +22,7 @@ use crate::{
     ErrorKind,
     cuda::{Context, CuFile, DeviceMemory, Event, ForeignStream, PinnedMemory, Registration},
     error::Result,
-    runtime::{PerProcess, is_background, lock},
+    runtime::{PerProcess, interrupted, is_background, lock},
 };
 
 /// The idle bytes that a pool keeps when it must allocate anyway: a handle's waves, and a few batches.
@@ -29,6 +31,16 @@ const IDLE_BYTES: usize = 1 << 30;
 /// How much is held back for unknown streams before one synchronisation releases it all.
 const HELD_BYTES: usize = 256 << 20;
 const HELD_BUFFERS: usize = 64;
+
+/// How much may be dropped but still read by queued work before a hand-over waits for that work.
+const PENDING_BYTES: usize = 256 << 20;
+const PENDING_BUFFERS: usize = 64;
+/// So many are allowed whatever their size, so that the device has further steps queued meanwhile.
+const LEAST_PENDING_BUFFERS: usize = 4;
+
+/// The longest that a hand-over waits, since the queued work may itself wait for something that the caller does next.
+const PENDING_PATIENCE: Duration = Duration::from_secs(2);
+const PENDING_TICK: Duration = Duration::from_micros(500);
 
 /// Where a buffer is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,6 +84,19 @@ impl Idle {
     fn is_free(&self) -> bool {
         self.after.iter().all(|event| event.is_done().unwrap_or(false))
     }
+
+    /// Whether a reader is still at work. It forgets those that are done, so that they are not asked again.
+    fn is_pending(&mut self) -> bool {
+        while let Some(event) = self.after.last() {
+            match event.is_done() {
+                Ok(true) => drop(self.after.pop()),
+                Ok(false) => return true,
+                // No wait helps a device that has failed.
+                Err(_) => break,
+            }
+        }
+        false
+    }
 }
 
 #[derive(Default)]
@@ -80,6 +105,8 @@ struct Pool {
     idle: BTreeMap<usize, VecDeque<Idle>>,
     /// Those that an unknown stream may still use.
     held: Vec<Block>,
+    /// Whether a wait for readers was given up, and no block with readers has come since.
+    gave_up: bool,
 }
 
 impl Pool {
@@ -95,6 +122,7 @@ impl Pool {
     }
 
     fn put(&mut self, block: Block, after: SmallVec<[Event; 1]>) {
+        self.gave_up &= after.is_empty();
         self.idle.entry(block.capacity()).or_default().push_back(Idle { block, after, since: Instant::now() });
     }
 
@@ -110,6 +138,14 @@ impl Pool {
             evicted.extend(blocks.pop_front());
         }
         evicted
+    }
+
+    /// Whether too much is still being read by queued work.
+    fn is_backed_up(&mut self) -> bool {
+        let pending =
+            self.idle.values_mut().flatten().filter_map(|idle| idle.is_pending().then(|| idle.block.capacity()));
+        let (count, bytes) = pending.fold((0, 0), |(count, bytes), capacity| (count + 1, bytes + capacity));
+        count > PENDING_BUFFERS || (count > LEAST_PENDING_BUFFERS && bytes > PENDING_BYTES)
     }
 
     /// The held blocks, if there are enough of them or `all` is set.
@@ -146,6 +182,18 @@ fn tidy(context: &Context, side: Side, keep: usize) {
         let _ = synchronize();
     }
     drop(evicted);
+}
+
+/// On a caller's thread, waits a while for the device to catch up. A caller who queues steps faster than they run
+/// would otherwise get a new allocation for each.
+fn wait_for_readers(context: &Context, side: Side) {
+    let began = Instant::now();
+    while !is_background() && Pool::with(context, side, |pool| !pool.gave_up && pool.is_backed_up()) {
+        if began.elapsed() >= PENDING_PATIENCE || interrupted().is_err() {
+            return Pool::with(context, side, |pool| pool.gave_up = true);
+        }
+        thread::sleep(PENDING_TICK);
+    }
 }
 
 /// Gives all idle device and pinned memory back to the driver, if this is a caller's thread. It does not start CUDA.
@@ -246,7 +294,7 @@ impl CudaBuffer {
     }
 
     /// Keeps the buffer from being reused until the work that `stream` holds when it is dropped is done. `None` is a
-    /// stream that is not known.
+    /// stream that is not known. On a caller's thread it may wait for the device.
     pub fn used_on(&self, stream: Option<ForeignStream>) {
         if self.context.check_usable().is_err() {
             return;
@@ -261,6 +309,7 @@ impl CudaBuffer {
         }
         // A loader allocates in the background, so this may be the only time that a caller's thread comes by.
         tidy(self.context, self.side, usize::MAX);
+        wait_for_readers(self.context, self.side);
     }
 }
 

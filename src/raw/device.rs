@@ -125,7 +125,8 @@ impl OnDevice {
             })
         };
         match watch(name, "", "cuFile", blocking(transfer)).await? {
-            Err(error) if error.kind() == ErrorKind::Device && !by.required => {
+            // cuFile refuses by a code of its own or by an errno. A real fault of the file shows again without it.
+            Err(error) if !by.required && (error.kind() == ErrorKind::Device || error.raw_os_error().is_some()) => {
                 by.refused.store(true, Relaxed);
                 Ok(false)
             }

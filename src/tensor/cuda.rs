@@ -110,7 +110,8 @@ impl Tensor {
     /// before they are dropped.
     ///
     /// `stream` is a `CUstream`, or 1 for the legacy default stream, or 2 for a thread's default stream. For a tensor
-    /// in ordinary host memory this does nothing.
+    /// in ordinary host memory this does nothing. While many dropped tensors still wait for their streams, it waits
+    /// too, for two seconds at most.
     ///
     /// # Safety
     ///

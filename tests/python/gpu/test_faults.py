@@ -285,6 +285,9 @@ def test_cufile_by_name_reads_or_says_why_not(environment, printed, run):
     assert printed in run('print(attempt(open_array("zstd", io="cufile")))', **environment)
 
 
+OLD_CUFILE = {"CUDA_SIM_MISSING": "cuFileSetParameterBool,cuFileGetParameterBool"}
+
+
 @pytest.mark.parametrize(
     ("environment", "cached", "direct"),
     [
@@ -293,6 +296,9 @@ def test_cufile_by_name_reads_or_says_why_not(environment, printed, run):
         ({"CUFILE_USE_PCIP2PDMA": "false"}, False, False),
         ({"CUDA_SIM": "gds=0"}, False, False),
         ({"CUDA_SIM_MISSING": "cuFileSetParameterBool"}, False, False),
+        (OLD_CUFILE, False, False),
+        ({**OLD_CUFILE, "CUFILE_ALLOW_COMPAT_MODE": "false"}, False, True),
+        ({**OLD_CUFILE, "CUFILE_ALLOW_COMPAT_MODE": "false", "CUFILE_FORCE_COMPAT_MODE": "true"}, False, False),
         ({"CUDA_SIM_MISSING": "libcufile.so.0"}, False, False),
         ({"CUDA_SIM_FAIL": "cuFileHandleRegister:5008"}, False, False),
         ({"CUDA_SIM_FAIL": "cuFileRead:5"}, False, False),

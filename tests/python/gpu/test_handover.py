@@ -210,7 +210,9 @@ def test_several_devices_leave_the_callers_context_as_it_was(tmp_path):
     [
         ({"CUDA_SIM": "devices=1", "LOCAL_RANK": "3"}, "cuda:0"),
         ({"LOCAL_RANK": "1"}, "cuda:1"),
-        ({"SLURM_LOCALID": "1"}, "cuda:1"),
+        ({"SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "2"}, "cuda:1"),
+        ({"SLURM_LOCALID": "0", "SLURM_NTASKS": "2"}, "cpu"),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "cpu"),
         ({"OMPI_COMM_WORLD_LOCAL_RANK": "2"}, "cuda:0"),
         ({}, "cpu"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "cpu"),

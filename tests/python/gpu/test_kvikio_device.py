@@ -194,6 +194,7 @@ AUTO = """
         ({}, f"False {SIZE}"),
         ({"CUDA_SIM": "gds=0"}, "True 0"),
         ({"CUDA_SIM_FAIL": "cuFileWrite:5008"}, "False 0"),
+        ({"CUDA_SIM_FAIL": "cuFileWrite:22"}, "False 0"),
         ({"KVIKIO_COMPAT_MODE": "ON"}, "True 0"),
         ({"CUDA_SIM_FAIL": "cuFileDriverOpen:5001", "KVIKIO_COMPAT_MODE": "OFF"}, "see `zarrdirect doctor`"),
     ],

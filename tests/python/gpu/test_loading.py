@@ -72,3 +72,43 @@ def test_device_memory_levels_off_and_the_background_never_synchronises(tmp_path
         cuda_sim.set("foreign_stream", 0)
     """
     assert in_new_process(code, counting(tmp_path, 40, 4, width=1000)) == "True"
+
+
+def test_device_memory_is_bounded_when_the_host_runs_ahead_of_the_gpu(tmp_path):
+    code = """
+        import consumer, threading
+        consumer.set_device(0)
+        stream, peaks = consumer.Stream(), []
+        # Little memory keeps the depth of prefetching, which also takes some, from growing.
+        loader = zd.Loader(sys.argv[1], batch_size=1, device="cuda:0", decode="cpu", memory="1MiB")
+        for _ in range(3):
+            for batch in loader:
+                # The stream moves only while the host stands still.
+                timer = threading.Timer(0.3, cuda_sim.resume)
+                timer.start()
+                imported = consumer.Imported(batch, stream=stream.cuda_stream)
+                timer.cancel()
+                cuda_sim.stall(stream.cuda_stream)
+                imported.release()
+            peaks.append(cuda_sim.get("peak_device_bytes"))
+        cuda_sim.resume()
+        stream.synchronize()
+        print((peaks[-1] - peaks[0]) / batch.nbytes)
+    """
+    assert float(in_new_process(code, counting(tmp_path, 100, 1, width=16384))) < 100, "of 200 further batches"
+
+
+def test_a_hand_over_does_not_wait_for_ever_on_a_stream_that_never_ends(tmp_path):
+    code = """
+        import consumer
+        consumer.set_device(0)
+        stream, array = consumer.Stream(), zd.open(sys.argv[1], device="cuda:0")
+        views = [consumer.Imported(array[0], stream=stream.cuda_stream) for _ in range(70)]
+        cuda_sim.stall(stream.cuda_stream)
+        for view in views:
+            view.release()
+        array[1].record_stream(1)
+        cuda_sim.resume()
+        print("went on")
+    """
+    assert in_new_process(code, counting(tmp_path, 2, 1)) == "went on"

@@ -65,6 +65,19 @@ def test_the_cufile_declarations_are_those_of_its_header_and_library(tools):
     checks = [f"{'CUFILE' if name.startswith('PARAM') else 'CU_FILE'}_{name} == {value}" for name, value in constants]
     checks += ["sizeof(CUfileError_t) == 8", "offsetof(CUfileError_t, err) == 0", "sizeof(CUfileDescr_t) == 24"]
     checks += ["offsetof(CUfileDescr_t, handle) == 8", "offsetof(CUfileDescr_t, fs_ops) == 16", "sizeof(off_t) == 8"]
+    properties = {
+        "nvfs.major_version": 0,
+        "nvfs.minor_version": 4,
+        "nvfs.poll_thresh_size": 8,
+        "nvfs.dcontrolflags": 28,
+        "max_device_cache_size": 36,
+        "per_buffer_cache_size": 40,
+        "max_device_pinned_mem_size": 44,
+    }
+    checks += [f"offsetof(CUfileDrvProps_t, {field}) == {offset}" for field, offset in properties.items()]
+    bits = dict(re.findall(r"^const CONTROL_(\w+): u32 = 1 << (\d+);", ours, re.MULTILINE))
+    checks += ["sizeof(CUfileDrvProps_t) == 56", f"CU_FILE_USE_POLL_MODE == {bits['POLL_MODE']}"]
+    checks += [f"CU_FILE_ALLOW_COMPAT_MODE == {bits['ALLOW_COMPAT_MODE']}"]
     signatures = {
         "cuFileDriverOpen": "CUfileError_t()",
         "cuFileHandleRegister": "CUfileError_t(void**, CUfileDescr_t*)",
@@ -73,6 +86,7 @@ def test_the_cufile_declarations_are_those_of_its_header_and_library(tools):
         "cuFileBufDeregister": "CUfileError_t(const void*)",
         "cuFileRead": "ssize_t(void*, void*, size_t, off_t, off_t)",
         "cuFileWrite": "ssize_t(void*, const void*, size_t, off_t, off_t)",
+        "cuFileDriverGetProperties": "CUfileError_t(CUfileDrvProps_t*)",
         "cuFileGetVersion": "CUfileError_t(int*)",
         "cuFileGetParameterBool": "CUfileError_t(CUFileBoolConfigParameter_t, bool*)",
         "cuFileSetParameterBool": "CUfileError_t(CUFileBoolConfigParameter_t, bool)",
