@@ -124,8 +124,10 @@ def test_a_flipped_bit_never_passes_a_checksum_and_harms_no_other_chunk(name, tm
     *filters, compressor = (CHECKED | UNCHECKED)[name]
     chunk = write(tmp_path, DATA, chunks=(1, 400), zarr_format=2, filters=filters, compressors=compressor) / "1.0"
     whole, array, unnoticed = chunk.read_bytes(), zd.open(tmp_path, device="cpu"), 0
-    for at in range(len(whole)):
-        chunk.write_bytes(flipped(whole, at))
+    # One bit of every byte, and each bit of the byte in which Blosc keeps its flags.
+    flags = [whole[:2] + bytes([whole[2] ^ 1 << bit]) + whole[3:] for bit in range(8)]
+    for changed in [flipped(whole, at) for at in range(len(whole))] + flags:
+        chunk.write_bytes(changed)
         try:
             got = array.read().numpy()
         except zd.Error as error:

@@ -129,6 +129,8 @@ def test_a_dead_mount_takes_bounded_resources_and_stops_no_other(run, operation,
 
 def test_ctrl_c_ends_any_wait_and_the_handle_still_works(run):
     run("""
+        # A shell starts a background job with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         patient, loader = zd.open(mirror, timeout=None, **options), zd.Loader(mirror, batch_size=8000, **options)
         inject(stored / "c/3", "read", "stall")
         inject(stored / "zarr.json", "read", "stall")
