@@ -64,6 +64,8 @@ pub async fn run_plans<E: Executor>(
                 tasks.drain_to(OBJECTS * 3 / 4).await?;
             }
         }
+        // An object keeps its whole plan alive, so those of earlier plans end before another is made.
+        tasks.drain_to(plan.objects.len()).await?;
     }
     tasks.join().await
 }
