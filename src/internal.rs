@@ -4,6 +4,7 @@ use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
     cli::run as run_command,
     cuda::add_package_folders,
+    io::remote::shown as shown_url,
     loader::ranges,
     options::parse_size,
     reader::objects::{list_folders, read_object},

@@ -28,6 +28,7 @@ mod view;
 
 use std::{
     fmt,
+    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
@@ -49,7 +50,7 @@ use crate::{
     error::{Result, bail, error},
     fetch::Request,
     limits,
-    runtime::{PerProcess, lock, warn},
+    runtime::{ForkProof, PerProcess, launcher, machine, warn},
 };
 
 /// Gives batches of samples, which it reads and decodes in the background.
@@ -81,7 +82,7 @@ struct Core {
     positions: bool,
     progress: bool,
     /// It is never held during a wait.
-    control: Mutex<Control>,
+    control: ForkProof<Control>,
     /// It is held while a batch is waited for.
     prefetch: PerProcess<Mutex<Option<Prefetch>>>,
 }
@@ -143,7 +144,7 @@ impl Loader {
             ));
         }
         let wishes = Wishes { shuffle, buffer, seed, batching };
-        let control = Mutex::new(Control {
+        let control = ForkProof::new(Control {
             strategy: Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None)),
             cursor: Cursor::start(0, ranks),
             resumes: true,
@@ -159,7 +160,7 @@ impl Loader {
 
     /// How many batches this rank has in a whole epoch.
     pub fn len(&self) -> u64 {
-        let control = lock(&self.0.control);
+        let control = self.0.control.lock();
         control.strategy.order.batches(control.cursor.ranks)
     }
 
@@ -175,12 +176,12 @@ impl Loader {
 
     /// The epoch under way, or the next one once an iterator has ended.
     pub fn epoch(&self) -> u64 {
-        lock(&self.0.control).cursor.epoch
+        self.0.control.lock().cursor.epoch
     }
 
     /// Chooses the epoch of the next iterator. If it is the one under way, that iterator keeps the position.
     pub fn set_epoch(&self, epoch: u64) {
-        let mut control = lock(&self.0.control);
+        let mut control = self.0.control.lock();
         let cursor = &control.cursor;
         let cursor = if epoch == cursor.epoch { cursor.clone() } else { Cursor::start(epoch, cursor.ranks) };
         control.move_to(cursor);
@@ -188,7 +189,7 @@ impl Loader {
 
     /// The position after the batches that have been given. Any rank's serves all that have had as many.
     pub fn state_dict(&self) -> LoaderState {
-        let control = lock(&self.0.control);
+        let control = self.0.control.lock();
         LoaderState::new(&control.strategy.order, &control.cursor)
     }
 
@@ -198,7 +199,7 @@ impl Loader {
     /// sample that was not yet seen still comes once. The state of a loader with other samples or another seed is
     /// refused.
     pub fn load_state_dict(&self, state: &LoaderState) -> Result<()> {
-        let mut control = lock(&self.0.control);
+        let mut control = self.0.control.lock();
         let order = control.strategy.order.clone();
         let (scheme, cursor) = state.resume(&order, control.cursor.ranks)?;
         if *scheme != order.scheme {
@@ -212,7 +213,7 @@ impl Loader {
 
     /// The work done so far, by stage.
     pub fn stats(&self) -> LoaderStats {
-        let control = lock(&self.0.control);
+        let control = self.0.control.lock();
         control.meter.stats(&control.strategy)
     }
 
@@ -222,14 +223,14 @@ impl Loader {
     ///
     /// The stream must outlive those tensors and their exports.
     pub unsafe fn record_stream(&self, stream: usize) {
-        let streams = &mut lock(&self.0.control).streams;
+        let streams = &mut self.0.control.lock().streams;
         streams.extend((!streams.contains(&stream)).then_some(stream));
     }
 
     /// Stops the work in the background, frees the shuffle buffer, and makes later batches fail. A handle that was
     /// given as the source stays open.
     pub fn close(&self) {
-        lock(&self.0.control).is_closed = true;
+        self.0.control.lock().is_closed = true;
         // Whoever is waiting for a batch does this afterwards.
         if let Ok(mut prefetch) = self.0.prefetch.get().try_lock() {
             *prefetch = None;
@@ -242,6 +243,12 @@ impl Loader {
         &self.0.schema.names
     }
 
+    /// The absolute paths or URLs of the stores, unless the source was handles.
+    #[doc(hidden)]
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.0.schema.paths
+    }
+
     /// Whether the source is an array, and not a group.
     #[doc(hidden)]
     pub fn reads_an_array(&self) -> bool {
@@ -251,13 +258,17 @@ impl Loader {
     /// How many distinct samples there are.
     #[doc(hidden)]
     pub fn samples(&self) -> u64 {
-        lock(&self.0.control).strategy.order.samples.len()
+        self.0.control.lock().strategy.order.samples.len()
     }
 
     /// Takes another place among the ranks, for a framework that makes its processes after the loader.
     #[doc(hidden)]
     pub fn set_ranks(&self, rank: u64, world_size: u64) -> Result<()> {
-        let (ranks, mut control) = (Ranks::new(rank, world_size)?, lock(&self.0.control));
+        let (ranks, engine) = (Ranks::new(rank, world_size)?, &self.0.schema.engine);
+        if engine.settings.threads.is_none() {
+            engine.context().lane.narrow(machine::core_share_among(launcher::local_ranks(Some(world_size))));
+        }
+        let mut control = self.0.control.lock();
         control.ticket += u64::from(ranks != control.cursor.ranks);
         control.cursor.hand_to(ranks);
         Ok(())
@@ -267,7 +278,7 @@ impl Loader {
     #[doc(hidden)]
     pub fn read(&self, numbers: &[i64]) -> Result<Batch> {
         let (order, epoch) = {
-            let control = lock(&self.0.control);
+            let control = self.0.control.lock();
             (control.strategy.order.clone(), control.cursor.epoch)
         };
         let (schema, count) = (&self.0.schema, order.samples.len());

@@ -5,6 +5,7 @@
 
 mod array;
 mod binding;
+mod coordinates;
 mod dataset;
 pub(crate) mod engine;
 mod hierarchy;

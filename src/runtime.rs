@@ -7,6 +7,7 @@
 
 mod blocking;
 mod job;
+pub mod launcher;
 pub mod machine;
 pub mod numa;
 mod pending;
@@ -22,6 +23,6 @@ pub use blocking::{THREADS as BLOCKING_THREADS, blocking, drop_blocking};
 pub use job::{bug, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;
-pub use process::{PerProcess, begin_exit, generation, is_background, is_exiting, lock, without_fork};
+pub use process::{ForkProof, PerProcess, begin_exit, generation, is_background, is_exiting, lock, without_fork};
 pub use tasks::{Tasks, yield_now};
 pub use warnings::{take_warnings, warn};

@@ -14,5 +14,6 @@ mod layout;
 pub mod metadata;
 mod narrow;
 pub mod shard;
+pub mod text;
 
 pub use layout::{Address, Layout};

@@ -1,6 +1,7 @@
 """Checks an installed package. Run it with the Python of a fresh environment that holds nothing else but NumPy."""
 
 import importlib.metadata
+import importlib.util
 import json
 import sys
 import tempfile
@@ -18,6 +19,8 @@ def check_contents():
     for name in ("py.typed", "_native.pyi"):
         assert (package / name).exists(), f"{name} is missing"
     assert zarrdirect.__version__ == importlib.metadata.version("zarrdirect")
+    (engine,) = importlib.metadata.entry_points(group="xarray.backends", name="zarrdirect")
+    assert importlib.util.find_spec(engine.module), engine
     installed = {distribution.name for distribution in importlib.metadata.distributions()} - {"pip", "setuptools"}
     assert installed == {"numpy", "zarrdirect"}, installed
 

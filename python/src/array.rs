@@ -116,8 +116,8 @@ impl Array {
     }
 
     /// Makes later reads fail. Tensors stay valid.
-    fn close(&self) {
-        self.array.close();
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.array.close());
     }
 
     fn __getitem__(&self, selection: &Bound<'_, PyAny>) -> PyResult<Tensor> {
@@ -144,9 +144,9 @@ impl Array {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close();
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) {
+        self.close(exception.py());
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {

@@ -36,8 +36,8 @@ impl Dataset {
     }
 
     /// Makes later reads fail, those of the arrays taken from this group too. Tensors stay valid.
-    fn close(&self) {
-        self.dataset.close();
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.dataset.close());
     }
 
     /// Bytes `start:end` of the stored object under `key`, or `None` if it is absent.
@@ -81,9 +81,9 @@ impl Dataset {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close();
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) {
+        self.close(exception.py());
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {

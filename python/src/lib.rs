@@ -22,6 +22,12 @@ fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
     py.detach(|| zarrdirect::internal::run_command(arguments))
 }
 
+/// A URL without what may hold credentials.
+#[pyfunction]
+fn shown_url(url: &str) -> String {
+    zarrdirect::internal::shown_url(url)
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // NVIDIA's wheels lie beside this package. Python puts any kind of object on its path.
@@ -40,6 +46,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(trace::trace_lap, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(shown_url, module)?)?;
     raw::register(module)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

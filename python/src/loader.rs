@@ -2,6 +2,8 @@
 
 mod options;
 
+use std::ffi::OsStr;
+
 use pyo3::{prelude::*, types::PyDict};
 use zarrdirect::{Batch, internal};
 
@@ -30,6 +32,11 @@ impl Loader {
     #[getter]
     fn names(&self) -> Vec<String> {
         self.0.names().to_vec()
+    }
+
+    #[getter]
+    fn paths(&self) -> Vec<&OsStr> {
+        self.0.paths().iter().map(|path| path.as_os_str()).collect()
     }
 
     #[getter]

@@ -55,7 +55,8 @@ pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
                     Err(error)
                 }
             };
-            (!part.is_none()).then(|| integer(&part).or_else(huge)).transpose()
+            // In a slice, a boolean is a number.
+            (!part.is_none()).then(|| part.extract().or_else(|_| integer(&part)).or_else(huge)).transpose()
         };
         let (start, stop, step) = (part(intern!(py, "start"))?, part(intern!(py, "stop"))?, part(intern!(py, "step"))?);
         return Ok(Index::Slice { start, stop, step: step.unwrap_or(1) });

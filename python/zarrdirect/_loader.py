@@ -2,7 +2,6 @@
 
 import json
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -115,7 +114,7 @@ class Loader:
             _fields.form(fields, self._native, positions),
         )
         self._streams: list[Any] = []
-        self._arguments = _source.anchored(source, os.getcwd()), fields, {**own, **options, "framework": chosen}
+        self._arguments = self._native.paths or source, fields, {**own, **options, "framework": chosen}
         self._device = (
             [_frameworks.device_name(d) for d in devices] if is_split else _frameworks.device_name(devices[0])
         )

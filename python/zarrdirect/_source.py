@@ -21,7 +21,7 @@ def check_open_options(caller: str, options: Mapping[str, Any]) -> None:
 
 
 def settled(source: Any, options: Mapping[str, Any]) -> Any:
-    """The source in a form that pickles and means the same from any working directory.
+    """The source in a form that pickles.
 
     A handle keeps the options that it was opened with, so it is opened anew where `options` name others.
     """
@@ -33,16 +33,6 @@ def settled(source: Any, options: Mapping[str, Any]) -> Any:
     if isinstance(source, str | bytes | os.PathLike):
         return source
     return [settled(item, options) for item in source] if isinstance(source, Iterable) else source
-
-
-def anchored(source: Any, folder: str) -> Any:
-    """The source with its relative paths taken from `folder`."""
-    if isinstance(source, list):
-        return [anchored(item, folder) for item in source]
-    if not isinstance(source, str | bytes | os.PathLike):
-        return source
-    path = os.fsdecode(source)
-    return path if "://" in path or path.startswith("~") else os.path.join(folder, path)
 
 
 def storable(options: Mapping[str, Any]) -> dict[str, Any]:

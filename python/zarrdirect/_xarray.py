@@ -19,7 +19,7 @@ _DECODERS = (
     "decode_timedelta",
 )
 _OF_ZARR = ("consolidated", "zarr_format", "use_zarr_fill_value_as_mask")
-_OF_OPEN = ("storage_options", "io", "missing", "threads", "memory", "cache", "timeout")
+_OF_OPEN = ("storage_options", "io", "missing", "threads", "memory", "chunk_cache", "timeout")
 
 
 class ZarrdirectBackendEntrypoint(BackendEntrypoint):
@@ -58,7 +58,7 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
 
 def _open(source: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     """xarray's class of Zarr groups as this engine extends it, and the store to give to it."""
-    for name in options.keys() - {*_DECODERS, *_OF_ZARR, *_OF_OPEN}:
+    for name in options.keys() - {*_DECODERS, *_OF_ZARR, *_OF_OPEN, "cache"}:
         raise InvalidError(f"the zarrdirect engine has no option {name!r}")
     try:
         import zarr.abc.store  # noqa: F401
@@ -67,7 +67,9 @@ def _open(source: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     from zarrdirect._xarray_arrays import GroupStore
     from zarrdirect._zarr_store import Store
 
-    return GroupStore, Store.of(source, {name: options[name] for name in _OF_OPEN if name in options})
+    # xarray keeps the name `cache` for an option of its own.
+    own = {name.removeprefix("chunk_"): options[name] for name in ("cache", *_OF_OPEN) if name in options}
+    return GroupStore, Store.of(source, own)
 
 
 def _of_zarr(options: Mapping[str, Any]) -> dict[str, Any]:

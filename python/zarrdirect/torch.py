@@ -1,6 +1,5 @@
 """A map-style dataset, for those who keep their own `DataLoader` and sampler."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -44,7 +43,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         own = {"dim": dim, "dtype": dtype, "crop": crop, "stride": stride, "seed": seed, "positions": positions}
         own |= _source.storable({"indices": indices, "exclude": exclude})
         self._open(source, fields, own, options)
-        self._arguments = _source.anchored(source, os.getcwd()), fields, own, options
+        self._arguments = self._native.paths or source, fields, own, options
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:
         alone = {"rank": 0, "world_size": 1, "device": ["cpu"]}

@@ -69,7 +69,7 @@ pub fn view<'a>(
         decoder.chunk = whole;
         return Ok(View::plain(&decoder.chunk[..len], size, first));
     }
-    let Decoder { isa, state, streams, planes, .. } = decoder;
+    let (isa, Decoder { state, streams, planes, .. }) = (decoder.state.isa, decoder);
     let streams = streams.first(len)?;
     match block.shuffle {
         Shuffle::None => {
@@ -96,7 +96,7 @@ pub fn view<'a>(
             concatenate(state, block, stored, streams, len)?;
             let planes = planes.first(len)?;
             for (rows, plane) in streams.chunks(elements).zip(planes.chunks_mut(elements)) {
-                unshuffle::bits(*isa, rows, needed.start / 8..needed.end.div_ceil(8), plane);
+                unshuffle::bits(isa, rows, needed.start / 8..needed.end.div_ceil(8), plane);
             }
             Ok(View::shuffled(planes, size, first))
         }
@@ -105,7 +105,7 @@ pub fn view<'a>(
 
 /// Decodes all of a block into `output`.
 pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [u8]) -> Result<()> {
-    let (Decoder { isa, state, streams, planes, .. }, len) = (decoder, output.len());
+    let (isa, Decoder { state, streams, planes, .. }, len) = (decoder.state.isa, decoder, output.len());
     if block.shuffle == Shuffle::None {
         return concatenate(state, block, stored, output, len);
     }
@@ -114,12 +114,12 @@ pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [
     if block.shuffle == Shuffle::Bit {
         let (planes, elements) = (planes.first(len)?, len / block.typesize);
         for (rows, plane) in shuffled.chunks(elements).zip(planes.chunks_mut(elements)).take(block.typesize) {
-            unshuffle::bits(*isa, rows, 0..elements / 8, plane);
+            unshuffle::bits(isa, rows, 0..elements / 8, plane);
         }
         planes[elements * block.typesize..].copy_from_slice(&shuffled[elements * block.typesize..]);
         shuffled = planes;
     }
-    unshuffle::bytes(*isa, shuffled, block.typesize, output);
+    unshuffle::bytes(isa, shuffled, block.typesize, output);
     Ok(())
 }
 

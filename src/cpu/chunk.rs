@@ -1,6 +1,10 @@
 //! Decodes a whole chunk of any codec chain.
 
-use super::{compress, general, scratch::Decoder, unshuffle};
+use super::{
+    compress, general,
+    scratch::{self, Decoder},
+    unshuffle,
+};
 use crate::{
     error::Result,
     memory::Buffer,
@@ -21,10 +25,20 @@ pub fn decode(decoder: &mut Decoder, layout: &Layout, object: u64, stored: &[u8]
         Chain::Fast(fast @ FastChain { shuffle: Some(size), .. }) => {
             let mut shuffled = Buffer::new(output.len())?;
             expand(decoder, *fast, stored, &mut shuffled)?;
-            unshuffle::bytes(decoder.isa, &shuffled, *size, output);
+            unshuffle::bytes(decoder.state.isa, &shuffled, *size, output);
             Ok(())
         }
     }
+}
+
+/// Undoes a chain without a shuffle filter, for a chunk whose size is not known to be more than `most`.
+pub fn decode_unsized(fast: FastChain, stored: &[u8], most: usize) -> Result<Buffer> {
+    let stored = verified(fast, stored)?;
+    let Some(compressor) = fast.compressor else { return Buffer::from_slice(stored) };
+    let mut buffer = Buffer::new(most)?;
+    let len = scratch::with(|scratch| general::decompress(&mut scratch.decoder, compressor, stored, &mut buffer))?;
+    buffer.truncate(len);
+    Ok(buffer)
 }
 
 /// The stored bytes without their checksum, once it is verified.

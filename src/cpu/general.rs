@@ -119,11 +119,11 @@ fn decode_array<'a>(
             }
             ByteStep::Lzma => into_buffer(room, |buffer| lzma(&data, buffer))?,
             ByteStep::Shuffle(size) => into_buffer(data.len(), |buffer| {
-                unshuffle::bytes(decoder.isa, &data, *size, buffer);
+                unshuffle::bytes(decoder.state.isa, &data, *size, buffer);
                 Ok(buffer.len())
             })?,
             ByteStep::Checksum { kind, at_start } => Data::Ours(Buffer::from_slice(kind.strip(&data, *at_start)?)?),
-            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data, most)?),
+            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.state.isa, filter, &data, most)?),
             ByteStep::Zarrs(codec) => {
                 Data::Theirs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
             }
@@ -138,7 +138,7 @@ fn decode_array<'a>(
         Serializer::Pcodec(number) => into_buffer(bytes_of(&array), |buffer| pcodec(*number, &data, buffer))?,
         Serializer::Zarrs(codec) => fixed(codec.decode((*data).into(), &array.0, &array.1, &array.2, &options))?,
         Serializer::Bytes { foreign: true } if number_size > 1 => into_buffer(data.len(), |buffer| {
-            cast::swap(number_size)(decoder.isa, &data, buffer);
+            cast::swap(number_size)(decoder.state.isa, &data, buffer);
             Ok(buffer.len())
         })?,
         Serializer::Bytes { .. } => data,
@@ -147,7 +147,7 @@ fn decode_array<'a>(
     for (step, (shape, dtype, fill)) in chain.array.iter().zip(&arrays).rev() {
         data = match step {
             ArrayStep::Zarrs(codec) => fixed(codec.decode(ArrayBytes::new_flen(&*data), shape, dtype, fill, &options))?,
-            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.isa, filter, &data, most)?),
+            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.state.isa, filter, &data, most)?),
         };
     }
     compress::expect_size(data.len(), expected).map(|()| data)
@@ -181,7 +181,7 @@ pub fn decompress(decoder: &mut Decoder, compressor: Compressor, input: &[u8], o
     match compressor {
         Compressor::Blosc => blosc::frame(decoder, input, output),
         Compressor::Zstd => decoder.state.zstd(input, output),
-        Compressor::Lz4 => compress::sized_lz4(decoder.isa, input, output),
+        Compressor::Lz4 => compress::sized_lz4(decoder.state.isa, input, output),
         Compressor::Gzip | Compressor::Zlib => decoder.state.inflate(input, output),
     }
 }

@@ -22,7 +22,6 @@ pub struct Scratch {
 
 /// The state and the intermediate buffers of decoding.
 pub struct Decoder {
-    pub(super) isa: Isa,
     pub(super) state: Decompressors,
     /// The decompressed streams of a Blosc block.
     pub(super) streams: Buffer,
@@ -35,7 +34,7 @@ pub struct Decoder {
 impl Default for Decoder {
     fn default() -> Self {
         let [streams, planes, chunk] = Default::default();
-        Self { isa: Isa::best(), state: Decompressors::new(Isa::best()), streams, planes, chunk }
+        Self { state: Decompressors::new(Isa::best()), streams, planes, chunk }
     }
 }
 

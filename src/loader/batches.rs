@@ -10,7 +10,7 @@ use super::{Batch, Core, order::Cursor, prefetch::Prefetch, progress::Progress, 
 use crate::{
     ErrorKind, Tensor,
     error::{Result, bail},
-    runtime::{interrupted, lock},
+    runtime::interrupted,
 };
 
 /// How often an iterator looks whether another thread's has had its batch.
@@ -32,7 +32,7 @@ pub struct Batches {
 
 impl Batches {
     pub(super) fn new(core: Arc<Core>) -> Self {
-        let mut control = lock(&core.control);
+        let mut control = core.control.lock();
         if !std::mem::replace(&mut control.resumes, false) {
             control.cursor = control.cursor.next_epoch();
         }
@@ -52,7 +52,7 @@ impl Batches {
 
     /// The loader's one queue, made to serve this iterator. It keeps what it has decoded.
     fn prefetch<'a>(&self, slot: &'a mut Option<Prefetch>) -> Result<&'a mut Prefetch> {
-        if lock(&self.core.control).is_closed {
+        if self.core.control.lock().is_closed {
             *slot = None;
             bail!(InvalidArgument, "the loader is closed");
         }
@@ -86,13 +86,13 @@ impl Batches {
             (prefetch.next(if self.left > 1 { self.advanced() } else { self.cursor.next_epoch() }), prefetch.depth());
         // Nothing that a failure may have touched is used again.
         if result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Interrupted)
-            || lock(&self.core.control).is_closed
+            || self.core.control.lock().is_closed
         {
             *slot = None;
         }
         let (samples, shards) = result?;
         let batch = Batch::new(self.core.schema.names.clone(), &samples, shards, self.core.positions)?;
-        let mut control = lock(&self.core.control);
+        let mut control = self.core.control.lock();
         control.meter.count(&batch, asked);
         control.meter.depth = depth;
         if control.ticket == self.ticket {
@@ -114,7 +114,7 @@ impl Iterator for Batches {
     fn next(&mut self) -> Option<Result<Batch>> {
         if self.left == 0 {
             self.progress = None;
-            let mut control = lock(&self.core.control);
+            let mut control = self.core.control.lock();
             if control.ticket == self.ticket {
                 control.move_to(self.cursor.next_epoch());
             }

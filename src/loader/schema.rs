@@ -3,14 +3,14 @@
 mod arrangement;
 mod statistics;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, path::PathBuf, sync::Arc};
 
 use arrangement::Arrangement;
 
 use super::{
     Field,
     field::Names,
-    options::{LoaderBuilder, Origin, ranges},
+    options::{LoaderBuilder, ranges},
     ranges::merged,
     samples::{Crop, Point, Sample},
     sources::{self, Named, unknown, widest},
@@ -50,6 +50,8 @@ pub struct Variable {
 
 pub struct Schema {
     pub engine: Arc<Engine>,
+    /// What opens the same stores again, whatever a glob comes to match. It is empty for handles.
+    pub paths: Vec<PathBuf>,
     pub names: Arc<[String]>,
     pub outputs: Vec<Output>,
     pub variables: Vec<Variable>,
@@ -71,7 +73,7 @@ type Cast = Vec<Vec<(Named, Vec<Role>)>>;
 
 impl Schema {
     pub fn new(options: &LoaderBuilder) -> Result<Self> {
-        let sources = sources::open(options)?;
+        let (sources, paths) = sources::open(options)?;
         let fields = match &options.fields[..] {
             [] => sources::default_fields(&sources[0], options.dim.as_ref())?,
             fields => fields.to_vec(),
@@ -108,6 +110,7 @@ impl Schema {
         };
         Ok(Self {
             engine: casts[0][0][0].0.array.engine.clone(),
+            paths,
             names: fields.into_iter().map(|(name, _)| name).collect(),
             outputs,
             variables,
@@ -213,7 +216,11 @@ fn cast(source: &Node, fields: &[(String, Field)], options: &LoaderBuilder) -> R
             return Err(unknown(option, dim, all));
         }
     }
-    let joined_by_number = matches!((&options.source.0, &options.dim), (Origin::Paths(_), Some(Dim::Axis(_))));
+    let samples_run_across = |joined: &Dim| {
+        let sample_axis = options.dim.as_ref().and_then(|dim| dim.find(&reference.dims));
+        matches!(joined, Dim::Axis(_)) && joined.find(&reference.dims) == sample_axis
+    };
+    let joined_by_number = matches!(source, Node::Dataset(group) if group.dim.as_ref().is_some_and(samples_run_across));
     let mut roles = roles.into_iter();
     let with_roles = |mut array: Named, roles: Vec<Role>| {
         let joined = &array.array.joined;

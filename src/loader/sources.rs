@@ -1,5 +1,7 @@
 //! Opens what a loader reads, and finds its arrays and their dimensions.
 
+use std::path::PathBuf;
+
 use super::{
     Field,
     options::{LoaderBuilder, Origin},
@@ -16,16 +18,18 @@ const ARRAY_FIELD: &str = "data";
 /// Steps that differ by less than this part are the same, but for rounding.
 const STEP_TOLERANCE: f64 = 1e-3;
 
-/// The sources: one for each sample, or one for all.
-pub fn open(options: &LoaderBuilder) -> Result<Vec<Node>> {
+/// The sources: one for each sample, or one for all. Unless they were handles, with the absolute paths of their stores.
+pub fn open(options: &LoaderBuilder) -> Result<(Vec<Node>, Vec<PathBuf>)> {
     match (&options.source.0, &options.dim) {
         (Origin::Paths(paths), None) => options.open.open_each(paths.clone()),
-        (Origin::Paths(paths), Some(dim)) => Ok(vec![options.open.clone().dim(dim.clone()).open(paths.clone())?]),
+        (Origin::Paths(paths), Some(dim)) => {
+            options.open.clone().dim(dim.clone()).open_resolving(paths.clone()).map(|(node, paths)| (vec![node], paths))
+        }
         (Origin::Handles(handles), _) if handles.is_empty() => bail!(InvalidArgument, "the list of sources is empty"),
         (Origin::Handles(handles), Some(_)) if handles.len() > 1 => {
             bail!(InvalidArgument, "open handles cannot be joined; give their paths, or open those together with `dim`")
         }
-        (Origin::Handles(handles), _) => Ok(handles.clone()),
+        (Origin::Handles(handles), _) => Ok((handles.clone(), Vec::new())),
     }
 }
 

@@ -157,10 +157,11 @@ impl Pool {
     }
 }
 
-/// On a caller's thread, makes held blocks idle if that is due, and frees idle ones beyond `keep` bytes.
-fn tidy(context: &Context, side: Side, keep: usize) {
+/// On a caller's thread, makes held blocks idle if that is due, and frees idle ones beyond `keep` bytes. It gives
+/// the number of bytes freed.
+fn tidy(context: &Context, side: Side, keep: usize) -> usize {
     if is_background() || context.check_usable().is_err() {
-        return;
+        return 0;
     }
     let held = Pool::with(context, side, |pool| pool.take_held(keep == 0));
     // Any device may be copying from pinned memory.
@@ -181,7 +182,7 @@ fn tidy(context: &Context, side: Side, keep: usize) {
     if evicted.iter().any(|idle| !idle.is_free()) {
         let _ = synchronize();
     }
-    drop(evicted);
+    evicted.into_iter().map(|idle| idle.block.capacity()).sum()
 }
 
 /// On a caller's thread, waits a while for the device to catch up. A caller who queues steps faster than they run
@@ -198,17 +199,17 @@ fn wait_for_readers(context: &Context, side: Side) {
 
 /// Gives all idle device and pinned memory back to the driver, if this is a caller's thread. It does not start CUDA.
 pub fn release_idle() {
-    let used: Vec<(u32, Side)> = lock(POOLS.get()).keys().copied().collect();
-    for (ordinal, side) in used {
-        Context::get(ordinal).into_iter().for_each(|context| tidy(context, side, 0));
-    }
+    release(|_| true);
 }
 
 /// As [`release_idle`], for pinned memory alone. It gives the number of bytes.
 pub fn release_idle_pinned() -> usize {
-    let pinned = |((_, side), _): &(&(u32, Side), &mut Pool)| *side == Side::Pinned;
-    let idle: Vec<Idle> = lock(POOLS.get()).iter_mut().filter(pinned).flat_map(|(_, pool)| pool.evict(0)).collect();
-    idle.into_iter().map(|idle| idle.block.capacity()).sum()
+    release(|side| side == Side::Pinned)
+}
+
+fn release(sides: impl Fn(Side) -> bool) -> usize {
+    let used: Vec<(u32, Side)> = lock(POOLS.get()).keys().copied().filter(|&(_, side)| sides(side)).collect();
+    used.into_iter().filter_map(|(ordinal, side)| Some(tidy(Context::get(ordinal).ok()?, side, 0))).sum()
 }
 
 /// Who may still be using a buffer when it is dropped.
@@ -251,7 +252,7 @@ impl CudaBuffer {
         Ok(Self { context, side, block: Some(block), len, readers: Mutex::default() })
     }
 
-    /// An idle buffer of exactly this size class, which is had without blocking.
+    /// An idle buffer that is at most a quarter too large, which is had without blocking.
     pub fn reuse(context: &'static Context, side: Side, len: usize) -> Option<Self> {
         let block = Pool::with(context, side, |pool| pool.take(len, len.saturating_add(len / 4)))?;
         Some(Self { context, side, block: Some(block), len, readers: Mutex::default() })

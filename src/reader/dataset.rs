@@ -41,7 +41,7 @@ pub struct Dataset {
     pub(crate) engine: Arc<Engine>,
     /// The group in each store.
     pub(super) groups: Arc<[Stored]>,
-    dim: Option<Dim>,
+    pub(crate) dim: Option<Dim>,
     latch: Arc<Latch>,
     /// The nodes found so far, so that an array keeps its counters and cached tables.
     found: Arc<PerProcess<Mutex<HashMap<String, Node>>>>,
@@ -92,7 +92,7 @@ impl Dataset {
 
     /// The array or group at a `/`-separated path below this group.
     pub fn get(&self, path: &str) -> Result<Node> {
-        self.latch.check().map_err(|error| self.blame(error))?;
+        self.check_open()?;
         let (path, latch) = (path.trim_matches('/'), self.latch.child());
         let known = lock(self.found.get()).get(path).cloned();
         let node = match known {
@@ -140,9 +140,13 @@ impl Dataset {
         self.groups[0].location.blame(error)
     }
 
+    pub(super) fn check_open(&self) -> Result<()> {
+        self.latch.check().map_err(|error| self.blame(error))
+    }
+
     /// The nodes directly in the first store's group.
     pub(super) fn children(&self) -> Result<Vec<(String, Result<Stored>)>> {
-        self.latch.check().map_err(|error| self.blame(error))?;
+        self.check_open()?;
         let group = self.groups[0].clone();
         self.engine.wait(async move { group.children().await })
     }

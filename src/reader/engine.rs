@@ -18,7 +18,7 @@ use crate::{
     io::{backend::Backend, remote::StorageOptions},
     memory::{self, Side},
     runtime::{
-        Pending, PerProcess, is_background, machine,
+        Pending, PerProcess, is_background, launcher, machine,
         trace::{self, Track},
     },
 };
@@ -96,7 +96,7 @@ impl Engine {
 
     pub fn context(&self) -> &Arc<Context> {
         self.context.get_or(|| {
-            let share = || self.machine_memory / MEMORY_SHARE / machine::local_ranks() as u64;
+            let share = || self.machine_memory / MEMORY_SHARE / launcher::local_ranks(None) as u64;
             let memory = self.settings.memory.unwrap_or_else(|| share().clamp(MEMORY_BOUNDS.0, MEMORY_BOUNDS.1));
             Arc::new(Context::new(self.settings.threads, memory, self.settings.cache))
         })

@@ -9,6 +9,7 @@ use crate::{
 /// Bytes `start..end` of the object under `key` in the group's first store, or `None` if it is absent. As in a Python
 /// slice, a negative start counts from the end, and the range is cut to the object.
 pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -> Result<Option<Vec<u8>>> {
+    dataset.check_open()?;
     check(key)?;
     let location = &dataset.groups[0].location;
     let (store, key) = (location.store.clone(), location.key(key));
@@ -31,6 +32,7 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
 
 /// The folders directly in the one at `path` below the group, which is empty for the group itself.
 pub fn list_folders(dataset: &Dataset, path: &str) -> Result<Vec<String>> {
+    dataset.check_open()?;
     let mut location = dataset.groups[0].location.clone();
     if !path.is_empty() {
         check(path)?;

@@ -10,14 +10,13 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Dataset, Node,
+    Node, coordinates,
     engine::{Engine, Settings},
     hierarchy::{NODES_AT_ONCE, Stored},
-    join::array_metadata,
 };
 use crate::{
-    DataType, Decode, Device, Dim, ErrorKind, Io, Missing, Selection,
-    error::{Result, bail, error},
+    Decode, Device, Dim, Io, Missing,
+    error::{Result, bail},
     io::{
         location,
         remote::{self, Remote},
@@ -185,19 +184,17 @@ impl OpenOptions {
         }
         let node = Node::new(engine, roots, self.dim.clone(), Arc::default())?;
         if let (Some(dim), Node::Dataset(dataset)) = (&self.dim, &node) {
-            check_dimensions(dataset, dim)?;
+            coordinates::check(dataset, dim)?;
         }
         Ok((node, paths))
     }
 
-    /// Opens each store on its own. They share their threads, memory and caches.
-    pub(crate) fn open_each(&self, sources: Sources) -> Result<Vec<Node>> {
+    /// As [`Self::open_resolving`], but each store on its own. They share their threads, memory and caches.
+    pub(crate) fn open_each(&self, sources: Sources) -> Result<(Vec<Node>, Vec<PathBuf>)> {
         let engine = Engine::new(self.settings.clone())?;
-        roots(&engine, sources)?
-            .1
-            .into_iter()
-            .map(|root| Node::new(engine.clone(), vec![root], None, Arc::default()))
-            .collect()
+        let (paths, roots) = roots(&engine, sources)?;
+        let nodes = roots.into_iter().map(|root| Node::new(engine.clone(), vec![root], None, Arc::default()));
+        Ok((nodes.collect::<Result<_>>()?, paths))
     }
 }
 
@@ -217,64 +214,4 @@ fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>
         let (paths, locations): (Vec<_>, Vec<_>) = places.into_iter().unzip();
         Ok((paths, stream::iter(locations).map(Stored::root).buffered(NODES_AT_ONCE).try_collect().await?))
     })
-}
-
-/// Checks that the joined dimension exists, and that the stores agree on the coordinates of the others.
-fn check_dimensions(dataset: &Dataset, dim: &Dim) -> Result<()> {
-    let children = match dataset.children() {
-        Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
-        children => children?,
-    };
-    let arrays = children.iter().filter_map(|(name, child)| Some((name, array_metadata(child.as_ref().ok()?).ok()?)));
-    let arrays: Vec<_> = arrays.collect();
-    // A group within may have the dimension, where no array here does.
-    if arrays.len() == children.len() && arrays.iter().all(|(_, array)| dim.find(&array.dimensions).is_none()) {
-        let mut names: Vec<_> = arrays.iter().flat_map(|(_, array)| array.dimensions.clone()).collect();
-        names.sort();
-        names.dedup();
-        return Err(dataset.blame(dim.unknown(&names)));
-    }
-    let widest = arrays.iter().map(|(_, array)| &array.dimensions).max_by_key(|dimensions| dimensions.len());
-    let joined = widest.and_then(|dimensions| dimensions[dim.find(dimensions)?].as_ref());
-    let is_other_coordinate = |name: &String, array: &metadata::ArrayMetadata| {
-        array.dimensions == [Some(name.clone())] && Some(name) != joined && *dim != Dim::Name(name.clone())
-    };
-    let mut coordinates =
-        arrays.iter().filter(|(name, array)| dataset.groups.len() > 1 && is_other_coordinate(name, array));
-    coordinates.try_for_each(|(name, _)| check_coordinate(dataset, name))
-}
-
-fn check_coordinate(dataset: &Dataset, name: &str) -> Result<()> {
-    let engine = Engine::new(dataset.engine.settings.for_coordinates())?;
-    let mut reads = Vec::new();
-    for stored in dataset.in_stores(name, 0..dataset.groups.len())?.into_iter().flatten() {
-        match Node::new(engine.clone(), vec![stored], None, Arc::default()).and_then(Node::into_array) {
-            // Strings cannot be read, and so cannot be compared.
-            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
-            array => {
-                let array = array?;
-                let dtype = if array.dtype().is_time() { array.dtype() } else { DataType::Float64 };
-                reads.push((array.select(Selection::all()).dtype(dtype).submit()?, array));
-            }
-        }
-    }
-    let Some(((expected, first), others)) = reads.split_first() else { return Ok(()) };
-    let expected = expected.result()?;
-    for (values, array) in others {
-        let values = values.result()?;
-        // One store may hold in 32 bits what another holds in 64.
-        let same = |(a, b): (&f64, &f64)| *a as f32 == *b as f32 || (a.is_nan() && b.is_nan());
-        let agree = match (expected.as_slice(), values.as_slice()) {
-            (Ok(a), Ok(b)) if first.dtype() != array.dtype() => a.len() == b.len() && a.iter().zip(b).all(same),
-            _ => expected.as_bytes()? == values.as_bytes()?,
-        };
-        if !agree {
-            let first = &dataset.groups[0].location;
-            return Err(array.blame(error!(
-                Metadata,
-                "the coordinate {name:?} differs from that of {first}, so the stores cannot be joined"
-            )));
-        }
-    }
-    Ok(())
 }

@@ -25,7 +25,7 @@ impl Array {
         let mut under_way = VecDeque::new();
         loop {
             for (source, object, bytes) in
-                objects.by_ref().take(OBJECTS_A_THREAD * context.lane.threads() - under_way.len())
+                objects.by_ref().take((OBJECTS_A_THREAD * context.lane.threads()).saturating_sub(under_way.len()))
             {
                 under_way.push_back((
                     bytes,

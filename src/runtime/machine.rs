@@ -2,37 +2,29 @@
 
 use std::{
     collections::BTreeSet,
-    env, fs,
+    fs,
     num::NonZero,
     path::{Path, PathBuf},
     thread,
 };
 
-/// Variables by which launchers tell how many ranks run on this machine.
-const LOCAL_RANK_COUNTS: [&str; 5] = [
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-    "SLURM_NTASKS_PER_NODE",
-];
+use super::launcher;
 
 /// The cores that affinity and the cgroup quota allow.
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-/// How many ranks of one job run on this machine.
-pub fn local_ranks() -> usize {
-    let count = |name| env::var(name).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    LOCAL_RANK_COUNTS.into_iter().find_map(count).unwrap_or(1).max(1)
-}
-
 /// This rank's share of the cores.
 pub fn core_share() -> usize {
-    match local_ranks() {
+    core_share_among(launcher::local_ranks(None))
+}
+
+/// The same, if so many ranks run on this machine.
+pub fn core_share_among(ranks: usize) -> usize {
+    match ranks {
         1 => cores(),
-        ranks => share(cores(), affinity(0).zip(launcher_affinity()), ranks),
+        _ => share(cores(), affinity(0).zip(affinity(launcher::process())), ranks),
     }
 }
 
@@ -41,11 +33,6 @@ pub fn core_share() -> usize {
 fn share(cores: usize, own_and_launchers: Option<(usize, usize)>, ranks: usize) -> usize {
     let sharing = own_and_launchers.map_or(ranks, |(own, launchers)| (ranks * own / launchers.max(own)).max(1));
     (cores / sharing).max(1)
-}
-
-fn launcher_affinity() -> Option<usize> {
-    // SAFETY: `getppid` has no preconditions.
-    affinity(unsafe { libc::getppid() })
 }
 
 /// How many cores a process may run on; 0 is this one.

@@ -34,7 +34,7 @@ thread_local! {
 /// A limit on how many threads a group of jobs, such as those of one handle, may occupy together.
 #[derive(Debug)]
 pub struct Lane {
-    threads: usize,
+    threads: AtomicUsize,
     /// Changed only under the pool's lock.
     running: AtomicUsize,
 }
@@ -46,16 +46,21 @@ impl Lane {
         let threads = threads.unwrap_or(pool.share);
         let mut state = lock(&pool.state);
         state.seats = state.seats.max(threads);
-        Arc::new(Self { threads, running: AtomicUsize::new(0) })
+        Arc::new(Self { threads: threads.into(), running: AtomicUsize::new(0) })
     }
 
     pub fn threads(&self) -> usize {
-        self.threads
+        self.threads.load(Relaxed)
+    }
+
+    /// Gives up threads, for a rank that has learnt of others on its cores.
+    pub fn narrow(&self, threads: usize) {
+        self.threads.fetch_min(threads, Relaxed);
     }
 
     /// Whether one of its threads is idle at this moment.
     pub fn has_room(&self) -> bool {
-        self.running.load(Relaxed) < self.threads
+        self.running.load(Relaxed) < self.threads()
     }
 }
 

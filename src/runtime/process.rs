@@ -2,6 +2,7 @@
 
 use std::{
     marker::PhantomData,
+    ops::{Deref, DerefMut},
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering},
@@ -52,22 +53,59 @@ pub fn generation() -> u64 {
 /// Runs brief `work` that takes another library's global lock, or sets up its global state. A fork waits for it, since
 /// its child would find that lock held for ever. `work` must not call this again.
 pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
-    struct Leave;
-    impl Drop for Leave {
-        fn drop(&mut self) {
-            UNFORKABLE.fetch_sub(1, Ordering::SeqCst);
+    let _bar = ForkBar::new();
+    work()
+}
+
+/// Makes a fork wait until it is dropped.
+struct ForkBar;
+
+impl ForkBar {
+    fn new() -> Self {
+        generation();
+        let mut patient = true;
+        loop {
+            UNFORKABLE.fetch_add(1, Ordering::SeqCst);
+            let bar = Self;
+            if !patient || FORKING.load(Ordering::SeqCst) == 0 {
+                return bar;
+            }
+            drop(bar);
+            patient = wait_for_zero(&FORKING);
         }
     }
-    generation();
-    let mut patient = true;
-    loop {
-        UNFORKABLE.fetch_add(1, Ordering::SeqCst);
-        let leave = Leave;
-        if !patient || FORKING.load(Ordering::SeqCst) == 0 {
-            return work();
+}
+
+impl Drop for ForkBar {
+    fn drop(&mut self) {
+        UNFORKABLE.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// A mutex whose value a forked child goes on with. It is held as briefly as [`without_fork`] asks.
+pub struct ForkProof<T>(Mutex<T>);
+
+impl<T> ForkProof<T> {
+    pub fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> impl DerefMut<Target = T> {
+        struct Guard<'a, T>(MutexGuard<'a, T>, ForkBar);
+        impl<T> Deref for Guard<'_, T> {
+            type Target = T;
+
+            fn deref(&self) -> &T {
+                &self.0
+            }
         }
-        drop(leave);
-        patient = wait_for_zero(&FORKING);
+        impl<T> DerefMut for Guard<'_, T> {
+            fn deref_mut(&mut self) -> &mut T {
+                &mut self.0
+            }
+        }
+        let bar = ForkBar::new();
+        Guard(lock(&self.0), bar)
     }
 }
 
@@ -170,9 +208,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_child_never_finds_a_lock_held_that_is_taken_without_fork() {
+    fn a_child_never_finds_a_lock_held_that_is_taken_without_fork_or_is_fork_proof() {
         static FOREIGN: Mutex<()> = Mutex::new(());
+        static OWN: ForkProof<()> = ForkProof(Mutex::new(()));
         let (locked, is_locked) = mpsc::channel();
+        let also_locked = locked.clone();
+        thread::spawn(move || {
+            let _held = OWN.lock();
+            also_locked.send(()).unwrap();
+            thread::sleep(Duration::from_millis(200));
+        });
         thread::spawn(move || {
             without_fork(|| {
                 let _held = lock(&FOREIGN);
@@ -180,12 +225,12 @@ mod tests {
                 thread::sleep(Duration::from_millis(100));
             })
         });
-        is_locked.recv().unwrap();
+        assert_eq!(is_locked.iter().take(2).count(), 2);
         let mut status = -1;
         // SAFETY: the child only tries a lock and exits.
         unsafe {
             match libc::fork() {
-                0 => libc::_exit(FOREIGN.try_lock().is_err().into()),
+                0 => libc::_exit((FOREIGN.try_lock().is_err() || OWN.0.try_lock().is_err()).into()),
                 child => libc::waitpid(child, &mut status, 0),
             };
         }

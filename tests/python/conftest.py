@@ -25,8 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With another device than the CPU, only the tests that it concerns are run."""
-    if config.getoption("device") != "cpu":
+    """With another device or back end than the usual, only the tests that it concerns are run."""
+    if (config.getoption("device"), config.getoption("io")) != ("cpu", "auto"):
         config.hook.pytest_deselected(items=[item for item in items if "options" not in item.fixturenames])
         items[:] = [item for item in items if "options" in item.fixturenames]
 

@@ -1,20 +1,35 @@
-"""Runs every Python example of the README and the docs, among stores of the names that the examples use."""
+"""Runs every Python example and `zarrdirect` command of the docs, among stores of the names that they use."""
 
 import os
 import re
+import shlex
 
 import numpy as np
 import pytest
 import xarray as xr
 from conftest import ROOT
 from servers import KEY, SECRET
-from support import run_python, values, write
+from support import run_command, run_python, values, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    return [shlex.split(line, comments=True) for line in re.findall(r"^zarrdirect (.*)", shell(page), re.MULTILINE)]
+
+
+def shell(page):
+    return "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+
+
+@pytest.fixture
+def bucket(server):
+    """An environment in which each folder beside the stores is a bucket."""
+    return os.environ | {"AWS_ENDPOINT_URL": server.url, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
 @pytest.fixture
@@ -29,7 +44,17 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_one_after_another(page, folder, server):
-    # The server offers each of these folders as a bucket.
-    s3 = {"AWS_ENDPOINT_URL": server.url, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    run_python("\n".join(examples(page)), cwd=folder, env=os.environ | s3)
+def test_the_examples_of_a_page_run_one_after_another(page, folder, bucket):
+    run_python("\n".join(examples(page)), cwd=folder, env=bucket)
+
+
+@pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
+def test_a_command_runs(command, folder, bucket, options):
+    (folder / "scratch").mkdir()
+    (folder / "big.bin").write_bytes(bytes(1 << 20))
+    brief = ["--size=8MiB", "--repeats=1", "--seconds=0.001"] if command[0] == "bench" else []
+    done = run_command(*command, *brief, cwd=folder, env=bucket)
+    if "--devices" in command and options["device"] == "cpu" and done.returncode:
+        assert "GPU" in done.stderr
+    else:
+        assert done.returncode == 0, done.stderr

@@ -1,5 +1,8 @@
 """Stores joined along a dimension, and `decode_cf`."""
 
+import contextlib
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -122,6 +125,49 @@ def test_a_store_that_disagrees_is_named(change, cause, tmp_path):
     with pytest.raises(zd.Error, match=cause) as raised:
         zd.open(tmp_path / "*.zarr", dim="time")["t"]
     assert raised.value.store == str(tmp_path / "b.zarr")
+
+
+@pytest.mark.parametrize("dtype", ["U", "S", object, np.dtypes.StringDType()])
+def test_coordinates_of_text_are_compared(tmp_path, zarr_format, dtype):
+    def store(name, labels, dtype, chunk):
+        dataset = year(2019).assign_coords(y=np.array(labels, dtype))
+        dataset.to_zarr(tmp_path / name, zarr_format=zarr_format, encoding={"y": {"chunks": [chunk]}})
+
+    store("a", ["t", "u10", ""], dtype, 2)
+    store("b", ["t", "u10", ""], "U9", 3)
+    store("c", ["u10", "t", ""], dtype, 2)
+    with warnings.catch_warnings(action="error"):
+        assert zd.open([tmp_path / "a", tmp_path / "b"], dim="time")["t"].shape == (3, 8, 5)
+    with pytest.raises(ValueError, match='coordinate "y" differs') as raised:
+        zd.open(tmp_path / "*", dim="time")
+    assert raised.value.store == str(tmp_path / "c")
+    next(file for file in (tmp_path / "c/y").rglob("0") if file.is_file()).write_bytes(b"damaged")
+    with pytest.warns(RuntimeWarning, match='"y" cannot be read, so it is not compared'):
+        zd.open(tmp_path / "*", dim="time")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "agree"),
+    [
+        (np.int32(1_700_000_000), np.int64(1_700_000_060), False),
+        (np.int64(2**60), np.int64(2**60 + 1), False),
+        (np.int32(7), np.float64(7), True),
+        (np.float32(0.1), np.float64(0.1), True),
+    ],
+)
+def test_coordinates_are_compared_as_exactly_as_their_types_allow(tmp_path, first, second, agree):
+    for name, value in ("a", first), ("b", second):
+        year(2019).isel(x=[0]).assign_coords(x=[value]).to_zarr(tmp_path / name)
+    with contextlib.nullcontext() if agree else pytest.raises(ValueError, match='coordinate "x" differs'):
+        assert zd.open(tmp_path / "*", dim="time")["t"].shape == (3, 8, 1)
+
+
+def test_an_auxiliary_coordinate_that_differs_warns(tmp_path):
+    for name, shift in ("a", 0), ("b", 0), ("c", 1):
+        year(2019).assign_coords(lat=(("y", "x"), values((3, 5)) + shift), run=name).to_zarr(tmp_path / name)
+    with pytest.warns(RuntimeWarning, match=r'/c/lat: the coordinate "lat" differs') as caught:
+        zd.open(tmp_path / "*", dim="time")
+    assert len(caught) == 1
 
 
 def test_several_stores_need_a_dimension_that_they_have(tmp_path):

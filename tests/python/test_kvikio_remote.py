@@ -111,6 +111,7 @@ def test_credentials_are_sent_and_never_shown(server, url):
     }
     opens = [
         lambda: kvikio.RemoteFile.open_s3_presigned_url(f"{url}?X-Amz-Signature={SECRET}"),
+        lambda: kvikio.RemoteFile.open_http(f"{url}?id=me@example.com&signature={SECRET}"),
         lambda: kvikio.RemoteFile.open_http(url.replace("://", f"://me:{SECRET}@")),
         lambda: kvikio.RemoteFile.open_s3_url(url, **s3),
     ]
@@ -125,6 +126,14 @@ def test_credentials_are_sent_and_never_shown(server, url):
     assert not any(secret in text for text in shown for secret in (SECRET, KEY, "TOKEN"))
     with pytest.raises(ValueError, match="AWS_SECRET_ACCESS_KEY"):
         kvikio.RemoteFile.open_s3_url(url, **s3 | {"aws_secret_access_key": None})
+
+
+def test_the_environments_token_goes_only_with_temporary_keys(server, tmp_path, monkeypatch):
+    (tmp_path / "a b").write_bytes(b"abc")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "TOKEN")
+    for key, token in (KEY, None), ("ASIADUMMY", "TOKEN"):
+        assert kvikio.RemoteFile.open_s3_url(f"{server.url}/a%20b", None, "r", key, SECRET).nbytes() == 3
+        assert server.requests[-1].headers.get("x-amz-security-token") == token
 
 
 def test_a_public_object_is_read_unsigned_when_the_keys_are_refused(server, tmp_path, monkeypatch):

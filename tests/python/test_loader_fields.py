@@ -290,3 +290,10 @@ def test_arrays_that_do_not_match_are_refused(tmp_path):
         loader([tmp_path / "table.zarr/x", tmp_path / "table.zarr/y"], dim=None)
     with pytest.raises(TypeError, match="num_workers"):
         loader(tmp_path / "table.zarr", num_workers=4)
+
+
+def test_an_array_without_the_sample_dimension_is_not_joined_by_a_handles_axis_number(tmp_path):
+    source, data = yearly(tmp_path)
+    batch = next(iter(loader(zd.open(source, dim=0), ["t", "mask"], indices=[17])))
+    assert_same(batch["t"].numpy()[0], data["t"][17])
+    assert_same(batch["mask"].numpy()[0], data["mask"])

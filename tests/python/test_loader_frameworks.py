@@ -1,5 +1,7 @@
 """The loader with NumPy, PyTorch and JAX, and the dataset for a DataLoader."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -83,11 +85,19 @@ def test_a_subclass_sees_each_sample(tmp_path):
     assert next(iter(torch.utils.data.DataLoader(Doubled(counting(tmp_path, 4, 2)), 4))).tolist() == [0, 2, 4, 6]
 
 
-def test_workers_read_every_sample_after_the_parent_has_read(tmp_path):
+def test_a_pickled_dataset_keeps_the_stores_that_its_glob_matched(tmp_path):
+    counting(tmp_path / "2020.zarr", 4, 2)
+    pickles = [pickle.dumps(make(tmp_path / "*.zarr")) for make in (zd.torch.Dataset, zd.Loader)]
+    counting(tmp_path / "2019.zarr", 3, 2)
+    assert [len(pickle.loads(pickled)) for pickled in pickles] == [4, 4]
+
+
+def test_workers_read_every_sample_after_the_parent_has_read(tmp_path, options):
     counting(tmp_path / "counting.zarr", 100, 10, shards=(20,))
     code = """
-        import os, torch, zarrdirect as zd
+        import os, sys, torch, zarrdirect as zd
 
+        zd.open("counting.zarr", device=sys.argv[1])[0]
         dataset = zd.torch.Dataset("counting.zarr")
         dataset[0]
         os.chdir("/")
@@ -98,4 +108,4 @@ def test_workers_read_every_sample_after_the_parent_has_read(tmp_path):
             )
             print(*(torch.cat(list(batches)).tolist() == list(range(100)) for epoch in range(2)))
     """
-    assert run_python(code, cwd=tmp_path).split() == ["True"] * 4
+    assert run_python(code, options["device"], cwd=tmp_path).split() == ["True"] * 4

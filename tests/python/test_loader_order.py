@@ -231,8 +231,8 @@ def test_weights_go_with_the_indices_or_the_positions(tmp_path):
     assert flat(loader(path, pairs, weights=[0, 0, 0, 1, 0, 9])) == [3] * 5
 
 
-def test_a_loader_pickles_with_its_position(rows):
-    batches = loader(rows, Field(offsets=iter([0, 1])), batch_size=50, shuffle=True, exclude=iter([3]))
+def test_a_loader_pickles_with_its_position(rows, options):
+    batches = loader(rows, Field(offsets=iter([0, 1])), batch_size=50, shuffle=True, exclude=iter([3]), **options)
     rest = iter(batches)
     next(rest)
     assert firsts(pickle.loads(pickle.dumps(batches))) == firsts(rest)

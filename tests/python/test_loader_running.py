@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import os
-import resource
+import pty
 import time
 
 import numpy as np
@@ -210,6 +211,23 @@ def test_only_rank_0_shows_progress_and_only_if_asked(tmp_path, capfd):
     assert [line[:22] for line in capfd.readouterr().err.splitlines()] == ["epoch 0: 3/3 batches, "]
 
 
+def test_progress_is_a_bar_on_a_terminal(tmp_path):
+    screen, terminal = pty.openpty()
+    code = """
+        import os, sys, zarrdirect as zd
+
+        os.dup2(int(sys.argv[2]), 2)
+        list(zd.Loader(sys.argv[1], batch_size=2, progress=True))
+    """
+    run_python(code, counting(tmp_path, 12, 4), terminal, pass_fds=[terminal], env=os.environ | {"TERM": "xterm"})
+    os.write(terminal, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(screen, 1 << 16)
+    os.close(screen), os.close(terminal)
+    assert "█ 6/6 batches" in shown.decode()
+
+
 def test_memory_threads_and_descriptors_level_off_over_epochs_and_loaders(tmp_path):
     counting(tmp_path, 200, 10, width=2500)
     code = """
@@ -233,18 +251,20 @@ def test_memory_threads_and_descriptors_level_off_over_epochs_and_loaders(tmp_pa
     assert descriptors < 25
 
 
-def test_a_shuffled_epoch_of_2000_shards_needs_few_descriptors(tmp_path):
+def test_a_shuffled_epoch_of_2000_shards_needs_few_descriptors(tmp_path, options):
     path = tmp_path
     array = zarr.create_array(path, shape=(4000,), dtype="i4", chunks=(1,), shards=(2,))
     array[:2] = [1, 2]
     for shard in range(1, 2000):
         (path / f"c/{shard}").write_bytes((path / "c/0").read_bytes())
     code = """
-        import sys, zarrdirect as zd
+        import json, resource, sys, zarrdirect as zd
 
-        print(sum(x.sum() for x in zd.Loader(sys.argv[1], batch_size=500, shuffle=True, framework="numpy")))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        batches = zd.Loader(sys.argv[1], batch_size=500, shuffle=True, **json.loads(sys.argv[2]))
+        print(sum(x.numpy().sum() for x in batches))
     """
-    assert run_python(code, path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))) == "6000"
+    assert run_python(code, path, json.dumps(options)) == "6000"
 
 
 def test_a_pass_goes_on_in_a_forked_child_and_in_its_parent(tmp_path):

@@ -12,7 +12,7 @@ def counting(tmp_path):
     return write(tmp_path / "counting.zarr", np.arange(100), chunks=(10,), shards=(20,))
 
 
-@pytest.mark.parametrize("io", ["auto", "uring", "pread"])
+@pytest.mark.parametrize("io", ["auto", "uring", "tokio-uring", "pread"])
 def test_forked_dataloader_workers_read_after_the_parent_has(io, tmp_path):
     write(tmp_path, np.arange(100), chunks=(10,), zarr_format=2, filters=[numcodecs.Adler32()])
     code = """
@@ -76,7 +76,7 @@ def test_more_shards_than_descriptors_read_in_one_batch(tmp_path):
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         rows = np.random.default_rng(0).permutation(4000)
-        for io in ("auto", "uring", "pread"):
+        for io in ("auto", "uring", "tokio-uring", "pread"):
             print((zd.open(sys.argv[1], io=io).read_batch(rows).numpy() == rows % 2).all())
     """
-    assert run_python(code, tmp_path).split() == ["True"] * 3
+    assert run_python(code, tmp_path).split() == ["True"] * 4

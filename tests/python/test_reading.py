@@ -14,6 +14,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 import zarrdirect as zd
 
+BACK_ENDS = ["auto", "uring", "tokio-uring", "pread"]
 DATA = values((9, 6, 10))
 REAL = [*"?bBhHiIlLefd", ml_dtypes.bfloat16]
 
@@ -39,6 +40,7 @@ def test_an_array_describes_itself(array):
         np.s_[()],
         np.s_[::-1, :, 7:1:-3],
         np.s_[5:2],
+        np.s_[True:, :True, ::True],
         np.s_[-(10**30) : 10**30 : 10**30],
         np.s_[np.int16(3), np.array(2)],
         np.s_[:, np.arange(6) % 2 == 0],
@@ -194,9 +196,8 @@ def test_decoded_data_is_kept_only_on_request(cache, decodings, tmp_path):
     assert array.stats()["bytes_decoded"] == decodings * DATA.nbytes
 
 
-@pytest.mark.parametrize(("io", "checksum"), list(itertools.product(["auto", "uring", "pread"], [False, True])))
+@pytest.mark.parametrize(("io", "checksum"), list(itertools.product(BACK_ENDS, [False, True])))
 def test_a_large_chunk_reads_by_every_back_end(io, checksum, tmp_path):
-
     data = np.random.default_rng(0).integers(0, 1000, (5, 1001, 1003)).astype("f4")
     write(tmp_path, data, chunks=data.shape, compressors=[BloscCodec(cname="lz4")] + [Crc32cCodec()] * checksum)
     array = zd.open(tmp_path, io=io, device="cpu", memory="1MiB")

@@ -53,7 +53,7 @@ def test_a_failed_call_names_the_chunk_and_an_interrupted_or_short_one_is_finish
             reads(array)
         for operation, fault in ("open", "EINTR"), ("read", "EINTR"), ("read", "short"), ("close", "EIO"):
             inject(stored / "c", operation, fault)
-            for io in "auto", "uring", "pread":
+            for io in "auto", "uring", "tokio-uring", "pread":
                 reads(zd.open(mirror, io=io, **options))
             mend(stored / "c")
     """)

@@ -1,6 +1,7 @@
 """The xarray engine, against `xr.open_zarr`."""
 
 import asyncio
+import os
 import pickle
 import shutil
 
@@ -240,3 +241,17 @@ def test_without_zarr_the_engine_is_listed_and_says_what_it_needs(store):
             print(error)
     """
     assert "zarrdirect[xarray]" in run_python(program, store)
+
+
+def test_chunk_cache_keeps_decoded_chunks(tmp_path, monkeypatch):
+    xr.Dataset({"t": (DIMS, values((6, 20, 30)))}).to_zarr(tmp_path)
+    handles, original = [], zd._native.open
+    monkeypatch.setattr(zd._native, "open", lambda *arguments: handles.append(original(*arguments)) or handles[-1])
+    for file in tmp_path.rglob("*"):
+        os.utime(file, (0, 0))
+    t = xr.open_dataset(tmp_path, engine="zarrdirect", chunk_cache="1MiB").t
+    assert_same(np.stack([t[step].values for step in range(6)]), values((6, 20, 30)))
+    assert handles[0]["t"].stats()["cache_hits"] == 5
+    handles[0].close()
+    with pytest.raises(ValueError, match="closed"):
+        handles[0]._object("zarr.json", 0, None)

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Sequence
 from typing import Any, Self
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from numpy.typing import ArrayLike
 
 from zarrdirect import _errors, _native
+from zarrdirect._native import shown_url
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import PermissionDeniedError, call, left_out
 from zarrdirect.kvikio._transfer import Handle, IOFuture, Request, many_spans, one_span
@@ -37,11 +38,6 @@ class RemoteEndpointType(enum.Enum):
 _EVERY_TYPE = tuple(RemoteEndpointType)[1:]
 
 
-def _shown(url: str) -> str:
-    """Without a user, a password or a query, which may hold credentials."""
-    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]
-
-
 def _fits(kind: RemoteEndpointType, url: str) -> bool:
     """Whether a URL has the form of this kind."""
     parts = urlsplit(url)
@@ -65,7 +61,7 @@ def _candidates(url: str, kinds: Sequence[RemoteEndpointType]) -> list[RemoteEnd
     can_sign = all(os.environ.get(variable) for variable in _S3_VARIABLES.values())
     found = [kind for kind in kinds if _fits(kind, url) and (can_sign or kind != RemoteEndpointType.S3)]
     if not found:
-        raise _errors.FailedError(f"{_shown(url)}: Unsupported endpoint URL for {[kind.name for kind in kinds]}")
+        raise _errors.FailedError(f"{shown_url(url)}: Unsupported endpoint URL for {[kind.name for kind in kinds]}")
     return found
 
 
@@ -86,7 +82,10 @@ def _s3_options(region: str | None, key: str | None, secret: str | None, token: 
         if not values[-1]:
             raise _errors.InvalidError(f"S3 needs the argument `{argument}` or the variable {variable}")
     options = dict(zip(("region", "access_key_id", "secret_access_key"), values, strict=True))
-    return options | {"session_token": token or os.environ.get("AWS_SESSION_TOKEN") or None}
+    # The environment's token belongs to temporary keys, and is not for whichever server takes the given ones.
+    if not token and (not key or key.startswith("ASIA") or key == os.environ.get("AWS_ACCESS_KEY_ID")):
+        token = os.environ.get("AWS_SESSION_TOKEN")
+    return options | {"session_token": token or None}
 
 
 class RemoteFile(Handle):
@@ -99,13 +98,13 @@ class RemoteFile(Handle):
 
     def __init__(self, url: str, kind: RemoteEndpointType, nbytes: int | None, options: dict[str, Any]) -> None:
         if urlsplit(url).scheme not in (("http", "https") if not options else ("s3",)):
-            raise _errors.FailedError(f"{_shown(url)}: it is no URL of the kind {kind.name}")
+            raise _errors.FailedError(f"{shown_url(url)}: it is no URL of the kind {kind.name}")
         retries = {
             "max_attempts": defaults.get("http_max_attempts"),
             "retry_statuses": defaults.get("http_status_codes"),
         }
         settings = defaults._native_settings(remote=True)
-        super().__init__(_native.RawFile.remote(url, options | retries, settings), _shown(url))
+        super().__init__(_native.RawFile.remote(url, options | retries, settings), shown_url(url))
         self._kind = kind
         self._size = call(self._open_file().size, settings) if nbytes is None else defaults._count(nbytes)
 
@@ -122,9 +121,9 @@ class RemoteFile(Handle):
         if remote_endpoint_type == RemoteEndpointType.AUTO:
             kind, *others = _candidates(url, allowed)
         elif remote_endpoint_type not in allowed:
-            raise _errors.FailedError(f"{_shown(url)}: {remote_endpoint_type.name} is not in the allowlist")
+            raise _errors.FailedError(f"{shown_url(url)}: {remote_endpoint_type.name} is not in the allowlist")
         elif not _fits(remote_endpoint_type, url):
-            raise _errors.FailedError(f"{_shown(url)}: Invalid URL for the kind {remote_endpoint_type.name}")
+            raise _errors.FailedError(f"{shown_url(url)}: Invalid URL for the kind {remote_endpoint_type.name}")
         else:
             kind, others = remote_endpoint_type, []
         if kind == RemoteEndpointType.S3:
@@ -179,7 +178,7 @@ class RemoteFile(Handle):
         """As `open_s3`, for `s3://bucket/key` or for an object's HTTP URL, which needs no endpoint."""
         parts = re.fullmatch(r"(s3|https?)://([^/@]+)/(.+)", url, re.IGNORECASE | re.DOTALL)
         if not parts:
-            raise _errors.InvalidError(f"Unsupported protocol, or no object named: {_shown(url)}")
+            raise _errors.InvalidError(f"Unsupported protocol, or no object named: {shown_url(url)}")
         scheme, host, path = parts[1].lower(), parts[2], parts[3]
         options = _s3_options(aws_region_name, aws_access_key_id, aws_secret_access_key, aws_session_token)
         if scheme == "s3":
@@ -187,9 +186,9 @@ class RemoteFile(Handle):
         else:
             # With the server standing in for the bucket, the request goes to this very URL, whatever its style.
             options |= {"endpoint_url": f"{scheme}://{host}", "virtual_hosted_style_request": True}
-            host = re.sub(r"[^\w.-]", "_", host)
+            host, path = re.sub(r"[^\w.-]", "_", host), unquote(urlsplit(url).path[1:])
         file = cls(f"s3://{host}/{path}", RemoteEndpointType.S3, nbytes, options)
-        file._name = _shown(url)
+        file._name = shown_url(url)
         return file
 
     @classmethod

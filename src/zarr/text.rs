@@ -1,0 +1,85 @@
+//! Arrays of text. No tensor holds one, but joined stores must agree on coordinates such as the names of channels.
+
+use serde_json::{Value, json};
+
+use super::{
+    Layout,
+    codec::{Chain, FastChain},
+    document,
+    metadata::{ArrayMetadata, Format},
+};
+
+/// A one-dimensional array of text, without shards or filters.
+pub struct Text {
+    /// That of an array of bytes with the same chunks and keys.
+    pub layout: Layout,
+    pub chain: FastChain,
+    form: Form,
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    /// A count, and then each text after its length.
+    Counted,
+    /// So many bytes each, padded with zeros.
+    Bytes(usize),
+    /// So many bytes of little-endian UTF-32 each, padded with zeros.
+    Wide(usize),
+}
+
+impl Text {
+    /// `None` for any other array.
+    pub fn new(metadata: &ArrayMetadata) -> Option<Self> {
+        let mut document = metadata.document.clone();
+        let (field, byte, codecs, name) = match metadata.format {
+            Format::V2 => ("dtype", "|u1", "filters", "id"),
+            Format::V3 => ("data_type", "uint8", "codecs", "name"),
+        };
+        let declared = document.insert(field.into(), json!(byte))?;
+        document.insert("fill_value".into(), json!(0));
+        let is_counting = |codec: &Value| matches!(codec[name].as_str(), Some("vlen-utf8" | "vlen-bytes"));
+        let codecs = document.get_mut(codecs).and_then(Value::as_array_mut);
+        let counting = codecs.and_then(|codecs| codecs.iter().position(is_counting).map(|index| codecs.remove(index)));
+        let form = counting.map(|_| Form::Counted).or_else(|| Form::fixed(&declared))?;
+        let layout = Layout::new(&ArrayMetadata { document, ..metadata.clone() }).ok()?;
+        let Chain::Fast(chain @ FastChain { shuffle: None, .. }) = layout.codec.chain else { return None };
+        (layout.shape.len() == 1 && layout.shards.is_empty()).then_some(Self { layout, chain, form })
+    }
+
+    /// The texts of a decompressed chunk in UTF-8, unless it is malformed.
+    pub fn parse(&self, mut chunk: &[u8]) -> Option<Vec<Vec<u8>>> {
+        let unpadded = |text: &[u8]| text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into();
+        let number = |rest: &mut &[u8]| Some(u32::from_le_bytes(*rest.split_off(..4)?.first_chunk()?) as usize);
+        match self.form {
+            Form::Counted => (0..number(&mut chunk)?)
+                .map(|_| number(&mut chunk).and_then(|len| chunk.split_off(..len)).map(Vec::from))
+                .collect(),
+            Form::Bytes(width) => Some(chunk.chunks(width).map(unpadded).collect()),
+            Form::Wide(width) => (chunk.chunks(width))
+                .map(|text| {
+                    let characters = text.as_chunks().0.iter().map(|code| char::from_u32(u32::from_le_bytes(*code)));
+                    Some(unpadded(characters.collect::<Option<String>>()?.as_bytes()))
+                })
+                .collect(),
+        }
+    }
+}
+
+impl Form {
+    fn fixed(declared: &Value) -> Option<Self> {
+        let width = |bytes: u64| usize::try_from(bytes).ok().filter(|&bytes| bytes > 0);
+        if let Some((kind, length)) = declared.as_str().and_then(|name| name.split_at_checked(2)) {
+            return match (kind, length.parse::<u32>().ok()?) {
+                ("|S", length) => width(length.into()).map(Self::Bytes),
+                ("<U", length) => width(4 * u64::from(length)).map(Self::Wide),
+                _ => None,
+            };
+        }
+        let bytes = width(document::whole(&declared["configuration"]["length_bytes"])?)?;
+        match declared["name"].as_str()? {
+            "null_terminated_bytes" => Some(Self::Bytes(bytes)),
+            "fixed_length_utf32" => Some(Self::Wide(bytes)),
+            _ => None,
+        }
+    }
+}
