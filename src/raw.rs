@@ -9,6 +9,7 @@ pub mod cache;
 mod device;
 mod file;
 mod remote;
+mod settings;
 mod totals;
 mod transfer;
 
@@ -18,8 +19,9 @@ pub use batches::Span;
 pub use device::{RegisteredMemory, cufile_properties, prefers_cufile};
 pub use file::RawFile;
 pub use remote::RemoteFile;
+pub use settings::{Storage, Tuning};
 pub use totals::{Route, Tally, Totals};
-pub use transfer::{Storage, Transfer, Tuning};
+pub use transfer::Transfer;
 
 use crate::{
     error::Result,

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{
     Isa,
     convert::{Converter, Entries, TILE, Tile},
@@ -31,8 +33,8 @@ const BAND: usize = 32;
 /// Elements of each row of a band.
 const BAND_WIDTH: usize = 128;
 
-/// How many columns ahead a transposition fetches its places, each of which is in another cache line.
-const COLUMNS_AHEAD: usize = 24;
+/// How many places ahead a transposition fetches, each of which is in another cache line.
+const PLACES_AHEAD: usize = 32;
 
 /// A thread's tiles.
 pub struct Tiles {
@@ -95,7 +97,7 @@ impl<'a> Row<'a> {
     }
 }
 
-const SINGLE: Axis = Axis::Strided { len: 1, step: Offsets { source: 1, output: 1, stats: 0 } };
+static SINGLE: Axis = Axis::Strided { len: 1, step: Offsets { source: 1, output: 1, stats: 0 } };
 
 impl Writer {
     /// # Safety
@@ -127,32 +129,50 @@ impl Writer {
 
     /// Writes the elements of a placement that have these `numbers`.
     pub fn write(&self, view: &View, placement: &Placement, numbers: Range<usize>, tiles: &mut Tiles) -> Result<()> {
-        let Some((fastest, slower)) = placement.axes.split_last() else {
-            return self.row(view, placement.base, Row { axis: &SINGLE, start: 0, len: numbers.len() }, tiles);
-        };
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        let (fastest, slower) = placement.axes.split_last().unwrap_or((&SINGLE, &[]));
+        if slower.is_empty() {
+            let result =
+                self.row(view, placement.base, Row { axis: fastest, start: numbers.start, len: numbers.len() }, tiles);
+            self.fence();
+            return result;
+        }
         let runs_in_output = |axis: &Axis| matches!(axis, Axis::Strided { step: Offsets { output: 1, .. }, .. });
         let transposed = slower.iter().position(runs_in_output);
         // A box is written a plane at a time, of the fastest axis and one other.
-        let other = transposed.or(slower.len().checked_sub(1));
+        let other = transposed.unwrap_or(slower.len() - 1);
         let mut result = Ok(());
         placement.boxes(numbers, |ranges| {
             let row = |axis, range: &Range<usize>| Row { axis, start: range.start, len: range.len() };
             let along = row(fastest, &ranges[slower.len()]);
-            let across = other.map(|axis| row(&slower[axis], &ranges[axis]));
-            walk(placement.base, slower, ranges, other, &mut |base| {
-                if result.is_ok() {
-                    result = match across {
-                        None => self.row(view, base, along, tiles),
-                        Some(across) if transposed.is_some() => self.transpose(view, base, along, across, tiles),
-                        Some(across) => self.rows(view, base, along, across, tiles),
-                    };
+            let across = row(&slower[other], &ranges[other]);
+            let mut planes: SmallVec<[Offsets; BAND]> = SmallVec::new();
+            let mut left: usize =
+                (0..slower.len()).filter(|&axis| axis != other).map(|axis| ranges[axis].len()).product();
+            walk(placement.base, slower, ranges, Some(other), &mut |base| {
+                if result.is_ok() && transposed.is_none() {
+                    result = self.rows(view, base, along, across, tiles);
+                } else if result.is_ok() {
+                    planes.push(base);
+                    left -= 1;
+                    if left == 0 || (planes.len() + 1) * across.len > BAND {
+                        result = self.transpose(view, &planes, along, across, tiles);
+                        planes.clear();
+                    }
                 }
             });
         });
+        self.fence();
+        result
+    }
+
+    #[inline]
+    fn fence(&self) {
         if self.output.len() >= STREAMING_OUTPUT {
             unshuffle::fence();
         }
-        result
     }
 
     #[inline]
@@ -216,25 +236,28 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes a plane whose axis `along` is consecutive in the chunk, and whose axis `across` is in the output.
-    fn transpose(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
+    /// Writes planes whose axis `along` is consecutive in the chunk, and whose axis `across` is in the output. Several
+    /// planes fit one band together. Their places for one column tend to be neighbours, which memory serves thrice as
+    /// fast as places that lie apart.
+    fn transpose(&self, view: &View, planes: &[Offsets], along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
         for along in along.parts(BAND_WIDTH) {
             for band in across.parts(BAND) {
-                for (index, row) in tiles.band.chunks_mut(BAND_WIDTH * self.size).enumerate().take(band.len) {
-                    self.produce(view, band.at(base, index), along, &mut row[..along.len * self.size], &mut tiles.row)?;
+                let mut rows = tiles.band.chunks_mut(BAND_WIDTH * self.size);
+                for &plane in planes {
+                    for (index, row) in (0..band.len).zip(&mut rows) {
+                        let row = &mut row[..along.len * self.size];
+                        self.produce(view, band.at(plane, index), along, row, &mut tiles.row)?;
+                    }
                 }
-                let corner = band.at(base, 0);
+                let corners: SmallVec<[i64; BAND]> = planes.iter().map(|&plane| band.at(plane, 0).output).collect();
                 sized!(self.size, N => {
                     let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
-                    match (along.step(), band.len) {
-                        (Some(step), 2) => self.scatter(&rows[..2], along.at(corner, 0).output, step.output, along.len),
-                        (Some(step), 4) => self.scatter(&rows[..4], along.at(corner, 0).output, step.output, along.len),
-                        (Some(step), 8) => self.scatter(&rows[..8], along.at(corner, 0).output, step.output, along.len),
-                        (Some(step), len) => self.scatter(&rows[..len], along.at(corner, 0).output, step.output, along.len),
-                        (None, len) => for column in 0..along.len.min(BAND_WIDTH) {
-                            let output = self.place(along.at(corner, column).output, len).as_chunks_mut().0;
-                            output.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
-                        },
+                    match band.len {
+                        2 => self.scatter(rows, 2, &corners, along),
+                        3 => self.scatter(rows, 3, &corners, along),
+                        4 => self.scatter(rows, 4, &corners, along),
+                        8 => self.scatter(rows, 8, &corners, along),
+                        height => self.scatter(rows, height, &corners, along),
                     }
                 });
             }
@@ -242,16 +265,19 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes `count` columns of a band, `step` elements apart from element `first` on. Inlined where the number of
-    /// rows is a small constant, a column is a few moves without a loop.
+    /// Writes the columns of a band, which has `height` rows for each of the `corners`. Inlined where that is a small
+    /// constant, a column is a few moves without a loop.
     #[inline(always)]
-    fn scatter<const N: usize>(&self, rows: &[[[u8; N]; BAND_WIDTH]], first: i64, step: i64, count: usize) {
-        let (start, stride) = (self.output.as_ptr().wrapping_add(first as usize * N), step as isize * N as isize);
-        for column in 0..count.min(BAND_WIDTH) {
-            copy::prefetch(start.wrapping_offset((column + COLUMNS_AHEAD) as isize * stride), 1);
-            // SAFETY: as in `place`, whose element size is not a constant.
-            let output = unsafe { self.output.part((first + column as i64 * step) as usize * N, rows.len() * N) };
-            output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+    fn scatter<const N: usize>(&self, rows: &[[[u8; N]; BAND_WIDTH]], height: usize, corners: &[i64], along: Row) {
+        let ahead = along.step().map_or(0, |step| step.output * (PLACES_AHEAD / corners.len()) as i64) as isize;
+        for column in 0..along.len.min(BAND_WIDTH) {
+            let moved = along.at(Offsets::default(), column).output;
+            for (corner, rows) in corners.iter().zip(rows.chunks_exact(height)) {
+                // SAFETY: as in `place`, whose element size is not a constant.
+                let output = unsafe { self.output.part((corner + moved) as usize * N, height * N) };
+                copy::prefetch_line(output.as_ptr().wrapping_offset(ahead.wrapping_mul(N as isize)));
+                output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+            }
         }
     }
 

@@ -122,12 +122,22 @@ pub fn repeat(bytes: &mut [u8], period: usize) {
 }
 
 /// Asks for the cache lines of `len` bytes that are about to be used.
-#[inline]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+#[inline(always)]
 pub fn prefetch(start: *const u8, len: usize) {
+    let (mut line, end) = (start.map_addr(|address| address & !63), start.wrapping_add(len));
+    while line < end {
+        prefetch_line(line);
+        line = line.wrapping_add(64);
+    }
+}
+
+/// Asks for the cache line of one byte.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch_line(byte: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for line in (start.addr() & !63..start.addr() + len).step_by(64) {
-        // SAFETY: a prefetch is only a hint, at any address.
-        unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(start.with_addr(line).cast()) };
+    // SAFETY: a prefetch is only a hint, at any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(byte.cast());
     }
 }

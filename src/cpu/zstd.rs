@@ -8,6 +8,7 @@
 mod execute;
 mod sequences;
 mod table;
+mod words;
 
 use std::ffi::c_void;
 

@@ -15,6 +15,9 @@ use crate::Error;
 /// What O_DIRECT needs on any common device.
 pub const DIRECT_ALIGNMENT: usize = 4096;
 
+/// The largest unit of the page cache.
+pub const FOLIO: usize = 2 << 20;
+
 /// Opens a file with more `flags`, and a FIFO without waiting for its other end. It may leave O_NONBLOCK set.
 pub fn open_without_waiting(options: &mut OpenOptions, flags: i32, path: &Path) -> io::Result<File> {
     match options.custom_flags(flags | libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
@@ -67,9 +70,10 @@ mod os {
             unix::ffi::OsStringExt,
         },
         path::{Path, PathBuf},
+        ptr,
     };
 
-    use super::Medium;
+    use super::{FOLIO, Medium};
 
     /// tmpfs and ramfs.
     const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
@@ -154,6 +158,24 @@ mod os {
         unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_RANDOM) };
     }
 
+    /// Brings a range into the page cache in units of 2 MiB, and waits for it. The kernel's read-ahead uses such units
+    /// only for one reader that goes through the file in order, and small ones cost more than a fast drive takes.
+    /// A failure is left for the read to report.
+    pub fn fetch_in_large_units(file: &File, offset: u64, len: usize) {
+        let start = offset - offset % FOLIO as u64;
+        let len = len + (offset - start) as usize;
+        // SAFETY: the mapping is new, and nothing reads or writes it, so a file that shrinks raises no signal.
+        unsafe {
+            let mapped =
+                libc::mmap(ptr::null_mut(), len, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), start as _);
+            if mapped != libc::MAP_FAILED {
+                let advice = [libc::MADV_HUGEPAGE, libc::MADV_RANDOM, libc::MADV_POPULATE_READ];
+                let _ = advice.into_iter().all(|advice| libc::madvise(mapped, len, advice) == 0);
+                libc::munmap(mapped, len);
+            }
+        }
+    }
+
     /// Drops the clean pages within `len` bytes at `offset` from the page cache. 0 bytes mean the rest of the file.
     pub fn evict(file: &File, offset: i64, len: i64) -> std::io::Result<()> {
         // SAFETY: advice changes no data.
@@ -195,6 +217,8 @@ mod os {
     }
 
     pub fn advise_random(_: &File) {}
+
+    pub fn fetch_in_large_units(_: &File, _: u64, _: usize) {}
 
     pub fn evict(_: &File, _: i64, _: i64) -> std::io::Result<()> {
         Err(std::io::ErrorKind::Unsupported.into())

@@ -3,12 +3,9 @@
 //! Time is counted in samples. Each tile has the time until which it is wanted, and its slot is given to another only
 //! once the caller has had every sample before that time. So no slot is written while a batch reads it.
 
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, HashMap},
-    sync::Arc,
-};
+use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 
+use foldhash::HashMap;
 use tokio::sync::Semaphore;
 
 use super::{
@@ -116,7 +113,7 @@ impl Buffer {
                 arenas,
                 capacity: *capacity,
                 slots: Vec::new(),
-                by_key: HashMap::new(),
+                by_key: HashMap::default(),
                 by_time: BinaryHeap::new(),
             })
         });

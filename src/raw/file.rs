@@ -19,7 +19,7 @@ use crate::{
     error::{Result, bail},
     io::{
         backend::{Backend, Direction},
-        sys::{self, DIRECT_ALIGNMENT},
+        sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
     memory::{Buffer, Region},
     runtime::{PerProcess, blocking, watch, yield_now},
@@ -28,10 +28,6 @@ use crate::{
 /// From this size on, a request through the page cache is mostly copying. Plain calls spread that over the cores,
 /// where the ring's one thread would do it all.
 const COPY_BOUND_BYTES: usize = 128 << 10;
-
-/// The largest unit of the page cache. Only whole ones are written directly: a unit that is written both ways at once
-/// can be flushed over the direct write.
-pub(super) const FOLIO: usize = 2 << 20;
 
 /// The permissions of a new file.
 const MODE: u32 = 0o644;
@@ -46,8 +42,7 @@ pub struct RawFile {
     /// The same file with `O_DIRECT`, opened when it is first needed.
     direct: PerProcess<OnceLock<Option<Arc<File>>>>,
     flags: i32,
-    /// How host memory is read and written.
-    host_io: Io,
+    medium: Medium,
 }
 
 impl RawFile {
@@ -55,7 +50,7 @@ impl RawFile {
     /// [`Io::Auto`] to use it where it is proven direct, and anything else to do without.
     pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
         let name = path.display().to_string();
-        let (host_io, file) = call(&name, "it to open", timeout, move || {
+        let (medium, file) = call(&name, "it to open", timeout, move || {
             let file = sys::open_without_waiting(&mut options(flags), flags, &path)?;
             let kind = file.metadata()?.file_type();
             if kind.is_dir() {
@@ -65,9 +60,14 @@ impl RawFile {
             }
             // This clears O_NONBLOCK, which cuFile refuses and under which io_uring would not wait.
             sys::set_direct(&file, false);
-            Ok((sys::medium(&file).safe(Io::Auto), Arc::new(file)))
+            Ok((sys::medium(&file), Arc::new(file)))
         })?;
-        Ok(Self { name, file, io, route, cufile: PerProcess::new(), direct: PerProcess::new(), flags, host_io })
+        Ok(Self { name, file, io, route, cufile: PerProcess::new(), direct: PerProcess::new(), flags, medium })
+    }
+
+    /// How host memory is read and written.
+    fn host_io(&self) -> Io {
+        self.medium.safe(Io::Auto)
     }
 
     /// The descriptor, which has no `O_DIRECT`.
@@ -123,23 +123,33 @@ impl RawFile {
 
     /// Fills `into` from `offset`, by `direct` if there is one.
     pub(super) async fn read(&self, direct: Option<&Arc<File>>, offset: u64, into: Region) -> Result<()> {
-        match direct {
-            Some(direct) if is_taken(read_direct(self.host_io, direct, offset, &into).await)? => Ok(()),
-            _ => buffered(self.host_io, Direction::Read, &self.file, offset, into).await,
+        if let Some(direct) = direct
+            && is_taken(read_direct(self.host_io(), direct, offset, &into).await)?
+        {
+            return Ok(());
         }
+        let (file, len) = (self.file.clone(), into.len());
+        if len >= 2 * FOLIO
+            && self.medium == Medium::LocalDisk
+            && sys::is_cached(&file, offset + len as u64 - 1) == Some(false)
+        {
+            blocking(move || sys::fetch_in_large_units(&file, offset, len)).await?;
+        }
+        buffered(self.host_io(), Direction::Read, &self.file, offset, into).await
     }
 
     /// Writes all of `from` at `offset`: what suits it by `direct` if there is one, and the rest through the cache.
+    /// Only whole units of that cache suit it: one that is written both ways at once can be flushed over the direct write.
     pub(super) async fn write(&self, direct: Option<&Arc<File>>, offset: u64, from: Region) -> Result<()> {
         let start = ((offset.next_multiple_of(FOLIO as u64) - offset) as usize).min(from.len());
         let end = from.len() - (from.len() - start) % FOLIO;
         let cached = |start, end| {
-            buffered(self.host_io, Direction::Write, &self.file, offset + start as u64, from.slice(start..end))
+            buffered(self.host_io(), Direction::Write, &self.file, offset + start as u64, from.slice(start..end))
         };
         match direct.filter(|_| end > start) {
             Some(direct)
                 if is_taken(
-                    write_direct(self.host_io, direct, offset + start as u64, from.slice(start..end)).await,
+                    write_direct(self.host_io(), direct, offset + start as u64, from.slice(start..end)).await,
                 )? =>
             {
                 cached(0, start).await?;

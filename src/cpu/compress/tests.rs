@@ -30,6 +30,20 @@ fn data(most: usize) -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
+/// Small 64-bit integers, of which one in so many is a larger or a negative one, after up to seven other bytes.
+fn integers() -> impl Strategy<Value = Vec<u8>> {
+    let kinds = (select(vec![2, 4, 10, 300]), select(vec![20, 500, u64::MAX]), 0..8usize, 1..40_000usize, any::<u64>());
+    kinds.prop_map(|(bound, rarity, skipped, len, mut state)| {
+        let mut below = |bound: u64| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) % bound
+        };
+        let number =
+            |_| if below(rarity) == 1 { below(1 << 30).wrapping_sub(1 << 29) << below(40) } else { below(bound) };
+        vec![7; skipped].into_iter().chain((0..len).map(number).flat_map(u64::to_le_bytes)).collect()
+    })
+}
+
 /// The stream with one byte changed, near its start or anywhere; or cut.
 fn damaged(stream: &[u8], (at, kind, change): (usize, u8, u8)) -> Vec<u8> {
     let mut stream = stream.to_vec();
@@ -65,7 +79,7 @@ fn encode_lz4(data: &[u8]) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded(60))]
+    #![proptest_config(crate::testing::seeded(90))]
 
     #[test]
     fn lz4_blocks_decode_together_as_far_as_they_are_needed(parts in vec((data(9000), any::<usize>(), any::<bool>()), 1..5)) {
@@ -93,7 +107,7 @@ proptest! {
 
     #[test]
     fn zstd_frames_decode_as_in_libzstd_or_are_declined_if_damaged(
-        data in data(150_000), level in select(vec![-5, 1, 3, 7, 13]), window in 10..22u32, flags: (bool, bool),
+        data in prop_oneof![data(150_000), integers()], level in select(vec![-5, 1, 3, 7, 13]), window in 10..22u32, flags: (bool, bool),
         damages in vec(any::<(usize, u8, u8)>(), 6),
     ) {
         let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(data.len())));

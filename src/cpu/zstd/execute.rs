@@ -5,6 +5,7 @@ use std::hint::select_unpredictable as select;
 use super::{
     super::copy::{self, OVERRUN, VECTOR},
     sequences::{BATCH, Batch},
+    words::{self, Words},
 };
 
 /// Where more than one sequence in this many is not plain, telling them apart costs more than it saves.
@@ -15,15 +16,15 @@ pub struct Output<'a> {
     bytes: &'a mut [u8],
     written: usize,
     /// The last three distances, the latest first.
-    recent: [usize; 3],
+    recent: [u32; 3],
 }
 
 /// The distance that an offset stands for, which becomes the latest. It is 0 only in a corrupt frame.
 #[inline(always)]
-fn distance(recent: &mut [usize; 3], offset: usize, literals: usize) -> usize {
+fn distance(recent: &mut [u32; 3], offset: u32, literals: u32) -> u32 {
     let [first, second, third] = *recent;
     // Right after a match the latest distance makes no sense, so the choices move up by one.
-    let choice = offset + usize::from(literals == 0);
+    let choice = offset + u32::from(literals == 0);
     let repeated =
         select(choice < 3, select(choice < 2, first, second), select(choice == 3, third, first.wrapping_sub(1)));
     let distance = select(offset > 3, offset.wrapping_sub(3), repeated);
@@ -80,13 +81,8 @@ impl<'a> Output<'a> {
         let (copied, matched) = (copied as usize, matched as usize);
         let source = literals.get(..copied + OVERRUN)?;
         *literals = &literals[copied..];
-        let sequence = |index: usize| {
-            let [literals, offset, count] =
-                [&batch.literals, &batch.offsets, &batch.matches].map(|numbers| numbers[index % BATCH] as usize);
-            (literals, offset, count)
-        };
         if self.written + copied + matched + OVERRUN > self.bytes.len() {
-            return self.execute_exactly((0..len).map(sequence), source);
+            return self.execute_exactly(batch, source);
         }
         let (start, mut recent) = (self.bytes.as_mut_ptr(), self.recent);
         let mut cursor = Cursor { from: source.as_ptr(), to: start.wrapping_add(self.written) };
@@ -94,9 +90,22 @@ impl<'a> Output<'a> {
         // ends `plain`. The decoder's caller promised the instructions.
         unsafe {
             if others as usize > len / MOSTLY_PLAIN {
-                // Not an iterator's method, which would be compiled without the vector instructions.
-                for index in 0..len {
-                    cursor.any(sequence(index), &mut recent, start)?;
+                let mut distances = [0; BATCH];
+                // No iterator's method takes a closure here, which would be compiled without the vector instructions.
+                for (index, each) in distances[..len].iter_mut().enumerate() {
+                    *each = distance(&mut recent, batch.offsets[index], batch.literals[index]);
+                }
+                if words::others(batch) > len / MOSTLY_PLAIN {
+                    for (index, &distance) in distances[..len].iter().enumerate() {
+                        cursor.any(batch, index, distance, start)?;
+                    }
+                } else {
+                    let words = Words::new(batch, &distances, written);
+                    let mut index = words.execute(batch, 0, &mut cursor.from, &mut cursor.to);
+                    while index < len {
+                        cursor.any(batch, index, distances[index], start)?;
+                        index = words.execute(batch, index + 1, &mut cursor.from, &mut cursor.to);
+                    }
                 }
             } else {
                 let mut index = 0;
@@ -111,10 +120,11 @@ impl<'a> Output<'a> {
                         index += 1;
                     }
                     for &distance in &plain[first.max(index.saturating_sub(3))..index] {
-                        recent = [distance as usize, recent[0], recent[1]];
+                        recent = [distance, recent[0], recent[1]];
                     }
                     if index < len {
-                        cursor.any(sequence(index), &mut recent, start)?;
+                        let distance = distance(&mut recent, batch.offsets[index], batch.literals[index]);
+                        cursor.any(batch, index, distance, start)?;
                         index += 1;
                     }
                 }
@@ -126,14 +136,12 @@ impl<'a> Output<'a> {
 
     /// For the end of the output, where there is no room to overrun.
     #[cold]
-    fn execute_exactly(
-        &mut self,
-        sequences: impl Iterator<Item = (usize, usize, usize)>,
-        mut source: &[u8],
-    ) -> Option<()> {
-        for (literals, offset, count) in sequences {
+    fn execute_exactly(&mut self, batch: &Batch, mut source: &[u8]) -> Option<()> {
+        for index in 0..batch.len {
+            let (literals, count) = (batch.literals[index] as usize, batch.matches[index] as usize);
             self.next(literals)?.copy_from_slice(source.split_off(..literals)?);
-            let distance = Some(distance(&mut self.recent, offset, literals)).filter(|&distance| distance > 0)?;
+            let distance = distance(&mut self.recent, batch.offsets[index], batch.literals[index]);
+            let distance = Some(distance as usize).filter(|&distance| distance > 0)?;
             copy::repeat(self.bytes.get_mut(self.written.checked_sub(distance)?..self.written + count)?, distance);
             self.written += count;
         }
@@ -167,13 +175,9 @@ impl Cursor {
     /// Both buffers must hold the sequence and its overrun, and the output must begin at `start`. On x86-64 the CPU
     /// must have SSSE3.
     #[inline(always)]
-    unsafe fn any(
-        &mut self,
-        (literals, offset, count): (usize, usize, usize),
-        recent: &mut [usize; 3],
-        start: *mut u8,
-    ) -> Option<()> {
-        let distance = distance(recent, offset, literals);
+    unsafe fn any(&mut self, batch: &Batch, index: usize, distance: u32, start: *mut u8) -> Option<()> {
+        let [literals, count, distance] =
+            [batch.literals[index % BATCH], batch.matches[index % BATCH], distance].map(|number| number as usize);
         // SAFETY: the caller's, and the distance is checked.
         unsafe {
             copy::literals(self.from, self.to, literals);

@@ -1,0 +1,102 @@
+//! Executes the sequences of small 64-bit integers, each of which is a literal or two and a near match.
+//!
+//! A load of bytes from two stores waits until both have reached the cache, and that is most of what a near match
+//! takes. Here the output is stored in words and loaded in the same words, which the CPU hands from store to load.
+
+use std::hint::select_unpredictable as select;
+
+use super::{
+    super::copy::OVERRUN,
+    sequences::{BATCH, Batch},
+};
+
+const WORD: u32 = 8;
+
+/// The kind of a sequence that repeats the byte before it, which is how a zero is often coded. Every other kind is a
+/// number of literals.
+const RUN: u32 = WORD;
+
+/// For each kind, the bits of its first word that come from the literals, those that come from the source, and those of
+/// the source that must be zero.
+static MASKS: [[u64; RUN as usize + 1]; 3] = {
+    let (mut masks, mut literals) = ([[0; _]; 3], 0);
+    while literals < WORD as usize {
+        masks[1][literals] = u64::MAX << (8 * literals);
+        masks[0][literals] = !masks[1][literals];
+        literals += 1;
+    }
+    masks[2][RUN as usize] = 0xff << 56;
+    masks
+};
+
+/// How each sequence of a batch makes its first word. Up to three more follow from the same distance.
+#[repr(C, align(64))]
+pub struct Words {
+    kinds: [u32; BATCH],
+    /// From the output to its source; or 0 for a sequence that is not of this kind, and after the last.
+    back: [i32; BATCH + 1],
+}
+
+/// How many sequences of a batch do not give a few whole words.
+#[inline(always)]
+pub fn others(batch: &Batch) -> usize {
+    let mut others = 0;
+    for (&literals, &count) in batch.literals[..batch.len].iter().zip(&batch.matches) {
+        others += u32::from(!is_words(literals, count));
+    }
+    others as usize
+}
+
+#[inline(always)]
+fn is_words(literals: u32, count: u32) -> bool {
+    (literals < WORD) & (literals + count <= OVERRUN as u32) & (literals + count).is_multiple_of(WORD)
+}
+
+impl Words {
+    /// `written` bytes of output precede the batch.
+    #[inline(always)]
+    pub fn new(batch: &Batch, distances: &[u32; BATCH], written: u32) -> Self {
+        let mut words = Self { kinds: [0; _], back: [0; _] };
+        for (index, &distance) in distances.iter().enumerate() {
+            let literals = batch.literals[index];
+            let is_run = (distance == 1) & (literals == 0);
+            let back = select(is_run, WORD, distance);
+            let fits = is_words(literals, batch.matches[index]) & (back >= WORD) & (back <= written);
+            words.back[index] = select(fits, (back as i32).wrapping_neg(), 0);
+            words.kinds[index] = select(is_run, RUN, literals);
+        }
+        words.back[batch.len.min(BATCH)] = 0;
+        words
+    }
+
+    /// Executes the sequences from `index` on, as long as they are of this kind, and gives the number of the next.
+    ///
+    /// # Safety
+    ///
+    /// `from` and `to` must be at that sequence's literals and output, and both buffers must hold the rest of the batch
+    /// and its overrun. `index` is at most the batch's length.
+    #[inline(always)]
+    pub unsafe fn execute(&self, batch: &Batch, mut index: usize, from: &mut *const u8, to: &mut *mut u8) -> usize {
+        // SAFETY: the caller's. A 0 ends `back`, and any other entry leads into the output and has a kind.
+        unsafe {
+            let load = |from: *const u8| u64::from_le_bytes(from.cast::<[u8; 8]>().read());
+            let store = |to: *mut u8, word: u64| to.cast::<[u8; 8]>().write(word.to_le_bytes());
+            while let back @ ..0 = *self.back.get_unchecked(index) {
+                let source = to.offset(back as isize);
+                let (earlier, kind) = (load(source), *self.kinds.get_unchecked(index) as usize);
+                if earlier & MASKS[2].get_unchecked(kind) != 0 {
+                    break;
+                }
+                store(*to, load(*from) & MASKS[0].get_unchecked(kind) | earlier & MASKS[1].get_unchecked(kind));
+                for at in (WORD as usize..OVERRUN).step_by(WORD as usize) {
+                    store(to.add(at), load(source.add(at)));
+                }
+                let literals = *batch.literals.get_unchecked(index) as usize;
+                *from = from.add(literals);
+                *to = to.add(literals + *batch.matches.get_unchecked(index) as usize);
+                index += 1;
+            }
+        }
+        index
+    }
+}
