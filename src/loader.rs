@@ -79,7 +79,6 @@ struct Core {
     schema: Arc<Schema>,
     wishes: Wishes,
     devices: Vec<Option<Device>>,
-    positions: bool,
     progress: bool,
     /// It is never held during a wait.
     control: ForkProof<Control>,
@@ -114,7 +113,7 @@ impl Loader {
     }
 
     fn new(options: LoaderBuilder) -> Result<Self> {
-        let LoaderBuilder { shuffle, shuffle_buffer: buffer, seed, batching, positions, progress, .. } = options;
+        let LoaderBuilder { shuffle, shuffle_buffer: buffer, seed, batching, progress, .. } = options;
         let devices =
             options.devices.as_ref().map_or(vec![None], |devices| devices.iter().copied().map(Some).collect());
         if !(1..=limits::BATCH_SIZE).contains(&batching.size) {
@@ -153,7 +152,7 @@ impl Loader {
             streams: Vec::new(),
             is_closed: false,
         });
-        let core = Core { schema, wishes, devices, positions, progress, control, prefetch: PerProcess::new() };
+        let core = Core { schema, wishes, devices, progress, control, prefetch: PerProcess::new() };
         core.devices()?;
         Ok(Self(Arc::new(core)))
     }
@@ -294,7 +293,7 @@ impl Loader {
             Request { outputs: schema.allocate(self.0.devices()?[0], samples.len())?, ..Request::default() };
         (0..schema.variables.len()).try_for_each(|variable| schema.read_directly(&mut request, variable, &samples))?;
         let tensors = schema.engine.start(request, true).wait()?;
-        Batch::new(schema.names.clone(), &samples, vec![tensors], self.0.positions)
+        Ok(Batch::new(schema.names.clone(), samples.len(), vec![tensors], schema.positions(&samples)?))
     }
 }
 

@@ -76,7 +76,7 @@ impl Decoder {
     ///
     /// # Safety
     ///
-    /// On x86-64 the CPU must have SSSE3 and BMI2.
+    /// On x86-64 the CPU must have SSSE3, BMI1 and BMI2.
     #[inline(always)]
     pub unsafe fn decode(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
         let input = &mut input.strip_prefix(&MAGIC)?;

@@ -28,23 +28,18 @@ pub struct Positions {
 }
 
 impl Batch {
-    /// `shards` has a tensor for each field, for each device. `positions` asks for those too.
+    /// `shards` has a tensor for each field, for each device.
     pub(super) fn new(
         names: Arc<[String]>,
-        samples: &[Sample],
+        samples: usize,
         shards: Vec<Vec<Tensor>>,
-        positions: bool,
-    ) -> Result<Self> {
+        positions: Option<Positions>,
+    ) -> Self {
         let mut fields = vec![Vec::new(); names.len()];
         for shard in shards {
             fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor));
         }
-        Ok(Self {
-            names,
-            fields,
-            samples: samples.len(),
-            positions: positions.then(|| Positions::new(samples)).transpose()?,
-        })
+        Self { names, fields, samples, positions }
     }
 
     /// How many samples it has.
@@ -89,7 +84,7 @@ impl std::ops::Index<&str> for Batch {
 }
 
 impl Positions {
-    fn new(samples: &[Sample]) -> Result<Self> {
+    pub(super) fn new(samples: &[Sample]) -> Result<Self> {
         let (count, cropped) = (samples.len() as u64, samples.first().map_or(0, |sample| sample.origin.len() as u64));
         let index: Vec<u64> = samples.iter().map(|sample| sample.position).collect();
         let origin: Vec<u64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();

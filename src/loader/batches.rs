@@ -90,8 +90,7 @@ impl Batches {
         {
             *slot = None;
         }
-        let (samples, shards) = result?;
-        let batch = Batch::new(self.core.schema.names.clone(), &samples, shards, self.core.positions)?;
+        let batch = result?;
         let mut control = self.core.control.lock();
         control.meter.count(&batch, asked);
         control.meter.depth = depth;

@@ -12,15 +12,15 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
+    Batch,
     buffer::Buffer,
     depth::{Depth, Visit},
     order::Cursor,
-    samples::Sample,
     schedule::{Scheduled, Scheduler, Taken},
     strategy::Strategy,
 };
 use crate::{
-    Device, Tensor,
+    Device,
     error::{Result, bail},
     runtime::{Lane, Pending, interrupted, lock, yield_now},
 };
@@ -100,7 +100,7 @@ impl Prefetch {
     }
 
     /// Waits for the next batch, after which the caller is at `following`. An interrupt loses nothing.
-    pub fn next(&mut self, following: Cursor) -> Result<(Vec<Sample>, Vec<Vec<Tensor>>)> {
+    pub fn next(&mut self, following: Cursor) -> Result<Batch> {
         let mut waited = false;
         let head = match self.head.take() {
             Some(head) => head,
@@ -114,7 +114,7 @@ impl Prefetch {
             load.job.result()?;
         }
         on_latency |= wait(&head.job, lane)?;
-        let Scheduled { samples, job, .. } = self.head.take().expect("it was put there");
+        let Scheduled { samples, positions, job, .. } = self.head.take().expect("it was put there");
         let tensors = job.wait()?;
 
         let mut queue = lock(&self.shared.queue);
@@ -125,14 +125,14 @@ impl Prefetch {
                 false => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
             });
         }
-        queue.taken.samples += samples.len() as u64;
+        queue.taken.samples += samples as u64;
         (queue.under_way, queue.depth, self.cursor) = (queue.under_way - 1, self.depth.batches, following);
         let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
         drop(queue);
         if refill {
             self.shared.on_room.notify_one();
         }
-        Ok((samples, tensors))
+        Ok(Batch::new(self.strategy.schema.names.clone(), samples, tensors, positions))
     }
 
     fn pop(&self, waited: &mut bool) -> Result<Scheduled> {

@@ -5,6 +5,7 @@ use std::{ops::Range, sync::Arc};
 use futures_util::future::try_join_all;
 
 use super::{
+    Positions,
     buffer::{Buffer, Clock, Hindrance, Load},
     order::{Cursor, Walk},
     samples::Sample,
@@ -21,7 +22,9 @@ const SCOUTING_PACE: u64 = 3;
 
 /// A batch under way.
 pub struct Scheduled {
-    pub samples: Vec<Sample>,
+    pub samples: usize,
+    /// Made here, so that the caller touches nothing whose size grows with the batch.
+    pub positions: Option<Positions>,
     /// The tiles that it waits for. An error of theirs is the batch's.
     pub loads: Vec<Arc<Load>>,
     /// For each device, a tensor for each field.
@@ -98,10 +101,11 @@ impl Scheduler {
                 .try_for_each(|&variable| self.strategy.schema.read_directly(&mut request, variable, own))?;
             requests.push((device, own.len(), request));
         }
+        let positions = self.strategy.schema.positions(&samples)?;
         let job = start(&self.strategy, requests, &loads)?;
         self.cursor.taken = self.cursor.taken.saturating_add(self.strategy.order.batching.size);
         (self.scheduled, self.window) = (now + count, window);
-        Ok(Some(Scheduled { samples, loads, job }))
+        Ok(Some(Scheduled { samples: samples.len(), positions, loads, job }))
     }
 
     /// The places of the next batch, which may be the first of the next epoch.

@@ -8,7 +8,7 @@ use std::{ops::Range, path::PathBuf, sync::Arc};
 use arrangement::Arrangement;
 
 use super::{
-    Field,
+    Field, Positions,
     field::Names,
     options::{LoaderBuilder, ranges},
     ranges::merged,
@@ -64,6 +64,7 @@ pub struct Schema {
     /// Every offset that some field reads at, in rising order.
     pub offsets: Vec<Range<i64>>,
     pub crop: Crop,
+    has_positions: bool,
     /// The work of bringing samples from the shuffle buffer to their batch.
     pub gathered: Arc<Counters>,
 }
@@ -119,6 +120,7 @@ impl Schema {
             length,
             offsets,
             crop: Crop { sizes, strides, extents },
+            has_positions: options.positions,
             gathered: Arc::default(),
         })
     }
@@ -135,6 +137,11 @@ impl Schema {
             .iter()
             .map(|output| output.elements as u64 * output.dtype.size() as u64)
             .fold(0, u64::saturating_add)
+    }
+
+    /// Where these samples are from, if batches are to say so.
+    pub fn positions(&self, samples: &[Sample]) -> Result<Option<Positions>> {
+        self.has_positions.then(|| Positions::new(samples)).transpose()
     }
 
     /// The tensors of a batch, not yet filled.

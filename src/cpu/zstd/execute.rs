@@ -25,9 +25,12 @@ fn distance(recent: &mut [u32; 3], offset: u32, literals: u32) -> u32 {
     let [first, second, third] = *recent;
     // Right after a match the latest distance makes no sense, so the choices move up by one.
     let choice = offset + u32::from(literals == 0);
-    let repeated =
-        select(choice < 3, select(choice < 2, first, second), select(choice == 3, third, first.wrapping_sub(1)));
-    let distance = select(offset > 3, offset.wrapping_sub(3), repeated);
+    let mut new = offset.wrapping_sub(3);
+    if (offset == 3) & (choice == 4) {
+        std::hint::cold_path();
+        new = first.wrapping_sub(1);
+    }
+    let distance = select(choice < 2, first, select(choice == 2, second, select(choice == 3, third, new)));
     *recent = [distance, select(choice < 2, second, first), select(choice < 3, third, second)];
     distance
 }

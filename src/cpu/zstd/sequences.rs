@@ -116,7 +116,8 @@ impl Sequences {
         // The last sequence of a section is of its own kind.
         while self.lanes.iter().all(|lane| lane.left > BATCH) {
             meanwhile();
-            let done = note_short(&mut self.lanes, 0, BATCH);
+            // SAFETY: the decoder's caller promised the instructions.
+            let done = unsafe { note_short(&mut self.lanes, 0, BATCH) };
             for (lane, done) in self.lanes.iter_mut().zip(done) {
                 lane.finish_batch(done)?;
             }
@@ -135,9 +136,14 @@ impl Sequences {
 }
 
 /// Notes the sequences from `first` to `end` of each lane's batch, while each fits one load, and says how far it got
-/// in each.
-#[inline(always)]
-fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: usize) -> [usize; N] {
+/// in each. As a function of its own, it has every register.
+///
+/// # Safety
+///
+/// On x86-64 the CPU must have BMI1 and BMI2.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "bmi1,bmi2"))]
+unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: usize) -> [usize; N] {
     let (mut states, mut positions) =
         (lanes.each_ref().map(|lane| lane.states), lanes.each_ref().map(|lane| lane.position));
     let mut done = [end; N];
@@ -204,7 +210,9 @@ impl Lane {
         self.left -= len;
         while done < len {
             let end = len - usize::from(self.left == 0);
-            [done] = note_short(std::array::from_mut(self), done, end);
+            // SAFETY: the decoder's caller promised the instructions.
+            let [reached] = unsafe { note_short(std::array::from_mut(self), done, end) };
+            done = reached;
             if done < len {
                 self.note_any(done, self.left == 0 && done + 1 == len);
                 done += 1;
