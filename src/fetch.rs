@@ -6,7 +6,7 @@ mod locate;
 mod request;
 mod stats;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 pub use context::{Context, Place};
 pub use locate::Located;
@@ -22,6 +22,10 @@ use crate::{
 
 /// Objects under way at once: enough to fill the deepest queue, and few enough to take little memory.
 const OBJECTS: usize = 512;
+
+/// The decoded bytes of a task's objects, where it has several. Opening one counts as so many.
+const GROUP_BYTES: usize = 128 << 10;
+const OBJECT_BYTES: usize = 8 << 10;
 
 /// Reads, decodes and assembles the pieces of a request.
 pub trait Executor: Send + Sync + 'static {
@@ -50,22 +54,56 @@ pub async fn run_plans<E: Executor>(
     plans: impl Iterator<Item = Plan>,
     executor: Arc<E>,
 ) -> Result<()> {
-    let mut tasks = Tasks::new();
+    let (mut tasks, shared) = (Tasks::new(), Arc::new((context, sources, executor)));
+    // The objects of each task that is not known to be over, and their sum.
+    let (mut sizes, mut objects) = (VecDeque::new(), 0);
     for plan in plans {
-        let plan = Arc::new(plan);
-        for (number, object) in plan.objects.iter().enumerate() {
-            let (context, plan, executor) = (context.clone(), plan.clone(), executor.clone());
-            let source = sources[object.source as usize].clone();
+        let (plan, mut count) = (Arc::new(plan), 0);
+        for group in groups(&plan) {
+            sizes.push_back(group.len());
+            objects += group.len();
+            let (shared, plan) = (shared.clone(), plan.clone());
             tasks.spawn(async move {
-                let whole_frames = executor.whole_frames(&source.location.store.profile());
-                executor.execute(Located::new(&context, source, plan, number, whole_frames).await?).await
+                let mut waiting = Tasks::new();
+                for number in group.clone() {
+                    let (shared, plan) = (shared.clone(), plan.clone());
+                    let object = async move {
+                        let (context, sources, executor) = &*shared;
+                        let source = sources[plan.objects[number].source as usize].clone();
+                        let whole_frames = executor.whole_frames(&source.location.store.profile());
+                        executor.clone().execute(Located::new(context, source, plan, number, whole_frames).await?).await
+                    };
+                    if number + 1 < group.end { waiting.begin(object).await? } else { object.await? }
+                }
+                waiting.join().await
             });
-            if tasks.len() >= OBJECTS {
-                tasks.drain_to(OBJECTS * 3 / 4).await?;
+            count += 1;
+            if objects >= OBJECTS {
+                while objects > OBJECTS * 3 / 4 {
+                    objects -= sizes.pop_front().unwrap_or(0);
+                }
+                tasks.drain_to(sizes.len()).await?;
             }
         }
         // An object keeps its whole plan alive, so those of earlier plans end before another is made.
-        tasks.drain_to(plan.objects.len()).await?;
+        objects -= sizes.drain(..sizes.len().saturating_sub(count)).sum::<usize>();
+        tasks.drain_to(sizes.len()).await?;
     }
     tasks.join().await
+}
+
+/// The objects of each task. Opening a small one costs less than a task does, so those go together.
+fn groups(plan: &Plan) -> impl Iterator<Item = Range<usize>> + Send {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let (first, mut bytes) = (next, 0);
+        while let Some(object) = plan.objects.get(next) {
+            bytes += plan.chunks[object.chunks.clone()].iter().map(|chunk| chunk.bytes).sum::<usize>() + OBJECT_BYTES;
+            if bytes > GROUP_BYTES && next > first {
+                break;
+            }
+            next += 1;
+        }
+        (next > first).then_some(first..next)
+    })
 }

@@ -36,6 +36,14 @@ impl Tensor {
         Ok(Self { shape, dtype, memory })
     }
 
+    /// A tensor in the first bytes of a buffer that is large enough.
+    pub(crate) fn within(mut buffer: Buffer, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
+        let bytes = Self::bytes_of(&shape, dtype)?;
+        assert!(bytes <= buffer.size());
+        buffer.truncate(bytes);
+        Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(buffer)) })
+    }
+
     /// A tensor in host memory with a copy of these bytes.
     pub(crate) fn from_bytes(bytes: &[u8], shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         if bytes.len() != Self::bytes_of(&shape, dtype)? {

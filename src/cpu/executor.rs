@@ -53,12 +53,34 @@ pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
     let writers =
         targets.iter().map(|target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) });
     let cpu = Arc::new(Cpu { context: context.clone(), writers: writers.collect() });
-    let mut tasks = Tasks::new();
-    for gather in gathers {
-        cpu.gather(gather, &mut tasks);
+    let (mut tasks, mut here, mut room) = (Tasks::new(), Vec::new(), SHARE_BYTES);
+    for (gather, share, bytes) in gathers.into_iter().flat_map(shares) {
+        // A small batch is one task.
+        if let Some(left) = room.checked_sub(bytes) {
+            here.push((gather, share));
+            room = left;
+        } else {
+            let cpu = cpu.clone();
+            tasks.spawn(async move { cpu.run_gather(&gather, share) });
+        }
     }
+    here.into_iter().try_for_each(|(gather, share)| cpu.run_gather(&gather, share))?;
     fetch::run(context, sources, reads, cpu).await?;
     tasks.join().await
+}
+
+/// A gather's placements in shares, each with its bytes.
+fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
+    let (gather, mut shares, mut first, mut bytes) = (Arc::new(gather), Vec::new(), 0, 0);
+    let (size, count) = (gather.input.dtype().size(), gather.placements.len());
+    for (number, placement) in gather.placements.iter().enumerate() {
+        bytes += placement.len() * size;
+        if bytes >= SHARE_BYTES || number + 1 == count {
+            shares.push((gather.clone(), first..number + 1, bytes));
+            (first, bytes) = (number + 1, 0);
+        }
+    }
+    shares
 }
 
 struct Cpu {
@@ -67,19 +89,6 @@ struct Cpu {
 }
 
 impl Cpu {
-    fn gather(self: &Arc<Self>, gather: Gather, tasks: &mut Tasks) {
-        let (gather, mut first, mut bytes) = (Arc::new(gather), 0, 0);
-        let (size, count) = (gather.input.dtype().size(), gather.placements.len());
-        for (number, placement) in gather.placements.iter().enumerate() {
-            bytes += placement.len() * size;
-            if bytes >= SHARE_BYTES || number + 1 == count {
-                let (cpu, gather, share) = (self.clone(), gather.clone(), first..number + 1);
-                tasks.spawn(async move { cpu.run_gather(&gather, share) });
-                (first, bytes) = (number + 1, 0);
-            }
-        }
-    }
-
     fn run_gather(&self, gather: &Gather, share: Range<usize>) -> Result<()> {
         // SAFETY: the input is only read, and only in the parts that its placements span.
         let (input, size, start) = (unsafe { gather.input.region() }, gather.input.dtype().size(), Instant::now());

@@ -315,7 +315,7 @@ impl Shelf {
         let (engine, filled) = (&schema.engine, Arc::new(Semaphore::new(0)));
         let (execution, signal) = (engine.execute(request), filled.clone());
         let work = async move { execution.await.map(|()| signal.close()) };
-        Ok(Load { job: Pending::start(&engine.context().lane, engine.settings.timeout, work), filled })
+        Ok(Load { job: Pending::start_among_peers(&engine.context().lane, engine.settings.timeout, work), filled })
     }
 }
 

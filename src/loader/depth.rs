@@ -2,6 +2,9 @@
 //!
 //! A deeper queue helps in two cases: where threads idle while storage answers, and where batches take uneven times
 //! but keep up on average. Where every thread is busy and the caller still waits, it would only take memory.
+//! Nor does it help once storage is saturated, which shows as it does on a network: each batch takes longer.
+
+use std::time::Duration;
 
 /// The queue begins with about this many bytes, within these bounds on its batches.
 const FIRST_BYTES: u64 = 4 << 20;
@@ -15,6 +18,9 @@ const MEMORY_SHARE: u64 = 2;
 
 /// After this many batches in a row that were ready, the queue shrinks by one.
 const CALM_BATCHES: usize = 256;
+
+/// Batches that take this many times as long as they once did are queueing for storage.
+const QUEUEING: u32 = 2;
 
 /// What the caller met.
 #[derive(Debug, Clone, Copy)]
@@ -34,16 +40,33 @@ pub struct Depth {
     calm: usize,
     /// Whether a whole queue of those has gone by since the caller last waited, as it cannot if it is the faster.
     was_ahead: bool,
+    /// How long each batch of this round took. A round is a whole queue of them, which a change needs to show.
+    round: Vec<Duration>,
+    /// Whether the caller has waited on latency in this round.
+    is_latent: bool,
+    /// The least median of such a round.
+    quickest: Duration,
 }
 
 impl Depth {
     pub fn new(batch_bytes: u64, memory: u64) -> Self {
         let most = (memory / MEMORY_SHARE / batch_bytes.max(1)).clamp(1, MOST_BATCHES);
         let least = (FIRST_BYTES / batch_bytes.max(1)).clamp(FIRST_BATCHES.0, FIRST_BATCHES.1).min(most) as usize;
-        Self { batches: least, least, most: most as usize, was_ahead: false, calm: 0 }
+        let (round, quickest) = (Vec::new(), Duration::MAX);
+        Self {
+            batches: least,
+            least,
+            most: most as usize,
+            was_ahead: false,
+            calm: 0,
+            round,
+            is_latent: false,
+            quickest,
+        }
     }
 
-    pub fn observe(&mut self, visit: Visit) {
+    /// `took` is the time from the start of the batch's job to its end.
+    pub fn observe(&mut self, visit: Visit, took: Duration) {
         match visit {
             Visit::Ready { with_plenty } => {
                 self.calm = if with_plenty { self.calm + 1 } else { 0 };
@@ -53,12 +76,28 @@ impl Depth {
                 }
             }
             Visit::Waited { on_latency } => {
-                if on_latency || self.was_ahead {
-                    self.batches = (self.batches + self.batches.div_ceil(2)).min(self.most);
+                if self.was_ahead {
+                    self.grow();
                 }
-                (self.was_ahead, self.calm) = (false, 0);
+                (self.was_ahead, self.calm, self.is_latent) = (false, 0, self.is_latent || on_latency);
             }
         }
+        self.round.push(took);
+        if self.round.len() >= self.batches {
+            if std::mem::take(&mut self.is_latent) {
+                let middle = self.round.len() / 2;
+                let median = *self.round.select_nth_unstable(middle).1;
+                self.quickest = self.quickest.min(median);
+                if median / QUEUEING <= self.quickest {
+                    self.grow();
+                }
+            }
+            self.round.clear();
+        }
+    }
+
+    fn grow(&mut self) {
+        self.batches = (self.batches + self.batches.div_ceil(2)).min(self.most);
     }
 }
 
@@ -70,13 +109,23 @@ mod tests {
 
     fn after(visits: impl IntoIterator<Item = Visit>) -> usize {
         let mut depth = Depth::new(10 * MIB, 200 * MIB);
-        visits.into_iter().for_each(|visit| depth.observe(visit));
+        visits.into_iter().for_each(|visit| depth.observe(visit, Duration::from_millis(50)));
         depth.batches
     }
 
     #[test]
     fn slow_storage_deepens_the_queue_as_far_as_memory_allows() {
         assert_eq!(after([Visit::Waited { on_latency: true }; 50]), 10);
+    }
+
+    #[test]
+    fn the_queue_stops_growing_once_storage_is_saturated() {
+        // Storage answers in 50 ms, and gives at most a batch every 5 ms.
+        let mut depth = Depth::new(10 * MIB, 100_000 * MIB);
+        for _ in 0..10_000 {
+            depth.observe(Visit::Waited { on_latency: true }, Duration::from_millis(50.max(5 * depth.batches as u64)));
+        }
+        assert!((10..=30).contains(&depth.batches), "{}", depth.batches);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::{
     buffer::Buffer,
     depth::{Depth, Visit},
     order::Cursor,
-    schedule::{Scheduled, Scheduler, Taken},
+    schedule::{Made, Scheduled, Scheduler, Taken},
     strategy::Strategy,
 };
 use crate::{
@@ -115,15 +115,16 @@ impl Prefetch {
         }
         on_latency |= wait(&head.job, lane)?;
         let Scheduled { samples, positions, job, .. } = self.head.take().expect("it was put there");
-        let tensors = job.wait()?;
+        let Made { shards, took } = job.wait()?;
 
         let mut queue = lock(&self.shared.queue);
         if queue.taken.samples > 0 {
             let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
-            self.depth.observe(match waited {
+            let visit = match waited {
                 true => Visit::Waited { on_latency },
                 false => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
-            });
+            };
+            self.depth.observe(visit, took);
         }
         queue.taken.samples += samples as u64;
         (queue.under_way, queue.depth, self.cursor) = (queue.under_way - 1, self.depth.batches, following);
@@ -132,7 +133,7 @@ impl Prefetch {
         if refill {
             self.shared.on_room.notify_one();
         }
-        Ok(Batch::new(self.strategy.schema.names.clone(), samples, tensors, positions))
+        Ok(Batch::new(self.strategy.schema.names.clone(), samples, shards, positions))
     }
 
     fn pop(&self, waited: &mut bool) -> Result<Scheduled> {

@@ -1,6 +1,10 @@
 //! Walks the order ahead of the caller, and starts the jobs that make each batch.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::try_join_all;
 
@@ -20,6 +24,9 @@ const NEXT_EPOCH_SHARE: u64 = 16;
 /// next should be there a little before it is needed.
 const SCOUTING_PACE: u64 = 3;
 
+/// Threads lose more by sharing a batch of up to this size than the caller gains, so each takes one of its own.
+const SMALL_BATCH_BYTES: u64 = 2 << 20;
+
 /// A batch under way.
 pub struct Scheduled {
     pub samples: usize,
@@ -27,8 +34,14 @@ pub struct Scheduled {
     pub positions: Option<Positions>,
     /// The tiles that it waits for. An error of theirs is the batch's.
     pub loads: Vec<Arc<Load>>,
+    pub job: Pending<Made>,
+}
+
+/// What a batch's job gives.
+pub struct Made {
     /// For each device, a tensor for each field.
-    pub job: Pending<Vec<Vec<Tensor>>>,
+    pub shards: Vec<Vec<Tensor>>,
+    pub took: Duration,
 }
 
 /// How far the caller is.
@@ -176,14 +189,13 @@ fn shares(devices: &[Device], count: usize) -> impl Iterator<Item = (Device, Ran
 }
 
 /// Starts the job that runs each request, for so many samples on its device, once the `loads` are done.
-fn start(
-    strategy: &Strategy,
-    requests: Vec<(Device, usize, Request)>,
-    loads: &[Arc<Load>],
-) -> Result<Pending<Vec<Vec<Tensor>>>> {
+fn start(strategy: &Strategy, requests: Vec<(Device, usize, Request)>, loads: &[Arc<Load>]) -> Result<Pending<Made>> {
     let (engine, mut outputs, mut executions) = (&strategy.schema.engine, Vec::new(), Vec::new());
+    let (size, devices, started) = (strategy.order.batching.size, requests.len() as u64, Instant::now());
+    // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
+    let full = if strategy.order.samples.per_epoch() > size { (size / devices) as usize } else { 0 };
     for (device, count, mut request) in requests {
-        request.outputs = strategy.schema.allocate(device, count)?;
+        request.outputs = strategy.schema.allocate(device, count, full)?;
         outputs.push(request.outputs.clone());
         executions.push(engine.execute(request));
     }
@@ -193,7 +205,12 @@ fn start(
         for filled in filled.into_iter().rev() {
             filled.await;
         }
-        try_join_all(executions).await.map(|_| outputs)
+        try_join_all(executions).await.map(|_| Made { shards: outputs, took: started.elapsed() })
     };
-    Ok(Pending::start(&engine.context().lane, engine.settings.timeout, work))
+    let is_small = strategy.schema.sample_bytes().saturating_mul(size) <= SMALL_BATCH_BYTES;
+    Ok(if is_small { Pending::start_among_peers } else { Pending::start }(
+        &engine.context().lane,
+        engine.settings.timeout,
+        work,
+    ))
 }

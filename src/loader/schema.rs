@@ -20,6 +20,7 @@ use crate::{
     DataType, Device, Dim, Index, Node, Tensor,
     error::{Result, bail, error},
     fetch::{Counters, Request},
+    memory::Buffer,
     plan::{Conversion, Normalisation},
     reader::engine::Engine,
 };
@@ -144,10 +145,18 @@ impl Schema {
         self.has_positions.then(|| Positions::new(samples)).transpose()
     }
 
-    /// The tensors of a batch, not yet filled.
-    pub fn allocate(&self, device: Device, samples: usize) -> Result<Vec<Tensor>> {
-        let shape = |output: &Output| [samples as u64].into_iter().chain(output.shape.iter().copied()).collect();
-        self.outputs.iter().map(|output| self.engine.allocate(device, shape(output), output.dtype)).collect()
+    /// The tensors of a batch, not yet filled. On the CPU they have the memory of at least `room` samples.
+    pub fn allocate(&self, device: Device, samples: usize, room: usize) -> Result<Vec<Tensor>> {
+        let allocate = |output: &Output| {
+            let shape =
+                |samples: usize| [samples as u64].into_iter().chain(output.shape.iter().copied()).collect::<Vec<_>>();
+            if device != Device::Cpu || samples >= room {
+                return self.engine.allocate(device, shape(samples), output.dtype);
+            }
+            let buffer = Buffer::new(Tensor::bytes_of(&shape(room), output.dtype)?)?;
+            Tensor::within(buffer, shape(samples), output.dtype)
+        };
+        self.outputs.iter().map(allocate).collect()
     }
 
     /// Adds the reads that bring one variable of these samples from storage straight to their batch.

@@ -19,7 +19,7 @@ use async_task::Task;
 
 use super::{
     Lane, lock,
-    pool::Pool,
+    pool::{Pool, Ticket},
     stall::{Stillness, WATCHED},
 };
 use crate::error::{Error, Result, error};
@@ -41,7 +41,7 @@ pub(super) struct Wait {
 pub(super) struct Job {
     pub id: u64,
     pub pool: &'static Pool,
-    pub lane: Arc<Lane>,
+    pub ticket: Ticket,
     pub timeout: Duration,
     /// The task that all others descend from, until the job ends.
     root: Mutex<Option<Task<Result<()>>>>,
@@ -73,11 +73,12 @@ fn next_id() -> u64 {
 }
 
 impl Job {
-    pub fn new(lane: Arc<Lane>, timeout: Duration, now: Instant) -> Arc<Self> {
+    pub fn new(lane: Arc<Lane>, is_peer: bool, timeout: Duration, now: Instant) -> Arc<Self> {
+        let id = next_id();
         Arc::new(Self {
-            id: next_id(),
+            id,
             pool: Pool::get(),
-            lane,
+            ticket: Ticket { job: id, lane, is_peer },
             timeout,
             root: Mutex::new(None),
             ended: AtomicBool::new(false),
@@ -134,9 +135,9 @@ impl Job {
             poll_fn(|context| job.supervise(|| future.as_mut().poll(context))).await
         };
         let job = self.clone();
-        let resume = move |task| job.pool.push(job.id, &job.lane, task, true, true);
+        let resume = move |task| job.pool.push(&job.ticket, task, true, true);
         let (runnable, task) = async_task::spawn(supervised, resume);
-        self.pool.push(self.id, &self.lane, runnable, false, wake);
+        self.pool.push(&self.ticket, runnable, false, wake);
         task
     }
 

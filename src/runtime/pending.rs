@@ -44,6 +44,13 @@ pub fn interrupted() -> Result<()> {
     Ok(())
 }
 
+#[derive(PartialEq)]
+enum Start {
+    InBackground,
+    AmongPeers,
+    Here,
+}
+
 /// A job that gives a `T`. Dropping it cancels the job.
 pub struct Pending<T> {
     job: Arc<Job>,
@@ -56,7 +63,16 @@ pub struct Pending<T> {
 impl<T: Send + 'static> Pending<T> {
     /// Starts a job in the background. It fails once it has made no progress for `timeout`.
     pub fn start(lane: &Arc<Lane>, timeout: Duration, work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self::new(lane, timeout, work, false)
+        Self::new(lane, timeout, work, Start::InBackground)
+    }
+
+    /// As [`Self::start`], for one of many like jobs, which threads had better take one each.
+    pub fn start_among_peers(
+        lane: &Arc<Lane>,
+        timeout: Duration,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Self {
+        Self::new(lane, timeout, work, Start::AmongPeers)
     }
 
     /// Starts a job and works on it for a moment on this thread. Every poll of it must be short, and keep clear of
@@ -66,17 +82,17 @@ impl<T: Send + 'static> Pending<T> {
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(lane, timeout, work, true)
+        Self::new(lane, timeout, work, Start::Here)
     }
 
     fn new(
         lane: &Arc<Lane>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
-        here: bool,
+        start: Start,
     ) -> Self {
-        let now = Instant::now();
-        let job = Job::new(lane.clone(), timeout, now);
+        let (now, here) = (Instant::now(), start == Start::Here);
+        let job = Job::new(lane.clone(), start == Start::AmongPeers, timeout, now);
         let value = Arc::new(Mutex::new(None));
         if is_exiting() {
             job.end(Err(error!(Interrupted, "the process is exiting")));

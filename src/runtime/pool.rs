@@ -2,6 +2,9 @@
 //!
 //! Older jobs go first, so that the batch needed soonest is finished soonest. A caller that waits for a job may take
 //! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
+//!
+//! Jobs that are *peers* are the exception. A thread leaves one that another thread is working on, if a later one is
+//! free: threads that share a job pass its cache lines back and forth, which between sockets can halve their speed.
 
 use std::{
     cell::Cell,
@@ -64,10 +67,17 @@ impl Lane {
     }
 }
 
+/// What the pool knows of a job.
+#[derive(Clone)]
+pub(super) struct Ticket {
+    pub job: u64,
+    pub lane: Arc<Lane>,
+    pub is_peer: bool,
+}
+
 /// The runnable tasks of one job.
 struct Queue {
-    job: u64,
-    lane: Arc<Lane>,
+    ticket: Ticket,
     tasks: VecDeque<Runnable>,
 }
 
@@ -78,6 +88,8 @@ struct State {
     /// How many tasks may run at once.
     seats: usize,
     running: usize,
+    /// The job of each running task.
+    occupied: Vec<u64>,
     threads: usize,
     /// The one that slept last, whose caches are warmest, is woken first.
     sleeping: Vec<Arc<Worker>>,
@@ -92,17 +104,29 @@ impl State {
         if self.running >= self.seats {
             return None;
         }
-        self.queues.iter().position(|queue| queue.lane.has_room())
+        self.queues.iter().position(|queue| queue.ticket.lane.has_room())
     }
 
-    fn take(&mut self, index: usize) -> (Runnable, Arc<Lane>) {
+    /// The queue that a thread should take from: the first that can run, or a free peer of it.
+    fn best_runnable(&self) -> Option<usize> {
+        let first = self.first_runnable()?;
+        let tickets = self.queues.range(first..).map(|queue| &queue.ticket);
+        let mut peers = tickets.take_while(|ticket| ticket.is_peer);
+        Some(
+            first
+                + peers.position(|ticket| ticket.lane.has_room() && !self.occupied.contains(&ticket.job)).unwrap_or(0),
+        )
+    }
+
+    fn take(&mut self, index: usize) -> (Runnable, Ticket) {
         let queue = &mut self.queues[index];
-        let taken = (queue.tasks.pop_front().expect("no queue is empty"), queue.lane.clone());
+        let taken = (queue.tasks.pop_front().expect("no queue is empty"), queue.ticket.clone());
         if queue.tasks.is_empty() {
             self.queues.remove(index);
         }
         self.running += 1;
-        taken.1.running.fetch_add(1, Relaxed);
+        self.occupied.push(taken.1.job);
+        taken.1.lane.running.fetch_add(1, Relaxed);
         taken
     }
 }
@@ -152,10 +176,10 @@ impl Pool {
 
     /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
     /// With `wake` false, the caller must go on to [`Self::help`].
-    pub fn push(&'static self, job: u64, lane: &Arc<Lane>, task: Runnable, resumed: bool, wake: bool) {
+    pub fn push(&'static self, ticket: &Ticket, task: Runnable, resumed: bool, wake: bool) {
         let mut state = lock(&self.state);
-        let index = state.queues.binary_search_by_key(&job, |queue| queue.job).unwrap_or_else(|index| {
-            state.queues.insert(index, Queue { job, lane: lane.clone(), tasks: VecDeque::new() });
+        let index = state.queues.binary_search_by_key(&ticket.job, |queue| queue.ticket.job).unwrap_or_else(|index| {
+            state.queues.insert(index, Queue { ticket: ticket.clone(), tasks: VecDeque::new() });
             index
         });
         let tasks = &mut state.queues[index].tasks;
@@ -173,8 +197,8 @@ impl Pool {
     pub fn help(&'static self, job: u64, until: Instant, done: impl Fn() -> bool) {
         let mut state = lock(&self.state);
         while state.running < state.seats && !done() && Instant::now() < until {
-            let own = state.queues.binary_search_by_key(&job, |queue| queue.job).ok();
-            if let Some(index) = own.filter(|&index| state.queues[index].lane.has_room()) {
+            let own = state.queues.binary_search_by_key(&job, |queue| queue.ticket.job).ok();
+            if let Some(index) = own.filter(|&index| state.queues[index].ticket.lane.has_room()) {
                 state = self.run(state, index);
                 continue;
             }
@@ -223,7 +247,7 @@ impl Pool {
     }
 
     fn run(&'static self, mut state: MutexGuard<'static, State>, index: usize) -> MutexGuard<'static, State> {
-        let (task, lane) = state.take(index);
+        let (task, Ticket { job, lane, .. }) = state.take(index);
         SEATED.set(true);
         self.offer(state);
         task.run();
@@ -231,6 +255,8 @@ impl Pool {
         self.show_life();
         let mut state = lock(&self.state);
         state.running -= 1;
+        let place = state.occupied.iter().position(|&occupied| occupied == job).expect("it was added");
+        state.occupied.swap_remove(place);
         lane.running.fetch_sub(1, Relaxed);
         state
     }
@@ -244,7 +270,7 @@ impl Pool {
         let mut placement = 0;
         loop {
             numa::follow(&mut placement);
-            if let Some(index) = state.first_runnable() {
+            if let Some(index) = state.best_runnable() {
                 state.searching -= 1;
                 state = self.run(state, index);
                 state.searching += 1;

@@ -58,7 +58,7 @@ pub(super) fn check(job: &Job) {
             // Its tasks are about to be dropped, which may set others free.
             job.pool.show_life();
         }
-        queues_behind_a_wait |= Arc::ptr_eq(&other.lane, &job.lane) && other.longest_wait().is_some();
+        queues_behind_a_wait |= Arc::ptr_eq(&other.ticket.lane, &job.ticket.lane) && other.longest_wait().is_some();
     }
     if let Err(cause) = job.pool.ensure_thread() {
         return job.end(Err(error!(Limit, "cannot start a thread: {cause}")));

@@ -1,6 +1,6 @@
 //! A set of tasks that end with their parent.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, task::Poll};
 
 use async_task::Task;
 
@@ -17,6 +17,16 @@ impl Tasks {
 
     pub fn spawn(&mut self, future: impl Future<Output = Result<()>> + Send + 'static) {
         self.0.push_back(super::spawn(future));
+    }
+
+    /// Polls `future` here and now, and makes it a task only if it must wait. That is for work too small for a task.
+    pub async fn begin(&mut self, future: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+        let mut future = Box::pin(future);
+        match futures_util::poll!(&mut future) {
+            Poll::Ready(result) => return result,
+            Poll::Pending => self.spawn(future),
+        }
+        Ok(())
     }
 
     pub fn len(&self) -> usize {
@@ -45,10 +55,10 @@ pub async fn yield_now() {
     let mut yielded = false;
     std::future::poll_fn(|context| {
         if std::mem::replace(&mut yielded, true) {
-            return std::task::Poll::Ready(());
+            return Poll::Ready(());
         }
         context.waker().wake_by_ref();
-        std::task::Poll::Pending
+        Poll::Pending
     })
     .await
 }
