@@ -14,7 +14,7 @@ pub use crate::{
 
 /// Plain bytes between a file and a caller's memory.
 pub mod raw {
-    pub use crate::{cuda::CuFileProperties, io::backend::Direction, memory::release_idle_pinned, raw::*};
+    pub use crate::{io::Direction, memory::release_idle_pinned, raw::*};
 }
 
 /// An array's attributes as text for Python's `json`, which keeps NaN a number.

@@ -6,6 +6,7 @@ pub mod location;
 mod opened;
 pub mod page_cache;
 pub mod remote;
+mod request;
 mod store;
 pub mod sys;
 #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
@@ -15,6 +16,7 @@ mod uring;
 mod zip;
 
 pub use opened::{Bytes, Opened};
+pub use request::Direction;
 pub use store::{Caching, FirstRead, Intent, Object, Profile, Store, Version};
 
 #[cfg(test)]

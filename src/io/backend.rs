@@ -2,6 +2,9 @@
 
 use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
 
+use super::request::Direction;
+#[cfg(target_os = "linux")]
+use super::request::Request;
 use crate::{
     Io,
     error::{Result, error},
@@ -19,15 +22,6 @@ pub enum Backend {
     #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
     TokioUring,
     Pread,
-}
-
-/// Which way bytes go between a file and memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    /// From the file to memory.
-    Read,
-    /// From memory to the file.
-    Write,
 }
 
 impl Backend {
@@ -90,12 +84,12 @@ impl Backend {
         let by_ring: Option<io::Result<usize>> = match self {
             #[cfg(target_os = "linux")]
             Self::Uring if let Ok(ring) = super::uring::Ring::get() => {
-                Some(ring.transfer(direction, file.clone(), offset, part.clone()).await)
+                Some(Request::run(direction, file.clone(), offset, part.clone(), |request| ring.submit(request)).await)
             }
             #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
-            Self::TokioUring if let Ok(driver) = super::tokio_uring::Driver::get() => {
-                Some(driver.transfer(direction, file.clone(), offset, part.clone()).await)
-            }
+            Self::TokioUring if let Ok(driver) = super::tokio_uring::Driver::get() => Some(
+                Request::run(direction, file.clone(), offset, part.clone(), |request| driver.submit(request)).await,
+            ),
             _ => None,
         };
         match by_ring {

@@ -93,7 +93,7 @@ impl Opened {
     /// Reads [`Self::aligned`] of `range` into a page-aligned region of that size. All of `range` arrives.
     pub async fn read_into(&self, range: &Range<u64>, into: Region) -> Result<()> {
         let start = self.aligned(range).start;
-        let count = watch(self.store.name(), &self.key, "a read", self.object.read_into(start, into)).await;
+        let count = self.watch("a read", self.object.read_into(start, into)).await;
         match start + count.map_err(|error| self.blame(error))? as u64 {
             end if end >= range.end => Ok(()),
             end => Err(self.blame(error!(
@@ -120,7 +120,7 @@ impl Opened {
 
     /// Fails if the object was written to since it was opened.
     pub async fn check_unchanged(&self) -> Result<()> {
-        match watch(self.store.name(), &self.key, "its status", self.object.has_changed()).await {
+        match self.watch("its status", self.object.has_changed()).await {
             Ok(false) => Ok(()),
             Ok(true) => Err(self.blame(error!(Io, "it was written to while it was being read"))),
             Err(error) => Err(self.blame(error)),

@@ -5,8 +5,8 @@ use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 
 use super::{
-    Caching, Intent, Opened, Store,
-    backend::{Backend, Direction},
+    Caching, Direction, Intent, Opened, Store,
+    backend::Backend,
     local::{Folder, LocalStore},
     location::natural_order,
 };

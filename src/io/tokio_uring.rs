@@ -10,12 +10,12 @@ use std::{
     thread,
 };
 
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc};
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use super::{
-    backend::Direction,
-    uring::{Request, Ring},
+    request::{Direction, Request},
+    uring::Ring,
 };
 use crate::{memory::Region, runtime::PerProcess};
 
@@ -50,18 +50,10 @@ impl Driver {
         started.recv().map_err(io::Error::other)?.map(|()| Self(requests))
     }
 
-    /// One read or write, which may be short.
-    pub async fn transfer(
-        &self,
-        direction: Direction,
-        file: Arc<File>,
-        offset: u64,
-        memory: Region,
-    ) -> io::Result<usize> {
-        let (done, result) = oneshot::channel();
+    pub fn submit(&self, request: Request) -> io::Result<()> {
         // If the runtime has ended, the request is dropped here, and that is what the wait reports.
-        let _ = self.0.send(Request { direction, file, offset, memory, done });
-        result.await.map_err(io::Error::other)?
+        let _ = self.0.send(request);
+        Ok(())
     }
 }
 

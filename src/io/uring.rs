@@ -13,13 +13,9 @@ use std::{
 };
 
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
-use tokio::sync::oneshot;
 
-use super::backend::Direction;
-use crate::{
-    memory::Region,
-    runtime::{PerProcess, lock},
-};
+use super::request::{Direction, Request};
+use crate::runtime::{PerProcess, lock};
 
 /// Requests submitted in one call. More than this may be in flight.
 const ENTRIES: u32 = 128;
@@ -36,15 +32,6 @@ pub struct Ring {
     inbox: Mutex<Vec<Request>>,
     /// An eventfd, written to when the inbox stops being empty.
     doorbell: File,
-}
-
-/// Owns all that the kernel uses, until the kernel is done with it.
-pub struct Request {
-    pub direction: Direction,
-    pub file: Arc<File>,
-    pub offset: u64,
-    pub memory: Region,
-    pub done: oneshot::Sender<io::Result<usize>>,
 }
 
 impl Request {
@@ -90,24 +77,13 @@ impl Ring {
         Ok(ring)
     }
 
-    /// One read or write, which may be short.
-    pub async fn transfer(
-        &self,
-        direction: Direction,
-        file: Arc<File>,
-        offset: u64,
-        memory: Region,
-    ) -> io::Result<usize> {
-        let (done, result) = oneshot::channel();
+    pub fn submit(&self, request: Request) -> io::Result<()> {
         let first = {
             let mut inbox = lock(&self.inbox);
-            inbox.push(Request { direction, file, offset, memory, done });
+            inbox.push(request);
             inbox.len() == 1
         };
-        if first {
-            (&self.doorbell).write_all(&1u64.to_ne_bytes())?;
-        }
-        result.await.map_err(io::Error::other)?
+        if first { (&self.doorbell).write_all(&1u64.to_ne_bytes()) } else { Ok(()) }
     }
 
     fn drive(&self, mut uring: IoUring) {

@@ -16,7 +16,7 @@ use crate::{
     cuda::{Context, CuFile, CuFileHandle, CuFileProperties, Queue, Registration},
     error::{Error, Result, bail, error},
     gpu::default_ordinal,
-    io::{backend::Direction, sys},
+    io::{Direction, sys},
     memory::{CudaBuffer, Region, Side},
     runtime::{PerProcess, blocking, lock, watch},
     tensor::Borrowed,

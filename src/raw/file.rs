@@ -18,7 +18,8 @@ use crate::{
     cuda::CuFileHandle,
     error::{Result, bail},
     io::{
-        backend::{Backend, Direction},
+        Direction,
+        backend::Backend,
         sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
     memory::{Buffer, Region},

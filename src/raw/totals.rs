@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    io::backend::Direction,
+    io::Direction,
     runtime::{PerProcess, generation, lock},
 };
 

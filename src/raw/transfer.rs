@@ -23,7 +23,7 @@ use crate::{
     Device,
     error::{Result, bail},
     io::{
-        backend::Direction,
+        Direction,
         sys::{self, FOLIO},
     },
     memory::{Budget, Region},
