@@ -5,32 +5,40 @@
 //! decoded. What the GPU cannot decode, or flags as odd or damaged, the CPU decodes into pinned memory; it is
 //! assembled by the same kernel.
 //!
-//! A read passes through [`executor`], [`pack`], [`fill`], [`wave`] and [`launch`], in that order.
+//! A read passes through [`executor`], [`setup`], [`pack`], [`fill`], [`wave`] and [`launch`], in that order.
 
 mod assemble;
 mod check;
+mod contents;
 mod convert;
 mod crc;
 mod decode;
+mod decoder;
 mod device;
 mod direct;
 mod executor;
 mod fill;
+mod health;
 mod kernels;
 mod launch;
+mod options;
 mod pack;
 mod route;
 mod schedule;
+mod setup;
 mod shared;
 mod slab;
 mod staged;
+mod start;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod wave;
 mod ways;
 
-pub use check::{Outcome, long_check};
 pub use device::{Gpu, default_ordinal};
-pub use executor::{Options, execute};
+pub use executor::execute;
+pub use health::Outcome;
+pub use options::Options;
+pub use start::long_check;
 pub use ways::describe;

@@ -1,5 +1,5 @@
-//! Every limit on what a store may ask of the reader. Each is far above real data, and is checked before the
-//! memory or time that it guards is spent.
+//! Every limit on what a store or a caller may ask of the reader. Each is far above real data, and is checked before
+//! the memory or time that it guards is spent.
 
 /// Bytes of one metadata document. Consolidated metadata of 100,000 arrays takes about 100 MB, and a parsed
 /// document takes some ten times its size.
@@ -53,3 +53,10 @@ pub const WORLD_SIZE: u64 = 1 << 20;
 
 /// Samples of one batch, each of which takes some hundred bytes to plan.
 pub const BATCH_SIZE: u64 = 1 << 32;
+
+/// Threads that a handle may ask for, each with a stack and scratch memory. Large machines have some hundred cores.
+pub const THREADS: usize = 1024;
+
+/// Elements that a GPU read takes from one chunk. The assemble kernel counts rows and groups in 32 bits, and this
+/// leaves room for two more tiles.
+pub const GPU_ELEMENTS: usize = u32::MAX as usize - 2048;

@@ -10,6 +10,7 @@ mod dataset;
 pub(crate) mod engine;
 mod hierarchy;
 mod join;
+mod latch;
 pub mod objects;
 mod open;
 mod read;

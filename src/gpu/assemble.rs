@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::{convert, tables::Tables};
 use crate::{
     error::{Result, bail},
+    limits,
     plan::{Axis, Conversion, Offsets, Placement},
     zarr::blosc::Shuffle,
 };
@@ -25,8 +26,7 @@ const TILE_GROUPS: usize = 1024;
 /// Shorter rows gain less from aligned stores than they lose to a group that is split in two.
 const LEAST_ALIGNED_ROW: usize = 8;
 
-/// The kernel counts rows and groups in 32 bits.
-const MOST_ELEMENTS: usize = u32::MAX as usize - 2 * TILE_GROUPS;
+const _: () = assert!(limits::GPU_ELEMENTS + 2 * TILE_GROUPS <= u32::MAX as usize);
 
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -152,8 +152,13 @@ impl<'a> Assembly<'a> {
         if elements.is_empty() {
             return Ok(0);
         }
-        if placement.len() > MOST_ELEMENTS {
-            bail!(Limit, "a GPU read takes at most {MOST_ELEMENTS} elements from one chunk, not {}", placement.len());
+        if placement.len() > limits::GPU_ELEMENTS {
+            bail!(
+                Limit,
+                "a GPU read takes at most {} elements from one chunk, not {}",
+                limits::GPU_ELEMENTS,
+                placement.len()
+            );
         }
         let (row, step) = match placement.axes.last() {
             Some(&Axis::Strided { len, step }) => (len, step),

@@ -2,22 +2,24 @@
 
 mod sample;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use sample::{Sample, Selection};
 
 use super::{
+    decoder::Decoder,
     device::Gpu,
-    executor::{self, Options},
-    route::Decoder,
+    health::{Feature, Health, Outcome},
+    options::Options,
+    setup,
 };
 use crate::{
     Decode, ErrorKind, Io, Tensor, cpu,
     cuda::Nvcomp,
-    error::{Error, Result, bail},
+    error::{Result, bail},
     fetch::Context,
     memory::Side,
-    runtime::{self, Pending},
+    runtime::Pending,
 };
 
 /// Rows of a chunk, of 256 bytes each.
@@ -26,14 +28,6 @@ const LONG_ROWS: u64 = 512;
 
 /// Working memory of the check.
 const MEMORY: u64 = 16 << 20;
-
-/// Something that the GPU does, which is checked and switched off on its own.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Feature {
-    Assembly,
-    Crc32c,
-    Decoder(Decoder),
-}
 
 impl Feature {
     /// Assembly comes first, since every other is seen through it.
@@ -55,54 +49,6 @@ impl Feature {
     }
 }
 
-impl fmt::Display for Feature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Assembly => f.write_str("the assemble kernel"),
-            Self::Crc32c => f.write_str("the CRC32C kernel"),
-            Self::Decoder(decoder) => decoder.fmt(f),
-        }
-    }
-}
-
-#[derive(Debug, Clone)]
-pub enum Outcome {
-    Passed,
-    /// Something that it needs is not there.
-    Missing(Error),
-    /// It gave an error, or other values than the CPU.
-    Failed(Error),
-}
-
-/// The features that have not passed.
-#[derive(Default)]
-pub struct Health(Vec<(Feature, Outcome)>);
-
-impl Health {
-    pub const fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    pub fn outcome(&self, feature: Feature) -> &Outcome {
-        self.0.iter().find(|entry| entry.0 == feature).map_or(&Outcome::Passed, |entry| &entry.1)
-    }
-
-    pub fn set(&mut self, feature: Feature, outcome: Outcome) {
-        self.0.push((feature, outcome));
-    }
-
-    pub fn warn(&self, ordinal: u32) {
-        for (feature, outcome) in &self.0 {
-            if let Outcome::Failed(cause) = outcome {
-                runtime::warn(format!(
-                    "{feature} failed its self-check on cuda:{ordinal}, and the CPU does its work instead: {cause}; \
-                     please report this with the output of `zarrdirect doctor`"
-                ));
-            }
-        }
-    }
-}
-
 /// The check at a device's first use. An error is one that may pass, such as a full device, and condemns nothing.
 pub fn short_check(gpu: &'static Gpu, timeout: Duration) -> Result<Health> {
     let mut health = Health::new();
@@ -117,8 +63,7 @@ pub fn short_check(gpu: &'static Gpu, timeout: Duration) -> Result<Health> {
 }
 
 /// The outcome of every feature, with every encoding and on larger arrays.
-pub fn long_check(ordinal: u32, timeout: Duration) -> Result<Vec<(Feature, Outcome)>> {
-    let gpu = Gpu::start(ordinal, timeout)?;
+pub fn long_check(gpu: &'static Gpu, timeout: Duration) -> Result<Vec<(Feature, Outcome)>> {
     let outcome = |feature: Feature| match gpu.health().outcome(feature) {
         Outcome::Passed => check(gpu, feature, feature.encodings(), LONG_ROWS, timeout),
         known => Ok(known.clone()),
@@ -169,7 +114,7 @@ fn compare(
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Gpu, io: Io::Pread, timeout };
     Pending::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
-    Pending::start(&context.lane, timeout, executor::run(gpu, context.clone(), on_gpu, options, decoder)).wait()?;
+    Pending::start(&context.lane, timeout, setup::run(gpu, context.clone(), on_gpu, options, decoder)).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }

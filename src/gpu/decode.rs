@@ -9,17 +9,14 @@ use nvcomp_sys::Format;
 
 use super::{
     crc::CRC32C,
+    decoder::{Decoder, Load},
     kernels::{Kernels, launch},
-    route::Decoder,
     tables::{SCRATCH_ALIGNMENT, Tables},
 };
 use crate::{
     cuda::{self, Event, Nvcomp},
     error::{Result, bail},
 };
-
-/// The kernels' 32-bit sums cannot overflow on a stream that is smaller than this, stored or decoded.
-pub const STREAM_BYTES: usize = 1 << 30;
 
 /// The most bytes of which one warp computes the CRC32C.
 const SEGMENT_BYTES: usize = 64 << 10;
@@ -113,15 +110,6 @@ const _: () = assert!(size_of::<Stream>() == 40 && size_of::<Segment>() == 32 &&
 pub struct Decoding {
     segments: Vec<Segment>,
     streams: BTreeMap<Decoder, Vec<Stream>>,
-}
-
-/// How much one decoder has to do.
-#[derive(Debug, Clone, Copy)]
-pub struct Load {
-    pub streams: usize,
-    /// Decoded bytes of the largest stream, and of all.
-    pub largest: usize,
-    pub total: usize,
 }
 
 /// A [`Decoding`] whose tables are laid out.

@@ -4,12 +4,12 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     assemble::{Assembly, Decoded},
-    decode::{Container, Decodes, Decoding, STREAM_BYTES, Stream, Timing, Verdict},
+    contents::{Held, Holds, Item, Part},
+    decode::{Container, Decodes, Decoding, Stream, Timing, Verdict},
+    decoder::{Decoder, STREAM_BYTES},
     kernels,
-    route::Decoder,
     slab::Slab,
     tables::Tables,
-    wave::{Held, Holds, Item, Part},
 };
 use crate::{
     cuda::Queue,

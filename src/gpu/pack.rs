@@ -10,12 +10,13 @@ use tokio::sync::Mutex;
 
 use super::{
     assemble::table_bytes,
+    contents::{Holds, Item, Part},
     direct::{self, Direct},
     fill::{Fill, finish_with},
     schedule::{Waves, decoder_bytes, whole_table_bytes},
     slab::PAGE,
     tables::SCRATCH_ALIGNMENT,
-    wave::{Holds, Item, Need, Part},
+    wave::Need,
     ways::Way,
 };
 use crate::{

@@ -4,10 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use super::{
     assemble::Destination,
-    check::{Feature, Outcome},
-    decode::Load,
+    decoder::{Decoder, Load},
     device::Gpu,
-    route::Decoder,
+    health::{Feature, Outcome},
 };
 use crate::{
     Tensor,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{device::Gpu, executor::Options};
+use super::{device::Gpu, options::Options};
 use crate::{
     Decode, Tensor, cpu,
     error::{Error, Result, bail},

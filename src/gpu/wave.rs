@@ -13,6 +13,7 @@ use std::{
 use async_task::Task;
 
 use super::{
+    contents::{Held, Holds, Item, Part},
     launch::{Launched, launch},
     shared::Shared,
     slab::Slab,
@@ -22,55 +23,13 @@ use crate::{
     cpu,
     cuda::Queue,
     error::{Result, error},
-    fetch::{Located, Tally},
-    plan::pieces::Piece,
+    fetch::Tally,
     runtime::{
         Tasks, blocking, spawn,
         trace::{self, Track},
         watch,
     },
 };
-
-/// What a wave's queued work uses.
-pub struct Held {
-    pub shared: Arc<Shared>,
-    pub slab: Arc<Slab>,
-    /// For tables that did not fit the slab.
-    pub overflow: Mutex<Vec<Arc<Slab>>>,
-    /// See [`crate::Tensor::begin_writes`].
-    pub writes: Mutex<Vec<Arc<()>>>,
-}
-
-/// Which of a piece's bytes the slab holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Holds {
-    Stored,
-    /// cuFile has passed the host by.
-    StoredOnDevice,
-    Decoded,
-}
-
-/// A piece, and its offsets in the slab.
-#[derive(Clone)]
-pub struct Part {
-    /// Its object, which has been closed.
-    pub object: Arc<Located>,
-    pub piece: Piece,
-    pub stored: Range<usize>,
-    pub decoded: usize,
-    pub holds: Holds,
-    /// Whether the GPU is to be credited with it.
-    pub by_gpu: bool,
-    /// Whether it stands for its chunk in the counts.
-    pub counts: bool,
-}
-
-/// Something with a verdict of its own.
-pub enum Item {
-    Piece(Part),
-    Absent { object: Arc<Located>, chunk: usize },
-    Gather { gather: usize, placement: usize },
-}
 
 /// What a read leaves for its wave to do.
 #[derive(Default)]

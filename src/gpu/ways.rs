@@ -3,10 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    check::{Feature, Health, Outcome},
-    decode::Load,
+    decoder::{Decoder, Load},
     device::Gpu,
-    route::Decoder,
+    health::{Feature, Health, Outcome},
 };
 use crate::{
     Decode,

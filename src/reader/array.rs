@@ -2,13 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{
-    Binding, ReadBuilder,
-    engine::{Engine, Latch},
-    join::Joined,
-};
+use super::{Binding, engine::Engine, join::Joined, latch::Latch};
 use crate::{
-    DataType, Selection, Stats, Tensor,
+    DataType, Stats,
     error::Result,
     plan::Normalisation,
     zarr::{Layout, document},
@@ -58,31 +54,6 @@ impl Array {
     /// The work that this array has done so far.
     pub fn stats(&self) -> Stats {
         self.joined.counters.stats()
-    }
-
-    /// Reads a selection to the handle's device.
-    pub fn read(&self, selection: impl Into<Selection>) -> Result<Tensor> {
-        self.select(selection).read()
-    }
-
-    /// Reads selections of one shape, stacked on a new first axis. A chunk that several need is decoded once.
-    pub fn read_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> Result<Tensor> {
-        self.select_batch(selections).read()
-    }
-
-    /// Begins a read that takes options, goes into a buffer or runs in the background.
-    pub fn select(&self, selection: impl Into<Selection>) -> ReadBuilder<'_> {
-        ReadBuilder::new(self, vec![selection.into()], false)
-    }
-
-    /// As [`Self::select`], for [`Self::read_batch`].
-    pub fn select_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> ReadBuilder<'_> {
-        let selections: Vec<Selection> = selections.into_iter().map(Into::into).collect();
-        // One index list is cheaper to plan than a selection for each of its entries.
-        match Selection::of_rows(&selections) {
-            Some(rows) => self.select(rows),
-            None => ReadBuilder::new(self, selections, true),
-        }
     }
 
     /// Makes later reads fail. Tensors that were read stay valid, and reads under way go on.

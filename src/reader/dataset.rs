@@ -10,9 +10,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Array,
-    engine::{Engine, Latch},
+    engine::Engine,
     hierarchy::{NODES_AT_ONCE, Stored},
     join::Joined,
+    latch::Latch,
 };
 use crate::{
     Dim,

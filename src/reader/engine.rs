@@ -1,10 +1,7 @@
 //! What all handles from one `open` share, and the choice of executor.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -16,7 +13,8 @@ use crate::{
     fetch::{Context, Request},
     gpu::{self, Gpu},
     io::{backend::Backend, remote::StorageOptions},
-    memory::{self, Side},
+    limits,
+    memory::Side,
     runtime::{
         Pending, PerProcess, is_background, launcher, machine,
         trace::{self, Track},
@@ -26,9 +24,6 @@ use crate::{
 /// The default budget is this part of a rank's memory, within these bounds.
 const MEMORY_SHARE: u64 = 8;
 const MEMORY_BOUNDS: (u64, u64) = (64 << 20, 4 << 30);
-
-/// The most threads that can be asked for.
-const MOST_THREADS: usize = 1024;
 
 /// A caller works on its own read only if no chunk is larger than this, so that an interrupt is never far away.
 const QUICK_CHUNK_BYTES: usize = 32 << 20;
@@ -74,8 +69,8 @@ pub struct Engine {
 impl Engine {
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         static MACHINE_MEMORY: PerProcess<u64> = PerProcess::new();
-        if let Some(threads) = settings.threads.filter(|threads| !(1..=MOST_THREADS).contains(threads)) {
-            bail!(InvalidArgument, "threads must be from 1 to {MOST_THREADS}, not {threads}");
+        if let Some(threads) = settings.threads.filter(|threads| !(1..=limits::THREADS).contains(threads)) {
+            bail!(InvalidArgument, "threads must be from 1 to {}, not {threads}", limits::THREADS);
         }
         if settings.memory == Some(0) || settings.timeout.is_zero() {
             bail!(
@@ -169,33 +164,4 @@ fn gpu_of(request: &Request) -> Option<u32> {
 fn pinning_context() -> Result<&'static cuda::Context> {
     let driver = cuda::Driver::get().map_err(|error| error.within("pinned memory is not available"))?;
     driver.contexts().next().map_or_else(|| driver.context(gpu::default_ordinal().unwrap_or(0)), Ok)
-}
-
-/// Whether a handle, or one that it came from, has been closed.
-#[derive(Default)]
-pub struct Latch {
-    closed: AtomicBool,
-    parent: Option<Arc<Latch>>,
-}
-
-impl Latch {
-    pub fn child(self: &Arc<Self>) -> Arc<Self> {
-        Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
-    }
-
-    /// Closes the handle. The one that `open` gave also frees the caches, and idle GPU memory.
-    pub fn close(&self, engine: &Engine) {
-        self.closed.store(true, Relaxed);
-        if self.parent.is_none() {
-            engine.context().clear();
-            memory::release_idle();
-        }
-    }
-
-    pub fn check(&self) -> Result<()> {
-        if self.closed.load(Relaxed) {
-            bail!(InvalidArgument, "the handle is closed");
-        }
-        self.parent.as_deref().map_or(Ok(()), Self::check)
-    }
 }

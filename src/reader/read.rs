@@ -12,6 +12,33 @@ use crate::{
     tensor::Borrowed,
 };
 
+impl Array {
+    /// Reads a selection to the handle's device.
+    pub fn read(&self, selection: impl Into<Selection>) -> Result<Tensor> {
+        self.select(selection).read()
+    }
+
+    /// Reads selections of one shape, stacked on a new first axis. A chunk that several need is decoded once.
+    pub fn read_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> Result<Tensor> {
+        self.select_batch(selections).read()
+    }
+
+    /// Begins a read that takes options, goes into a buffer or runs in the background.
+    pub fn select(&self, selection: impl Into<Selection>) -> ReadBuilder<'_> {
+        ReadBuilder::new(self, vec![selection.into()], false)
+    }
+
+    /// As [`Self::select`], for [`Self::read_batch`].
+    pub fn select_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> ReadBuilder<'_> {
+        let selections: Vec<Selection> = selections.into_iter().map(Into::into).collect();
+        // One index list is cheaper to plan than a selection for each of its entries.
+        match Selection::of_rows(&selections) {
+            Some(rows) => self.select(rows),
+            None => ReadBuilder::new(self, selections, true),
+        }
+    }
+}
+
 /// A read that has not begun. [`Array::select`] makes one.
 #[must_use = "nothing is read until `read`, `read_into` or `submit` is called"]
 pub struct ReadBuilder<'a> {
@@ -23,7 +50,7 @@ pub struct ReadBuilder<'a> {
 }
 
 impl<'a> ReadBuilder<'a> {
-    pub(super) fn new(array: &'a Array, selections: Vec<Selection>, stacked: bool) -> Self {
+    fn new(array: &'a Array, selections: Vec<Selection>, stacked: bool) -> Self {
         Self { array, selections, stacked, device: None, dtype: None }
     }
 

@@ -1,0 +1,41 @@
+//! The closing of handles.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use super::engine::Engine;
+use crate::{
+    error::{Result, bail},
+    memory,
+};
+
+/// Whether a handle, or one that it came from, has been closed.
+#[derive(Default)]
+pub struct Latch {
+    closed: AtomicBool,
+    parent: Option<Arc<Latch>>,
+}
+
+impl Latch {
+    pub fn child(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
+    }
+
+    /// Closes the handle. The one that `open` gave also frees the caches, and idle GPU memory.
+    pub fn close(&self, engine: &Engine) {
+        self.closed.store(true, Relaxed);
+        if self.parent.is_none() {
+            engine.context().clear();
+            memory::release_idle();
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.closed.load(Relaxed) {
+            bail!(InvalidArgument, "the handle is closed");
+        }
+        self.parent.as_deref().map_or(Ok(()), Self::check)
+    }
+}
