@@ -1,11 +1,13 @@
 //! The result of a read.
 
+mod borrowed;
 mod cuda;
 mod dlpack;
 
 use std::{fmt, sync::Arc};
 
-pub use dlpack::{Borrowed, dlpack_device};
+pub use borrowed::Borrowed;
+pub use dlpack::dlpack_device;
 
 use crate::{
     DataType, Device,
@@ -104,7 +106,8 @@ impl Tensor {
             bail!(InvalidArgument, "the tensor is on {}, not in host memory", self.device());
         }
         self.check_reachable()?;
-        // SAFETY: the memory lives as long as `self`, and nothing writes to a tensor once it is handed out.
+        // SAFETY: the memory lives as long as `self`, and no read writes to a tensor once it is handed out. A consumer
+        // of an export must not write while the slice lives, as `into_dlpack` says.
         Ok(if self.nbytes() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) } })
     }
 

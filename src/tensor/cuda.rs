@@ -3,13 +3,13 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst, fence},
+        atomic::{Ordering::SeqCst, fence},
     },
     thread,
     time::{Duration, Instant},
 };
 
-use super::{Borrowed, Memory, Tensor, dlpack::check_contiguous};
+use super::{Borrowed, Memory, Tensor, borrowed::check_contiguous};
 use crate::{
     DataType, Device,
     cuda::{Allocation, Context, Driver, Event, ForeignStream, Queue},
@@ -37,7 +37,8 @@ impl Tensor {
         self.check_reachable()?;
         let Some(context) = self.context()? else { return Ok(self.clone()) };
         let mut buffer = Buffer::new(self.nbytes())?;
-        // SAFETY: the clone keeps the memory, and nothing writes to a tensor once it is handed out.
+        // SAFETY: the clone keeps the memory, and no read writes to a tensor once it is handed out. A consumer of an
+        // export must not write during the copy, as `into_dlpack` says.
         unsafe { memory::download(context, &mut buffer, self.as_ptr() as u64, self.clone(), timeout) }?;
         Ok(Self { shape: self.shape.clone(), dtype: self.dtype, memory: Arc::new(Memory::Host(buffer)) })
     }
@@ -79,7 +80,7 @@ impl Tensor {
 
     /// What must be done before a read may write to this tensor.
     pub(crate) fn free_after(&self) -> Option<&Event> {
-        if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.turns.free_after.as_ref() } else { None }
+        if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.free_after() } else { None }
     }
 
     /// Something to keep until the writes that are about to be queued are done.
@@ -134,17 +135,6 @@ impl Tensor {
     }
 }
 
-/// How reads on a GPU take turns with the owner of lent memory.
-#[derive(Default)]
-pub(super) struct Turns {
-    /// The end of the work that the owner had queued on it.
-    free_after: Option<Event>,
-    /// Whether the owner has it back.
-    returned: AtomicBool,
-    /// It is shared by each wave that has queued writes to it.
-    writers: Arc<()>,
-}
-
 impl Borrowed {
     /// The memory of a CUDA array interface, to be written after the work that `stream` holds now. `strides` are in
     /// bytes, or empty.
@@ -184,11 +174,6 @@ impl Borrowed {
             self.turns.free_after = Some(event);
         }
         Ok(self)
-    }
-
-    /// What must be done before the memory may be used.
-    pub(crate) fn free_after(&self) -> Option<&Event> {
-        self.turns.free_after.as_ref()
     }
 
     /// The memory on a GPU that `lend` gives. It is called with that device current and with a stream of ours, which

@@ -7,11 +7,10 @@ use dlpark::ffi::{
     DLTensor,
 };
 
-use super::Tensor;
+use super::{Borrowed, Tensor, borrowed::check_contiguous};
 use crate::{
     DataType, Device,
     error::{Result, bail, error},
-    memory::Region,
 };
 
 /// The version that has all that is used here, and that every consumer of versioned tensors knows.
@@ -48,6 +47,10 @@ pub fn dlpack_device(device: Device) -> (u32, i32) {
 impl Tensor {
     /// Hands the tensor over as a `DLManagedTensorVersioned`, without a copy. Its deleter frees it, on any thread.
     /// Times are exported as `int64`. For a consumer on a GPU, see [`Self::record_stream`].
+    ///
+    /// The export is writable, and shares its memory with every clone of the tensor. A consumer that writes to it must
+    /// not do so while a clone is read: while a slice from [`Self::as_bytes`] or [`Self::as_slice`] lives, or during
+    /// [`Self::to_host`]. The same holds for a write through a NumPy view or the CUDA array interface.
     pub fn into_dlpack(self) -> NonNull<c_void> {
         self.export(|dl_tensor| DLManagedTensorVersioned {
             version: VERSION,
@@ -90,42 +93,7 @@ impl Tensor {
     }
 }
 
-/// Refuses `strides` that are not those of C order, where neighbours are `dense` apart. None at all are.
-pub(super) fn check_contiguous(shape: &[u64], strides: &[i64], mut dense: i64) -> Result<()> {
-    for (&length, &stride) in shape.iter().zip(strides).rev() {
-        if length > 1 && stride != dense && !shape.contains(&0) {
-            bail!(InvalidArgument, "the buffer is not C-contiguous");
-        }
-        dense = dense.saturating_mul(length as i64);
-    }
-    Ok(())
-}
-
-/// A caller's memory, to be read into.
-pub struct Borrowed {
-    pub(crate) region: Region,
-    pub(crate) device: Device,
-    /// `None` for plain bytes, which serve any shape and type of their size.
-    pub(crate) typed: Option<(Vec<u64>, DataType)>,
-    pub(super) turns: super::cuda::Turns,
-}
-
 impl Borrowed {
-    /// # Safety
-    ///
-    /// The `len` bytes at `start` on `device` must stay valid for writes while `owner` lives, and the caller must
-    /// not use them while a read into them is under way.
-    pub unsafe fn new(
-        start: *mut u8,
-        len: usize,
-        device: Device,
-        typed: Option<(Vec<u64>, DataType)>,
-        owner: Arc<dyn Send + Sync>,
-    ) -> Self {
-        // SAFETY: the caller promises what a region needs.
-        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, turns: Default::default() }
-    }
-
     /// The memory that a DLPack tensor describes, which must be contiguous.
     ///
     /// # Safety
@@ -159,31 +127,5 @@ impl Borrowed {
         let start = tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize);
         // SAFETY: a contiguous tensor spans `len` bytes, and the caller promises the rest.
         Ok(unsafe { Self::new(start, len, device, Some((shape, dtype)), owner) })
-    }
-
-    /// How many bytes it has.
-    pub fn nbytes(&self) -> usize {
-        self.region.len()
-    }
-
-    /// Refuses memory that is not a tensor of this shape and type.
-    pub(super) fn check(&self, shape: &[u64], dtype: DataType) -> Result<()> {
-        let len = Tensor::bytes_of(shape, dtype)?;
-        match &self.typed {
-            Some((own, _)) if own != shape => {
-                bail!(InvalidArgument, "`out` has the shape {own:?}, but the selection has {shape:?}")
-            }
-            Some((_, own)) if *own != dtype && !(dtype.is_time() && *own == DataType::Int64) => {
-                bail!(InvalidArgument, "`out` holds {own}, but the read gives {dtype}; pass dtype=\"{own}\" to cast")
-            }
-            _ if self.region.len() != len => {
-                bail!(
-                    InvalidArgument,
-                    "`out` has {} bytes, but {dtype} of shape {shape:?} takes {len}",
-                    self.region.len()
-                )
-            }
-            _ => Ok(()),
-        }
     }
 }
