@@ -14,6 +14,7 @@ mod pending;
 mod pool;
 mod process;
 mod stall;
+mod stillness;
 mod tasks;
 pub mod trace;
 mod warnings;

@@ -7,7 +7,7 @@ use crate::{
     arguments, buffers,
     calls::{detached, from_json, invalid},
     future::Future,
-    open::Recipe,
+    recipe::Recipe,
     selection::{selection, selections},
     tensor::Tensor,
 };

@@ -17,42 +17,12 @@ use zarrdirect::{
 };
 
 use crate::{
-    calls::{exception, invalid, is_detached},
+    calls::{exception, invalid},
     cuda,
-    tensor::{LEGACY, VERSIONED},
+    exchange::{Held, LEGACY, NOT_CONTIGUOUS, Purpose, VERSIONED, dense_bytes},
 };
 
 const READ_ONLY: &str = "the buffer is read-only";
-const NOT_CONTIGUOUS: &str = "the buffer must be contiguous";
-
-/// What memory is borrowed for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// To be filled as a tensor of its own shape and type.
-    Tensor,
-    /// To be filled as plain bytes. It may have any type, and C or Fortran order.
-    FillBytes,
-    /// As [`Self::FillBytes`], but only to be looked at.
-    TakeBytes,
-}
-
-/// Keeps an object alive for a read, whose threads may be the last to let go of it.
-pub struct Held(Option<Py<PyAny>>);
-
-impl Held {
-    pub fn new(object: &Bound<'_, PyAny>) -> Arc<Self> {
-        Arc::new(Self(Some(object.clone().unbind())))
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        // Without the GIL, PyO3 queues the object under a global lock.
-        if internal::is_background() || is_detached() {
-            internal::without_fork(|| self.0 = None);
-        }
-    }
-}
 
 /// The memory of a NumPy array, a DLPack tensor, a CUDA array, or an object with the buffer protocol.
 pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
@@ -96,23 +66,6 @@ pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borro
     let array = numpy.call_method1("asarray", (view,))?;
     let plain_bytes = array.getattr("itemsize")?.eq(1)? && array.getattr("ndim")?.eq(1)?;
     from_numpy(&array, !plain_bytes)
-}
-
-/// The bytes of an array that has no gaps, in C or Fortran order. Its `strides` count in `unit` bytes, or are empty.
-pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64) -> PyResult<u64> {
-    let mut axes: Vec<(u64, i64)> = shape.iter().copied().zip(strides.iter().copied()).collect();
-    let mut is_dense = || {
-        axes.reverse();
-        let step = |dense: u64, &(length, stride): &(u64, i64)| {
-            (length == 1 || u64::try_from(stride).ok()?.checked_mul(unit)? == dense)
-                .then(|| dense.saturating_mul(length))
-        };
-        axes.iter().try_fold(item, step).is_some()
-    };
-    match shape.iter().fold(item, |bytes, &length| bytes.saturating_mul(length)) {
-        bytes if bytes == 0 || is_dense() || is_dense() => Ok(bytes),
-        _ => Err(invalid(NOT_CONTIGUOUS)),
-    }
 }
 
 fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {

@@ -11,8 +11,8 @@ use zarrdirect::{
 };
 
 use crate::{
-    buffers::{Held, Purpose, dense_bytes},
     calls::{detached, exception, invalid},
+    exchange::{Held, Purpose, dense_bytes},
 };
 
 /// DLPack's and the array interface's name for the legacy default stream.

@@ -1,6 +1,7 @@
 //! The handle of a group.
 
 use pyo3::{
+    IntoPyObjectExt,
     exceptions::PyAttributeError,
     prelude::*,
     types::{PyIterator, PyList, PyString, PyTuple},
@@ -9,8 +10,8 @@ use zarrdirect::{ErrorKind, Node, internal};
 
 use crate::{
     array::Array,
-    calls::{detached, from_json},
-    open::{Recipe, handle},
+    calls::{detached, exception, from_json},
+    recipe::Recipe,
 };
 
 /// A Zarr group, or the same group of several stores joined along a dimension.
@@ -99,5 +100,13 @@ impl Dataset {
     /// The error for using this group as an array, which lists what it holds.
     fn not_an_array(&self, py: Python<'_>) -> PyErr {
         detached(py, || Node::Dataset(self.dataset.clone()).into_array()).expect_err("a group is no array")
+    }
+}
+
+/// A node as an `Array` or a `Dataset`.
+pub fn handle(py: Python<'_>, node: Node, recipe: Recipe) -> PyResult<Py<PyAny>> {
+    match node {
+        Node::Array(array) => Array { array, recipe }.into_py_any(py),
+        other => Dataset { dataset: other.into_dataset().map_err(exception)?, recipe }.into_py_any(py),
     }
 }

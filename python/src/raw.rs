@@ -15,9 +15,10 @@ use zarrdirect::internal::{
 
 use crate::{
     arguments::{parsed, seconds, storage_options},
-    buffers::{Purpose, borrow_for},
+    buffers::borrow_for,
     calls::{detached, exception, from_json, invalid},
     cuda::stream_handle,
+    exchange::Purpose,
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

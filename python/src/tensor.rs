@@ -1,7 +1,5 @@
 //! The result of a read, and its hand-over to other libraries.
 
-use std::ffi::CStr;
-
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
 use pyo3::{
     exceptions::{PyBufferError, PyTypeError, PyValueError},
@@ -15,11 +13,8 @@ use crate::{
     arguments,
     calls::{detached, exception},
     cuda,
+    exchange::{LEGACY, VERSIONED},
 };
-
-/// The names of a capsule that no consumer has taken yet.
-pub const LEGACY: &CStr = c"dltensor";
-pub const VERSIONED: &CStr = c"dltensor_versioned";
 
 /// Elements in C order and native byte order, on one device.
 ///

@@ -10,6 +10,7 @@ use super::{
     pipeline,
     report::{Cache, Counted, Machine, Stage},
     survey::{Survey, needed},
+    workload::IN_FLIGHT,
 };
 use crate::{
     Decode, Device, Tensor,
@@ -185,7 +186,7 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
             Ok(engine.start(request, false))
         };
         let finish = |started: Pending<_>| started.wait().map(drop);
-        let batches = survey.each_batch(pipeline::IN_FLIGHT * chunks.len(), deadline, start, finish)?.len();
+        let batches = survey.each_batch(IN_FLIGHT * chunks.len(), deadline, start, finish)?.len();
         Ok(Pass::of(batches as u64 * workload.batch_bytes()))
     }))
 }

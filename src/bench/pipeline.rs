@@ -6,15 +6,13 @@ use super::{
     measure::{Measured, Pass, Trial, Work, or_reason},
     report::{Cache, Counted, Latency, Pipeline, Stage, ratio},
     survey::{Survey, needed},
+    workload::IN_FLIGHT,
 };
 use crate::{
     Array, Decode, Device, PendingRead, Stats,
     error::Result,
     reader::engine::{Engine, Settings},
 };
-
-/// Batches under way at once for each device: one that is about to be used, and the next.
-pub const IN_FLIGHT: usize = 2;
 
 /// The pipeline as the run asks for it, and warm as well if that is cold.
 pub fn trials<'a>(survey: Option<&'a Survey>, devices: &[Device], cache: Cache) -> Result<Vec<Trial<'a>>> {

@@ -13,9 +13,8 @@ use std::{
 use super::{
     files::{Extent, at_path},
     measure::{Pass, Trial, Work, or_reason},
-    pipeline::IN_FLIGHT,
     report::{Cache, Counted, Stage, ratio},
-    workload::Workload,
+    workload::{IN_FLIGHT, Workload},
 };
 use crate::{
     Device,

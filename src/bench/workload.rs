@@ -9,6 +9,9 @@ use crate::{
     reader::ReadBuilder,
 };
 
+/// Batches under way at once for each device: one that is about to be used, and the next.
+pub const IN_FLIGHT: usize = 2;
+
 /// A batch is about this large, unless its size is given or it would hold more than [`BATCH_SAMPLES`].
 const BATCH_BYTES: u64 = 32 << 20;
 const BATCH_SAMPLES: u64 = 256;

@@ -355,7 +355,6 @@ impl CuFileHandle {
     /// # Safety
     ///
     /// The range is allocated, and no queued work or other thread writes it.
-    #[allow(dead_code, reason = "no read writes")]
     pub unsafe fn write(&self, device: &Context, base: u64, offset: usize, len: usize, position: u64) -> Result<usize> {
         let _entered = device.enter()?;
         // SAFETY: the caller vouches for the range.

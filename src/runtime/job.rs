@@ -8,7 +8,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::{
-        Arc, Condvar, Mutex,
+        Arc, Condvar, Mutex, Weak,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
     task::Poll,
@@ -17,12 +17,11 @@ use std::{
 
 use async_task::Task;
 
-use super::{
-    Lane, lock,
-    pool::Pool,
-    stall::{Stillness, WATCHED},
-};
+use super::{Lane, PerProcess, lock, pool::Pool, stillness::Stillness};
 use crate::error::{Error, Result, error};
+
+/// The jobs that have ever waited for something outside the pool, by id.
+pub(super) static WATCHED: PerProcess<Mutex<BTreeMap<u64, Weak<Job>>>> = PerProcess::new();
 
 thread_local! {
     /// The job whose task this thread is polling.

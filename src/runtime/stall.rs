@@ -4,45 +4,18 @@
 //! others too: one that no one waits for may hold the memory or the descriptors that this one needs.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
-use super::{PerProcess, job::Job, lock};
+use super::{
+    job::{Job, WATCHED},
+    lock,
+};
 use crate::error::{Error, error};
 
 /// How often a wait looks for an interrupt and for a stall.
 pub(super) const TICK: Duration = Duration::from_millis(50);
-
-/// After a longer gap between two looks, the whole process may have been suspended, and its reads with it.
-const ABSENCE: Duration = Duration::from_secs(1);
-
-/// The jobs that have ever waited for something outside the pool, by id.
-pub(super) static WATCHED: PerProcess<Mutex<BTreeMap<u64, Weak<Job>>>> = PerProcess::new();
-
-/// How long a counter has been seen to stand still.
-pub(super) struct Stillness {
-    count: u64,
-    since: Instant,
-    looked: Instant,
-    /// Whether an absence has restarted the clock. Only one does, or a caller that seldom looks would never time out.
-    excused: bool,
-}
-
-impl Stillness {
-    pub fn new(now: Instant) -> Self {
-        Self { count: 0, since: now, looked: now, excused: false }
-    }
-
-    fn look(&mut self, count: u64, now: Instant) -> Duration {
-        let was_absent = now.saturating_duration_since(std::mem::replace(&mut self.looked, now)) > ABSENCE;
-        if count != self.count || (was_absent && !self.excused) {
-            (self.excused, self.count, self.since) = (count == self.count, count, now);
-        }
-        now.saturating_duration_since(self.since)
-    }
-}
 
 /// Ends `job` if it has stalled, and any other stalled job that could be in its way.
 pub(super) fn check(job: &Job) {
@@ -82,18 +55,4 @@ fn overdue(job: &Job) -> Option<Error> {
     let wait = job.longest_wait().filter(|wait| is_still && wait.since.elapsed() >= job.timeout)?;
     let (seconds, what) = (job.timeout.as_secs_f64(), wait.what);
     Some(error!(Timeout, "timed out after {seconds} s without progress, waiting for {what}").at(&wait.store, &wait.key))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_absence_restarts_the_clock_and_progress_excuses_another() {
-        let start = Instant::now();
-        let mut stillness = Stillness::new(start);
-        let looks = [(0, 1), (0, 100), (0, 101), (0, 200), (1, 201), (1, 300)];
-        let seen = looks.map(|(count, at)| stillness.look(count, start + Duration::from_secs(at)).as_secs());
-        assert_eq!(seen, [1, 0, 1, 100, 0, 0]);
-    }
 }

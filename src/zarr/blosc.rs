@@ -10,7 +10,7 @@ use crate::error::{Result, bail};
 pub const HEADER_BYTES: usize = 16;
 
 /// The most streams of a block.
-pub const MAX_STREAMS: usize = 16;
+const MAX_STREAMS: usize = 16;
 
 /// A block with fewer elements than this is never split.
 const MIN_SPLIT_ELEMENTS: usize = 128;

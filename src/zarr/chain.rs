@@ -13,7 +13,7 @@ use super::{
     blosc::StreamCodec,
     codec::{
         ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, Filter, FilterKind, GeneralChain,
-        Serializer, WholeShard,
+        Serializer, WholeShard, is_foreign,
     },
     document::{self, Object},
     element::Element,
@@ -177,15 +177,6 @@ fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
         (fast.crc32c, steps) = (true, rest);
     }
     steps.is_empty().then_some(fast)
-}
-
-/// Whether a `bytes` codec names the other byte order than this machine's.
-pub(super) fn is_foreign(configuration: &Object) -> Result<bool> {
-    match configuration.get("endian").filter(|endian| !endian.is_null()).unwrap_or(&json!("little")) {
-        endian if endian == "little" => Ok(cfg!(target_endian = "big")),
-        endian if endian == "big" => Ok(cfg!(target_endian = "little")),
-        other => bail!(Metadata, "the byte order is {}, not \"little\" or \"big\"", document::excerpt(other)),
-    }
 }
 
 impl Declared<'_> {

@@ -2,10 +2,17 @@
 
 use std::{fmt, sync::Arc};
 
+use serde_json::json;
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
-use super::{blosc::StreamCodec, document::Object};
-use crate::DataType;
+use super::{
+    blosc::StreamCodec,
+    document::{self, Object},
+};
+use crate::{
+    DataType,
+    error::{Result, bail},
+};
 
 /// The encoding of an innermost chunk.
 #[derive(Debug, Clone)]
@@ -148,7 +155,7 @@ pub fn crc32(bytes: &[u8]) -> u32 {
 
 impl Checksum {
     /// Verifies the four-byte checksum at one end of `stored`, and gives the rest.
-    pub fn strip(self, stored: &[u8], at_start: bool) -> crate::Result<&[u8]> {
+    pub fn strip(self, stored: &[u8], at_start: bool) -> Result<&[u8]> {
         let split = if at_start {
             stored.split_first_chunk()
         } else {
@@ -158,7 +165,16 @@ impl Checksum {
             if self == Self::Crc32 { ("crc32", crc32) } else { ("crc32c", crc32c) };
         match split {
             Some((expected, body)) if u32::from_le_bytes(*expected) == sum(body) => Ok(body),
-            _ => crate::error::bail!(Corrupt, "its {} bytes do not match their {name} checksum", stored.len()),
+            _ => bail!(Corrupt, "its {} bytes do not match their {name} checksum", stored.len()),
         }
+    }
+}
+
+/// Whether a `bytes` codec names the other byte order than this machine's.
+pub(super) fn is_foreign(configuration: &Object) -> Result<bool> {
+    match configuration.get("endian").filter(|endian| !endian.is_null()).unwrap_or(&json!("little")) {
+        endian if endian == "little" => Ok(cfg!(target_endian = "big")),
+        endian if endian == "big" => Ok(cfg!(target_endian = "little")),
+        other => bail!(Metadata, "the byte order is {}, not \"little\" or \"big\"", document::excerpt(other)),
     }
 }

@@ -6,8 +6,7 @@ use serde_json::Value;
 use zarrs::array::{ArrayToBytesCodecTraits, BytesRepresentation, CodecChain, CodecOptions, FillValue};
 
 use super::{
-    chain,
-    codec::Checksum,
+    codec::{Checksum, is_foreign},
     document::{self, Object},
     element::zarrs_type,
     grid::Cells,
@@ -104,7 +103,7 @@ impl IndexCodec {
         if let [("bytes", bytes), rest @ ..] = &declared[..]
             && let [] | [("crc32c", _)] = rest
         {
-            let plain = Self::Plain { foreign: chain::is_foreign(bytes)?, crc32c: !rest.is_empty() };
+            let plain = Self::Plain { foreign: is_foreign(bytes)?, crc32c: !rest.is_empty() };
             return Ok((plain, entries * ENTRY + 4 * rest.len() as u64));
         }
         let chain = CodecChain::from_metadata(&document::typed::<Vec<_>>(codecs)?)

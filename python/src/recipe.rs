@@ -1,0 +1,31 @@
+//! Remembers how a handle was opened, so that it pickles.
+
+use std::{path::PathBuf, sync::Arc};
+
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+
+/// The arguments of `open` that give a handle again, in any process.
+#[derive(Clone)]
+pub struct Recipe {
+    root: Arc<(Vec<PathBuf>, Py<PyDict>)>,
+    /// Below the root, or empty.
+    path: String,
+}
+
+impl Recipe {
+    pub fn new(sources: Vec<PathBuf>, options: Py<PyDict>, path: &str) -> Self {
+        Self { root: Arc::new((sources, options)), path: path.to_owned() }
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self { root: self.root.clone(), path: format!("{}/{name}", self.path) }
+    }
+
+    pub fn reduce<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let sources: Vec<_> = self.root.0.iter().map(|source| source.as_os_str()).collect();
+        (py.import("zarrdirect._native")?.getattr("open")?, (sources, &self.root.1, &self.path)).into_pyobject(py)
+    }
+}
