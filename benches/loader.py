@@ -97,9 +97,9 @@ def as_rank(root: Path, task: str) -> None:
     import numpy  # noqa: F401
 
     if task == "ranks":
-        loader, epochs = make(root, "weather"), 8
+        loader, epochs = make(root, "weather"), 16
         # Each rank touches its buffers for the first time once in a whole job, which a short run would overstate.
-        deliver(loader, 2)
+        deliver(loader, 8)
     else:
         loader, epochs = make(root, "table", shuffle="chunks", shuffle_buffer=SHUFFLE_BUFFER, memory=SHUFFLE_MEMORY), 4
     print("ready", flush=True)

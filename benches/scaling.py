@@ -23,6 +23,14 @@ import zarrdirect as zd
 
 ROW = 256
 
+# The rows of the smaller store, the files of both, and the jobs. A batch of 100 opens 43 of 50 files, and 91 of 500.
+SIZES = [
+    (5000, (5000, 50_000), ["read", "epoch"]),
+    (50_000, (50, 50), ["epoch"]),
+    (50_000, (500, 5000), ["epoch"]),
+    (50_000, (50, 500), ["read", "epoch"]),
+]
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -41,16 +49,16 @@ def threads(root: Path, rounds: int) -> None:
         print(f"{store}: two threads give {statistics.median(gains):.2f} times one", flush=True)
 
 
-def write_rows(path: Path, rows: int, sharded: bool) -> None:
+def write_rows(path: Path, rows: int, objects: int) -> None:
     """An array with a chunk for each row. Every stored object is a copy of the first."""
     import zarr
 
-    per_object = 1000 if sharded else 1
-    shards = (per_object, ROW) if sharded else None
+    per_object = rows // objects
+    shards = (per_object, ROW) if per_object > 1 else None
     array = zarr.create_array(path, shape=(rows, ROW), chunks=(1, ROW), shards=shards, dtype="f4")
     array[:per_object] = np.random.default_rng(0).integers(0, 100, (per_object, ROW))
     stored = (path / "c/0/0").read_bytes()
-    for number in range(1, rows // per_object):
+    for number in range(1, objects):
         (path / f"c/{number}").mkdir()
         (path / f"c/{number}/0").write_bytes(stored)
 
@@ -69,11 +77,11 @@ def measure(path: str, job: str) -> None:
 
 
 def sizes(root: Path, rounds: int) -> None:
-    for sharded, rows, jobs in [(True, 50_000, ["read", "epoch"]), (False, 5000, ["read"])]:
+    for rows, objects, jobs in SIZES:
         with tempfile.TemporaryDirectory(dir=root) as folder:
             paths = [Path(folder, name) for name in ("small", "large")]
-            for path, count in zip(paths, (rows, 10 * rows), strict=True):
-                write_rows(path, count, sharded)
+            for path, count, files in zip(paths, (rows, 10 * rows), objects, strict=True):
+                write_rows(path, count, files)
             for job in jobs:
                 # The shell's fork gives the process a peak memory of its own, and not this one's.
                 command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
@@ -82,7 +90,7 @@ def sizes(root: Path, rounds: int) -> None:
                 ]
                 (small, large), (low, high) = np.median(runs, axis=0).T
                 print(
-                    f"{job}, {rows} and {10 * rows} chunks in {'shards' if sharded else 'files'}: "
+                    f"{job}, {rows} and {10 * rows} chunks in {objects[0]} and {objects[1]} files: "
                     f"{large / small:.1f} times the time; {low / 1e6:.0f} and {high / 1e6:.0f} MB beyond the output",
                     flush=True,
                 )

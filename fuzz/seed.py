@@ -15,6 +15,8 @@ def samples() -> Iterator[bytes]:
     rng = np.random.default_rng(0)
     for count, spread in itertools.product((40, 300, 1000), (1, 6, 1000)):
         yield (np.arange(count) // 5 + rng.integers(0, spread, count)).astype("u4").tobytes()
+    for count, spread in itertools.product((100, 480), (3, 10)):
+        yield rng.integers(0, spread, count).astype("u8").tobytes()
 
 
 def blosc() -> Iterator[bytes]:

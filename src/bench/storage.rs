@@ -109,10 +109,10 @@ mod ring {
         let (mut todo, mut free) = (blocks.take(buffers.len(), end).fuse(), Vec::from_iter(0..buffers.len()));
         let (mut reading, mut result) = (Vec::from_iter(buffers.iter().map(|_| None)), Ok(0));
         loop {
-            while result.is_ok()
-                && let Some(&slot) = free.last()
-                && let Some(block) = todo.next()
-            {
+            // Each read is submitted alone, as in fio. The drive would idle while a whole queue of them is prepared.
+            let next = free.last().filter(|_| result.is_ok()).and_then(|&slot| Some((slot, todo.next()?)));
+            let wanted = usize::from(next.is_none() || free.len() == 1);
+            if let Some((slot, block)) = next {
                 let read = opcode::Read::new(Fd(block.file.as_raw_fd()), buffers[slot].as_ptr(), block.len as u32);
                 // SAFETY: the buffer is free, and this returns only once every read is done, or else leaks the buffers.
                 unsafe { ring.submission().push(&read.offset(block.offset).build().user_data(slot as u64)) }
@@ -123,7 +123,7 @@ mod ring {
             if free.len() == buffers.len() {
                 return result;
             }
-            if let Err(error) = ring.submit_and_wait(1)
+            if let Err(error) = ring.submit_and_wait(wanted)
                 && error.kind() != io::ErrorKind::Interrupted
             {
                 std::mem::forget(buffers.clone());

@@ -11,6 +11,9 @@ const WASTEFUL: f64 = 1.5;
 /// A figure below this share of its ceiling is held back by something else.
 const FAR_BELOW: f64 = 0.5;
 
+/// A pipeline that beats its limit by more than this shows that the stages were not measured well.
+const NOISE: f64 = 1.15;
+
 /// Storage serves smaller reads by their number, and not by their bytes.
 const SMALL_READ: f64 = (64 << 10) as f64;
 
@@ -67,11 +70,16 @@ pub fn of(report: &Report) -> Verdict {
         (true, true) => " with the cores' other work",
         (true, false) => " with the GPU's other work",
     };
-    let finding = format!(
-        "The limiting stage is {stage}, which{sharing} allows {} where the pipeline delivers {}",
-        rate(ceiling),
-        rate(whole.ceiling)
-    );
+    let (allowed, delivered) = (rate(ceiling), rate(whole.ceiling));
+    let finding = if whole.ceiling <= NOISE * ceiling {
+        format!(
+            "The limiting stage is {stage}, which{sharing} allows {allowed} where the pipeline delivers {delivered}"
+        )
+    } else {
+        format!(
+            "The limiting stage is likely {stage}, though the pipeline's {delivered} is more than the {allowed} that it gave alone{sharing} (a longer --seconds or a quieter machine would tell)"
+        )
+    };
     let remedy = match limit.stage {
         _ if whole.ceiling < FAR_BELOW * ceiling
             && ratio(pipeline.delivered_bytes as f64, pipeline.batches as f64) < SMALL_BATCH =>
@@ -268,6 +276,11 @@ mod tests {
         assert_says(report(&on_cpu(4.0, 5.0, 40.0), costly_reads), Stage::CpuDecode, "allows 2.86 GB/s");
         let warm = |report: &mut Report, _: &mut Pipeline| report.settings.cache = Cache::Warm;
         assert_says(report(&on_cpu(4.0, 8.0, 8.0), warm), Stage::StoreReads, "allows 2.00 GB/s");
+    }
+
+    #[test]
+    fn a_limit_that_the_pipeline_beats_is_doubted() {
+        assert_says(report(&on_cpu(8.0, 0.5, 50.0), |_, _| {}), Stage::CpuDecode, "likely decoding on the CPU, though");
     }
 
     #[test]

@@ -233,7 +233,10 @@ fn normalise<F>(
 mod tests {
     use proptest::{collection::vec, prelude::*, sample::select};
 
+    use serde_json::{Value, json};
+
     use super::*;
+    use crate::zarr::metadata::{ArrayMetadata, Format};
 
     fn types() -> impl Strategy<Value = DataType> {
         let names = "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 bfloat16 f4 f8 c8 c16";
@@ -260,6 +263,40 @@ mod tests {
             for result in results {
                 prop_assert!(*result == *scalar || (!to.is_integer() && values(to, &result) == values(to, &scalar)));
             }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(200))]
+
+        #[test]
+        fn every_instruction_set_unpacks_and_normalises_as_the_scalar_code_does(
+            attributes in select(vec![
+                json!({"scale_factor": 0.1, "add_offset": 3, "_FillValue": 7}),
+                json!({"missing_value": [7, -2]}),
+                json!({"units": "hours since 2000-01-01", "_FillValue": 7}),
+                json!({"units": "hours since 2000-01-01", "scale_factor": 0.25}),
+            ]),
+            numbers in vec(-9..9i16, 1..200), first in 0..50usize, listed: bool,
+        ) {
+            let Value::Object(attributes) = attributes else { unreachable!() };
+            let (format, shape, dimensions, document) = (Format::V3, Vec::new(), Vec::new(), Default::default());
+            let metadata = ArrayMetadata { format, shape, dimensions, attributes, document };
+            let cf = Encoding::new(&metadata, DataType::Int16).unwrap().map(Arc::new);
+            let table: Vec<f64> = (1..300).map(|entry| f64::from(entry).sqrt()).collect();
+            let normalise = Some(Arc::new(Normalisation { mean: table.clone(), std: table }));
+            let normalise = normalise.filter(|_| cf.as_ref().unwrap().time.is_none());
+            let conversion = Conversion { from: DataType::Int16, swap: false, cf, normalise, to: DataType::Float64 };
+            let list: Vec<usize> = (first..first + numbers.len()).rev().collect();
+            let entries = if listed { Entries::Each(&list) } else { Entries::From(first) };
+            let mut results = Isa::available().map(|isa| {
+                let (mut output, mut spare) = (vec![0; 8 * numbers.len()], [Tile::boxed(), Tile::boxed()]);
+                let input = bytemuck::cast_slice(&numbers);
+                Converter::new(isa, &conversion).run(numbers.len(), input, &mut output, entries, &mut spare).unwrap();
+                values(DataType::Float64, &output)
+            });
+            let scalar = results.next().unwrap();
+            prop_assert!(results.all(|result| result == scalar));
         }
     }
 

@@ -90,6 +90,29 @@ fn what_is_written_at_an_offset_lands_there() {
     }
 }
 
+/// The start of a process's own memory is never mapped, and reads as EIO. A pipe that no one writes to never answers.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_read_that_fails_gives_its_errno_and_one_that_never_ends_holds_up_no_other() {
+    let read = |backend: Backend, file: fs::File, timeout| {
+        let buffer = Arc::new(Buffer::new(64).unwrap());
+        // SAFETY: the region is the only way to the buffer.
+        let (file, into) = (Arc::new(file), unsafe { Region::new(buffer.start(), buffer.size(), buffer) });
+        let work = async move { crate::runtime::watch("file", "", "a read", backend.read(&file, 0, 64, into)).await };
+        Pending::start(&Lane::new(None), Duration::from_millis(timeout), work).wait()
+    };
+    for backend in backends().filter_map(|io| Backend::choose(io).ok()) {
+        let (silent, _writer) = std::io::pipe().unwrap();
+        if backend != Backend::Pread {
+            let error = read(backend, std::os::fd::OwnedFd::from(silent).into(), 100).unwrap_err();
+            assert_eq!((error.kind(), error.store()), (ErrorKind::Timeout, Some("file")), "{backend:?}");
+        }
+        let error = read(backend, fs::File::open("/proc/self/mem").unwrap(), 60_000).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::EIO), "{backend:?}");
+        assert_eq!(read(backend, fs::File::open("/dev/zero").unwrap(), 60_000).unwrap(), 64);
+    }
+}
+
 #[test]
 fn a_bulk_read_passes_the_page_cache_by_until_the_file_is_read_again() {
     let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();

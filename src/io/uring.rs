@@ -4,6 +4,7 @@
 //! nor compute threads submit. The ring is small and registers nothing, which fits any limit on locked memory.
 
 use std::{
+    collections::VecDeque,
     fs::File,
     io::{self, Read as _, Write as _},
     os::fd::{AsRawFd, FromRawFd},
@@ -17,8 +18,11 @@ use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
 use super::request::{Direction, Request};
 use crate::runtime::{PerProcess, lock};
 
-/// Requests submitted in one call. More than this may be in flight.
+/// The size of the submission queue. More requests than this may be in flight.
 const ENTRIES: u32 = 128;
+
+/// Requests submitted in one call. The drive sees none of them until the kernel has prepared all.
+const AT_ONCE: usize = 8;
 
 /// The most kernel threads, which start on demand.
 const WORKERS: u32 = 512;
@@ -29,7 +33,7 @@ const DOORBELL: u64 = 0;
 static RING: PerProcess<OnceLock<Result<Arc<Ring>, String>>> = PerProcess::new();
 
 pub struct Ring {
-    inbox: Mutex<Vec<Request>>,
+    inbox: Mutex<VecDeque<Request>>,
     /// An eventfd, written to when the inbox stops being empty.
     doorbell: File,
 }
@@ -80,7 +84,7 @@ impl Ring {
     pub fn submit(&self, request: Request) -> io::Result<()> {
         let first = {
             let mut inbox = lock(&self.inbox);
-            inbox.push(request);
+            inbox.push_back(request);
             inbox.len() == 1
         };
         if first { (&self.doorbell).write_all(&1u64.to_ne_bytes()) } else { Ok(()) }
@@ -92,7 +96,7 @@ impl Ring {
         let _ = uring.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
         let listen =
             opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32).build().user_data(DOORBELL);
-        let (mut requests, mut rung) = (Vec::new(), true);
+        let (mut requests, mut rung) = (VecDeque::new(), true);
         loop {
             if std::mem::take(&mut rung) {
                 // Cleared before the inbox is emptied, so that no later request goes unannounced.
@@ -102,7 +106,7 @@ impl Ring {
             if requests.is_empty() {
                 std::mem::swap(&mut requests, &mut lock(&self.inbox));
             }
-            let room = (ENTRIES as usize - 1).saturating_sub(uring.submission().len()).min(requests.len());
+            let room = (ENTRIES as usize - 1).saturating_sub(uring.submission().len()).min(requests.len()).min(AT_ONCE);
             for request in requests.drain(..room).filter(|request| !request.done.is_closed()) {
                 let entry = request.entry();
                 push(&mut uring, &entry.user_data(Box::into_raw(Box::new(request)) as u64));

@@ -259,6 +259,19 @@ mod tests {
     }
 
     #[test]
+    fn work_that_is_begun_in_place_becomes_a_task_only_if_it_waits() {
+        let work = async {
+            let (mut tasks, (send, receive)) = (Tasks::new(), tokio::sync::oneshot::channel());
+            tasks.begin(async { Ok(()) }).await?;
+            tasks.begin(async { receive.await.map_err(|_| error!(Internal, "no answer")) }).await?;
+            assert_eq!(tasks.len(), 1);
+            send.send(()).unwrap();
+            tasks.join().await
+        };
+        Pending::start(&Lane::new(None), PATIENT, work).wait().unwrap();
+    }
+
+    #[test]
     fn a_lane_of_one_thread_runs_one_task_at_a_time() {
         let work = async {
             let (mut tasks, seat) = (Tasks::new(), Arc::new(Mutex::new(())));

@@ -308,3 +308,24 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
     }
     true
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_passes_over_an_occupied_job_only_for_a_free_peer() {
+        let best = |peers: [bool; 3], occupied: &[u64]| {
+            let lane = Arc::new(Lane { threads: 8.into(), running: 0.into() });
+            let queue =
+                |(job, is_peer)| Queue { ticket: Ticket { job, lane: lane.clone(), is_peer }, tasks: [].into() };
+            let queues = (0..).zip(peers).map(queue).collect();
+            State { queues, seats: 8, occupied: occupied.into(), ..State::default() }.best_runnable()
+        };
+        assert_eq!(best([true; 3], &[]), Some(0));
+        assert_eq!(best([true; 3], &[0, 1]), Some(2));
+        assert_eq!(best([true; 3], &[0, 1, 2]), Some(0));
+        assert_eq!(best([false, true, true], &[0]), Some(0));
+        assert_eq!(best([true, false, true], &[0]), Some(0));
+    }
+}

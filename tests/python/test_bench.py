@@ -163,6 +163,13 @@ def test_a_group_an_archive_and_joined_stores_are_measured_on_their_largest_arra
     assert bench(archive, "--array=small")["subject"]["array"]["name"] == "small"
 
 
+def test_a_store_on_a_server_is_measured(tmp_path, server):
+    write(tmp_path / "rows.zarr", values((64, 4096)), chunks=(8, 4096))
+    report = bench(f"{server.url}/rows.zarr")
+    assert report["pipeline"]["delivered_bytes"] > 0 and report["verdict"]["limiting_stage"]
+    assert "storage_to_host" in {skipped["stage"] for skipped in report["skipped"]}
+
+
 def test_an_array_without_chunks_has_no_limiting_stage(disk):
     zarr.create_array(disk / "a.zarr", shape=(8, 8), dtype="f4")
     report = bench(disk / "a.zarr")

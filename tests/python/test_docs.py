@@ -55,6 +55,6 @@ def test_a_command_runs(command, folder, bucket, options):
     brief = ["--size=8MiB", "--repeats=1", "--seconds=0.001"] if command[0] == "bench" else []
     done = run_command(*command, *brief, cwd=folder, env=bucket)
     if "--devices" in command and options["device"] == "cpu" and done.returncode:
-        assert "GPU" in done.stderr
+        assert "no usable NVIDIA driver" in done.stderr
     else:
         assert done.returncode == 0, done.stderr

@@ -291,3 +291,18 @@ def test_open_cupy_array_reads_and_refuses_to_write(tmp_path):
 def test_what_is_left_out_says_so(call):
     with pytest.raises(NotImplementedError, match=r"zarrdirect\.kvikio has no"):
         eval(f"kvikio.{call}")
+
+
+def test_a_large_cold_read_is_right_and_goes_through_the_page_cache(tmp_path):
+    data, path = np.random.default_rng(0).integers(0, 256, (21 << 20) + 5, "u1"), tmp_path / "data"
+    data.tofile(path)
+    kvikio.drop_file_page_cache(path)
+    out = np.zeros(len(data) - 3, "u1")
+    with kvikio.CuFile(path) as file:
+        assert file.read(out, file_offset=3) == len(out)
+        assert np.array_equal(out, data[3:])
+        cached, pages = kvikio.get_page_cache_info(path)
+        assert cached == pages
+        kvikio.drop_file_page_cache(path)
+        with pytest.raises(RuntimeError, match="EOF"):
+            file.read(out, file_offset=15 << 20)
