@@ -67,8 +67,11 @@ def race(path, contenders, expected, offsets, cold, rounds):
                 out.fill(0)
                 if cold:
                     ours.drop_file_page_cache(path)
+                else:
+                    np.fromfile(path, "u1")
                 cached, pages = ours.get_page_cache_info(path)
-                if cached != (0 if cold else pages):
+                # Some machines trim their page cache all the time.
+                if cached > 0 if cold else cached < 0.99 * pages:
                     sys.exit(
                         f"{cached} of the file's {pages} pages are cached, so it is not {'cold' if cold else 'warm'}"
                     )

@@ -44,8 +44,10 @@ pub fn stored_bytes(decoded: usize) -> u64 {
     (2 * decoded as u64 + (1 << 20)).max(8 * decoded.min(16 << 20) as u64)
 }
 
-/// Entries and decoded bytes of a coordinate of text that is compared between stores. A larger one gets a warning.
+/// Entries and chunks of a coordinate of text that is compared between stores, and bytes of each chunk. A larger one
+/// gets a warning.
 pub const TEXTS: u64 = 1 << 20;
+pub const TEXT_CHUNKS: u64 = 1024;
 pub const TEXT_BYTES: usize = 16 << 20;
 
 /// Ranks of one job. Resuming on other ranks takes time and memory for each, and the largest jobs have a tenth of it.

@@ -3,8 +3,9 @@
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
 use pyo3::{
     exceptions::{PyBufferError, PyTypeError, PyValueError},
-    ffi,
+    ffi, intern,
     prelude::*,
+    sync::PyOnceLock,
     types::{IntoPyDict, PyBytes, PyDict, PyTuple},
 };
 use zarrdirect::{DataType, Device, internal};
@@ -60,7 +61,16 @@ impl Tensor {
         let tensor = self.on_host(py)?;
         // A GPU may go on to copy from pinned memory.
         cuda::hand_over(py, &tensor, None)?;
-        let array = py.import("numpy")?.call_method1("asarray", (HostView(tensor),))?;
+        static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        // The import is made outside the lock, which a child that is forked meanwhile would find held.
+        let as_array = match AS_ARRAY.get(py) {
+            Some(known) => known,
+            None => {
+                let found = py.import("numpy")?.getattr("asarray")?.unbind();
+                AS_ARRAY.get_or_init(py, || found)
+            }
+        };
+        let array = as_array.bind(py).call1((HostView(tensor),))?;
         match self.0.dtype() {
             DataType::BFloat16 => array.call_method1("view", (py.import("ml_dtypes")?.getattr("bfloat16")?,)),
             _ => Ok(array),
@@ -199,10 +209,10 @@ struct HostView(zarrdirect::Tensor);
 impl HostView {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let interface = [("version", 3)].into_py_dict(py)?;
-        interface.set_item("shape", PyTuple::new(py, self.0.shape())?)?;
-        interface.set_item("typestr", internal::typestr(self.0.dtype()))?;
-        interface.set_item("data", (self.0.as_ptr() as usize, false))?;
+        let interface = [(intern!(py, "version"), 3)].into_py_dict(py)?;
+        interface.set_item(intern!(py, "shape"), PyTuple::new(py, self.0.shape())?)?;
+        interface.set_item(intern!(py, "typestr"), internal::typestr(self.0.dtype()))?;
+        interface.set_item(intern!(py, "data"), (self.0.as_ptr() as usize, false))?;
         Ok(interface)
     }
 }

@@ -20,7 +20,7 @@ const MEMORY_SHARE: u64 = 2;
 const CALM_BATCHES: usize = 256;
 
 /// Batches that take this many times as long as they once did are queueing for storage.
-const QUEUEING: u32 = 2;
+const QUEUEING: f64 = 2.0;
 
 /// What the caller met.
 #[derive(Debug, Clone, Copy)]
@@ -44,15 +44,15 @@ pub struct Depth {
     round: Vec<Duration>,
     /// Whether the caller has waited on latency in this round.
     is_latent: bool,
-    /// The least median of such a round.
-    quickest: Duration,
+    /// The least median of such a round in seconds, and the depth that it had.
+    quickest: (f64, usize),
 }
 
 impl Depth {
     pub fn new(batch_bytes: u64, memory: u64) -> Self {
         let most = (memory / MEMORY_SHARE / batch_bytes.max(1)).clamp(1, MOST_BATCHES);
         let least = (FIRST_BYTES / batch_bytes.max(1)).clamp(FIRST_BATCHES.0, FIRST_BATCHES.1).min(most) as usize;
-        let (round, quickest) = (Vec::new(), Duration::MAX);
+        let (round, quickest) = (Vec::new(), (f64::INFINITY, least));
         Self {
             batches: least,
             least,
@@ -86,9 +86,13 @@ impl Depth {
         if self.round.len() >= self.batches {
             if std::mem::take(&mut self.is_latent) {
                 let middle = self.round.len() / 2;
-                let median = *self.round.select_nth_unstable(middle).1;
-                self.quickest = self.quickest.min(median);
-                if median / QUEUEING <= self.quickest {
+                let median = self.round.select_nth_unstable(middle).1.as_secs_f64();
+                let (seconds, batches) = self.quickest;
+                // Queueing takes no more time than the queue has grown. Beyond that, storage itself has become slower.
+                if median <= seconds || median > QUEUEING * seconds * self.batches as f64 / batches as f64 {
+                    self.quickest = (median, self.batches);
+                }
+                if median <= QUEUEING * self.quickest.0 {
                     self.grow();
                 }
             }
@@ -119,13 +123,19 @@ mod tests {
     }
 
     #[test]
-    fn the_queue_stops_growing_once_storage_is_saturated() {
+    fn the_queue_stops_growing_once_storage_is_saturated_and_until_it_changes() {
         // Storage answers in 50 ms, and gives at most a batch every 5 ms.
         let mut depth = Depth::new(10 * MIB, 100_000 * MIB);
         for _ in 0..10_000 {
             depth.observe(Visit::Waited { on_latency: true }, Duration::from_millis(50.max(5 * depth.batches as u64)));
         }
         assert!((10..=30).contains(&depth.batches), "{}", depth.batches);
+        // Then it answers in a second.
+        for _ in 0..10_000 {
+            depth
+                .observe(Visit::Waited { on_latency: true }, Duration::from_millis(1000.max(5 * depth.batches as u64)));
+        }
+        assert!(depth.batches >= 200, "{}", depth.batches);
     }
 
     #[test]

@@ -17,7 +17,8 @@ use super::{
 };
 use crate::{Device, Tensor, error::Result, fetch::Request, runtime::Pending};
 
-/// Before the caller begins an epoch, at most this part of it is started. It may be the one that never comes.
+/// Before the caller begins an epoch, at most this part of it is started, since it may be the one that never comes. A
+/// caller who has had several epochs is allowed this part of all but one of them.
 const NEXT_EPOCH_SHARE: u64 = 16;
 
 /// Samples of the next window that are prepared for each one of this window. Early windows double in size, and the
@@ -115,7 +116,7 @@ impl Scheduler {
             requests.push((device, own.len(), request));
         }
         let positions = self.strategy.schema.positions(&samples)?;
-        let job = start(&self.strategy, requests, &loads)?;
+        let job = start(&self.strategy, requests, &loads, self.walk.len())?;
         self.cursor.taken = self.cursor.taken.saturating_add(self.strategy.order.batching.size);
         (self.scheduled, self.window) = (now + count, window);
         Ok(Some(Scheduled { samples: samples.len(), positions, loads, job }))
@@ -130,8 +131,9 @@ impl Scheduler {
         let places = self.walk.batch(self.cursor.taken)?;
         if self.is_early(taken) && places.start > 0 {
             let first_window = if self.strategy.held.is_empty() { None } else { self.walk.window_end(0) };
-            return (places.end <= first_window.unwrap_or(u64::MAX).min(self.walk.len() / NEXT_EPOCH_SHARE))
-                .then_some(places);
+            let at_first = first_window.unwrap_or(u64::MAX).min(self.walk.len() / NEXT_EPOCH_SHARE);
+            let earned = taken.samples.saturating_sub(self.walk.len()) / NEXT_EPOCH_SHARE;
+            return (places.end <= at_first.max(earned)).then_some(places);
         }
         Some(places)
     }
@@ -188,12 +190,18 @@ fn shares(devices: &[Device], count: usize) -> impl Iterator<Item = (Device, Ran
     devices.iter().enumerate().map(move |(number, device)| (*device, start(number)..start(number + 1)))
 }
 
-/// Starts the job that runs each request, for so many samples on its device, once the `loads` are done.
-fn start(strategy: &Strategy, requests: Vec<(Device, usize, Request)>, loads: &[Arc<Load>]) -> Result<Pending<Made>> {
+/// Starts the job that runs each request, for so many samples on its device, once the `loads` are done. This rank
+/// has `per_epoch` samples.
+fn start(
+    strategy: &Strategy,
+    requests: Vec<(Device, usize, Request)>,
+    loads: &[Arc<Load>],
+    per_epoch: u64,
+) -> Result<Pending<Made>> {
     let (engine, mut outputs, mut executions) = (&strategy.schema.engine, Vec::new(), Vec::new());
     let (size, devices, started) = (strategy.order.batching.size, requests.len() as u64, Instant::now());
     // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
-    let full = if strategy.order.samples.per_epoch() > size { (size / devices) as usize } else { 0 };
+    let full = if per_epoch > size { (size / devices) as usize } else { 0 };
     for (device, count, mut request) in requests {
         request.outputs = strategy.schema.allocate(device, count, full)?;
         outputs.push(request.outputs.clone());

@@ -1,8 +1,11 @@
 //! Checks that stores which are joined along a dimension agree on the others.
 
-use std::sync::Arc;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 
 use super::{
     Array, Dataset, Node,
@@ -83,8 +86,8 @@ fn first_to_differ(dataset: &Dataset, name: &str, corner: i64) -> Result<Option<
     let open = |stored: &Stored| Node::new(engine.clone(), vec![stored.clone()], None, Arc::default())?.into_array();
     let differing = match stored.iter().map(open).collect::<Result<Vec<_>>>() {
         Err(error) if error.kind() == ErrorKind::Unsupported => {
-            let texts = stream::iter(stored.clone()).map(read_texts).buffered(NODES_AT_ONCE);
-            let texts: Vec<_> = engine.wait(texts.try_collect())?;
+            let texts = stream::iter(stored.clone()).map(digest_texts).buffered(NODES_AT_ONCE);
+            let texts: Vec<_> = engine.wait(texts.collect().map(Ok))?;
             if texts.contains(&None) {
                 warn(format!("{}: the coordinate {name:?} cannot be read, so it is not compared", stored[0].location));
                 return Ok(None);
@@ -106,34 +109,36 @@ fn numbers_differ(arrays: &[Array], corner: i64) -> Result<Option<usize>> {
     let reads = arrays.iter().map(submit).collect::<Result<Vec<_>>>()?;
     let values = reads.iter().map(|read| read.result()).collect::<Result<Vec<Tensor>>>()?;
     // One store may hold in 32 bits what another holds in 64.
-    let same = |(a, b): (&f64, &f64)| *a as f32 == *b as f32 || (a.is_nan() && b.is_nan());
+    let same = |a: f64, b: f64, roughly| a == b || (roughly && a as f32 == b as f32) || (a.is_nan() && b.is_nan());
     let is_single = |store: usize| arrays[store].dtype() == DataType::Float32;
     let agree = |store: usize| match (values[0].as_slice(), values[store].as_slice()) {
-        (Ok(a), Ok(b)) if is_single(0) != is_single(store) => a.len() == b.len() && a.iter().zip(b).all(same),
+        (Ok(a), Ok(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| same(a, b, is_single(0) != is_single(store)))
+        }
         _ => values[0].as_bytes().ok() == values[store].as_bytes().ok(),
     };
     Ok((1..arrays.len()).find(|&store| !agree(store)))
 }
 
-/// The texts of an array, if it is one of text that can be read. An absent chunk holds empty ones.
-async fn read_texts(stored: Stored) -> Result<Option<Vec<Vec<u8>>>> {
-    let text = Text::new(array_metadata(&stored)?);
-    let Some(text) = text.filter(|text| text.layout.shape[0] <= limits::TEXTS) else { return Ok(None) };
-    let (location, mut texts, mut room) = (&stored.location, Vec::new(), limits::TEXT_BYTES);
-    for object in 0..text.layout.objects[0] {
-        let key = location.key(&text.layout.key(object));
-        if let Some(opened) = Opened::new(&location.store, key, Intent::default()).await? {
-            if opened.len() > room as u64 {
-                return Ok(None);
-            }
-            let bytes = opened.read(0..opened.len()).await?;
-            let Ok(chunk) = cpu::chunk::decode_unsized(text.chain, &bytes, room) else { return Ok(None) };
-            let Some(parsed) = text.parse(&chunk) else { return Ok(None) };
-            texts.extend(parsed);
-            room -= chunk.len();
-        }
-        let end = text.layout.object_extent(object).next().map_or(0, |extent| extent.end);
-        texts.resize(end as usize, Vec::new());
+/// A digest of the texts of an array, if it is one of text that can be read.
+async fn digest_texts(stored: Stored) -> Option<u64> {
+    let text = Text::new(array_metadata(&stored).ok()?)?;
+    let (location, layout, mut digest) = (&stored.location, &text.layout, DefaultHasher::new());
+    if layout.shape[0] > limits::TEXTS || layout.objects[0] > limits::TEXT_CHUNKS {
+        return None;
     }
-    Ok(Some(texts))
+    for object in 0..layout.objects[0] {
+        let count = layout.object_extent(object).next()?.count();
+        let texts =
+            match Opened::new(&location.store, location.key(&layout.key(object)), Intent::default()).await.ok()? {
+                Some(opened) if opened.len() <= limits::TEXT_BYTES as u64 => {
+                    let bytes = opened.read(0..opened.len()).await.ok()?;
+                    text.parse(&cpu::chunk::decode_unsized(text.chain, &bytes, limits::TEXT_BYTES).ok()?, count)?
+                }
+                None if text.fills_empty => vec![Vec::new(); count],
+                _ => return None,
+            };
+        texts.iter().for_each(|text| text.hash(&mut digest));
+    }
+    Some(digest.finish())
 }

@@ -75,9 +75,11 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
     fn local_ranks(&self, world_size: Option<u64>) -> u64 {
         // Lightning's own launcher and `torch.multiprocessing` give no count, but ranks that meet on loopback are here.
         let is_loopback = |host: String| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        let all =
-            || world_size.or(self.number("WORLD_SIZE")).filter(|_| self.0("MASTER_ADDR").is_some_and(is_loopback));
-        self.local().map(|(_, count)| count).or_else(all).unwrap_or(1).max(1)
+        let all = world_size.or(self.number("WORLD_SIZE"));
+        let here = || all.filter(|_| self.0("MASTER_ADDR").is_some_and(is_loopback));
+        // A batch script may start the ranks of its allocation itself.
+        let allotted = || Some(all?.min(self.0("SLURM_NTASKS_PER_NODE")?.parse().ok()?));
+        self.local().map(|(_, count)| count).or_else(here).or_else(allotted).unwrap_or(1).max(1)
     }
 }
 
@@ -104,6 +106,7 @@ mod tests {
     fn a_batch_script_is_alone_however_large_its_allocation() {
         let script = "ENVIRONMENT=BATCH SLURM_PROCID=3 SLURM_NTASKS=8 SLURM_NTASKS_PER_NODE=4";
         assert_eq!((with(script).ranks(), with(script).local_ranks(None)), (None, 1));
+        assert_eq!(with(script).local_ranks(Some(8)), 4);
         let step = format!("{script} SLURM_STEP_ID=0");
         assert_eq!((with(&step).ranks(), with(&step).local_ranks(None)), (Some((3, 8)), 4));
     }

@@ -14,6 +14,8 @@ pub struct Text {
     /// That of an array of bytes with the same chunks and keys.
     pub layout: Layout,
     pub chain: FastChain,
+    /// Whether an absent chunk holds empty texts.
+    pub fills_empty: bool,
     form: Form,
 }
 
@@ -36,32 +38,38 @@ impl Text {
             Format::V3 => ("data_type", "uint8", "codecs", "name"),
         };
         let declared = document.insert(field.into(), json!(byte))?;
-        document.insert("fill_value".into(), json!(0));
+        let fills_empty =
+            document.insert("fill_value".into(), json!(0)).is_none_or(|fill| fill.is_null() || fill == "" || fill == 0);
         let is_counting = |codec: &Value| matches!(codec[name].as_str(), Some("vlen-utf8" | "vlen-bytes"));
         let codecs = document.get_mut(codecs).and_then(Value::as_array_mut);
         let counting = codecs.and_then(|codecs| codecs.iter().position(is_counting).map(|index| codecs.remove(index)));
         let form = counting.map(|_| Form::Counted).or_else(|| Form::fixed(&declared))?;
         let layout = Layout::new(&ArrayMetadata { document, ..metadata.clone() }).ok()?;
         let Chain::Fast(chain @ FastChain { shuffle: None, .. }) = layout.codec.chain else { return None };
-        (layout.shape.len() == 1 && layout.shards.is_empty()).then_some(Self { layout, chain, form })
+        (layout.shape.len() == 1 && layout.shards.is_empty()).then_some(Self { layout, chain, fills_empty, form })
     }
 
-    /// The texts of a decompressed chunk in UTF-8, unless it is malformed.
-    pub fn parse(&self, mut chunk: &[u8]) -> Option<Vec<Vec<u8>>> {
+    /// The first `count` texts of a decompressed chunk in UTF-8, unless it is malformed.
+    pub fn parse(&self, mut chunk: &[u8], count: usize) -> Option<Vec<Vec<u8>>> {
         let unpadded = |text: &[u8]| text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into();
         let number = |rest: &mut &[u8]| Some(u32::from_le_bytes(*rest.split_off(..4)?.first_chunk()?) as usize);
-        match self.form {
-            Form::Counted => (0..number(&mut chunk)?)
-                .map(|_| number(&mut chunk).and_then(|len| chunk.split_off(..len)).map(Vec::from))
-                .collect(),
-            Form::Bytes(width) => Some(chunk.chunks(width).map(unpadded).collect()),
-            Form::Wide(width) => (chunk.chunks(width))
-                .map(|text| {
-                    let characters = text.as_chunks().0.iter().map(|code| char::from_u32(u32::from_le_bytes(*code)));
-                    Some(unpadded(characters.collect::<Option<String>>()?.as_bytes()))
-                })
-                .collect(),
+        if let Form::Counted = self.form {
+            number(&mut chunk).filter(|&held| held >= count)?;
         }
+        let next = |_| match self.form {
+            Form::Counted => number(&mut chunk).and_then(|len| chunk.split_off(..len)).map(Vec::from),
+            Form::Bytes(width) => chunk.split_off(..width).map(unpadded),
+            Form::Wide(width) => {
+                let characters = chunk
+                    .split_off(..width)?
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|code| char::from_u32(u32::from_le_bytes(*code)));
+                Some(unpadded(characters.collect::<Option<String>>()?.as_bytes()))
+            }
+        };
+        (0..count).map(next).collect()
     }
 }
 

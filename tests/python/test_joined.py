@@ -151,7 +151,7 @@ def test_coordinates_of_text_are_compared(tmp_path, zarr_format, dtype):
     [
         (np.int32(1_700_000_000), np.int64(1_700_000_060), False),
         (np.int64(2**60), np.int64(2**60 + 1), False),
-        (np.int32(7), np.float64(7), True),
+        (np.int32(0), np.float64(-0.0), True),
         (np.float32(0.1), np.float64(0.1), True),
     ],
 )
