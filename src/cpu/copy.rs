@@ -141,3 +141,16 @@ pub fn prefetch_line(byte: *const u8) {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(byte.cast());
     }
 }
+
+/// As [`prefetch`], but only into the L2 cache, so that the tables in use stay in L1.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch_far(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..len.div_ceil(64) {
+        // SAFETY: a prefetch is only a hint, at any address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(start.wrapping_add(64 * line).cast())
+        };
+    }
+}

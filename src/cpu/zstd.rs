@@ -13,7 +13,7 @@ mod words;
 use std::ffi::c_void;
 
 use self::{execute::Output, sequences::Sequences};
-use super::copy::{OVERRUN, prefetch};
+use super::copy::{OVERRUN, prefetch_far};
 
 /// Bytes that are prefetched for every two batches of sequences: about what those give and take, for numbers.
 const PREFETCH_OUTPUT: usize = 2560;
@@ -76,7 +76,7 @@ impl Decoder {
     ///
     /// # Safety
     ///
-    /// On x86-64 the CPU must have SSSE3, BMI1 and BMI2.
+    /// On x86-64 the CPU must have AVX2, BMI1 and BMI2.
     #[inline(always)]
     pub unsafe fn decode(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
         let input = &mut input.strip_prefix(&MAGIC)?;
@@ -110,7 +110,7 @@ impl Decoder {
             // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
             let mut coming = [output.unwritten(2 * BLOCK_BYTES).chunks(PREFETCH_OUTPUT), input.chunks(PREFETCH_INPUT)];
             self.sequences.decode(|| {
-                coming.iter_mut().filter_map(Iterator::next).for_each(|part| prefetch(part.as_ptr(), part.len()))
+                coming.iter_mut().filter_map(Iterator::next).for_each(|part| prefetch_far(part.as_ptr(), part.len()))
             })?;
             for (lane, block) in blocks.into_iter().flatten().enumerate() {
                 let before = output.written().len();

@@ -78,6 +78,33 @@ fn encode_lz4(data: &[u8]) -> Vec<u8> {
     block[..size as usize].to_vec()
 }
 
+#[test]
+fn a_zstd_sequence_of_more_bits_than_one_load_holds_decodes() {
+    let mut state = 0u64;
+    let mut noise = |len| -> Vec<u8> {
+        let byte = |_| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 56) as u8
+        };
+        (0..len).map(byte).collect()
+    };
+    // Among many short sequences, a rare one has long literals and a long match from far back.
+    let mut data = noise(600_000);
+    for round in 0..6 {
+        for _ in 0..3000 {
+            data.extend(noise(2));
+            data.extend_from_within(data.len() - 20..data.len() - 12);
+        }
+        data.extend(noise(33_000));
+        data.extend_from_within(round * 50_000..round * 50_000 + 33_000);
+    }
+    let mut frame = Vec::with_capacity(zstd_safe::compress_bound(data.len()));
+    zstd_safe::compress(&mut frame, &data, 7).unwrap();
+    for isa in Isa::available().filter(|isa| isa.is_vector()) {
+        assert!(guarded(data.len(), |output| Decompressors::new(isa).own_zstd(&frame, output)).as_ref() == Some(&data));
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded(90))]
 

@@ -87,31 +87,16 @@ impl<'a> Output<'a> {
         if self.written + copied + matched + OVERRUN > self.bytes.len() {
             return self.execute_exactly(batch, source);
         }
-        let (start, mut recent) = (self.bytes.as_mut_ptr(), self.recent);
+        let start = self.bytes.as_mut_ptr();
         let mut cursor = Cursor { from: source.as_ptr(), to: start.wrapping_add(self.written) };
         // SAFETY: both buffers hold the whole batch and its overrun, a plain distance lies within the output, and a 0
         // ends `plain`. The decoder's caller promised the instructions.
         unsafe {
             if others as usize > len / MOSTLY_PLAIN {
-                let mut distances = [0; BATCH];
-                // No iterator's method takes a closure here, which would be compiled without the vector instructions.
-                for (index, each) in distances[..len].iter_mut().enumerate() {
-                    *each = distance(&mut recent, batch.offsets[index], batch.literals[index]);
-                }
-                if words::others(batch) > len / MOSTLY_PLAIN {
-                    for (index, &distance) in distances[..len].iter().enumerate() {
-                        cursor.any(batch, index, distance, start)?;
-                    }
-                } else {
-                    let words = Words::new(batch, &distances, written);
-                    let mut index = words.execute(batch, 0, &mut cursor.from, &mut cursor.to);
-                    while index < len {
-                        cursor.any(batch, index, distances[index], start)?;
-                        index = words.execute(batch, index + 1, &mut cursor.from, &mut cursor.to);
-                    }
-                }
+                execute_mixed(batch, cursor, &mut self.recent, start)?;
             } else {
                 let mut index = 0;
+                let mut recent = self.recent;
                 while index < len {
                     let first = index;
                     while let distance @ 1.. = *plain.get_unchecked(index) {
@@ -131,9 +116,10 @@ impl<'a> Output<'a> {
                         index += 1;
                     }
                 }
+                self.recent = recent;
             }
         }
-        (self.written, self.recent) = (self.written + copied + matched, recent);
+        self.written += copied + matched;
         Some(())
     }
 
@@ -150,6 +136,37 @@ impl<'a> Output<'a> {
         }
         Some(())
     }
+}
+
+/// Executes a batch of which many sequences are not plain. Apart, it leaves the plain ones' loop its registers.
+///
+/// # Safety
+///
+/// As for [`Cursor::any`], for the whole batch. On x86-64 the CPU must have AVX2, BMI1 and BMI2.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
+unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut [u32; 3], start: *mut u8) -> Option<()> {
+    let (len, written) = (batch.len.min(BATCH), (cursor.to.addr() - start.addr()).min(i32::MAX as usize) as u32);
+    let mut distances = [0; BATCH];
+    for (index, each) in distances[..len].iter_mut().enumerate() {
+        *each = distance(recent, batch.offsets[index], batch.literals[index]);
+    }
+    // SAFETY: the caller's.
+    unsafe {
+        if words::others(batch) > len / MOSTLY_PLAIN {
+            for (index, &distance) in distances[..len].iter().enumerate() {
+                cursor.any(batch, index, distance, start)?;
+            }
+        } else {
+            let words = Words::new(batch, &distances, written);
+            let mut index = words.execute(batch, 0, &mut cursor.from, &mut cursor.to);
+            while index < len {
+                cursor.any(batch, index, distances[index], start)?;
+                index = words.execute(batch, index + 1, &mut cursor.from, &mut cursor.to);
+            }
+        }
+    }
+    Some(())
 }
 
 /// The next literal, and the next byte of the output.

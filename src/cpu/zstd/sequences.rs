@@ -36,6 +36,14 @@ pub struct Batch {
     pub len: usize,
 }
 
+/// How far the decoding of a block is.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    states: [usize; 3],
+    /// The bits of the lane's `bytes` from this one on have been read.
+    position: usize,
+}
+
 /// The sequences of one block.
 #[repr(C, align(64))]
 struct Lane {
@@ -43,11 +51,9 @@ struct Lane {
     windows: [u64; BATCH],
     entries: [[Entry; BATCH]; 3],
     tables: [Table; 3],
-    states: [usize; 3],
+    place: Place,
     /// [`PADDING`], the bit stream and eight more bytes.
     bytes: [u8; STREAM_BYTES],
-    /// The bits of `bytes` from this one on have been read.
-    position: usize,
     /// Sequences that are still to be noted.
     left: usize,
     /// The first `decoded` are this block's.
@@ -64,9 +70,9 @@ pub struct Sequences {
 
 impl Default for Lane {
     fn default() -> Self {
-        let ((tables, states, batches), bytes) = (Default::default(), [0; STREAM_BYTES]);
+        let ((tables, place, batches), bytes) = (Default::default(), [0; STREAM_BYTES]);
         let (windows, entries) = ([0; BATCH], [[Entry::default(); BATCH]; 3]);
-        Self { windows, entries, tables, states, bytes, position: 0, left: 0, batches, decoded: 0 }
+        Self { windows, entries, tables, place, bytes, left: 0, batches, decoded: 0 }
     }
 }
 
@@ -116,15 +122,19 @@ impl Sequences {
         // The last sequence of a section is of its own kind.
         while self.lanes.iter().all(|lane| lane.left > BATCH) {
             meanwhile();
+            let starts = self.lanes.each_ref().map(|lane| lane.place);
             // SAFETY: the decoder's caller promised the instructions.
-            let done = unsafe { note_short(&mut self.lanes, 0, BATCH) };
-            for (lane, done) in self.lanes.iter_mut().zip(done) {
-                lane.finish_batch(done)?;
+            unsafe { note_short(&mut self.lanes, BATCH) };
+            for (lane, start) in self.lanes.iter_mut().zip(starts) {
+                lane.finish_batch(start)?;
             }
         }
         for lane in &mut self.lanes {
             while lane.left > 0 {
-                lane.finish_batch(0)?;
+                let (start, count) = (lane.place, lane.left - 1);
+                // SAFETY: as above.
+                unsafe { note_short(std::array::from_mut(lane), count) };
+                lane.finish_batch(start)?;
             }
         }
         Some(())
@@ -135,21 +145,18 @@ impl Sequences {
     }
 }
 
-/// Notes the sequences from `first` to `end` of each lane's batch, while each fits one load, and says how far it got
-/// in each. As a function of its own, it has every register.
+/// Notes the first `count` sequences of each lane's batch, as if each fitted one load. One that does not spoils the
+/// notes from there on, but leaves every state within its table. As a function of its own, this has every register.
 ///
 /// # Safety
 ///
 /// On x86-64 the CPU must have BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "bmi1,bmi2"))]
-unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: usize) -> [usize; N] {
-    let (mut states, mut positions) =
-        (lanes.each_ref().map(|lane| lane.states), lanes.each_ref().map(|lane| lane.position));
-    let mut done = [end; N];
-    'sequences: for index in first..end.min(BATCH) {
-        for (number, lane) in lanes.iter_mut().enumerate() {
-            let (states, position) = (&mut states[number], &mut positions[number]);
+unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
+    let mut places = lanes.each_ref().map(|lane| lane.place);
+    for index in 0..count.min(BATCH) {
+        for (lane, Place { states, position }) in lanes.iter_mut().zip(&mut places) {
             // SAFETY: a state is always one of its table, and the position is at least a window into the padding.
             let (entries, window) = unsafe {
                 let entries =
@@ -164,11 +171,7 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: u
             }
             let two = entries[OFFSET].0.wrapping_add(entries[MATCH].0);
             let taken = Entry(two.wrapping_add(entries[LITERAL].0)).bits() as usize;
-            if taken > WINDOW {
-                done = std::array::from_fn(|other| index + usize::from(other < number));
-                break 'sequences;
-            }
-            let window = window >> (((*position % 8) | WINDOW) - taken);
+            let window = window.wrapping_shr(((*position % 8) | WINDOW).wrapping_sub(taken) as u32);
             lane.windows[index] = window;
             *position -= taken;
             for (field, skipped) in [(OFFSET, 0), (MATCH, entries[OFFSET].0), (LITERAL, two)] {
@@ -177,51 +180,56 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], first: usize, end: u
             }
         }
     }
-    for (number, lane) in lanes.iter_mut().enumerate() {
-        (lane.states, lane.position) = (states[number], positions[number]);
-    }
-    done
+    lanes.iter_mut().zip(places).for_each(|(lane, place)| lane.place = place);
 }
 
 impl Lane {
     fn start_stream(&mut self, stream: &[u8]) -> Option<()> {
         // The highest bit that is set marks the end.
-        self.position = 8 * (PADDING + stream.len().checked_sub(1)?) + stream.last()?.checked_ilog2()? as usize;
+        self.place.position = 8 * (PADDING + stream.len().checked_sub(1)?) + stream.last()?.checked_ilog2()? as usize;
         self.bytes[PADDING..STREAM_BYTES - 8].get_mut(..stream.len())?.copy_from_slice(stream);
         for field in [LITERAL, OFFSET, MATCH] {
-            self.states[field] = self.read(self.tables[field].log?.into()) as usize;
+            self.place.states[field] = self.read(self.tables[field].log?.into()) as usize;
         }
         let empty = Batch { literals: [0; BATCH], offsets: [0; BATCH], matches: [0; BATCH], len: 0 };
         self.batches.resize(self.batches.len().max(self.left.div_ceil(BATCH)), empty);
-        (self.position >= 8 * PADDING).then_some(())
+        (self.place.position >= 8 * PADDING).then_some(())
     }
 
     fn read(&mut self, bits: u64) -> u32 {
-        self.position -= bits as usize;
-        let window = self.bytes[self.position / 8..].first_chunk().expect("eight bytes follow the stream");
-        (u64::from_le_bytes(*window) >> (self.position % 8) & ((1 << bits) - 1)) as u32
+        self.place.position -= bits as usize;
+        let window = self.bytes[self.place.position / 8..].first_chunk().expect("eight bytes follow the stream");
+        (u64::from_le_bytes(*window) >> (self.place.position % 8) & ((1 << bits) - 1)) as u32
     }
 
-    /// Notes the rest of a batch and makes its numbers. It checks that the sequences took no more bits than there
-    /// are, and the last exactly those.
+    /// Notes the last sequence of a section if it is due, and makes the numbers of a batch that began at `start`. It checks
+    /// that the sequences took no more bits than there are, and the last exactly those.
     #[inline(always)]
-    fn finish_batch(&mut self, mut done: usize) -> Option<()> {
+    fn finish_batch(&mut self, start: Place) -> Option<()> {
         let len = self.left.min(BATCH);
         self.left -= len;
-        while done < len {
-            let end = len - usize::from(self.left == 0);
-            // SAFETY: the decoder's caller promised the instructions.
-            let [reached] = unsafe { note_short(std::array::from_mut(self), done, end) };
-            done = reached;
-            if done < len {
-                self.note_any(done, self.left == 0 && done + 1 == len);
-                done += 1;
-            }
+        if self.left == 0 {
+            self.note_any(len - 1, true);
         }
-        let batch = &mut self.batches[self.decoded];
-        for index in 0..len {
+        // A second round is needed only if a sequence took more bits than one load holds.
+        while self.make_numbers(len) > WINDOW as u64 {
+            self.place = start;
+            (0..len).for_each(|index| self.note_any(index, self.left == 0 && index + 1 == len));
+        }
+        self.decoded += 1;
+        (if self.left == 0 { self.place.position == 8 * PADDING } else { self.place.position >= 8 * PADDING })
+            .then_some(())
+    }
+
+    /// Makes the numbers from the notes, and gives the most bits that those say a sequence took.
+    #[inline(always)]
+    fn make_numbers(&mut self, len: usize) -> u64 {
+        let (batch, mut most) = (&mut self.batches[self.decoded], 0);
+        for index in 0..len.min(BATCH) {
             let [literal, offset, matched] = [LITERAL, OFFSET, MATCH].map(|field| self.entries[field][index]);
-            let mut window = self.windows[index] >> (literal.0.wrapping_add(offset.0).wrapping_add(matched.0) & 63);
+            let sum = Entry(literal.0.wrapping_add(offset.0).wrapping_add(matched.0));
+            let mut window = self.windows[index] >> (sum.0 & 63);
+            most = most.max(sum.bits());
             for (entry, numbers) in
                 [(literal, &mut batch.literals), (matched, &mut batch.matches), (offset, &mut batch.offsets)]
             {
@@ -229,20 +237,21 @@ impl Lane {
                 window >>= entry.value_bits() & 63;
             }
         }
-        (batch.len, self.decoded) = (len, self.decoded + 1);
-        (if self.left == 0 { self.position == 8 * PADDING } else { self.position >= 8 * PADDING }).then_some(())
+        batch.len = len;
+        most
     }
 
     /// Notes any one sequence, as entries that need no more bits. The `last` of a block leads to no further state.
     #[cold]
     fn note_any(&mut self, index: usize, last: bool) {
-        let entries = [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[self.states[field] % STATES]);
+        let entries =
+            [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[self.place.states[field] % STATES]);
         for field in [OFFSET, MATCH, LITERAL] {
             self.entries[field][index] =
                 Entry::new(entries[field].value() + self.read(entries[field].value_bits()), 0, 0, 0);
         }
         for field in [LITERAL, MATCH, OFFSET].into_iter().filter(|_| !last) {
-            self.states[field] = entries[field].state() + self.read(entries[field].state_bits()) as usize;
+            self.place.states[field] = entries[field].state() + self.read(entries[field].state_bits()) as usize;
         }
     }
 }

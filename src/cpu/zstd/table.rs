@@ -97,6 +97,9 @@ pub const FIELDS: [Field; 3] = [
 /// More codes than any field has.
 const CODES: usize = 64;
 
+/// Copies of a code that are written at once.
+const LAID: usize = 32;
+
 #[derive(Clone)]
 pub struct Table {
     pub entries: [Entry; STATES],
@@ -143,16 +146,23 @@ impl Table {
             scattered -= 1;
             codes[scattered] = code as u8;
         }
-        let (step, mut state) = (size / 2 + size / 8 + 3, 0);
-        for (code, &count) in counts.iter().enumerate() {
-            for _ in 0..count {
-                codes[state] = code as u8;
-                state = (state + step) & (size - 1);
-                while state >= scattered {
-                    state = (state + step) & (size - 1);
-                }
+        // They are first laid in a row, so that no loop's length depends on a count but for the few large ones.
+        let (mut row, mut laid) = ([0; STATES + LAID], 0);
+        for (code, &count) in counts[..field.value_bits.len()].iter().enumerate() {
+            let end = laid + count.max(0) as usize;
+            row[laid..][..LAID].fill(code as u8);
+            if end > laid + LAID {
+                row[laid..end].fill(code as u8);
             }
+            laid = end;
         }
+        let (step, mut spread, mut taken) = (size / 2 + size / 8 + 3, [0; STATES], 0);
+        for turn in 0..size {
+            let state = (turn * step) & (size - 1);
+            spread[state % STATES] = row[taken % STATES];
+            taken += usize::from(state < scattered);
+        }
+        codes[..scattered].copy_from_slice(&spread[..scattered]);
         let (mut values, mut numbers, mut value) = ([Entry::default(); CODES], [0; CODES], field.first_value);
         for (code, &bits) in field.value_bits.iter().enumerate() {
             (values[code], numbers[code]) =
