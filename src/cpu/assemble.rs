@@ -41,6 +41,8 @@ pub struct Tiles {
     row: RowTiles,
     converted: Box<Tile>,
     band: Vec<u8>,
+    /// The band, transposed.
+    columns: Vec<u8>,
 }
 
 struct RowTiles {
@@ -52,7 +54,8 @@ struct RowTiles {
 impl Default for Tiles {
     fn default() -> Self {
         let row = RowTiles { loaded: Tile::boxed(), spare: [Tile::boxed(), Tile::boxed()], entries: Vec::new() };
-        Self { row, converted: Tile::boxed(), band: vec![0; BAND * BAND_WIDTH * 16] }
+        let [band, columns] = [(); 2].map(|()| vec![0; BAND * BAND_WIDTH * 16]);
+        Self { row, converted: Tile::boxed(), band, columns }
     }
 }
 
@@ -253,9 +256,9 @@ impl Writer {
                 sized!(self.size, N => {
                     let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
                     match band.len {
-                        2 => self.scatter(rows, 2, &corners, along),
-                        3 => self.scatter(rows, 3, &corners, along),
-                        4 => self.scatter(rows, 4, &corners, along),
+                        2 => self.scatter_low::<N, 2>(rows, &corners, along, &mut tiles.columns),
+                        3 => self.scatter_low::<N, 3>(rows, &corners, along, &mut tiles.columns),
+                        4 => self.scatter_low::<N, 4>(rows, &corners, along, &mut tiles.columns),
                         8 => self.scatter(rows, 8, &corners, along),
                         height => self.scatter(rows, height, &corners, along),
                     }
@@ -278,6 +281,39 @@ impl Writer {
                 copy::prefetch_line(output.as_ptr().wrapping_offset(ahead.wrapping_mul(N as isize)));
                 output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
             }
+        }
+    }
+
+    /// As [`Self::scatter`], for a height so low that vectors transpose the band, and a column is then one store.
+    #[inline(never)]
+    fn scatter_low<const N: usize, const HEIGHT: usize>(
+        &self,
+        rows: &[[[u8; N]; BAND_WIDTH]],
+        corners: &[i64],
+        along: Row,
+        columns: &mut [u8],
+    ) {
+        let Some(Offsets { output: step, .. }) = along.step() else {
+            return self.scatter(rows, HEIGHT, corners, along);
+        };
+        let planes = &mut columns.as_chunks_mut::<N>().0.as_chunks_mut::<HEIGHT>().0.as_chunks_mut::<BAND_WIDTH>().0
+            [..corners.len()];
+        for (columns, rows) in planes.iter_mut().zip(rows.as_chunks::<HEIGHT>().0) {
+            self.isa.vectorise(
+                #[inline(always)]
+                move || transpose_low(rows, columns),
+            );
+        }
+        let (mut moved, ahead) =
+            (along.start as i64 * step, (step * (PLACES_AHEAD / corners.len() * N) as i64) as isize);
+        for column in 0..along.len.min(BAND_WIDTH) {
+            for (corner, columns) in corners.iter().zip(&*planes) {
+                // SAFETY: as in `scatter`.
+                let output = unsafe { self.output.part((corner + moved) as usize * N, HEIGHT * N) };
+                copy::prefetch_line(output.as_ptr().wrapping_offset(ahead));
+                output.copy_from_slice(columns[column].as_flattened());
+            }
+            moved += step;
         }
     }
 
@@ -311,6 +347,18 @@ impl Writer {
             }
         };
         self.converter.run(row.len, input, output, entries, &mut tiles.spare)
+    }
+}
+
+#[inline(always)]
+fn transpose_low<T: Copy, const HEIGHT: usize>(
+    rows: &[[T; BAND_WIDTH]; HEIGHT],
+    columns: &mut [[T; HEIGHT]; BAND_WIDTH],
+) {
+    for (index, column) in columns.iter_mut().enumerate() {
+        for (element, row) in column.iter_mut().zip(rows) {
+            *element = row[index];
+        }
     }
 }
 

@@ -155,6 +155,19 @@ impl Walk {
         Sample { padding, ..self.fill(slots.start, true) }
     }
 
+    /// As [`Self::sample`] for each place.
+    pub fn samples(&mut self, places: Range<u64>) -> Vec<Sample> {
+        let Order { samples, scheme, .. } = &*self.order;
+        if *scheme != Scheme::Uniform || samples.draws.is_some() {
+            return places.map(|place| self.sample(place)).collect();
+        }
+        let mut numbers: Vec<u64> = places.clone().map(|place| self.share.slots(place).0.start).collect();
+        Permutation::new(self.order.key(self.epoch, Purpose::Samples), samples.len()).apply(&mut numbers);
+        let sample =
+            |(number, place)| Sample { padding: place >= self.share.own(), ..self.order.sample(self.epoch, number) };
+        numbers.into_iter().zip(places).map(sample).collect()
+    }
+
     /// A sample of the same window as the one at `place`. Going through a window's places meets its runs in turn.
     pub fn unmixed(&mut self, place: u64) -> Sample {
         self.fill(self.share.slots(place).0.start, false)

@@ -64,6 +64,23 @@ impl Permutation {
         self.walk(place, 0..self.rounds(), u64::wrapping_add)
     }
 
+    /// Replaces each place by what stands there. Several go through the network together, since each round of one must
+    /// wait for its last.
+    pub fn apply(&self, places: &mut [u64]) {
+        const TOGETHER: usize = 8;
+        assert!(places.iter().all(|&place| place < self.len));
+        let mut outside: Vec<usize> = if self.len > 1 { (0..places.len()).collect() } else { Vec::new() };
+        while !outside.is_empty() {
+            for group in outside.chunks(TOGETHER) {
+                let numbers: [u64; TOGETHER] =
+                    std::array::from_fn(|lane| group.get(lane).map_or(0, |&index| places[index]));
+                let numbers = self.network(numbers, 0..self.rounds(), u64::wrapping_add);
+                group.iter().zip(numbers).for_each(|(&index, number)| places[index] = number);
+            }
+            outside.retain(|&index| places[index] >= self.len);
+        }
+    }
+
     /// Where `value` stands.
     pub fn place_of(&self, value: u64) -> u64 {
         self.walk(value, (0..self.rounds()).rev(), u64::wrapping_sub)
@@ -79,22 +96,32 @@ impl Permutation {
         if self.len == 1 {
             return 0;
         }
-        let low_bits = self.bits / 2;
-        let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
         loop {
-            let (mut low, mut high) = (number & low_mask, number >> low_bits);
-            for round in rounds.clone() {
-                if round % 2 == 0 {
-                    high = join(high, self.key.with(low << 8 | round).0) & high_mask;
-                } else {
-                    low = join(low, self.key.with(high << 8 | round).0) & low_mask;
-                }
-            }
-            number = high << low_bits | low;
+            [number] = self.network([number], rounds.clone(), &join);
             if number < self.len {
                 return number;
             }
         }
+    }
+
+    #[inline]
+    fn network<const N: usize>(
+        &self,
+        numbers: [u64; N],
+        rounds: impl Iterator<Item = u64>,
+        join: impl Fn(u64, u64) -> u64,
+    ) -> [u64; N] {
+        let low_bits = self.bits / 2;
+        let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
+        let (mut lows, mut highs) = (numbers.map(|number| number & low_mask), numbers.map(|number| number >> low_bits));
+        for round in rounds {
+            let (changed, other, mask) =
+                if round % 2 == 0 { (&mut highs, &lows, high_mask) } else { (&mut lows, &highs, low_mask) };
+            for (half, other) in changed.iter_mut().zip(other) {
+                *half = join(*half, self.key.with(other << 8 | round).0) & mask;
+            }
+        }
+        std::array::from_fn(|lane| highs[lane] << low_bits | lows[lane])
     }
 }
 
@@ -132,6 +159,10 @@ mod tests {
             let len = (len >> shift).max(1);
             let permutation = Permutation::new(Key::new(seed), len);
             prop_assert_eq!(permutation.place_of(permutation.at(place % len)), place % len);
+            let mut places: Vec<u64> = (0..place % 40).map(|number| Key(seed).with(number).below(len)).collect();
+            let expected: Vec<u64> = places.iter().map(|&place| permutation.at(place)).collect();
+            permutation.apply(&mut places);
+            prop_assert_eq!(places, expected);
         }
     }
 }

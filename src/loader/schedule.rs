@@ -6,13 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::try_join_all;
+use futures_util::{FutureExt, future::try_join_all};
 
 use super::{
     Positions,
     buffer::{Buffer, Clock, Hindrance, Load},
     order::{Cursor, Walk},
-    samples::Sample,
     strategy::Strategy,
 };
 use crate::{Device, Tensor, error::Result, fetch::Request, runtime::Pending};
@@ -27,6 +26,9 @@ const SCOUTING_PACE: u64 = 3;
 
 /// Threads lose more by sharing a batch of up to this size than the caller gains, so each takes one of its own.
 const SMALL_BATCH_BYTES: u64 = 2 << 20;
+
+/// Gathering a batch of up to this size costs less than handing it to another thread, so the scheduler does it.
+const TINY_BATCH_BYTES: u64 = 128 << 10;
 
 /// A batch under way.
 pub struct Scheduled {
@@ -87,7 +89,7 @@ impl Scheduler {
     pub fn next(&mut self, taken: Taken) -> Result<Option<Scheduled>> {
         let Some(places) = self.places(taken) else { return Ok(None) };
         let (count, now) = (places.end - places.start, self.scheduled);
-        let samples: Vec<Sample> = places.clone().map(|place| self.walk.sample(place)).collect();
+        let samples = self.walk.samples(places.clone());
         let (mut until, mut window) = (Vec::new(), self.window.clone());
         if !self.strategy.held.is_empty() {
             for (place, time) in places.clone().zip(now..) {
@@ -202,21 +204,28 @@ fn start(
     let (size, devices, started) = (strategy.order.batching.size, requests.len() as u64, Instant::now());
     // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
     let full = if per_epoch > size { (size / devices) as usize } else { 0 };
+    let bytes = strategy.schema.sample_bytes().saturating_mul(size);
+    let is_gathered = |(device, _, request): &(Device, usize, Request)| {
+        !matches!(device, Device::Cuda(_)) && request.reads.is_empty()
+    };
+    let is_tiny = bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().all(is_gathered);
     for (device, count, mut request) in requests {
         request.outputs = strategy.schema.allocate(device, count, full)?;
         outputs.push(request.outputs.clone());
         executions.push(engine.execute(request));
     }
     let filled: Vec<_> = loads.iter().map(|load| load.filled()).collect();
-    let work = async move {
+    let mut work = Box::pin(async move {
         // The youngest tends to end last, so starting there suspends about once.
         for filled in filled.into_iter().rev() {
             filled.await;
         }
         try_join_all(executions).await.map(|_| Made { shards: outputs, took: started.elapsed() })
-    };
-    let is_small = strategy.schema.sample_bytes().saturating_mul(size) <= SMALL_BATCH_BYTES;
-    Ok(if is_small { Pending::start_among_peers } else { Pending::start }(
+    });
+    if is_tiny && let Some(made) = (&mut work).now_or_never() {
+        return made.map(|made| Pending::finished(&engine.context().lane, made));
+    }
+    Ok(if bytes <= SMALL_BATCH_BYTES { Pending::start_among_peers } else { Pending::start }(
         &engine.context().lane,
         engine.settings.timeout,
         work,

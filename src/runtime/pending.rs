@@ -85,6 +85,13 @@ impl<T: Send + 'static> Pending<T> {
         Self::new(lane, timeout, work, Start::Here)
     }
 
+    /// A job whose work has been done already.
+    pub fn finished(lane: &Arc<Lane>, value: T) -> Self {
+        let job = Job::new(lane.clone(), false, Duration::MAX, Instant::now());
+        job.end(Ok(()));
+        Self { job, value: Arc::new(Mutex::new(Some(value))), generation: generation(), borrows: false }
+    }
+
     fn new(
         lane: &Arc<Lane>,
         timeout: Duration,
