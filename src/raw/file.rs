@@ -189,8 +189,11 @@ async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, m
     let span = Span { offset, len: memory.len() };
     // SAFETY: the region is this read's alone.
     let copy_cached = || sys::read_cached(file, offset, unsafe { memory.part(0, span.len) });
-    if direction == Direction::Read && span.len >= COPY_BOUND_BYTES && copy_cached() {
-        yield_now().await;
+    // A try that fails has still started the read, which is most of its cost, on this core and not on the ring's.
+    if direction == Direction::Read && copy_cached() {
+        if span.len >= COPY_BOUND_BYTES {
+            yield_now().await;
+        }
         return Ok(());
     }
     let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
