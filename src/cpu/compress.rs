@@ -48,12 +48,20 @@ impl Decompressors {
 
     /// Decodes one common kind of frame faster than libzstd does, and declines anything else.
     pub(super) fn own_zstd(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
+        let read = &mut |at: usize, into: &mut [u8]| {
+            input.get(at..at + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
+        };
+        self.own_zstd_from(input.len(), read, output)
+    }
+
+    /// The same, for a frame of `len` bytes that `read` gives in parts.
+    pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::Read, output: &mut [u8]) -> Option<usize> {
         self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(zstd::Decoder::new)?);
         let decoder = self.own_zstd.as_mut()?;
         self.isa.vectorise(
             #[inline(always)]
             // SAFETY: only a vector set has a decoder, and every one has the instructions.
-            || unsafe { decoder.decode(input, output) },
+            || unsafe { decoder.decode(len, read, output) },
         )
     }
 

@@ -38,6 +38,9 @@ const SHARE_BYTES: usize = 256 << 10;
 /// Decoded bytes after which a task lets an older job, or a waiting caller's interrupt, have its turn.
 const TURN_BYTES: u64 = 2 << 20;
 
+/// More stored bytes than this, read at once, would leave the core's cache before they are decoded.
+const IN_PARTS_BYTES: u64 = 512 << 10;
+
 /// A gather fetches this much of the placement that is this far ahead.
 const GATHER_AHEAD_BYTES: usize = 1024;
 const GATHER_AHEAD: usize = 2;
@@ -182,6 +185,12 @@ impl ObjectWork {
             let len = span.stored.end - span.stored.start;
             let in_place = self.read_in_place(span, &mut tally);
             if in_place == Some(true) {
+                continue;
+            }
+            if let [piece] = &self.located.pieces[span.pieces.clone()]
+                && len > IN_PARTS_BYTES
+                && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, &mut tally))
+            {
                 continue;
             }
             let memory = context.budget.lease(len + self.scratch_bytes(span)).await;

@@ -1,6 +1,10 @@
 //! Decodes and assembles one piece whose stored bytes are at hand.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     assemble::{Tiles, Writer},
@@ -13,6 +17,7 @@ use crate::{
     fetch::{Context, Located, Tally},
     memory::Buffer,
     plan::pieces::{Piece, PieceKind},
+    runtime::trace::{self, Track},
     zarr::{
         blosc::{Frame, Header},
         codec::{Compressor, FastChain},
@@ -84,6 +89,30 @@ impl<'a> Pieces<'a> {
             _ => self.decode_needed(piece, stored, decoder, tiles, tally),
         };
         result.map_err(|error| self.located.blame(piece.chunk as usize, error))
+    }
+
+    /// Decodes a chunk that is one Zstd frame straight from the page cache to its place, and says whether it did.
+    /// Its stored bytes then pass through the core's cache a block at a time, and never through memory.
+    pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, tally: &mut Tally) -> bool {
+        const ZSTD: FastChain = FastChain { shuffle: None, compressor: Some(Compressor::Zstd), crc32c: false };
+        let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
+        let Some(output) = suits.then(|| self.in_place(piece)).flatten() else { return false };
+        let (len, start, mut reading) = (piece.stored.end - piece.stored.start, Instant::now(), Duration::ZERO);
+        let read = &mut |at: usize, into: &mut [u8]| {
+            let start = Instant::now();
+            let done = self.located.stored().read_cached(piece.stored.start + at as u64, into);
+            reading += trace::record("read", Track::Thread, start, into.len() as u64);
+            done
+        };
+        let done = decoder.state.own_zstd_from(len as usize, read, output) == Some(output.len());
+        if done {
+            tally.time_decode(output.len(), start);
+            (tally.decode, tally.read) = (tally.decode.saturating_sub(reading), tally.read + reading);
+            (tally.reads, tally.bytes_read) = (tally.reads + 1, tally.bytes_read + len);
+            tally.bytes_decoded += output.len() as u64;
+            tally.bytes_delivered += output.len() as u64;
+        }
+        done
     }
 
     /// The piece as it was decoded before, if the handle has a cache that still holds it.

@@ -10,16 +10,21 @@ mod sequences;
 mod table;
 mod words;
 
-use std::ffi::c_void;
+use std::{ffi::c_void, ops::Range};
 
 use self::{execute::Output, sequences::Sequences};
 use super::copy::{OVERRUN, prefetch_far};
 
-/// Bytes that are prefetched for every two batches of sequences: about what those give and take, for numbers.
+/// Bytes that are prefetched for every two batches of sequences: about what those give, for numbers.
 const PREFETCH_OUTPUT: usize = 2560;
-const PREFETCH_INPUT: usize = 1792;
 
 const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+
+/// The longest header of a frame without a dictionary, and that of its first block.
+const HEAD_BYTES: usize = 17;
+
+/// See [`Decoder::decode`].
+pub type Read<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> bool;
 
 /// The most that a block decodes to.
 const BLOCK_BYTES: usize = 128 << 10;
@@ -41,8 +46,6 @@ unsafe extern "C" {
 pub struct Decoder {
     /// libzstd's state, which holds the Huffman table from one block to the next.
     context: *mut c_void,
-    /// A block of the literals alone, for libzstd.
-    literals_block: Vec<u8>,
     literals: Vec<u8>,
     sequences: Sequences,
 }
@@ -69,17 +72,22 @@ impl Decoder {
         // SAFETY: the call has no preconditions.
         let context = Some(unsafe { ZSTD_createDCtx() }).filter(|context| !context.is_null())?;
         let literals = vec![0; BLOCK_BYTES + OVERRUN];
-        Some(Box::new(Self { context, literals_block: Vec::new(), literals, sequences: Sequences::default() }))
+        Some(Box::new(Self { context, literals, sequences: Sequences::default() }))
     }
 
-    /// Decodes input that is one valid frame without a dictionary, and gives its size.
+    /// Decodes `len` bytes that are one valid frame without a dictionary, and gives its size. `read` fills a buffer
+    /// with the bytes from an offset on, and says whether it did. It is asked for a block at a time, so a large frame
+    /// need not be in memory.
     ///
     /// # Safety
     ///
     /// On x86-64 the CPU must have AVX2, BMI1 and BMI2.
     #[inline(always)]
-    pub unsafe fn decode(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
-        let input = &mut input.strip_prefix(&MAGIC)?;
+    pub unsafe fn decode(&mut self, len: usize, read: Read, output: &mut [u8]) -> Option<usize> {
+        let mut head = [0; HEAD_BYTES];
+        let head = &mut head[..len.min(HEAD_BYTES)];
+        read(0, head).then_some(())?;
+        let input = &mut head.strip_prefix(&MAGIC)?;
         let descriptor = number(input, 1)?;
         let (single_segment, has_checksum) = (descriptor & 0x20 != 0, descriptor & 0x04 != 0);
         let window = if single_segment { None } else { Some(number(input, 1)?) };
@@ -97,28 +105,41 @@ impl Decoder {
         // SAFETY: the context is valid.
         unsafe { ZSTD_decompressBegin(self.context) };
         self.sequences.start_frame();
-        let (mut output, mut last) = (Output::new(output), false);
-        while !last {
+        let mut header = Some(number(input, 3)?);
+        let (mut output, mut at, mut checksum) = (Output::new(output), head.len() - input.len(), None);
+        while header.is_some() {
             let mut blocks = [None, None];
             for (lane, block) in blocks.iter_mut().enumerate() {
-                if !last {
-                    let header = number(input, 3)?;
-                    last = header & 1 == 1;
-                    *block = Some(self.parse_block(header, largest_block, input, lane)?);
-                }
+                let Some(own) = header.take() else { break };
+                let (kind, size) = (own >> 1 & 3, Some(own >> 3).filter(|&size| size <= largest_block)?);
+                // What follows a block comes with it: the next header, or the frame's checksum.
+                let (stored, is_last) = (if kind == 1 { 1 } else { size }, own & 1 == 1);
+                let following = if is_last { 4 * usize::from(has_checksum) } else { 3 };
+                let bytes = &mut self.sequences.block(lane)[..stored + following];
+                (bytes.len() <= len - at && read(at, bytes)).then_some(())?;
+                at += bytes.len();
+                *(if is_last { &mut checksum } else { &mut header }) = number(&mut &bytes[stored..], following);
+                *block = Some(match kind {
+                    0 => Block::Raw(size),
+                    1 => Block::Repeated(bytes[0], size),
+                    2 => {
+                        let (literals, end) = Literals::parse(&bytes[..size])?;
+                        self.sequences.start_block(lane, end..size).map(|()| Block::Compressed(literals))?
+                    }
+                    _ => return None,
+                });
             }
             // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
-            let mut coming = [output.unwritten(2 * BLOCK_BYTES).chunks(PREFETCH_OUTPUT), input.chunks(PREFETCH_INPUT)];
-            self.sequences.decode(|| {
-                coming.iter_mut().filter_map(Iterator::next).for_each(|part| prefetch_far(part.as_ptr(), part.len()))
-            })?;
+            let mut coming = output.unwritten(2 * BLOCK_BYTES).chunks(PREFETCH_OUTPUT);
+            self.sequences
+                .decode(|| coming.next().into_iter().for_each(|part| prefetch_far(part.as_ptr(), part.len())))?;
             for (lane, block) in blocks.into_iter().flatten().enumerate() {
                 let before = output.written().len();
                 match block {
-                    Block::Raw(bytes) => output.next(bytes.len())?.copy_from_slice(bytes),
+                    Block::Raw(count) => output.next(count)?.copy_from_slice(&self.sequences.block(lane)[..count]),
                     Block::Repeated(byte, count) => output.next(count)?.fill(byte),
                     Block::Compressed(literals) => {
-                        let count = self.decode_literals(literals)?;
+                        let count = self.decode_literals(literals, lane)?;
                         output.execute(self.sequences.decoded(lane), &self.literals[..count + OVERRUN])?;
                     }
                 }
@@ -128,45 +149,23 @@ impl Decoder {
             }
         }
         let written = output.written();
-        let intact = !has_checksum || number(input, 4)? == xxhash_rust::xxh64::xxh64(written, 0) as u32 as usize;
-        (intact && input.is_empty() && size.is_none_or(|size| size == written.len())).then_some(written.len())
+        let intact = !has_checksum || checksum == Some(xxhash_rust::xxh64::xxh64(written, 0) as u32 as usize);
+        (intact && at == len && size.is_none_or(|size| size == written.len())).then_some(written.len())
     }
 
-    /// Takes a block off the front of `input`, and readies its sequences in `lane`.
-    fn parse_block<'a>(
-        &mut self,
-        header: usize,
-        largest: usize,
-        input: &mut &'a [u8],
-        lane: usize,
-    ) -> Option<Block<'a>> {
-        let size = Some(header >> 3).filter(|&size| size <= largest)?;
-        match header >> 1 & 3 {
-            0 => Some(Block::Raw(take(input, size)?)),
-            1 => Some(Block::Repeated(take(input, 1)?[0], size)),
-            2 => {
-                let mut block = take(input, size)?;
-                let literals = Literals::parse(&mut block)?;
-                self.sequences.start_block(lane, block).map(|()| Block::Compressed(literals))
-            }
-            _ => None,
-        }
-    }
-
-    /// Decodes into `self.literals`, and gives the count.
-    fn decode_literals(&mut self, literals: Literals) -> Option<usize> {
-        let output = &mut self.literals[..BLOCK_BYTES];
+    /// Decodes those of the block in `lane` into `self.literals`, and gives the count. Its sequences have been decoded.
+    fn decode_literals(&mut self, literals: Literals, lane: usize) -> Option<usize> {
+        let (block, output) = (self.sequences.block(lane), &mut self.literals[..BLOCK_BYTES]);
         match literals {
             Literals::Raw(bytes) => {
-                output.get_mut(..bytes.len()).map(|output| output.copy_from_slice(bytes)).and(Some(bytes.len()))
+                let count = bytes.len();
+                output.get_mut(..count).map(|output| output.copy_from_slice(&block[bytes])).and(Some(count))
             }
             Literals::Repeated(byte, count) => output.get_mut(..count).map(|output| output.fill(byte)).and(Some(count)),
-            Literals::Huffman(section, count) => {
-                let block = &mut self.literals_block;
-                block.clear();
-                block.extend_from_slice(section);
-                // No sequences follow.
-                block.push(0);
+            Literals::Huffman { end, count } => {
+                // To libzstd, no sequences follow.
+                let block = &mut block[..=end];
+                block[end] = 0;
                 // SAFETY: each pointer comes with the length of its buffer.
                 let decoded = unsafe {
                     ZSTD_decompressBlock(self.context, output.as_mut_ptr(), output.len(), block.as_ptr(), block.len())
@@ -177,35 +176,37 @@ impl Decoder {
     }
 }
 
-enum Block<'a> {
-    Raw(&'a [u8]),
+enum Block {
+    Raw(usize),
     Repeated(u8, usize),
-    Compressed(Literals<'a>),
+    Compressed(Literals),
 }
 
-enum Literals<'a> {
-    Raw(&'a [u8]),
+/// Places count from the start of the block.
+enum Literals {
+    Raw(Range<usize>),
     Repeated(u8, usize),
-    /// The whole section, and the count.
-    Huffman(&'a [u8], usize),
+    Huffman { end: usize, count: usize },
 }
 
-impl<'a> Literals<'a> {
-    /// Takes the literals section off the front of a block.
-    fn parse(input: &mut &'a [u8]) -> Option<Self> {
-        let (section, first) = (*input, *input.first()?);
+impl Literals {
+    /// The literals section of a block, and where it ends.
+    fn parse(block: &[u8]) -> Option<(Self, usize)> {
+        let (input, first) = (&mut &*block, *block.first()?);
         let (kind, format) = (first & 3, usize::from(first >> 2 & 3));
-        if kind < 2 {
+        let literals = if kind < 2 {
             let count = if format & 1 == 0 { number(input, 1)? >> 3 } else { number(input, format / 2 + 2)? >> 4 };
-            return Some(if kind == 0 {
-                Self::Raw(take(input, count)?)
+            let start = block.len() - input.len();
+            if kind == 0 {
+                take(input, count).map(|_| Self::Raw(start..start + count))?
             } else {
                 Self::Repeated(take(input, 1)?[0], count)
-            });
-        }
-        let (bytes, bits) = [(3, 10), (3, 10), (4, 14), (5, 18)][format];
-        let sizes = number(input, bytes)? >> 4;
-        let stored = take(input, sizes >> bits)?.len();
-        Some(Self::Huffman(&section[..bytes + stored], sizes & ((1 << bits) - 1)))
+            }
+        } else {
+            let (bytes, bits) = [(3, 10), (3, 10), (4, 14), (5, 18)][format];
+            let sizes = number(input, bytes)? >> 4;
+            Self::Huffman { end: bytes + take(input, sizes >> bits)?.len(), count: sizes & ((1 << bits) - 1) }
+        };
+        Some((literals, block.len() - input.len()))
     }
 }

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_same, values, write
-from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
 import zarrdirect as zd
 
@@ -227,3 +227,22 @@ def test_a_wrong_option_is_named(wrong, tmp_path):
 def test_a_gpu_that_is_not_there_is_an_error(array):
     with pytest.raises(zd.Error, match="cuda:99"):
         array.read(device="cuda:99")
+
+
+@pytest.mark.parametrize("checksum", [False, True])
+def test_a_large_zstd_chunk_reads_whole_and_its_damage_is_named(tmp_path, checksum, options):
+    data = np.random.default_rng(0).integers(0, 3000, (2, 700_000)).astype("f4")
+    # Besides compressed blocks, these give raw and repeated ones.
+    data[:, :100_000], data[:, 100_000:200_000] = (
+        0,
+        np.random.default_rng(1).integers(0, 1 << 32, 100_000, "u4").view("f4"),
+    )
+    write(tmp_path, data, chunks=(1, 700_000), compressors=ZstdCodec(checksum=checksum))
+    array, file = zd.open(tmp_path, **options), tmp_path / "c/1/0"
+    assert array[1].numpy().tobytes() == data[1].tobytes()
+    stored = file.read_bytes()
+    assert (array.stats()["bytes_decoded"], len(stored) > 1 << 20) == (data[1].nbytes, True)
+    for damaged in stored[:-1], stored[: len(stored) // 2], stored + b"x":
+        file.write_bytes(damaged)
+        with pytest.raises(zd.Error, match="c/1/0"):
+            array[1]

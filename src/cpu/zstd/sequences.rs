@@ -4,6 +4,8 @@
 //! one loop does only what finding the next needs, for two blocks in turn to fill each other's waits, and notes what
 //! it saw. A second loop, which is vectorised, makes the numbers from the notes.
 
+use std::ops::Range;
+
 use super::{
     BLOCK_BYTES, number,
     table::{Entry, FIELDS, STATES, Table},
@@ -12,7 +14,7 @@ use super::{
 /// Sequences that are noted before their numbers are made.
 pub const BATCH: usize = 128;
 
-/// Bytes before the bit stream, so that a batch that runs off its start reads zeros. A sequence takes under 96 bits.
+/// Bytes before a block, so that a batch that runs off its start stays in bounds. A sequence takes under 96 bits.
 const PADDING: usize = 12 * BATCH + 8;
 
 const STREAM_BYTES: usize = PADDING + BLOCK_BYTES + 8;
@@ -52,8 +54,10 @@ struct Lane {
     entries: [[Entry; BATCH]; 3],
     tables: [Table; 3],
     place: Place,
-    /// [`PADDING`], the bit stream and eight more bytes.
+    /// [`PADDING`], the block and eight more bytes.
     bytes: [u8; STREAM_BYTES],
+    /// The bit of `bytes` at which the stream begins, and so its reading ends.
+    first: usize,
     /// Sequences that are still to be noted.
     left: usize,
     /// The first `decoded` are this block's.
@@ -72,7 +76,7 @@ impl Default for Lane {
     fn default() -> Self {
         let ((tables, place, batches), bytes) = (Default::default(), [0; STREAM_BYTES]);
         let (windows, entries) = ([0; BATCH], [[Entry::default(); BATCH]; 3]);
-        Self { windows, entries, tables, place, bytes, left: 0, batches, decoded: 0 }
+        Self { windows, entries, tables, place, bytes, first: 0, left: 0, batches, decoded: 0 }
     }
 }
 
@@ -94,9 +98,15 @@ impl Sequences {
         }
     }
 
-    /// Reads the header and the tables of a section into a lane.
-    pub fn start_block(&mut self, index: usize, mut input: &[u8]) -> Option<()> {
-        let ([lane, other], input) = (self.lanes.get_disjoint_mut([index, 1 - index]).ok()?, &mut input);
+    /// Room for a lane's block, and for a few bytes after it.
+    pub fn block(&mut self, lane: usize) -> &mut [u8] {
+        &mut self.lanes[lane].bytes[PADDING..]
+    }
+
+    /// Reads the header and the tables of the section at this place in a lane's block.
+    pub fn start_block(&mut self, index: usize, section: Range<usize>) -> Option<()> {
+        let ([lane, other], end) = (self.lanes.get_disjoint_mut([index, 1 - index]).ok()?, PADDING + section.end);
+        let input = &mut lane.bytes[..STREAM_BYTES - 8].get(PADDING + section.start..end)?;
         lane.decoded = 0;
         lane.left = match number(input, 1)? {
             255 => number(input, 2)? + 0x7f00,
@@ -113,7 +123,8 @@ impl Sequences {
             lane.tables[field].update(&FIELDS[field], modes >> shift & 3, input, latest)?;
         }
         self.latest = index;
-        lane.start_stream(input)
+        let start = end - input.len();
+        lane.start_stream(start..end)
     }
 
     /// Decodes the sections that were started, and calls `meanwhile` for each two batches.
@@ -184,16 +195,16 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
 }
 
 impl Lane {
-    fn start_stream(&mut self, stream: &[u8]) -> Option<()> {
+    fn start_stream(&mut self, stream: Range<usize>) -> Option<()> {
         // The highest bit that is set marks the end.
-        self.place.position = 8 * (PADDING + stream.len().checked_sub(1)?) + stream.last()?.checked_ilog2()? as usize;
-        self.bytes[PADDING..STREAM_BYTES - 8].get_mut(..stream.len())?.copy_from_slice(stream);
+        let mark = self.bytes[stream.clone()].last()?.checked_ilog2()? as usize;
+        (self.first, self.place.position) = (8 * stream.start, 8 * (stream.end - 1) + mark);
         for field in [LITERAL, OFFSET, MATCH] {
             self.place.states[field] = self.read(self.tables[field].log?.into()) as usize;
         }
         let empty = Batch { literals: [0; BATCH], offsets: [0; BATCH], matches: [0; BATCH], len: 0 };
         self.batches.resize(self.batches.len().max(self.left.div_ceil(BATCH)), empty);
-        (self.place.position >= 8 * PADDING).then_some(())
+        (self.place.position >= self.first).then_some(())
     }
 
     fn read(&mut self, bits: u64) -> u32 {
@@ -217,7 +228,7 @@ impl Lane {
             (0..len).for_each(|index| self.note_any(index, self.left == 0 && index + 1 == len));
         }
         self.decoded += 1;
-        (if self.left == 0 { self.place.position == 8 * PADDING } else { self.place.position >= 8 * PADDING })
+        (if self.left == 0 { self.place.position == self.first } else { self.place.position >= self.first })
             .then_some(())
     }
 
