@@ -152,20 +152,20 @@ impl Writer {
             let along = row(fastest, &ranges[slower.len()]);
             let across = row(&slower[other], &ranges[other]);
             let mut planes: SmallVec<[Offsets; BAND]> = SmallVec::new();
-            let mut left: usize =
-                (0..slower.len()).filter(|&axis| axis != other).map(|axis| ranges[axis].len()).product();
             walk(placement.base, slower, ranges, Some(other), &mut |base| {
                 if result.is_ok() && transposed.is_none() {
                     result = self.rows(view, base, along, across, tiles);
                 } else if result.is_ok() {
                     planes.push(base);
-                    left -= 1;
-                    if left == 0 || (planes.len() + 1) * across.len > BAND {
+                    if (planes.len() + 1) * across.len > BAND {
                         result = self.transpose(view, &planes, along, across, tiles);
                         planes.clear();
                     }
                 }
             });
+            if result.is_ok() && !planes.is_empty() {
+                result = self.transpose(view, &planes, along, across, tiles);
+            }
         });
         self.fence();
         result

@@ -96,7 +96,9 @@ impl<'a> Pieces<'a> {
     pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, tally: &mut Tally) -> bool {
         const ZSTD: FastChain = FastChain { shuffle: None, compressor: Some(Compressor::Zstd), crc32c: false };
         let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
-        let Some(output) = suits.then(|| self.in_place(piece)).flatten() else { return false };
+        // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
+        let has_end = || self.located.stored().read_cached(piece.stored.end - 1, &mut [0]);
+        let Some(output) = suits.then(|| self.in_place(piece)).flatten().filter(|_| has_end()) else { return false };
         let (len, start, mut reading) = (piece.stored.end - piece.stored.start, Instant::now(), Duration::ZERO);
         let read = &mut |at: usize, into: &mut [u8]| {
             let start = Instant::now();

@@ -16,8 +16,8 @@ const TABLE_BYTES: u64 = 128 << 20;
 /// Bytes that are being read or waiting to be decoded. More would only push them out of the caches.
 const AHEAD_BYTES: u64 = 32 << 20;
 
-/// Reads in flight at once, however small.
-const AHEAD_READS: u64 = 256;
+/// Reads in flight at once, however small: of a local store, and of a remote one.
+const AHEAD_READS: (u64, u64) = (256, 1024);
 
 /// Something at a byte offset of one version of a stored object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,8 +59,8 @@ impl Context {
     /// Waits for a place among the reads in flight. However large they are, two fit for each thread; and a remote
     /// store, whose latency only many requests can hide, is bound by their number and by the budget alone.
     pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
-        let (least, most) = (AHEAD_BYTES / AHEAD_READS, AHEAD_BYTES / (2 * self.lane.threads() as u64));
-        self.ahead.lease(if profile.remote { least } else { bytes.max(least).min(most) }).await
+        let (least, most) = (AHEAD_BYTES / AHEAD_READS.0, AHEAD_BYTES / (2 * self.lane.threads() as u64));
+        self.ahead.lease(if profile.remote { AHEAD_BYTES / AHEAD_READS.1 } else { bytes.max(least).min(most) }).await
     }
 
     /// Forgets all that is cached.

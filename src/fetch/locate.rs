@@ -27,6 +27,9 @@ const FRAME_HEAD: u64 = 4096;
 /// Taking this much from one object is reading in bulk.
 const BULK_BYTES: usize = 1 << 20;
 
+/// A chunk is asked for before its blocks are known, if no more than this part of it is unwanted.
+const SPARE_SHARE: usize = 8;
+
 /// Blosc tables of one shard that are fetched at once.
 const FRAMES_AT_ONCE: usize = 64;
 
@@ -175,17 +178,22 @@ impl Located {
 
     async fn open(&self, whole_frames: u64) -> Result<Option<Opened>> {
         let Source { layout, location, outgrows_cache, .. } = &*self.source;
-        let first = match (layout.shards.first(), layout.codec.fast()) {
-            (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
-            (Some(level), _) => FirstRead::Suffix(level.index_bytes),
-            (None, Some(RAW)) if layout.chunk_bytes as u64 > whole_frames => FirstRead::Unknown,
-            (None, Some(BLOSC)) if layout.chunk_bytes as u64 > whole_frames => FirstRead::Prefix(FRAME_HEAD),
-            _ => FirstRead::Whole,
-        };
         let placements =
             self.plan.chunks[self.object().chunks.clone()].iter().flat_map(|chunk| chunk.placements.clone());
         let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
-        let caching = match elements * layout.element.dtype.size() {
+        let wanted = elements * layout.element.dtype.size();
+        let (is_cut, takes_most) =
+            (layout.chunk_bytes as u64 > whole_frames, wanted >= layout.chunk_bytes - layout.chunk_bytes / SPARE_SHARE);
+        let first = match (layout.shards.first(), layout.codec.fast()) {
+            (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
+            (Some(level), _) => FirstRead::Suffix(level.index_bytes),
+            (None, Some(RAW)) if is_cut && takes_most => FirstRead::PrefixThenRest(0),
+            (None, Some(RAW)) if is_cut => FirstRead::Unknown,
+            (None, Some(BLOSC)) if is_cut && takes_most => FirstRead::PrefixThenRest(FRAME_HEAD),
+            (None, Some(BLOSC)) if is_cut => FirstRead::Prefix(FRAME_HEAD),
+            _ => FirstRead::Whole,
+        };
+        let caching = match wanted {
             _ if *outgrows_cache => Caching::Never,
             BULK_BYTES.. => Caching::WhenReused,
             _ => Caching::Always,

@@ -95,6 +95,8 @@ pub enum FirstRead {
     #[default]
     Whole,
     Prefix(u64),
+    /// A prefix, and then most of what follows it.
+    PrefixThenRest(u64),
     Suffix(u64),
     Unknown,
 }

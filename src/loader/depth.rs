@@ -10,6 +10,11 @@ use std::time::Duration;
 const FIRST_BYTES: u64 = 4 << 20;
 const FIRST_BATCHES: (u64, u64) = (2, 32);
 
+/// For an object store it begins with what a fast network delivers in two slow round trips, unless so many samples
+/// are already more than can be asked for at once. To get there by growing would take many round trips.
+const FIRST_REMOTE_BYTES: u64 = 512 << 20;
+const FIRST_REMOTE_SAMPLES: u64 = 1024;
+
 /// More batches than this hide no further latency.
 const MOST_BATCHES: u64 = 256;
 
@@ -63,6 +68,12 @@ impl Depth {
             is_latent: false,
             quickest,
         }
+    }
+
+    /// The same, begun deep enough for an object store.
+    pub fn for_remote(self, batch_bytes: u64, batch_samples: u64) -> Self {
+        let wanted = (FIRST_REMOTE_BYTES / batch_bytes.max(1)).min(FIRST_REMOTE_SAMPLES / batch_samples);
+        Self { batches: (wanted as usize).clamp(self.least, self.most), ..self }
     }
 
     /// `took` is the time from the start of the batch's job to its end.

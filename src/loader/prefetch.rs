@@ -76,8 +76,10 @@ impl Prefetch {
     /// Starts at `cursor`, with the tiles that `buffers` hold already.
     pub fn start(strategy: Arc<Strategy>, devices: Arc<[Device]>, cursor: Cursor, buffers: Vec<Buffer>) -> Self {
         let engine = &strategy.schema.engine;
-        let batch_bytes = strategy.schema.sample_bytes().saturating_mul(strategy.order.batching.size);
+        let size = strategy.order.batching.size;
+        let batch_bytes = strategy.schema.sample_bytes().saturating_mul(size);
         let depth = Depth::new(batch_bytes, engine.context().budget.bytes());
+        let depth = if strategy.schema.is_remote { depth.for_remote(batch_bytes, size) } else { depth };
         let taken = Taken { samples: 0, epoch: cursor.epoch };
         let queue = Mutex::new(Queue { batches: VecDeque::new(), under_way: 0, depth: depth.batches, taken });
         let shared = Arc::new(Shared { queue, on_batch: Condvar::new(), on_room: Notify::new() });

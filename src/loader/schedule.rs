@@ -20,6 +20,9 @@ use crate::{Device, Tensor, error::Result, fetch::Request, runtime::Pending};
 /// caller who has had several epochs is allowed this part of all but one of them.
 const NEXT_EPOCH_SHARE: u64 = 16;
 
+/// The second of those parts for an object store, where each epoch would otherwise begin with a wait for the network.
+const NEXT_REMOTE_EPOCH_SHARE: u64 = 4;
+
 /// Samples of the next window that are prepared for each one of this window. Early windows double in size, and the
 /// next should be there a little before it is needed.
 const SCOUTING_PACE: u64 = 3;
@@ -134,7 +137,8 @@ impl Scheduler {
         if self.is_early(taken) && places.start > 0 {
             let first_window = if self.strategy.held.is_empty() { None } else { self.walk.window_end(0) };
             let at_first = first_window.unwrap_or(u64::MAX).min(self.walk.len() / NEXT_EPOCH_SHARE);
-            let earned = taken.samples.saturating_sub(self.walk.len()) / NEXT_EPOCH_SHARE;
+            let share = if self.strategy.schema.is_remote { NEXT_REMOTE_EPOCH_SHARE } else { NEXT_EPOCH_SHARE };
+            let earned = taken.samples.saturating_sub(self.walk.len()) / share;
             return (places.end <= at_first.max(earned)).then_some(places);
         }
         Some(places)

@@ -65,6 +65,8 @@ pub struct Schema {
     /// Every offset that some field reads at, in rising order.
     pub offsets: Vec<Range<i64>>,
     pub crop: Crop,
+    /// Whether some array is in an object store, so that its reads must start long before they are needed.
+    pub is_remote: bool,
     has_positions: bool,
     /// The work of bringing samples from the shuffle buffer to their batch.
     pub gathered: Arc<Counters>,
@@ -112,6 +114,7 @@ impl Schema {
         };
         Ok(Self {
             engine: casts[0][0][0].0.array.engine.clone(),
+            is_remote: casts.iter().flatten().flatten().any(|(named, _)| named.array.joined.is_remote()),
             paths,
             names: fields.into_iter().map(|(name, _)| name).collect(),
             outputs,

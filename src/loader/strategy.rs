@@ -37,6 +37,7 @@ const UNCUT_BYTES: u64 = 16 << 20;
 
 /// A sequential order is decoded this far ahead, or by this part of the working memory if that is less.
 const SEQUENTIAL_BYTES: u64 = 32 << 20;
+const SEQUENTIAL_REMOTE_BYTES: u64 = 256 << 20;
 const SEQUENTIAL_SHARE: u64 = 8;
 
 /// All that a loader does, which never changes while it runs.
@@ -67,8 +68,8 @@ impl Strategy {
         let is_sequential = saved
             .map_or(wishes.shuffle == Shuffle::Off && samples.draws.is_none(), |saved| *saved == Scheme::Sequential);
         let streams = is_sequential && samples.positions.is_sorted();
-        let ahead =
-            SEQUENTIAL_BYTES.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
+        let ahead = if schema.is_remote { SEQUENTIAL_REMOTE_BYTES } else { SEQUENTIAL_BYTES };
+        let ahead = ahead.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
         let resident = if streams { small(&costs, ahead / 2) } else { resident(&costs, wishes.buffer) };
         let room = wishes.buffer.saturating_sub(
             costs.iter().zip(&resident).filter(|(_, whole)| **whole).map(|(cost, _)| cost.total_bytes()).sum(),

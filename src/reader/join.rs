@@ -82,6 +82,10 @@ impl Joined {
         }
         Ok(Self { metadata, dtype: dtype.expect("there is an array"), axis, parts, counters })
     }
+
+    pub fn is_remote(&self) -> bool {
+        self.parts.iter().any(|part| part.source.location.store.profile().remote)
+    }
 }
 
 pub fn array_metadata(stored: &Stored) -> Result<&ArrayMetadata> {

@@ -42,7 +42,6 @@ pub(super) struct Wait {
 }
 
 pub(super) struct Job {
-    pub id: u64,
     pub pool: &'static Pool,
     pub ticket: Ticket,
     pub timeout: Duration,
@@ -65,7 +64,7 @@ pub(super) struct Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if *self.watched.get_mut() {
-            lock(WATCHED.get()).remove(&self.id);
+            lock(WATCHED.get()).remove(&self.ticket.job);
         }
     }
 }
@@ -77,11 +76,9 @@ fn next_id() -> u64 {
 
 impl Job {
     pub fn new(lane: Arc<Lane>, is_peer: bool, timeout: Duration, now: Instant) -> Arc<Self> {
-        let id = next_id();
         Arc::new(Self {
-            id,
             pool: Pool::get(),
-            ticket: Ticket { job: id, lane, is_peer },
+            ticket: Ticket { job: next_id(), lane, is_peer },
             timeout,
             root: Mutex::new(None),
             ended: AtomicBool::new(false),
@@ -200,7 +197,7 @@ pub async fn watch<T>(store: &str, key: &str, what: &'static str, future: impl F
             let Entry(job, id) = entry.insert(Entry(current(), next_id()));
             lock(&job.waits).insert(*id, Wait { since: Instant::now(), store: store.into(), key: key.into(), what });
             if !job.watched.swap(true, Ordering::Relaxed) {
-                lock(WATCHED.get()).insert(job.id, Arc::downgrade(job));
+                lock(WATCHED.get()).insert(job.ticket.job, Arc::downgrade(job));
             }
         }
         polled

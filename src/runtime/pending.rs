@@ -113,7 +113,7 @@ impl<T: Send + 'static> Pending<T> {
         };
         job.start(root, !here);
         if here {
-            job.pool.help(job.id, now + TICK, || job.has_ended());
+            job.pool.help(job.ticket.job, now + TICK, || job.has_ended());
         }
         Self { job, value, generation: generation(), borrows: false }
     }

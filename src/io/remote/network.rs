@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// The most requests of each [`Queue`] in flight, unless that is more than an eighth of the process's descriptors.
-const REQUESTS: usize = 256;
+const REQUESTS: usize = 512;
 
 /// What a connection may buffer of an answer that nothing reads yet, and how many may do so however small the budget.
 const BUFFERED_BYTES: u64 = 512 << 10;

@@ -16,7 +16,7 @@ use futures_util::{
 use super::{
     answer::{Answer, Identity},
     network::{Network, Permit, Pulse, Queue},
-    target::{PROBE, Target},
+    target::{PART_BYTES, PROBE, Target},
 };
 use crate::{
     error::Result,
@@ -30,9 +30,6 @@ const SMALL_BYTES: u64 = 16 << 10;
 
 /// An object of up to this size is kept when it must be read to learn its length. A larger one is read twice.
 const UNSIZED_KEPT_BYTES: u64 = 256 << 10;
-
-/// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
-pub const PART_BYTES: u64 = 8 << 20;
 
 /// A read takes an early answer only if it need not skip more than this of it.
 const SKIPPED_BYTES: u64 = 1 << 20;
@@ -81,14 +78,21 @@ impl RemoteObject {
                     object.0.keep(vec![Early { asked: 0..len, answer, permit }]);
                     return Ok(Some(object));
                 }
-                FirstRead::Prefix(count) => 0..count.min(len),
+                FirstRead::Prefix(count) | FirstRead::PrefixThenRest(count) => 0..count.min(len),
                 FirstRead::Suffix(count) => len.saturating_sub(count)..len,
                 FirstRead::Unknown => 0..0,
             };
             let buffer = Arc::new(Buffer::new((wanted.end - wanted.start) as usize)?);
             // SAFETY: the buffer is not read until it has been filled.
             let into = unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) };
-            object.0.fill(Some(answer), permit, wanted.start, &into, &pulse).await?;
+            let Shared { target, identity, .. } = &*object.0;
+            match (target.fill(identity, Some(answer), wanted.start, &into, &pulse).await?, first) {
+                (Some(answer), FirstRead::PrefixThenRest(count)) if !answer.rest.is_empty() => {
+                    object.0.keep(vec![Early { asked: wanted.end..count + PART_BYTES, answer, permit }]);
+                }
+                (Some(answer), _) => answer.release(permit),
+                (None, _) => {}
+            }
             *lock(&object.0.held) = Some((wanted.start, buffer));
             Ok(Some(object))
         })
@@ -111,18 +115,17 @@ impl Shared {
         });
     }
 
-    async fn fill(
-        &self,
-        answer: Option<Answer>,
-        permit: Permit,
-        offset: u64,
-        into: &Region,
-        pulse: &Pulse,
-    ) -> Result<()> {
-        if let Some(last) = self.target.fill(&self.identity, answer, offset, into, pulse).await? {
-            last.release(permit);
+    /// Fills the start of `into` with what is held from `offset` on, and gives the count.
+    fn copy_held(&self, offset: u64, into: &mut [u8]) -> usize {
+        let mut held = lock(&self.held);
+        let Some((start, buffer)) = &*held else { return 0 };
+        let bytes = offset.checked_sub(*start).and_then(|skipped| buffer.get(skipped as usize..)).unwrap_or_default();
+        let count = bytes.len().min(into.len());
+        into[..count].copy_from_slice(&bytes[..count]);
+        if into.len() == buffer.len() && count == into.len() && count as u64 > SMALL_BYTES {
+            *held = None;
         }
-        Ok(())
+        count
     }
 
     async fn read_part(self: Arc<Self>, offset: u64, into: Region, pulse: Pulse) -> Result<()> {
@@ -132,7 +135,10 @@ impl Shared {
             Some(Early { answer, permit, .. }) => (Some(answer), permit),
             None => (None, self.target.permit(Queue::Reads, &pulse).await),
         };
-        self.fill(answer, permit, offset, &into, &pulse).await
+        if let Some(last) = self.target.fill(&self.identity, answer, offset, &into, &pulse).await? {
+            last.release(permit);
+        }
+        Ok(())
     }
 
     async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, pulse: Pulse) -> Result<bool> {
@@ -164,27 +170,17 @@ impl Object for RemoteObject {
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        let mut held = lock(&self.0.held);
-        let Some((start, buffer)) = &*held else { return false };
-        let bytes = offset.checked_sub(*start).and_then(|skipped| buffer.get(skipped as usize..)?.get(..into.len()));
-        let Some(bytes) = bytes else { return false };
-        into.copy_from_slice(bytes);
-        if into.len() == buffer.len() && into.len() as u64 > SMALL_BYTES {
-            *held = None;
-        }
-        true
+        self.0.copy_held(offset, into) == into.len()
     }
 
     fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
         async move {
             let count = self.len().saturating_sub(offset).min(into.len() as u64) as usize;
             // SAFETY: the region is this read's alone.
-            if count == 0 || self.read_cached(offset, unsafe { into.part(0, count) }) {
-                return Ok(count);
-            }
+            let held = self.0.copy_held(offset, unsafe { into.part(0, count) });
             let split = count as u64 > 2 * PART_BYTES && !self.0.target.service.ignores_ranges.load(Relaxed);
-            let step = if split { PART_BYTES as usize } else { count };
-            let parts = (0..count).step_by(step).map(|start| {
+            let step = if split { PART_BYTES as usize } else { count.max(1) };
+            let parts = (held..count).step_by(step).map(|start| {
                 let (shared, part) = (self.0.clone(), into.slice(start..count.min(start + step)));
                 Network::run(move |pulse| shared.read_part(offset + start as u64, part, pulse))
             });

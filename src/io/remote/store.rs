@@ -12,10 +12,10 @@ use super::{
     address::{Address, shown},
     answer::Identity,
     config::Config,
-    object::{PART_BYTES, RemoteObject},
+    object::RemoteObject,
     options::StorageOptions,
     service::{Listing, Service},
-    target::Target,
+    target::{PART_BYTES, Target},
 };
 use crate::{
     error::{Result, error},

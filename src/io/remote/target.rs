@@ -21,6 +21,9 @@ use crate::{
 /// The least that can be asked for. Unlike HEAD, it works with a URL signed for GET, and its errors say why.
 pub const PROBE: Range<u64> = 0..1;
 
+/// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
+pub const PART_BYTES: u64 = 8 << 20;
+
 /// An object of a service.
 #[derive(Clone)]
 pub struct Target {
@@ -46,6 +49,7 @@ impl Target {
         let mut range = match first {
             FirstRead::Whole => None,
             FirstRead::Prefix(count @ 1..) => Some(GetRange::Bounded(0..count)),
+            FirstRead::PrefixThenRest(count) => Some(GetRange::Bounded(0..count + PART_BYTES)),
             FirstRead::Suffix(count @ 1..) if self.service.config.origin.provider != Provider::Azure => {
                 Some(GetRange::Suffix(count))
             }
