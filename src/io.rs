@@ -7,6 +7,8 @@ mod opened;
 pub mod page_cache;
 pub mod remote;
 mod request;
+#[cfg(target_os = "linux")]
+mod scatter;
 mod store;
 pub mod sys;
 #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
@@ -17,7 +19,7 @@ mod zip;
 
 pub use opened::{Bytes, Opened};
 pub use request::Direction;
-pub use store::{Caching, FirstRead, Intent, Object, Profile, Store, Version};
+pub use store::{CachedRead, Caching, FirstRead, Intent, MOST_CACHED_READS, Object, Profile, Store, Version};
 
 #[cfg(test)]
 mod tests;

@@ -11,6 +11,7 @@ use crate::calls::exception;
 
 pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
     match value.cast::<PyTuple>() {
+        _ if value.is_exact_instance_of::<PyInt>() => Ok(Index::At(integer(value)?).into()),
         Ok(indices) => indices.iter().map(|value| index(&value)).collect(),
         Err(_) => Ok(index(value)?.into()),
     }

@@ -236,7 +236,7 @@ impl ObjectReads {
                 && len <= TURN_BYTES
                 && self.located.stored().read_cached(span.stored.start, buffer.first(len as usize)?)
             {
-                tally.count_cached_read(len as usize, start);
+                tally.count_cached_reads(1, len as usize, start);
                 if tally.bytes_read - yielded_at >= TURN_BYTES {
                     yielded_at = tally.bytes_read;
                     yield_now().await;

@@ -213,15 +213,12 @@ fn read_by_cufile(ordinal: u32, path: &Path) -> Result<String> {
 }
 
 fn locked_memory() -> Result<String> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the call writes one `rlimit`, or nothing if it fails.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    match limit.rlim_cur {
-        libc::RLIM_INFINITY => Ok("unlimited".into()),
-        bytes if bytes >= LEAST_LOCKED_BYTES => {
+    match machine::locked_limit() {
+        None => Ok("unlimited".into()),
+        Some(bytes) if bytes >= LEAST_LOCKED_BYTES => {
             Ok(format!("{}, which does not limit CUDA's pinned memory", BinaryBytes(bytes)))
         }
-        bytes => bail!(Limit, "it is limited to {}", BinaryBytes(bytes)),
+        Some(bytes) => bail!(Limit, "it is limited to {}", BinaryBytes(bytes)),
     }
 }
 

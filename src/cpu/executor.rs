@@ -13,6 +13,8 @@ use std::{
     time::Instant,
 };
 
+use smallvec::SmallVec;
+
 use super::{
     Isa,
     assemble::Writer,
@@ -24,7 +26,7 @@ use super::{
 use crate::{
     error::Result,
     fetch::{self, Context, Executor, Gather, Located, Request, Tally},
-    io::{Bytes, Profile},
+    io::{Bytes, CachedRead, MOST_CACHED_READS, Profile},
     plan::{
         Placement,
         pieces::{self, Piece, PieceKind, Span},
@@ -34,6 +36,9 @@ use crate::{
 
 /// Decoded bytes that make it worth calling on another thread.
 const SHARE_BYTES: usize = 256 << 10;
+
+/// Fewer decoded bytes than this are done by the task that read them, since they cost little more than another task.
+const AT_ONCE_BYTES: usize = 64 << 10;
 
 /// Decoded bytes after which a task lets an older job, or a waiting caller's interrupt, have its turn.
 const TURN_BYTES: u64 = 2 << 20;
@@ -64,7 +69,7 @@ pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
             room = left;
         } else {
             let cpu = cpu.clone();
-            tasks.spawn(async move { cpu.run_gather(&gather, share) });
+            tasks.compute(move || cpu.run_gather(&gather, share));
         }
     }
     here.into_iter().try_for_each(|(gather, share)| cpu.run_gather(&gather, share))?;
@@ -158,7 +163,9 @@ impl Executor for Cpu {
         let spans = pieces::fuse(&mut located.pieces, profile.fusing);
         let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
         let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.lane.threads());
-        let object = Arc::new(ObjectWork { cpu: self, located, profile, spans, next: AtomicUsize::new(0) });
+        let is_raw = located.pieces[0].kind == PieceKind::Raw;
+        let stride = if is_raw { (SHARE_BYTES * spans.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS) } else { 1 };
+        let object = Arc::new(ObjectWork { cpu: self, located, profile, spans, stride, next: AtomicUsize::new(0) });
         let mut tasks = Tasks::new();
         (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
         object.clone().run().await?;
@@ -173,6 +180,8 @@ struct ObjectWork {
     located: Located,
     profile: Profile,
     spans: Vec<Span>,
+    /// How many spans a runner takes at a time. Uncompressed ones may then share a system call.
+    stride: usize,
     next: AtomicUsize,
 }
 
@@ -180,34 +189,36 @@ impl ObjectWork {
     async fn run(self: Arc<Self>) -> Result<()> {
         let (mut tasks, mut tally, mut turn, context) =
             (Tasks::new(), Tally::default(), Turn::default(), &self.cpu.context);
-        while let Some(span) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
+        let mut waits = self.profile.remote;
+        while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
             turn.pass(tally.bytes_decoded).await;
-            let len = span.stored.end - span.stored.start;
-            let in_place = self.read_in_place(span, &mut tally);
-            if in_place == Some(true) {
-                continue;
+            let spans = &spans[..spans.len().min(self.stride)];
+            for (span, in_place) in spans.iter().zip(self.read_in_place(spans, &mut tally)) {
+                let len = span.stored.end - span.stored.start;
+                if in_place == Some(true) || self.run_in_parts(span, &mut tally) {
+                    continue;
+                }
+                let memory = context.budget.lease(len + self.scratch_bytes(span)).await;
+                if in_place.is_none()
+                    && len <= KEPT_BYTES as u64
+                    && scratch::with(|scratch| self.run_cached(span, scratch, &mut tally))?
+                {
+                    continue;
+                }
+                waits = true;
+                context.lane.note_read(waits);
+                let (ahead, object, span) = (context.read_ahead(len, &self.profile).await, self.clone(), span.clone());
+                tasks.spawn(async move {
+                    let _held = (memory, ahead);
+                    object.run_waiting(span).await
+                });
             }
-            if let [piece] = &self.located.pieces[span.pieces.clone()]
-                && len > IN_PARTS_BYTES
-                && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, &mut tally))
-            {
-                continue;
-            }
-            let memory = context.budget.lease(len + self.scratch_bytes(span)).await;
-            if in_place.is_none()
-                && len <= KEPT_BYTES as u64
-                && scratch::with(|scratch| self.run_cached(span, scratch, &mut tally))?
-            {
-                continue;
-            }
-            let (ahead, object, span) = (context.read_ahead(len, &self.profile).await, self.clone(), span.clone());
-            tasks.spawn(async move {
-                let _held = (memory, ahead);
-                object.run_waiting(span).await
-            });
             if tasks.len() > REMEMBERED {
                 tasks.drain_to(REMEMBERED / 2).await?;
             }
+        }
+        if tally.reads > 0 {
+            context.lane.note_read(waits);
         }
         self.located.source.counters.add(tally);
         tasks.join().await
@@ -232,20 +243,35 @@ impl ObjectWork {
         each.max().unwrap_or(0) as u64
     }
 
-    /// If the span can go from the page cache straight to its output, whether it did.
-    #[inline]
-    fn read_in_place(&self, span: &Span, tally: &mut Tally) -> Option<bool> {
-        let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()] else {
-            return None;
-        };
-        let (output, start) = (self.pieces().in_place(piece)?, Instant::now());
-        let done = self.located.stored().read_cached(span.stored.start, output);
-        if done {
-            tally.count_cached_read(output.len(), start);
-            tally.bytes_decoded += output.len() as u64;
-            tally.bytes_delivered += output.len() as u64;
+    /// For each span that can go from the page cache straight to its output, whether it did.
+    fn read_in_place(&self, spans: &[Span], tally: &mut Tally) -> [Option<bool>; MOST_CACHED_READS] {
+        let (mut outcomes, mut reads) = ([None; MOST_CACHED_READS], SmallVec::<[_; MOST_CACHED_READS]>::new());
+        for (span, outcome) in spans.iter().zip(&mut outcomes) {
+            if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()]
+                && let Some(into) = self.pieces().in_place(piece)
+            {
+                reads.push(CachedRead { offset: span.stored.start, into, is_done: false });
+                *outcome = Some(false);
+            }
         }
-        Some(done)
+        if !reads.is_empty() {
+            let start = Instant::now();
+            self.located.stored().read_each_cached(&mut reads);
+            outcomes.iter_mut().flatten().zip(&reads).for_each(|(outcome, read)| *outcome = read.is_done);
+            reads.retain(|read| read.is_done);
+            let bytes: usize = reads.iter().map(|read| read.into.len()).sum();
+            tally.count_cached_reads(reads.len(), bytes, start);
+            tally.bytes_decoded += bytes as u64;
+            tally.bytes_delivered += bytes as u64;
+        }
+        outcomes
+    }
+
+    /// Does a span that is one large chunk if it can be read as it is decoded, and says whether it did.
+    fn run_in_parts(&self, span: &Span, tally: &mut Tally) -> bool {
+        let [piece] = &self.located.pieces[span.pieces.clone()] else { return false };
+        span.stored.end - span.stored.start > IN_PARTS_BYTES
+            && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, tally))
     }
 
     /// Does the span if the page cache holds it, and says whether it did.
@@ -254,7 +280,7 @@ impl ObjectWork {
         if !self.located.stored().read_cached(span.stored.start, staging) {
             return Ok(false);
         }
-        tally.count_cached_read(staging.len(), start);
+        tally.count_cached_reads(1, staging.len(), start);
         for piece in &self.located.pieces[span.pieces.clone()] {
             self.pieces().run(
                 piece,
@@ -282,13 +308,13 @@ impl ObjectWork {
             blocks.as_deref().map_or((pieces, span.stored), |blocks| (blocks, 0..bytes.len() as u64));
         let (mut tasks, mut first, mut share) = (Tasks::new(), 0, 0);
         for (number, piece) in pieces.iter().enumerate() {
-            if share >= 4 * SHARE_BYTES {
-                let (object, pieces, stored, bytes) =
-                    (self.clone(), pieces[first..number].to_vec(), stored.clone(), bytes.clone());
-                tasks.spawn(async move { object.run_read(&pieces, &stored, &bytes) });
-                (first, share) = (number, 0);
-            }
             share += piece.decoded_bytes(&self.located.plan);
+            if share >= if number + 1 < pieces.len() { 4 * SHARE_BYTES } else { AT_ONCE_BYTES } {
+                let (object, pieces, stored, bytes) =
+                    (self.clone(), pieces[first..=number].to_vec(), stored.clone(), bytes.clone());
+                tasks.compute(move || object.run_read(&pieces, &stored, &bytes));
+                (first, share) = (number + 1, 0);
+            }
         }
         self.run_read(&pieces[first..], &stored, &bytes)?;
         tasks.join().await

@@ -124,12 +124,12 @@ counts! {
 impl Tally {
     /// Counts a read of `bytes` that began at `start` and has just ended, for which a task waited.
     pub fn count_read(&mut self, bytes: usize, start: Instant) {
-        self.count_read_on(Track::Overlapping, bytes, start);
+        self.count_reads_on(Track::Overlapping, 1, bytes, start);
     }
 
-    /// As [`Self::count_read`], for one that this thread copied from the page cache.
-    pub fn count_cached_read(&mut self, bytes: usize, start: Instant) {
-        self.count_read_on(Track::Thread, bytes, start);
+    /// As [`Self::count_read`], for so many that this thread copied from the page cache.
+    pub fn count_cached_reads(&mut self, reads: usize, bytes: usize, start: Instant) {
+        self.count_reads_on(Track::Thread, reads, bytes, start);
     }
 
     /// Counts the time that this thread has just spent on decoding to `bytes`.
@@ -142,8 +142,8 @@ impl Tally {
         self.assemble += trace::record("assemble", Track::Thread, start, 0);
     }
 
-    fn count_read_on(&mut self, track: Track, bytes: usize, start: Instant) {
-        self.reads += 1;
+    fn count_reads_on(&mut self, track: Track, reads: usize, bytes: usize, start: Instant) {
+        self.reads += reads as u64;
         self.bytes_read += bytes as u64;
         self.read += trace::record("read", track, start, bytes as u64);
     }

@@ -20,7 +20,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::{
-    Caching, Intent, Object, Profile, Store, Version,
+    CachedRead, Caching, Intent, Object, Profile, Store, Version,
     backend::Backend,
     sys::{self, Medium},
 };
@@ -223,6 +223,11 @@ impl Store for LocalStore {
 }
 
 impl LocalFile {
+    /// Whether a compute thread looks in the page cache itself, before it asks the back end.
+    fn tries_cache(&self) -> bool {
+        matches!(self.io, Io::Auto | Io::CuFile) && !self.cold.load(Relaxed)
+    }
+
     async fn read(&self, offset: u64, into: Region) -> Result<usize> {
         let (backend, into) = (Backend::choose(self.io)?, into.keeping(self.descriptor.clone()));
         if !self.direct && !self.cold.swap(true, Relaxed) {
@@ -249,13 +254,19 @@ impl Object for LocalFile {
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        if !matches!(self.io, Io::Auto | Io::CuFile) || self.cold.load(Relaxed) {
-            return false;
-        }
         match self.medium {
+            _ if !self.tries_cache() => false,
             Medium::Memory => self.file.read_exact_at(into, offset).is_ok(),
             _ => sys::read_cached(&self.file, offset, into),
         }
+    }
+
+    fn read_each_cached(&self, reads: &mut [CachedRead]) {
+        #[cfg(target_os = "linux")]
+        if self.medium == Medium::LocalDisk && self.tries_cache() && super::scatter::read_cached(&self.file, reads) {
+            return;
+        }
+        reads.iter_mut().for_each(|read| read.is_done = self.read_cached(read.offset, read.into));
     }
 
     fn file(&self) -> Option<&Arc<File>> {

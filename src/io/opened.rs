@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Intent, Object, Store, Version};
+use super::{CachedRead, Intent, Object, Store, Version};
 use crate::{
     error::{Error, Result, error},
     memory::{Buffer, Region},
@@ -82,6 +82,11 @@ impl Opened {
     #[inline]
     pub fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
         self.object.read_cached(offset, into)
+    }
+
+    /// See [`Object::read_each_cached`].
+    pub fn read_each_cached(&self, reads: &mut [CachedRead]) {
+        self.object.read_each_cached(reads);
     }
 
     /// The least range around `range` that [`Self::read_into`] accepts.

@@ -37,6 +37,11 @@ pub trait Object: Send + Sync {
     /// Fills `into` from `offset` if that needs no waiting, and says whether it did.
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool;
 
+    /// As [`Self::read_cached`], for each of at most [`MOST_CACHED_READS`].
+    fn read_each_cached(&self, reads: &mut [CachedRead]) {
+        reads.iter_mut().for_each(|read| read.is_done = self.read_cached(read.offset, read.into));
+    }
+
     /// The local file that the object is, if it is one.
     fn file(&self) -> Option<&std::sync::Arc<std::fs::File>> {
         None
@@ -58,6 +63,15 @@ pub trait Object: Send + Sync {
     fn confirm(&self, _reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
         Box::pin(async { Ok(!self.has_changed().await?) })
     }
+}
+
+pub const MOST_CACHED_READS: usize = 64;
+
+/// Bytes to take from `offset` on, if that needs no waiting.
+pub struct CachedRead<'a> {
+    pub offset: u64,
+    pub into: &'a mut [u8],
+    pub is_done: bool,
 }
 
 /// A digest of whatever identifies an object's content: a file's inode, size and times, or an ETag.

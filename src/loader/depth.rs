@@ -25,15 +25,19 @@ const MEMORY_SHARE: u64 = 2;
 const CALM_BATCHES: usize = 256;
 
 /// Batches that take this many times as long as they once did are queueing for storage.
-const QUEUEING: f64 = 2.0;
+const QUEUEING: f64 = 1.3;
+
+/// The queue grows by the part of a round that was lost to latency, if that lies within these.
+const NEGLIGIBLE: f64 = 0.02;
+const MOST_GROWTH: f64 = 0.5;
 
 /// What the caller met.
 #[derive(Debug, Clone, Copy)]
 pub enum Visit {
     /// The batch was ready, and so was half the queue or not.
     Ready { with_plenty: bool },
-    /// It had to wait: for storage or a GPU while threads were idle, or else for those threads.
-    Waited { on_latency: bool },
+    /// It had to wait: for so long on storage or a GPU while threads were idle, and for the rest on those threads.
+    Waited { on_latency: Duration },
 }
 
 #[derive(Debug)]
@@ -47,8 +51,8 @@ pub struct Depth {
     was_ahead: bool,
     /// How long each batch of this round took. A round is a whole queue of them, which a change needs to show.
     round: Vec<Duration>,
-    /// Whether the caller has waited on latency in this round.
-    is_latent: bool,
+    /// How long the caller has waited on latency in this round.
+    latent: Duration,
     /// The least median of such a round in seconds, and the depth that it had.
     quickest: (f64, usize),
 }
@@ -65,7 +69,7 @@ impl Depth {
             was_ahead: false,
             calm: 0,
             round,
-            is_latent: false,
+            latent: Duration::ZERO,
             quickest,
         }
     }
@@ -88,31 +92,37 @@ impl Depth {
             }
             Visit::Waited { on_latency } => {
                 if self.was_ahead {
-                    self.grow();
+                    self.grow(MOST_GROWTH);
                 }
-                (self.was_ahead, self.calm, self.is_latent) = (false, 0, self.is_latent || on_latency);
+                (self.was_ahead, self.calm, self.latent) = (false, 0, self.latent + on_latency);
             }
         }
         self.round.push(took);
         if self.round.len() >= self.batches {
-            if std::mem::take(&mut self.is_latent) {
-                let middle = self.round.len() / 2;
-                let median = self.round.select_nth_unstable(middle).1.as_secs_f64();
-                let (seconds, batches) = self.quickest;
-                // Queueing takes no more time than the queue has grown. Beyond that, storage itself has become slower.
-                if median <= seconds || median > QUEUEING * seconds * self.batches as f64 / batches as f64 {
-                    self.quickest = (median, self.batches);
-                }
-                if median <= QUEUEING * self.quickest.0 {
-                    self.grow();
-                }
-            }
-            self.round.clear();
+            self.end_round();
         }
     }
 
-    fn grow(&mut self) {
-        self.batches = (self.batches + self.batches.div_ceil(2)).min(self.most);
+    fn end_round(&mut self) {
+        let middle = self.round.len() / 2;
+        let median = self.round.select_nth_unstable(middle).1.as_secs_f64();
+        self.round.clear();
+        // A round lasts about as long as one of its batches takes.
+        let idle = std::mem::take(&mut self.latent).as_secs_f64() / median;
+        if idle > NEGLIGIBLE {
+            let (seconds, batches) = self.quickest;
+            // Queueing takes no more time than the queue has grown. Beyond that, storage itself has become slower.
+            if median <= seconds || median > QUEUEING * seconds * self.batches as f64 / batches as f64 {
+                self.quickest = (median, self.batches);
+            }
+            if median <= QUEUEING * self.quickest.0 {
+                self.grow(idle.min(MOST_GROWTH));
+            }
+        }
+    }
+
+    fn grow(&mut self, share: f64) {
+        self.batches = (self.batches + (self.batches as f64 * share).ceil() as usize).min(self.most);
     }
 }
 
@@ -121,6 +131,8 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
+    const STARVED: Visit = Visit::Waited { on_latency: Duration::from_millis(25) };
+    const OUTRUN: Visit = Visit::Waited { on_latency: Duration::ZERO };
 
     fn after(visits: impl IntoIterator<Item = Visit>) -> usize {
         let mut depth = Depth::new(10 * MIB, 200 * MIB);
@@ -130,7 +142,7 @@ mod tests {
 
     #[test]
     fn slow_storage_deepens_the_queue_as_far_as_memory_allows() {
-        assert_eq!(after([Visit::Waited { on_latency: true }; 50]), 10);
+        assert_eq!(after([STARVED; 50]), 10);
     }
 
     #[test]
@@ -138,25 +150,44 @@ mod tests {
         // Storage answers in 50 ms, and gives at most a batch every 5 ms.
         let mut depth = Depth::new(10 * MIB, 100_000 * MIB);
         for _ in 0..10_000 {
-            depth.observe(Visit::Waited { on_latency: true }, Duration::from_millis(50.max(5 * depth.batches as u64)));
+            depth.observe(STARVED, Duration::from_millis(50.max(5 * depth.batches as u64)));
         }
         assert!((10..=30).contains(&depth.batches), "{}", depth.batches);
         // Then it answers in a second.
         for _ in 0..10_000 {
-            depth
-                .observe(Visit::Waited { on_latency: true }, Duration::from_millis(1000.max(5 * depth.batches as u64)));
+            depth.observe(STARVED, Duration::from_millis(1000.max(5 * depth.batches as u64)));
         }
         assert!(depth.batches >= 200, "{}", depth.batches);
     }
 
     #[test]
+    fn the_queue_grows_by_as_much_as_latency_costs() {
+        let after_a_round = |lost| {
+            let mut depth = Depth::new(10 * MIB, 100_000 * MIB).for_remote(10 * MIB, 1);
+            let visits = [Visit::Waited { on_latency: Duration::from_millis(lost) }].into_iter().chain([OUTRUN; 50]);
+            visits.for_each(|visit| depth.observe(visit, Duration::from_millis(100)));
+            depth.batches
+        };
+        assert_eq!([1, 10, 100].map(after_a_round), [51, 57, 77]);
+    }
+
+    #[test]
+    fn an_object_store_begins_deep_as_far_as_memory_and_requests_allow() {
+        let first = |bytes, samples, memory| Depth::new(bytes, memory).for_remote(bytes, samples).batches;
+        assert_eq!(first(64 * MIB, 2, 4096 * MIB), 8);
+        assert_eq!(first(64 * MIB, 2, 512 * MIB), 4);
+        assert_eq!(first(MIB, 64, 4096 * MIB), 16);
+        assert_eq!(first(1024 * MIB, 1, 4096 * MIB), 2);
+    }
+
+    #[test]
     fn busy_threads_leave_the_queue_short() {
-        assert_eq!(after([Visit::Waited { on_latency: false }; 50]), 2);
+        assert_eq!(after([OUTRUN; 50]), 2);
     }
 
     #[test]
     fn a_hiccup_deepens_the_queue_and_a_long_calm_undoes_that() {
-        let (ready, hiccup) = (Visit::Ready { with_plenty: true }, Visit::Waited { on_latency: false });
+        let (ready, hiccup) = (Visit::Ready { with_plenty: true }, OUTRUN);
         assert_eq!(after([ready, hiccup]), 2, "one batch that is ready shows nothing");
         assert_eq!(after([ready, ready, hiccup]), 3);
         assert_eq!(after([ready, ready, hiccup].into_iter().chain([ready; 1000])), 2);

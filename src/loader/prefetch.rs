@@ -7,7 +7,7 @@ use std::{
     collections::VecDeque,
     sync::{Arc, Condvar, Mutex, PoisonError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::Notify;
@@ -29,8 +29,8 @@ use crate::{
 /// How often a wait for the scheduler looks for an interrupt.
 const TICK: Duration = Duration::from_millis(50);
 
-/// How long into a wait its cause is looked for again.
-const SECOND_LOOK: Duration = Duration::from_millis(5);
+/// How often the cause of a wait is looked for.
+const LOOK: Duration = Duration::from_millis(5);
 
 /// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
 const REFILL_SHARE: usize = 4;
@@ -120,12 +120,12 @@ impl Prefetch {
         };
         let head = self.head.insert(head);
         waited |= !head.job.has_ended();
-        let (lane, mut on_latency) = (&self.strategy.schema.engine.context().lane, false);
+        let (lane, mut on_latency) = (&self.strategy.schema.engine.context().lane, Duration::ZERO);
         for load in head.loads.iter().filter(|load| !load.is_filled()) {
-            on_latency |= wait(&load.job, lane)?;
+            on_latency += wait(&load.job, lane)?;
             load.job.result()?;
         }
-        on_latency |= wait(&head.job, lane)?;
+        on_latency += wait(&head.job, lane)?;
         let Scheduled { samples, positions, job, .. } = self.head.take().expect("it was put there");
         let Made { shards, took } = job.wait()?;
         self.took = took;
@@ -190,12 +190,15 @@ impl Drop for Prefetch {
     }
 }
 
-/// Waits for a job, and says whether it was seen to wait for something outside the pool while threads were idle.
-fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<bool> {
-    let is_latent = || job.is_waiting_outside() && lane.has_room();
-    // A job that was started only just now has yet to ask for its bytes.
-    let seen = !job.has_ended() && (is_latent() || (!job.wait_for(SECOND_LOOK)? && is_latent()));
-    job.wait_for(Duration::MAX).map(|_| seen)
+/// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
+fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<Duration> {
+    let mut latent = Duration::ZERO;
+    while !job.has_ended() {
+        let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && lane.has_room());
+        job.wait_for(LOOK)?;
+        latent += if is_latent { start.elapsed() } else { Duration::ZERO };
+    }
+    Ok(latent)
 }
 
 /// Keeps the queue full.

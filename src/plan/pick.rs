@@ -79,6 +79,15 @@ impl Indices {
         }
     }
 
+    /// The position of the index of this number.
+    #[inline]
+    pub(super) fn position(&self, number: u64) -> i64 {
+        match *self {
+            Self::Range { position, direction, .. } => position + number as i64 * i64::from(direction),
+            Self::List(ref entries) => entries[number as usize].1,
+        }
+    }
+
     /// The indices that lie in `part`, counted from its start, at the positions that they had.
     pub fn within(&self, part: Range<u64>) -> Self {
         match *self {

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{Axis, Indices, Offsets, Pick, Placement, Read};
-use crate::zarr::{Address, Layout};
+use crate::zarr::{Address, Layout, grid::Cells};
 
 /// The most placements of one plan. A larger request is a series of plans, so that its bookkeeping stays small.
 const PLACEMENTS: usize = 16_384;
@@ -160,6 +160,32 @@ impl Planner {
         }
         (address, stride(0) as usize * layout.element.dtype.size(), placement)
     }
+
+    /// Whether each index of the first dimension is a chunk, and no other dimension is cut.
+    fn is_row_by_row(&self) -> bool {
+        let read = &self.reads[self.current];
+        let is_uncut = |(segment, pick): (&Segment, &Pick)| segment.entries == (0..pick.indices.len());
+        self.layouts[read.source as usize].grid.first() == Some(&Cells::Regular(1))
+            && read.picks[0].indices.len() > 1
+            && self.segments.iter().zip(&read.picks).skip(1).all(is_uncut)
+    }
+
+    /// Gives `add` the present placement, and the same moved to each further row for as long as it wants more.
+    fn repeat_for_rows(&mut self, at: Address, placement: &Placement, mut add: impl FnMut(Address, Placement) -> bool) {
+        let (read, segment) = (&self.reads[self.current], &mut self.segments[0]);
+        let (layout, pick) = (&self.layouts[read.source as usize], &read.picks[0]);
+        let (first, position) = (segment.address, pick.indices.position(segment.entries.start));
+        loop {
+            let (object, inner) =
+                (at.object - first.object + segment.address.object, at.inner - first.inner + segment.address.inner);
+            let base = placement.base + pick.offsets(0, pick.indices.position(segment.entries.start) - position);
+            let wants_more = add(Address { object, inner }, Placement { base, ..placement.clone() });
+            if !wants_more || segment.entries.end == pick.indices.len() {
+                return;
+            }
+            *segment = Segment::new(layout, 0, pick, segment.entries.end);
+        }
+    }
 }
 
 impl Iterator for Planner {
@@ -172,33 +198,36 @@ impl Iterator for Planner {
             _ => 1,
         };
         let expected = self.reads[self.current..].iter().take(PLACEMENTS).map(listed).sum::<usize>().min(PLACEMENTS);
-        let (mut keys, mut parts) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
-        while parts.len() < PLACEMENTS && self.advance() {
-            let (address, bytes, placement) = self.place();
-            keys.push((self.reads[self.current].source, address, parts.len() as u32));
-            parts.push((bytes, placement));
-        }
-        keys.sort_unstable();
-        let mut plan = Plan {
-            objects: Vec::new(),
-            chunks: Vec::with_capacity(keys.len()),
-            placements: Vec::with_capacity(keys.len()),
-        };
-        for object in keys.chunk_by(|a, b| (a.0, a.1.object) == (b.0, b.1.object)) {
-            let first_chunk = plan.chunks.len();
-            for chunk in object.chunk_by(|a, b| a.1.inner == b.1.inner) {
-                let placements = plan.placements.len()..plan.placements.len() + chunk.len();
-                plan.chunks.push(ChunkRead {
-                    inner: chunk[0].1.inner,
-                    bytes: parts[chunk[0].2 as usize].0,
-                    placements,
-                });
-                plan.placements.extend(chunk.iter().map(|key| std::mem::take(&mut parts[key.2 as usize].1)));
+        let (mut keys, mut placements) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        while placements.len() < PLACEMENTS && self.advance() {
+            let (source, (address, bytes, placement)) = (self.reads[self.current].source, self.place());
+            let mut add = |address, placement| {
+                keys.push((source, address, placements.len() as u32, bytes));
+                placements.push(placement);
+                placements.len() < PLACEMENTS
+            };
+            if self.is_row_by_row() {
+                self.repeat_for_rows(address, &placement, add);
+            } else {
+                add(address, placement);
             }
-            let (source, address, _) = object[0];
-            plan.objects.push(ObjectRead { source, object: address.object, chunks: first_chunk..plan.chunks.len() });
         }
-        (!keys.is_empty()).then_some(plan)
+        if !keys.is_sorted() {
+            keys.sort_unstable();
+            placements = keys.iter().map(|key| std::mem::take(&mut placements[key.2 as usize])).collect();
+        }
+        let (mut objects, mut chunks, mut first) = (Vec::new(), Vec::with_capacity(keys.len()), 0);
+        for object in keys.chunk_by(|a, b| (a.0, a.1.object) == (b.0, b.1.object)) {
+            let first_chunk = chunks.len();
+            for chunk in object.chunk_by(|a, b| a.1.inner == b.1.inner) {
+                let (_, Address { inner, .. }, _, bytes) = chunk[0];
+                chunks.push(ChunkRead { inner, bytes, placements: first..first + chunk.len() });
+                first += chunk.len();
+            }
+            let (source, address, ..) = object[0];
+            objects.push(ObjectRead { source, object: address.object, chunks: first_chunk..chunks.len() });
+        }
+        (!keys.is_empty()).then_some(Plan { objects, chunks, placements })
     }
 }
 

@@ -19,7 +19,7 @@ use async_task::Task;
 
 use super::{
     Lane, PerProcess, lock,
-    pool::{Pool, Ticket},
+    pool::{Errand, Pool, Ticket},
     stillness::Stillness,
 };
 use crate::error::{Error, Result, error};
@@ -95,7 +95,7 @@ impl Job {
     /// Starts the job's first task. See [`Self::spawn`].
     pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
         let mut slot = lock(&self.root);
-        *slot = (!self.has_ended()).then(|| self.spawn(root, wake));
+        *slot = (!self.has_ended()).then(|| self.spawn(root, Errand::Fetching, wake));
     }
 
     /// Settles the job, unless it is settled already. Its tasks are dropped, and give back all that they hold.
@@ -127,6 +127,7 @@ impl Job {
     fn spawn<T: Send + 'static>(
         self: &Arc<Self>,
         future: impl Future<Output = Result<T>> + Send + 'static,
+        errand: Errand,
         wake: bool,
     ) -> Task<Result<T>> {
         let job = self.clone();
@@ -135,9 +136,9 @@ impl Job {
             poll_fn(|context| job.supervise(|| future.as_mut().poll(context))).await
         };
         let job = self.clone();
-        let resume = move |task| job.pool.push(&job.ticket, task, true, true);
+        let resume = move |task| job.pool.push(&job.ticket, task, errand, true, true);
         let (runnable, task) = async_task::spawn(supervised, resume);
-        self.pool.push(&self.ticket, runnable, false, wake);
+        self.pool.push(&self.ticket, runnable, errand, false, wake);
         task
     }
 
@@ -178,7 +179,12 @@ fn current() -> Arc<Job> {
 
 /// Starts a task of the current job. Dropping the handle cancels it, and its error ends the whole job.
 pub fn spawn<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Task<Result<T>> {
-    current().spawn(future, true)
+    current().spawn(future, Errand::Fetching, true)
+}
+
+/// As [`spawn`], for work that only computes, and so lets the tasks that fetch go first.
+pub(super) fn spawn_computing(work: impl FnOnce() -> Result<()> + Send + 'static) -> Task<Result<()>> {
+    current().spawn(async move { work() }, Errand::Computing, true)
 }
 
 /// Awaits something outside the pool. If it takes too long, the job's timeout names `store`, `key` and `what`.

@@ -3,7 +3,10 @@
 //! Older jobs go first, so that the batch needed soonest is finished soonest. A caller that waits for a job may take
 //! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
 //!
-//! Jobs that are *peers* are the exception. A thread leaves one that another thread is working on, if a later one is
+//! While reads must wait for storage, the tasks that lead up to a read go before all that decode, of whatever job.
+//! A young job would otherwise ask for its bytes only once the threads had nothing left to do.
+//!
+//! Jobs that are *peers* are another exception. A thread leaves one that another thread is working on, if a later one is
 //! free: threads that share a job pass its cache lines back and forth, which between sockets can halve their speed.
 
 use std::{
@@ -11,7 +14,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
@@ -40,6 +43,8 @@ pub struct Lane {
     threads: AtomicUsize,
     /// Changed only under the pool's lock.
     running: AtomicUsize,
+    /// Whether its latest read had to wait for storage.
+    is_cold: AtomicBool,
 }
 
 impl Lane {
@@ -49,7 +54,7 @@ impl Lane {
         let threads = threads.unwrap_or(pool.share);
         let mut state = lock(&pool.state);
         state.seats = state.seats.max(threads);
-        Arc::new(Self { threads: threads.into(), running: AtomicUsize::new(0) })
+        Arc::new(Self { threads: threads.into(), running: 0.into(), is_cold: false.into() })
     }
 
     pub fn threads(&self) -> usize {
@@ -59,6 +64,15 @@ impl Lane {
     /// Gives up threads, for a rank that has learnt of others on its cores.
     pub fn narrow(&self, threads: usize) {
         self.threads.fetch_min(threads, Relaxed);
+    }
+
+    /// Notes whether a read has to wait for storage.
+    #[inline]
+    pub fn note_read(&self, waits: bool) {
+        // Threads that only look keep the cache line between them.
+        if self.is_cold.load(Relaxed) != waits {
+            self.is_cold.store(waits, Relaxed);
+        }
     }
 
     /// Whether one of its threads is idle at this moment.
@@ -75,15 +89,24 @@ pub(super) struct Ticket {
     pub is_peer: bool,
 }
 
-/// The runnable tasks of one job.
+/// What a task does, in the order in which they run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Errand {
+    /// It finds and reads stored bytes, and computes much only if those are at hand.
+    Fetching,
+    Computing,
+}
+
+/// The runnable tasks of one job that have one errand.
 struct Queue {
+    errand: Errand,
     ticket: Ticket,
     tasks: VecDeque<Runnable>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Sorted by job, and none is empty.
+    /// Sorted by errand and then by job, and none is empty.
     queues: VecDeque<Queue>,
     /// How many tasks may run at once.
     seats: usize,
@@ -100,6 +123,10 @@ struct State {
 }
 
 impl State {
+    fn find(&self, errand: Errand, job: u64) -> Result<usize, usize> {
+        self.queues.binary_search_by_key(&(errand, job), |queue| (queue.errand, queue.ticket.job))
+    }
+
     fn first_runnable(&self) -> Option<usize> {
         if self.running >= self.seats {
             return None;
@@ -176,10 +203,11 @@ impl Pool {
 
     /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
     /// With `wake` false, the caller must go on to [`Self::help`].
-    pub fn push(&'static self, ticket: &Ticket, task: Runnable, resumed: bool, wake: bool) {
+    pub fn push(&'static self, ticket: &Ticket, task: Runnable, errand: Errand, resumed: bool, wake: bool) {
+        let errand = if ticket.lane.is_cold.load(Relaxed) { errand } else { Errand::Computing };
         let mut state = lock(&self.state);
-        let index = state.queues.binary_search_by_key(&ticket.job, |queue| queue.ticket.job).unwrap_or_else(|index| {
-            state.queues.insert(index, Queue { ticket: ticket.clone(), tasks: VecDeque::new() });
+        let index = state.find(errand, ticket.job).unwrap_or_else(|index| {
+            state.queues.insert(index, Queue { errand, ticket: ticket.clone(), tasks: VecDeque::new() });
             index
         });
         let tasks = &mut state.queues[index].tasks;
@@ -197,7 +225,7 @@ impl Pool {
     pub fn help(&'static self, job: u64, until: Instant, done: impl Fn() -> bool) {
         let mut state = lock(&self.state);
         while state.running < state.seats && !done() && Instant::now() < until {
-            let own = state.queues.binary_search_by_key(&job, |queue| queue.ticket.job).ok();
+            let own = state.find(Errand::Fetching, job).or_else(|_| state.find(Errand::Computing, job)).ok();
             if let Some(index) = own.filter(|&index| state.queues[index].ticket.lane.has_room()) {
                 state = self.run(state, index);
                 continue;
@@ -316,9 +344,12 @@ mod tests {
     #[test]
     fn a_thread_passes_over_an_occupied_job_only_for_a_free_peer() {
         let best = |peers: [bool; 3], occupied: &[u64]| {
-            let lane = Arc::new(Lane { threads: 8.into(), running: 0.into() });
-            let queue =
-                |(job, is_peer)| Queue { ticket: Ticket { job, lane: lane.clone(), is_peer }, tasks: [].into() };
+            let lane = Arc::new(Lane { threads: 8.into(), running: 0.into(), is_cold: false.into() });
+            let queue = |(job, is_peer)| Queue {
+                errand: Errand::Computing,
+                ticket: Ticket { job, lane: lane.clone(), is_peer },
+                tasks: [].into(),
+            };
             let queues = (0..).zip(peers).map(queue).collect();
             State { queues, seats: 8, occupied: occupied.into(), ..State::default() }.best_runnable()
         };

@@ -19,6 +19,11 @@ impl Tasks {
         self.0.push_back(super::spawn(future));
     }
 
+    /// Starts work that only computes. Tasks that lead up to a read from slow storage go before it.
+    pub fn compute(&mut self, work: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.0.push_back(super::job::spawn_computing(work));
+    }
+
     /// Polls `future` here and now, and makes it a task only if it must wait. That is for work too small for a task.
     pub async fn begin(&mut self, future: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
         let mut future = Box::pin(future);
