@@ -1,5 +1,7 @@
 //! Bytes from storage: the [`Store`] trait, its kinds, and the back ends that read local files.
 
+#[cfg(target_os = "linux")]
+mod aliasing;
 pub mod backend;
 mod local;
 pub mod location;

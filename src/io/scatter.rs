@@ -7,7 +7,10 @@ use std::{fs::File, os::fd::AsRawFd, sync::Mutex};
 
 use io_uring::{IoUring, opcode, types::Fd};
 
-use super::store::{CachedRead, MOST_CACHED_READS};
+use super::{
+    aliasing,
+    store::{CachedRead, MOST_CACHED_READS},
+};
 use crate::runtime::{PerProcess, lock, machine};
 
 /// Fewer reads than this are as quick one by one.
@@ -52,9 +55,9 @@ fn take_ring() -> Option<IoUring> {
 
 /// Does those of `reads` whose bytes the page cache holds, and says whether it tried them all.
 pub fn read_cached(file: &File, reads: &mut [CachedRead]) -> bool {
-    let Some(mut ring) = (LEAST_READS..=MOST_CACHED_READS).contains(&reads.len()).then(take_ring).flatten() else {
-        return false;
-    };
+    let suits = (LEAST_READS..=MOST_CACHED_READS).contains(&reads.len())
+        && !reads.iter().any(|read| aliasing::is_slow(read.offset, read.into));
+    let Some(mut ring) = suits.then(take_ring).flatten() else { return false };
     let mut queue = ring.submission();
     for (read, number) in reads.iter_mut().zip(0..) {
         let len = u32::try_from(read.into.len()).unwrap_or(0);

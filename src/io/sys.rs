@@ -74,6 +74,7 @@ mod os {
     };
 
     use super::{FOLIO, Medium};
+    use crate::io::aliasing;
 
     /// tmpfs and ramfs.
     const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
@@ -111,6 +112,14 @@ mod os {
     /// Fills `into` if the page cache holds all of it.
     #[inline]
     pub fn read_cached(file: &File, offset: u64, into: &mut [u8]) -> bool {
+        match aliasing::is_slow(offset, into) {
+            true => aliasing::read_by_detour(offset, into, |offset, part| read_without_waiting(file, offset, part)),
+            false => read_without_waiting(file, offset, into),
+        }
+    }
+
+    #[inline]
+    fn read_without_waiting(file: &File, offset: u64, into: &mut [u8]) -> bool {
         let vector = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
         // SAFETY: the one vector describes `into`.
         let count =
