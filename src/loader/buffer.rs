@@ -10,7 +10,6 @@ use tokio::sync::Semaphore;
 
 use super::{
     column::{Column, Form, TileKey},
-    random::Key,
     samples::Sample,
     schema::Schema,
     strategy::Strategy,
@@ -24,8 +23,6 @@ use crate::{
     runtime::Pending,
     tensor::Borrowed,
 };
-
-const LATELY: usize = 1024;
 
 /// The job that fills one slot.
 pub struct Load {
@@ -82,8 +79,6 @@ struct Shelf {
     capacity: usize,
     slots: Vec<Slot>,
     by_key: HashMap<TileKey, usize>,
-    /// The slots of the tiles that [`Self::find_row`] found lately, by a hash of their first position.
-    lately: Box<[usize; LATELY]>,
     /// Each slot, by a time that is at most its `wanted_until`.
     by_time: BinaryHeap<Reverse<(u64, usize)>>,
 }
@@ -119,7 +114,6 @@ impl Buffer {
                 capacity: *capacity,
                 slots: Vec::new(),
                 by_key: HashMap::default(),
-                lately: Box::new([0; LATELY]),
                 by_time: BinaryHeap::new(),
             })
         });
@@ -185,7 +179,7 @@ impl Buffer {
                             && span.offsets.end - span.offsets.start == 1
                             && let row = sample.position.wrapping_add_signed(span.offsets.start)
                             && let start = cuts.cell(row).start
-                            && let Some(slot) = shelf.find_row(start, until)
+                            && let Some(slot) = shelf.find(&[start, 0], until)
                         {
                             shelf.wait_for(slot, loads);
                             let source = (slot as u64 * form.stride + (row - start) * last.len() as u64) as i64;
@@ -234,19 +228,6 @@ impl Shelf {
         let slot = &mut self.slots[number];
         slot.wanted_until = slot.wanted_until.max(until);
         Some(number)
-    }
-
-    /// As [`Self::find`], for a tile of whole rows from `start` on.
-    #[inline]
-    fn find_row(&mut self, start: u64, until: u64) -> Option<usize> {
-        let hash = Key(start).with(0).below(LATELY as u64) as usize;
-        match self.slots.get_mut(self.lately[hash]) {
-            Some(slot) if matches!(slot.key[..], [first, 0] if first == start) => {
-                slot.wanted_until = slot.wanted_until.max(until)
-            }
-            _ => self.lately[hash] = self.find(&[start, 0], until)?,
-        }
-        Some(self.lately[hash])
     }
 
     /// Adds a slot's load to those of a batch, unless it is done.

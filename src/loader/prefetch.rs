@@ -6,7 +6,6 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, Condvar, Mutex, PoisonError},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -35,10 +34,6 @@ const LOOK: Duration = Duration::from_millis(5);
 /// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
 const REFILL_SHARE: usize = 4;
 
-/// A caller that is faster than the loader sleeps this long, if the queue is deep enough to keep the threads busy.
-const DOZE: Duration = Duration::from_micros(100);
-const DOZING_DEPTH: usize = 32;
-
 /// Tiny batches that the scheduler makes itself before it yields, which wakes another thread.
 const MADE_IN_A_TURN: usize = 64;
 
@@ -54,8 +49,6 @@ pub struct Prefetch {
     /// Where the caller is if it goes on as expected.
     cursor: Cursor,
     depth: Depth,
-    /// How long the latest batch took to make.
-    took: Duration,
 }
 
 struct Shared {
@@ -86,7 +79,7 @@ impl Prefetch {
         let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers)));
         let work = drive(shared.clone(), scheduler.clone());
         let driver = Pending::start(&engine.context().lane, engine.settings.timeout, work).borrowing(true);
-        Self { driver, shared, scheduler, strategy, head: None, cursor, depth, took: Duration::MAX }
+        Self { driver, shared, scheduler, strategy, head: None, cursor, depth }
     }
 
     /// Stops, and gives up the buffers if they can serve `strategy`.
@@ -113,7 +106,7 @@ impl Prefetch {
 
     /// Waits for the next batch, after which the caller is at `following`. An interrupt loses nothing.
     pub fn next(&mut self, following: Cursor) -> Result<Batch> {
-        let mut waited = self.doze();
+        let mut waited = false;
         let head = match self.head.take() {
             Some(head) => head,
             None => self.pop(&mut waited)?,
@@ -128,7 +121,6 @@ impl Prefetch {
         on_latency += wait(&head.job, lane)?;
         let Scheduled { samples, positions, job, .. } = self.head.take().expect("it was put there");
         let Made { shards, took } = job.wait()?;
-        self.took = took;
 
         let mut queue = lock(&self.shared.queue);
         if queue.taken.samples > 0 {
@@ -147,21 +139,6 @@ impl Prefetch {
             self.shared.on_room.notify_one();
         }
         Ok(Batch::new(self.strategy.schema.names.clone(), samples, shards, positions))
-    }
-
-    /// If batches come faster than a thread wakes, and the next is not there, sleeps while several are made.
-    fn doze(&self) -> bool {
-        let is_ready = |queue: &Queue| {
-            queue.batches.front().is_some_and(|next| !next.as_ref().is_ok_and(|next| !next.job.has_ended()))
-        };
-        let dozes = self.took < DOZE
-            && self.depth.batches >= DOZING_DEPTH
-            && self.head.is_none()
-            && !is_ready(&lock(&self.shared.queue));
-        if dozes {
-            thread::sleep(DOZE);
-        }
-        dozes
     }
 
     fn pop(&self, waited: &mut bool) -> Result<Scheduled> {
