@@ -195,6 +195,20 @@ impl Writer {
             copy::prefetch(self.output.as_ptr().wrapping_add(first * self.size), bytes);
         };
         (0..ahead).for_each(prefetch);
+        if let (true, Some(Offsets { source: 1, .. }), Some(step)) =
+            (short && self.converter.is_identity(), along.step(), across.step())
+        {
+            let first = along.at(across.at(base, 0), 0);
+            let rows = (0..across.len).map(|index| {
+                let (at, coming) = (first + step * index, first + step * (index + ahead));
+                if index + ahead < across.len {
+                    copy::prefetch(self.output.as_ptr().wrapping_add(coming.output as usize * self.size), bytes);
+                }
+                (at.source as usize, self.place(at.output, along.len))
+            });
+            view.copy_rows(self.isa, rows);
+            return Ok(());
+        }
         for index in 0..across.len {
             if short && index + ahead < across.len {
                 prefetch(index + ahead);

@@ -56,7 +56,7 @@ impl Decompressors {
 
     /// The same, for a frame of `len` bytes that `read` gives in parts.
     pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::Read, output: &mut [u8]) -> Option<usize> {
-        self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(zstd::Decoder::new)?);
+        self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(Box::default));
         let decoder = self.own_zstd.as_mut()?;
         self.isa.vectorise(
             #[inline(always)]

@@ -14,6 +14,17 @@ const MIN_MATCH: usize = 4;
 /// A length field of this value goes on in the following bytes.
 const EXTENDED: usize = 15;
 
+/// For each token, the bytes that its sequence gives if that is short, and else 0.
+static GIVES: [u8; 256] = {
+    let (mut gives, mut token) = ([0; 256], 0);
+    while token < gives.len() {
+        let (literals, count) = (token >> 4, (token & 15) + MIN_MATCH);
+        gives[token] = if literals < EXTENDED && count <= VECTOR { (literals + count) as u8 } else { 0 };
+        token += 1;
+    }
+    gives
+};
+
 /// A block that is being decoded.
 pub struct Stream<'a> {
     input: &'a [u8],
@@ -95,39 +106,58 @@ fn short_sequences<const N: usize>(streams: &mut [&mut Stream; N]) -> usize {
         }
         let starts: [*mut u8; N] = array::from_fn(|index| streams[index].output.as_mut_ptr());
         let mut from: [*const u8; N] = array::from_fn(|index| streams[index].input[streams[index].read..].as_ptr());
-        let mut to: [*mut u8; N] = array::from_fn(|index| starts[index].wrapping_add(streams[index].written));
-        let stopped = 'turns: {
-            for _ in 0..turns {
-                for index in 0..N {
-                    // SAFETY: `room` leaves two vectors of both buffers for each turn, and the distance is checked.
-                    unsafe {
-                        let token = usize::from(*from[index]);
-                        let (literals, count) = (token >> 4, (token & 15) + MIN_MATCH);
-                        let distance =
-                            usize::from(u16::from_le_bytes(from[index].add(1 + literals).cast::<[u8; 2]>().read()));
-                        let place = to[index].add(literals);
-                        if literals == EXTENDED
-                            || count > VECTOR
-                            || distance.wrapping_sub(1) >= place.addr() - starts[index].addr()
-                        {
-                            break 'turns Some(index);
-                        }
-                        copy::vector(from[index].add(1), to[index]);
-                        copy::match_vector(place, distance);
-                        (from[index], to[index]) = (from[index].add(3 + literals), place.add(count));
-                    }
-                }
-            }
-            None
-        };
+        let mut written: [usize; N] = array::from_fn(|index| streams[index].written);
+        // SAFETY: `room` leaves two vectors of both buffers for each turn; and see `decode`.
+        let stopped = unsafe { take_turns(turns, starts, &mut from, &mut written) };
         for (index, stream) in streams.iter_mut().enumerate() {
             stream.read = from[index].addr() - stream.input.as_ptr().addr();
-            stream.written = to[index].addr() - starts[index].addr();
+            stream.written = written[index];
         }
         if let Some(index) = stopped {
             return index;
         }
     }
+}
+
+/// Decodes a short sequence of each stream, so many times, or gives the stream that has one of another kind. As a
+/// function of its own, this has every register.
+///
+/// # Safety
+///
+/// Each input, and each output after what is `written`, must have two vectors for each turn. On x86-64 the CPU must have
+/// AVX2.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
+unsafe fn take_turns<const N: usize>(
+    turns: usize,
+    outputs: [*mut u8; N],
+    inputs: &mut [*const u8; N],
+    counts: &mut [usize; N],
+) -> Option<usize> {
+    let (mut from, mut written) = (*inputs, *counts);
+    let stopped = 'turns: {
+        for _ in 0..turns {
+            for index in 0..N {
+                // SAFETY: the caller's, and the distance is checked.
+                unsafe {
+                    let token = *from[index];
+                    let (literals, gives) = (usize::from(token >> 4), usize::from(GIVES[usize::from(token)]));
+                    let distance =
+                        usize::from(u16::from_le_bytes(from[index].add(1 + literals).cast::<[u8; 2]>().read()));
+                    let place = written[index] + literals;
+                    if gives == 0 || place.wrapping_sub(distance) >= place {
+                        break 'turns Some(index);
+                    }
+                    copy::vector(from[index].add(1), outputs[index].add(written[index]));
+                    copy::match_vector(outputs[index].add(place), distance);
+                    (from[index], written[index]) = (from[index].add(3 + literals), written[index] + gives);
+                }
+            }
+        }
+        None
+    };
+    (*inputs, *counts) = (from, written);
+    stopped
 }
 
 /// Decodes the streams together until one is done, or gives `None` if one is corrupt.
@@ -147,7 +177,7 @@ fn until_one_is_done<const N: usize>(mut streams: [&mut Stream; N]) -> Option<()
 ///
 /// # Safety
 ///
-/// On x86-64 the CPU must have SSSE3.
+/// On x86-64 the CPU must have AVX2, BMI1 and BMI2.
 #[inline(always)]
 pub unsafe fn decode<'a>(streams: impl Iterator<Item = Stream<'a>>) -> Option<()> {
     let mut waiting: Option<Stream> = None;

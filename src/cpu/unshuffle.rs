@@ -42,7 +42,24 @@ pub fn interleave(isa: Isa, planes: &[&[u8]], first: usize, output: &mut [u8], s
     }
 }
 
+/// As [`interleave`] for `N` planes, and for each row with its first element.
 #[inline]
+pub fn interleave_rows<'a, const N: usize>(
+    isa: Isa,
+    planes: &[&[u8]],
+    rows: impl Iterator<Item = (usize, &'a mut [u8])>,
+) {
+    isa.vectorise(
+        #[inline(always)]
+        || {
+            for (first, output) in rows {
+                interleave_sized::<N>(isa, planes, first, output, Stores::Cached);
+            }
+        },
+    );
+}
+
+#[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 fn interleave_sized<const N: usize>(isa: Isa, planes: &[&[u8]], first: usize, output: &mut [u8], stores: Stores) {
     let output = output.as_chunks_mut::<N>().0;

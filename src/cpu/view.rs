@@ -96,6 +96,17 @@ impl<'a> View<'a> {
         }
     }
 
+    /// As [`Self::copy`] for each of many short rows, for which choosing the way to copy would cost more than the copy.
+    #[inline]
+    pub fn copy_rows<'b>(&self, isa: Isa, rows: impl Iterator<Item = (usize, &'b mut [u8])>) {
+        let relative = |(first, output)| (first - self.first, output);
+        match (&self.form, self.size) {
+            (Form::Planes(planes), 2) => unshuffle::interleave_rows::<2>(isa, planes, rows.map(relative)),
+            (Form::Planes(planes), 4) => unshuffle::interleave_rows::<4>(isa, planes, rows.map(relative)),
+            _ => rows.for_each(|(first, output)| self.copy(isa, first, output, Stores::Cached)),
+        }
+    }
+
     /// Fills `output` with the elements that `source` gives for 0, 1, 2 and so on.
     #[inline]
     pub fn gather(&self, source: impl Fn(usize) -> usize, output: &mut [u8]) {

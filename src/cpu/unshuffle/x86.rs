@@ -5,7 +5,7 @@
 
 use std::{arch::x86_64::*, array};
 
-use super::{Stores, interleave_scalar};
+use super::Stores;
 
 const LINE: usize = 64;
 
@@ -19,11 +19,12 @@ fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Optio
 /// # Safety
 ///
 /// Each plane must be as long as `output`.
+#[inline]
 #[target_feature(enable = "avx2")]
 pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
     const WIDTH: usize = 32;
     let Some(last) = output.len().checked_sub(WIDTH) else {
-        return interleave_scalar(&planes, 0, output.as_flattened_mut());
+        return output.iter_mut().enumerate().for_each(|(index, element)| *element = planes.map(|plane| plane[index]));
     };
     let (head, output) = (before_streaming(output, stores), output.as_mut_ptr());
     let step = |first: usize, stream: bool| {

@@ -1,9 +1,8 @@
 //! Executes sequences: each copies some literals, and then a match from earlier in the frame.
 
-use std::hint::select_unpredictable as select;
-
 use super::{
     super::copy::{self, OVERRUN, VECTOR},
+    distances::{self, Recent},
     sequences::{BATCH, Batch},
     words::{self, Words},
 };
@@ -15,24 +14,7 @@ const MOSTLY_PLAIN: usize = 8;
 pub struct Output<'a> {
     bytes: &'a mut [u8],
     written: usize,
-    /// The last three distances, the latest first.
-    recent: [u32; 3],
-}
-
-/// The distance that an offset stands for, which becomes the latest. It is 0 only in a corrupt frame.
-#[inline(always)]
-fn distance(recent: &mut [u32; 3], offset: u32, literals: u32) -> u32 {
-    let [first, second, third] = *recent;
-    // Right after a match the latest distance makes no sense, so the choices move up by one.
-    let choice = offset + u32::from(literals == 0);
-    let mut new = offset.wrapping_sub(3);
-    if (offset == 3) & (choice == 4) {
-        std::hint::cold_path();
-        new = first.wrapping_sub(1);
-    }
-    let distance = select(choice < 2, first, select(choice == 2, second, select(choice == 3, third, new)));
-    *recent = [distance, select(choice < 2, second, first), select(choice < 3, third, second)];
-    distance
+    recent: Recent,
 }
 
 impl<'a> Output<'a> {
@@ -111,7 +93,7 @@ impl<'a> Output<'a> {
                         recent = [distance, recent[0], recent[1]];
                     }
                     if index < len {
-                        let distance = distance(&mut recent, batch.offsets[index], batch.literals[index]);
+                        let distance = distances::next(&mut recent, batch.offsets[index], batch.literals[index]);
                         cursor.any(batch, index, distance, start)?;
                         index += 1;
                     }
@@ -129,7 +111,7 @@ impl<'a> Output<'a> {
         for index in 0..batch.len {
             let (literals, count) = (batch.literals[index] as usize, batch.matches[index] as usize);
             self.next(literals)?.copy_from_slice(source.split_off(..literals)?);
-            let distance = distance(&mut self.recent, batch.offsets[index], batch.literals[index]);
+            let distance = distances::next(&mut self.recent, batch.offsets[index], batch.literals[index]);
             let distance = Some(distance as usize).filter(|&distance| distance > 0)?;
             copy::repeat(self.bytes.get_mut(self.written.checked_sub(distance)?..self.written + count)?, distance);
             self.written += count;
@@ -145,14 +127,11 @@ impl<'a> Output<'a> {
 /// As for [`Cursor::any`], for the whole batch. On x86-64 the CPU must have AVX2, BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
-unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut [u32; 3], start: *mut u8) -> Option<()> {
+unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut Recent, start: *mut u8) -> Option<()> {
     let (len, written) = (batch.len.min(BATCH), (cursor.to.addr() - start.addr()).min(i32::MAX as usize) as u32);
-    let mut distances = [0; BATCH];
-    for (index, each) in distances[..len].iter_mut().enumerate() {
-        *each = distance(recent, batch.offsets[index], batch.literals[index]);
-    }
     // SAFETY: the caller's.
     unsafe {
+        let distances = distances::all(recent, batch);
         if words::others(batch) > len / MOSTLY_PLAIN {
             for (index, &distance) in distances[..len].iter().enumerate() {
                 cursor.any(batch, index, distance, start)?;

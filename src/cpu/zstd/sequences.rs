@@ -4,23 +4,24 @@
 //! one loop does only what finding the next needs, for two blocks in turn to fill each other's waits, and notes what
 //! it saw. A second loop, which is vectorised, makes the numbers from the notes.
 
-use std::ops::Range;
+use std::{array, ops::Range};
 
 use super::{
     BLOCK_BYTES, number,
-    table::{Entry, FIELDS, STATES, Table},
+    stored::{PADDING, Stored},
+    table::{Code, FIELDS, STATES, Table},
 };
 
 /// Sequences that are noted before their numbers are made.
 pub const BATCH: usize = 128;
 
-/// Bytes before a block, so that a batch that runs off its start stays in bounds. A sequence takes under 96 bits.
-const PADDING: usize = 12 * BATCH + 8;
-
-const STREAM_BYTES: usize = PADDING + BLOCK_BYTES + 8;
+const _: () = assert!(12 * BATCH + 8 <= PADDING, "a batch may run off a block's start, by 96 bits a sequence");
 
 /// The most bits that one load is sure to hold.
 const WINDOW: usize = 56;
+
+/// What that leaves for the values of a sequence, whose three states take up to 26.
+const VALUE_BITS: u32 = 30;
 
 /// The fields, by the order of their tables.
 const LITERAL: usize = 0;
@@ -42,21 +43,21 @@ pub struct Batch {
 #[derive(Clone, Copy, Default)]
 struct Place {
     states: [usize; 3],
-    /// The bits of the lane's `bytes` from this one on have been read.
+    /// The bits of the stored block from this one on have been read.
     position: usize,
 }
 
 /// The sequences of one block.
 #[repr(C, align(64))]
 struct Lane {
-    /// For each sequence of the batch in hand, its bits and the entry of each field.
-    windows: [u64; BATCH],
-    entries: [[Entry; BATCH]; 3],
+    /// For each sequence of the batch in hand, the bits of its values and the code of each field.
+    values: [u32; BATCH],
+    codes: [[Code; BATCH]; 3],
     tables: [Table; 3],
     place: Place,
-    /// [`PADDING`], the block and eight more bytes.
-    bytes: [u8; STREAM_BYTES],
-    /// The bit of `bytes` at which the stream begins, and so its reading ends.
+    /// The block itself, which the loop that notes then reaches from the same register.
+    stored: Stored,
+    /// The bit at which the stream begins, and so its reading ends.
     first: usize,
     /// Sequences that are still to be noted.
     left: usize,
@@ -74,9 +75,9 @@ pub struct Sequences {
 
 impl Default for Lane {
     fn default() -> Self {
-        let ((tables, place, batches), bytes) = (Default::default(), [0; STREAM_BYTES]);
-        let (windows, entries) = ([0; BATCH], [[Entry::default(); BATCH]; 3]);
-        Self { windows, entries, tables, place, bytes, first: 0, left: 0, batches, decoded: 0 }
+        let (tables, place, stored, batches) = Default::default();
+        let (values, codes) = ([0; BATCH], [[Code::default(); BATCH]; 3]);
+        Self { values, codes, tables, place, stored, first: 0, left: 0, batches, decoded: 0 }
     }
 }
 
@@ -98,15 +99,20 @@ impl Sequences {
         }
     }
 
-    /// Room for a lane's block, and for a few bytes after it.
-    pub fn block(&mut self, lane: usize) -> &mut [u8] {
-        &mut self.lanes[lane].bytes[PADDING..]
+    /// The block of each lane.
+    pub fn stored(&self) -> [&Stored; 2] {
+        self.lanes.each_ref().map(|lane| &lane.stored)
+    }
+
+    /// See [`Stored::room`].
+    pub fn room(&mut self, lane: usize) -> &mut [u8] {
+        self.lanes[lane].stored.room()
     }
 
     /// Reads the header and the tables of the section at this place in a lane's block.
     pub fn start_block(&mut self, index: usize, section: Range<usize>) -> Option<()> {
-        let ([lane, other], end) = (self.lanes.get_disjoint_mut([index, 1 - index]).ok()?, PADDING + section.end);
-        let input = &mut lane.bytes[..STREAM_BYTES - 8].get(PADDING + section.start..end)?;
+        let ([lane, other], end) = (self.lanes.get_disjoint_mut([index, 1 - index]).ok()?, section.end);
+        let input = &mut lane.stored.block().get(section)?;
         lane.decoded = 0;
         lane.left = match number(input, 1)? {
             255 => number(input, 2)? + 0x7f00,
@@ -144,7 +150,7 @@ impl Sequences {
             while lane.left > 0 {
                 let (start, count) = (lane.place, lane.left - 1);
                 // SAFETY: as above.
-                unsafe { note_short(std::array::from_mut(lane), count) };
+                unsafe { note_short(array::from_mut(lane), count) };
                 lane.finish_batch(start)?;
             }
         }
@@ -170,25 +176,20 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
         for (lane, Place { states, position }) in lanes.iter_mut().zip(&mut places) {
             // SAFETY: a state is always one of its table, and the position is at least a window into the padding.
             let (entries, window) = unsafe {
-                let entries =
-                    [LITERAL, OFFSET, MATCH].map(|field| *lane.tables[field].entries.get_unchecked(states[field]));
-                (
-                    entries,
-                    u64::from_le_bytes(lane.bytes.as_ptr().add(*position / 8).sub(WINDOW / 8).cast::<[u8; 8]>().read()),
-                )
+                let entry = |field: usize| *lane.tables[field].entries.get_unchecked(states[field]);
+                let window = lane.stored.as_ptr().add(*position / 8).sub(WINDOW / 8).cast::<[u8; 8]>().read();
+                ([entry(LITERAL), entry(OFFSET), entry(MATCH)], u64::from_le_bytes(window))
             };
-            for field in [LITERAL, OFFSET, MATCH] {
-                lane.entries[field][index] = entries[field];
-            }
-            let two = entries[OFFSET].0.wrapping_add(entries[MATCH].0);
-            let taken = Entry(two.wrapping_add(entries[LITERAL].0)).bits() as usize;
-            let window = window.wrapping_shr(((*position % 8) | WINDOW).wrapping_sub(taken) as u32);
-            lane.windows[index] = window;
+            let taken = Code(entries.iter().fold(0, |sum, entry| entry.code().0.wrapping_add(sum))).bits() as usize;
+            let mut window = window.wrapping_shr(((*position % 8) | WINDOW).wrapping_sub(taken) as u32);
             *position -= taken;
-            for (field, skipped) in [(OFFSET, 0), (MATCH, entries[OFFSET].0), (LITERAL, two)] {
-                states[field] = entries[field].state()
-                    + low_bits((window as u32).wrapping_shr(skipped as u32), entries[field].0 as u32) as usize;
+            for field in [OFFSET, MATCH, LITERAL] {
+                let code = entries[field].code();
+                lane.codes[field][index] = code;
+                states[field] = entries[field].state() + low_bits(window as u32, code.0) as usize;
+                window = window.wrapping_shr(code.0);
             }
+            lane.values[index] = window as u32;
         }
     }
     lanes.iter_mut().zip(places).for_each(|(lane, place)| lane.place = place);
@@ -196,73 +197,67 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
 
 impl Lane {
     fn start_stream(&mut self, stream: Range<usize>) -> Option<()> {
-        // The highest bit that is set marks the end.
-        let mark = self.bytes[stream.clone()].last()?.checked_ilog2()? as usize;
-        (self.first, self.place.position) = (8 * stream.start, 8 * (stream.end - 1) + mark);
+        Range { start: self.first, end: self.place.position } = self.stored.bits(stream)?;
         for field in [LITERAL, OFFSET, MATCH] {
-            self.place.states[field] = self.read(self.tables[field].log?.into()) as usize;
+            self.place.states[field] = self.place.read(&self.stored, self.tables[field].log?) as usize;
         }
         let empty = Batch { literals: [0; BATCH], offsets: [0; BATCH], matches: [0; BATCH], len: 0 };
         self.batches.resize(self.batches.len().max(self.left.div_ceil(BATCH)), empty);
         (self.place.position >= self.first).then_some(())
     }
 
-    fn read(&mut self, bits: u64) -> u32 {
-        self.place.position -= bits as usize;
-        let window = self.bytes[self.place.position / 8..].first_chunk().expect("eight bytes follow the stream");
-        (u64::from_le_bytes(*window) >> (self.place.position % 8) & ((1 << bits) - 1)) as u32
-    }
-
-    /// Notes the last sequence of a section if it is due, and makes the numbers of a batch that began at `start`. It checks
+    /// Makes the numbers of a batch that began at `start`, with the last sequence of a section if that is due. It checks
     /// that the sequences took no more bits than there are, and the last exactly those.
     #[inline(always)]
     fn finish_batch(&mut self, start: Place) -> Option<()> {
         let len = self.left.min(BATCH);
         self.left -= len;
-        if self.left == 0 {
-            self.note_any(len - 1, true);
+        let mut noted = len - usize::from(self.left == 0);
+        if !self.make_numbers(noted) {
+            (self.place, noted) = (start, 0);
         }
-        // A second round is needed only if a sequence took more bits than one load holds.
-        while self.make_numbers(len) > WINDOW as u64 {
-            self.place = start;
-            (0..len).for_each(|index| self.note_any(index, self.left == 0 && index + 1 == len));
-        }
+        (noted..len).for_each(|index| self.decode_any(index, self.left == 0 && index + 1 == len));
+        self.batches[self.decoded].len = len;
         self.decoded += 1;
         (if self.left == 0 { self.place.position == self.first } else { self.place.position >= self.first })
             .then_some(())
     }
 
-    /// Makes the numbers from the notes, and gives the most bits that those say a sequence took.
+    /// Makes the numbers from the notes, and says whether every sequence is sure to have fitted one load.
     #[inline(always)]
-    fn make_numbers(&mut self, len: usize) -> u64 {
+    fn make_numbers(&mut self, len: usize) -> bool {
         let (batch, mut most) = (&mut self.batches[self.decoded], 0);
         for index in 0..len.min(BATCH) {
-            let [literal, offset, matched] = [LITERAL, OFFSET, MATCH].map(|field| self.entries[field][index]);
-            let sum = Entry(literal.0.wrapping_add(offset.0).wrapping_add(matched.0));
-            let mut window = self.windows[index] >> (sum.0 & 63);
-            most = most.max(sum.bits());
-            for (entry, numbers) in
-                [(literal, &mut batch.literals), (matched, &mut batch.matches), (offset, &mut batch.offsets)]
-            {
-                numbers[index] = entry.value() + (window & !(u64::MAX << (entry.value_bits() & 63))) as u32;
-                window >>= entry.value_bits() & 63;
-            }
+            let [literal, offset, matched] = [LITERAL, OFFSET, MATCH].map(|field| self.codes[field][index]);
+            let (values, length_bits) = (self.values[index], literal.value_bits() + matched.value_bits());
+            batch.literals[index] = literal.length(values);
+            batch.matches[index] = matched.length(values >> literal.value_bits());
+            batch.offsets[index] = offset.offset(values.checked_shr(length_bits).unwrap_or(0));
+            most = most.max(length_bits + offset.value_bits());
         }
-        batch.len = len;
-        most
+        most <= VALUE_BITS
     }
 
-    /// Notes any one sequence, as entries that need no more bits. The `last` of a block leads to no further state.
+    /// Decodes any one sequence. The `last` of a block leads to no further state.
     #[cold]
-    fn note_any(&mut self, index: usize, last: bool) {
-        let entries =
-            [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[self.place.states[field] % STATES]);
-        for field in [OFFSET, MATCH, LITERAL] {
-            self.entries[field][index] =
-                Entry::new(entries[field].value() + self.read(entries[field].value_bits()), 0, 0, 0);
-        }
+    fn decode_any(&mut self, index: usize, last: bool) {
+        let Batch { literals, offsets, matches, .. } = &mut self.batches[self.decoded];
+        let (place, stored) = (&mut self.place, &self.stored);
+        let entries = [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[place.states[field] % STATES]);
+        let [literal, offset, matched] = entries.map(|entry| entry.code());
+        offsets[index] = offset.offset(place.read(stored, offset.value_bits()));
+        matches[index] = matched.length(place.read(stored, matched.value_bits()));
+        literals[index] = literal.length(place.read(stored, literal.value_bits()));
         for field in [LITERAL, MATCH, OFFSET].into_iter().filter(|_| !last) {
-            self.place.states[field] = entries[field].state() + self.read(entries[field].state_bits()) as usize;
+            place.states[field] =
+                entries[field].state() + place.read(stored, entries[field].code().state_bits()) as usize;
         }
+    }
+}
+
+impl Place {
+    fn read(&mut self, stored: &Stored, bits: u32) -> u32 {
+        self.position -= bits as usize;
+        stored.below(self.position + bits as usize, bits)
     }
 }

@@ -5,45 +5,70 @@ use super::take;
 /// States of the largest table.
 pub const STATES: usize = 512;
 
-/// What a state decodes to, and how to find the next. The fields are laid out so that a shift or a mask takes the
-/// entry itself as its count, and so that the sum of three entries holds the sums of their counts.
+/// What a state decodes to, and how to find the next.
 #[derive(Clone, Copy, Default)]
-pub struct Entry(pub u64);
+pub struct Entry(u64);
 
 impl Entry {
-    pub fn new(value: u32, value_bits: u32, state: u32, state_bits: u32) -> Self {
-        Self(u64::from(state) << 48 | u64::from(value) << 16 | u64::from((state_bits + value_bits) << 8 | state_bits))
-    }
-
-    /// The value is this and a number of [`Self::value_bits`].
     #[inline(always)]
-    pub fn value(self) -> u32 {
-        (self.0 >> 16) as u32
+    pub fn code(self) -> Code {
+        Code(self.0 as u32)
     }
 
-    /// The next state is this and a number of [`Self::state_bits`]. It is always a state of the table.
+    /// The next state is this and a number of [`Code::state_bits`]. It is always a state of the table.
     #[inline(always)]
     pub fn state(self) -> usize {
-        (self.0 >> 48) as usize
+        (self.0 >> 32) as usize
+    }
+}
+
+/// A value and two counts of bits. They are laid out so that a shift or a mask takes the code itself as its count, and
+/// so that the sum of three codes holds the sums of their counts.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Code(pub u32);
+
+impl Code {
+    fn new(base: u32, value_bits: u32, state_bits: u32) -> Self {
+        Self(base << 15 | (state_bits + value_bits) << 8 | state_bits)
+    }
+
+    /// A length is this and a number of [`Self::value_bits`].
+    #[inline(always)]
+    pub fn base(self) -> u32 {
+        self.0 >> 15
     }
 
     #[inline(always)]
-    pub fn state_bits(self) -> u64 {
+    pub fn state_bits(self) -> u32 {
         self.0 & 0xff
     }
 
     #[inline(always)]
-    pub fn bits(self) -> u64 {
-        self.0 >> 8 & 0xff
+    pub fn bits(self) -> u32 {
+        self.0 >> 8 & 0x7f
     }
 
     #[inline(always)]
-    pub fn value_bits(self) -> u64 {
-        self.bits() - self.state_bits()
+    pub fn value_bits(self) -> u32 {
+        (self.0 >> 8).wrapping_sub(self.0) & 31
+    }
+
+    /// The length that the low bits of `following` complete.
+    #[inline(always)]
+    pub fn length(self, following: u32) -> u32 {
+        self.base() + (following & !(u32::MAX << self.value_bits()))
+    }
+
+    /// The offset that they complete. Its base is a power of two, too large to be held.
+    #[inline(always)]
+    pub fn offset(self, following: u32) -> u32 {
+        let high = u32::MAX << self.value_bits();
+        (following & !high).wrapping_sub(high)
     }
 }
 
-/// One of the three kinds of number in a sequence.
+/// A kind of number that a table decodes to.
 pub struct Field {
     /// For each code, the bits that follow it. The values of one code follow on from those of the one before.
     value_bits: &'static [u8],
@@ -93,6 +118,10 @@ pub const FIELDS: [Field; 3] = [
         ],
     },
 ];
+
+/// The weights of a Huffman table.
+pub const WEIGHTS: Field =
+    Field { value_bits: &[0; 12], first_value: 0, most_log: 6, predefined_log: 0, predefined: &[] };
 
 /// More codes than any field has.
 const CODES: usize = 64;
@@ -163,17 +192,18 @@ impl Table {
             taken += usize::from(state < scattered);
         }
         codes[..scattered].copy_from_slice(&spread[..scattered]);
-        let (mut values, mut numbers, mut value) = ([Entry::default(); CODES], [0; CODES], field.first_value);
+        let (mut values, mut numbers, mut value) = ([Code::default(); CODES], [0; CODES], field.first_value);
         for (code, &bits) in field.value_bits.iter().enumerate() {
-            (values[code], numbers[code]) =
-                (Entry::new(value, bits.into(), 0, 0), u32::from(counts[code].unsigned_abs()));
+            (values[code], numbers[code]) = (Code::new(value, bits.into(), 0), u32::from(counts[code].unsigned_abs()));
             value += 1 << bits;
         }
         // The states of a code are numbered from its count up, and the lower ones take a bit more.
         for (entry, &code) in self.entries.iter_mut().zip(&codes[..size]) {
             let (code, number) = (usize::from(code) % CODES, numbers[usize::from(code) % CODES]);
             let bits = log - (number | 1).ilog2();
-            *entry = Entry(values[code].0 + Entry::new(0, 0, (number << bits) - size as u32, bits).0);
+            *entry = Entry(
+                u64::from((number << bits) - size as u32) << 32 | u64::from(values[code].0 + Code::new(0, 0, bits).0),
+            );
             numbers[code] += 1;
         }
         self.log = Some(log);

@@ -1,0 +1,94 @@
+//! The rounds of two lanes in assembly. They take every register, and the compiler spills some to memory.
+
+use std::mem::offset_of;
+
+use super::{LONGEST, Lane, ROUND, ROUNDS, STREAMS};
+
+/// The text of `$step` for the window, the lane and the number of each stream.
+#[rustfmt::skip]
+macro_rules! each_stream {
+    ($step:ident $($more:literal)?) => {
+        concat!(
+            $step!("{0}" 0 0 $($more)?), $step!("{1}" 0 1 $($more)?),
+            $step!("{2}" 0 2 $($more)?), $step!("{3}" 0 3 $($more)?),
+            $step!("{4}" 1 0 $($more)?), $step!("{5}" 1 1 $($more)?),
+            $step!("{6}" 1 2 $($more)?), $step!("{7}" 1 3 $($more)?),
+        )
+    };
+}
+
+#[rustfmt::skip]
+macro_rules! refill {
+    ($window:literal $lane:literal $stream:literal) => {
+        concat!(
+            "tzcnt {spare}, ", $window, "\n",
+            "mov ", $window, ", {spare}\n",
+            "and ", $window, ", 7\n",
+            "shr {spare:e}, 3\n",
+            "neg {spare}\n",
+            "add {spare}, [{lanes} + {LANE} * ", $lane, " + {PLACES} + 8 * ", $stream, "]\n",
+            "mov [{lanes} + {LANE} * ", $lane, " + {PLACES} + 8 * ", $stream, "], {spare}\n",
+            "mov {spare}, [{spare}]\n",
+            "or {spare}, 1\n",
+            "shlx ", $window, ", {spare}, ", $window, "\n",
+        )
+    };
+}
+
+#[rustfmt::skip]
+macro_rules! look_up {
+    ($window:literal $lane:literal $stream:literal $step:literal) => {
+        concat!(
+            "shrx {spare}, ", $window, ", {shift}\n",
+            "movzx {spare:e}, word ptr [{lanes} + 2 * {spare} + {LANE} * ", $lane, " + {CODES}]\n",
+            "shlx ", $window, ", ", $window, ", {spare}\n",
+            "mov [{notes} + {LANE} * ", $lane, " + {STREAM} * ", $stream, " + 2 * ", $step, "], {spare:x}\n",
+        )
+    };
+}
+
+/// Does what [`super::rounds`] does.
+///
+/// # Safety
+///
+/// As for that.
+#[inline(always)]
+pub unsafe fn rounds(lanes: &mut [Lane; 2], [first, second]: &mut [[u64; STREAMS]; 2], count: usize) {
+    const { assert!(ROUND == 5) };
+    let lanes = lanes.as_mut_ptr();
+    let notes = lanes.cast::<u8>().wrapping_add(offset_of!(Lane, notes));
+    // SAFETY: the caller's. It writes the places and the notes of `count` rounds, and a look-up is within the codes.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            each_stream!(refill),
+            each_stream!(look_up 0),
+            each_stream!(look_up 1),
+            each_stream!(look_up 2),
+            each_stream!(look_up 3),
+            each_stream!(look_up 4),
+            "add {notes}, {ROUND}",
+            "cmp {notes}, {end}",
+            "jb 2b",
+            inout(reg) first[0],
+            inout(reg) first[1],
+            inout(reg) first[2],
+            inout(reg) first[3],
+            inout(reg) second[0],
+            inout(reg) second[1],
+            inout(reg) second[2],
+            inout(reg) second[3],
+            spare = out(reg) _,
+            shift = in(reg) u64::from(u64::BITS - LONGEST),
+            lanes = in(reg) lanes,
+            notes = inout(reg) notes => _,
+            end = in(reg) notes.wrapping_add(count * size_of::<[u16; ROUND]>()),
+            ROUND = const size_of::<[u16; ROUND]>(),
+            STREAM = const size_of::<[[u16; ROUND]; ROUNDS]>(),
+            LANE = const size_of::<Lane>(),
+            PLACES = const offset_of!(Lane, places),
+            CODES = const offset_of!(Lane, codes),
+            options(nostack),
+        );
+    }
+}
