@@ -1,6 +1,6 @@
 //! Decodes Blosc blocks, and no more of each than is needed.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::{
     blosclz,
@@ -11,8 +11,13 @@ use super::{
 };
 use crate::{
     error::{Result, error},
+    memory::Buffer,
     zarr::blosc::{self, Block, Frame, Header, Shuffle, StreamCodec},
 };
+
+/// The sizes of the blocks that are decoded in pairs. For a smaller one the tables are most of the work, and a larger one
+/// is more than one block of Zstd.
+const PAIRED_BYTES: RangeInclusive<usize> = 16 << 10..=128 << 10;
 
 /// Decodes streams. Each holds exactly its output, though only as many bytes as it needs are sure to be written.
 fn decode<'a>(
@@ -52,6 +57,46 @@ fn concatenate(
     decode(state, block.codec, compressed)
 }
 
+/// As [`concatenate`], but a block that is one raw stream is given as it is stored.
+fn joined<'a>(
+    state: &mut Decompressors,
+    block: &Block,
+    stored: &'a [u8],
+    room: &'a mut [u8],
+    needed: usize,
+) -> Result<&'a [u8]> {
+    match block.split(stored)?[0] {
+        payload if block.streams == 1 && payload.len() == room.len() => Ok(payload),
+        _ => concatenate(state, block, stored, room, needed).map(|()| &*room),
+    }
+}
+
+/// The Zstd frame of a block that gains by [`expand_pair`].
+pub fn pairable<'a>(block: &Block, stored: &'a [u8]) -> Option<&'a [u8]> {
+    let len = block.decoded.len();
+    let suits = block.codec == StreamCodec::Zstd && block.streams == 1 && PAIRED_BYTES.contains(&len);
+    suits.then(|| block.split(stored).ok()).flatten().map(|payloads| payloads[0]).filter(|frame| frame.len() != len)
+}
+
+/// Two blocks as they would be stored without compression, from their frames and sizes. If it declines, decoding each
+/// alone gives its values or its error.
+pub fn expand_pair<'a>(
+    state: &mut Decompressors,
+    frames: [&[u8]; 2],
+    sizes: [usize; 2],
+    room: &'a mut Buffer,
+) -> Option<[&'a [u8]; 2]> {
+    // A stream follows its size, and so begins a cache line.
+    const GAP: usize = 64;
+    let (first, second) = room.first(2 * GAP + sizes[0] + sizes[1]).ok()?.split_at_mut(GAP + sizes[0]);
+    state.own_zstd_pair(frames, [&mut first[GAP..], &mut second[GAP..]])?;
+    Some([first, second].map(|block| {
+        let size = ((block.len() - GAP) as u32).to_le_bytes();
+        block[GAP - size.len()..GAP].copy_from_slice(&size);
+        &block[GAP - size.len()..]
+    }))
+}
+
 /// A view of a block of whole elements of `size` bytes, in which the `needed` bytes of the chunk are valid. The last
 /// step of unshuffling is left to the view's reader, and a stream that is stored raw is not even copied.
 pub fn view<'a>(
@@ -72,10 +117,7 @@ pub fn view<'a>(
     let (isa, Decoder { state, streams, planes, .. }) = (decoder.state.isa, decoder);
     let streams = streams.first(len)?;
     match block.shuffle {
-        Shuffle::None => {
-            concatenate(state, block, stored, streams, needed.end * size)?;
-            Ok(View::plain(streams, size, first))
-        }
+        Shuffle::None => Ok(View::plain(joined(state, block, stored, streams, needed.end * size)?, size, first)),
         Shuffle::Byte if block.streams == size => {
             let mut planes = block.split(stored)?;
             let compressed =
@@ -89,12 +131,10 @@ pub fn view<'a>(
             Ok(View::planes(planes, size, first))
         }
         Shuffle::Byte => {
-            concatenate(state, block, stored, streams, len - elements + needed.end)?;
-            Ok(View::shuffled(streams, size, first))
+            Ok(View::shuffled(joined(state, block, stored, streams, len - elements + needed.end)?, size, first))
         }
         Shuffle::Bit => {
-            concatenate(state, block, stored, streams, len)?;
-            let planes = planes.first(len)?;
+            let (streams, planes) = (joined(state, block, stored, streams, len)?, planes.first(len)?);
             for (rows, plane) in streams.chunks(elements).zip(planes.chunks_mut(elements)) {
                 unshuffle::bits(isa, rows, needed.start / 8..needed.end.div_ceil(8), plane);
             }

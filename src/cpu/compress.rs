@@ -56,13 +56,26 @@ impl Decompressors {
 
     /// The same, for a frame of `len` bytes that `read` gives in parts.
     pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::Read, output: &mut [u8]) -> Option<usize> {
-        self.own_zstd = self.own_zstd.take().or_else(|| self.isa.is_vector().then(Box::default));
-        let decoder = self.own_zstd.as_mut()?;
-        self.isa.vectorise(
+        let (isa, decoder) = (self.isa, self.own_zstd_decoder()?);
+        isa.vectorise(
             #[inline(always)]
             // SAFETY: only a vector set has a decoder, and every one has the instructions.
             || unsafe { decoder.decode(len, read, output) },
         )
+    }
+
+    /// Fills each output from its frame of one block, or declines. Together they decode as fast as a large frame does.
+    pub(super) fn own_zstd_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
+        let (isa, decoder) = (self.isa, self.own_zstd_decoder()?);
+        isa.vectorise(
+            #[inline(always)]
+            // SAFETY: as above.
+            || unsafe { decoder.decode_pair(frames, outputs) },
+        )
+    }
+
+    fn own_zstd_decoder(&mut self) -> Option<&mut zstd::Decoder> {
+        self.isa.is_vector().then(|| &mut **self.own_zstd.get_or_insert_default())
     }
 
     /// Decodes a zlib stream or one or more gzip members, and gives their size. Some writers call one by the other's

@@ -275,22 +275,19 @@ impl ObjectWork {
     }
 
     /// Does the span if the page cache holds it, and says whether it did.
-    fn run_cached(&self, span: &Span, scratch: &mut Scratch, tally: &mut Tally) -> Result<bool> {
-        let (staging, start) = (scratch.staging.first((span.stored.end - span.stored.start) as usize)?, Instant::now());
+    fn run_cached(
+        &self,
+        span: &Span,
+        Scratch { staging, decoder, tiles }: &mut Scratch,
+        tally: &mut Tally,
+    ) -> Result<bool> {
+        let (staging, start) = (staging.first((span.stored.end - span.stored.start) as usize)?, Instant::now());
         if !self.located.stored().read_cached(span.stored.start, staging) {
             return Ok(false);
         }
         tally.count_cached_reads(1, staging.len(), start);
-        for piece in &self.located.pieces[span.pieces.clone()] {
-            self.pieces().run(
-                piece,
-                &staging[within(&span.stored, piece)],
-                &mut scratch.decoder,
-                &mut scratch.tiles,
-                tally,
-            )?;
-        }
-        Ok(true)
+        let pieces = &self.located.pieces[span.pieces.clone()];
+        self.pieces().run_each(pieces, (span.stored.start, staging), decoder, tiles, tally).map(|()| true)
     }
 
     /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.
@@ -304,38 +301,29 @@ impl ObjectWork {
             }
             _ => None,
         };
-        let (pieces, stored) =
-            blocks.as_deref().map_or((pieces, span.stored), |blocks| (blocks, 0..bytes.len() as u64));
+        let (pieces, start) = blocks.as_deref().map_or((pieces, span.stored.start), |blocks| (blocks, 0));
         let (mut tasks, mut first, mut share) = (Tasks::new(), 0, 0);
         for (number, piece) in pieces.iter().enumerate() {
             share += piece.decoded_bytes(&self.located.plan);
             if share >= if number + 1 < pieces.len() { 4 * SHARE_BYTES } else { AT_ONCE_BYTES } {
-                let (object, pieces, stored, bytes) =
-                    (self.clone(), pieces[first..=number].to_vec(), stored.clone(), bytes.clone());
-                tasks.compute(move || object.run_read(&pieces, &stored, &bytes));
+                let (object, pieces, bytes) = (self.clone(), pieces[first..=number].to_vec(), bytes.clone());
+                tasks.compute(move || object.run_read(&pieces, start, &bytes));
                 (first, share) = (number + 1, 0);
             }
         }
-        self.run_read(&pieces[first..], &stored, &bytes)?;
+        self.run_read(&pieces[first..], start, &bytes)?;
         tasks.join().await
     }
 
-    /// Does pieces that lie within `stored`, whose bytes have been read.
-    fn run_read(&self, pieces: &[Piece], stored: &Range<u64>, bytes: &Bytes) -> Result<()> {
+    /// Does pieces whose `bytes`, from `start` on, have been read.
+    fn run_read(&self, pieces: &[Piece], start: u64, bytes: &Bytes) -> Result<()> {
         let mut tally = Tally::default();
         scratch::with(|Scratch { decoder, tiles, .. }| {
-            pieces.iter().try_for_each(|piece| {
-                self.pieces().run(piece, &bytes[within(stored, piece)], decoder, tiles, &mut tally)
-            })
+            self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut tally)
         })?;
         self.located.source.counters.add(tally);
         Ok(())
     }
-}
-
-/// Where a piece is among the bytes of `stored`.
-fn within(stored: &Range<u64>, piece: &Piece) -> Range<usize> {
-    (piece.stored.start - stored.start) as usize..(piece.stored.end - stored.start) as usize
 }
 
 /// Yields once for every [`TURN_BYTES`] of work.

@@ -43,6 +43,39 @@ fn decode_into(
     }
 }
 
+/// Gives `run` each piece with its stored bytes, of the `bytes` from `start` on. Neighbours that decompress faster
+/// together come as if they were stored without compression.
+fn in_pairs(
+    pieces: &[Piece],
+    (start, bytes): (u64, &[u8]),
+    decoder: &mut Decoder,
+    tally: &mut Tally,
+    mut run: impl FnMut(&Piece, &[u8], &mut Decoder, &mut Tally) -> Result<()>,
+) -> Result<()> {
+    let stored = |piece: &Piece| &bytes[(piece.stored.start - start) as usize..(piece.stored.end - start) as usize];
+    let frame = |piece: &Piece| {
+        let PieceKind::Block { header, index } = piece.kind else { return None };
+        let block = header.block(index as usize);
+        Some((blosc::pairable(&block, stored(piece))?, block.decoded.len()))
+    };
+    for two in pieces.chunks(2) {
+        if let [first, second] = two
+            && let Some(((a, a_size), (b, b_size))) = frame(first).zip(frame(second))
+        {
+            let (mut room, began) = (std::mem::take(&mut decoder.pair), Instant::now());
+            let expanded = blosc::expand_pair(&mut decoder.state, [a, b], [a_size, b_size], &mut room);
+            tally.time_decode(0, began);
+            for (piece, stored) in two.iter().zip(expanded.unwrap_or([stored(first), stored(second)])) {
+                run(piece, stored, decoder, tally)?;
+            }
+            decoder.pair = room;
+        } else {
+            two.iter().try_for_each(|piece| run(piece, stored(piece), decoder, tally))?;
+        }
+    }
+    Ok(())
+}
+
 /// What the pieces of one object have in common.
 #[derive(Clone, Copy)]
 pub struct Pieces<'a> {
@@ -70,8 +103,21 @@ impl<'a> Pieces<'a> {
         self.writers[placement.target as usize].in_place(placement, &self.decoded(piece))
     }
 
-    /// Decodes a piece and writes it to its places.
-    pub fn run(
+    /// Decodes pieces and writes them to their places. `bytes` are the stored ones from `start` on.
+    pub fn run_each(
+        &self,
+        pieces: &[Piece],
+        (start, bytes): (u64, &[u8]),
+        decoder: &mut Decoder,
+        tiles: &mut Tiles,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        in_pairs(pieces, (start, bytes), decoder, tally, |piece, stored, decoder, tally| {
+            self.run(piece, stored, decoder, tiles, tally)
+        })
+    }
+
+    fn run(
         &self,
         piece: &Piece,
         stored: &[u8],
@@ -149,7 +195,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// As [`Self::run`] without the cache, decoding as little as the codec allows.
-    pub fn decode_needed(
+    fn decode_needed(
         &self,
         piece: &Piece,
         stored: &[u8],
@@ -158,8 +204,9 @@ impl<'a> Pieces<'a> {
         tally: &mut Tally,
     ) -> Result<()> {
         if let Some(blocks) = self.blocks(piece, stored)? {
-            let within = |block: &Piece| &stored[block.stored.start as usize..block.stored.end as usize];
-            return blocks.iter().try_for_each(|block| self.decode_needed(block, within(block), decoder, tiles, tally));
+            return in_pairs(&blocks, (0, stored), decoder, tally, |block, stored, decoder, tally| {
+                self.decode_needed(block, stored, decoder, tiles, tally)
+            });
         }
         let (layout, size, len, start) =
             (&self.located.source.layout, self.size(), self.decoded(piece).len(), Instant::now());

@@ -102,12 +102,10 @@ impl Replay {
         let (mut tally, mut yielded_at) = (Tally::default(), 0);
         while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
             let pieces = Pieces { context: &self.context, located: &held.object, writers };
-            for piece in if assemble { &held.pieces } else { unplaced } {
-                scratch::with(|scratch| {
-                    pieces.decode_needed(piece, held.of(piece), &mut scratch.decoder, &mut scratch.tiles, &mut tally)
-                })
-                .map_err(|error| held.object.blame(piece.chunk as usize, error))?;
-            }
+            let (list, stored) = (if assemble { &held.pieces } else { unplaced }, (held.start, &held.bytes[..]));
+            scratch::with(|scratch| {
+                pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.tiles, &mut tally)
+            })?;
             if tally.bytes_decoded - yielded_at >= TURN_BYTES {
                 if Instant::now() >= deadline {
                     break;

@@ -27,14 +27,16 @@ pub struct Decoder {
     pub(super) streams: Buffer,
     /// Its byte planes, where it was bit-shuffled.
     pub(super) planes: Buffer,
+    /// Two small Blosc blocks that were decompressed together.
+    pub(super) pair: Buffer,
     /// Something decoded whole.
     pub(super) chunk: Buffer,
 }
 
 impl Default for Decoder {
     fn default() -> Self {
-        let [streams, planes, chunk] = Default::default();
-        Self { state: Decompressors::new(Isa::best()), streams, planes, chunk }
+        let [streams, planes, pair, chunk] = Default::default();
+        Self { state: Decompressors::new(Isa::best()), streams, planes, pair, chunk }
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod distances;
 mod execute;
+mod frame;
 mod huffman;
 mod literals;
 mod sequences;
@@ -13,13 +14,11 @@ mod stored;
 mod table;
 mod words;
 
-use self::{execute::Output, literals::Literals, sequences::Sequences};
+use self::{execute::Output, frame::Header, literals::Literals, sequences::Sequences};
 use super::copy::prefetch_far;
 
 /// Bytes that are prefetched for every two batches of sequences: about what those give, for numbers.
 const PREFETCH_OUTPUT: usize = 2560;
-
-const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
 /// The longest header of a frame without a dictionary, and that of its first block.
 const HEAD_BYTES: usize = 17;
@@ -60,23 +59,10 @@ impl Decoder {
         let mut head = [0; HEAD_BYTES];
         let head = &mut head[..len.min(HEAD_BYTES)];
         read(0, head).then_some(())?;
-        let input = &mut head.strip_prefix(&MAGIC)?;
-        let descriptor = number(input, 1)?;
-        let (single_segment, has_checksum) = (descriptor & 0x20 != 0, descriptor & 0x04 != 0);
-        let window = if single_segment { None } else { Some(number(input, 1)?) };
-        // A reserved bit, a dictionary, or a window that libzstd would refuse.
-        if descriptor & 0x0b != 0 || window.is_some_and(|window| window >> 3 > 20) {
-            return None;
-        }
-        let size = match descriptor >> 6 {
-            0 if !single_segment => None,
-            1 => Some(number(input, 2)? + 256),
-            field => Some(number(input, 1 << field)?),
-        };
-        let largest_block = window.map(|window| (8 + (window & 7)) << (7 + (window >> 3))).or(size)?.min(BLOCK_BYTES);
-
-        self.literals.start_frame();
-        self.sequences.start_frame();
+        let input = &mut &*head;
+        let frame @ Header { largest_block, .. } = Header::parse(input)?;
+        self.clear();
+        self.start_frame(0);
         let mut header = Some(number(input, 3)?);
         let (mut output, mut at, mut checksum) = (Output::new(output), head.len() - input.len(), None);
         while header.is_some() {
@@ -86,7 +72,7 @@ impl Decoder {
                 let (kind, size) = (own >> 1 & 3, Some(own >> 3).filter(|&size| size <= largest_block)?);
                 // What follows a block comes with it: the next header, or the frame's checksum.
                 let (stored, is_last) = (if kind == 1 { 1 } else { size }, own & 1 == 1);
-                let following = if is_last { 4 * usize::from(has_checksum) } else { 3 };
+                let following = if is_last { frame.checksum_bytes } else { 3 };
                 let bytes = &mut self.sequences.room(lane)[..stored + following];
                 (bytes.len() <= len - at && read(at, bytes)).then_some(())?;
                 at += bytes.len();
@@ -94,10 +80,7 @@ impl Decoder {
                 *block = Some(match kind {
                     0 => Block::Raw(size),
                     1 => Block::Repeated(bytes[0], size),
-                    2 => {
-                        let end = self.literals.start_block(lane, self.sequences.stored()[lane], size)?;
-                        self.sequences.start_block(lane, end..size).map(|()| Block::Compressed)?
-                    }
+                    2 => self.start_block(lane, size).map(|()| Block::Compressed)?,
                     _ => return None,
                 });
             }
@@ -118,9 +101,59 @@ impl Decoder {
                 }
             }
         }
-        let written = output.written();
-        let intact = !has_checksum || checksum == Some(xxhash_rust::xxh64::xxh64(written, 0) as u32 as usize);
-        (intact && at == len && size.is_none_or(|size| size == written.len())).then_some(written.len())
+        (at == len && frame.describes(output.written(), checksum?)).then_some(output.written().len())
+    }
+
+    /// Decodes two frames that are each one compressed block, and fill their outputs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::decode`].
+    #[inline(always)]
+    pub unsafe fn decode_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
+        const LAST_AND_COMPRESSED: usize = 0b101;
+        let parse = |mut input| {
+            let (frame, header) = (Header::parse(&mut input)?, number(&mut input, 3)?);
+            let (block, checksum) = (take(&mut input, header >> 3)?, number(&mut input, frame.checksum_bytes)?);
+            (header & 7 == LAST_AND_COMPRESSED && block.len() <= frame.largest_block && input.is_empty())
+                .then_some((frame, block, checksum))
+        };
+        let frames = [parse(frames[0])?, parse(frames[1])?];
+        self.clear();
+        for (lane, (_, block, _)) in frames.iter().enumerate() {
+            self.sequences.room(lane)[..block.len()].copy_from_slice(block);
+            self.start_frame(lane);
+            self.start_block(lane, block.len())?;
+        }
+        self.sequences.decode(|| ())?;
+        self.literals.decode(self.sequences.stored())?;
+        for (lane, ((frame, _, checksum), bytes)) in frames.into_iter().zip(outputs).enumerate() {
+            let (len, mut output) = (bytes.len(), Output::new(bytes));
+            output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?;
+            (output.written().len() == len
+                && len <= frame.largest_block
+                && frame.describes(output.written(), checksum))
+            .then_some(())?;
+        }
+        Some(())
+    }
+
+    /// Drops what is left of blocks that were declined.
+    fn clear(&mut self) {
+        self.literals.clear();
+        self.sequences.clear();
+    }
+
+    /// Makes the next block, which is of this lane, find no table to repeat.
+    fn start_frame(&mut self, lane: usize) {
+        self.literals.start_frame();
+        self.sequences.start_frame(lane);
+    }
+
+    /// Reads the tables of the compressed block that a lane holds.
+    fn start_block(&mut self, lane: usize, len: usize) -> Option<()> {
+        let end = self.literals.start_block(lane, self.sequences.stored()[lane], len)?;
+        self.sequences.start_block(lane, end..len)
     }
 }
 

@@ -75,6 +75,9 @@ impl Default for Lane {
 impl Literals {
     pub fn start_frame(&mut self) {
         self.latest = None;
+    }
+
+    pub fn clear(&mut self) {
         self.lanes.iter_mut().for_each(|lane| lane.streams = Default::default());
     }
 

@@ -92,11 +92,13 @@ fn low_bits(number: u32, count: u32) -> u32 {
 }
 
 impl Sequences {
-    pub fn start_frame(&mut self) {
-        for lane in &mut self.lanes {
-            lane.left = 0;
-            lane.tables.iter_mut().for_each(|table| table.log = None);
-        }
+    pub fn start_frame(&mut self, lane: usize) {
+        self.lanes[lane].tables.iter_mut().for_each(|table| table.log = None);
+        self.latest = lane;
+    }
+
+    pub fn clear(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.left = 0);
     }
 
     /// The block of each lane.
