@@ -75,7 +75,9 @@ impl Decompressors {
     }
 
     fn own_zstd_decoder(&mut self) -> Option<&mut zstd::Decoder> {
-        self.isa.is_vector().then(|| &mut **self.own_zstd.get_or_insert_default())
+        let decoder = self.isa.is_vector().then(|| self.own_zstd.get_or_insert_default())?;
+        decoder.prefetches = self.isa.has_large_cache();
+        Some(decoder)
     }
 
     /// Decodes a zlib stream or one or more gzip members, and gives their size. Some writers call one by the other's

@@ -43,6 +43,14 @@ impl Isa {
         self.0 != Level::Scalar
     }
 
+    /// Whether a core is sure to have a megabyte of L2 cache, as every server's with AVX-512 does.
+    pub(super) fn has_large_cache(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.0 == Level::Avx512;
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     pub(super) fn level(self) -> Level {
         self.0
     }

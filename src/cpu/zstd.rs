@@ -29,9 +29,11 @@ pub type Read<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> bool;
 /// The most that a block decodes to.
 const BLOCK_BYTES: usize = 128 << 10;
 
-/// Each member has a lane for either of two blocks.
 #[derive(Default)]
 pub struct Decoder {
+    /// Whether the output of two blocks is fetched ahead. It takes an L2 cache of a megabyte to gain by that.
+    pub prefetches: bool,
+    /// These have a lane for either of two blocks.
     literals: Literals,
     sequences: Sequences,
 }
@@ -85,7 +87,7 @@ impl Decoder {
                 });
             }
             // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
-            let mut coming = output.unwritten(2 * BLOCK_BYTES).chunks(PREFETCH_OUTPUT);
+            let mut coming = output.unwritten(if self.prefetches { 2 * BLOCK_BYTES } else { 0 }).chunks(PREFETCH_OUTPUT);
             self.sequences
                 .decode(|| coming.next().into_iter().for_each(|part| prefetch_far(part.as_ptr(), part.len())))?;
             self.literals.decode(self.sequences.stored())?;

@@ -34,8 +34,10 @@ const LOOK: Duration = Duration::from_millis(5);
 /// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
 const REFILL_SHARE: usize = 4;
 
-/// Tiny batches that the scheduler makes itself before it yields, which wakes another thread.
+/// Tiny batches that the scheduler makes itself before it yields, which wakes another thread, and before it wakes the
+/// caller. Either costs about as much as making one.
 const MADE_IN_A_TURN: usize = 64;
+const MADE_UNANNOUNCED: usize = 8;
 
 /// Dropping it stops all of its work.
 pub struct Prefetch {
@@ -169,10 +171,10 @@ impl Drop for Prefetch {
 
 /// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
 fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<Duration> {
-    let mut latent = Duration::ZERO;
-    while !job.has_ended() {
+    let (mut latent, mut is_done) = (Duration::ZERO, job.has_ended());
+    while !is_done {
         let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && lane.has_room());
-        job.wait_for(LOOK)?;
+        is_done = job.wait_for(LOOK)?;
         latent += if is_latent { start.elapsed() } else { Duration::ZERO };
     }
     Ok(latent)
@@ -187,6 +189,7 @@ async fn drive(shared: Arc<Shared>, scheduler: Arc<Mutex<Scheduler>>) -> Result<
             (queue.taken, queue.under_way < queue.depth)
         };
         let Some(batch) = has_room.then(|| lock(&scheduler).next(taken).transpose()).flatten() else {
+            shared.on_batch.notify_one();
             lock(&scheduler).scout(taken);
             shared.on_room.notified().await;
             continue;
@@ -197,11 +200,13 @@ async fn drive(shared: Arc<Shared>, scheduler: Arc<Mutex<Scheduler>>) -> Result<
             queue.batches.push_back(batch);
             queue.under_way += 1;
         }
-        shared.on_batch.notify_one();
+        made_here += usize::from(is_made);
+        if !is_made || made_here.is_multiple_of(MADE_UNANNOUNCED) {
+            shared.on_batch.notify_one();
+        }
         if failed {
             return std::future::pending().await;
         }
-        made_here += usize::from(is_made);
         if !is_made || made_here.is_multiple_of(MADE_IN_A_TURN) {
             yield_now().await;
         }

@@ -92,6 +92,14 @@ impl Job {
         })
     }
 
+    /// A job that has succeeded before anyone could wait for it, which saves the system call that wakes those who do.
+    pub fn finished(lane: Arc<Lane>) -> Arc<Self> {
+        let job = Self::new(lane, false, Duration::MAX, Instant::now());
+        *lock(&job.outcome) = Some(Ok(()));
+        job.ended.store(true, Ordering::SeqCst);
+        job
+    }
+
     /// Starts the job's first task. See [`Self::spawn`].
     pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
         let mut slot = lock(&self.root);

@@ -87,8 +87,7 @@ impl<T: Send + 'static> Pending<T> {
 
     /// A job whose work has been done already.
     pub fn finished(lane: &Arc<Lane>, value: T) -> Self {
-        let job = Job::new(lane.clone(), false, Duration::MAX, Instant::now());
-        job.end(Ok(()));
+        let job = Job::finished(lane.clone());
         Self { job, value: Arc::new(Mutex::new(Some(value))), generation: generation(), borrows: false }
     }
 

@@ -49,8 +49,11 @@ impl Codes {
             let length = log + 1 - weight as u32;
             let span = 1 << (LONGEST - length);
             for &literal in &by_weight[weight][..counts[weight]] {
-                let entries = [u16::from(literal) << 8 | length as u16; LAID];
-                (laid..laid + span).step_by(LAID).for_each(|at| self.0[at..at + LAID].copy_from_slice(&entries));
+                let entry = u16::from(literal) << 8 | length as u16;
+                self.0[laid..laid + LAID].fill(entry);
+                if span > LAID {
+                    self.0[laid..laid + span].fill(entry);
+                }
                 laid += span;
             }
         }
