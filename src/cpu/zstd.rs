@@ -87,7 +87,8 @@ impl Decoder {
                 });
             }
             // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
-            let mut coming = output.unwritten(if self.prefetches { 2 * BLOCK_BYTES } else { 0 }).chunks(PREFETCH_OUTPUT);
+            let mut coming =
+                output.unwritten(if self.prefetches { 2 * BLOCK_BYTES } else { 0 }).chunks(PREFETCH_OUTPUT);
             self.sequences
                 .decode(|| coming.next().into_iter().for_each(|part| prefetch_far(part.as_ptr(), part.len())))?;
             self.literals.decode(self.sequences.stored())?;

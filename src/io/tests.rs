@@ -77,6 +77,29 @@ fn many_unaligned_ranges_in_flight_all_arrive() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn scattered_reads_share_a_call_and_only_those_that_arrive_whole_are_done() {
+    let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+    let (path, expected) = (folder.path().join("shard"), content(100_000));
+    fs::write(&path, &expected).unwrap();
+    let file = fs::File::open(&path).unwrap();
+    if Backend::uring().is_err() || !super::sys::read_cached(&file, 0, &mut [0]) {
+        return skip("io_uring is forbidden, or this file system cannot say that a read would wait");
+    }
+    let offsets = [70_001, 0, 99_500, 5, 200_000, 99_000];
+    let mut rows = offsets.map(|_| [0; 1000]);
+    let read = |(offset, into)| super::CachedRead { offset, into, is_done: false };
+    let mut reads: Vec<_> = offsets.into_iter().zip(rows.iter_mut().map(|row| &mut row[..])).map(read).collect();
+    if !super::scatter::read_cached(&file, &mut reads) {
+        assert!(std::env::var_os("CI").is_none());
+        return skip("the kernel is older than 5.17, or little memory may be locked");
+    }
+    for super::CachedRead { offset, into, is_done } in reads {
+        assert_eq!(is_done.then_some(&*into), expected.get(offset as usize..offset as usize + 1000), "{offset}");
+    }
+}
+
+#[test]
 fn what_is_written_at_an_offset_lands_there() {
     let folder = tempfile::tempdir().unwrap();
     for backend in backends().filter_map(|io| Backend::choose(io).ok()) {

@@ -228,6 +228,34 @@ mod tests {
     const PATIENT: Duration = Duration::from_secs(60);
 
     #[test]
+    fn a_young_job_starts_its_reads_before_an_old_one_decodes_only_while_reads_wait() {
+        for (waits, expected) in [(false, ["decode", "read"]), (true, ["read", "decode"])] {
+            let (lane, order, (go, gate)) = (Lane::new(Some(1)), Arc::new(Mutex::new(Vec::new())), mpsc::channel());
+            let note = |what| {
+                let order = order.clone();
+                move || {
+                    lock(&order).push(what);
+                    Ok(())
+                }
+            };
+            let (decode, read, (began, beginning)) = (note("decode"), note("read"), mpsc::channel());
+            lane.note_read(waits);
+            let old = Pending::start(&lane, Duration::from_secs(60), async move {
+                let mut tasks = Tasks::new();
+                tasks.compute(decode);
+                began.send(()).unwrap();
+                gate.recv().unwrap();
+                tasks.join().await
+            });
+            beginning.recv().unwrap();
+            let young = Pending::start(&lane, Duration::from_secs(60), async move { read() });
+            go.send(()).unwrap();
+            old.wait().and(young.wait()).unwrap();
+            assert_eq!(*lock(&order), expected);
+        }
+    }
+
+    #[test]
     fn a_wait_that_never_ends_times_out_by_name() {
         let (_keep, never) = mpsc::channel::<()>();
         let work = async { watch("store", "0.1", "a read", blocking(move || never.recv().ok())).await };

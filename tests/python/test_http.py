@@ -175,6 +175,27 @@ def test_a_chunk_takes_one_request_and_many_are_in_flight(served, server):
     assert server.most_at_once >= 50
 
 
+@pytest.mark.parametrize("compressors", [None, BloscCodec(cname="lz4", blocksize=65536)], ids=["raw", "blosc"])
+def test_a_large_chunk_that_is_mostly_wanted_is_asked_for_at_once(server, compressors, options):
+    data = np.random.default_rng(0).integers(0, 1 << 20, (2, 100, 10_000), "u4")
+    write(server.root / "a", data, chunks=(1, 100, 10_000), compressors=compressors)
+    array = zd.open(f"{server.url}/a", **options)
+    assert_same(array[0, :95].numpy(), data[0, :95])
+    assert len(server.asked("/c/0")) == 1
+    assert_same(array[1, 50].numpy(), data[1, 50])
+    assert array.stats()["bytes_read"] < 1.2 * data[0].nbytes
+    assert len(server.asked("/c/1")) >= 2
+
+
+def test_a_loader_begins_with_many_batches_in_flight(server):
+    data = values((12, 1 << 20), "u4")
+    write(server.root / "a", data, chunks=(1, 1 << 20))
+    with zd.Loader(f"{server.url}/a", device="cpu", framework="numpy") as loader:
+        server.latency = 0.5
+        assert_same(next(iter(loader)), data[:1])
+    assert len(server.asked("/c/")) == 12
+
+
 def test_connections_are_used_again(served, server):
     array = zd.open(served("v2"))
     for step in range(40):

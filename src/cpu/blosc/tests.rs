@@ -1,9 +1,21 @@
 //! c-blosc writes the frames, and is the oracle.
 
+use std::ffi::CStr;
+
 use proptest::{collection::vec, prelude::*, sample::select};
 
 use super::*;
 use crate::cpu::{Isa, unshuffle::Stores};
+
+fn encode(data: &[u8], codec: &CStr, (level, shuffle): (i32, i32), (typesize, block): (usize, usize)) -> Vec<u8> {
+    let mut frame = vec![0u8; data.len() + blosc::HEADER_BYTES];
+    let (from, to, room, codec) = (data.as_ptr().cast(), frame.as_mut_ptr().cast(), frame.len(), codec.as_ptr());
+    // SAFETY: each pointer comes with the length of its buffer.
+    let size =
+        unsafe { blosc_src::blosc_compress_ctx(level, shuffle, typesize, data.len(), from, to, room, codec, block, 1) };
+    frame.truncate(size.try_into().unwrap());
+    frame
+}
 
 /// Data with runs, far repeats and noise, and its frame.
 fn frames() -> impl Strategy<Value = (Vec<u8>, Vec<u8>)> {
@@ -14,27 +26,30 @@ fn frames() -> impl Strategy<Value = (Vec<u8>, Vec<u8>)> {
         |(codec, shuffle, level, (typesize, block), parts, times)| {
             let data =
                 parts.iter().flat_map(|(part, repeats)| part.repeat(*repeats)).collect::<Vec<u8>>().repeat(times);
-            let mut frame = vec![0u8; data.len() + blosc::HEADER_BYTES];
-            let (from, to, room) = (data.as_ptr().cast(), frame.as_mut_ptr().cast(), frame.len());
-            // SAFETY: each pointer comes with the length of its buffer.
-            let size = unsafe {
-                blosc_src::blosc_compress_ctx(
-                    level,
-                    shuffle,
-                    typesize,
-                    data.len(),
-                    from,
-                    to,
-                    room,
-                    codec.as_ptr(),
-                    block,
-                    1,
-                )
-            };
-            frame.truncate(size.try_into().unwrap());
+            let frame = encode(&data, codec, (level, shuffle), (typesize, block));
             (data, frame)
         },
     )
+}
+
+#[test]
+fn two_small_zstd_blocks_expand_together_to_what_each_decodes_to() {
+    let data: Vec<u8> = (0..25_000u32).flat_map(|index| (index * index % 1009).to_le_bytes()).collect();
+    for (shuffle, isa) in (0..3).flat_map(|shuffle| Isa::available().map(move |isa| (shuffle, isa))) {
+        let stored = encode(&data, c"zstd", (1, shuffle), (4, 64 << 10));
+        let table = Frame::parse(Header::parse(&stored, stored.len() as u64).unwrap(), &stored).unwrap();
+        let blocks = [0, 1].map(|index| table.header.block(index));
+        let frames = [0, 1].map(|index| pairable(&blocks[index], &stored[table.extent(index)]).unwrap());
+        let (sizes, mut room) = (blocks.each_ref().map(|block| block.decoded.len()), Buffer::default());
+        let expanded = expand_pair(&mut Decompressors::new(isa), frames, sizes, &mut room);
+        assert_eq!(expanded.is_some(), isa.is_vector());
+        for (block, stored) in blocks.iter().zip(expanded.into_iter().flatten()) {
+            let (mut decoder, mut output) = (Decoder::default(), vec![0; block.decoded.len()]);
+            let view = view(&mut decoder, block, stored, 4, &block.decoded).unwrap();
+            view.copy(isa, block.decoded.start / 4, &mut output, Stores::Cached);
+            assert!(output == data[block.decoded.clone()], "shuffle {shuffle}, {isa}");
+        }
+    }
 }
 
 proptest! {

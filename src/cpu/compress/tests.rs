@@ -105,8 +105,71 @@ fn a_zstd_sequence_of_more_bits_than_one_load_holds_decodes() {
     }
 }
 
+/// What two frames decode to together, each into a buffer of its size.
+fn zstd_pair(state: &mut Decompressors, frames: [&[u8]; 2], sizes: [usize; 2]) -> Option<[Vec<u8>; 2]> {
+    let mut second = None;
+    let first = guarded(sizes[0], |first| {
+        second = guarded(sizes[1], |second| state.own_zstd_pair(frames, [first, second]).map(|()| sizes[1]));
+        second.as_ref().map(|_| sizes[0])
+    });
+    Some([first?, second?])
+}
+
+#[test]
+fn one_frame_of_a_pair_cannot_repeat_the_tables_of_the_other() {
+    // No content size, and a window of 128 KiB. Then a block of coded literals, or one of three short matches.
+    let frame = |block: &[u8]| {
+        let header = ((block.len() as u32) << 3 | 0b101).to_le_bytes();
+        [&[0x28, 0xb5, 0x2f, 0xfd, 0, 7 << 3], &header[..3], block].concat()
+    };
+    let coded = |kind: u32, table: &[u8]| {
+        let section = [table, &[0x55; 100], &[1]].concat();
+        let header = (kind | 800 << 4 | (section.len() as u32) << 14).to_le_bytes();
+        frame(&[&header[..3], &section, &[0]].concat())
+    };
+    let matching = |modes: u8, codes: &[u8]| frame(&[&[3 << 3, 7, 8, 9, 3, modes], codes, &[1]].concat());
+    let cases = [(coded(2, &[128, 0x10]), coded(3, &[]), 800), (matching(0x54, &[1, 0, 1]), matching(0xfc, &[]), 15)];
+    for (own, repeating, len) in cases {
+        let libzstd = |frame| guarded(len, |output| DCtx::create().decompress(output, frame).ok());
+        let (expected, None) = (libzstd(&own).unwrap(), libzstd(&repeating)) else { panic!("libzstd takes it") };
+        for isa in Isa::available().filter(|isa| isa.is_vector()) {
+            let state = &mut Decompressors::new(isa);
+            assert_eq!(zstd_pair(state, [&own, &own], [len; 2]), Some([expected.clone(), expected.clone()]));
+            assert_eq!(zstd_pair(state, [&own, &repeating], [len; 2]), None);
+            assert_eq!(zstd_pair(state, [&repeating, &own], [len; 2]), None);
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded(90))]
+
+    #[test]
+    fn two_small_zstd_frames_decode_together_or_are_declined_if_damaged(
+        parts in [data(25_000), data(25_000)], level in select(vec![-5, 1, 3, 13]), has_checksum: bool,
+        damages in vec(any::<(usize, u8, u8)>(), 30),
+    ) {
+        // A run at the end makes sure that each is worth compressing.
+        let parts = parts.map(|part| [part, vec![0; 5000]].concat());
+        let frames = parts.each_ref().map(|part| {
+            let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(part.len())));
+            encoder.set_parameter(CParameter::CompressionLevel(level)).unwrap();
+            encoder.set_parameter(CParameter::ChecksumFlag(has_checksum)).unwrap();
+            encoder.compress2(&mut frame, part).map(|_| frame).unwrap()
+        });
+        let (mut state, sizes) = (Decompressors::new(Isa::best()), parts.each_ref().map(Vec::len));
+        for (lane, damage) in [0, 1].into_iter().cycle().zip(damages) {
+            let mut frames = frames.clone();
+            frames[lane] = damaged(&frames[lane], damage);
+            let ours = zstd_pair(&mut state, [&frames[0], &frames[1]], sizes).map(|ours| ours[lane].clone());
+            prop_assert!(ours.is_none() || ours == guarded(sizes[lane], |output| DCtx::create().decompress(output, &frames[lane]).ok()));
+        }
+        for isa in Isa::available().filter(|isa| isa.is_vector()) {
+            state.isa = isa;
+            prop_assert!(zstd_pair(&mut state, [&frames[0], &frames[1]], sizes).as_ref() == Some(&parts), "{}", isa);
+            prop_assert!(zstd_pair(&mut state, [&frames[0], &frames[1]], [sizes[0], sizes[1] + 1]).is_none());
+        }
+    }
 
     #[test]
     fn lz4_blocks_decode_together_as_far_as_they_are_needed(parts in vec((data(9000), any::<usize>(), any::<bool>()), 1..5)) {

@@ -93,3 +93,34 @@ fn by_shuffles(recent: &mut Recent, batch: &Batch, distances: &mut [u32; BATCH])
         .map(i32::cast_unsigned);
     true
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+    use crate::cpu::Isa;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn a_batch_has_the_distances_of_its_sequences_in_turn(
+            sequences in vec((1..7u32, 0..3u32), 0..=BATCH), before: Recent, has_odd: bool,
+        ) {
+            let mut batch = Batch { literals: [0; _], offsets: [0; _], matches: [0; _], len: sequences.len() };
+            for (index, (offset, literals)) in sequences.into_iter().enumerate() {
+                (batch.offsets[index], batch.literals[index]) = (offset, literals + u32::from(offset == 3 && !has_odd));
+            }
+            let mut after = before;
+            let expected: Vec<_> =
+                (0..batch.len).map(|index| next(&mut after, batch.offsets[index], batch.literals[index])).collect();
+            for isa in Isa::available().filter(|isa| isa.is_vector()) {
+                let mut recent = before;
+                // SAFETY: every vector set has the instructions.
+                let distances = unsafe { all(&mut recent, &batch) };
+                prop_assert_eq!((&distances[..batch.len], recent), (&expected[..], after), "{}", isa);
+            }
+        }
+    }
+}

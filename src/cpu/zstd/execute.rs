@@ -138,10 +138,10 @@ unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut Recent, 
             }
         } else {
             let words = Words::new(batch, &distances, written);
-            let mut index = words.execute(batch, 0, &mut cursor.from, &mut cursor.to);
+            let mut index = words.execute(0, &mut cursor.from, &mut cursor.to);
             while index < len {
                 cursor.any(batch, index, distances[index], start)?;
-                index = words.execute(batch, index + 1, &mut cursor.from, &mut cursor.to);
+                index = words.execute(index + 1, &mut cursor.from, &mut cursor.to);
             }
         }
     }

@@ -33,6 +33,8 @@ static MASKS: [[u64; RUN as usize + 1]; 3] = {
 #[repr(C, align(64))]
 pub struct Words {
     kinds: [u32; BATCH],
+    /// The bytes of its literals and its match.
+    gives: [u32; BATCH],
     /// From the output to its source; or 0 for a sequence that is not of this kind, and after the last.
     back: [i32; BATCH + 1],
 }
@@ -56,13 +58,14 @@ impl Words {
     /// `written` bytes of output precede the batch.
     #[inline(always)]
     pub fn new(batch: &Batch, distances: &[u32; BATCH], written: u32) -> Self {
-        let mut words = Self { kinds: [0; _], back: [0; _] };
+        let mut words = Self { kinds: [0; _], gives: [0; _], back: [0; _] };
         for (index, &distance) in distances.iter().enumerate() {
             let literals = batch.literals[index];
             let is_run = (distance == 1) & (literals == 0);
             let back = select(is_run, WORD, distance);
             let fits = is_words(literals, batch.matches[index]) & (back >= WORD) & (back <= written);
             words.back[index] = select(fits, (back as i32).wrapping_neg(), 0);
+            words.gives[index] = literals + batch.matches[index];
             words.kinds[index] = select(is_run, RUN, literals);
         }
         words.back[batch.len.min(BATCH)] = 0;
@@ -76,7 +79,7 @@ impl Words {
     /// `from` and `to` must be at that sequence's literals and output, and both buffers must hold the rest of the batch
     /// and its overrun. `index` is at most the batch's length.
     #[inline(always)]
-    pub unsafe fn execute(&self, batch: &Batch, mut index: usize, from: &mut *const u8, to: &mut *mut u8) -> usize {
+    pub unsafe fn execute(&self, mut index: usize, from: &mut *const u8, to: &mut *mut u8) -> usize {
         // SAFETY: the caller's. A 0 ends `back`, and any other entry leads into the output and has a kind.
         unsafe {
             let load = |from: *const u8| u64::from_le_bytes(from.cast::<[u8; 8]>().read());
@@ -88,12 +91,15 @@ impl Words {
                     break;
                 }
                 store(*to, load(*from) & MASKS[0].get_unchecked(kind) | earlier & MASKS[1].get_unchecked(kind));
-                for at in (WORD as usize..OVERRUN).step_by(WORD as usize) {
-                    store(to.add(at), load(source.add(at)));
+                let (gives, copy) = (*self.gives.get_unchecked(index), |at: u32| {
+                    store(to.add(at as usize), load(source.add(at as usize)));
+                });
+                copy(WORD);
+                copy(2 * WORD);
+                if gives > 3 * WORD {
+                    copy(3 * WORD);
                 }
-                let literals = *batch.literals.get_unchecked(index) as usize;
-                *from = from.add(literals);
-                *to = to.add(literals + *batch.matches.get_unchecked(index) as usize);
+                (*from, *to) = (from.add(kind % RUN as usize), to.add(gives as usize));
                 index += 1;
             }
         }
