@@ -11,6 +11,9 @@ pub const LONGEST: u32 = 11;
 /// Entries that are written at once.
 const LAID: usize = 16;
 
+/// Half of the literals.
+const HALF: usize = 128;
+
 /// For each run of [`LONGEST`] bits, the length of the code that it starts with, and in the high byte its literal.
 #[derive(Clone)]
 pub struct Codes(pub [u16; (1 << LONGEST) + LAID]);
@@ -38,53 +41,66 @@ impl Codes {
         let log = Some(shares.checked_ilog2()? + 1).filter(|&log| log <= LONGEST)?;
         weights[given] = Some((1u32 << log) - shares).filter(|rest| rest.is_power_of_two())?.ilog2() as u8 + 1;
 
-        let (mut by_weight, mut counts) = ([[0u8; 256]; 16], [0usize; 16]);
-        for (literal, &weight) in weights[..=given].iter().enumerate() {
-            let count = &mut counts[usize::from(weight & 15)];
-            by_weight[usize::from(weight & 15)][*count % 256] = literal as u8;
-            *count += 1;
+        // Each half counts for itself, since a count that rises waits for its last rise.
+        let (mut by_weight, mut counts) = ([[[0u8; HALF]; 2]; 16], [[0u8; 2]; 16]);
+        for index in 0..HALF.min(given + 1) {
+            for half in 0..2 {
+                let weight = usize::from(weights[half * HALF + index] & 15);
+                by_weight[weight][half][usize::from(counts[weight][half]) % HALF] = (half * HALF + index) as u8;
+                counts[weight][half] += 1;
+            }
         }
-        let mut laid = 0;
+        let mut rest = &mut self.0[..];
         for weight in 1..=log as usize {
             let length = log + 1 - weight as u32;
             let span = 1 << (LONGEST - length);
-            for &literal in &by_weight[weight][..counts[weight]] {
-                let entry = u16::from(literal) << 8 | length as u16;
-                self.0[laid..laid + LAID].fill(entry);
-                if span > LAID {
-                    self.0[laid..laid + span].fill(entry);
+            for (literals, count) in by_weight[weight].iter().zip(counts[weight]) {
+                let entries = literals[..count.into()].iter().map(|&literal| u16::from(literal) << 8 | length as u16);
+                for entry in entries {
+                    match rest.first_chunk_mut() {
+                        Some(laid) if span <= LAID => *laid = [entry; LAID],
+                        _ => rest[..span].fill(entry),
+                    }
+                    rest = &mut rest[span..];
                 }
-                laid += span;
             }
         }
         // Without a code of the greatest length, the weights are not the least that describe their tree.
-        (counts[1] > 0).then_some(())
+        (counts[1] != [0; 2]).then_some(())
     }
 }
 
 /// Decodes weights that two states of one table code in turn, and gives their count.
 fn decode_weights(mut input: &[u8], table: &mut Table, weights: &mut [u8]) -> Option<usize> {
+    /// One load holds the bits of this many turns.
+    const TURNS: usize = 8;
     const BEFORE: usize = 8;
     table.update(&WEIGHTS, 2, &mut input, None)?;
     // Bits before the stream's start count as zeros, and to need one ends it.
-    let mut bytes = [0; BEFORE + 128 + 2];
+    let mut bytes = [0; BEFORE + 128];
     bytes[BEFORE..][..input.len()].copy_from_slice(input);
-    let mut position = 8 * (BEFORE + input.len()) - 8 + input.last()?.checked_ilog2()? as usize;
-    let mut read = |bits: u32| {
-        position -= bits as usize;
-        let window = u16::from_le_bytes(*bytes[position / 8..].first_chunk().expect("two bytes follow the stream"));
-        (usize::from(window >> (position % 8)) & ((1 << bits) - 1), position < 8 * BEFORE)
+    let mut left = input.last()?.checked_ilog2()? as usize + 8 * (input.len() - 1);
+    let load = |left: usize| {
+        let window = bytes[left.div_ceil(8)..].first_chunk().expect("the stream follows eight bytes");
+        u64::from_le_bytes(*window) << (left.wrapping_neg() % 8)
     };
-    let ((mut state, _), (mut other, false)) = (read(table.log?), read(table.log?)) else { return None };
+    let top = |window: u64, bits: u32| (window >> 1 >> (63 - bits)) as usize;
+    let log = table.log?;
+    let (mut state, mut other) = (top(load(left), log), top(load(left) << log, log));
+    left = left.checked_sub(2 * log as usize)?;
+    let mut window = 0;
     for count in 0..weights.len() - 1 {
+        if count % TURNS == 0 {
+            window = load(left);
+        }
         let entry = table.entries[state % STATES];
-        let (bits, has_ended) = read(entry.code().state_bits());
+        let bits = entry.code().state_bits() % 8;
         weights[count] = entry.code().base() as u8;
-        if has_ended {
+        let Some(rest) = left.checked_sub(bits as usize) else {
             weights[count + 1] = table.entries[other % STATES].code().base() as u8;
             return Some(count + 2);
-        }
-        (state, other) = (other, entry.state() + bits);
+        };
+        (state, other, window, left) = (other, entry.state() + top(window, bits), window << bits, rest);
     }
     None
 }

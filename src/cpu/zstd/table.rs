@@ -1,5 +1,7 @@
 //! The finite-state-entropy tables of literal lengths, offsets and match lengths.
 
+use std::hint::select_unpredictable;
+
 use super::take;
 
 /// States of the largest table.
@@ -29,7 +31,7 @@ impl Entry {
 pub struct Code(pub u32);
 
 impl Code {
-    fn new(base: u32, value_bits: u32, state_bits: u32) -> Self {
+    const fn new(base: u32, value_bits: u32, state_bits: u32) -> Self {
         Self(base << 15 | (state_bits + value_bits) << 8 | state_bits)
     }
 
@@ -70,9 +72,8 @@ impl Code {
 
 /// A kind of number that a table decodes to.
 pub struct Field {
-    /// For each code, the bits that follow it. The values of one code follow on from those of the one before.
-    value_bits: &'static [u8],
-    first_value: u32,
+    /// Without bits for a state.
+    codes: &'static [Code],
     most_log: u32,
     predefined_log: u32,
     predefined: &'static [i16],
@@ -80,13 +81,12 @@ pub struct Field {
 
 /// In the order of a block's tables.
 #[rustfmt::skip]
-pub const FIELDS: [Field; 3] = [
+pub static FIELDS: [Field; 3] = [
     Field {
-        value_bits: &[
+        codes: &codes(0, [
             0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 3, 4, 6, 7, 8, 9, 10, 11, 12, 13, 14,
             15, 16,
-        ],
-        first_value: 0,
+        ]),
         most_log: 9,
         predefined_log: 6,
         predefined: &[
@@ -95,21 +95,19 @@ pub const FIELDS: [Field; 3] = [
         ],
     },
     Field {
-        value_bits: &[
+        codes: &codes(1, [
             0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
             29, 30,
-        ],
-        first_value: 1,
+        ]),
         most_log: 8,
         predefined_log: 5,
         predefined: &[1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1],
     },
     Field {
-        value_bits: &[
+        codes: &codes(3, [
             0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1,
             2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
-        ],
-        first_value: 3,
+        ]),
         most_log: 9,
         predefined_log: 6,
         predefined: &[
@@ -120,14 +118,37 @@ pub const FIELDS: [Field; 3] = [
 ];
 
 /// The weights of a Huffman table.
-pub const WEIGHTS: Field =
-    Field { value_bits: &[0; 12], first_value: 0, most_log: 6, predefined_log: 0, predefined: &[] };
+pub static WEIGHTS: Field = Field { codes: &codes(0, [0; 12]), most_log: 6, predefined_log: 0, predefined: &[] };
+
+/// The codes that so many bits follow. The values of each follow on from those of the one before.
+const fn codes<const N: usize>(mut value: u32, value_bits: [u32; N]) -> [Code; N] {
+    let (mut codes, mut index) = ([Code(0); N], 0);
+    while index < N {
+        codes[index] = Code::new(value, value_bits[index], 0);
+        (value, index) = (value + (1 << value_bits[index]), index + 1);
+    }
+    codes
+}
 
 /// More codes than any field has.
 const CODES: usize = 64;
 
 /// Copies of a code that are written at once.
 const LAID: usize = 32;
+
+/// For each size of table in turn, and each number below twice that, the entry of a state without its value.
+static NUMBERED: [Entry; 4 * STATES] = {
+    let (mut entries, mut index) = ([Entry(0); _], 0);
+    while index + 2 < entries.len() {
+        let size = 1 << ((index + 2).ilog2() - 1);
+        let number = index + 2 - 2 * size;
+        let bits = size.ilog2() - (number | 1).ilog2();
+        let state = (number << bits).saturating_sub(size);
+        entries[index] = Entry((state as u64) << 32 | Code::new(0, 0, bits).0 as u64);
+        index += 1;
+    }
+    entries
+};
 
 #[derive(Clone)]
 pub struct Table {
@@ -153,7 +174,7 @@ impl Table {
                 field.predefined_log
             }
             1 => {
-                *counts[..field.value_bits.len()].get_mut(usize::from(take(input, 1)?[0]))? = 1;
+                *counts[..field.codes.len()].get_mut(usize::from(take(input, 1)?[0]))? = 1;
                 0
             }
             2 => read_counts(field, input, &mut counts)?,
@@ -169,21 +190,22 @@ impl Table {
     /// `counts` add up to `1 << log`, where -1 counts as one.
     fn build(&mut self, field: &Field, log: u32, counts: &[i16; CODES]) {
         let (size, mut codes) = (1usize << log, [0u8; STATES]);
-        // The rarest codes take the last states, and the others are scattered over the rest.
-        let mut scattered = size;
-        for code in (0..CODES).filter(|&code| counts[code] < 0) {
-            scattered -= 1;
-            codes[scattered] = code as u8;
-        }
-        // They are first laid in a row, so that no loop's length depends on a count but for the few large ones.
-        let (mut row, mut laid) = ([0; STATES + LAID], 0);
-        for (code, &count) in counts[..field.value_bits.len()].iter().enumerate() {
+        // The rarest codes take the last states, and the others are scattered over the rest. Those are first laid in a
+        // row, so that no branch depends on a count but for the few large ones.
+        let (mut scattered, mut row, mut laid) = (size, [0; STATES + LAID], 0);
+        let mut next = [(Code(0), 0); CODES];
+        for (code, (&count, &value)) in counts.iter().zip(field.codes).enumerate() {
             let end = laid + count.max(0) as usize;
             row[laid..][..LAID].fill(code as u8);
             if end > laid + LAID {
                 row[laid..end].fill(code as u8);
             }
-            laid = end;
+            codes[scattered.wrapping_sub(1) % STATES] = code as u8;
+            (laid, scattered) = (end, scattered - usize::from(count < 0));
+            next[code] = (value, u32::from(count.unsigned_abs()));
+            if laid == scattered {
+                break;
+            }
         }
         let (step, mut spread, mut taken) = (size / 2 + size / 8 + 3, [0; STATES], 0);
         for turn in 0..size {
@@ -192,19 +214,12 @@ impl Table {
             taken += usize::from(state < scattered);
         }
         codes[..scattered].copy_from_slice(&spread[..scattered]);
-        let (mut values, mut numbers, mut value) = ([Code::default(); CODES], [0; CODES], field.first_value);
-        for (code, &bits) in field.value_bits.iter().enumerate() {
-            (values[code], numbers[code]) = (Code::new(value, bits.into(), 0), u32::from(counts[code].unsigned_abs()));
-            value += 1 << bits;
-        }
         // The states of a code are numbered from its count up, and the lower ones take a bit more.
+        let numbered = &NUMBERED[2 * size - 2..][..2 * size];
         for (entry, &code) in self.entries.iter_mut().zip(&codes[..size]) {
-            let (code, number) = (usize::from(code) % CODES, numbers[usize::from(code) % CODES]);
-            let bits = log - (number | 1).ilog2();
-            *entry = Entry(
-                u64::from((number << bits) - size as u32) << 32 | u64::from(values[code].0 + Code::new(0, 0, bits).0),
-            );
-            numbers[code] += 1;
+            let (value, number) = &mut next[usize::from(code) % CODES];
+            *entry = Entry(numbered[*number as usize].0 + u64::from(value.0));
+            *number += 1;
         }
         self.log = Some(log);
     }
@@ -214,18 +229,20 @@ impl Table {
 fn read_counts(field: &Field, input: &mut &[u8], counts: &mut [i16; CODES]) -> Option<u32> {
     let bytes = *input;
     let peek = |at: usize, bits: u32| {
-        let byte = |index: usize| u32::from(bytes.get(at / 8 + index).copied().unwrap_or(0)) << (8 * index);
-        (byte(0) | byte(1) | byte(2)) >> (at % 8) & ((1 << bits) - 1)
+        let rest = bytes.get(at / 8..).unwrap_or_default();
+        let padded = || std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0));
+        u32::from_le_bytes(rest.first_chunk().copied().unwrap_or_else(padded)) >> (at % 8) & ((1 << bits) - 1)
     };
     let log = Some(peek(0, 4) + 5).filter(|&log| log <= field.most_log)?;
     let (mut at, mut code, mut left) = (4, 0, 1u32 << log);
     while left > 0 {
         // The number is from 0 to `left + 1`, and the smallest ones take a bit less than the rest.
         let bits = (left + 1).ilog2() + 1;
-        let (short_ones, low, full) = ((1 << bits) - (left + 2), peek(at, bits - 1), peek(at, bits));
-        let number = if low < short_ones || full == low { low } else { full - short_ones };
+        let (short_ones, full) = ((1 << bits) - (left + 2), peek(at, bits));
+        let low = full & !(1 << (bits - 1));
+        let number = select_unpredictable((low < short_ones) | (full == low), low, full.wrapping_sub(short_ones));
         at += bits as usize - usize::from(low < short_ones);
-        *counts[..field.value_bits.len()].get_mut(code)? = number as i16 - 1;
+        *counts[..field.codes.len()].get_mut(code)? = number as i16 - 1;
         (code, left) = (code + 1, left - number.abs_diff(1));
         // A count of 0 is followed by how many more there are.
         let mut more = number == 1;
