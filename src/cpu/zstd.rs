@@ -35,7 +35,7 @@ pub struct Decoder {
     pub prefetches: bool,
     /// These have a lane for either of two blocks.
     literals: Literals,
-    sequences: Sequences,
+    sequences: Box<Sequences>,
 }
 
 /// Takes `count` bytes off the front.

@@ -28,7 +28,7 @@ static SPARE: PerProcess<Mutex<Spare>> = PerProcess::new();
 
 struct Spare {
     rings: Vec<IoUring>,
-    /// How many more may be made. A failure makes that none.
+    /// How many more may be made. Failing to make one makes that none, and one that fails later is not replaced.
     allowed: usize,
 }
 

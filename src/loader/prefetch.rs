@@ -25,7 +25,7 @@ use crate::{
     runtime::{Lane, Pending, interrupted, lock, yield_now},
 };
 
-/// How often a wait for the scheduler looks for an interrupt.
+/// How often a wait looks for an interrupt.
 const TICK: Duration = Duration::from_millis(50);
 
 /// How often the cause of a wait is looked for.
@@ -171,11 +171,16 @@ impl Drop for Prefetch {
 
 /// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
 fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<Duration> {
-    let (mut latent, mut is_done) = (Duration::ZERO, job.has_ended());
-    while !is_done {
+    let (mut latent, mut unchecked) = (Duration::ZERO, Duration::ZERO);
+    while !job.is_done() {
         let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && lane.has_room());
-        is_done = job.wait_for(LOOK)?;
-        latent += if is_latent { start.elapsed() } else { Duration::ZERO };
+        job.ends_within(LOOK);
+        let waited = start.elapsed();
+        (latent, unchecked) = (latent + waited * u32::from(is_latent), unchecked + waited);
+        if unchecked >= TICK {
+            unchecked = Duration::ZERO;
+            interrupted()?;
+        }
     }
     Ok(latent)
 }

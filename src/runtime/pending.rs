@@ -151,14 +151,17 @@ impl<T> Pending<T> {
         let start = Instant::now();
         while !self.is_done() {
             let Some(left) = patience.checked_sub(start.elapsed()) else { return Ok(false) };
-            let outcome = lock(&self.job.outcome);
-            let waited = self.job.on_end.wait_timeout_while(outcome, left.min(TICK), |outcome| outcome.is_none());
-            let timed_out = waited.unwrap_or_else(PoisonError::into_inner).1.timed_out();
-            if timed_out {
+            if !self.ends_within(left.min(TICK)) {
                 interrupted()?;
             }
         }
         Ok(true)
+    }
+
+    /// Waits for a moment, in which it looks for neither an interrupt nor a stall. The job must be of this process.
+    pub fn ends_within(&self, moment: Duration) -> bool {
+        let waited = self.job.on_end.wait_timeout_while(lock(&self.job.outcome), moment, |outcome| outcome.is_none());
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     /// Waits for the job's result.

@@ -3,7 +3,7 @@
 //! Older jobs go first, so that the batch needed soonest is finished soonest. A caller that waits for a job may take
 //! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
 //!
-//! While reads must wait for storage, the tasks that lead up to a read go before all that decode, of whatever job.
+//! While reads must wait for storage, the tasks that lead up to a read go before those of older jobs that decode.
 //! A young job would otherwise ask for its bytes only once the threads had nothing left to do.
 //!
 //! Jobs that are *peers* are another exception. A thread leaves one that another thread is working on, if a later one is
@@ -29,6 +29,9 @@ use super::{
 
 /// How long an idle thread looks for work before it sleeps: about the gap between two reads of a tight loop.
 const SPIN: Duration = Duration::from_micros(150);
+
+/// After this many tasks that fetch, older work that computes has a turn.
+const FETCHES_IN_A_ROW: usize = 32;
 
 static POOL: PerProcess<Pool> = PerProcess::new();
 
@@ -113,6 +116,8 @@ struct State {
     running: usize,
     /// The job of each running task.
     occupied: Vec<u64>,
+    /// Tasks that were taken to fetch since the last that was taken to compute.
+    fetches: usize,
     threads: usize,
     /// The one that slept last, whose caches are warmest, is woken first.
     sleeping: Vec<Arc<Worker>>,
@@ -131,7 +136,17 @@ impl State {
         if self.running >= self.seats {
             return None;
         }
-        self.queues.iter().position(|queue| queue.ticket.lane.has_room())
+        let has_room = |queue: &Queue| queue.ticket.lane.has_room();
+        let first = self.queues.iter().position(has_room)?;
+        let computing = self.queues.partition_point(|queue| queue.errand == Errand::Fetching);
+        let Some(other) = (first < computing).then(|| self.queues.range(computing..).position(has_room)).flatten()
+        else {
+            return Some(first);
+        };
+        // Fetching passes older work only of its own lane, and not for ever.
+        let [fetching, waiting] = [first, computing + other].map(|index| &self.queues[index].ticket);
+        let passes = Arc::ptr_eq(&fetching.lane, &waiting.lane) && self.fetches < FETCHES_IN_A_ROW;
+        Some(if passes || fetching.job < waiting.job { first } else { computing + other })
     }
 
     /// The queue that a thread should take from: the first that can run, or a free peer of it.
@@ -148,6 +163,7 @@ impl State {
     fn take(&mut self, index: usize) -> (Runnable, Ticket) {
         let queue = &mut self.queues[index];
         let taken = (queue.tasks.pop_front().expect("no queue is empty"), queue.ticket.clone());
+        self.fetches = if queue.errand == Errand::Fetching { self.fetches + 1 } else { 0 };
         if queue.tasks.is_empty() {
             self.queues.remove(index);
         }
@@ -340,6 +356,25 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fetching_passes_only_its_own_lane_and_only_so_often() {
+        let lanes = [(); 2].map(|()| Arc::new(Lane { threads: 8.into(), running: 0.into(), is_cold: true.into() }));
+        let taken = |(job, lane): (u64, usize), fetches| {
+            let queue = |errand, job, lane: usize| Queue {
+                errand,
+                ticket: Ticket { job, lane: lanes[lane].clone(), is_peer: false },
+                tasks: [].into(),
+            };
+            let queues = [queue(Errand::Fetching, 5, 0), queue(Errand::Computing, job, lane)].into();
+            let state = State { queues, seats: 8, fetches, ..State::default() };
+            state.queues[state.best_runnable().unwrap()].errand
+        };
+        assert_eq!(taken((4, 0), 0), Errand::Fetching);
+        assert_eq!(taken((4, 0), FETCHES_IN_A_ROW), Errand::Computing);
+        assert_eq!(taken((4, 1), 0), Errand::Computing);
+        assert_eq!(taken((6, 1), FETCHES_IN_A_ROW), Errand::Fetching);
+    }
 
     #[test]
     fn a_thread_passes_over_an_occupied_job_only_for_a_free_peer() {

@@ -66,18 +66,25 @@ struct Lane {
     decoded: usize,
 }
 
-#[derive(Default)]
 pub struct Sequences {
     lanes: [Lane; 2],
     /// The lane whose tables a block may repeat.
     latest: usize,
 }
 
-impl Default for Lane {
+/// Made in place, since a caller that lends its thread may have a smaller stack than this.
+impl Default for Box<Sequences> {
     fn default() -> Self {
-        let (tables, place, stored, batches) = Default::default();
-        let (values, codes) = ([0; BATCH], [[Code::default(); BATCH]; 3]);
-        Self { values, codes, tables, place, stored, first: 0, left: 0, batches, decoded: 0 }
+        let mut sequences = Box::<Sequences>::new_zeroed();
+        // SAFETY: every field but those that are written here is made of numbers.
+        unsafe {
+            for index in 0..2 {
+                let lane = &raw mut (*sequences.as_mut_ptr()).lanes[index];
+                (&raw mut (*lane).tables).write(Default::default());
+                (&raw mut (*lane).batches).write(Vec::new());
+            }
+            sequences.assume_init()
+        }
     }
 }
 

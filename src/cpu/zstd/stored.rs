@@ -10,12 +10,6 @@ pub const PADDING: usize = 2048;
 /// [`PADDING`], the block and eight more bytes. Bits are counted from the start of the padding.
 pub struct Stored([u8; PADDING + BLOCK_BYTES + 8]);
 
-impl Default for Stored {
-    fn default() -> Self {
-        Self([0; _])
-    }
-}
-
 impl Stored {
     pub fn block(&self) -> &[u8] {
         &self.0[PADDING..][..BLOCK_BYTES]
