@@ -9,7 +9,7 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same, values, write
+from support import assert_same, run_python, values, write
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
 import zarrdirect as zd
@@ -227,6 +227,29 @@ def test_a_wrong_option_is_named(wrong, tmp_path):
 def test_a_gpu_that_is_not_there_is_an_error(array):
     with pytest.raises(zd.Error, match="cuda:99"):
         array.read(device="cuda:99")
+
+
+def test_a_caller_with_a_small_stack_can_work_on_its_read(tmp_path):
+    data = np.random.default_rng(0).poisson(40, (4, 256, 256)).astype("u2")
+    path = write(tmp_path / "a", data, chunks=data.shape, compressors=BloscCodec(cname="zstd", blocksize=1 << 15))
+    program = """
+        import sys, threading, zarrdirect as zd
+        array = zd.open(sys.argv[1], device="cpu", threads=1)
+        threading.stack_size(256 << 10)
+        threading.Thread(target=lambda: print(array.read().numpy().sum())).start()
+    """
+    assert int(run_python(program, path)) == data.sum()
+
+
+@pytest.mark.parametrize("skipped", [0, 16])
+def test_scattered_and_long_raw_rows_land_in_a_buffer_at_any_place_in_a_page(tmp_path, skipped):
+    data, rng = values((300, 5000), "u4"), np.random.default_rng(0)
+    array = zd.open(write(tmp_path, data, chunks=(1, 5000), shards=(150, 5000), compressors=None), device="cpu")
+    memory = np.empty(data.nbytes + 8192, "u1")
+    for rows, columns in (rng.permutation(300)[:130], 700), (rng.integers(0, 300, 40), 5000), ([0], 5000):
+        out = np.ndarray((len(rows), columns), "u4", memory, -memory.ctypes.data % 4096 + skipped)
+        array.read((rows, slice(columns)), out=out)
+        assert_same(out, data[rows, :columns])
 
 
 @pytest.mark.parametrize("checksum", [False, True])

@@ -237,7 +237,8 @@ impl Lane {
     fn make_numbers(&mut self, len: usize) -> bool {
         let (batch, mut most) = (&mut self.batches[self.decoded], 0);
         for index in 0..len.min(BATCH) {
-            let [literal, offset, matched] = [LITERAL, OFFSET, MATCH].map(|field| self.codes[field][index]);
+            let (literal, offset, matched) =
+                (self.codes[LITERAL][index], self.codes[OFFSET][index], self.codes[MATCH][index]);
             let (values, length_bits) = (self.values[index], literal.value_bits() + matched.value_bits());
             batch.literals[index] = literal.length(values);
             batch.matches[index] = matched.length(values >> literal.value_bits());
