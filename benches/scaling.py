@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,15 +38,21 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def spread(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+
+
 def threads(root: Path, rounds: int) -> None:
     for store, batch in [("steps-lz4", range(8)), ("steps-zstd", range(8)), ("volume", [np.s_[:, :512]])]:
         one, two = (zd.open(root / f"{store}.zarr", device="cpu", threads=count) for count in (1, 2))
-        two.read_batch(batch)
+        # The second reading of a cold file is the one that leaves it in the page cache.
+        for array in one, two:
+            array.read_batch(batch)
         gains = [
             seconds(lambda: one.read_batch(batch)) / seconds(lambda: two.read_batch(batch))  # noqa: B023
             for _ in range(rounds)
         ]
-        print(f"{store}: two threads give {statistics.median(gains):.2f} times one", flush=True)
+        print(f"{store}: two threads give {spread(gains)} times one", flush=True)
 
 
 def write_rows(path: Path, rows: int, objects: int) -> None:
@@ -64,7 +70,7 @@ def write_rows(path: Path, rows: int, objects: int) -> None:
 
 
 def measure(path: str, job: str) -> None:
-    """Prints the time of a job, and this process's peak memory beyond the output."""
+    """For each number that it is sent, prints the mean time of so many jobs, and the peak memory beyond the output."""
     array = zd.open(path, device="cpu")
     if job == "read":
         out = np.ones(array.shape, array.dtype)
@@ -72,8 +78,28 @@ def measure(path: str, job: str) -> None:
     else:
         loader = zd.Loader(array, batch_size=100, shuffle="uniform", framework="numpy")
         beyond, work = 0, lambda: sum(len(batch) for batch in loader)
-    elapsed = min(seconds(work) for _ in range(2))
-    print(json.dumps([elapsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - beyond]))
+    for line in sys.stdin:
+        elapsed = statistics.mean(seconds(work) for _ in range(int(line)))
+        print(json.dumps([elapsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - beyond]), flush=True)
+
+
+def take_turns(paths: list[Path], job: str, rounds: int) -> np.ndarray:
+    """The time and the memory of either store in each round. The small one runs ten times, so both meet as much noise."""
+    # The shell's fork gives the process a peak memory of its own, and not this one's.
+    command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with (
+        subprocess.Popen([*command, paths[0]], **pipes) as small,
+        subprocess.Popen([*command, paths[1]], **pipes) as large,
+    ):
+
+        def run(process: subprocess.Popen, times: int) -> list[float]:
+            print(times, file=process.stdin)
+            return json.loads(process.stdout.readline())
+
+        run(large, 1)
+        run(small, 1)
+        return np.array([[run(small, 10), run(large, 1)] for _ in range(rounds)])
 
 
 def sizes(root: Path, rounds: int) -> None:
@@ -83,15 +109,10 @@ def sizes(root: Path, rounds: int) -> None:
             for path, count, files in zip(paths, (rows, 10 * rows), objects, strict=True):
                 write_rows(path, count, files)
             for job in jobs:
-                # The shell's fork gives the process a peak memory of its own, and not this one's.
-                command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
-                runs = [
-                    [json.loads(subprocess.check_output([*command, path])) for path in paths] for _ in range(rounds)
-                ]
-                (small, large), (low, high) = np.median(runs, axis=0).T
+                (small, large), (low, high) = take_turns(paths, job, rounds).T
                 print(
                     f"{job}, {rows} and {10 * rows} chunks in {objects[0]} and {objects[1]} files: "
-                    f"{large / small:.1f} times the time; {low / 1e6:.0f} and {high / 1e6:.0f} MB beyond the output",
+                    f"{spread(large / small)} times the time; {low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond the output",
                     flush=True,
                 )
 
@@ -105,5 +126,5 @@ if __name__ == "__main__":
     if args.measure:
         measure(str(args.dir), args.measure)
     else:
-        threads(args.dir, 3 * args.rounds)
+        threads(args.dir, 10 * args.rounds)
         sizes(args.dir, args.rounds)

@@ -1,6 +1,7 @@
 """`LoaderEvaluator`, `diagnose` and traces. Time passes on a clock of the tests' own, so each figure is exact."""
 
 import json
+import os
 import pickle
 import sys
 import types
@@ -191,6 +192,21 @@ def test_a_trace_holds_exactly_the_work_within_its_block(store, tmp_path, io):
     assert sum(span["args"]["bytes"] for span in found["read"]) == work["bytes_read"]
     assert sum(span["args"]["bytes"] for span in found["decode"]) == work["bytes_decoded"]
     assert sum(span["dur"] for span in found["decode"]) == pytest.approx(1e6 * work["decode_seconds"])
+
+
+def test_a_large_cached_zstd_chunk_is_read_a_block_at_a_time(tmp_path):
+    data = np.random.default_rng(0).integers(0, 3000, 1 << 20).astype("f4")
+    path = write(tmp_path / "a", data, chunks=data.shape)
+    with (path / "c/0").open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(len(file.read()))], 0, os.RWF_NOWAIT)
+        except (AttributeError, OSError):
+            pytest.skip("this file system cannot say that a read would wait")
+    array = zd.open(path, device="cpu", io="auto")
+    with zd.trace(tmp_path / "trace.json"):
+        assert array.read().numpy().tobytes() == data.tobytes()
+    sizes = [span["args"]["bytes"] for span in spans(tmp_path / "trace.json")["read"]]
+    assert len(sizes) > 32 and max(sizes) < 128 << 10
 
 
 def test_one_trace_is_taken_at_a_time_and_is_written_after_an_error(store, tmp_path):

@@ -4,6 +4,9 @@
 //! one loop does only what finding the next needs, for two blocks in turn to fill each other's waits, and notes what
 //! it saw. A second loop, which is vectorised, makes the numbers from the notes.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use std::{array, ops::Range};
 
 use super::{
@@ -150,7 +153,12 @@ impl Sequences {
             meanwhile();
             let starts = self.lanes.each_ref().map(|lane| lane.place);
             // SAFETY: the decoder's caller promised the instructions.
-            unsafe { note_short(&mut self.lanes, BATCH) };
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                x86::note_short(&mut self.lanes);
+                #[cfg(not(target_arch = "x86_64"))]
+                note_short(&mut self.lanes, BATCH);
+            }
             for (lane, start) in self.lanes.iter_mut().zip(starts) {
                 lane.finish_batch(start)?;
             }

@@ -8,6 +8,7 @@ use super::BLOCK_BYTES;
 pub const PADDING: usize = 2048;
 
 /// [`PADDING`], the block and eight more bytes. Bits are counted from the start of the padding.
+#[repr(transparent)]
 pub struct Stored([u8; PADDING + BLOCK_BYTES + 8]);
 
 impl Stored {

@@ -9,6 +9,7 @@ pub const STATES: usize = 512;
 
 /// What a state decodes to, and how to find the next.
 #[derive(Clone, Copy, Default)]
+#[repr(transparent)]
 pub struct Entry(u64);
 
 impl Entry {
