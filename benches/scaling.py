@@ -84,7 +84,7 @@ def measure(path: str, job: str) -> None:
 
 
 def take_turns(paths: list[Path], job: str, rounds: int) -> np.ndarray:
-    """The time and the memory of either store in each round. The small one runs ten times, so both meet as much noise."""
+    """Either store's time and memory in each round. The small one runs ten times, so that both meet as much noise."""
     # The shell's fork gives the process a peak memory of its own, and not this one's.
     command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -112,7 +112,8 @@ def sizes(root: Path, rounds: int) -> None:
                 (small, large), (low, high) = take_turns(paths, job, rounds).T
                 print(
                     f"{job}, {rows} and {10 * rows} chunks in {objects[0]} and {objects[1]} files: "
-                    f"{spread(large / small)} times the time; {low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond the output",
+                    f"{spread(large / small)} times the time; "
+                    f"{low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond the output",
                     flush=True,
                 )
 

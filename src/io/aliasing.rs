@@ -49,7 +49,7 @@ fn is_affected() -> bool {
 fn amd_family() -> Option<u8> {
     #[cfg(target_arch = "x86_64")]
     {
-        let [vendor, version] = [0, 1].map(|leaf| std::arch::x86_64::__cpuid(leaf));
+        let [vendor, version] = [0, 1].map(std::arch::x86_64::__cpuid);
         (vendor.ebx.to_le_bytes() == *b"Auth").then(|| ((version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff)) as u8)
     }
     #[cfg(not(target_arch = "x86_64"))]

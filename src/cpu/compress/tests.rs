@@ -146,10 +146,10 @@ proptest! {
 
     #[test]
     fn two_small_zstd_frames_decode_together_or_are_declined_if_damaged(
-        parts in [data(25_000), data(25_000)], level in select(vec![-5, 1, 3, 13]), has_checksum: bool,
+        parts in [data(25_000), data(25_000)], level in select(vec![-5, 1, 3, 7]), has_checksum: bool,
         damages in vec(any::<(usize, u8, u8)>(), 30),
     ) {
-        // A run at the end makes sure that each is worth compressing.
+        // A run at the end makes sure that each is worth compressing. At higher levels, libzstd may cut it into blocks.
         let parts = parts.map(|part| [part, vec![0; 5000]].concat());
         let frames = parts.each_ref().map(|part| {
             let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(part.len())));

@@ -127,7 +127,10 @@ mod tests {
                 sequences.lanes.each_ref().map(|lane| (notes(lane), lane.place.states, lane.place.position))
             };
             // SAFETY: the CPU has the instructions.
-            prop_assert!(unsafe { outcome(&|lanes| note_short(lanes)) == outcome(&|lanes| super::super::note_short(lanes, BATCH)) });
+            let [ours, plain] = unsafe {
+                [outcome(&|lanes| note_short(lanes)), outcome(&|lanes| super::super::note_short(lanes, BATCH))]
+            };
+            prop_assert!(ours == plain);
         }
     }
 }
