@@ -125,8 +125,9 @@ impl<'a> Pieces<'a> {
         tiles: &mut Tiles,
         tally: &mut Tally,
     ) -> Result<()> {
-        let result = match (&self.context.decoded, self.located.cache_key(&piece.stored)) {
-            (Some(cache), Some(key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
+        let keyed = |cache| Some((cache, self.located.cache_key(&piece.stored)?));
+        let result = match self.context.decoded.as_ref().and_then(keyed) {
+            Some((cache, key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
                 self.decode_all(piece, stored, decoder, tally).and_then(|decoded| {
                     cache.insert(key, decoded.clone(), decoded.size());
                     self.assemble_all(piece, &decoded, tiles, tally)

@@ -146,11 +146,9 @@ proptest! {
 
     #[test]
     fn two_small_zstd_frames_decode_together_or_are_declined_if_damaged(
-        parts in [data(25_000), data(25_000)], level in select(vec![-5, 1, 3, 7]), has_checksum: bool,
+        parts in [data(25_000), data(25_000)], level in select(vec![-5, 1, 3, 13]), has_checksum: bool,
         damages in vec(any::<(usize, u8, u8)>(), 30),
     ) {
-        // A run at the end makes sure that each is worth compressing. At higher levels, libzstd may cut it into blocks.
-        let parts = parts.map(|part| [part, vec![0; 5000]].concat());
         let frames = parts.each_ref().map(|part| {
             let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(part.len())));
             encoder.set_parameter(CParameter::CompressionLevel(level)).unwrap();
@@ -164,9 +162,12 @@ proptest! {
             let ours = zstd_pair(&mut state, [&frames[0], &frames[1]], sizes).map(|ours| ours[lane].clone());
             prop_assert!(ours.is_none() || ours == guarded(sizes[lane], |output| DCtx::create().decompress(output, &frames[lane]).ok()));
         }
+        // libzstd may store a part raw, or cut it into blocks. The first block's header follows the content's size.
+        let is_one_compressed_block = |frame: &Vec<u8>| frame[5 + (1 << (frame[4] >> 6))] & 7 == 0b101;
+        let expected = frames.iter().all(is_one_compressed_block).then_some(parts);
         for isa in Isa::available().filter(|isa| isa.is_vector()) {
             state.isa = isa;
-            prop_assert!(zstd_pair(&mut state, [&frames[0], &frames[1]], sizes).as_ref() == Some(&parts), "{}", isa);
+            prop_assert!(zstd_pair(&mut state, [&frames[0], &frames[1]], sizes) == expected, "{}", isa);
             prop_assert!(zstd_pair(&mut state, [&frames[0], &frames[1]], [sizes[0], sizes[1] + 1]).is_none());
         }
     }
