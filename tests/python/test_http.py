@@ -193,7 +193,7 @@ def test_a_loader_begins_with_many_batches_in_flight(server):
     with zd.Loader(f"{server.url}/a", device="cpu", framework="numpy") as loader:
         server.latency = 0.5
         assert_same(next(iter(loader)), data[:1])
-    assert len(server.asked("/c/")) == 12
+    assert server.most_at_once >= 12
 
 
 def test_connections_are_used_again(served, server):

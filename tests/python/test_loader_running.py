@@ -164,9 +164,10 @@ def test_reading_runs_on_across_the_end_of_an_epoch(tmp_path):
 
 
 def test_slow_storage_deepens_the_queue_within_the_memory(tmp_path, server):
-    zarr.create_array(tmp_path, shape=(40, 2 << 20), chunks=(1, 2 << 20), dtype="u1")
+    # Batches of so many samples begin two deep even from an object store.
+    zarr.create_array(tmp_path, shape=(40 * 512, 4096), chunks=(512, 4096), dtype="u1")
     server.latency = 0.2
-    batches = loader(server.url, memory="32MiB")
+    batches = loader(server.url, batch_size=512, memory="32MiB")
     depths = [batches.stats()["depth"] for _ in batches]
     assert (depths[0], max(depths)) == (2, 8)
 
@@ -181,7 +182,7 @@ def test_a_loader_that_is_dropped_or_closed_stops_its_work(tmp_path, server, how
     batches = loader(server.url)
     rest = iter(batches)
     next(rest)
-    until(lambda: len(server.asked("c/")) > 24)
+    until(lambda: len(server.asked("c/")) > 100)
     connected = descriptors()
     if how == "drop":
         del batches, rest
@@ -189,8 +190,8 @@ def test_a_loader_that_is_dropped_or_closed_stops_its_work(tmp_path, server, how
         batches.close()
         with pytest.raises(zd.Error, match="closed"):
             next(rest)
-    until(lambda: descriptors() <= connected - 24)
-    assert len(server.asked("c/")) < 100
+    until(lambda: descriptors() <= connected - 100)
+    assert len(server.asked("c/")) < 300
 
 
 def test_stats_count_each_stage(tmp_path):

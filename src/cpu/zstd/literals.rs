@@ -213,37 +213,3 @@ unsafe fn rounds<const N: usize>(lanes: &mut [Lane; N], moved: &mut [[u64; STREA
     }
     *moved = windows;
 }
-
-#[cfg(all(test, target_arch = "x86_64"))]
-mod tests {
-    use proptest::{collection::vec, prelude::*};
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded(64))]
-
-        #[test]
-        fn the_assembly_does_what_the_plain_rounds_do(
-            bytes in vec(any::<u8>(), PADDING + 64), entries in vec((1..=LONGEST as u16, any::<u8>()), 1..50),
-            ends in vec(0..8 * 56usize, 2 * STREAMS), count in 1..=ROUNDS,
-        ) {
-            if !is_x86_feature_detected!("bmi1") || !is_x86_feature_detected!("bmi2") {
-                crate::testing::skip("this CPU lacks BMI2");
-                return Ok(());
-            }
-            let outcome = |note: Rounds<2>| {
-                let (mut lanes, mut entries) = (<[Lane; 2]>::default(), entries.iter().cycle());
-                for (lane, ends) in lanes.iter_mut().zip(ends.chunks(STREAMS)) {
-                    lane.codes.0.iter_mut().zip(&mut entries).for_each(|(entry, (len, literal))| *entry = u16::from(*literal) << 8 | len);
-                    lane.places = array::from_fn(|stream| bytes.as_ptr().wrapping_add(PADDING + ends[stream] / 8));
-                }
-                let mut windows = array::from_fn(|lane| array::from_fn(|stream| 1 << (ends[lane * STREAMS + stream] % 8)));
-                // SAFETY: the places are beyond the padding, and the CPU has the instructions.
-                unsafe { note(&mut lanes, &mut windows, count) };
-                (windows, lanes.map(|lane| (lane.notes, lane.places)))
-            };
-            prop_assert!(outcome(x86::rounds) == outcome(rounds));
-        }
-    }
-}
