@@ -15,8 +15,8 @@ use crate::{
     zarr::blosc::{self, Block, Frame, Header, Shuffle, StreamCodec},
 };
 
-/// The sizes of the blocks that are decoded in pairs. For a smaller one the tables are most of the work, and a larger one
-/// is more than one block of Zstd.
+/// The sizes of the blocks that are decoded in pairs. For a smaller one the tables are most of the work, and a larger
+/// one is more than one block of Zstd.
 const PAIRED_BYTES: RangeInclusive<usize> = 16 << 10..=128 << 10;
 
 /// Decodes streams. Each holds exactly its output, though only as many bytes as it needs are sure to be written.

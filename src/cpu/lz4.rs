@@ -124,8 +124,8 @@ fn short_sequences<const N: usize>(streams: &mut [&mut Stream; N]) -> usize {
 ///
 /// # Safety
 ///
-/// Each input, and each output after what is `written`, must have two vectors for each turn. On x86-64 the CPU must have
-/// AVX2.
+/// Each input, and each output after what is `written`, must have two vectors for each turn. On x86-64 the CPU must
+/// have AVX2, BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
 unsafe fn take_turns<const N: usize>(
