@@ -5,6 +5,7 @@ mod buffer;
 mod cache;
 mod cuda;
 mod region;
+mod staging;
 mod transfer;
 
 pub use budget::{Budget, Lease};
@@ -12,4 +13,5 @@ pub use buffer::Buffer;
 pub use cache::Cache;
 pub use cuda::{CudaBuffer, Side, release_idle, release_idle_pinned};
 pub use region::Region;
+pub use staging::staging;
 pub use transfer::{download, upload};

@@ -16,9 +16,28 @@ use crate::{
     Io,
     error::Result,
     io::backend::Backend,
-    memory::{Buffer, Region},
+    memory::{Buffer, Region, staging},
     reader::engine::Engine,
 };
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    /// Into ordinary pages, as fio reads unless it is told otherwise.
+    Direct,
+    /// As the reader does.
+    DirectToHugePages,
+    Buffered,
+}
+
+impl Way {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::DirectToHugePages => "direct, huge pages",
+            Self::Buffered => "buffered",
+        }
+    }
+}
 
 /// A trial for each back end, or for the one that is asked for. A cold run also tries each around the page cache.
 pub fn trials<'a>(engine: &'a Engine, files: &Files, cache: Cache, options: &Options) -> Result<Vec<Trial<'a>>> {
@@ -33,34 +52,27 @@ pub fn trials<'a>(engine: &'a Engine, files: &Files, cache: Cache, options: &Opt
         let (depth, note) =
             if io == Io::Pread { blocks::threads(options.queue_depth) } else { (options.queue_depth, String::new()) };
         let name = if io == Io::Uring { "io_uring".into() } else { io.to_string() };
-        for direct in [true, false].into_iter().filter(|direct| !direct || cache == Cache::Cold) {
-            trials.push(Trial {
-                stage: Stage::StorageToHost,
-                method: format!("{name}, {}{note}", if direct { "direct" } else { "buffered" }),
-                counts: Counted::Stored,
-                cache: Some(cache),
-                work: or_reason(work(engine, io, files, direct, depth, options))?,
-            });
+        for way in [Way::Direct, Way::DirectToHugePages, Way::Buffered] {
+            if way == Way::Buffered || cache == Cache::Cold {
+                trials.push(Trial {
+                    stage: Stage::StorageToHost,
+                    method: format!("{name}, {}{note}", way.label()),
+                    counts: Counted::Stored,
+                    cache: Some(cache),
+                    work: or_reason(work(engine, io, files, way, depth, options))?,
+                });
+            }
         }
     }
     Ok(trials)
 }
 
-fn work<'a>(
-    engine: &'a Engine,
-    io: Io,
-    files: &Files,
-    direct: bool,
-    depth: usize,
-    options: &Options,
-) -> Result<Work<'a>> {
+fn work<'a>(engine: &'a Engine, io: Io, files: &Files, way: Way, depth: usize, options: &Options) -> Result<Work<'a>> {
     let backend = Backend::choose(io)?;
-    let blocks = Blocks::open(engine, files, direct, options, |file| Ok(Arc::new(file)))?;
-    let buffer = |_| {
-        let buffer = Arc::new(Buffer::new(options.block_size as usize)?);
-        // SAFETY: one read at a time uses the buffer.
-        Ok(unsafe { Region::new(buffer.start(), buffer.size(), buffer) })
-    };
+    let blocks = Blocks::open(engine, files, way != Way::Buffered, options, |file| Ok(Arc::new(file)))?;
+    let len = options.block_size as usize;
+    let buffer =
+        |_| if way == Way::DirectToHugePages { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
     let buffers = (0..depth).map(buffer).collect::<Result<Vec<_>>>()?;
     Ok(match io {
         #[cfg(target_os = "linux")]

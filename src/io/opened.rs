@@ -8,7 +8,7 @@ use std::{
 use super::{CachedRead, Intent, Object, Store, Version};
 use crate::{
     error::{Error, Result, error},
-    memory::{Buffer, Region},
+    memory::{Buffer, Region, staging},
     runtime::watch,
 };
 
@@ -18,18 +18,16 @@ pub struct Opened {
     object: Box<dyn Object>,
 }
 
-/// Bytes that were read, within the aligned buffer that holds them.
+/// Bytes that were read, and that nothing writes to any more.
 #[derive(Clone)]
-pub struct Bytes {
-    buffer: Arc<Buffer>,
-    range: Range<usize>,
-}
+pub struct Bytes(Region);
 
 impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.buffer[self.range.clone()]
+        // SAFETY: the read is over, and the region is reached only through this type.
+        unsafe { self.0.bytes() }
     }
 }
 
@@ -112,15 +110,15 @@ impl Opened {
     /// Reads all of `range`, which lies within the object.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         let aligned = self.aligned(&range);
-        let mut buffer = Buffer::new((aligned.end - aligned.start) as usize).map_err(|error| self.blame(error))?;
-        let wanted = (range.start - aligned.start) as usize..(range.end - aligned.start) as usize;
-        let done = wanted.is_empty() || self.read_cached(range.start, &mut buffer[wanted.clone()]);
-        let buffer = Arc::new(buffer);
-        if !done {
-            // SAFETY: the buffer is not read until the read into it has succeeded.
-            self.read_into(&range, unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) }).await?;
+        let len = (aligned.end - aligned.start) as usize;
+        let memory = if self.object.alignment() > 1 { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
+        let memory = memory.map_err(|error| self.blame(error))?;
+        let wanted = memory.slice((range.start - aligned.start) as usize..(range.end - aligned.start) as usize);
+        // SAFETY: nothing else has the memory yet.
+        if !range.is_empty() && !self.read_cached(range.start, unsafe { wanted.part(0, wanted.len()) }) {
+            self.read_into(&range, memory).await?;
         }
-        Ok(Bytes { buffer, range: wanted })
+        Ok(Bytes(wanted))
     }
 
     /// Fails if the object was written to since it was opened.

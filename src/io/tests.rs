@@ -118,9 +118,7 @@ fn what_is_written_at_an_offset_lands_there() {
 #[cfg(target_os = "linux")]
 fn a_read_that_fails_gives_its_errno_and_one_that_never_ends_holds_up_no_other() {
     let read = |backend: Backend, file: fs::File, timeout| {
-        let buffer = Arc::new(Buffer::new(64).unwrap());
-        // SAFETY: the region is the only way to the buffer.
-        let (file, into) = (Arc::new(file), unsafe { Region::new(buffer.start(), buffer.size(), buffer) });
+        let (file, into) = (Arc::new(file), Buffer::new(64).unwrap().into_region());
         let work = async move { crate::runtime::watch("file", "", "a read", backend.read(&file, 0, 64, into)).await };
         Pending::start(&Lane::new(None), Duration::from_millis(timeout), work).wait()
     };

@@ -8,23 +8,24 @@ use std::{
     collections::BTreeMap,
     ops::{Deref, DerefMut},
     ptr::{self, NonNull},
-    sync::Mutex,
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
+use super::Region;
 use crate::{
     error::{Result, error},
     runtime::{PerProcess, is_exiting, lock},
 };
 
 /// The alignment of a buffer of a page or more, which is what O_DIRECT needs.
-const PAGE: usize = 4096;
+pub(super) const PAGE: usize = 4096;
 
 /// The alignment of a smaller buffer, which is what DLPack asks for.
 const LINE: usize = 256;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// From this size on a buffer is mapped, so that freeing it returns it to the system.
 const MAPPED: usize = 128 << 10;
@@ -73,6 +74,11 @@ impl Buffer {
 
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    pub fn into_region(self) -> Region {
+        // SAFETY: the region owns the buffer, and so is the only way to it.
+        unsafe { Region::new(self.start(), self.len, Arc::new(self)) }
     }
 
     pub fn truncate(&mut self, len: usize) {

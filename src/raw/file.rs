@@ -22,7 +22,7 @@ use crate::{
         backend::Backend,
         sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
-    memory::{Buffer, Region},
+    memory::{Region, staging},
     runtime::{PerProcess, blocking, watch, yield_now},
 };
 
@@ -205,16 +205,10 @@ fn is_aligned(memory: &Region) -> bool {
     [memory.as_ptr().addr(), memory.len()].iter().all(|number| number.is_multiple_of(DIRECT_ALIGNMENT))
 }
 
-fn bounce_buffer(len: usize) -> Result<Region> {
-    let buffer = Arc::new(Buffer::new(len)?);
-    // SAFETY: the region is the only way to the buffer.
-    Ok(unsafe { Region::new(buffer.start(), len, buffer) })
-}
-
 async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
     let (span, head) = (Span { offset, len: into.len() }, (offset % DIRECT_ALIGNMENT as u64) as usize);
     let (start, fits) = (offset - head as u64, head == 0 && is_aligned(into));
-    let target = if fits { into.clone() } else { bounce_buffer((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
+    let target = if fits { into.clone() } else { staging((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
     let count = Backend::choose(io)?.read(file, start, span.end(), target.clone()).await?;
     check_complete(Direction::Read, span, offset.max(start + count as u64))?;
     if !fits {
@@ -227,7 +221,7 @@ async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Re
 async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -> Result<()> {
     let span = Span { offset, len: from.len() };
     if !is_aligned(&from) {
-        let bounce = bounce_buffer(span.len)?;
+        let bounce = staging(span.len)?;
         // SAFETY: the bounce buffer is this call's alone, and nothing changes what is being written.
         unsafe { bounce.part(0, span.len).copy_from_slice(from.bytes()) };
         from = bounce;

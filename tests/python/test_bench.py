@@ -51,6 +51,7 @@ def test_without_a_path_a_sample_is_written_measured_stage_by_stage_and_removed(
     assert (report["settings"]["cache"], report["settings"]["resident_share"]) == ("cold", 0)
     on_cpu = {"storage_to_host", "store_reads", "cpu_decode", "cpu_assembly", "pipeline", "warm_pipeline"}
     assert stages(report) == on_cpu
+    assert {"pread, direct", "pread, direct, huge pages"} < {stage["method"] for stage in report["stages"]}
     assert stages(report, "skipped") >= {"storage_to_device", "host_to_device", "gpu_decode", "gpu_assembly"}
     assert all(entry["reason"] for entry in report["skipped"])
     for stage in report["stages"]:
