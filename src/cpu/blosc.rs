@@ -5,6 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use super::{
     blosclz,
     compress::{self, Decompressors},
+    copy::OVERRUN,
     scratch::Decoder,
     unshuffle,
     view::View,
@@ -88,12 +89,14 @@ pub fn expand_pair<'a>(
 ) -> Option<[&'a [u8]; 2]> {
     // A stream follows its size, and so begins a cache line.
     const GAP: usize = 64;
-    let (first, second) = room.first(2 * GAP + sizes[0] + sizes[1]).ok()?.split_at_mut(GAP + sizes[0]);
-    state.own_zstd_pair(frames, [&mut first[GAP..], &mut second[GAP..]])?;
-    Some([first, second].map(|block| {
-        let size = ((block.len() - GAP) as u32).to_le_bytes();
-        block[GAP - size.len()..GAP].copy_from_slice(&size);
-        &block[GAP - size.len()..]
+    let [first, second] = sizes.map(|size| (GAP + size + OVERRUN).next_multiple_of(GAP));
+    let (first, second) = room.first(first + second).ok()?.split_at_mut(first);
+    let mut blocks = [(first, sizes[0]), (second, sizes[1])];
+    state.own_zstd_pair(frames, blocks.each_mut().map(|(block, size)| &mut block[GAP..][..*size + OVERRUN]))?;
+    Some(blocks.map(|(block, size)| {
+        let prefix = (size as u32).to_le_bytes();
+        block[GAP - prefix.len()..GAP].copy_from_slice(&prefix);
+        &block[GAP - prefix.len()..GAP + size]
     }))
 }
 

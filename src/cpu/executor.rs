@@ -311,7 +311,9 @@ impl ObjectWork {
                 (first, share) = (number + 1, 0);
             }
         }
-        self.run_read(&pieces[first..], start, &bytes)?;
+        if first < pieces.len() {
+            self.run_read(&pieces[first..], start, &bytes)?;
+        }
         tasks.join().await
     }
 

@@ -109,9 +109,9 @@ pub fn zstd(input: &[u8]) {
     if kind % 4 > 0 {
         let room = u32::from_le_bytes([a, b, c, 0]) as usize % LARGEST;
         let Some(ours) = ours(payload, room) else { return };
-        let [mut first, mut second] = [(); 2].map(|()| vec![0; ours.len()]);
+        let [mut first, mut second] = [(); 2].map(|()| vec![0; ours.len() + super::copy::OVERRUN]);
         let paired = STATE.with_borrow_mut(|state| state.own_zstd_pair([payload; 2], [&mut first, &mut second]));
-        assert!(paired.is_none() || (first == ours && second == ours));
+        assert!(paired.is_none() || (first.starts_with(&ours) && second.starts_with(&ours)));
         let mut theirs = vec![0; room];
         let size = DCtx::create().decompress(&mut theirs[..], payload).map_err(zstd_safe::get_error_name);
         assert_eq!(size, Ok(ours.len()));

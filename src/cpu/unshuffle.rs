@@ -52,8 +52,9 @@ pub fn interleave_rows<'a, const N: usize>(
     isa.vectorise(
         #[inline(always)]
         || {
+            let planes: [&[u8]; N] = std::array::from_fn(|byte| planes[byte]);
             for (first, output) in rows {
-                interleave_sized::<N>(isa, planes, first, output, Stores::Cached);
+                interleave_sized::<N>(isa, &planes, first, output, Stores::Cached);
             }
         },
     );
@@ -114,6 +115,11 @@ pub fn bits(isa: Isa, rows: &[u8], groups: Range<usize>, plane: &mut [u8]) {
     let row = rows.len() / 8;
     let rows: [&[u8]; 8] = std::array::from_fn(|bit| &rows[bit * row..][..row]);
     let plane = &mut plane[8 * groups.start..8 * groups.end];
+    #[cfg(target_arch = "x86_64")]
+    if isa.level() == Level::Avx2 && groups.len() >= x86::BIT_GROUPS {
+        // SAFETY: an `Isa` shows that the CPU has its instructions, and the lengths are as it needs.
+        return unsafe { x86::bits_avx2(rows.map(|row| &row[groups.clone()]), plane.as_chunks_mut().0) };
+    }
     // One byte of each row makes a square of bits, whose transpose is the bytes of eight elements.
     interleave(isa, &rows, groups.start, plane, Stores::Cached);
     isa.vectorise(

@@ -15,7 +15,7 @@ mod table;
 mod words;
 
 use self::{execute::Output, frame::Header, literals::Literals, sequences::Sequences};
-use super::copy::prefetch_far;
+use super::copy::{OVERRUN, prefetch_far};
 
 /// Bytes that are prefetched for every two batches of sequences: about what those give, for numbers.
 const PREFETCH_OUTPUT: usize = 2560;
@@ -107,7 +107,8 @@ impl Decoder {
         (at == len && frame.describes(output.written(), checksum?)).then_some(output.written().len())
     }
 
-    /// Decodes two frames that are each one compressed block, and fill their outputs.
+    /// Decodes two frames that are each one compressed block, and fill their outputs but for [`OVERRUN`] spare
+    /// bytes.
     ///
     /// # Safety
     ///
@@ -131,7 +132,7 @@ impl Decoder {
         self.sequences.decode(|| ())?;
         self.literals.decode(self.sequences.stored())?;
         for (lane, ((frame, _, checksum), bytes)) in frames.into_iter().zip(outputs).enumerate() {
-            let (len, mut output) = (bytes.len(), Output::new(bytes));
+            let (len, mut output) = (bytes.len().checked_sub(OVERRUN)?, Output::new(bytes));
             output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?;
             (output.written().len() == len
                 && len <= frame.largest_block

@@ -105,11 +105,11 @@ fn a_zstd_sequence_of_more_bits_than_one_load_holds_decodes() {
     }
 }
 
-/// What two frames decode to together, each into a buffer of its size.
+/// What two frames decode to together, each into a buffer of its size and the spare bytes.
 fn zstd_pair(state: &mut Decompressors, frames: [&[u8]; 2], sizes: [usize; 2]) -> Option<[Vec<u8>; 2]> {
-    let mut second = None;
-    let first = guarded(sizes[0], |first| {
-        second = guarded(sizes[1], |second| state.own_zstd_pair(frames, [first, second]).map(|()| sizes[1]));
+    let (mut second, room) = (None, sizes.map(|size| size + crate::cpu::copy::OVERRUN));
+    let first = guarded(room[0], |first| {
+        second = guarded(room[1], |second| state.own_zstd_pair(frames, [first, second]).map(|()| sizes[1]));
         second.as_ref().map(|_| sizes[0])
     });
     Some([first?, second?])

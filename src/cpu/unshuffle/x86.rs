@@ -16,6 +16,53 @@ fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Optio
     (stores == Stores::Streaming && bytes.is_multiple_of(N)).then_some((bytes / N).min(output.len()))
 }
 
+/// Interleaves the bytes of `N` vectors within each 16-byte lane.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn zip_lanes<const N: usize>(mut vectors: [__m256i; N]) -> [__m256i; N] {
+    for _ in 0..N.ilog2() {
+        let zip = |half, a, b| if half == 0 { _mm256_unpacklo_epi8(a, b) } else { _mm256_unpackhi_epi8(a, b) };
+        vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
+    }
+    vectors
+}
+
+/// Interleaves the bytes of `N` vectors.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn zip<const N: usize>(vectors: [__m256i; N]) -> [__m256i; N] {
+    let vectors = zip_lanes(vectors);
+    array::from_fn(|index| match (vectors[2 * index % N], vectors[2 * index % N + 1]) {
+        (a, b) if index < N / 2 => _mm256_permute2x128_si256::<0x20>(a, b),
+        (a, b) => _mm256_permute2x128_si256::<0x31>(a, b),
+    })
+}
+
+/// Interleaves fewer elements than a vector has bytes. One lane takes the first 16, and the other the last.
+///
+/// # Safety
+///
+/// Each plane must be as long as `output`.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn interleave_short<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]]) {
+    let Some(last) = output.len().checked_sub(16) else {
+        return output.iter_mut().enumerate().for_each(|(index, element)| *element = planes.map(|plane| plane[index]));
+    };
+    let output = output.as_mut_ptr();
+    // SAFETY: 16 elements follow the first and `last`.
+    unsafe {
+        let load = |plane: &[u8]| _mm256_loadu2_m128i(plane.as_ptr().add(last).cast(), plane.as_ptr().cast());
+        for (index, vector) in zip_lanes(planes.map(load)).into_iter().enumerate() {
+            _mm256_storeu2_m128i(
+                output.add(last).cast::<__m128i>().add(index),
+                output.cast::<__m128i>().add(index),
+                vector,
+            );
+        }
+    }
+}
+
 /// # Safety
 ///
 /// Each plane must be as long as `output`.
@@ -23,25 +70,14 @@ fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Optio
 #[target_feature(enable = "avx2")]
 pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
     const WIDTH: usize = 32;
-    let Some(last) = output.len().checked_sub(WIDTH) else {
-        return output.iter_mut().enumerate().for_each(|(index, element)| *element = planes.map(|plane| plane[index]));
-    };
+    // SAFETY: the caller's.
+    let Some(last) = output.len().checked_sub(WIDTH) else { return unsafe { interleave_short(planes, output) } };
     let (head, output) = (before_streaming(output, stores), output.as_mut_ptr());
     let step = |first: usize, stream: bool| {
         // SAFETY: `first` is at most `last`, so `WIDTH` elements follow it. A streaming `first` starts a cache line.
         unsafe {
-            let mut vectors = planes.map(|plane| _mm256_loadu_si256(plane.as_ptr().add(first).cast()));
-            for _ in 0..N.ilog2() {
-                let zip = |half, a, b| if half == 0 { _mm256_unpacklo_epi8(a, b) } else { _mm256_unpackhi_epi8(a, b) };
-                vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
-            }
-            for index in 0..N {
-                let (a, b) = (vectors[2 * index % N], vectors[2 * index % N + 1]);
-                let vector = if index < N / 2 {
-                    _mm256_permute2x128_si256::<0x20>(a, b)
-                } else {
-                    _mm256_permute2x128_si256::<0x31>(a, b)
-                };
+            let vectors = zip(planes.map(|plane| _mm256_loadu_si256(plane.as_ptr().add(first).cast())));
+            for (index, vector) in vectors.into_iter().enumerate() {
                 let place = output.add(first).cast::<__m256i>().add(index);
                 if stream { _mm256_stream_si256(place, vector) } else { _mm256_storeu_si256(place, vector) }
             }
@@ -58,6 +94,47 @@ pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [
     }
     if first < last + WIDTH {
         step(last, false);
+    }
+}
+
+/// Of rows that are `SHIFT` apart, swaps the second's bits in `mask` with the first's that lie `SHIFT` above those.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn swap_bits<const SHIFT: i32>(rows: &mut [__m256i; 8], mask: i8) {
+    for low in (0..8).filter(|low| low & SHIFT as usize == 0) {
+        let high = low + SHIFT as usize;
+        let differing = _mm256_xor_si256(_mm256_srli_epi16::<SHIFT>(rows[low]), rows[high]);
+        let differing = _mm256_and_si256(differing, _mm256_set1_epi8(mask));
+        rows[high] = _mm256_xor_si256(rows[high], differing);
+        rows[low] = _mm256_xor_si256(rows[low], _mm256_slli_epi16::<SHIFT>(differing));
+    }
+}
+
+/// Groups of eight elements that [`bits_avx2`] does at once.
+pub const BIT_GROUPS: usize = 32;
+
+/// Does what [`super::bits`] does. The squares of bits are transposed while each still lies across eight vectors, which
+/// takes half the instructions.
+///
+/// # Safety
+///
+/// Each row must be as long as `groups`, which are at least [`BIT_GROUPS`].
+#[target_feature(enable = "avx2")]
+pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
+    let (last, output) = (groups.len() - BIT_GROUPS, groups.as_mut_ptr());
+    // The last step may overlap the one before.
+    for step in 0..groups.len().div_ceil(BIT_GROUPS) {
+        let first = last.min(step * BIT_GROUPS);
+        // SAFETY: `BIT_GROUPS` follow `first`, in each row and in the output.
+        unsafe {
+            let mut vectors = rows.map(|row| _mm256_loadu_si256(row.as_ptr().add(first).cast()));
+            swap_bits::<1>(&mut vectors, 0x55);
+            swap_bits::<2>(&mut vectors, 0x33);
+            swap_bits::<4>(&mut vectors, 0x0f);
+            for (index, vector) in zip(vectors).into_iter().enumerate() {
+                _mm256_storeu_si256(output.add(first).cast::<__m256i>().add(index), vector);
+            }
+        }
     }
 }
 
