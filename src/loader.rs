@@ -293,7 +293,7 @@ impl Loader {
             Request { outputs: schema.allocate(self.0.devices()?[0], samples.len(), 0)?, ..Request::default() };
         (0..schema.variables.len()).try_for_each(|variable| schema.read_directly(&mut request, variable, &samples))?;
         let tensors = schema.engine.start(request, true).wait()?;
-        Ok(Batch::new(schema.names.clone(), samples.len(), vec![tensors], schema.positions(&samples)?))
+        Ok(Batch::new(schema.names.clone(), samples.len(), [&tensors[..]].into_iter(), schema.positions(&samples)?))
     }
 }
 

@@ -52,6 +52,31 @@ pub struct Gather {
     pub counters: Arc<Counters>,
 }
 
+impl Request {
+    /// Takes on all that another request for the same device asks for. Both then share each object's opening.
+    pub fn absorb(&mut self, other: Self) {
+        let (outputs, targets) = (self.outputs.len(), self.targets.len() as u32);
+        let sources: Vec<u32> = other.sources.iter().map(|source| self.number_of(source)).collect();
+        self.outputs.extend(other.outputs);
+        self.targets.extend(other.targets.into_iter().map(|own| Target { output: outputs + own.output, ..own }));
+        let moved = |read: Read| Read { source: sources[read.source as usize], target: targets + read.target, ..read };
+        self.reads.extend(other.reads.into_iter().map(moved));
+        for mut gather in other.gathers {
+            gather.placements.iter_mut().for_each(|placement| placement.target += targets);
+            self.gathers.push(gather);
+        }
+    }
+
+    /// Where an array is among the sources, which it joins if it is not there.
+    pub fn number_of(&mut self, source: &Arc<Source>) -> u32 {
+        let known = self.sources.iter().position(|other| other.id == source.id);
+        known.unwrap_or_else(|| {
+            self.sources.push(source.clone());
+            self.sources.len() - 1
+        }) as u32
+    }
+}
+
 impl Source {
     pub fn new_id() -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(0);

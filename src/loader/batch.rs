@@ -29,15 +29,15 @@ pub struct Positions {
 
 impl Batch {
     /// `shards` has a tensor for each field, for each device.
-    pub(super) fn new(
+    pub(super) fn new<'a>(
         names: Arc<[String]>,
         samples: usize,
-        shards: Vec<Vec<Tensor>>,
+        shards: impl Iterator<Item = &'a [Tensor]>,
         positions: Option<Positions>,
     ) -> Self {
         let mut fields = vec![Vec::new(); names.len()];
         for shard in shards {
-            fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor));
+            fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor.clone()));
         }
         Self { names, fields, samples, positions }
     }

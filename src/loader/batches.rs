@@ -45,20 +45,21 @@ impl Batches {
         let batches = Self { core, strategy, cursor, ticket, left, progress };
         if let (1.., Ok(mut slot)) = (left, batches.core.prefetch.get().try_lock()) {
             // What fails here fails again when the first batch is asked for.
-            drop(batches.prefetch(&mut slot));
+            drop(batches.prefetch(&mut slot, 0));
         }
         batches
     }
 
     /// The loader's one queue, made to serve this iterator. It keeps what it has decoded.
-    fn prefetch<'a>(&self, slot: &'a mut Option<Prefetch>) -> Result<&'a mut Prefetch> {
+    fn prefetch<'a>(&self, slot: &'a mut Option<Prefetch>, alone: usize) -> Result<&'a mut Prefetch> {
         if self.core.control.lock().is_closed {
             *slot = None;
             bail!(InvalidArgument, "the loader is closed");
         }
         if !slot.as_mut().is_some_and(|prefetch| prefetch.serves(&self.strategy, &self.cursor)) {
             let buffers = slot.take().map(|old| old.into_buffers(&self.strategy)).unwrap_or_default();
-            *slot = Some(Prefetch::start(self.strategy.clone(), self.core.devices()?, self.cursor.clone(), buffers));
+            *slot =
+                Some(Prefetch::start(self.strategy.clone(), self.core.devices()?, self.cursor.clone(), buffers, alone));
         }
         Ok(slot.as_mut().expect("it is there or was put there"))
     }
@@ -81,16 +82,22 @@ impl Batches {
 
     fn wait(&self, asked: Instant) -> Result<Batch> {
         let mut slot = self.turn()?;
-        let prefetch = self.prefetch(&mut slot)?;
-        let (result, depth) =
-            (prefetch.next(if self.left > 1 { self.advanced() } else { self.cursor.next_epoch() }), prefetch.depth());
-        // Nothing that a failure may have touched is used again.
-        if result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Interrupted)
-            || self.core.control.lock().is_closed
-        {
-            *slot = None;
-        }
-        let batch = result?;
+        let mut alone = 0;
+        let (batch, depth) = loop {
+            let prefetch = self.prefetch(&mut slot, alone)?;
+            let result = prefetch.next(if self.left > 1 { self.advanced() } else { self.cursor.next_epoch() });
+            let has_failed = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Interrupted);
+            let depth = prefetch.depth();
+            alone = prefetch.suspects();
+            // Nothing that a failure may have touched is used again.
+            if has_failed || self.core.control.lock().is_closed {
+                *slot = None;
+            }
+            // The batches of a bundle that has failed are read one by one, so that the error comes in its own place.
+            if !has_failed || alone == 1 {
+                break (result?, depth);
+            }
+        };
         let mut control = self.core.control.lock();
         control.meter.count(&batch, asked);
         control.meter.depth = depth;

@@ -46,10 +46,13 @@ pub struct Prefetch {
     shared: Arc<Shared>,
     scheduler: Arc<Mutex<Scheduler>>,
     strategy: Arc<Strategy>,
-    /// The batch that comes next, once it has left the queue.
+    /// What is waited for, once it has left the queue.
     head: Option<Scheduled>,
+    /// The batches of the last job that the caller has yet to take.
+    ready: std::vec::IntoIter<Batch>,
     /// Where the caller is if it goes on as expected.
     cursor: Cursor,
+    /// It counts a bundle as one batch, as the queue does.
     depth: Depth,
 }
 
@@ -68,20 +71,26 @@ struct Queue {
 }
 
 impl Prefetch {
-    /// Starts at `cursor`, with the tiles that `buffers` hold already.
-    pub fn start(strategy: Arc<Strategy>, devices: Arc<[Device]>, cursor: Cursor, buffers: Vec<Buffer>) -> Self {
+    /// Starts at `cursor`, with the tiles that `buffers` hold already. See [`Scheduler::new`] for `alone`.
+    pub fn start(
+        strategy: Arc<Strategy>,
+        devices: Arc<[Device]>,
+        cursor: Cursor,
+        buffers: Vec<Buffer>,
+        alone: usize,
+    ) -> Self {
         let engine = &strategy.schema.engine;
-        let size = strategy.order.batching.size;
+        let size = strategy.order.batching.size * strategy.bundle;
         let batch_bytes = strategy.schema.sample_bytes().saturating_mul(size);
         let depth = Depth::new(batch_bytes, engine.context().budget.bytes());
         let depth = if strategy.schema.is_remote { depth.for_remote(batch_bytes, size) } else { depth };
         let taken = Taken { samples: 0, epoch: cursor.epoch };
         let queue = Mutex::new(Queue { batches: VecDeque::new(), under_way: 0, depth: depth.batches, taken });
         let shared = Arc::new(Shared { queue, on_batch: Condvar::new(), on_room: Notify::new() });
-        let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers)));
+        let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers, alone)));
         let work = drive(shared.clone(), scheduler.clone());
         let driver = Pending::start(&engine.context().lane, engine.settings.timeout, work).borrowing(true);
-        Self { driver, shared, scheduler, strategy, head: None, cursor, depth }
+        Self { driver, shared, scheduler, strategy, head: None, ready: Default::default(), cursor, depth }
     }
 
     /// Stops, and gives up the buffers if they can serve `strategy`.
@@ -103,11 +112,40 @@ impl Prefetch {
     }
 
     pub fn depth(&self) -> usize {
-        self.depth.batches
+        self.depth.batches * self.strategy.bundle as usize
+    }
+
+    /// How many batches the last error may belong to.
+    pub fn suspects(&self) -> usize {
+        self.head.as_ref().map_or(1, |head| head.batches)
     }
 
     /// Waits for the next batch, after which the caller is at `following`. An interrupt loses nothing.
     pub fn next(&mut self, following: Cursor) -> Result<Batch> {
+        let seen = if self.ready.len() == 0 { Some(self.wait_for_job()?) } else { None };
+        let batch = self.ready.next().expect("a job gives at least one batch");
+        let mut queue = lock(&self.shared.queue);
+        if let Some((waited, took)) = seen.filter(|_| queue.taken.samples > 0) {
+            let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
+            let visit = match waited {
+                Some(on_latency) => Visit::Waited { on_latency },
+                None => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
+            };
+            self.depth.observe(visit, took);
+        }
+        queue.taken.samples += batch.samples() as u64;
+        queue.under_way -= usize::from(self.ready.len() == 0);
+        (queue.depth, self.cursor) = (self.depth.batches, following);
+        let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
+        drop(queue);
+        if refill {
+            self.shared.on_room.notify_one();
+        }
+        Ok(batch)
+    }
+
+    /// Makes the next job's batches ready. Gives the wait on latency if there was any wait, and the job's own time.
+    fn wait_for_job(&mut self) -> Result<(Option<Duration>, Duration)> {
         let mut waited = false;
         let head = match self.head.take() {
             Some(head) => head,
@@ -121,26 +159,9 @@ impl Prefetch {
             load.job.result()?;
         }
         on_latency += wait(&head.job, lane)?;
-        let Scheduled { samples, positions, job, .. } = self.head.take().expect("it was put there");
-        let Made { shards, took } = job.wait()?;
-
-        let mut queue = lock(&self.shared.queue);
-        if queue.taken.samples > 0 {
-            let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
-            let visit = match waited {
-                true => Visit::Waited { on_latency },
-                false => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
-            };
-            self.depth.observe(visit, took);
-        }
-        queue.taken.samples += samples as u64;
-        (queue.under_way, queue.depth, self.cursor) = (queue.under_way - 1, self.depth.batches, following);
-        let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
-        drop(queue);
-        if refill {
-            self.shared.on_room.notify_one();
-        }
-        Ok(Batch::new(self.strategy.schema.names.clone(), samples, shards, positions))
+        let Made { batches, took } = head.job.take()?;
+        (self.head, self.ready) = (None, batches.into_iter());
+        Ok((waited.then_some(on_latency), took))
     }
 
     fn pop(&self, waited: &mut bool) -> Result<Scheduled> {

@@ -9,12 +9,12 @@ use std::{
 use futures_util::{FutureExt, future::try_join_all};
 
 use super::{
-    Positions,
+    Batch,
     buffer::{Buffer, Clock, Hindrance, Load},
     order::{Cursor, Walk},
     strategy::Strategy,
 };
-use crate::{Device, Tensor, error::Result, fetch::Request, runtime::Pending};
+use crate::{Device, error::Result, fetch::Request, runtime::Pending};
 
 /// Before the caller begins an epoch, at most this part of it is started, since it may be the one that never comes. A
 /// caller who has had several epochs is allowed this part of all but one of them.
@@ -33,21 +33,27 @@ const SMALL_BATCH_BYTES: u64 = 2 << 20;
 /// Gathering a batch of up to this size costs less than handing it to another thread, so the scheduler does it.
 const TINY_BATCH_BYTES: u64 = 128 << 10;
 
-/// A batch under way.
+/// A batch under way, or a bundle of them.
 pub struct Scheduled {
-    pub samples: usize,
-    /// Made here, so that the caller touches nothing whose size grows with the batch.
-    pub positions: Option<Positions>,
-    /// The tiles that it waits for. An error of theirs is the batch's.
+    pub batches: usize,
+    /// The tiles that it waits for. An error of theirs is its own.
     pub loads: Vec<Arc<Load>>,
     pub job: Pending<Made>,
 }
 
-/// What a batch's job gives.
+/// What the job gives.
 pub struct Made {
-    /// For each device, a tensor for each field.
-    pub shards: Vec<Vec<Tensor>>,
+    pub batches: Vec<Batch>,
     pub took: Duration,
+}
+
+/// Consecutive batches that are planned, and not yet filled.
+#[derive(Default)]
+struct Bundle {
+    batches: Vec<Batch>,
+    /// One for each device.
+    requests: Vec<Request>,
+    loads: Vec<Arc<Load>>,
 }
 
 /// How far the caller is.
@@ -74,13 +80,33 @@ pub struct Scheduler {
     window: Range<u64>,
     /// The time up to which tiles have been prepared.
     scouted: u64,
+    /// How many more batches are not to be bundled.
+    alone: usize,
 }
 
 impl Scheduler {
-    pub fn new(strategy: Arc<Strategy>, devices: Arc<[Device]>, cursor: Cursor, mut buffers: Vec<Buffer>) -> Self {
+    /// The first batches, as many as `alone`, get a job each.
+    pub fn new(
+        strategy: Arc<Strategy>,
+        devices: Arc<[Device]>,
+        cursor: Cursor,
+        mut buffers: Vec<Buffer>,
+        alone: usize,
+    ) -> Self {
         buffers.iter_mut().for_each(Buffer::rewind);
         let walk = Walk::new(strategy.order.clone(), &cursor);
-        Self { strategy, devices, buffers, cursor, walk, following: None, scheduled: 0, window: 0..0, scouted: 0 }
+        Self {
+            strategy,
+            devices,
+            buffers,
+            cursor,
+            walk,
+            following: None,
+            scheduled: 0,
+            window: 0..0,
+            scouted: 0,
+            alone,
+        }
     }
 
     /// Gives up the buffers, for another scheduler to go on with.
@@ -88,9 +114,27 @@ impl Scheduler {
         std::mem::take(&mut self.buffers)
     }
 
-    /// Starts the next batch, unless the caller must go on first.
+    /// Starts the next batch or bundle, unless the caller must go on first.
     pub fn next(&mut self, taken: Taken) -> Result<Option<Scheduled>> {
-        let Some(places) = self.places(taken) else { return Ok(None) };
+        // Bundles double in size from one batch, so that the first comes soon.
+        let grown = self.scheduled / self.strategy.order.batching.size + 1;
+        let most = if self.alone > 0 { 1 } else { self.strategy.bundle.min(grown) as usize };
+        let mut bundle = Bundle::default();
+        if !self.plan(taken, &mut bundle)? {
+            return Ok(None);
+        }
+        self.alone = self.alone.saturating_sub(1);
+        // A batch that cannot be planned is the first of the next bundle, and fails there.
+        while bundle.batches.len() < most
+            && self.walk.batch(self.cursor.taken).is_some()
+            && self.plan(taken, &mut bundle).unwrap_or(false)
+        {}
+        start(&self.strategy, bundle).map(Some)
+    }
+
+    /// Adds the next batch to a bundle, and says whether it did.
+    fn plan(&mut self, taken: Taken, bundle: &mut Bundle) -> Result<bool> {
+        let Some(places) = self.places(taken) else { return Ok(false) };
         let (count, now) = (places.end - places.start, self.scheduled);
         let samples = self.walk.samples(places.clone());
         let (mut until, mut window) = (Vec::new(), self.window.clone());
@@ -103,28 +147,35 @@ impl Scheduler {
             }
         }
         let (clock, mut loads) = (Clock { delivered: taken.samples, is_next: taken.samples == now }, Vec::new());
+        let (schema, size) = (&self.strategy.schema, self.strategy.order.batching.size);
+        // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
+        let full = if self.walk.len() > size { size as usize / self.devices.len() } else { 0 };
         let mut requests = Vec::with_capacity(self.devices.len());
         for (device, share) in shares(&self.devices, samples.len()) {
             let (mut request, own) = (Request::default(), &samples[share.clone()]);
             if !until.is_empty() {
                 let buffer = buffer_on(&mut self.buffers, &self.strategy, device)?;
                 match buffer.gather(&self.strategy, (own, &until[share]), clock, &mut request, &mut loads) {
-                    Err(Hindrance::Full) => return Ok(None),
+                    Err(Hindrance::Full) => return Ok(false),
                     Err(Hindrance::Failed(error)) => return Err(error),
                     Ok(()) => {}
                 }
             }
-            self.strategy
-                .direct
-                .iter()
-                .try_for_each(|&variable| self.strategy.schema.read_directly(&mut request, variable, own))?;
-            requests.push((device, own.len(), request));
+            self.strategy.direct.iter().try_for_each(|&variable| schema.read_directly(&mut request, variable, own))?;
+            request.outputs = schema.allocate(device, own.len(), full)?;
+            requests.push(request);
         }
-        let positions = self.strategy.schema.positions(&samples)?;
-        let job = start(&self.strategy, requests, &loads, self.walk.len())?;
-        self.cursor.taken = self.cursor.taken.saturating_add(self.strategy.order.batching.size);
+        let shards = requests.iter().map(|request| &request.outputs[..]);
+        bundle.batches.push(Batch::new(schema.names.clone(), samples.len(), shards, schema.positions(&samples)?));
+        bundle.loads.append(&mut loads);
+        if bundle.requests.is_empty() {
+            bundle.requests = requests;
+        } else {
+            bundle.requests.iter_mut().zip(requests).for_each(|(all, own)| all.absorb(own));
+        }
+        self.cursor.taken = self.cursor.taken.saturating_add(size);
         (self.scheduled, self.window) = (now + count, window);
-        Ok(Some(Scheduled { samples: samples.len(), positions, loads, job }))
+        Ok(true)
     }
 
     /// The places of the next batch, which may be the first of the next epoch.
@@ -196,42 +247,28 @@ fn shares(devices: &[Device], count: usize) -> impl Iterator<Item = (Device, Ran
     devices.iter().enumerate().map(move |(number, device)| (*device, start(number)..start(number + 1)))
 }
 
-/// Starts the job that runs each request, for so many samples on its device, once the `loads` are done. This rank
-/// has `per_epoch` samples.
-fn start(
-    strategy: &Strategy,
-    requests: Vec<(Device, usize, Request)>,
-    loads: &[Arc<Load>],
-    per_epoch: u64,
-) -> Result<Pending<Made>> {
-    let (engine, mut outputs, mut executions) = (&strategy.schema.engine, Vec::new(), Vec::new());
-    let (size, devices, started) = (strategy.order.batching.size, requests.len() as u64, Instant::now());
-    // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
-    let full = if per_epoch > size { (size / devices) as usize } else { 0 };
-    let bytes = strategy.schema.sample_bytes().saturating_mul(size);
-    let is_gathered = |(device, _, request): &(Device, usize, Request)| {
-        !matches!(device, Device::Cuda(_)) && request.reads.is_empty()
+/// Starts the job that runs a bundle's requests once its loads are done.
+fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Result<Scheduled> {
+    let (engine, started, count) = (&strategy.schema.engine, Instant::now(), batches.len());
+    let bytes = strategy.schema.sample_bytes().saturating_mul(strategy.order.batching.size * count as u64);
+    let is_gathered = |request: &Request| {
+        request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
     };
     let is_tiny = bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().all(is_gathered);
-    for (device, count, mut request) in requests {
-        request.outputs = strategy.schema.allocate(device, count, full)?;
-        outputs.push(request.outputs.clone());
-        executions.push(engine.execute(request));
-    }
+    let executions: Vec<_> = requests.into_iter().map(|request| engine.execute(request)).collect();
     let filled: Vec<_> = loads.iter().map(|load| load.filled()).collect();
     let mut work = Box::pin(async move {
         // The youngest tends to end last, so starting there suspends about once.
         for filled in filled.into_iter().rev() {
             filled.await;
         }
-        try_join_all(executions).await.map(|_| Made { shards: outputs, took: started.elapsed() })
+        try_join_all(executions).await.map(|_| Made { batches, took: started.elapsed() })
     });
-    if is_tiny && let Some(made) = (&mut work).now_or_never() {
-        return made.map(|made| Pending::finished(&engine.context().lane, made));
-    }
-    Ok(if bytes <= SMALL_BATCH_BYTES { Pending::start_among_peers } else { Pending::start }(
-        &engine.context().lane,
-        engine.settings.timeout,
-        work,
-    ))
+    let (lane, timeout) = (&engine.context().lane, engine.settings.timeout);
+    let job = match is_tiny.then(|| (&mut work).now_or_never()).flatten() {
+        Some(made) => Pending::finished(lane, made?),
+        None if bytes <= SMALL_BATCH_BYTES => Pending::start_among_peers(lane, timeout, work),
+        None => Pending::start(lane, timeout, work),
+    };
+    Ok(Scheduled { batches: count, loads, job })
 }

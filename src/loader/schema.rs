@@ -169,6 +169,11 @@ impl Schema {
         for samples in samples.chunk_by(|a, b| self.member(a) == self.member(b)) {
             let view = &self.members[self.member(&samples[0])][variable];
             let mut binding = view.array.bind(*number, output.dtype, output.normalise.clone())?;
+            if let Some(reads) = view.read_positions(samples, spans, start, output.elements) {
+                reads.into_iter().try_for_each(|read| binding.add(request, read))?;
+                start += samples.len() as i64 * output.elements;
+                continue;
+            }
             for sample in samples {
                 for span in spans {
                     let (bounds, start) = view.locate(sample, span, &self.crop.sizes, start);

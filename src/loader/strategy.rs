@@ -3,6 +3,7 @@
 //! A column is read straight into the batch unless that would decode its chunks again and again. Then it is *held*:
 //! whole if it fits, and otherwise for the window of samples in use and the next.
 
+mod bundle;
 mod cost;
 
 use std::sync::Arc;
@@ -48,6 +49,8 @@ pub struct Strategy {
     pub held: Vec<(Column, usize)>,
     /// The variables that are read straight into the batch.
     pub direct: Vec<usize>,
+    /// The most batches that are read as one request.
+    pub bundle: u64,
 }
 
 /// The arguments that a strategy depends on.
@@ -109,14 +112,17 @@ impl Strategy {
         }
 
         let reading = reading.filter(|_| slots.iter().any(|&slots| slots > 0));
+        let is_uniform = scheme == Scheme::Uniform;
         let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
         let (held, direct): (Vec<_>, Vec<_>) = columns
             .into_iter()
             .zip(slots)
             .map(|(column, slots)| (column, slots as usize))
             .partition(|(_, slots)| *slots > 0);
-        let direct = direct.iter().flat_map(|(column, _)| &column.readers).map(|(variable, _)| *variable).collect();
-        Self { schema, order, held, direct }
+        let direct: Vec<_> =
+            direct.iter().flat_map(|(column, _)| &column.readers).map(|(variable, _)| *variable).collect();
+        let bundle = if is_uniform { bundle::batches(&schema, &direct, batch) } else { 1 };
+        Self { schema, order, held, direct, bundle }
     }
 
     /// The most memory that the buffer takes on one device.

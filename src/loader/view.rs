@@ -84,6 +84,27 @@ impl View {
         (bounds.collect(), start)
     }
 
+    /// The samples as one read for each span, which is far less to plan and to hold than one for each sample. That takes
+    /// samples that are not cropped, spans of one offset, and a chunk for each position of the first axis. The first
+    /// sample begins at `output`, and each has so many `elements`.
+    pub fn read_positions(&self, samples: &[Sample], spans: &[Span], output: i64, elements: i64) -> Option<Vec<Read>> {
+        let (first, rest) = self.axes.split_first()?;
+        // A list would be searched once for each joined store.
+        let is_chunked = matches!(&self.array.joined.parts[..], [only] if only.source.layout.grid[0].longest() == 1);
+        if first.role != Role::Sample || !is_chunked || rest.iter().any(|axis| axis.role != Role::Whole) {
+            return None;
+        }
+        let read = |span: &Span| {
+            let (bounds, start) = self.locate(&samples[0], span, &[], output);
+            let positions: Vec<u64> =
+                samples.iter().map(|sample| sample.position.wrapping_add_signed(span.offsets.start)).collect();
+            let mut read = self.read(&bounds, start);
+            read.picks[0] = Pick { indices: Indices::list(&positions), output_step: elements, stats_step: 0 };
+            read
+        };
+        spans.iter().all(|span| span.offsets.end - span.offsets.start == 1).then(|| spans.iter().map(read).collect())
+    }
+
     /// The read of a box into a batch, where its first element goes to `start`.
     pub fn read(&self, bounds: &Bounds, start: Step) -> Read {
         let picks = self.axes.iter().zip(bounds).map(|(axis, range)| Pick {

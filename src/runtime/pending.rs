@@ -166,6 +166,11 @@ impl<T> Pending<T> {
 
     /// Waits for the job's result.
     pub fn wait(self) -> Result<T> {
+        self.take()
+    }
+
+    /// As [`Self::wait`], but an error leaves the job to be asked again.
+    pub fn take(&self) -> Result<T> {
         self.wait_for(Duration::MAX)?;
         self.outcome()?;
         lock(&self.value).take().ok_or_else(cancelled)

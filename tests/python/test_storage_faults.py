@@ -71,6 +71,19 @@ def test_a_call_that_never_returns_times_out_by_name_and_the_process_exits(run, 
     """)
 
 
+def test_a_stalled_shard_fails_no_batch_that_was_only_read_together_with_it(run, tmp_path):
+    write(tmp_path / "stored/rows", np.arange(400), chunks=(1,), shards=(10,))
+    run("""
+        arguments = {"batch_size": 2, "shuffle": "uniform", "framework": "numpy", **options}
+        expected = np.array(list(zd.Loader(stored / "rows", **arguments)))
+        first_uses = [np.argmax((expected // 10 == shard).any(1)) for shard in range(40)]
+        inject(stored / f"rows/c/{np.argmax(first_uses)}", "read", "stall")
+        batches = iter(zd.Loader(mirror / "rows", timeout=1, **arguments))
+        assert all((next(batches) == batch).all() for batch in expected[: max(first_uses)])
+        assert raised(TimeoutError, next, batches).key == f"c/{np.argmax(first_uses)}"
+    """)
+
+
 def test_a_close_that_never_returns_holds_up_no_read(run):
     run("""
         inject(stored / "c/3", "close", "stall")

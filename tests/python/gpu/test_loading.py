@@ -33,6 +33,17 @@ def test_a_list_of_gpus_splits_each_batch_in_the_order_of_one(tmp_path):
     assert in_new_process(code, counting(tmp_path, 65, 5, width=8), CUDA_SIM_DEVICES="2").split("\n") == ["[1, 0]"] * 2
 
 
+def test_a_list_of_gpus_splits_each_batch_of_a_bundle(tmp_path):
+    code = """
+        def batches(device):
+            return zd.Loader(sys.argv[1], batch_size=5, shuffle=True, device=device, decode="gpu", framework="dlpack")
+        for parts, whole in zip(batches(["cuda:1", "cuda:0"]), batches("cpu"), strict=True):
+            assert np.array_equal(np.concatenate([part.numpy() for part in parts]), whole.numpy())
+        print([len(part) for part in parts])
+    """
+    assert in_new_process(code, counting(tmp_path, 101, 1, width=8, shards=(10, 8)), CUDA_SIM_DEVICES="2") == "[1, 0]"
+
+
 @pytest.mark.parametrize("route", ROUTES, ids=str)
 def test_no_batch_is_reused_under_a_recorded_streams_work(tmp_path, route):
     set_device(0)
