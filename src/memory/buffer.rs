@@ -76,6 +76,11 @@ impl Buffer {
         self.len
     }
 
+    /// Frees the memory, and does not keep it for another buffer.
+    pub(super) fn unmap(mut self) {
+        self.block = None;
+    }
+
     pub fn into_region(self) -> Region {
         // SAFETY: the region owns the buffer, and so is the only way to it.
         unsafe { Region::new(self.start(), self.len, Arc::new(self)) }

@@ -20,17 +20,50 @@ static CARVER: PerProcess<Mutex<Carver>> = PerProcess::new();
 /// `len` bytes that begin at a page and lie in huge pages, where the system has those. Keeping them keeps up to 2 MiB
 /// more.
 pub fn staging(len: usize) -> Result<Region> {
-    match len {
-        _ if len <= PAGE => Ok(Buffer::new(PAGE)?.into_region().slice(0..len)),
-        ..HUGE_PAGE => lock(CARVER.get()).carve(len),
-        _ => Ok(Buffer::new(len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len))?.into_region().slice(0..len)),
+    if len < HUGE_PAGE {
+        return lock(CARVER.get()).carve(len);
+    }
+    let pages = Arc::new(Pages::new(len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len))?);
+    // SAFETY: the region is the only way to the pages.
+    Ok(unsafe { Region::new(pages.0.start(), len, pages) })
+}
+
+/// Whole huge pages that a forked child does not share. An older kernel would copy a shared page for the parent's next
+/// request, and those under way in it would then arrive in the child's.
+struct Pages(Buffer);
+
+impl Pages {
+    fn new(len: usize) -> Result<Self> {
+        let pages = Self(Buffer::new(len)?);
+        pages.hide_from_children(true);
+        Ok(pages)
+    }
+
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    fn hide_from_children(&self, hide: bool) -> bool {
+        #[cfg(target_os = "linux")]
+        let advice = if hide { libc::MADV_WIPEONFORK } else { libc::MADV_KEEPONFORK };
+        #[cfg(target_os = "linux")]
+        // SAFETY: the buffer is a mapping of its own, and a child only finds zeros in it.
+        return unsafe { libc::madvise(self.0.start().cast(), self.0.size(), advice) } == 0;
+        #[cfg(not(target_os = "linux"))]
+        true
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // The buffer may next be a tensor, which a child must see.
+        if !self.hide_from_children(false) {
+            std::mem::take(&mut self.0).unmap();
+        }
     }
 }
 
 /// Hands out a huge page from its start to its end, and no byte twice.
 #[derive(Default)]
 struct Carver {
-    page: Weak<Buffer>,
+    page: Weak<Pages>,
     used: usize,
 }
 
@@ -39,12 +72,12 @@ impl Carver {
         let page = match self.page.upgrade().filter(|_| self.used + len <= HUGE_PAGE) {
             Some(page) => page,
             None => {
-                let page = Arc::new(Buffer::new(HUGE_PAGE)?);
+                let page = Arc::new(Pages::new(HUGE_PAGE)?);
                 *self = Self { page: Arc::downgrade(&page), used: 0 };
                 page
             }
         };
-        let start = page.start().wrapping_add(self.used);
+        let start = page.0.start().wrapping_add(self.used);
         self.used += len.next_multiple_of(PAGE);
         // SAFETY: the bytes lie within the page, and are given to no one else while it lives.
         Ok(unsafe { Region::new(start, len, page) })
@@ -68,6 +101,28 @@ mod tests {
             // SAFETY: all writing is over.
             assert!(unsafe { region.bytes() }.iter().all(|&byte| byte == mark));
         }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_forked_child_shares_no_page_that_is_in_use_and_every_buffer_that_follows() {
+        let seen_by_a_child = |byte: *mut u8| {
+            // SAFETY: the byte is this test's, and the child only reads it and exits.
+            unsafe {
+                byte.write(7);
+                let (child, mut status) = (libc::fork(), 0);
+                if child == 0 {
+                    libc::_exit(byte.read_volatile().into());
+                }
+                assert_eq!(libc::waitpid(child, &mut status, 0), child);
+                libc::WEXITSTATUS(status)
+            }
+        };
+        // No other test has buffers of this size, so the pool gives the same one again.
+        let region = staging(23 * HUGE_PAGE).unwrap();
+        assert_eq!(seen_by_a_child(region.as_ptr()), 0);
+        drop(region);
+        assert_eq!(seen_by_a_child(Buffer::new(23 * HUGE_PAGE).unwrap().start()), 7);
     }
 
     #[test]

@@ -72,7 +72,11 @@ impl<'a> Binding<'a> {
         conversion.check().map_err(|error| part.source.location.blame(error))?;
         request.targets.push(Target { output: self.output, conversion });
         // Bindings of one array share their source, and so share each chunk's decoding.
-        let bound = (number, request.number_of(&part.source), request.targets.len() as u32 - 1);
+        let source = request.sources.iter().position(|source| source.id == part.source.id).unwrap_or_else(|| {
+            request.sources.push(part.source.clone());
+            request.sources.len() - 1
+        });
+        let bound = (number, source as u32, request.targets.len() as u32 - 1);
         self.bound.push(bound);
         Ok(bound)
     }
