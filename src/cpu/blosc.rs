@@ -42,12 +42,12 @@ fn decode<'a>(
 fn concatenate(
     state: &mut Decompressors,
     block: &Block,
-    stored: &[u8],
+    payloads: &[&[u8]],
     output: &mut [u8],
     needed: usize,
 ) -> Result<()> {
-    let (payloads, size) = (block.split(stored)?, block.stream_bytes());
-    let streams = payloads.into_iter().zip(output.chunks_mut(size)).zip((0..needed).step_by(size));
+    let size = block.stream_bytes();
+    let streams = payloads.iter().copied().zip(output.chunks_mut(size)).zip((0..needed).step_by(size));
     let compressed = streams.filter_map(|((payload, output), start)| {
         if payload.len() != size {
             return Some((payload, output, needed - start));
@@ -66,9 +66,9 @@ fn joined<'a>(
     room: &'a mut [u8],
     needed: usize,
 ) -> Result<&'a [u8]> {
-    match block.split(stored)?[0] {
-        payload if block.streams == 1 && payload.len() == room.len() => Ok(payload),
-        _ => concatenate(state, block, stored, room, needed).map(|()| &*room),
+    match block.split(stored)? {
+        [payload, ..] if block.streams == 1 && payload.len() == room.len() => Ok(payload),
+        payloads => concatenate(state, block, &payloads, room, needed).map(|()| &*room),
     }
 }
 
@@ -149,11 +149,12 @@ pub fn view<'a>(
 /// Decodes all of a block into `output`.
 pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [u8]) -> Result<()> {
     let (isa, Decoder { state, streams, planes, .. }, len) = (decoder.state.isa, decoder, output.len());
+    let payloads = block.split(stored)?;
     if block.shuffle == Shuffle::None {
-        return concatenate(state, block, stored, output, len);
+        return concatenate(state, block, &payloads, output, len);
     }
     let mut shuffled = streams.first(len)?;
-    concatenate(state, block, stored, shuffled, len)?;
+    concatenate(state, block, &payloads, shuffled, len)?;
     if block.shuffle == Shuffle::Bit {
         let (planes, elements) = (planes.first(len)?, len / block.typesize);
         for (rows, plane) in shuffled.chunks(elements).zip(planes.chunks_mut(elements)).take(block.typesize) {
