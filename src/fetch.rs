@@ -43,7 +43,7 @@ pub async fn run<E: Executor>(
     reads: Vec<Read>,
     executor: Arc<E>,
 ) -> Result<()> {
-    let plans = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads);
+    let plans = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads).frugal();
     run_plans(context, sources, plans, executor).await
 }
 

@@ -10,6 +10,9 @@ use crate::zarr::{Address, Layout, grid::Cells};
 /// The most placements of one plan. A larger request is a series of plans, so that its bookkeeping stays small.
 const PLACEMENTS: usize = 16_384;
 
+/// See [`Planner::frugal`]. It is still many times the objects that are under way at once.
+const LONE_PLACEMENTS: usize = 4096;
+
 /// Each level holds ranges of the next.
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -46,6 +49,8 @@ pub struct Planner {
     /// For each of its dimensions, the part of the pick that the next placement takes.
     segments: SmallVec<[Segment; 6]>,
     started: bool,
+    /// Placements of a plan.
+    most: usize,
 }
 
 /// The consecutive entries of a pick that rise within one chunk.
@@ -111,7 +116,15 @@ impl Planner {
     /// Plans `reads`, whose `source` is an index into `layouts` and whose indices lie within that array.
     pub fn new(layouts: Vec<Arc<Layout>>, mut reads: Vec<Read>) -> Self {
         reads.retain(|read| !read.is_empty());
-        Self { layouts, reads, current: 0, segments: SmallVec::new(), started: false }
+        Self { layouts, reads, current: 0, segments: SmallVec::new(), started: false, most: PLACEMENTS }
+    }
+
+    /// Makes smaller plans where no two placements can share a stored object, and a larger one would only take memory.
+    pub fn frugal(self) -> Self {
+        let is_range = |pick: &Pick| matches!(pick.indices, Indices::Range { .. });
+        let is_lone =
+            |read: &Read| self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range);
+        if matches!(&self.reads[..], [read] if is_lone(read)) { Self { most: LONE_PLACEMENTS, ..self } } else { self }
     }
 
     /// Moves to the next combination of segments, of this read or the next. Returns false at the end.
@@ -197,14 +210,15 @@ impl Iterator for Planner {
             Some(Indices::List(entries)) => entries.len(),
             _ => 1,
         };
-        let expected = self.reads[self.current..].iter().take(PLACEMENTS).map(listed).sum::<usize>().min(PLACEMENTS);
+        let most = self.most;
+        let expected = self.reads[self.current..].iter().take(most).map(listed).sum::<usize>().min(most);
         let (mut keys, mut placements) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
-        while placements.len() < PLACEMENTS && self.advance() {
+        while placements.len() < most && self.advance() {
             let (source, (address, bytes, placement)) = (self.reads[self.current].source, self.place());
             let mut add = |address, placement| {
                 keys.push((source, address, placements.len() as u32, bytes));
                 placements.push(placement);
-                placements.len() < PLACEMENTS
+                placements.len() < most
             };
             if self.is_row_by_row() {
                 self.repeat_for_rows(address, &placement, add);

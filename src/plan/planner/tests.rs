@@ -91,6 +91,9 @@ fn a_chunk_that_many_reads_need_is_planned_once() {
 fn a_huge_request_is_planned_a_part_at_a_time() {
     let shape = [1 << 40];
     let read = Read::dense(Selection::all().resolve(&shape).unwrap().0, 0);
-    let second = Planner::new(vec![layout(&shape, &[1], false)], vec![read]).nth(1).unwrap();
-    assert_eq!((second.objects[0].object, second.objects.len()), (PLACEMENTS as u64, PLACEMENTS));
+    let second =
+        |reads| Planner::new(vec![layout(&shape, &[1], false)], vec![read.clone(); reads]).frugal().nth(1).unwrap();
+    for (plan, most) in [(second(1), LONE_PLACEMENTS), (second(2), PLACEMENTS)] {
+        assert_eq!((plan.objects[0].object, plan.objects.len()), (most as u64, most));
+    }
 }
