@@ -22,13 +22,15 @@ import numpy as np
 import zarrdirect as zd
 
 ROW = 256
+BATCH = 100
 
-# The rows of the smaller store, the files of both, and the jobs. A batch of 100 opens 43 of 50 files, and 91 of 500.
+# The rows of the smaller store, the files of both, and the jobs.
 SIZES = [
     (5000, (5000, 50_000), ["read", "epoch"]),
     (50_000, (50, 50), ["epoch"]),
-    (50_000, (500, 5000), ["epoch"]),
     (50_000, (50, 500), ["read", "epoch"]),
+    (50_000, (500, 5000), ["epoch"]),
+    (50_000, (5000, 50_000), ["epoch"]),
 ]
 
 
@@ -70,17 +72,21 @@ def write_rows(path: Path, rows: int, objects: int) -> None:
 
 
 def measure(path: str, job: str) -> None:
-    """For each number that it is sent, prints the mean time of so many jobs, and the peak memory beyond the output."""
+    """For each number that it is sent, prints the mean time of so many jobs, the output, and the peak beyond that.
+
+    A loader's output is the batches in its queue.
+    """
     array = zd.open(path, device="cpu")
     if job == "read":
         out = np.ones(array.shape, array.dtype)
-        beyond, work = out.nbytes, lambda: array.read(out=out)
+        output, work = lambda: out.nbytes, lambda: array.read(out=out)
     else:
-        loader = zd.Loader(array, batch_size=100, shuffle="uniform", framework="numpy")
-        beyond, work = 0, lambda: sum(len(batch) for batch in loader)
+        loader = zd.Loader(array, batch_size=BATCH, shuffle="uniform", framework="numpy")
+        output, work = lambda: loader.stats()["depth"] * BATCH * ROW * 4, lambda: sum(len(batch) for batch in loader)
     for line in sys.stdin:
         elapsed = statistics.mean(seconds(work) for _ in range(int(line)))
-        print(json.dumps([elapsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - beyond]), flush=True)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps([elapsed, output(), peak - output()]), flush=True)
 
 
 def take_turns(paths: list[Path], job: str, rounds: int) -> np.ndarray:
@@ -109,11 +115,13 @@ def sizes(root: Path, rounds: int) -> None:
             for path, count, files in zip(paths, (rows, 10 * rows), objects, strict=True):
                 write_rows(path, count, files)
             for job in jobs:
-                (small, large), (low, high) = take_turns(paths, job, rounds).T
+                (small, large), (less, more), (low, high) = take_turns(paths, job, rounds).T
                 print(
                     f"{job}, {rows} and {10 * rows} chunks in {objects[0]} and {objects[1]} files: "
-                    f"{spread(large / small)} times the time; "
-                    f"{low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond the output",
+                    f"{spread(large / small)} times the time, "
+                    f"{np.median(small) / rows * 1e6:.1f} and {np.median(large) / rows * 1e5:.1f} µs a chunk; "
+                    f"{low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond "
+                    f"outputs of {less[-1] / 1e6:.0f} and {more[-1] / 1e6:.0f} MB",
                     flush=True,
                 )
 

@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+use foldhash::HashMap;
+
 use super::Counters;
 use crate::{
     Missing, Tensor,
@@ -53,27 +55,31 @@ pub struct Gather {
 }
 
 impl Request {
-    /// Takes on all that another request for the same device asks for. Both then share each object's opening.
-    pub fn absorb(&mut self, other: Self) {
-        let (outputs, targets) = (self.outputs.len(), self.targets.len() as u32);
-        let sources: Vec<u32> = other.sources.iter().map(|source| self.number_of(source)).collect();
-        self.outputs.extend(other.outputs);
-        self.targets.extend(other.targets.into_iter().map(|own| Target { output: outputs + own.output, ..own }));
-        let moved = |read: Read| Read { source: sources[read.source as usize], target: targets + read.target, ..read };
-        self.reads.extend(other.reads.into_iter().map(moved));
-        for mut gather in other.gathers {
-            gather.placements.iter_mut().for_each(|placement| placement.target += targets);
-            self.gathers.push(gather);
+    /// One request for all that several for the same device ask for, in which they share each object's opening.
+    pub fn merged(mut requests: Vec<Self>) -> Self {
+        if requests.len() == 1 {
+            return requests.remove(0);
         }
-    }
-
-    /// Where an array is among the sources, which it joins if it is not there.
-    pub fn number_of(&mut self, source: &Arc<Source>) -> u32 {
-        let known = self.sources.iter().position(|other| other.id == source.id);
-        known.unwrap_or_else(|| {
-            self.sources.push(source.clone());
-            self.sources.len() - 1
-        }) as u32
+        let (mut all, mut numbers) = (Self::default(), HashMap::default());
+        for request in requests {
+            let (outputs, targets) = (all.outputs.len(), all.targets.len() as u32);
+            let number = |source: Arc<Source>| {
+                *numbers.entry(source.id).or_insert_with(|| {
+                    all.sources.push(source);
+                    all.sources.len() as u32 - 1
+                })
+            };
+            let sources: Vec<u32> = request.sources.into_iter().map(number).collect();
+            all.outputs.extend(request.outputs);
+            all.targets.extend(request.targets.into_iter().map(|own| Target { output: outputs + own.output, ..own }));
+            let moved = |own: Read| Read { source: sources[own.source as usize], target: targets + own.target, ..own };
+            all.reads.extend(request.reads.into_iter().map(moved));
+            for mut gather in request.gathers {
+                gather.placements.iter_mut().for_each(|placement| placement.target += targets);
+                all.gathers.push(gather);
+            }
+        }
+        all
     }
 }
 

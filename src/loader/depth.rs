@@ -74,6 +74,13 @@ impl Depth {
         }
     }
 
+    /// The same for bundles of so many batches, each of which takes memory to keep track of however small it is.
+    pub fn of_bundles(self, batches: u64) -> Self {
+        let least = self.least.min((FIRST_BATCHES.1 / batches).max(FIRST_BATCHES.0) as usize);
+        let most = self.most.min((MOST_BATCHES / batches).max(2 * FIRST_BATCHES.0) as usize);
+        Self { batches: least, least, most, quickest: (f64::INFINITY, least), ..self }
+    }
+
     /// The same, begun deep enough for an object store.
     pub fn for_remote(self, batch_bytes: u64, batch_samples: u64) -> Self {
         let wanted = (FIRST_REMOTE_BYTES / batch_bytes.max(1)).min(FIRST_REMOTE_SAMPLES / batch_samples);
@@ -178,6 +185,12 @@ mod tests {
         assert_eq!(first(64 * MIB, 2, 512 * MIB), 4);
         assert_eq!(first(MIB, 64, 4096 * MIB), 16);
         assert_eq!(first(1024 * MIB, 1, 4096 * MIB), 2);
+    }
+
+    #[test]
+    fn a_queue_of_bundles_holds_fewer_of_them() {
+        let bounds = |batches| Depth::new(1024, 4096 * MIB).of_bundles(batches);
+        assert_eq!([1, 4, 256].map(bounds).map(|depth| (depth.batches, depth.most)), [(32, 256), (8, 64), (2, 4)]);
     }
 
     #[test]

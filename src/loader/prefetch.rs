@@ -82,7 +82,7 @@ impl Prefetch {
         let engine = &strategy.schema.engine;
         let size = strategy.order.batching.size * strategy.bundle;
         let batch_bytes = strategy.schema.sample_bytes().saturating_mul(size);
-        let depth = Depth::new(batch_bytes, engine.context().budget.bytes());
+        let depth = Depth::new(batch_bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
         let depth = if strategy.schema.is_remote { depth.for_remote(batch_bytes, size) } else { depth };
         let taken = Taken { samples: 0, epoch: cursor.epoch };
         let queue = Mutex::new(Queue { batches: VecDeque::new(), under_way: 0, depth: depth.batches, taken });

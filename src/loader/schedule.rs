@@ -51,8 +51,8 @@ pub struct Made {
 #[derive(Default)]
 struct Bundle {
     batches: Vec<Batch>,
-    /// One for each device.
-    requests: Vec<Request>,
+    /// For each device, one for each batch.
+    requests: Vec<Vec<Request>>,
     loads: Vec<Arc<Load>>,
 }
 
@@ -168,11 +168,8 @@ impl Scheduler {
         let shards = requests.iter().map(|request| &request.outputs[..]);
         bundle.batches.push(Batch::new(schema.names.clone(), samples.len(), shards, schema.positions(&samples)?));
         bundle.loads.append(&mut loads);
-        if bundle.requests.is_empty() {
-            bundle.requests = requests;
-        } else {
-            bundle.requests.iter_mut().zip(requests).for_each(|(all, own)| all.absorb(own));
-        }
+        bundle.requests.resize_with(requests.len(), Vec::new);
+        bundle.requests.iter_mut().zip(requests).for_each(|(all, own)| all.push(own));
         self.cursor.taken = self.cursor.taken.saturating_add(size);
         (self.scheduled, self.window) = (now + count, window);
         Ok(true)
@@ -254,8 +251,8 @@ fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Re
     let is_gathered = |request: &Request| {
         request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
     };
-    let is_tiny = bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().all(is_gathered);
-    let executions: Vec<_> = requests.into_iter().map(|request| engine.execute(request)).collect();
+    let is_tiny = bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().flatten().all(is_gathered);
+    let executions: Vec<_> = requests.into_iter().map(|own| engine.execute(Request::merged(own))).collect();
     let filled: Vec<_> = loads.iter().map(|load| load.filled()).collect();
     let mut work = Box::pin(async move {
         // The youngest tends to end last, so starting there suspends about once.

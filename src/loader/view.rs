@@ -8,6 +8,7 @@ use super::samples::Sample;
 use crate::{
     Array,
     plan::{Indices, Pick, Read},
+    zarr::grid::Cells,
 };
 
 /// A range along each axis of a view, counted among the indices that it selects.
@@ -90,7 +91,8 @@ impl View {
     pub fn read_positions(&self, samples: &[Sample], spans: &[Span], output: i64, elements: i64) -> Option<Vec<Read>> {
         let (first, rest) = self.axes.split_first()?;
         // A list would be searched once for each joined store.
-        let is_chunked = matches!(&self.array.joined.parts[..], [only] if only.source.layout.grid[0].longest() == 1);
+        let is_chunked =
+            matches!(&self.array.joined.parts[..], [only] if only.source.layout.grid[0] == Cells::Regular(1));
         if first.role != Role::Sample || !is_chunked || rest.iter().any(|axis| axis.role != Role::Whole) {
             return None;
         }

@@ -39,8 +39,8 @@ pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
 fn for_objects(objects: u64, batch_size: u64, sample_bytes: u64, memory: u64) -> u64 {
     let room = (MOST_BYTES.min(memory / MEMORY_SHARE) / sample_bytes.max(1)).min(MOST_SAMPLES);
     let batches = objects.saturating_mul(SHARING).div_ceil(batch_size).min(room / batch_size).min(MOST_BATCHES);
-    // With fewer samples than this, hardly any two would meet in an object.
-    let meet = batches * batch_size >= objects / SHARING;
+    // With fewer samples than this, too few would meet in an object.
+    let meet = batches * batch_size >= objects / 2;
     if meet && sample_bytes <= SAMPLE_BYTES { batches.max(1) } else { 1 }
 }
 
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn batches_stay_alone_where_bundling_would_only_take_memory() {
-        assert_eq!(for_objects(1_000_000, 100, 1024, GIB), 1, "too many shards");
+        assert_eq!(for_objects(50_000, 100, 1024, GIB), 1, "too many shards");
         assert_eq!(for_objects(50, 2, 1 << 20, GIB), 1, "large samples");
         assert_eq!(for_objects(u64::MAX, 1 << 32, 0, GIB), 1, "a batch beyond the limits");
     }

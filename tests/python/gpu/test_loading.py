@@ -36,12 +36,12 @@ def test_a_list_of_gpus_splits_each_batch_in_the_order_of_one(tmp_path):
 def test_a_list_of_gpus_splits_each_batch_of_a_bundle(tmp_path):
     code = """
         def batches(device):
-            return zd.Loader(sys.argv[1], batch_size=5, shuffle=True, device=device, decode="gpu", framework="dlpack")
+            return zd.Loader(sys.argv[1], batch_size=6, shuffle=True, device=device, decode="gpu", framework="dlpack")
         for parts, whole in zip(batches(["cuda:1", "cuda:0"]), batches("cpu"), strict=True):
             assert np.array_equal(np.concatenate([part.numpy() for part in parts]), whole.numpy())
         print([len(part) for part in parts])
     """
-    assert in_new_process(code, counting(tmp_path, 101, 1, width=8, shards=(10, 8)), CUDA_SIM_DEVICES="2") == "[1, 0]"
+    assert in_new_process(code, counting(tmp_path, 103, 1, width=8, shards=(10, 8)), CUDA_SIM_DEVICES="2") == "[1, 0]"
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=str)
