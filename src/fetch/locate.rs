@@ -281,7 +281,11 @@ impl Located {
             None
         };
         let index = Arc::new(level.parse_index(&self.read(range).await?, shard)?);
-        key.into_iter().for_each(|key| context.indexes.insert(key, index.clone(), index.size()));
+        // A scan of local shards would fill the cache with indexes that cost little to read again beside their chunks.
+        let is_scanned = self.plan.is_full() && self.object().chunks.len() as u64 >= level.entries;
+        if let Some(key) = key.filter(|_| !is_scanned || self.source.location.store.profile().remote) {
+            context.indexes.insert(key, index.clone(), index.size());
+        }
         Ok(index)
     }
 

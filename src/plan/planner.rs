@@ -21,6 +21,13 @@ pub struct Plan {
     pub placements: Vec<Placement>,
 }
 
+impl Plan {
+    /// Whether it is as large as a plan gets, and so is likely one of a series.
+    pub fn is_full(&self) -> bool {
+        self.placements.len() >= PLACEMENTS
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct ObjectRead {
     /// Which of the request's arrays.
