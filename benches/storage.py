@@ -35,7 +35,8 @@ class Setting(NamedTuple):
 
 
 BULK = Setting("uring", 1024, 32, "sequential")
-BULK_TO_HUGE_PAGES = BULK._replace(huge_pages=True)
+# The ends of fio's buffer lie in ordinary pages, which matter less in a deep queue.
+BULK_TO_HUGE_PAGES = BULK._replace(huge_pages=True, depth=128)
 SETTINGS = [
     BULK,
     BULK_TO_HUGE_PAGES,
@@ -68,7 +69,7 @@ def fio(files: list[Path], seconds: float, setting: Setting) -> float:
     # fio's own way to huge pages needs some to be reserved. glibc's, from 2.35 on, takes transparent ones.
     tunables = f"glibc.malloc.hugetlb={int(huge_pages)}"
     result = run("fio", "--name=storage", "--readonly", "--direct=1", "--thread", "--group_reporting", "--time_based",
-                 "--ramp_time=100ms",
+                 "--ramp_time=100ms", "--gtod_reduce=1",
                  "--file_service_type=sequential", "--output-format=json", f"--filename={names}", f"--rw={order}",
                  f"--bs={block}k", f"--runtime={round(1000 * seconds)}ms", *queue, GLIBC_TUNABLES=tunables)  # fmt: skip
     return float(result["jobs"][0]["read"]["bw_bytes"])
