@@ -217,9 +217,7 @@ pub fn cuts_along(view: &View, axis: usize, most: u64) -> Cuts {
 
 /// Where each store begins along an axis, and how many positions it decodes together.
 fn piece_lengths(view: &View, axis: usize) -> impl Iterator<Item = (u64, u64)> {
-    let joined = &view.array.joined;
-    let parts = joined.parts.iter().take(if joined.axis == axis { usize::MAX } else { 1 });
-    parts.map(move |part| (part.start, piece_length(&part.source.layout, axis)))
+    view.array.joined.parts_along(axis).map(move |part| (part.start, piece_length(&part.source.layout, axis)))
 }
 
 fn piece_length(layout: &Layout, axis: usize) -> u64 {

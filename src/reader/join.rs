@@ -86,6 +86,11 @@ impl Joined {
     pub fn is_remote(&self) -> bool {
         self.parts.iter().any(|part| part.source.location.store.profile().remote)
     }
+
+    /// The parts that follow one another along an axis. Along any but the joined one, the first stands for all.
+    pub fn parts_along(&self, axis: usize) -> impl Iterator<Item = &Part> {
+        self.parts.iter().take(if self.axis == axis { usize::MAX } else { 1 })
+    }
 }
 
 pub fn array_metadata(stored: &Stored) -> Result<&ArrayMetadata> {

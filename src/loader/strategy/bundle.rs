@@ -26,9 +26,8 @@ pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
     }
     let objects = direct.iter().filter_map(|&variable| {
         let view = &schema.members[0][variable];
-        let (axis, joined) = (view.sample_axis()?, &view.array.joined);
-        let parts = joined.parts.iter().take(if joined.axis == axis { usize::MAX } else { 1 });
-        let layouts = parts.map(|part| &part.source.layout);
+        let axis = view.sample_axis()?;
+        let layouts = view.array.joined.parts_along(axis).map(|part| &part.source.layout);
         let objects = layouts.map(|layout| layout.shape[axis].div_ceil(layout.object_shape()[axis].max(1))).sum();
         (schema.length / SHARING >= objects).then_some(objects)
     });
