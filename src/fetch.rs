@@ -23,6 +23,12 @@ use crate::{
 /// Objects under way at once: enough to fill the deepest queue, and few enough to take little memory.
 const OBJECTS: usize = 512;
 
+/// So many placements count as an object, where that gives more, since they take memory too.
+const OBJECT_PLACEMENTS: usize = 40;
+
+/// A plan stays until its last object is over, so small ones hold little that is done or not yet begun.
+const PLAN_PLACEMENTS: usize = 512;
+
 /// The decoded bytes of a task's objects, where it has several. Opening one counts as so many.
 const GROUP_BYTES: usize = 128 << 10;
 const OBJECT_BYTES: usize = 8 << 10;
@@ -43,8 +49,8 @@ pub async fn run<E: Executor>(
     reads: Vec<Read>,
     executor: Arc<E>,
 ) -> Result<()> {
-    let plans = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads).frugal();
-    run_plans(context, sources, plans, executor).await
+    let planner = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads);
+    run_plans(context, sources, planner.in_plans_of(PLAN_PLACEMENTS), executor).await
 }
 
 /// As [`run`], for an executor that has looked at the plans first.
@@ -58,10 +64,12 @@ pub async fn run_plans<E: Executor>(
     // The objects of each task that is not known to be over, and their sum.
     let (mut sizes, mut objects) = (VecDeque::new(), 0);
     for plan in plans {
-        let (plan, mut count) = (Arc::new(plan), 0);
+        let plan = Arc::new(plan);
         for group in groups(&plan) {
-            sizes.push_back(group.len());
-            objects += group.len();
+            let placements: usize = plan.chunks_of(group.clone()).iter().map(|chunk| chunk.placements.len()).sum();
+            let size = group.len().max(placements / OBJECT_PLACEMENTS);
+            sizes.push_back(size);
+            objects += size;
             let (shared, plan) = (shared.clone(), plan.clone());
             tasks.spawn(async move {
                 let mut waiting = Tasks::new();
@@ -77,17 +85,13 @@ pub async fn run_plans<E: Executor>(
                 }
                 waiting.join().await
             });
-            count += 1;
             if objects >= OBJECTS {
-                while objects > OBJECTS * 3 / 4 {
+                while objects > OBJECTS * 3 / 4 && sizes.len() > 1 {
                     objects -= sizes.pop_front().unwrap_or(0);
                 }
                 tasks.drain_to(sizes.len()).await?;
             }
         }
-        // An object keeps its whole plan alive, so those of earlier plans end before another is made.
-        objects -= sizes.drain(..sizes.len().saturating_sub(count)).sum::<usize>();
-        tasks.drain_to(sizes.len()).await?;
     }
     tasks.join().await
 }

@@ -6,6 +6,7 @@
 //! the byte ranges to read, and the pieces in them that decode alone.
 
 mod conversion;
+mod grouping;
 mod pick;
 pub mod pieces;
 mod placement;
@@ -13,7 +14,8 @@ mod planner;
 mod selection;
 
 pub use conversion::{Conversion, Normalisation, same_bits};
+pub use grouping::{ObjectRead, Plan};
 pub use pick::{Indices, Pick, Read};
 pub use placement::{Axis, Offsets, Placement};
-pub use planner::{ObjectRead, Plan, Planner};
+pub use planner::Planner;
 pub use selection::{Index, Selection};

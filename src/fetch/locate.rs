@@ -17,7 +17,7 @@ use crate::{
     zarr::{
         blosc::{Frame, Header},
         codec::{Compressor, FastChain},
-        shard::ShardIndex,
+        shard::{ShardIndex, ShardLevel},
     },
 };
 
@@ -35,6 +35,9 @@ const FRAMES_AT_ONCE: usize = 64;
 
 /// A larger shard index takes its turn for the memory budget. Smaller ones are bounded by the objects under way.
 const SMALL_INDEX: u64 = 64 << 10;
+
+/// An index of up to this size comes from the page cache about as fast as from a large cache of our own.
+const TINY_INDEX: u64 = 2 << 10;
 
 /// What one object contributes to a plan.
 pub struct Located {
@@ -280,13 +283,20 @@ impl Located {
         } else {
             None
         };
-        let index = Arc::new(level.parse_index(&self.read(range).await?, shard)?);
-        // A scan of local shards would fill the cache with indexes that cost little to read again beside their chunks.
-        let is_scanned = self.plan.is_full() && self.object().chunks.len() as u64 >= level.entries;
-        if let Some(key) = key.filter(|_| !is_scanned || self.source.location.store.profile().remote) {
-            context.indexes.insert(key, index.clone(), index.size());
-        }
+        let stored = self.read(range).await?;
+        let index = level.parse_index(&stored, shard)?;
+        let Some(key) = key.filter(|_| self.is_worth_keeping(context, level, &stored)) else { return Ok(index.into()) };
+        let index = Arc::new(index.packed());
+        context.indexes.insert(key, index.clone(), index.size());
         Ok(index)
+    }
+
+    /// Whether to cache an index that was just read. Those that cost little to read again would make memory grow with
+    /// the data for next to no gain.
+    fn is_worth_keeping(&self, context: &Context, level: &ShardLevel, stored: &Bytes) -> bool {
+        let is_scanned = self.plan.is_of_a_series && self.object().chunks.len() as u64 >= level.entries;
+        let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
+        self.source.location.store.profile().remote || !(is_scanned || is_at_hand && context.indexes.is_past_a_trifle())
     }
 
     async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {

@@ -20,14 +20,24 @@ pub struct Opened {
 
 /// Bytes that were read, and that nothing writes to any more.
 #[derive(Clone)]
-pub struct Bytes(Region);
+pub struct Bytes {
+    region: Region,
+    was_cached: bool,
+}
+
+impl Bytes {
+    /// Whether they came without waiting, from the page cache.
+    pub fn was_cached(&self) -> bool {
+        self.was_cached
+    }
+}
 
 impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the read is over, and the region is reached only through this type.
-        unsafe { self.0.bytes() }
+        unsafe { self.region.bytes() }
     }
 }
 
@@ -115,10 +125,11 @@ impl Opened {
         let memory = memory.map_err(|error| self.blame(error))?;
         let wanted = memory.slice((range.start - aligned.start) as usize..(range.end - aligned.start) as usize);
         // SAFETY: nothing else has the memory yet.
-        if !range.is_empty() && !self.read_cached(range.start, unsafe { wanted.part(0, wanted.len()) }) {
+        let was_cached = range.is_empty() || self.read_cached(range.start, unsafe { wanted.part(0, wanted.len()) });
+        if !was_cached {
             self.read_into(&range, memory).await?;
         }
-        Ok(Bytes(wanted))
+        Ok(Bytes { region: wanted, was_cached })
     }
 
     /// Fails if the object was written to since it was opened.

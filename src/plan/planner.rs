@@ -1,51 +1,18 @@
-//! Cuts reads at chunk borders, and groups the parts by chunk and by stored object.
+//! Cuts reads at chunk borders.
 
 use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Axis, Indices, Offsets, Pick, Placement, Read};
+use super::{
+    Axis, Indices, Offsets, Pick, Placement, Plan, Read,
+    grouping::{Cut, Grouping, Pattern},
+};
 use crate::zarr::{Address, Layout, grid::Cells};
 
-/// The most placements of one plan. A larger request is a series of plans, so that its bookkeeping stays small.
+/// The most placements that are grouped together. A larger request is a series of plans, so that its bookkeeping stays
+/// small.
 const PLACEMENTS: usize = 16_384;
-
-/// See [`Planner::frugal`]. It is still many times the objects that are under way at once.
-const LONE_PLACEMENTS: usize = 4096;
-
-/// Each level holds ranges of the next.
-#[derive(Debug, Default)]
-pub struct Plan {
-    pub objects: Vec<ObjectRead>,
-    pub chunks: Vec<ChunkRead>,
-    pub placements: Vec<Placement>,
-}
-
-impl Plan {
-    /// Whether it is as large as a plan gets, and so is likely one of a series.
-    pub fn is_full(&self) -> bool {
-        self.placements.len() >= PLACEMENTS
-    }
-}
-
-#[derive(Debug, Clone)]
-pub struct ObjectRead {
-    /// Which of the request's arrays.
-    pub source: u32,
-    /// [`Address::object`].
-    pub object: u64,
-    /// In the order of the shard index.
-    pub chunks: Range<usize>,
-}
-
-#[derive(Debug, Clone)]
-pub struct ChunkRead {
-    /// [`Address::inner`].
-    pub inner: u64,
-    /// Bytes of the decoded chunk.
-    pub bytes: usize,
-    pub placements: Range<usize>,
-}
 
 /// The plans of a request, made one at a time.
 pub struct Planner {
@@ -56,8 +23,11 @@ pub struct Planner {
     /// For each of its dimensions, the part of the pick that the next placement takes.
     segments: SmallVec<[Segment; 6]>,
     started: bool,
-    /// Placements of a plan.
+    /// The most placements that are grouped together.
     most: usize,
+    /// A plan with so many placements takes no further object.
+    enough: usize,
+    grouping: Grouping,
 }
 
 /// The consecutive entries of a pick that rise within one chunk.
@@ -123,15 +93,17 @@ impl Planner {
     /// Plans `reads`, whose `source` is an index into `layouts` and whose indices lie within that array.
     pub fn new(layouts: Vec<Arc<Layout>>, mut reads: Vec<Read>) -> Self {
         reads.retain(|read| !read.is_empty());
-        Self { layouts, reads, current: 0, segments: SmallVec::new(), started: false, most: PLACEMENTS }
+        let (segments, grouping) = (SmallVec::new(), Grouping::default());
+        Self { layouts, reads, current: 0, segments, started: false, most: PLACEMENTS, enough: PLACEMENTS, grouping }
     }
 
-    /// Makes smaller plans where no two placements can share a stored object, and a larger one would only take memory.
-    pub fn frugal(self) -> Self {
+    /// Makes plans of about so many `placements`, which take less memory. No object is in more plans for it.
+    pub fn in_plans_of(self, placements: usize) -> Self {
+        // No two placements can then share an object, so there is no gain in grouping more.
         let is_range = |pick: &Pick| matches!(pick.indices, Indices::Range { .. });
-        let is_lone =
-            |read: &Read| self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range);
-        if matches!(&self.reads[..], [read] if is_lone(read)) { Self { most: LONE_PLACEMENTS, ..self } } else { self }
+        let is_lone = matches!(&self.reads[..], [read]
+            if self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range));
+        Self { most: if is_lone { placements } else { self.most }, enough: placements, ..self }
     }
 
     /// Moves to the next combination of segments, of this read or the next. Returns false at the end.
@@ -190,21 +162,42 @@ impl Planner {
             && self.segments.iter().zip(&read.picks).skip(1).all(is_uncut)
     }
 
-    /// Gives `add` the present placement, and the same moved to each further row for as long as it wants more.
-    fn repeat_for_rows(&mut self, at: Address, placement: &Placement, mut add: impl FnMut(Address, Placement) -> bool) {
+    /// Adds `cut`, and the same moved to each further row, for as long as there is room.
+    fn repeat_for_rows(&mut self, cut: Cut, cuts: &mut Vec<Cut>) {
         let (read, segment) = (&self.reads[self.current], &mut self.segments[0]);
         let (layout, pick) = (&self.layouts[read.source as usize], &read.picks[0]);
-        let (first, position) = (segment.address, pick.indices.position(segment.entries.start));
+        let (at, first, position) = (cut.address, segment.address, pick.indices.position(segment.entries.start));
         loop {
             let (object, inner) =
                 (at.object - first.object + segment.address.object, at.inner - first.inner + segment.address.inner);
-            let base = placement.base + pick.offsets(0, pick.indices.position(segment.entries.start) - position);
-            let wants_more = add(Address { object, inner }, Placement { base, ..placement.clone() });
-            if !wants_more || segment.entries.end == pick.indices.len() {
+            let positions = pick.indices.position(segment.entries.start) - position;
+            cuts.push(Cut { address: Address { object, inner }, positions, ..cut });
+            if cuts.len() == self.most || segment.entries.end == pick.indices.len() {
                 return;
             }
             *segment = Segment::new(layout, 0, pick, segment.entries.end);
         }
+    }
+
+    /// Cuts as much as is grouped together.
+    fn cut(&mut self) -> Grouping {
+        // An index list tends to make a placement of each entry.
+        let listed = |read: &Read| match read.picks.first().map(|pick| &pick.indices) {
+            Some(Indices::List(entries)) => entries.len(),
+            _ => 1,
+        };
+        let reads = self.reads[self.current..].iter().take(self.most);
+        let expected = reads.clone().map(listed).sum::<usize>().min(self.most);
+        let (mut patterns, mut cuts) = (Vec::with_capacity(reads.len()), Vec::with_capacity(expected));
+        while cuts.len() < self.most && self.advance() {
+            let (read, (address, bytes, placement)) = (&self.reads[self.current], self.place());
+            let cut = Cut { source: read.source, address, pattern: patterns.len() as u32, positions: 0 };
+            let step = read.picks.first().map_or(Offsets::default(), |pick| pick.offsets(0, 1));
+            patterns.push(Pattern { placement, bytes, step });
+            if self.is_row_by_row() { self.repeat_for_rows(cut, &mut cuts) } else { cuts.push(cut) }
+        }
+        let is_full = cuts.len() == self.most;
+        Grouping::new(patterns, cuts, is_full)
     }
 }
 
@@ -212,43 +205,10 @@ impl Iterator for Planner {
     type Item = Plan;
 
     fn next(&mut self) -> Option<Plan> {
-        // An index list tends to make a placement of each entry.
-        let listed = |read: &Read| match read.picks.first().map(|pick| &pick.indices) {
-            Some(Indices::List(entries)) => entries.len(),
-            _ => 1,
-        };
-        let most = self.most;
-        let expected = self.reads[self.current..].iter().take(most).map(listed).sum::<usize>().min(most);
-        let (mut keys, mut placements) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
-        while placements.len() < most && self.advance() {
-            let (source, (address, bytes, placement)) = (self.reads[self.current].source, self.place());
-            let mut add = |address, placement| {
-                keys.push((source, address, placements.len() as u32, bytes));
-                placements.push(placement);
-                placements.len() < most
-            };
-            if self.is_row_by_row() {
-                self.repeat_for_rows(address, &placement, add);
-            } else {
-                add(address, placement);
-            }
-        }
-        if !keys.is_sorted() {
-            keys.sort_unstable();
-            placements = keys.iter().map(|key| std::mem::take(&mut placements[key.2 as usize])).collect();
-        }
-        let (mut objects, mut chunks, mut first) = (Vec::new(), Vec::with_capacity(keys.len()), 0);
-        for object in keys.chunk_by(|a, b| (a.0, a.1.object) == (b.0, b.1.object)) {
-            let first_chunk = chunks.len();
-            for chunk in object.chunk_by(|a, b| a.1.inner == b.1.inner) {
-                let (_, Address { inner, .. }, _, bytes) = chunk[0];
-                chunks.push(ChunkRead { inner, bytes, placements: first..first + chunk.len() });
-                first += chunk.len();
-            }
-            let (source, address, ..) = object[0];
-            objects.push(ObjectRead { source, object: address.object, chunks: first_chunk..chunks.len() });
-        }
-        (!keys.is_empty()).then_some(Plan { objects, chunks, placements })
+        self.grouping.next(self.enough).or_else(|| {
+            self.grouping = self.cut();
+            self.grouping.next(self.enough)
+        })
     }
 }
 

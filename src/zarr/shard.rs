@@ -1,7 +1,10 @@
 //! The index of a [shard](https://zarr-specs.readthedocs.io/en/latest/v3/codecs/sharding-indexed/index.html).
 
+mod packed;
+
 use std::{num::NonZero, ops::Range, sync::Arc};
 
+use packed::Packed;
 use serde_json::Value;
 use zarrs::array::{ArrayToBytesCodecTraits, BytesRepresentation, CodecChain, CodecOptions, FillValue};
 
@@ -17,8 +20,11 @@ use crate::{
     limits,
 };
 
-/// Bytes of an entry: an offset and a length.
-const ENTRY: u64 = 16;
+/// An offset and a length.
+type Entry = [u64; 2];
+
+const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
+const ABSENT: Entry = [u64::MAX; 2];
 
 /// One level of sharding.
 #[derive(Debug, Clone)]
@@ -42,10 +48,16 @@ enum IndexCodec {
 /// A decoded index, and the bytes of the stored object that its shard spans.
 #[derive(Debug)]
 pub struct ShardIndex {
-    entries: Vec<[u64; 2]>,
+    entries: Entries,
     start: u64,
     /// The part of the shard that is not the index, from the shard's start.
     data: Range<u64>,
+}
+
+#[derive(Debug)]
+enum Entries {
+    Plain(Vec<Entry>),
+    Packed(Packed),
 }
 
 impl ShardLevel {
@@ -93,7 +105,7 @@ impl ShardLevel {
         let entries = self.codec.decode(stored).map_err(|error| error.within("the shard index"))?;
         let size = shard.end - shard.start;
         let data = if self.index_at_start { self.index_bytes..size } else { 0..size - self.index_bytes };
-        Ok(ShardIndex { entries, start: shard.start, data })
+        Ok(ShardIndex { entries: Entries::Plain(entries), start: shard.start, data })
     }
 }
 
@@ -104,7 +116,7 @@ impl IndexCodec {
             && let [] | [("crc32c", _)] = rest
         {
             let plain = Self::Plain { foreign: is_foreign(bytes)?, crc32c: !rest.is_empty() };
-            return Ok((plain, entries * ENTRY + 4 * rest.len() as u64));
+            return Ok((plain, entries * ENTRY_BYTES + 4 * rest.len() as u64));
         }
         let chain = CodecChain::from_metadata(&document::typed::<Vec<_>>(codecs)?)
             .map_err(|cause| error!(Unsupported, "the shard index's codecs cannot be read: {cause}"))?;
@@ -114,7 +126,7 @@ impl IndexCodec {
         }
     }
 
-    fn decode(&self, stored: &[u8]) -> Result<Vec<[u64; 2]>> {
+    fn decode(&self, stored: &[u8]) -> Result<Vec<Entry>> {
         let entries = |bytes: &[u8], foreign: bool| {
             let number =
                 |bytes| if foreign { u64::from_ne_bytes(bytes).swap_bytes() } else { u64::from_ne_bytes(bytes) };
@@ -140,8 +152,12 @@ impl ShardIndex {
     /// The bytes of the stored object that hold this entry, or `None` if it is absent.
     #[inline]
     pub fn get(&self, entry: u64) -> Result<Option<Range<u64>>> {
-        match self.entries[entry as usize] {
-            [u64::MAX, u64::MAX] => Ok(None),
+        let found = match &self.entries {
+            Entries::Plain(entries) => entries[entry as usize],
+            Entries::Packed(packed) => packed.get(entry as usize),
+        };
+        match found {
+            ABSENT => Ok(None),
             [offset, size] if offset >= self.data.start && offset.saturating_add(size) <= self.data.end => {
                 Ok(Some(self.start + offset..self.start + offset + size))
             }
@@ -155,8 +171,22 @@ impl ShardIndex {
         }
     }
 
+    /// The same in less memory, for keeping.
+    pub fn packed(self) -> Self {
+        match &self.entries {
+            Entries::Plain(plain) if let Some(packed) = Packed::new(plain) => {
+                Self { entries: Entries::Packed(packed), ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// Bytes of memory that the index takes.
     pub fn size(&self) -> usize {
-        size_of_val(&self.entries[..])
+        size_of::<Self>()
+            + match &self.entries {
+                Entries::Plain(entries) => size_of_val(&entries[..]),
+                Entries::Packed(packed) => packed.size(),
+            }
     }
 }

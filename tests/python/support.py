@@ -77,3 +77,12 @@ def require(condition, reason):
     """Skips a test that this machine cannot run. CI must run it."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def skip_unless_read_without_waiting(path):
+    """Brings a file into the page cache, and skips the test unless the reader can tell that it is there."""
+    with path.open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(len(file.read()))], 0, os.RWF_NOWAIT)
+        except (AttributeError, OSError):
+            pytest.skip("this file system cannot say that a read would wait")

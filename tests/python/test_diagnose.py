@@ -1,14 +1,13 @@
 """`LoaderEvaluator`, `diagnose` and traces. Time passes on a clock of the tests' own, so each figure is exact."""
 
 import json
-import os
 import pickle
 import sys
 import types
 
 import numpy as np
 import pytest
-from support import run_command, run_python, values, write
+from support import run_command, run_python, skip_unless_read_without_waiting, values, write
 
 import zarrdirect as zd
 from zarrdirect import _diagnose, _evaluator
@@ -198,11 +197,7 @@ def test_a_trace_holds_exactly_the_work_within_its_block(store, tmp_path, io):
 def test_a_large_cached_zstd_chunk_is_read_a_block_at_a_time(tmp_path):
     data = np.random.default_rng(0).integers(0, 3000, 1 << 20).astype("f4")
     path = write(tmp_path / "a", data, chunks=data.shape)
-    with (path / "c/0").open("rb") as file:
-        try:
-            os.preadv(file.fileno(), [bytearray(len(file.read()))], 0, os.RWF_NOWAIT)
-        except (AttributeError, OSError):
-            pytest.skip("this file system cannot say that a read would wait")
+    skip_unless_read_without_waiting(path / "c/0")
     array = zd.open(path, device="cpu", io="auto")
     with zd.trace(tmp_path / "trace.json"):
         assert array.read().numpy().tobytes() == data.tobytes()

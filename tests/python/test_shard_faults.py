@@ -8,7 +8,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from support import assert_same, edit_metadata, values, write
+from support import assert_same, values, write
 from zarr.codecs import BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import zarrdirect as zd
@@ -160,16 +160,3 @@ def test_a_store_that_has_gone_is_no_fill_value(tmp_path, options):
     (tmp_path / "here").rename(tmp_path / "there")
     with pytest.raises(FileNotFoundError, match="here does not exist"):
         array.read()
-
-
-@pytest.mark.parametrize(("taken", "reads"), [(np.s_[:], 2), (np.s_[::2], 1), (np.s_[:100], 1)], ids=str)
-def test_only_a_scan_of_whole_shards_leaves_their_indexes_out_of_the_cache(tmp_path, taken, reads):
-    write(tmp_path, np.ones(100, "u1"), chunks=(1,), shards=(100,), compressors=None)
-    edit_metadata(tmp_path, lambda metadata: metadata.update(shape=[40_000]))
-    # A file that has only just been written is not cached.
-    os.utime(tmp_path / "c/0", (0, 0))
-    array = zd.open(tmp_path, device="cpu")
-    array.read(taken)
-    before = array.stats()["reads"]
-    assert array[3].numpy() == 1
-    assert array.stats()["reads"] - before == reads

@@ -37,6 +37,7 @@ proptest! {
     #[test]
     fn every_selected_element_lands_once_wherever_the_chunk_is_cut(
         dimensions in prop::collection::vec(dimension(), 0..4), fortran: bool, window in 1..20usize,
+        placements in 1..20usize,
     ) {
         let (shape, chunks): (Vec<u64>, Vec<u64>) = dimensions.iter().map(|dimension| (dimension.0, dimension.1)).unzip();
         let expected = dimensions.iter().fold(vec![vec![]], |cells: Vec<Vec<u64>>, dimension| {
@@ -46,7 +47,7 @@ proptest! {
         let (picks, _) = dimensions.iter().map(|dimension| dimension.2.clone()).collect::<Selection>().resolve(&shape).unwrap();
 
         let mut landed = vec![Vec::new(); expected.len()];
-        for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks, 0)]) {
+        for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks, 0)]).in_plans_of(placements) {
             for object in &plan.objects {
                 let chunk = &plan.chunks[object.chunks.start];
                 for placement in &plan.placements[chunk.placements.clone()] {
@@ -91,9 +92,21 @@ fn a_chunk_that_many_reads_need_is_planned_once() {
 fn a_huge_request_is_planned_a_part_at_a_time() {
     let shape = [1 << 40];
     let read = Read::dense(Selection::all().resolve(&shape).unwrap().0, 0);
-    let second =
-        |reads| Planner::new(vec![layout(&shape, &[1], false)], vec![read.clone(); reads]).frugal().nth(1).unwrap();
-    for (plan, most) in [(second(1), LONE_PLACEMENTS), (second(2), PLACEMENTS)] {
-        assert_eq!((plan.objects[0].object, plan.objects.len()), (most as u64, most));
+    let planner = || Planner::new(vec![layout(&shape, &[1], false)], vec![read.clone()]);
+    for (mut planner, most) in [(planner(), PLACEMENTS), (planner().in_plans_of(100), 100)] {
+        let second = planner.nth(1).unwrap();
+        assert_eq!((second.objects[0].object, second.objects.len()), (most as u64, most));
     }
+}
+
+#[test]
+fn small_plans_share_each_object_as_a_large_one_does() {
+    let read = |rows: Vec<i64>| Read::dense(Selection::from(Index::List(rows)).resolve(&[9, 4]).unwrap().0, 0);
+    let reads = vec![read(vec![8, 0, 3]), read(vec![3, 5, 8]), read(vec![0, 8, 1])];
+    let uses = |plan: Plan| {
+        let placements = |chunk: usize| plan.chunks[chunk].placements.len();
+        plan.objects.iter().map(|object| (object.object, placements(object.chunks.start))).collect::<Vec<_>>()
+    };
+    let planner = Planner::new(vec![layout(&[9, 4], &[1, 4], false)], reads).in_plans_of(3);
+    assert_eq!(planner.map(uses).collect::<Vec<_>>(), [&[(0, 2), (1, 1)][..], &[(3, 2), (5, 1)], &[(8, 3)]]);
 }
