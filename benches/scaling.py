@@ -7,6 +7,7 @@ Settings take turns within each round, and a figure is the median over rounds.
 """
 
 import argparse
+import itertools
 import json
 import resource
 import statistics
@@ -31,7 +32,12 @@ SIZES = [
     (50_000, (50, 500), ["read", "epoch"]),
     (50_000, (500, 5000), ["epoch"]),
     (50_000, (5000, 50_000), ["epoch"]),
+    (2_000_000, (200, 2000), ["stretch"]),
 ]
+
+# A stretch is this part of an epoch. A store of more rows than these has one file under all its keys, to fit the disk.
+STRETCH = 50
+COPIED_ROWS = 500_000
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -68,7 +74,10 @@ def write_rows(path: Path, rows: int, objects: int) -> None:
     stored = (path / "c/0/0").read_bytes()
     for number in range(1, objects):
         (path / f"c/{number}").mkdir()
-        (path / f"c/{number}/0").write_bytes(stored)
+        if rows <= COPIED_ROWS:
+            (path / f"c/{number}/0").write_bytes(stored)
+        else:
+            (path / f"c/{number}/0").hardlink_to(path / "c/0/0")
 
 
 def measure(path: str, job: str) -> None:
@@ -82,7 +91,12 @@ def measure(path: str, job: str) -> None:
         output, work = lambda: out.nbytes, lambda: array.read(out=out)
     else:
         loader = zd.Loader(array, batch_size=BATCH, shuffle="uniform", framework="numpy")
-        output, work = lambda: loader.stats()["depth"] * BATCH * ROW * 4, lambda: sum(len(batch) for batch in loader)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        count = len(loader) // (STRETCH if job == "stretch" else 1)
+        output, work = (
+            lambda: loader.stats()["depth"] * BATCH * ROW * 4,
+            lambda: sum(map(len, itertools.islice(batches, count))),
+        )
     for line in sys.stdin:
         elapsed = statistics.mean(seconds(work) for _ in range(int(line)))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -116,11 +130,12 @@ def sizes(root: Path, rounds: int) -> None:
                 write_rows(path, count, files)
             for job in jobs:
                 (small, large), (less, more), (low, high) = take_turns(paths, job, rounds).T
+                chunks = rows // (STRETCH if job == "stretch" else 1)
                 print(
                     f"{job}, {rows} and {10 * rows} chunks in {objects[0]} and {objects[1]} files: "
                     f"{spread(large / small)} times the time, "
-                    f"{np.median(small) / rows * 1e6:.1f} and {np.median(large) / rows * 1e5:.1f} µs a chunk; "
-                    f"{low[-1] / 1e6:.0f} and {high[-1] / 1e6:.0f} MB beyond "
+                    f"{np.median(small) / chunks * 1e6:.1f} and {np.median(large) / chunks * 1e5:.1f} µs a chunk; "
+                    f"{low[-1] / 1e6:.1f} and {high[-1] / 1e6:.1f} MB beyond "
                     f"outputs of {less[-1] / 1e6:.0f} and {more[-1] / 1e6:.0f} MB",
                     flush=True,
                 )
