@@ -98,6 +98,9 @@ def measure(path: str, job: str) -> None:
             lambda: sum(map(len, itertools.islice(batches, count))),
         )
     for line in sys.stdin:
+        if job != "read":
+            # What the loader made while it was not timed is not counted.
+            sum(map(len, itertools.islice(batches, loader.stats()["depth"])))
         elapsed = statistics.mean(seconds(work) for _ in range(int(line)))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps([elapsed, output(), peak - output()]), flush=True)
