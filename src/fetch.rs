@@ -5,13 +5,15 @@ mod context;
 mod locate;
 mod request;
 mod stats;
+mod underway;
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 pub use context::{Context, Place};
 pub use locate::Located;
 pub use request::{Gather, Request, Source, Target};
 pub use stats::{Counters, Stats, Tally};
+use underway::{Underway, most_placements};
 
 use crate::{
     error::Result,
@@ -19,12 +21,6 @@ use crate::{
     plan::{Plan, Planner, Read},
     runtime::Tasks,
 };
-
-/// Objects under way at once: enough to fill the deepest queue, and few enough to take little memory.
-const OBJECTS: usize = 512;
-
-/// So many placements count as an object, where that gives more, since they take memory too.
-const OBJECT_PLACEMENTS: usize = 40;
 
 /// A plan stays until its last object is over, so small ones hold little that is done or not yet begun.
 const PLAN_PLACEMENTS: usize = 512;
@@ -37,6 +33,11 @@ const OBJECT_BYTES: usize = 8 << 10;
 pub trait Executor: Send + Sync + 'static {
     /// The size up to which a Blosc frame is wanted as one piece, and not block by block.
     fn whole_frames(&self, profile: &Profile) -> u64;
+
+    /// Whether reads may be waiting for storage at present, so that more should be under way.
+    fn reads_wait(&self) -> bool {
+        true
+    }
 
     /// Does all that one object contributes to the outputs.
     fn execute(self: Arc<Self>, located: Located) -> impl Future<Output = Result<()>> + Send;
@@ -60,16 +61,16 @@ pub async fn run_plans<E: Executor>(
     plans: impl Iterator<Item = Plan>,
     executor: Arc<E>,
 ) -> Result<()> {
+    let is_remote = sources.iter().any(|source| source.location.store.profile().remote);
     let (mut tasks, shared) = (Tasks::new(), Arc::new((context, sources, executor)));
-    // The objects of each task that is not known to be over, and their sum.
-    let (mut sizes, mut objects) = (VecDeque::new(), 0);
+    let mut underway = Underway::default();
     for plan in plans {
         let plan = Arc::new(plan);
         for group in groups(&plan) {
             let placements: usize = plan.chunks_of(group.clone()).iter().map(|chunk| chunk.placements.len()).sum();
-            let size = group.len().max(placements / OBJECT_PLACEMENTS);
-            sizes.push_back(size);
-            objects += size;
+            let (context, _, executor) = &*shared;
+            let most = most_placements(context.lane.threads(), is_remote || executor.reads_wait());
+            let left = underway.add(group.len(), placements, most);
             let (shared, plan) = (shared.clone(), plan.clone());
             tasks.spawn(async move {
                 let mut waiting = Tasks::new();
@@ -85,12 +86,7 @@ pub async fn run_plans<E: Executor>(
                 }
                 waiting.join().await
             });
-            if objects >= OBJECTS {
-                while objects > OBJECTS * 3 / 4 && sizes.len() > 1 {
-                    objects -= sizes.pop_front().unwrap_or(0);
-                }
-                tasks.drain_to(sizes.len()).await?;
-            }
+            tasks.drain_to(left).await?;
         }
     }
     tasks.join().await

@@ -154,6 +154,10 @@ impl Executor for Cpu {
         profile.whole_frames
     }
 
+    fn reads_wait(&self) -> bool {
+        self.context.lane.is_cold()
+    }
+
     async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
         self.write_known(&mut located).await?;
         if located.pieces.is_empty() {

@@ -286,6 +286,7 @@ impl Located {
         let stored = self.read(range).await?;
         let index = level.parse_index(&stored, shard)?;
         let Some(key) = key.filter(|_| self.is_worth_keeping(context, level, &stored)) else { return Ok(index.into()) };
+        drop(stored);
         let index = Arc::new(index.packed());
         context.indexes.insert(key, index.clone(), index.size());
         Ok(index)
@@ -294,7 +295,7 @@ impl Located {
     /// Whether to cache an index that was just read. Those that cost little to read again would make memory grow with
     /// the data for next to no gain.
     fn is_worth_keeping(&self, context: &Context, level: &ShardLevel, stored: &Bytes) -> bool {
-        let is_scanned = self.plan.is_of_a_series && self.object().chunks.len() as u64 >= level.entries;
+        let is_scanned = self.plan.is_of_a_large_request && self.object().chunks.len() as u64 >= level.entries;
         let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
         self.source.location.store.profile().remote || !(is_scanned || is_at_hand && context.indexes.is_past_a_trifle())
     }

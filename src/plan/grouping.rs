@@ -11,8 +11,8 @@ pub struct Plan {
     pub objects: Vec<ObjectRead>,
     pub chunks: Vec<ChunkRead>,
     pub placements: Vec<Placement>,
-    /// Whether its request is so large that it likely takes a series of plans.
-    pub is_of_a_series: bool,
+    /// Whether it was cut with as many placements as are ever grouped together.
+    pub is_of_a_large_request: bool,
 }
 
 impl Plan {
@@ -72,13 +72,13 @@ pub(super) struct Grouping {
     cuts: Vec<Cut>,
     /// How many of the cuts are in plans already.
     planned: usize,
-    is_of_a_series: bool,
+    is_of_a_large_request: bool,
 }
 
 impl Grouping {
-    pub fn new(patterns: Vec<Pattern>, mut cuts: Vec<Cut>, is_of_a_series: bool) -> Self {
+    pub fn new(patterns: Vec<Pattern>, mut cuts: Vec<Cut>, is_of_a_large_request: bool) -> Self {
         cuts.sort_unstable();
-        Self { patterns, cuts, planned: 0, is_of_a_series }
+        Self { patterns, cuts, planned: 0, is_of_a_large_request }
     }
 
     /// The plan of as many further objects as it takes to have `enough` placements.
@@ -99,7 +99,7 @@ impl Grouping {
             let (source, object) = object[0].object();
             objects.push(ObjectRead { source, object, chunks: first_chunk..chunks.len() });
         }
-        let plan = Plan { objects, chunks, placements, is_of_a_series: self.is_of_a_series };
+        let plan = Plan { objects, chunks, placements, is_of_a_large_request: self.is_of_a_large_request };
         self.planned += cuts.len();
         if self.planned == self.cuts.len() {
             *self = Self::default();

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::zarr::{Address, Layout, grid::Cells};
 
-/// The most placements that are grouped together. A larger request is a series of plans, so that its bookkeeping stays
-/// small.
+/// The most placements that are grouped together. A larger request is cut a part at a time, so that its bookkeeping
+/// stays small.
 const PLACEMENTS: usize = 16_384;
 
 /// The plans of a request, made one at a time.

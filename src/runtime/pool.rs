@@ -46,7 +46,6 @@ pub struct Lane {
     threads: AtomicUsize,
     /// Changed only under the pool's lock.
     running: AtomicUsize,
-    /// Whether its latest read had to wait for storage.
     is_cold: AtomicBool,
 }
 
@@ -73,9 +72,14 @@ impl Lane {
     #[inline]
     pub fn note_read(&self, waits: bool) {
         // Threads that only look keep the cache line between them.
-        if self.is_cold.load(Relaxed) != waits {
+        if self.is_cold() != waits {
             self.is_cold.store(waits, Relaxed);
         }
+    }
+
+    /// Whether its latest read had to wait for storage.
+    pub fn is_cold(&self) -> bool {
+        self.is_cold.load(Relaxed)
     }
 
     /// Whether one of its threads is idle at this moment.
@@ -220,7 +224,7 @@ impl Pool {
     /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
     /// With `wake` false, the caller must go on to [`Self::help`].
     pub fn push(&'static self, ticket: &Ticket, task: Runnable, errand: Errand, resumed: bool, wake: bool) {
-        let errand = if ticket.lane.is_cold.load(Relaxed) { errand } else { Errand::Computing };
+        let errand = if ticket.lane.is_cold() { errand } else { Errand::Computing };
         let mut state = lock(&self.state);
         let index = state.find(errand, ticket.job).unwrap_or_else(|index| {
             state.queues.insert(index, Queue { errand, ticket: ticket.clone(), tasks: VecDeque::new() });

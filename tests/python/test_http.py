@@ -175,6 +175,18 @@ def test_a_chunk_takes_one_request_and_many_are_in_flight(served, server):
     assert server.most_at_once >= 50
 
 
+def test_many_shards_of_small_chunks_are_in_flight(server, options):
+    data = values((1000, 2), "u1")
+    path = write(server.root / "a", data, chunks=(1, 2), shards=data.shape, compressors=None)
+    edit_metadata(path, lambda metadata: metadata.update(shape=[30_000, 2]))
+    for number in range(1, 30):
+        shutil.copytree(path / "c/0", path / f"c/{number}")
+    array = zd.open(f"{server.url}/a", **options)
+    server.latency = 1
+    assert_same(array.read().numpy(), np.tile(data, (30, 1)))
+    assert server.most_at_once >= 30
+
+
 @pytest.mark.parametrize("compressors", [None, BloscCodec(cname="lz4", blocksize=65536)], ids=["raw", "blosc"])
 def test_a_large_chunk_that_is_mostly_wanted_is_asked_for_at_once(server, compressors, options):
     data = np.random.default_rng(0).integers(0, 1 << 20, (2, 100, 10_000), "u4")

@@ -52,5 +52,6 @@ def test_the_cache_holds_indexes_of_four_times_its_size(tmp_path):
 def test_many_tiny_indexes_are_kept_only_if_they_had_to_be_waited_for(tmp_path, io, most_are_kept):
     shard = np.arange(1, 41, dtype="u1").reshape(10, 4)
     array = zd.open(repeated(tmp_path, shard, 1000), device="cpu", memory="8MiB", io=io)
-    skip_unless_read_without_waiting(tmp_path / "c/0/0")
+    if io == "auto":
+        skip_unless_read_without_waiting(tmp_path / "c/0/0")
     assert indexes_read_again(array, shard) in ([0] if most_are_kept else range(900, 1000))

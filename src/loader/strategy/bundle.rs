@@ -12,7 +12,7 @@ const SHARING: u64 = 4;
 /// Beside a larger sample, an opening costs little.
 const SAMPLE_BYTES: u64 = 64 << 10;
 
-/// A bundle holds at most these, and this part of the working memory. So many samples still fit one plan.
+/// A bundle holds at most these, and this part of the working memory. So many samples are still planned together.
 const MOST_BYTES: u64 = 16 << 20;
 const MOST_SAMPLES: u64 = 16_384;
 const MOST_BATCHES: u64 = 256;

@@ -1,8 +1,8 @@
 //! A shard index in few bits, for a cache to keep.
 //!
-//! A shard's chunks have similar sizes, and most writers store them in order. So an entry is kept as how far its
-//! offset is from a straight line, and its size from the least. That takes about three bytes where the stored entry has
-//! sixteen, and one bit for uncompressed chunks in order.
+//! A shard's chunks have similar sizes, and often lie in order. So an entry is kept as how far its offset is from a
+//! straight line, and its size from the least. Of the stored entry's sixteen bytes, that leaves two or three for small
+//! chunks in order, about five for large ones in any order, and one bit for uncompressed ones in order.
 
 use super::{ABSENT, Entry};
 
@@ -116,6 +116,16 @@ mod tests {
         assert_eq!(bits(in_order([4096; 10_000])), 1);
         assert_eq!(bits(vec![ABSENT; 10_000]), 1);
         assert!(bits(in_order((0..10_000).map(|number| 400 + number * number % 61))) <= 20);
+    }
+
+    #[test]
+    fn damaged_entries_at_the_ends_of_the_range_come_back() {
+        let widest = [[0, 1], [1 << 31, 1 << 30], [0, 1]];
+        assert_eq!(Packed::new(&widest).unwrap().record_bits, 63);
+        for entries in [&[[u64::MAX, 5], [3, 7]][..], &[[0, u64::MAX], ABSENT], &[[1 << 63, 0]], &widest] {
+            let packed = Packed::new(entries).unwrap();
+            assert_eq!((0..entries.len()).map(|number| packed.get(number)).collect::<Vec<_>>(), entries);
+        }
     }
 
     #[test]
