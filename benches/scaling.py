@@ -7,6 +7,7 @@ Settings take turns within each round, and a figure is the median over rounds.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import resource
@@ -25,6 +26,8 @@ import zarrdirect as zd
 ROW = 256
 BATCH = 100
 
+BATCHES = {"steps-lz4": range(8), "steps-zstd": range(8), "volume": [np.s_[:, :512]]}
+
 # The rows of the smaller store, the files of both, and the jobs.
 SIZES = [
     (5000, (5000, 50_000), ["read", "epoch"]),
@@ -41,26 +44,41 @@ COPIED_ROWS = 500_000
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    began = time.perf_counter()
     work()
-    return time.perf_counter() - start
+    return time.perf_counter() - began
 
 
 def spread(ratios: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
 
 
+def start(job: str, path: Path) -> subprocess.Popen:
+    """A process that runs `measure`. The shell's fork gives it a peak memory of its own, and not this one's."""
+    command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job, str(path)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+
+def run(times: int, *processes: subprocess.Popen) -> list[list[float]]:
+    """What each process measures, when all run their job so many times at once."""
+    for process in processes:
+        print(times, file=process.stdin)
+    return [json.loads(process.stdout.readline()) for process in processes]
+
+
 def threads(root: Path, rounds: int) -> None:
-    for store, batch in [("steps-lz4", range(8)), ("steps-zstd", range(8)), ("volume", [np.s_[:, :512]])]:
-        one, two = (zd.open(root / f"{store}.zarr", device="cpu", threads=count) for count in (1, 2))
-        # The second reading of a cold file is the one that leaves it in the page cache.
-        for array in one, two:
-            array.read_batch(batch)
-        gains = [
-            seconds(lambda: one.read_batch(batch)) / seconds(lambda: two.read_batch(batch))  # noqa: B023
-            for _ in range(rounds)
-        ]
-        print(f"{store}: two threads give {spread(gains)} times one", flush=True)
+    """Two threads against one, and beside that what the machine gives two processes that share nothing."""
+    for store, batch in BATCHES.items():
+        path = root / f"{store}.zarr"
+        arrays = [zd.open(path, device="cpu", threads=count) for count in (1, 2)]
+        with start("batch", path) as first, start("batch", path) as second:
+            turns = []
+            # The second reading of a cold file is the one that leaves it in the page cache.
+            for _ in range(2 + rounds):
+                one, two = (seconds(functools.partial(array.read_batch, batch)) for array in arrays)
+                turns.append((one / two, sum(one / elapsed for elapsed, *_ in run(1, first, second))))
+        gains, ceilings = zip(*turns[2:], strict=True)
+        print(f"{store}: two threads give {spread(gains)} times one, and two processes {spread(ceilings)}", flush=True)
 
 
 def write_rows(path: Path, rows: int, objects: int) -> None:
@@ -85,8 +103,10 @@ def measure(path: str, job: str) -> None:
 
     A loader's output is the batches in its queue.
     """
-    array = zd.open(path, device="cpu")
-    if job == "read":
+    array, loader = zd.open(path, device="cpu", threads=1 if job == "batch" else None), None
+    if job == "batch":
+        output, work = lambda: 0, lambda: array.read_batch(BATCHES[Path(path).stem])
+    elif job == "read":
         out = np.ones(array.shape, array.dtype)
         output, work = lambda: out.nbytes, lambda: array.read(out=out)
     else:
@@ -98,7 +118,7 @@ def measure(path: str, job: str) -> None:
             lambda: sum(map(len, itertools.islice(batches, count))),
         )
     for line in sys.stdin:
-        if job != "read":
+        if loader is not None:
             # What the loader made while it was not timed is not counted.
             sum(map(len, itertools.islice(batches, loader.stats()["depth"])))
         elapsed = statistics.mean(seconds(work) for _ in range(int(line)))
@@ -108,21 +128,9 @@ def measure(path: str, job: str) -> None:
 
 def take_turns(paths: list[Path], job: str, rounds: int) -> np.ndarray:
     """Either store's time and memory in each round. The small one runs ten times, so that both meet as much noise."""
-    # The shell's fork gives the process a peak memory of its own, and not this one's.
-    command = ["sh", "-c", '"$@"; :', "-", sys.executable, __file__, "--measure", job]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with (
-        subprocess.Popen([*command, paths[0]], **pipes) as small,
-        subprocess.Popen([*command, paths[1]], **pipes) as large,
-    ):
-
-        def run(process: subprocess.Popen, times: int) -> list[float]:
-            print(times, file=process.stdin)
-            return json.loads(process.stdout.readline())
-
-        run(large, 1)
-        run(small, 1)
-        return np.array([[run(small, 10), run(large, 1)] for _ in range(rounds)])
+    with start(job, paths[0]) as small, start(job, paths[1]) as large:
+        run(1, large, small)
+        return np.array([run(10, small) + run(1, large) for _ in range(rounds)])
 
 
 def sizes(root: Path, rounds: int) -> None:
