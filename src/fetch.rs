@@ -67,10 +67,9 @@ pub async fn run_plans<E: Executor>(
     for plan in plans {
         let plan = Arc::new(plan);
         for group in groups(&plan) {
-            let placements: usize = plan.chunks_of(group.clone()).iter().map(|chunk| chunk.placements.len()).sum();
             let (context, _, executor) = &*shared;
             let most = most_placements(context.lane.threads(), is_remote || executor.reads_wait());
-            let left = underway.add(group.len(), placements, most);
+            let left = underway.add(group.len(), plan.placements_of(&group), most);
             let (shared, plan) = (shared.clone(), plan.clone());
             tasks.spawn(async move {
                 let mut waiting = Tasks::new();

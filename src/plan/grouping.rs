@@ -16,9 +16,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The chunks of these objects.
-    pub fn chunks_of(&self, objects: Range<usize>) -> &[ChunkRead] {
-        &self.chunks[self.objects[objects.start].chunks.start..self.objects[objects.end - 1].chunks.end]
+    /// How many placements these objects have.
+    pub fn placements_of(&self, objects: &Range<usize>) -> usize {
+        let chunks = self.objects[objects.start].chunks.start..self.objects[objects.end - 1].chunks.end;
+        self.chunks[chunks.end - 1].placements.end - self.chunks[chunks.start].placements.start
     }
 }
 
