@@ -37,6 +37,18 @@ def edit_metadata(path, change):
     file.write_text(json.dumps(metadata))
 
 
+def repeated(path, shard, count, **layout):
+    """An array of `count` copies of one shard, with a chunk for each of its rows."""
+    write(path, shard, chunks=(1, *shard.shape[1:]), shards=shard.shape, **layout)
+    edit_metadata(path, lambda metadata: metadata.update(shape=[count * len(shard), *shard.shape[1:]]))
+    # A file that has only just been written is not cached.
+    os.utime(path / "c/0/0", (0, 0))
+    for number in range(1, count):
+        (path / f"c/{number}").mkdir()
+        os.link(path / "c/0/0", path / f"c/{number}/0")
+    return path
+
+
 def assert_same(got, expected):
     """The same shape, type and bits, but for byte order and the payloads of NaNs."""
     got, expected = np.asarray(got), np.asarray(expected)

@@ -12,7 +12,7 @@ import pytest
 import trustme
 import zarr
 from loopback import Server
-from support import assert_same, edit_metadata, run_command, run_python, values, write
+from support import assert_same, edit_metadata, repeated, run_command, run_python, values, write
 from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
 import zarrdirect as zd
@@ -177,10 +177,7 @@ def test_a_chunk_takes_one_request_and_many_are_in_flight(served, server):
 
 def test_many_shards_of_small_chunks_are_in_flight(server, options):
     data = values((1000, 2), "u1")
-    path = write(server.root / "a", data, chunks=(1, 2), shards=data.shape, compressors=None)
-    edit_metadata(path, lambda metadata: metadata.update(shape=[30_000, 2]))
-    for number in range(1, 30):
-        shutil.copytree(path / "c/0", path / f"c/{number}")
+    repeated(server.root / "a", data, 30, compressors=None)
     array = zd.open(f"{server.url}/a", **options)
     server.latency = 1
     assert_same(array.read().numpy(), np.tile(data, (30, 1)))

@@ -1,24 +1,10 @@
 """Which shard indexes a handle keeps, as its count of reads shows."""
 
-import os
-
 import numpy as np
 import pytest
-from support import assert_same, edit_metadata, skip_unless_read_without_waiting, write
+from support import assert_same, repeated, skip_unless_read_without_waiting
 
 import zarrdirect as zd
-
-
-def repeated(path, shard, count, **layout):
-    """An array of `count` copies of one shard, with a chunk for each of its rows."""
-    write(path, shard, chunks=(1, *shard.shape[1:]), shards=shard.shape, **layout)
-    edit_metadata(path, lambda metadata: metadata.update(shape=[count * len(shard), *shard.shape[1:]]))
-    # A file that has only just been written is not cached.
-    os.utime(path / "c/0/0", (0, 0))
-    for number in range(1, count):
-        (path / f"c/{number}").mkdir()
-        os.link(path / "c/0/0", path / f"c/{number}/0")
-    return path
 
 
 def indexes_read_again(array, shard):
@@ -32,7 +18,7 @@ def indexes_read_again(array, shard):
 
 
 @pytest.mark.parametrize(("taken", "reads"), [(np.s_[:], 2), (np.s_[::2], 1), (np.s_[:100], 1)], ids=str)
-def test_only_a_scan_of_whole_shards_leaves_their_indexes_out_of_the_cache(tmp_path, taken, reads):
+def test_a_scan_leaves_indexes_out_of_the_cache_and_a_lesser_read_does_not(tmp_path, taken, reads):
     array = zd.open(repeated(tmp_path, np.ones((100, 1), "u1"), 400, compressors=None), device="cpu")
     array.read(taken)
     before = array.stats()["reads"]
