@@ -36,7 +36,7 @@ mod tests;
 mod wave;
 mod ways;
 
-pub use device::{Gpu, default_ordinal};
+pub use device::{Gpu, current_ordinal, default_ordinal};
 pub use executor::execute;
 pub use health::Outcome;
 pub use options::Options;

@@ -17,6 +17,9 @@ pub enum Device {
     Pinned,
     /// The memory of the GPU of this CUDA ordinal.
     Cuda(u32),
+    /// The GPU that is current on the thread that reads or makes the loader, as `"cuda"` means in PyTorch. No tensor
+    /// reports it.
+    CurrentCuda,
 }
 
 impl fmt::Display for Device {
@@ -26,6 +29,7 @@ impl fmt::Display for Device {
             Self::Cpu => f.write_str("cpu"),
             Self::Pinned => f.write_str("pinned"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::CurrentCuda => f.write_str("cuda"),
         }
     }
 }
@@ -38,8 +42,9 @@ impl FromStr for Device {
             ("auto", _) => Ok(Self::Auto),
             ("cpu", _) => Ok(Self::Cpu),
             ("pinned", _) => Ok(Self::Pinned),
+            ("cuda", _) => Ok(Self::CurrentCuda),
             (_, Some(ordinal)) => Ok(Self::Cuda(ordinal)),
-            _ => bail!(InvalidArgument, "device must be \"auto\", \"cpu\", \"pinned\" or \"cuda:N\", not {text:?}"),
+            _ => bail!(InvalidArgument, r#"device must be "auto", "cpu", "pinned", "cuda" or "cuda:N", not {text:?}"#),
         }
     }
 }

@@ -8,7 +8,10 @@ use pyo3::{
 };
 use zarrdirect::{DataType, Dim, Error, OpenOptions, Sources, internal};
 
-use crate::calls::{exception, invalid};
+use crate::{
+    calls::{exception, invalid},
+    cuda,
+};
 
 /// Anything whose text names a value, such as `"pread"` or a `torch.device`.
 pub fn parsed<T: FromStr<Err = Error>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
@@ -92,7 +95,7 @@ pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
             "timeout" => options.timeout(seconds(&value)?),
             _ if value.is_none() => options,
             "dim" => options.dim(dim(&value)?),
-            "device" => options.device(parsed(&value)?),
+            "device" => options.device(cuda::device(&value)?),
             "decode" => options.decode(parsed(&value)?),
             "io" => options.io(parsed(&value)?),
             "decode_cf" => options.decode_cf(value.is_truthy()?),

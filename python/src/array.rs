@@ -171,7 +171,7 @@ fn configure<'a>(
     out: Argument,
 ) -> PyResult<(ReadBuilder<'a>, Option<Borrowed>)> {
     if let Some(device) = device {
-        read = read.device(arguments::parsed(device)?);
+        read = read.device(crate::cuda::device(device)?);
     }
     if let Some(dtype) = dtype {
         read = read.dtype(arguments::dtype(dtype)?);

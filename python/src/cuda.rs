@@ -20,6 +20,18 @@ const LEGACY_STREAM: usize = 1;
 /// Their name for a thread's default stream. Any larger number is a handle.
 const PER_THREAD_STREAM: usize = 2;
 
+/// A device by its name. `"cuda"` is PyTorch's current device once PyTorch uses CUDA, and else the driver's.
+pub fn device(name: &Bound<'_, PyAny>) -> PyResult<Device> {
+    let device = name.str()?.to_cow()?.parse().map_err(exception)?;
+    if device == Device::CurrentCuda
+        && let Some(torch_cuda) = imported(name.py(), "torch.cuda")?
+        && torch_cuda.call_method0("is_initialized")?.is_truthy()?
+    {
+        return Ok(Device::Cuda(torch_cuda.call_method0("current_device")?.extract()?));
+    }
+    Ok(device)
+}
+
 /// The handle of a stream that is given as a number, or as an object of PyTorch, CuPy or `cuda.core`.
 pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     let handle = match stream.getattr_opt("__cuda_stream__")? {

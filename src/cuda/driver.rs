@@ -64,6 +64,8 @@ functions! {
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
     cuCtxSynchronize();
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
     cuThreadExchangeStreamCaptureMode(*mut sys::CUstreamCaptureMode);
@@ -81,6 +83,7 @@ functions! {
     cuStreamQuery(CUstream);
     cuStreamIsCapturing(CUstream, *mut sys::CUstreamCaptureStatus);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuLaunchHostFunc(CUstream, sys::CUhostFn, *mut c_void);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
@@ -185,6 +188,21 @@ impl Driver {
         // SAFETY: the call fills an integer.
         unsafe { call!(self, cuDeviceGet(&mut device, ordinal as c_int)) }?;
         Ok(device)
+    }
+
+    /// The ordinal of the device whose context is current on this thread, if there is one.
+    pub fn current_device(&self) -> Result<Option<u32>> {
+        self.check_usable()?;
+        let mut context = ptr::null_mut();
+        // SAFETY: the call fills a handle.
+        unsafe { call!(self, cuCtxGetCurrent(&mut context)) }?;
+        if context.is_null() {
+            return Ok(None);
+        }
+        let mut device = 0;
+        // SAFETY: a context is current, and the call fills an integer.
+        unsafe { call!(self, cuCtxGetDevice(&mut device)) }?;
+        Ok((0..self.devices()).find(|&ordinal| self.device(ordinal).is_ok_and(|candidate| candidate == device)))
     }
 
     /// A device's primary context, which is the one that PyTorch, JAX and CuPy use. It is kept for good.

@@ -39,6 +39,11 @@ impl ForeignStream {
     pub unsafe fn new(handle: usize) -> Self {
         Self(handle.max(1))
     }
+
+    /// The handle, as DLPack and the CUDA array interface give it.
+    pub fn handle(self) -> usize {
+        self.0
+    }
 }
 
 impl Stream {
@@ -163,7 +168,7 @@ impl Event {
 
     /// Fails if the stream is another device's, or is capturing a graph: the event would become part of that.
     pub fn record_foreign(&self, stream: ForeignStream) -> Result<()> {
-        let (_entered, stream) = (self.context.enter()?, stream.0 as CUstream);
+        let (_entered, stream) = (self.context.enter()?, stream.handle() as CUstream);
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: whoever made `stream` vouches for it.
         unsafe { call!(self.context.driver, cuStreamIsCapturing(stream, &mut status)) }?;

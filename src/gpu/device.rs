@@ -28,6 +28,12 @@ pub fn default_ordinal() -> Option<u32> {
     }
 }
 
+/// The GPU that `device="cuda"` stands for: the calling thread's current one, or the first if it has chosen none.
+pub fn current_ordinal() -> Result<u32> {
+    let current = Driver::get().and_then(Driver::current_device);
+    Ok(current.map_err(|error| error.within("cuda is not available"))?.unwrap_or(0))
+}
+
 /// A device with its kernels loaded. It is kept for good.
 pub struct Gpu {
     pub(super) context: &'static Context,

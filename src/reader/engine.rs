@@ -97,10 +97,11 @@ impl Engine {
         })
     }
 
-    /// The device that `asked`, or else the handle's own choice, stands for. It is never [`Device::Auto`].
+    /// The device that `asked`, or else the handle's own choice, stands for. It is one that a tensor can report.
     pub fn device(&self, asked: Option<Device>) -> Result<Device> {
         match asked.unwrap_or(self.settings.device) {
             Device::Auto => self.device(Some(gpu::default_ordinal().map_or(Device::Cpu, Device::Cuda))),
+            Device::CurrentCuda => self.device(Some(Device::Cuda(gpu::current_ordinal()?))),
             Device::Cpu => Ok(Device::Cpu),
             Device::Pinned => pinning_context().map(|_| Device::Pinned),
             Device::Cuda(ordinal) => {
@@ -118,7 +119,8 @@ impl Engine {
     /// A tensor of unspecified values on a device that [`Self::device`] gave.
     pub fn allocate(&self, device: Device, shape: Vec<u64>, dtype: DataType) -> Result<Tensor> {
         match device {
-            Device::Auto | Device::Cpu => Tensor::on_host(shape, dtype),
+            Device::Auto | Device::CurrentCuda => self.allocate(self.device(Some(device))?, shape, dtype),
+            Device::Cpu => Tensor::on_host(shape, dtype),
             Device::Pinned => Tensor::on_cuda(pinning_context()?, Side::Pinned, shape, dtype),
             Device::Cuda(ordinal) => Tensor::on_cuda(cuda::Context::get(ordinal)?, Side::Device, shape, dtype),
         }

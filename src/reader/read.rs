@@ -95,9 +95,11 @@ impl<'a> ReadBuilder<'a> {
             None => engine.allocate(engine.device(self.device)?, shape, dtype)?,
             Some(out) => {
                 let own = engine.device(Some(out.device))?;
-                if let Some(asked) = self.device.filter(|&asked| {
-                    asked != Device::Auto && asked != own && (asked, own) != (Device::Pinned, Device::Cpu)
-                }) {
+                let admits_own = |asked: Device| match (asked, own) {
+                    (Device::Auto, _) | (Device::Pinned, Device::Cpu) | (Device::CurrentCuda, Device::Cuda(_)) => true,
+                    _ => asked == own,
+                };
+                if let Some(asked) = self.device.filter(|&asked| !admits_own(asked)) {
                     bail!(InvalidArgument, "`out` is on {own}, but the read is asked for on {asked}");
                 }
                 Tensor::borrow(out, shape, dtype)?

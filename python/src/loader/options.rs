@@ -56,7 +56,7 @@ pub fn builder(
             "world_size" => builder.world_size(count(name, &value)?),
             "progress" => builder.progress(value.is_truthy()?),
             "device" => builder
-                .devices(value.try_iter()?.map(|device| arguments::parsed(&device?)).collect::<PyResult<Vec<_>>>()?),
+                .devices(value.try_iter()?.map(|device| crate::cuda::device(&device?)).collect::<PyResult<Vec<_>>>()?),
             other => return Err(invalid(format!("there is no option {other:?}"))),
         })
     })
