@@ -31,6 +31,10 @@ class Loader:
         dtype: The type of each field that names none itself, and holds no dates or durations.
         crop: A size for each of some dimensions. Samples are cut to a random box of it, the same in every field.
         stride: Takes every box of a regular grid instead: a stride for each cropped dimension, or one for all.
+        edges: Where a grid misses the far edge, `"shift"` adds a last box that ends there, and `"drop"` leaves the rest
+            out.
+        gaps: `"skip"` leaves out samples whose offsets cross a gap or an overlap in a regular time coordinate.
+            `"cross"` counts positions.
         indices: The positions to use.
         exclude: Positions that no sample may read, at any offset.
         weights: One for each of the `indices`, or for each position. Samples are then drawn with replacement.
@@ -60,6 +64,8 @@ class Loader:
         dtype: Any = None,
         crop: Mapping[Any, int] | None = None,
         stride: Mapping[Any, int] | int | None = None,
+        edges: Literal["shift", "drop"] = "shift",
+        gaps: Literal["skip", "cross"] = "skip",
         indices: Iterable[int] | None = None,
         exclude: Iterable[int] | None = None,
         weights: Any = None,
@@ -103,6 +109,7 @@ class Loader:
                 "progress": progress,
             }
         )
+        own |= ({} if edges == "shift" else {"edges": edges}) | ({} if gaps == "skip" else {"gaps": gaps})
         self._given_ranks = rank, world_size
         found = self._found_ranks() or self._given_ranks
         native = {**own, "rank": found[0], "world_size": found[1], "device": names}

@@ -1,7 +1,7 @@
 """A map-style dataset, for those who keep their own `DataLoader` and sampler."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -29,6 +29,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         dtype: Any = None,
         crop: Mapping[Any, int] | None = None,
         stride: Mapping[Any, int] | int | None = None,
+        edges: Literal["shift", "drop"] = "shift",
+        gaps: Literal["skip", "cross"] = "skip",
         seed: int = 0,
         indices: Iterable[int] | None = None,
         exclude: Iterable[int] | None = None,
@@ -42,6 +44,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         source = _source.settled(source, options)
         own = {"dim": dim, "dtype": dtype, "crop": crop, "stride": stride, "seed": seed, "positions": positions}
         own |= _source.storable({"indices": indices, "exclude": exclude})
+        own |= ({} if edges == "shift" else {"edges": edges}) | ({} if gaps == "skip" else {"gaps": gaps})
         self._open(source, fields, own, options)
         self._arguments = self._native.paths or source, fields, own, options
 
