@@ -60,7 +60,7 @@ pub use fetch::Stats;
 pub use loader::{
     Batch, Batches, Field, Loader, LoaderBuilder, LoaderSource, LoaderState, LoaderStats, Positions, Shuffle, Statistic,
 };
-pub use options::{Decode, Device, Dim, Io, Missing};
+pub use options::{Decode, Device, Dim, Io, Join, Missing};
 pub use plan::{Index, Selection};
 pub use reader::{Array, Dataset, Node, OpenOptions, PendingRead, ReadBuilder, Sources, open};
 pub use runtime::trace::Trace;

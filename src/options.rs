@@ -192,6 +192,16 @@ choice! {
     }
 }
 
+choice! {
+    /// What stores that are read together must agree on.
+    Join, "join" {
+        /// Units, labels and coordinates. Stores that differ in them are refused.
+        Exact = "exact",
+        /// Only shapes and types. The first store's units, labels and coordinates stand for all, as in xarray.
+        Override = "override",
+    }
+}
+
 /// Parses a size in bytes, such as `"256MiB"`, `"1.5 GB"` or `"4096"`.
 pub fn parse_size(text: &str) -> Result<u64> {
     let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));

@@ -4,7 +4,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use pyo3::{
     prelude::*,
-    types::{PyBytes, PyDict, PyMapping, PyString},
+    types::{PyBytes, PyDict, PyFrozenSet, PyList, PyMapping, PySet, PyString, PyTuple},
 };
 use zarrdirect::{DataType, Dim, Error, OpenOptions, Sources, internal};
 
@@ -67,6 +67,11 @@ pub fn sources(value: &Bound<'_, PyAny>) -> PyResult<Sources> {
     if value.is_instance_of::<PyString>() || value.is_instance_of::<PyBytes>() || value.hasattr("__fspath__")? {
         return Ok(path(value)?.into());
     }
+    // Going through a group would give the names of its members, and through an array its values.
+    let is_group = value.hasattr("keys")? && !value.hasattr("tolist")?;
+    if is_group || value.hasattr("chunks")? {
+        return Err(refused(value));
+    }
     Ok(value.try_iter().map_err(|_| refused(value))?.map(|item| path(&item?)).collect::<PyResult<Vec<_>>>()?.into())
 }
 
@@ -82,10 +87,37 @@ pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String
         } else if value.cast::<PyMapping>().is_ok() {
             options.extend(storage_options(&value)?.into_iter().map(|(inner, text)| (format!("{name}.{inner}"), text)));
         } else if !value.is_none() {
-            options.push((name.to_string(), value.to_string()));
+            options.push((name.to_string(), option_text(&name, &value)?));
         }
     }
     Ok(options)
+}
+
+/// The value of a storage option as text. Other objects, such as credentials, are refused: their text is not their value.
+fn option_text(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<String> {
+    let kind = value.get_type().name()?;
+    let is_list = value.is_instance_of::<PyList>()
+        || value.is_instance_of::<PyTuple>()
+        || value.is_instance_of::<PySet>()
+        || value.is_instance_of::<PyFrozenSet>();
+    if let Ok(text) = value.cast::<PyString>() {
+        Ok(text.to_cow()?.into_owned())
+    } else if value.is_instance_of::<PyBytes>() || value.hasattr("__fspath__")? {
+        value.py().import("os")?.call_method1("fsdecode", (value,))?.extract()
+    } else if value.extract::<f64>().is_ok() {
+        Ok(value.to_string())
+    } else if is_list {
+        let items = value.try_iter()?.map(|item| option_text(name, &item?)).collect::<PyResult<Vec<_>>>()?;
+        Ok(format!("[{}]", items.join(", ")))
+    } else if kind == "UNSIGNED" {
+        // This is botocore's `signature_version` for a public bucket.
+        Ok("unsigned".into())
+    } else {
+        Err(invalid(format!(
+            "the storage option {name:?} is a {kind} object, but must be text, a path, a number or a boolean; for \
+             credentials, give their key, key file or access token"
+        )))
+    }
 }
 
 /// The keyword arguments of `open`. One that is absent or `None` keeps its default.
@@ -95,6 +127,7 @@ pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
             "timeout" => options.timeout(seconds(&value)?),
             _ if value.is_none() => options,
             "dim" => options.dim(dim(&value)?),
+            "join" => options.join(parsed(&value)?),
             "device" => options.device(cuda::device(&value)?),
             "decode" => options.decode(parsed(&value)?),
             "io" => options.io(parsed(&value)?),

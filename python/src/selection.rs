@@ -35,12 +35,19 @@ fn room_for<T>(values: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
     Ok(items)
 }
 
-/// An array or a scalar of NumPy, PyTorch or JAX as Python's own lists and numbers; anything else as it is.
+/// An array or a scalar of NumPy, PyTorch, JAX or xarray as Python's own lists and numbers; anything else as it is.
 fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     if value.is_instance_of::<PyList>() || value.is_instance_of::<PyInt>() {
         return Ok(value.clone());
     }
-    value.getattr_opt(intern!(value.py(), "tolist"))?.map_or_else(|| Ok(value.clone()), |tolist| tolist.call0())
+    let py = value.py();
+    if let Some(tolist) = value.getattr_opt(intern!(py, "tolist"))? {
+        return tolist.call0();
+    }
+    match value.getattr_opt(intern!(py, "__array__"))? {
+        Some(to_numpy) => to_numpy.call0()?.call_method0(intern!(py, "tolist")),
+        None => Ok(value.clone()),
+    }
 }
 
 pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {

@@ -14,6 +14,7 @@ def open(
     source: Source,
     *,
     dim: str | int | None = None,
+    join: Literal["exact", "override"] = "exact",
     device: Any = "auto",
     decode: Literal["auto", "gpu", "cpu"] = "auto",
     io: Literal["auto", "uring", "cufile", "pread", "tokio-uring"] = "auto",
@@ -30,6 +31,7 @@ def open(
     Args:
         source: A path or URL, of a folder or a zip archive; a list of them, kept in order; or a glob, sorted naturally.
         dim: The dimension to join several stores along, by name or axis number.
+        join: `"exact"` refuses stores whose units, labels or coordinates differ. `"override"` takes the first store's.
         device: Where tensors go: `"cpu"`, `"pinned"`, `"cuda:N"`, or `"auto"` for this rank's GPU if there is one.
         decode: Where chunks are decoded when the tensor is on a GPU.
         io: How local files are read.
@@ -43,6 +45,7 @@ def open(
     """
     options = {
         "dim": dim,
+        "join": join,
         "device": device,
         "decode": decode,
         "io": io,

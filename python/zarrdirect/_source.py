@@ -10,7 +10,18 @@ from zarrdirect._open import Source
 Handle: TypeAlias = _native.Array | _native.Dataset
 LoaderSource: TypeAlias = Source | Handle | Iterable[Handle]
 
-OPEN_OPTIONS = ("decode", "io", "decode_cf", "missing", "threads", "memory", "cache", "timeout", "storage_options")
+OPEN_OPTIONS = (
+    "join",
+    "decode",
+    "io",
+    "decode_cf",
+    "missing",
+    "threads",
+    "memory",
+    "cache",
+    "timeout",
+    "storage_options",
+)
 
 
 def check_open_options(caller: str, options: Mapping[str, Any]) -> None:
@@ -30,7 +41,8 @@ def settled(source: Any, options: Mapping[str, Any]) -> Any:
         sources, own, path = recipe
         same = all(own.get(name) == value for name, value in options.items())
         return source if same else _native.open(sources, {**own, **options}, path)
-    if isinstance(source, str | bytes | os.PathLike):
+    # Another library's group or array is no list of sources, and stays whole so that opening can refuse it by name.
+    if isinstance(source, str | bytes | os.PathLike) or hasattr(source, "keys") or hasattr(source, "chunks"):
         return source
     return [settled(item, options) for item in source] if isinstance(source, Iterable) else source
 

@@ -15,6 +15,7 @@ use crate::{
     io::{backend::Backend, remote::StorageOptions},
     limits,
     memory::Side,
+    options::Join,
     runtime::{
         Pending, PerProcess, is_background, launcher, machine,
         trace::{self, Track},
@@ -36,6 +37,7 @@ pub struct Settings {
     pub io: Io,
     pub decode_cf: bool,
     pub missing: Missing,
+    pub join: Join,
     pub threads: Option<usize>,
     pub memory: Option<u64>,
     pub cache: u64,
@@ -45,9 +47,19 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (device, decode, io, missing, storage) = Default::default();
-        let timeout = Duration::from_secs(60);
-        Self { device, decode, io, decode_cf: false, missing, threads: None, memory: None, cache: 0, timeout, storage }
+        Self {
+            device: Device::default(),
+            decode: Decode::default(),
+            io: Io::default(),
+            decode_cf: false,
+            missing: Missing::default(),
+            join: Join::default(),
+            threads: None,
+            memory: None,
+            cache: 0,
+            timeout: Duration::from_secs(60),
+            storage: StorageOptions::default(),
+        }
     }
 }
 

@@ -21,6 +21,7 @@ use crate::{
         location,
         remote::{self, Remote},
     },
+    options::Join,
     zarr::metadata,
 };
 
@@ -95,6 +96,12 @@ impl OpenOptions {
     /// The dimension along which several stores are joined.
     pub fn dim(mut self, dim: impl Into<Dim>) -> Self {
         self.dim = Some(dim.into());
+        self
+    }
+
+    /// Whether joined stores must agree in their units, labels and coordinates, which by default they must.
+    pub fn join(mut self, join: Join) -> Self {
+        self.settings.join = join;
         self
     }
 
