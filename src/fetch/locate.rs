@@ -75,7 +75,7 @@ impl Located {
         let found = match located.find_as_recalled(context, whole_frames).await? {
             Some(found) => found,
             None => {
-                located.opened = located.open(whole_frames).await?;
+                located.opened = located.open(context, whole_frames).await?;
                 located.find(context, whole_frames).await?
             }
         };
@@ -179,7 +179,7 @@ impl Located {
         if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
-    async fn open(&self, whole_frames: u64) -> Result<Option<Opened>> {
+    async fn open(&self, context: &Context, whole_frames: u64) -> Result<Option<Opened>> {
         let Source { layout, location, outgrows_cache, .. } = &*self.source;
         let placements =
             self.plan.chunks[self.object().chunks.clone()].iter().flat_map(|chunk| chunk.placements.clone());
@@ -194,6 +194,8 @@ impl Located {
             (None, Some(RAW)) if is_cut => FirstRead::Unknown,
             (None, Some(BLOSC)) if is_cut && takes_most => FirstRead::PrefixThenRest(FRAME_HEAD),
             (None, Some(BLOSC)) if is_cut => FirstRead::Prefix(FRAME_HEAD),
+            // A store remembers an object that is opened in part, so a later read can use the decoded cache unfetched.
+            _ if context.decoded.is_some() => FirstRead::PrefixThenRest(0),
             _ => FirstRead::Whole,
         };
         let caching = match wanted {

@@ -84,6 +84,12 @@ impl Request {
 }
 
 impl Source {
+    /// The array at `location`, whose absent chunks read as its fill value.
+    pub fn new(location: Location, layout: Arc<Layout>) -> Self {
+        let counters = Arc::default();
+        Self { id: Self::new_id(), location, layout, missing: Missing::Fill, outgrows_cache: false, counters }
+    }
+
     pub fn new_id() -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         NEXT.fetch_add(1, Ordering::Relaxed)

@@ -104,6 +104,41 @@ impl Indices {
             }
         }
     }
+
+    /// Cuts the indices into the parts of an axis, each as [`Self::within`] gives it and with its number. `part_of`
+    /// gives the number and the span of the part that holds an index. Parts that hold none are left out.
+    pub fn split(&self, part_of: impl Fn(u64) -> (usize, Range<u64>)) -> SmallVec<[(usize, Self); 2]> {
+        match *self {
+            Self::Range { start, step, len, .. } => {
+                let mut parts = SmallVec::new();
+                let mut done = 0;
+                while done < len {
+                    let (number, span) = part_of(start + done * step);
+                    let inside = self.within(span);
+                    done += inside.len();
+                    parts.push((number, inside));
+                }
+                parts
+            }
+            Self::List(ref entries) => {
+                let mut runs = Vec::new();
+                let mut rest = &entries[..];
+                while let Some(&(first, _)) = rest.first() {
+                    let (number, span) = part_of(first);
+                    let count = rest.iter().take_while(|(index, _)| span.contains(index)).count();
+                    runs.push((number, span.start, &rest[..count]));
+                    rest = &rest[count..];
+                }
+                runs.sort_by_key(|(number, ..)| *number);
+                let joined = |runs: &[(usize, u64, &[(u64, i64)])]| {
+                    let (number, start, _) = runs[0];
+                    let entries = runs.iter().flat_map(|(.., run)| *run);
+                    (number, Self::List(entries.map(|&(index, position)| (index - start, position)).collect()))
+                };
+                runs.chunk_by(|a, b| a.0 == b.0).map(joined).collect()
+            }
+        }
+    }
 }
 
 impl Pick {

@@ -7,7 +7,7 @@ use crate::{
     DataType,
     error::{Result, error},
     fetch::{Request, Target},
-    plan::{Conversion, Indices, Normalisation, Read},
+    plan::{Conversion, Normalisation, Read},
 };
 
 /// An array on its way to one output of one request.
@@ -16,13 +16,23 @@ pub struct Binding<'a> {
     output: usize,
     to: DataType,
     normalise: Option<Arc<Normalisation>>,
-    /// The parts used so far, each with its source and its target in the request.
-    bound: Vec<(usize, u32, u32)>,
+    /// The parts used so far, in rising order.
+    bound: Vec<BoundPart>,
+    /// How many sources the request had before this binding added any.
+    earlier_sources: Option<usize>,
+}
+
+/// A part of the array, with its source and its target in the request.
+#[derive(Clone, Copy)]
+struct BoundPart {
+    part: usize,
+    source: u32,
+    target: u32,
 }
 
 impl<'a> Binding<'a> {
     pub(super) fn new(array: &'a Joined, output: usize, to: DataType, normalise: Option<Arc<Normalisation>>) -> Self {
-        Self { array, output, to, normalise, bound: Vec::new() }
+        Self { array, output, to, normalise, bound: Vec::new(), earlier_sources: None }
     }
 
     /// Adds a read whose indices are the joined array's. Its `source` and `target` are set here.
@@ -32,39 +42,40 @@ impl<'a> Binding<'a> {
         if parts.len() == 1 {
             return self.add_to_part(request, 0, read);
         }
-        let (least, most) = match &read.picks[*axis].indices {
-            _ if read.is_empty() => return Ok(()),
-            Indices::Range { start, step, len, .. } => (*start, start + (len - 1) * step),
-            Indices::List(entries) => {
-                entries.iter().fold((u64::MAX, 0), |(least, most), entry| (least.min(entry.0), most.max(entry.0)))
-            }
+        if read.is_empty() {
+            return Ok(());
+        }
+        let part_of = |index| {
+            let number = parts.partition_point(|part| part.start <= index) - 1;
+            let part = &parts[number];
+            (number, part.start..part.start + part.source.layout.shape[*axis])
         };
-        let part_of = |index| parts.partition_point(|part| part.start <= index) - 1;
-        for (number, part) in parts.iter().enumerate().take(part_of(most) + 1).skip(part_of(least)) {
+        for (number, indices) in read.picks[*axis].indices.split(part_of) {
             let mut read = read.clone();
-            let pick = &mut read.picks[*axis];
-            pick.indices = pick.indices.within(part.start..part.start + part.source.layout.shape[*axis]);
-            if !read.is_empty() {
-                self.add_to_part(request, number, read)?;
-            }
+            read.picks[*axis].indices = indices;
+            self.add_to_part(request, number, read)?;
         }
         Ok(())
     }
 
     #[inline]
     fn add_to_part(&mut self, request: &mut Request, part: usize, read: Read) -> Result<()> {
-        let (_, source, target) = match self.bound.iter().find(|bound| bound.0 == part) {
-            Some(bound) => *bound,
-            None => self.bind(request, part)?,
+        let BoundPart { source, target, .. } = match self.bound.binary_search_by_key(&part, |bound| bound.part) {
+            Ok(place) => self.bound[place],
+            Err(place) => {
+                let bound = self.bind(request, part)?;
+                self.bound.insert(place, bound);
+                bound
+            }
         };
         request.reads.push(Read { source, target, ..read });
         Ok(())
     }
 
-    fn bind(&mut self, request: &mut Request, number: usize) -> Result<(usize, u32, u32)> {
+    fn bind(&mut self, request: &mut Request, number: usize) -> Result<BoundPart> {
         let part = &self.array.parts[number];
-        if let Some(&(first, ..)) = self.bound.first() {
-            self.array.check_same_meaning(first, number)?;
+        if let Some(other) = self.bound.first() {
+            self.array.check_same_meaning(other.part, number)?;
         }
         let (from, swap) = (part.source.layout.element.dtype, part.source.layout.codec.swap);
         let conversion =
@@ -72,13 +83,12 @@ impl<'a> Binding<'a> {
         conversion.check().map_err(|error| part.source.location.blame(error))?;
         request.targets.push(Target { output: self.output, conversion });
         // Bindings of one array share their source, and so share each chunk's decoding.
-        let source = request.sources.iter().position(|source| source.id == part.source.id).unwrap_or_else(|| {
+        let earlier = &request.sources[..*self.earlier_sources.get_or_insert(request.sources.len())];
+        let source = earlier.iter().position(|source| source.id == part.source.id).unwrap_or_else(|| {
             request.sources.push(part.source.clone());
             request.sources.len() - 1
         });
-        let bound = (number, source as u32, request.targets.len() as u32 - 1);
-        self.bound.push(bound);
-        Ok(bound)
+        Ok(BoundPart { part: number, source: source as u32, target: request.targets.len() as u32 - 1 })
     }
 }
 

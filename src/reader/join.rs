@@ -71,9 +71,12 @@ impl Joined {
             length = (length + own_length <= i64::MAX as u64)
                 .then_some(length + own_length)
                 .ok_or_else(|| blame(error!(Limit, "the joined array is too long")))?;
-            let (location, layout, missing) = (array.location.clone(), Arc::new(layout), engine.settings.missing);
-            let source =
-                Source { id: Source::new_id(), location, layout, missing, outgrows_cache, counters: counters.clone() };
+            let source = Source {
+                missing: engine.settings.missing,
+                outgrows_cache,
+                counters: counters.clone(),
+                ..Source::new(array.location.clone(), Arc::new(layout))
+            };
             parts.push(Part { source: Arc::new(source), start, encoding, meaning });
         }
         let mut metadata = first.clone();
