@@ -12,7 +12,7 @@ use rc_zip::{
 
 use tokio::sync::OnceCell;
 
-use super::{Caching, FirstRead, Intent, Object, Opened, Profile, Store, Version};
+use super::{FirstRead, Intent, Object, Opened, Profile, Store, Version};
 use crate::{
     error::{Result, bail, error},
     limits,
@@ -25,7 +25,6 @@ const LOCAL_HEADER_BYTES: u64 = 30;
 /// The most bytes that one byte of Deflate can stand for.
 const DEFLATE_RATIO: u64 = 1032;
 const ENCRYPTED: u16 = 1;
-const SCATTERED: Intent = Intent { first: FirstRead::Unknown, caching: Caching::Always };
 
 /// Bytes of the deflated members of one archive that are open at once. A larger member is open alone.
 const INFLATED_BYTES: u64 = 256 << 20;
@@ -127,7 +126,8 @@ impl ZipStore {
 }
 
 async fn open(outer: &Arc<dyn Store>, key: &str) -> Result<Opened> {
-    Opened::new(outer, key.to_owned(), SCATTERED).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
+    let intent = Intent { first: FirstRead::Unknown, ..Intent::default() };
+    Opened::new(outer, key.to_owned(), intent).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
 }
 
 fn inflate(stored: &[u8], len: u64, checksum: u32) -> Result<Buffer> {
