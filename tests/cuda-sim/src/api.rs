@@ -30,7 +30,7 @@ mod nvcomp;
 mod stream;
 
 /// The calls that the fault `*` covers start with one of these.
-const CREATING_OR_QUEUEING: [&str; 11] = [
+const CREATING_OR_QUEUEING: [&str; 12] = [
     "cuMemAlloc",
     "cuMemHostAlloc",
     "cuMemHostRegister",
@@ -42,6 +42,7 @@ const CREATING_OR_QUEUEING: [&str; 11] = [
     "cuStreamWait",
     "cuEventCreate",
     "cuEventRecord",
+    "cuCtxRecordEvent",
 ];
 
 /// Locks the driver and counts the call. Also gives the code of a fault that is injected into it.

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-const SETTINGS: [(&str, i64); 14] = [
+/// The stand-in's version of cuFile, 999.0, which no real library has. It opens on machines where those cannot.
+pub const OWN_CUFILE_VERSION: i64 = 999_000;
+
+const SETTINGS: [(&str, i64); 17] = [
     ("devices", 2),
     ("memory", 8 << 30),
     ("pinned_memory", 8 << 30),
@@ -15,8 +18,11 @@ const SETTINGS: [(&str, i64); 14] = [
     ("foreign_stream", 0),
     ("capture", 0),
     ("gds", 1),
-    ("cufile_version", 1140),
+    ("udev", 1),
+    ("cufile_version", OWN_CUFILE_VERSION),
+    ("nvcomp5_version", 5300),
     ("nvcomp_corrupt", 0),
+    ("nvcomp_largest", i64::MAX),
 ];
 
 /// Counters that also exist for each kernel, as `counter.kernel`.

@@ -14,6 +14,7 @@ const INVALID_FILE_TYPE: i32 = 5018;
 const INVALID_FILE_OPEN_FLAG: i32 = 5019;
 const MEMORY_ALREADY_REGISTERED: i32 = 5023;
 const MEMORY_NOT_REGISTERED: i32 = 5024;
+const HANDLE_NOT_REGISTERED: i32 = 5027;
 const HANDLE_ALREADY_REGISTERED: i32 = 5028;
 /// Codes above this are cuFile's, and those below are the system's.
 const BASE_ERROR: i32 = 5000;
@@ -209,6 +210,9 @@ cufile_calls!(
         let (inode, flags) = (inode(fd).ok_or(INVALID_FILE_TYPE)?, open_flags(fd));
         if flags & (libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOATIME | libc::O_NOFOLLOW) != 0 {
             return Err(INVALID_FILE_OPEN_FLAG);
+        }
+        if driver.setting("udev") == 0 {
+            return Err(HANDLE_NOT_REGISTERED);
         }
         if state.files.values().any(|file| file.fd == fd) {
             return Err(HANDLE_ALREADY_REGISTERED);

@@ -91,7 +91,8 @@ impl Batch {
             require!(input_sizes[index] > 0, "{name} is empty");
             let input = machine.memory.read(actor, input, input_sizes[index]).to_vec();
             let on_corruption = machine.panel.setting("nvcomp_corrupt");
-            let fault = machine.panel.fault("nvcomp_stream");
+            let is_too_large = capacities[index] > machine.panel.setting("nvcomp_largest") as u64;
+            let fault = machine.panel.fault("nvcomp_stream").or(is_too_large.then_some(0));
             let output = machine.memory.write(actor, outputs[index], capacities[index]);
             output.fill(GARBAGE);
             let failure = match decode(self.format, &input, output) {
@@ -164,11 +165,11 @@ macro_rules! format_calls {
 }
 
 macro_rules! library {
-    ($library:literal, $version:literal, $($size_query:tt)*) => {
+    ($library:literal, $version:expr, $($size_query:tt)*) => {
         const _: () = {
             #[unsafe(export_name = concat!($library, "_nvcompGetProperties"))]
             extern "C" fn properties(result: Pointer<[u32; 2]>) -> i32 {
-                call("nvcompGetProperties", |_| result.set([$version, 12090]))
+                call("nvcompGetProperties", |driver| result.set([$version(driver) as u32, 12090]))
             }
         };
         format_calls!($library, "LZ4", Format::Lz4, $($size_query)*);
@@ -178,5 +179,5 @@ macro_rules! library {
     };
 }
 
-library!("nvcomp5", 5300, "DecompressGetTempSizeAsync");
-library!("nvcomp6", 6000, "DecompressGetTempSize", stream);
+library!("nvcomp5", |driver: &Driver| driver.setting("nvcomp5_version"), "DecompressGetTempSizeAsync");
+library!("nvcomp6", |_| 6000, "DecompressGetTempSize", stream);

@@ -132,6 +132,17 @@ driver_calls!(
         Ok(())
     }
 
+    fn cuCtxRecordEvent(driver: &mut Driver, context: usize, event: usize) -> Outcome {
+        require!(driver.setting("capture") == 0, "cuCtxRecordEvent breaks another thread's graph capture, in any mode");
+        let device = driver.context(context);
+        require!(driver.event(event).device == device, "cuCtxRecordEvent: the event is of another context");
+        driver.health(device)?;
+        let end = driver.queue.end_of_device(device);
+        let event = driver.event(event);
+        (event.end, event.polls, event.time) = (end, 0, None);
+        Ok(())
+    }
+
     fn cuEventQuery(driver: &mut Driver, event: usize) -> Outcome {
         let event = driver.event(event);
         let (device, end, polls) = (event.device, event.end.clone(), event.polls);

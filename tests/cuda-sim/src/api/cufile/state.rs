@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use crate::api::Pointer;
 use crate::driver::Outcome;
 use crate::order::Actor;
+use crate::panel::OWN_CUFILE_VERSION;
 use crate::queue::Machine;
 
 pub const DRIVER_NOT_INITIALIZED: i32 = 5001;
@@ -59,9 +60,14 @@ impl State {
     /// Opens the driver if it is closed, as most calls do.
     pub fn open(&mut self, machine: &Machine) -> Outcome {
         if self.users == 0 {
+            let exists = |path| std::path::Path::new(path).exists();
             require!(
-                machine.panel.setting("cufile_version") < 1170 || std::path::Path::new("/proc/modules").exists(),
-                "cuFile 1.17 and later never finish opening on a machine without /proc/modules"
+                machine.panel.setting("cufile_version") == OWN_CUFILE_VERSION || exists("/proc/modules"),
+                "cuFile never finishes opening on a machine without /proc/modules"
+            );
+            require!(
+                !exists("/proc/driver/nvidia-fs") || exists("/dev/nvidia-fs0"),
+                "cuFile closes descriptor 0 where nvidia-fs is loaded and has no device node"
             );
             let switch = |name| std::env::var(name).ok().map(|value| value.eq_ignore_ascii_case("true"));
             for (index, name) in
