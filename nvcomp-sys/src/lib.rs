@@ -22,8 +22,8 @@ pub enum Error {
     /// The file is not a loadable library, or lacks a function. The text is the dynamic loader's.
     #[error("cannot load nvCOMP: {0}")]
     Load(String),
-    /// The library's major version is neither 5 nor 6.
-    #[error("nvCOMP {0} is not supported: install version 5 or 6")]
+    /// The library is older than 5.3, or newer than 6.
+    #[error("nvCOMP {0} is not supported: install version 5.3 or later, up to 6")]
     Version(Version),
     /// A call returned an `nvcompStatus_t` other than success.
     #[error("nvCOMP's {call} returned status {status}")]
@@ -205,7 +205,8 @@ impl Nvcomp {
         // SAFETY: the declarations are those of the version that the library reports.
         let abi = unsafe {
             match version.major {
-                5 => Abi::V5(v5::Library::from_library(library)?),
+                // Version 5.0 misreads some Zstd blocks and invalid LZ4 offsets, and 5.3 is the oldest that is tested.
+                5 if version.minor >= 3 => Abi::V5(v5::Library::from_library(library)?),
                 6 => Abi::V6(v6::Library::from_library(library)?),
                 _ => return Err(Error::Version(version)),
             }

@@ -19,7 +19,7 @@ use zarrdirect::{
 use crate::{
     calls::{exception, invalid},
     cuda,
-    exchange::{Held, LEGACY, NOT_CONTIGUOUS, Purpose, VERSIONED, dense_bytes},
+    exchange::{Held, LEGACY, NOT_C_CONTIGUOUS, NOT_CONTIGUOUS, Purpose, VERSIONED, dense_bytes},
 };
 
 const READ_ONLY: &str = "the buffer is read-only";
@@ -36,11 +36,17 @@ pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borro
     if object.is_instance(&numpy.getattr("ndarray")?)? {
         return if purpose == Purpose::Tensor { from_numpy(object, true) } else { bytes_of_numpy(object, purpose) };
     }
-    // The buffer protocol tells that an array of JAX is read-only, which its DLPack capsule does not.
-    if purpose != Purpose::Tensor
-        && let Ok(view) = PyMemoryView::from(object)
-    {
-        return bytes_of_numpy(&numpy.call_method1("asarray", (view,))?, purpose);
+    // The legacy DLPack capsule that JAX and others export has no flag to say that an array is immutable.
+    if purpose != Purpose::TakeBytes && is_jax_array(object)? {
+        return Err(invalid("the buffer is a JAX array, which is read-only"));
+    }
+    if let Ok(view) = PyMemoryView::from(object) {
+        if purpose != Purpose::Tensor {
+            return bytes_of_numpy(&numpy.call_method1("asarray", (view,))?, purpose);
+        }
+        if view.getattr("readonly")?.is_truthy()? {
+            return Err(invalid(READ_ONLY));
+        }
     }
     if object.hasattr("__dlpack__")? {
         return match object
@@ -68,13 +74,21 @@ pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borro
     from_numpy(&array, !plain_bytes)
 }
 
+fn is_jax_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let Some(jax) = cuda::imported(object.py(), "jax")? else { return Ok(false) };
+    // Another thread may be half way through importing it.
+    jax.getattr_opt("Array")?.map_or(Ok(false), |array| object.is_instance(&array))
+}
+
 fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {
     let (address, read_only): (usize, bool) = array.getattr("__array_interface__")?.get_item("data")?.extract()?;
     if read_only && purpose != Purpose::TakeBytes {
         return Err(invalid(READ_ONLY));
     }
-    if !array.getattr("flags")?.getattr("forc")?.is_truthy()? {
-        return Err(invalid(NOT_CONTIGUOUS));
+    let (flag, refusal) =
+        if purpose == Purpose::FillRows { ("c_contiguous", NOT_C_CONTIGUOUS) } else { ("forc", NOT_CONTIGUOUS) };
+    if !array.getattr("flags")?.getattr(flag)?.is_truthy()? {
+        return Err(invalid(refusal));
     }
     if array.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
         return Err(invalid("the buffer holds references to Python objects"));
@@ -87,7 +101,7 @@ fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrow
 /// # Safety
 ///
 /// As for [`Borrowed::from_dlpack`].
-unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>) -> PyResult<Borrowed> {
+unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>, purpose: Purpose) -> PyResult<Borrowed> {
     let bits = u64::from(tensor.dtype.bits) * u64::from(tensor.dtype.lanes);
     if !bits.is_multiple_of(8) {
         return Err(invalid(format!("the buffer's elements have {bits} bits, which is no whole number of bytes")));
@@ -98,7 +112,7 @@ unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>) -> PyR
         false => unsafe { std::slice::from_raw_parts(start, tensor.ndim as usize) },
     };
     let shape: Vec<u64> = numbers(tensor.shape).iter().map(|&length| length as u64).collect();
-    let mut len = dense_bytes(&shape, numbers(tensor.strides), bits / 8, bits / 8)? as i64;
+    let mut len = dense_bytes(&shape, numbers(tensor.strides), bits / 8, bits / 8, purpose)? as i64;
     let dtype = DLDataType { code: DLDataTypeCode::UINT, bits: 8, lanes: 1 };
     let flat = DLTensor { ndim: 1, dtype, shape: &mut len, strides: std::ptr::null_mut(), ..*tensor };
     // SAFETY: `flat` describes the same bytes.
@@ -112,7 +126,7 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
         return Err(invalid(READ_ONLY));
     }
     if !array.getattr("flags")?.getattr("c_contiguous")?.is_truthy()? {
-        return Err(invalid("the buffer is not C-contiguous"));
+        return Err(invalid(NOT_C_CONTIGUOUS));
     }
     let known = match internal::from_typestr(&interface.get_item("typestr")?.extract::<String>()?) {
         Some(known) => known,
@@ -159,7 +173,7 @@ fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpos
         };
         match purpose {
             Purpose::Tensor => Borrowed::from_dlpack(tensor, owner).map_err(exception),
-            _ => bytes_of_dlpack(tensor, owner),
+            _ => bytes_of_dlpack(tensor, owner, purpose),
         }
     }
 }

@@ -17,8 +17,9 @@ use crate::{
 
 /// DLPack's and the array interface's name for the legacy default stream.
 const LEGACY_STREAM: usize = 1;
-/// Their name for a thread's default stream. Any larger number is a handle.
-const PER_THREAD_STREAM: usize = 2;
+
+/// The module that holds JAX's side of the hand-over.
+const JAX_MEMORY: &str = "zarrdirect._jax_memory";
 
 /// A device by its name. `"cuda"` is PyTorch's current device once PyTorch uses CUDA, and else the driver's.
 pub fn device(name: &Bound<'_, PyAny>) -> PyResult<Device> {
@@ -42,51 +43,52 @@ pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     handle.extract().map_err(|_| invalid(format!("{stream} is no CUDA stream or stream handle")))
 }
 
-/// Notes that a consumer's `stream`, or if that is `None` an unknown one, is about to use the tensor.
-pub fn hand_over(py: Python<'_>, tensor: &Tensor, stream: Option<usize>) -> PyResult<()> {
+/// Keeps a tensor's memory from reuse until the queued work of whoever is taking it is done.
+///
+/// The stream that a consumer names is not enough: PyTorch's `record_stream` skips memory that PyTorch did not allocate,
+/// CuPy may destroy the stream, and JAX computes on another. So every stream counts. But XLA captures graphs unasked,
+/// which an event behind every stream would break, so for JAX a computation of its own shows that its work is done.
+pub fn hand_over(py: Python<'_>, tensor: &Tensor) -> PyResult<()> {
     if tensor.device() == Device::Cpu {
         return Ok(());
     }
-    // It may wait for the device, to release buffers that were held back or are still being read.
-    detached(py, || {
-        match stream {
-            // SAFETY: a consumer keeps its stream for as long as it keeps the tensor, which the docs ask of it.
-            Some(stream) => unsafe { tensor.record_stream(stream) },
-            None => tensor.record_unknown_stream(),
-        }
-        Ok(())
-    })
+    if !is_called_by_jax(py)? {
+        // It may wait for the device, while too many dropped tensors are still being read.
+        return detached(py, || {
+            tensor.record_unknown_stream();
+            Ok(())
+        });
+    }
+    tensor.record_fenced_use();
+    if let Device::Cuda(ordinal) = tensor.device() {
+        py.import(JAX_MEMORY)?.call_method1("recycle", (ordinal,))?;
+    }
+    Ok(())
 }
 
-/// The stream that DLPack's `stream` argument names, if it names one.
-pub fn dlpack_stream(stream: Option<i64>) -> PyResult<Option<usize>> {
+/// Whether the Python code that called us is JAX's, or takes the tensor on JAX's behalf. No protocol says who asks.
+fn is_called_by_jax(py: Python<'_>) -> PyResult<bool> {
+    // A thread that another library's native code started has no frame.
+    let Ok(frame) = py.import("sys")?.call_method0("_getframe") else { return Ok(false) };
+    let module = frame.getattr("f_globals")?.call_method1("get", ("__name__",))?.str()?;
+    let module = module.to_cow()?;
+    Ok(module.starts_with("jax.") || module == JAX_MEMORY)
+}
+
+/// Counts the tensors of a GPU that JAX has dropped so far, and reuses the first `passed` of them.
+#[pyfunction]
+pub fn pass_fence(ordinal: u32, passed: u64) -> PyResult<u64> {
+    Tensor::pass_fence(ordinal, passed).map_err(exception)
+}
+
+/// Refuses a number that DLPack does not allow as a CUDA stream.
+pub fn check_dlpack_stream(stream: Option<i64>) -> PyResult<()> {
     match stream {
-        None => Ok(Some(LEGACY_STREAM)),
-        Some(-1) => Ok(None),
-        Some(stream @ 1..) => Ok(Some(stream as usize)),
+        None | Some(-1 | 1..) => Ok(()),
         Some(other) => {
             Err(PyBufferError::new_err(format!("{other} is no CUDA stream; the legacy default stream is 1")))
         }
     }
-}
-
-/// Whether a stream that was named to `__dlpack__` is the one that uses the tensor, and will outlive it.
-///
-/// JAX names an idle stream and computes on another, and CuPy destroys a stream with its object. The protocol does not
-/// say who asks, so beside either of them only PyTorch's current stream is believed.
-pub fn is_reliable(py: Python<'_>, stream: usize, ordinal: u32) -> bool {
-    let is_torchs = || {
-        let Some(torch) = imported(py, "torch")? else { return Ok(false) };
-        let cuda = torch.getattr("cuda")?;
-        // Asking for the stream would start PyTorch's CUDA.
-        PyResult::Ok(
-            cuda.call_method0("is_initialized")?.is_truthy()?
-                && cuda.call_method1("current_stream", (ordinal,))?.getattr("cuda_stream")?.eq(stream)?,
-        )
-    };
-    stream <= PER_THREAD_STREAM
-        || ["jax", "cupy"].into_iter().all(|name| matches!(imported(py, name), Ok(None)))
-        || is_torchs().unwrap_or(false)
 }
 
 /// Runs `work` with `ordinal` as PyTorch's current device, if `object` is a tensor of PyTorch's.
@@ -107,7 +109,7 @@ pub fn on_owners_device<T>(object: &Bound<'_, PyAny>, ordinal: u32, work: impl F
 }
 
 /// A module, if the program has imported it.
-fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
+pub fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
     let module = py.import("sys")?.getattr("modules")?.call_method1("get", (name,))?;
     Ok((!module.is_none()).then_some(module))
 }
@@ -117,7 +119,7 @@ pub fn array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<
     if !matches!(tensor.device(), Device::Cuda(_)) {
         return Err(PyAttributeError::new_err("a tensor in host memory has no __cuda_array_interface__"));
     }
-    hand_over(py, tensor, None)?;
+    hand_over(py, tensor)?;
     let dtype = match tensor.dtype() {
         DataType::DateTime(_) | DataType::TimeDelta(_) => DataType::Int64,
         dtype => dtype,
@@ -150,14 +152,11 @@ pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose:
         (shape, dtype.ok_or_else(unknown)?, strides)
     } else {
         let item = object.py().import("numpy")?.call_method1("dtype", (typestr,))?.getattr("itemsize")?.extract()?;
-        (vec![dense_bytes(&shape, &strides, 1, item)?], DataType::UInt8, Vec::new())
+        (vec![dense_bytes(&shape, &strides, 1, item, purpose)?], DataType::UInt8, Vec::new())
     };
-    let stream = match optional("stream")? {
-        Some(stream) => Some(stream.extract::<usize>()?),
-        // Before version 3 the interface says nothing of streams, and its producers use the default one.
-        None => (required("version")?.extract::<u32>()? < 3).then_some(LEGACY_STREAM),
-    };
+    // `None` should mean that nothing is queued, but Numba says it of the default stream.
+    let stream = optional("stream")?.map_or(Ok(LEGACY_STREAM), |stream| stream.extract())?;
     let owner = Held::new(object);
     // SAFETY: the interface promises this memory and this stream for as long as its object lives.
-    unsafe { Borrowed::from_cuda_array(address as u64, shape, dtype, &strides, stream, owner) }.map_err(exception)
+    unsafe { Borrowed::from_cuda_array(address as u64, shape, dtype, &strides, Some(stream), owner) }.map_err(exception)
 }

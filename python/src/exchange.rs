@@ -12,6 +12,7 @@ pub const LEGACY: &CStr = c"dltensor";
 pub const VERSIONED: &CStr = c"dltensor_versioned";
 
 pub const NOT_CONTIGUOUS: &str = "the buffer must be contiguous";
+pub const NOT_C_CONTIGUOUS: &str = "the buffer is not C-contiguous";
 
 /// What memory is borrowed for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum Purpose {
     Tensor,
     /// To be filled as plain bytes. It may have any type, and C or Fortran order.
     FillBytes,
+    /// As [`Self::FillBytes`], in C order only: the bytes are ranges that the caller sees as rows.
+    FillRows,
     /// As [`Self::FillBytes`], but only to be looked at.
     TakeBytes,
 }
@@ -43,7 +46,7 @@ impl Drop for Held {
 }
 
 /// The bytes of an array that has no gaps, in C or Fortran order. Its `strides` count in `unit` bytes, or are empty.
-pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64) -> PyResult<u64> {
+pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64, purpose: Purpose) -> PyResult<u64> {
     let mut axes: Vec<(u64, i64)> = shape.iter().copied().zip(strides.iter().copied()).collect();
     let mut is_dense = || {
         axes.reverse();
@@ -54,7 +57,9 @@ pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64) -> PyRe
         axes.iter().try_fold(item, step).is_some()
     };
     match shape.iter().fold(item, |bytes, &length| bytes.saturating_mul(length)) {
-        bytes if bytes == 0 || is_dense() || is_dense() => Ok(bytes),
+        bytes if bytes == 0 || is_dense() => Ok(bytes),
+        _ if purpose == Purpose::FillRows => Err(invalid(NOT_C_CONTIGUOUS)),
+        bytes if is_dense() => Ok(bytes),
         _ => Err(invalid(NOT_CONTIGUOUS)),
     }
 }

@@ -48,6 +48,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(trace::trace_lap, module)?)?;
     module.add_function(wrap_pyfunction!(open::open, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::restore_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor::address, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda::pass_fence, module)?)?;
     module.add_function(wrap_pyfunction!(shown_url, module)?)?;
     raw::register(module)?;
     module.add_function(wrap_pyfunction!(main, module)?)

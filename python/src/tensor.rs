@@ -1,8 +1,11 @@
 //! The result of a read, and its hand-over to other libraries.
 
-use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
+use dlpark::{
+    DlpackFlags,
+    ffi::{DLManagedTensor, DLManagedTensorVersioned},
+};
 use pyo3::{
-    exceptions::{PyBufferError, PyTypeError, PyValueError},
+    exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError},
     ffi, intern,
     prelude::*,
     sync::PyOnceLock,
@@ -60,7 +63,7 @@ impl Tensor {
     pub fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let tensor = self.on_host(py)?;
         // A GPU may go on to copy from pinned memory.
-        cuda::hand_over(py, &tensor, None)?;
+        cuda::hand_over(py, &tensor)?;
         static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         // The import is made outside the lock, which a child that is forked meanwhile would find held.
         let as_array = match AS_ARRAY.get(py) {
@@ -117,16 +120,21 @@ impl Tensor {
         if !on_gpu(&self.0) && stream.is_some_and(|stream| stream != -1) {
             return Err(PyValueError::new_err("a tensor in host memory has no stream"));
         }
-        // The tensor is complete, so the consumer's stream need not wait. Its reuse must wait for that stream.
-        let stream = match tensor.device() {
-            Device::Cuda(ordinal) => {
-                cuda::dlpack_stream(stream)?.filter(|&named| cuda::is_reliable(py, named, ordinal))
-            }
-            _ => None,
-        };
-        cuda::hand_over(py, &tensor, stream)?;
+        if on_gpu(&tensor) {
+            cuda::check_dlpack_stream(stream)?;
+        }
+        // The tensor is complete, so the consumer's stream need not wait. Only its reuse must.
+        cuda::hand_over(py, &tensor)?;
+        let is_copy = copy == Some(true) || tensor.device() != self.0.device();
         let (name, managed) = match max_version {
-            Some((1.., _)) => (VERSIONED, tensor.into_dlpack()),
+            Some((1.., _)) => {
+                let managed = tensor.into_dlpack();
+                // SAFETY: the export is a versioned tensor, which nobody else has seen yet.
+                unsafe {
+                    managed.cast::<DLManagedTensorVersioned>().as_mut().flags.set(DlpackFlags::IS_COPIED, is_copy)
+                };
+                (VERSIONED, managed)
+            }
             _ => (LEGACY, tensor.into_dlpack_legacy()),
         };
         // SAFETY: the name is static, and matches the kind of managed tensor, as `release` expects.
@@ -138,12 +146,27 @@ impl Tensor {
         cuda::array_interface(py, &self.0)
     }
 
-    /// Says that work on a further CUDA stream uses the tensor, so that its memory is not reused before that is done.
+    /// What `jax.numpy.asarray` calls for a tensor on a GPU. By the array interface it would not keep the tensor alive.
+    #[getter]
+    fn __jax_array__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        if !matches!(this.get().0.device(), Device::Cuda(_)) {
+            return Err(PyAttributeError::new_err("a tensor in host memory has no __jax_array__"));
+        }
+        let from_dlpack = this.py().import("jax.dlpack")?.getattr("from_dlpack")?;
+        this.py().import("functools")?.call_method1("partial", (from_dlpack, this))
+    }
+
+    /// Says that work on a CUDA stream uses the tensor, so that its memory is not reused before that is done.
     ///
-    /// The stream that was current at `from_dlpack` is known already. `stream` is a handle, or a stream of PyTorch
-    /// or CuPy, and must outlive the tensor and its views.
+    /// Every hand-over says this of all streams by itself. `stream` is a handle, or a stream of PyTorch or CuPy, and
+    /// must outlive the tensor.
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
-        cuda::hand_over(stream.py(), &self.0, Some(cuda::stream_handle(stream)?))
+        let handle = cuda::stream_handle(stream)?;
+        detached(stream.py(), || {
+            // SAFETY: the caller keeps the stream for as long as it keeps the tensor, which the docs ask of it.
+            unsafe { self.0.record_stream(handle) };
+            Ok(())
+        })
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
@@ -193,6 +216,12 @@ unsafe extern "C" fn release(capsule: *mut ffi::PyObject) {
             (*managed).deleter.into_iter().for_each(|delete| delete(managed));
         }
     }
+}
+
+/// The address of a tensor's first element. This is no hand-over, so no queued work delays the memory's reuse.
+#[pyfunction]
+pub fn address(tensor: &Tensor) -> usize {
+    tensor.0.as_ptr() as usize
 }
 
 /// Makes a pickled tensor again, on the CPU.

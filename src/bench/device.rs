@@ -13,7 +13,7 @@ use super::{
     workload::IN_FLIGHT,
 };
 use crate::{
-    Decode, Device, Tensor,
+    Decode, Device, Io, Tensor,
     cuda::{Context, CuFile, Driver, Queue},
     error::{Result, bail, error},
     fetch::Gather,
@@ -80,6 +80,9 @@ pub fn trials<'a>(
         or_reason(work).map(|work| Trial { stage, method: method.into(), counts, cache, work })
     };
     let cufile = gpus().and_then(|gpus| {
+        if engine.settings.io != Io::CuFile {
+            CuFile::check_likely_direct().map_err(|cause| error!(Device, "{cause}; --io cufile tries it anyway"))?;
+        }
         let context = gpus[0];
         engine.wait(async move { blocking(move || CuFile::get(context)).await? })
     });

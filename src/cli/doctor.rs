@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::report::Report;
 use crate::{
+    Io,
     cuda::{Context, CuFile, Driver, Nvcomp},
     error::{Error, Printable, Result, bail, error},
     gpu::{self, Outcome},
@@ -38,6 +39,9 @@ pub struct Arguments {
     /// A file or folder on the storage to test. It is only read
     #[arg(default_value = ".")]
     path: PathBuf,
+    /// With "cufile", open cuFile even where nothing shows that GPUDirect Storage is there
+    #[arg(long, default_value_t)]
+    io: Io,
 }
 
 #[derive(Serialize)]
@@ -103,6 +107,15 @@ pub fn run(arguments: &Arguments) -> Result<Diagnosis> {
 
     let nvcomp = Nvcomp::get().map(|nvcomp| format!("{} at {}", nvcomp.version(), nvcomp.path().display()));
     checks.push(Check::new("nvCOMP", nvcomp, &format!("{install}; until then the CPU decodes Zstd, zlib and gzip")));
+    if let Ok(driver) = &driver {
+        let marks = match driver.can_mark_all_work() {
+            true => Ok("memory is reused without waiting for the device".into()),
+            false => Err(error!(Device, "the driver supports CUDA {}, and lacks cuCtxRecordEvent", driver.version())),
+        };
+        let remedy = "install NVIDIA driver 555 or later; until then handing tensors to PyTorch or CuPy waits for the \
+                      device once in 64 tensors or 256 MiB";
+        checks.push(Check::new("hand-over", marks, remedy));
+    }
     let ordinals = 0..driver.as_ref().map_or(0, |driver| driver.devices());
     for ordinal in ordinals.clone() {
         interrupted()?;
@@ -110,10 +123,13 @@ pub fn run(arguments: &Arguments) -> Result<Diagnosis> {
     }
 
     let target = file.clone();
-    let direct = match ordinals.is_empty() {
-        true => Err(error!(Device, "it needs a GPU")),
-        false => probe("cuFile", move || read_by_cufile(gpu::default_ordinal().unwrap_or(0), &target?)),
+    let worth_opening = match arguments.io {
+        _ if ordinals.is_empty() => Err(error!(Device, "it needs a GPU")),
+        Io::CuFile => Ok(()),
+        _ => CuFile::check_likely_direct().map_err(|cause| error!(Device, "{cause}; --io cufile tries it anyway")),
     };
+    let direct = worth_opening
+        .and_then(|()| probe("cuFile", move || read_by_cufile(gpu::default_ordinal().unwrap_or(0), &target?)));
     let remedy = format!(
         "{install}, load the nvidia-fs kernel module, and keep the data on storage that supports it (see gdscheck -p); \
          until then reads go through pinned memory"

@@ -58,7 +58,7 @@ impl Driver {
 pub struct Context {
     pub(super) driver: &'static Driver,
     ordinal: u32,
-    handle: CUcontext,
+    pub(super) handle: CUcontext,
     pub(super) idle_streams: Mutex<Vec<Stream>>,
 }
 

@@ -4,22 +4,25 @@
 //! own pinned buffers. So it is first opened with that mode forbidden: a read that then works is proven direct.
 //! It is never closed, since closing it at exit can crash.
 
+mod host;
+
 use std::{
+    collections::BTreeMap,
     env,
     ffi::{c_char, c_int, c_void},
     fs::File,
     io,
     ops::Range,
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     ptr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use super::{Context, DeviceMemory, Driver, library};
 use crate::{
-    error::{Error, Result, bail, error},
-    runtime::PerProcess,
+    error::{Error, Result, error},
+    runtime::{PerProcess, lock},
 };
 
 // The declarations of `cufile.h`. tests/python/gpu/test_toolchain.py checks them against it.
@@ -154,6 +157,11 @@ impl Functions {
     }
 }
 
+const REGISTER_FILE: &str = "cuFileHandleRegister";
+
+/// The codes by which cuFile refuses a file for its file system's sake, and so would refuse its neighbours.
+const FILE_SYSTEM_REFUSALS: [c_int; 4] = [5008, 5027, 5030, 5034];
+
 fn failure(call: &str, code: c_int) -> Error {
     let meaning = match code {
         5001 => "the nvidia-fs kernel module is not loaded",
@@ -165,6 +173,9 @@ fn failure(call: &str, code: c_int) -> Error {
         5018 => "it is not a regular file",
         5019 | 5020 => "the file is not open for direct I/O",
         5025 => "access was refused",
+        5027 | 5030 if call == REGISTER_FILE => {
+            "cuFile cannot tell the file's drive, as happens without a udev database; in a container, mount /run/udev"
+        }
         5033 => "the nvidia-fs kernel module cannot be set up",
         5036 => "the GPU's memory cannot be pinned",
         _ => "see CUfileOpError in cufile.h",
@@ -184,15 +195,20 @@ pub struct CuFile {
     path: PathBuf,
     version: c_int,
     direct: Result<()>,
+    /// The code with which each file system, by its device number, has been refused. Asking again is slow.
+    refused: Mutex<BTreeMap<u64, c_int>>,
 }
 
 impl CuFile {
     /// Whether this machine shows a sign of GPUDirect Storage. Opening cuFile takes about a second and changes
     /// settings of the whole process, which is not worth it otherwise.
     pub fn is_likely_direct() -> bool {
-        // PCI peer-to-peer needs no kernel module, and is off unless it is asked for.
-        let peer_to_peer = env::var("CUFILE_USE_PCIP2PDMA").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
-        peer_to_peer || Path::new("/proc/driver/nvidia-fs/version").exists()
+        Self::check_likely_direct().is_ok()
+    }
+
+    /// As [`Self::is_likely_direct`], with the reason if it is not.
+    pub fn check_likely_direct() -> Result<()> {
+        host::check_likely_direct()
     }
 
     /// Loads and opens cuFile, the first time. It may block.
@@ -215,9 +231,7 @@ impl CuFile {
             // SAFETY: the call fills an integer.
             unsafe { get_version(&mut version) };
         }
-        if version >= 1170 && !Path::new("/proc/modules").exists() {
-            bail!(Device, "there is no /proc/modules, without which cuFile 1.17 and later never finish opening");
-        }
+        host::check_safe_to_open(version)?;
         if let (Some(set), None) = (functions.set_string, env::var_os("CUFILE_LOGFILE_PATH")) {
             // SAFETY: the parameter is a text one. It asks cuFile to drop no log into the working directory.
             unsafe { set(PARAM_ENV_LOGFILE_PATH, c"/dev/null".as_ptr()) };
@@ -237,7 +251,7 @@ impl CuFile {
             Err(cause) => return Err(cause),
         };
         super::guard_exit();
-        Ok(Self { functions, path, version, direct })
+        Ok(Self { functions, path, version, direct, refused: Mutex::default() })
     }
 
     /// `Ok` if every transfer that works takes the direct path. Otherwise, why that is not known.
@@ -272,12 +286,21 @@ impl CuFile {
 
     /// Makes a file usable. The direct path needs it to be open with `O_DIRECT`.
     pub fn register_file(&'static self, context: &'static Context, file: File) -> Result<CuFileHandle> {
-        let (_entered, mut handle) = (context.enter()?, ptr::null_mut());
+        let _entered = context.enter()?;
+        let file_system = file.metadata()?.dev();
+        if let Some(&code) = lock(&self.refused).get(&file_system) {
+            return Err(failure(REGISTER_FILE, code));
+        }
+        let mut handle = ptr::null_mut();
         let mut union = DescriptorHandle { opaque: ptr::null_mut() };
         union.fd = file.as_raw_fd();
         let mut descriptor = Descriptor { kind: HANDLE_TYPE_OPAQUE_FD, handle: union, fs_ops: ptr::null() };
         // SAFETY: the descriptor stays open for as long as the handle lives.
-        unsafe { (self.functions.handle_register)(&mut handle, &mut descriptor) }.check("cuFileHandleRegister")?;
+        let status = unsafe { (self.functions.handle_register)(&mut handle, &mut descriptor) };
+        if FILE_SYSTEM_REFUSALS.contains(&status.code) {
+            lock(&self.refused).insert(file_system, status.code);
+        }
+        status.check(REGISTER_FILE)?;
         Ok(CuFileHandle { library: self, context, handle, file })
     }
 

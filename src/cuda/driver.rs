@@ -30,11 +30,28 @@ const OUT_OF_MEMORY: c_int = CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int;
 const NOT_INITIALIZED: c_int = CUresult::CUDA_ERROR_NOT_INITIALIZED as c_int;
 const NO_DEVICE: c_int = CUresult::CUDA_ERROR_NO_DEVICE as c_int;
 
+/// The errors of a kernel or of the hardware that leave a context unusable for the rest of the process.
+const STICKY: [CUresult; 11] = [
+    CUresult::CUDA_ERROR_ECC_UNCORRECTABLE,
+    CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE,
+    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUresult::CUDA_ERROR_LAUNCH_TIMEOUT,
+    CUresult::CUDA_ERROR_ASSERT,
+    CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR,
+    CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION,
+    CUresult::CUDA_ERROR_MISALIGNED_ADDRESS,
+    CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE,
+    CUresult::CUDA_ERROR_INVALID_PC,
+    CUresult::CUDA_ERROR_LAUNCH_FAILED,
+];
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case, clippy::type_complexity, reason = "the driver's own names and types")]
         pub(super) struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
+            /// It is new in CUDA 12.5.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(CUcontext, CUevent) -> c_int>,
         }
 
         // Each signature is checked against cudarc's, which is generated from `cuda.h`.
@@ -45,7 +62,8 @@ macro_rules! functions {
                 // SAFETY: this is the name of NVIDIA's driver, and the types are those of its header.
                 unsafe {
                     let library = library::open(Path::new("libcuda.so.1"))?;
-                    Ok(Self { $($name: library::function(library, stringify!($name))?,)* })
+                    let optional = library::function(library, "cuCtxRecordEvent").ok();
+                    Ok(Self { $($name: library::function(library, stringify!($name))?,)* cuCtxRecordEvent: optional })
                 }
             }
         }
@@ -62,6 +80,7 @@ functions! {
     cuDeviceGetAttribute(*mut c_int, sys::CUdevice_attribute, CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxGetCurrent(*mut CUcontext);
@@ -220,6 +239,25 @@ impl Driver {
         self.contexts.iter().filter_map(OnceLock::get)
     }
 
+    /// The primary contexts that any library of the process has started.
+    pub fn active_contexts(&'static self) -> Result<Vec<&'static Context>> {
+        let mut contexts = Vec::new();
+        for ordinal in 0..self.devices() {
+            let mut is_active = 0;
+            // SAFETY: the call fills two integers.
+            unsafe { call!(self, cuDevicePrimaryCtxGetState(self.device(ordinal)?, &mut 0, &mut is_active)) }?;
+            if is_active != 0 {
+                contexts.push(self.context(ordinal)?);
+            }
+        }
+        Ok(contexts)
+    }
+
+    /// Whether [`Event::after_all_work`](super::Event::after_all_work) returns without waiting.
+    pub fn can_mark_all_work(&self) -> bool {
+        self.functions.cuCtxRecordEvent.is_some()
+    }
+
     /// Fails where a call would be undefined: in a forked child, and while the process exits.
     pub(super) fn check_usable(&self) -> Result<()> {
         if self.generation != generation() {
@@ -247,7 +285,12 @@ impl Driver {
             if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };
         let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-        Error::new(kind, format!("{} failed with {} ({code})", call.trim_end_matches("_v2"), name.to_string_lossy()))
+        let mut text = format!("{} failed with {} ({code})", call.trim_end_matches("_v2"), name.to_string_lossy());
+        if STICKY.iter().any(|&sticky| sticky as c_int == code) {
+            text += "; the error is sticky: it comes from earlier work of any library on this GPU, which the process \
+                     cannot use again until it is restarted";
+        }
+        Error::new(kind, text)
     }
 }
 

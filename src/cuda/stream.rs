@@ -135,7 +135,7 @@ impl Drop for Stream {
 /// A point in a stream.
 pub struct Event {
     context: &'static Context,
-    handle: CUevent,
+    pub(super) handle: CUevent,
 }
 
 // SAFETY: the driver's calls on an event are thread-safe.
@@ -151,6 +151,20 @@ impl Event {
     /// An event that [`Self::since`] can measure.
     pub fn timed(context: &'static Context) -> Result<Self> {
         Self::create(context, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    /// An event behind the work that every stream of the context holds now, other libraries' too. A driver older than
+    /// CUDA 12.5 has none, and waits for that work instead. Either breaks a graph that any thread is capturing, and is
+    /// for a caller's own thread, as [`Context::synchronize`] is.
+    pub fn after_all_work(context: &'static Context) -> Result<Option<Self>> {
+        let Some(record) = context.driver.functions.cuCtxRecordEvent else {
+            return context.synchronize().map(|()| None);
+        };
+        let event = Self::new(context)?;
+        let _entered = context.enter()?;
+        // SAFETY: both handles are alive, and the event is of this context.
+        context.driver.check("cuCtxRecordEvent", unsafe { record(context.handle, event.handle) })?;
+        Ok(Some(event))
     }
 
     fn create(context: &'static Context, flags: CUevent_flags) -> Result<Self> {

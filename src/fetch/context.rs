@@ -31,10 +31,8 @@ pub struct Place {
 
 pub struct Context {
     pub lane: Arc<Lane>,
-    /// Working memory on the host.
+    /// Working memory on the host. A wave's pinned memory is part of it, and has as much beside it on the device.
     pub budget: Budget,
-    /// Working memory of reads to a GPU, of which each byte is one on the device and one that is pinned.
-    pub waves: Budget,
     ahead: Budget,
     pub(super) indexes: Cache<Place, Arc<ShardIndex>>,
     pub(super) frames: Cache<Place, Arc<Frame>>,
@@ -48,7 +46,6 @@ impl Context {
         Self {
             lane: Lane::new(threads),
             budget: Budget::new(memory),
-            waves: Budget::new(memory),
             ahead: Budget::new(AHEAD_BYTES),
             indexes: Cache::new(tables),
             frames: Cache::new(tables),

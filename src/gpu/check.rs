@@ -9,14 +9,14 @@ use sample::{Sample, Selection};
 use super::{
     decoder::Decoder,
     device::Gpu,
-    health::{Feature, Health, Outcome},
+    health::{Feature, Outcome},
     options::Options,
-    setup,
+    setup::Prepared,
 };
 use crate::{
     Decode, ErrorKind, Io, Tensor, cpu,
-    cuda::Nvcomp,
-    error::{Result, bail},
+    cuda::{Nvcomp, Queue},
+    error::{Result, bail, error},
     fetch::Context,
     memory::Side,
     runtime::Pending,
@@ -25,76 +25,96 @@ use crate::{
 /// Rows of a chunk, of 256 bytes each.
 const SHORT_ROWS: u64 = 16;
 const LONG_ROWS: u64 = 512;
+/// These make a Zstd frame of 2 MiB, whose sixteen blocks share tables and reach into each other.
+const FRAME_ROWS: u64 = 8192;
 
 /// Working memory of the check.
 const MEMORY: u64 = 16 << 20;
 
+/// How much of a feature is checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// One encoding of a small array, before the feature's first use.
+    Short,
+    /// Every encoding, for `doctor`.
+    Long,
+}
+
 impl Feature {
-    /// Assembly comes first, since every other is seen through it.
-    fn all() -> impl Iterator<Item = Self> {
-        [Self::Assembly, Self::Crc32c].into_iter().chain(Decoder::ALL.map(Self::Decoder))
+    /// The encodings that show it at work, each with the rows of a long check's chunks. A short check takes the first.
+    fn encodings(self) -> &'static [(&'static str, u64)] {
+        match self {
+            Self::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
+            Self::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
+            Self::Decoder(Decoder::Lz4 | Decoder::NvcompLz4) => {
+                &[("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS), ("lz4", LONG_ROWS)]
+            }
+            Self::Decoder(Decoder::BloscLz) => {
+                &[("blosc blosclz bitshuffle", LONG_ROWS), ("blosc blosclz shuffle", LONG_ROWS)]
+            }
+            Self::Decoder(Decoder::Zstd) => &[
+                ("blosc zstd shuffle + crc32c", LONG_ROWS),
+                ("zstd 1 + crc32c", FRAME_ROWS),
+                ("zstd 19 + crc32c", FRAME_ROWS),
+            ],
+            Self::Decoder(Decoder::Zlib) => &[("blosc zlib shuffle", LONG_ROWS), ("zlib", LONG_ROWS)],
+            Self::Decoder(Decoder::Gzip) => &[("gzip", LONG_ROWS)],
+        }
     }
 
-    /// The encodings that show it at work. The short check takes the first.
-    fn encodings(self) -> &'static [&'static str] {
+    /// The features through which its check sees it.
+    fn relies_on(self) -> &'static [Self] {
         match self {
-            Self::Assembly => &["big-endian", "shuffle"],
-            Self::Crc32c => &["crc32c"],
-            Self::Decoder(Decoder::Lz4 | Decoder::NvcompLz4) => &["blosc lz4 shuffle", "blosc lz4 bitshuffle", "lz4"],
-            Self::Decoder(Decoder::BloscLz) => &["blosc blosclz bitshuffle", "blosc blosclz shuffle"],
-            Self::Decoder(Decoder::Zstd) => &["blosc zstd shuffle", "zstd"],
-            Self::Decoder(Decoder::Zlib) => &["blosc zlib shuffle", "zlib"],
-            Self::Decoder(Decoder::Gzip) => &["gzip"],
+            Self::Assembly => &[],
+            Self::Decoder(decoder) if decoder.needs_checksum() => &[Self::Assembly, Self::Crc32c],
+            Self::Crc32c | Self::Decoder(_) => &[Self::Assembly],
         }
     }
 }
 
-/// The check at a device's first use. An error is one that may pass, such as a full device, and condemns nothing.
-pub fn short_check(gpu: &'static Gpu, timeout: Duration) -> Result<Health> {
-    let mut health = Health::new();
-    for feature in Feature::all() {
-        let outcome = match health.outcome(Feature::Assembly) {
-            Outcome::Passed => check(gpu, feature, &feature.encodings()[..1], SHORT_ROWS, timeout)?,
-            Outcome::Missing(cause) | Outcome::Failed(cause) => Outcome::Missing(cause.clone()),
-        };
-        health.set(feature, outcome);
-    }
-    Ok(health)
-}
-
-/// The outcome of every feature, with every encoding and on larger arrays.
-pub fn long_check(gpu: &'static Gpu, timeout: Duration) -> Result<Vec<(Feature, Outcome)>> {
-    let outcome = |feature: Feature| match gpu.health().outcome(feature) {
-        Outcome::Passed => check(gpu, feature, feature.encodings(), LONG_ROWS, timeout),
-        known => Ok(known.clone()),
-    };
-    Feature::all().map(|feature| Ok((feature, outcome(feature)?))).collect()
-}
-
-fn check(gpu: &'static Gpu, feature: Feature, encodings: &[&str], rows: u64, timeout: Duration) -> Result<Outcome> {
-    if let Err(cause) = gpu.kernels() {
-        return Ok(Outcome::Failed(cause));
+/// Checks one feature, after those that it relies on. It blocks. An error is no verdict on the feature: it is one that
+/// may pass, such as a full device, or one that has made the whole device unusable.
+pub fn run(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration) -> Result<Outcome> {
+    for &needed in feature.relies_on() {
+        if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(needed) {
+            return Ok(Outcome::Missing(cause.clone()));
+        }
     }
     let decoder = if let Feature::Decoder(decoder) = feature { Some(decoder) } else { None };
     if let Some(Err(cause)) = decoder.and_then(Decoder::nvcomp_format).map(|_| Nvcomp::get()) {
         return Ok(Outcome::Missing(cause));
     }
-    let selections = [Selection::Whole, Selection::Scattered];
-    for encoding in encodings {
-        let sample = Sample::new(encoding, rows)?;
-        for &selection in &selections[..if feature == Feature::Assembly || rows > SHORT_ROWS { 2 } else { 1 }] {
-            let compare = || compare(gpu, &sample, selection, decoder, timeout);
-            // A call that fails once is no reason to do without a route for good.
-            match compare().or_else(|error| if error.kind() == ErrorKind::Device { compare() } else { Err(error) }) {
-                Ok(()) => {}
-                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Corrupt) => {
-                    return Ok(Outcome::Failed(error));
-                }
-                Err(error) => return Err(error),
+    match gpu.kernels().and_then(|_| compare_encodings(gpu, feature, decoder, depth, timeout)) {
+        Ok(()) => Ok(Outcome::Passed),
+        Err(cause) if matches!(cause.kind(), ErrorKind::Device | ErrorKind::Corrupt) => {
+            // After a sticky error every call fails, and no other route can take the feature's place.
+            match Queue::new(gpu.context, ()).and_then(|queue| queue.stream().is_idle()) {
+                Ok(_) => Ok(Outcome::Failed(cause)),
+                Err(_) => Err(error!(Device, "the GPU failed during the self-check of {feature}: {cause}")),
             }
         }
+        Err(cause) => Err(cause),
     }
-    Ok(Outcome::Passed)
+}
+
+fn compare_encodings(
+    gpu: &'static Gpu,
+    feature: Feature,
+    decoder: Option<Decoder>,
+    depth: Depth,
+    timeout: Duration,
+) -> Result<()> {
+    let short = [(feature.encodings()[0].0, SHORT_ROWS)];
+    for &(encoding, rows) in if depth == Depth::Short { &short } else { feature.encodings() } {
+        let sample = Sample::new(encoding, rows)?;
+        let is_scattered_too = feature == Feature::Assembly || depth == Depth::Long;
+        for selection in [Selection::Whole].into_iter().chain(is_scattered_too.then_some(Selection::Scattered)) {
+            let compare = || compare(gpu, &sample, selection, decoder, timeout);
+            // A call that fails once is no reason to do without a route for good.
+            compare().or_else(|error| if error.kind() == ErrorKind::Device { compare() } else { Err(error) })?;
+        }
+    }
+    Ok(())
 }
 
 /// A `Corrupt` error is a wrong result.
@@ -114,7 +134,8 @@ fn compare(
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Gpu, io: Io::Pread, timeout };
     Pending::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
-    Pending::start(&context.lane, timeout, setup::run(gpu, context.clone(), on_gpu, options, decoder)).wait()?;
+    let prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
+    Pending::start(&context.lane, timeout, prepared.run(decoder)).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }

@@ -55,6 +55,12 @@ impl Decoder {
         })
     }
 
+    /// Whether it may take only streams that a CRC32C has cleared. Damage inside a Zstd block can make nvCOMP give
+    /// wrong values or end the process's use of the GPU, and no kernel of ours finds it first.
+    pub fn needs_checksum(self) -> bool {
+        self == Self::Zstd
+    }
+
     pub fn nvcomp_format(self) -> Option<Format> {
         match self {
             Self::Lz4 | Self::BloscLz => None,

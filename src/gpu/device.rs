@@ -1,6 +1,6 @@
 //! One GPU, ready for reads; and which one is this process's.
 
-use std::{env, sync::OnceLock, time::Duration};
+use std::{env, time::Duration};
 
 use super::{convert::Normalisations, health::Health, kernels::Kernels, route::Rates};
 use crate::{
@@ -41,7 +41,7 @@ pub struct Gpu {
     pub(super) rates: Rates,
     pub(super) normalisations: Normalisations,
     pub(super) likely_direct: bool,
-    pub(super) health: OnceLock<Health>,
+    pub(super) health: Health,
 }
 
 impl Gpu {
@@ -53,17 +53,18 @@ impl Gpu {
             Err(passing) if passing.kind() != ErrorKind::Device => return Err(passing),
             kernels => kernels,
         };
-        let (normalisations, likely_direct) = (Normalisations::default(), CuFile::is_likely_direct());
-        Ok(Self { context, kernels, rates, normalisations, likely_direct, health: OnceLock::new() })
+        let likely_direct = CuFile::is_likely_direct();
+        Ok(Self {
+            context,
+            kernels,
+            rates,
+            normalisations: Normalisations::default(),
+            likely_direct,
+            health: Health::default(),
+        })
     }
 
     pub(super) fn kernels(&self) -> Result<&Kernels> {
         self.kernels.as_ref().map_err(Clone::clone)
-    }
-
-    /// What the self-check found. Until it has run, every feature counts as working: that is how it runs.
-    pub(super) fn health(&self) -> &Health {
-        static UNCHECKED: Health = Health::new();
-        self.health.get().unwrap_or(&UNCHECKED)
     }
 }

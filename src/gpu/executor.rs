@@ -6,7 +6,8 @@ use super::{
     device::Gpu,
     health::{Feature, Outcome},
     options::Options,
-    setup, staged,
+    setup::Prepared,
+    staged,
 };
 use crate::{
     error::Result,
@@ -23,10 +24,15 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
                 .await??
         }
     };
-    match gpu.health().outcome(Feature::Assembly) {
-        Outcome::Passed => setup::run(gpu, context, request, options, None).await,
-        Outcome::Missing(cause) | Outcome::Failed(cause) => {
-            staged::execute(gpu, context, request, options, cause).await
+    if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
+        return staged::execute(gpu, context, request, options, cause).await;
+    }
+    let mut prepared = Prepared::new(gpu, context, request, options)?;
+    while let Some(feature) = prepared.unchecked_feature() {
+        let check = blocking(move || gpu.check_once(feature, options.timeout));
+        if !matches!(watch(&format!("cuda:{ordinal}"), "", "its self-check", check).await??, Outcome::Passed) {
+            prepared.choose_again()?;
         }
     }
+    prepared.run(None).await
 }

@@ -1,9 +1,9 @@
-//! Which features of a device work, as the self-check found.
+//! Which features of a device work, as far as the self-check has found out.
 
-use std::fmt;
+use std::{fmt, sync::OnceLock};
 
 use super::decoder::Decoder;
-use crate::{error::Error, runtime};
+use crate::error::Error;
 
 /// Something that the GPU does, which is checked and switched off on its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -11,6 +11,23 @@ pub enum Feature {
     Assembly,
     Crc32c,
     Decoder(Decoder),
+}
+
+impl Feature {
+    const COUNT: usize = 2 + Decoder::ALL.len();
+
+    /// Each feature comes after those that its check relies on.
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Self::Assembly, Self::Crc32c].into_iter().chain(Decoder::ALL.map(Self::Decoder))
+    }
+
+    fn index(self) -> usize {
+        match self {
+            Self::Assembly => 0,
+            Self::Crc32c => 1,
+            Self::Decoder(decoder) => 2 + decoder as usize,
+        }
+    }
 }
 
 impl fmt::Display for Feature {
@@ -32,31 +49,21 @@ pub enum Outcome {
     Failed(Error),
 }
 
-/// The features that have not passed.
+/// The outcome of each feature that has been checked.
 #[derive(Default)]
-pub struct Health(Vec<(Feature, Outcome)>);
+pub struct Health([OnceLock<Outcome>; Feature::COUNT]);
 
 impl Health {
-    pub const fn new() -> Self {
-        Self(Vec::new())
+    pub fn outcome(&self, feature: Feature) -> Option<&Outcome> {
+        self.0[feature.index()].get()
     }
 
-    pub fn outcome(&self, feature: Feature) -> &Outcome {
-        self.0.iter().find(|entry| entry.0 == feature).map_or(&Outcome::Passed, |entry| &entry.1)
+    pub fn has_passed(&self, feature: Feature) -> bool {
+        matches!(self.outcome(feature), Some(Outcome::Passed))
     }
 
-    pub fn set(&mut self, feature: Feature, outcome: Outcome) {
-        self.0.push((feature, outcome));
-    }
-
-    pub fn warn(&self, ordinal: u32) {
-        for (feature, outcome) in &self.0 {
-            if let Outcome::Failed(cause) = outcome {
-                runtime::warn(format!(
-                    "{feature} failed its self-check on cuda:{ordinal}, and the CPU does its work instead: {cause}; \
-                     please report this with the output of `zarrdirect doctor`"
-                ));
-            }
-        }
+    /// The first outcome of a feature stands.
+    pub fn record(&self, feature: Feature, outcome: Outcome) -> &Outcome {
+        self.0[feature.index()].get_or_init(|| outcome)
     }
 }

@@ -245,7 +245,8 @@ impl Work<'_> {
     ) -> bool {
         let sizes_fit =
             stored.len().max(target.len()) < STREAM_BYTES && !target.is_empty() && target.len().is_multiple_of(count);
-        if !sizes_fit || !self.held.shared.may_use(decoder) {
+        // A Blosc frame names its own codec, which need not be the one that the way was chosen for.
+        if !sizes_fit || (decoder.needs_checksum() && !at.checksummed) || !self.held.shared.may_use(decoder) {
             return false;
         }
         let each = target.len() / count;

@@ -103,6 +103,11 @@ impl Rates {
         (ratio <= 1.0) != explore
     }
 
+    /// Whether our LZ4 decoder has been measured enough for nvCOMP's to be raced against it.
+    pub fn is_lz4_measured(&self) -> bool {
+        lock(&self.measured).rates[Decoder::Lz4 as usize][0].samples >= RACE_SAMPLES
+    }
+
     /// Which of the two LZ4 decoders should take `load`. Each is measured on a few large waves, and now and then again.
     pub fn faster_lz4(&self, load: Load) -> Decoder {
         let measured = &mut *lock(&self.measured);

@@ -39,7 +39,7 @@ pub fn slab_bytes(
     gathers: &[Gather],
     is_all: bool,
 ) -> usize {
-    let budget = context.waves.bytes() as usize;
+    let budget = context.budget.bytes() as usize;
     let mut total: usize = gathers.iter().flat_map(|gather| &gather.placements).map(whole_table_bytes).sum();
     let mut largest = 0;
     for (plan, object) in first.iter().flat_map(|plan| plan.objects.iter().map(move |object| (plan, object))) {
@@ -119,7 +119,7 @@ impl Waves {
         let leases = {
             let mut leases = lock(&self.shared.leases);
             let wanted = leases.len() <= self.running.len() && leases.len() < WAVES;
-            leases.extend(wanted.then(|| self.shared.context.waves.try_lease(self.slab_bytes as u64)).flatten());
+            leases.extend(wanted.then(|| self.shared.context.budget.try_lease(self.slab_bytes as u64)).flatten());
             leases.len()
         };
         let was_alone = std::mem::replace(&mut self.alone, least > self.slab_bytes);

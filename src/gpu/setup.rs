@@ -1,6 +1,8 @@
 //! Sets a request up on its device, and runs it there.
 
 use std::{
+    iter::Peekable,
+    mem,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -10,62 +12,96 @@ use super::{
     decoder::Decoder,
     device::Gpu,
     direct::Direct,
+    health::Feature,
     options::Options,
     pack::Packer,
     schedule::{Waves, slab_bytes},
     shared::Shared,
-    ways,
+    ways::{self, Way},
 };
 use crate::{
     Tensor,
     error::{Error, Result, error},
     fetch::{self, Context, Request, Target},
     memory::CudaBuffer,
-    plan::Planner,
+    plan::{Plan, Planner},
     runtime::{blocking, watch},
 };
 
-/// Runs a request on a device that need not have been checked, with `lz4` as the LZ4 decoder.
-pub(super) async fn run(
+/// A request with its first plan made, and with the way of each source chosen by that plan.
+pub(super) struct Prepared {
     gpu: &'static Gpu,
     context: Arc<Context>,
+    /// Its reads have gone to the planner.
     request: Request,
     options: Options,
-    lz4: Option<Decoder>,
-) -> Result<()> {
-    let Request { sources, outputs, targets, reads, gathers } = request;
-    let name = sources
-        .first()
-        .map_or_else(|| format!("cuda:{}", gpu.context.ordinal()), |source| source.location.store.name().into());
-    let blame = |error: Error| error.at(&name, "");
-    let mut plans = Planner::new(sources.iter().map(|source| source.layout.clone()).collect(), reads).peekable();
-    let first = plans.next();
-    let ways = ways::choose(gpu, &context, &sources, first.as_ref(), options.decode)?;
-    let slab_bytes = slab_bytes(&context, &sources, &ways, first.as_ref(), &gathers, plans.peek().is_none());
-    let direct = watch(&name, "", "cuFile to start", Direct::choose(gpu.context, options.io, gpu.likely_direct))
-        .await
-        .map_err(blame)?;
-    let (destinations, _normalisations) =
-        watch(&name, "", "the GPU", destinations(gpu, &outputs, targets, options.timeout)).await.map_err(blame)?;
+    first_plan: Option<Plan>,
+    later_plans: Peekable<Planner>,
+    ways: Vec<Way>,
+}
 
-    // With one lease of its own a request can always go on, so it never waits for memory while it holds descriptors.
-    let leases = Mutex::new(vec![context.waves.lease(slab_bytes as u64).await]);
-    let shared = Shared {
-        gpu,
-        context: context.clone(),
-        name,
-        outputs,
-        destinations,
-        gathers,
-        sources: sources.clone(),
-        lz4,
-        _normalisations,
-        leases,
-    };
-    let packer = Arc::new(Packer::new(Waves::new(shared, slab_bytes), ways, direct));
-    packer.add_gathers().await?;
-    fetch::run_plans(context, sources, first.into_iter().chain(plans), packer.clone()).await?;
-    packer.finish().await
+impl Prepared {
+    /// The ways count on every feature that is not known to fail, checked or not.
+    pub fn new(gpu: &'static Gpu, context: Arc<Context>, mut request: Request, options: Options) -> Result<Self> {
+        let layouts = request.sources.iter().map(|source| source.layout.clone()).collect();
+        let mut later_plans = Planner::new(layouts, mem::take(&mut request.reads)).peekable();
+        let first_plan = later_plans.next();
+        let ways = ways::choose(gpu, &context, &request.sources, first_plan.as_ref(), options.decode)?;
+        Ok(Self { gpu, context, request, options, first_plan, later_plans, ways })
+    }
+
+    /// A feature that the ways use, and that has not been checked yet.
+    pub fn unchecked_feature(&self) -> Option<Feature> {
+        let on_gpu = self.ways.iter().zip(&self.request.sources).filter(|(way, _)| way.on_gpu);
+        let mut used = on_gpu.flat_map(|(way, source)| {
+            let races = way.decoder == Some(Decoder::Lz4) && self.gpu.rates.is_lz4_measured();
+            ways::features(&source.layout, way.decoder).chain(races.then_some(Feature::Decoder(Decoder::NvcompLz4)))
+        });
+        used.find(|&feature| self.gpu.health.outcome(feature).is_none())
+    }
+
+    /// Chooses the ways again, once a feature has turned out not to work.
+    pub fn choose_again(&mut self) -> Result<()> {
+        let Self { gpu, context, request, first_plan, options, .. } = self;
+        self.ways = ways::choose(gpu, context, &request.sources, first_plan.as_ref(), options.decode)?;
+        Ok(())
+    }
+
+    /// Runs the request. `on_trial` is the decoder that the self-check is testing, if this is its request.
+    pub async fn run(self, on_trial: Option<Decoder>) -> Result<()> {
+        let Self { gpu, context, request, options, first_plan, mut later_plans, ways } = self;
+        let Request { sources, outputs, targets, gathers, .. } = request;
+        let name = sources
+            .first()
+            .map_or_else(|| format!("cuda:{}", gpu.context.ordinal()), |source| source.location.store.name().into());
+        let blame = |error: Error| error.at(&name, "");
+        let is_one_plan = later_plans.peek().is_none();
+        let slab_bytes = slab_bytes(&context, &sources, &ways, first_plan.as_ref(), &gathers, is_one_plan);
+        let direct = watch(&name, "", "cuFile to start", Direct::choose(gpu.context, options.io, gpu.likely_direct))
+            .await
+            .map_err(blame)?;
+        let (destinations, _normalisations) =
+            watch(&name, "", "the GPU", destinations(gpu, &outputs, targets, options.timeout)).await.map_err(blame)?;
+
+        // With one slab of its own a request can always go on, so it never waits for one while it holds descriptors.
+        let leases = Mutex::new(vec![context.budget.reserve(slab_bytes as u64).await]);
+        let shared = Shared {
+            gpu,
+            context: context.clone(),
+            name,
+            outputs,
+            destinations,
+            gathers,
+            sources: sources.clone(),
+            on_trial,
+            _normalisations,
+            leases,
+        };
+        let packer = Arc::new(Packer::new(Waves::new(shared, slab_bytes), ways, direct));
+        packer.add_gathers().await?;
+        fetch::run_plans(context, sources, first_plan.into_iter().chain(later_plans), packer.clone()).await?;
+        packer.finish().await
+    }
 }
 
 async fn destinations(

@@ -6,7 +6,7 @@ use super::{
     assemble::Destination,
     decoder::{Decoder, Load},
     device::Gpu,
-    health::{Feature, Outcome},
+    health::Feature,
 };
 use crate::{
     Tensor,
@@ -25,21 +25,22 @@ pub struct Shared {
     pub destinations: Vec<Destination>,
     pub gathers: Vec<Gather>,
     pub sources: Vec<Arc<Source>>,
-    /// The LZ4 decoder that the self-check is testing.
-    pub lz4: Option<Decoder>,
+    /// The decoder that the self-check is testing.
+    pub on_trial: Option<Decoder>,
     pub _normalisations: Vec<Arc<CudaBuffer>>,
     /// One for each wave that may exist at once.
     pub leases: Mutex<Vec<Lease>>,
 }
 
 impl Shared {
+    /// Whether a decoder has passed its check, or the streams are the check's own.
     pub fn may_use(&self, decoder: Decoder) -> bool {
-        matches!(self.gpu.health().outcome(Feature::Decoder(decoder)), Outcome::Passed)
+        self.on_trial.is_some() || self.gpu.health.has_passed(Feature::Decoder(decoder))
     }
 
     /// The decoder for a wave's streams of the format of `decoder`.
     pub fn choose(&self, decoder: Decoder, load: Load) -> Decoder {
-        match (decoder, self.lz4) {
+        match (decoder, self.on_trial) {
             (Decoder::Lz4, Some(tested)) => tested,
             (Decoder::Lz4, None) if self.may_use(Decoder::NvcompLz4) => self.gpu.rates.faster_lz4(load),
             _ => decoder,

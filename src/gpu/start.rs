@@ -1,4 +1,6 @@
-//! Starts each device once: loads its kernels, and checks them.
+//! Starts each device once, and checks each of its features once, before the first read that uses it.
+//!
+//! A kernel that faults ends the process's use of the GPU, the trainer's too. So a decoder that no read needs never runs.
 
 use std::{
     collections::BTreeMap,
@@ -7,14 +9,14 @@ use std::{
 };
 
 use super::{
-    check,
+    check::{self, Depth},
     device::Gpu,
     health::{Feature, Outcome},
 };
 use crate::{
     cuda::{Context, guard_exit},
     error::Result,
-    runtime::{PerProcess, lock},
+    runtime::{PerProcess, lock, warn},
 };
 
 /// The least time that each step of starting a device is given, since it includes the driver's first compilation.
@@ -22,9 +24,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct Slot {
-    /// Held while the device starts.
-    loaded: Mutex<Option<&'static Gpu>>,
-    checked: OnceLock<&'static Gpu>,
+    gpu: OnceLock<&'static Gpu>,
+    /// Held while the kernels load, and while a feature is checked.
+    turn: Mutex<()>,
 }
 
 fn slot(ordinal: u32) -> Arc<Slot> {
@@ -35,33 +37,56 @@ fn slot(ordinal: u32) -> Arc<Slot> {
 impl Gpu {
     /// The device, if it has been started.
     pub fn started(ordinal: u32) -> Option<&'static Self> {
-        slot(ordinal).checked.get().copied()
+        slot(ordinal).gpu.get().copied().filter(|gpu| gpu.health.outcome(Feature::Assembly).is_some())
     }
 
-    /// The first call loads the kernels and runs the self-check. That blocks and waits for all work on the device, so
-    /// it is best made on the caller's thread. After an error the next call tries again.
+    /// The first call loads the kernels and checks the one that every read uses. That blocks and waits for all work on
+    /// the device, so it is best made on the caller's thread. After an error the next call tries again.
     pub fn start(ordinal: u32, timeout: Duration) -> Result<&'static Self> {
         if let Some(gpu) = Self::started(ordinal) {
             return Ok(gpu);
         }
-        let (context, slot, timeout) = (Context::get(ordinal)?, slot(ordinal), timeout.max(START_TIMEOUT));
-        let mut loaded = lock(&slot.loaded);
-        let gpu = match *loaded {
-            Some(gpu) => gpu,
-            None => *loaded.insert(Box::leak(Box::new(Self::load(context, timeout)?))),
+        let context = Context::get(ordinal)?;
+        let slot = slot(ordinal);
+        let turn = lock(&slot.turn);
+        let gpu = match slot.gpu.get() {
+            Some(&gpu) => gpu,
+            None => {
+                let loaded = Self::load(context, timeout.max(START_TIMEOUT))?;
+                *slot.gpu.get_or_init(|| Box::leak(Box::new(loaded)))
+            }
         };
-        if gpu.health.get().is_none() {
-            let health = check::short_check(gpu, timeout)?;
-            // The check has started nvCOMP.
-            guard_exit();
-            health.warn(ordinal);
-            gpu.health.get_or_init(|| health);
+        drop(turn);
+        gpu.check_once(Feature::Assembly, timeout).map(|_| gpu)
+    }
+
+    /// The outcome of a feature's short check, which runs the first time. It blocks. An error condemns nothing.
+    pub(super) fn check_once(&'static self, feature: Feature, timeout: Duration) -> Result<&'static Outcome> {
+        let ordinal = self.context.ordinal();
+        let slot = slot(ordinal);
+        let _turn = lock(&slot.turn);
+        if let Some(outcome) = self.health.outcome(feature) {
+            return Ok(outcome);
         }
-        Ok(slot.checked.get_or_init(|| gpu))
+        let outcome = check::run(self, feature, Depth::Short, timeout.max(START_TIMEOUT))?;
+        // The check may have started nvCOMP.
+        guard_exit();
+        if let Outcome::Failed(cause) = &outcome {
+            warn(format!(
+                "{feature} failed its self-check on cuda:{ordinal}, and is switched off: {cause}; \
+                 please report this with the output of `zarrdirect doctor`"
+            ));
+        }
+        Ok(self.health.record(feature, outcome))
     }
 }
 
-/// Starts a device, and gives the outcome of its [`check::long_check`].
+/// Starts a device, and checks every feature with every encoding and on larger arrays.
 pub fn long_check(ordinal: u32, timeout: Duration) -> Result<Vec<(Feature, Outcome)>> {
-    check::long_check(Gpu::start(ordinal, timeout)?, timeout)
+    let gpu = Gpu::start(ordinal, timeout)?;
+    let outcome = |feature| match gpu.check_once(feature, timeout)? {
+        Outcome::Passed => check::run(gpu, feature, Depth::Long, timeout),
+        known => Ok(known.clone()),
+    };
+    Feature::all().map(|feature| Ok((feature, outcome(feature)?))).collect()
 }

@@ -37,9 +37,11 @@ impl Way {
             Err(reason) => return on_cpu(None, reason.into()),
             Ok(decoder) => decoder,
         };
-        let checksum = layout.codec.fast().is_some_and(|chain| chain.crc32c).then_some(Feature::Crc32c);
-        for feature in [Some(Feature::Assembly), checksum, decoder.map(Feature::Decoder)].into_iter().flatten() {
-            match health.outcome(feature) {
+        if decoder.is_some_and(Decoder::needs_checksum) && !has_checksum(layout) {
+            return on_cpu(decoder, "nvCOMP is undefined on damaged Zstd, and no CRC32C covers its chunks".into());
+        }
+        for feature in features(layout, decoder) {
+            match health.outcome(feature).unwrap_or(&Outcome::Passed) {
                 Outcome::Passed => {}
                 Outcome::Missing(cause) => return on_cpu(decoder, cause.to_string()),
                 Outcome::Failed(cause) if decode == Decode::Gpu => {
@@ -62,15 +64,25 @@ impl Way {
     }
 }
 
+fn has_checksum(layout: &Layout) -> bool {
+    layout.codec.fast().is_some_and(|chain| chain.crc32c)
+}
+
+/// What the GPU uses to decode an array with `decoder`.
+pub fn features(layout: &Layout, decoder: Option<Decoder>) -> impl Iterator<Item = Feature> + use<> {
+    let checksum = has_checksum(layout).then_some(Feature::Crc32c);
+    [Some(Feature::Assembly), checksum, decoder.map(Feature::Decoder)].into_iter().flatten()
+}
+
 /// How an array would be decoded on its way to a GPU, as far as can be told without starting one.
 pub fn describe(layout: &Layout, decode: Decode) -> String {
-    let mut health = Health::new();
+    let health = Health::default();
     let needed = Decoder::of_chunks(&layout.codec, layout.chunk_bytes)
         .ok()
         .flatten()
         .filter(|decoder| decoder.nvcomp_format().is_some());
     if let Some((decoder, cause)) = needed.and_then(|decoder| Some((decoder, Nvcomp::get().err()?))) {
-        health.set(Feature::Decoder(decoder), Outcome::Missing(cause));
+        health.record(Feature::Decoder(decoder), Outcome::Missing(cause));
     }
     match Way::allowed(layout, decode, &health) {
         Ok(way @ Way { on_gpu: true, decoder: Some(_), .. }) if decode == Decode::Auto => {
@@ -90,7 +102,7 @@ pub fn choose(
     decode: Decode,
 ) -> Result<Vec<Way>> {
     let allowed = |source: &Arc<Source>| {
-        Way::allowed(&source.layout, decode, gpu.health()).map_err(|error| source.location.blame(error))
+        Way::allowed(&source.layout, decode, &gpu.health).map_err(|error| source.location.blame(error))
     };
     let mut ways = sources.iter().map(allowed).collect::<Result<Vec<_>>>()?;
     let (Decode::Auto, Some(plan)) = (decode, plan) else { return Ok(ways) };

@@ -1,222 +1,38 @@
 //! Device and pinned buffers, reused from one read to the next.
 //!
-//! A buffer may be dropped on any thread, while a consumer's kernels that read it are still queued. It is reused
-//! after an event on each stream that it was handed to; or, where a stream is unknown, after the whole device has
-//! been synchronised.
-//!
-//! Synchronising and freeing both wait for every stream of the device, which on a background thread can deadlock
-//! against a collective. So only a caller's own thread does either: when the pool has no buffer to give, or at a
-//! hand-over. That is also where a caller who runs far ahead of the device waits for it.
+//! A buffer may be dropped on any thread, while a consumer's kernels that read it are still queued. It notes who has
+//! seen it, so that the [`pool`] reuses its block only after their work.
+
+mod pool;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
     mem,
-    sync::{Arc, Mutex, OnceLock},
-    thread,
-    time::{Duration, Instant},
+    sync::{Arc, Mutex},
 };
 
+use pool::{Block, Pool, Reuse};
+pub use pool::{Side, pass_fence, release_idle, release_idle_pinned};
 use smallvec::SmallVec;
 
 use crate::{
     ErrorKind,
-    cuda::{Context, CuFile, DeviceMemory, Event, ForeignStream, PinnedMemory, Registration},
+    cuda::{Context, CuFile, Event, ForeignStream},
     error::Result,
-    runtime::{PerProcess, interrupted, is_background, lock},
+    runtime::lock,
 };
 
 /// The idle bytes that a pool keeps when it must allocate anyway: a handle's waves, and a few batches.
 const IDLE_BYTES: usize = 1 << 30;
 
-/// How much is held back for unknown streams before one synchronisation releases it all.
-const HELD_BYTES: usize = 256 << 20;
-const HELD_BUFFERS: usize = 64;
-
-/// How much may be dropped but still read by queued work before a hand-over waits for that work.
-const PENDING_BYTES: usize = 256 << 20;
-const PENDING_BUFFERS: usize = 64;
-/// So many are allowed whatever their size, so that the device has further steps queued meanwhile.
-const LEAST_PENDING_BUFFERS: usize = 4;
-
-/// The longest that a hand-over waits, since the queued work may itself wait for something that the caller does next.
-const PENDING_PATIENCE: Duration = Duration::from_secs(2);
-const PENDING_TICK: Duration = Duration::from_micros(500);
-
-/// Where a buffer is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Side {
-    Device,
-    Pinned,
-}
-
-static POOLS: PerProcess<Mutex<BTreeMap<(u32, Side), Pool>>> = PerProcess::new();
-
-enum Block {
-    /// The registration comes first, so that it ends before the memory does.
-    Device(OnceLock<Option<Registration>>, Arc<DeviceMemory>),
-    Pinned(PinnedMemory),
-}
-
-impl Block {
-    fn new(context: &'static Context, side: Side, capacity: usize) -> Result<Self> {
-        Ok(match side {
-            Side::Device => Self::Device(OnceLock::new(), Arc::new(DeviceMemory::new(context, capacity)?)),
-            Side::Pinned => Self::Pinned(PinnedMemory::new(context, capacity)?),
-        })
-    }
-
-    fn capacity(&self) -> usize {
-        match self {
-            Self::Device(_, memory) => memory.len(),
-            Self::Pinned(memory) => memory.len(),
-        }
-    }
-}
-
-struct Idle {
-    block: Block,
-    /// Its last readers.
-    after: SmallVec<[Event; 1]>,
-    since: Instant,
-}
-
-impl Idle {
-    fn is_free(&self) -> bool {
-        self.after.iter().all(|event| event.is_done().unwrap_or(false))
-    }
-
-    /// Whether a reader is still at work. It forgets those that are done, so that they are not asked again.
-    fn is_pending(&mut self) -> bool {
-        while let Some(event) = self.after.last() {
-            match event.is_done() {
-                Ok(true) => drop(self.after.pop()),
-                Ok(false) => return true,
-                // No wait helps a device that has failed.
-                Err(_) => break,
-            }
-        }
-        false
-    }
-}
-
-#[derive(Default)]
-struct Pool {
-    /// By capacity, oldest first.
-    idle: BTreeMap<usize, VecDeque<Idle>>,
-    /// Those that an unknown stream may still use.
-    held: Vec<Block>,
-    /// Whether a wait for readers was given up, and no block with readers has come since.
-    gave_up: bool,
-}
-
-impl Pool {
-    fn with<T>(context: &Context, side: Side, action: impl FnOnce(&mut Self) -> T) -> T {
-        action(lock(POOLS.get()).entry((context.ordinal(), side)).or_default())
-    }
-
-    /// The smallest block of `least..=most` bytes whose readers are done.
-    fn take(&mut self, least: usize, most: usize) -> Option<Block> {
-        self.idle
-            .range_mut(least..=most)
-            .find_map(|(_, blocks)| blocks.remove(blocks.iter().position(Idle::is_free)?).map(|idle| idle.block))
-    }
-
-    fn put(&mut self, block: Block, after: SmallVec<[Event; 1]>) {
-        self.gave_up &= after.is_empty();
-        self.idle.entry(block.capacity()).or_default().push_back(Idle { block, after, since: Instant::now() });
-    }
-
-    /// Removes the blocks that have been idle longest, until `keep` bytes are left.
-    fn evict(&mut self, keep: usize) -> Vec<Idle> {
-        let mut bytes: usize = self.idle.iter().map(|(capacity, blocks)| capacity * blocks.len()).sum();
-        let mut evicted = Vec::new();
-        while bytes > keep
-            && let Some(blocks) =
-                self.idle.values_mut().filter(|blocks| !blocks.is_empty()).min_by_key(|blocks| blocks[0].since)
-        {
-            bytes -= blocks[0].block.capacity();
-            evicted.extend(blocks.pop_front());
-        }
-        evicted
-    }
-
-    /// Whether too much is still being read by queued work.
-    fn is_backed_up(&mut self) -> bool {
-        let pending =
-            self.idle.values_mut().flatten().filter_map(|idle| idle.is_pending().then(|| idle.block.capacity()));
-        let (count, bytes) = pending.fold((0, 0), |(count, bytes), capacity| (count + 1, bytes + capacity));
-        count > PENDING_BUFFERS || (count > LEAST_PENDING_BUFFERS && bytes > PENDING_BYTES)
-    }
-
-    /// The held blocks, if there are enough of them or `all` is set.
-    fn take_held(&mut self, all: bool) -> Vec<Block> {
-        let due = all
-            || self.held.len() >= HELD_BUFFERS
-            || self.held.iter().map(Block::capacity).sum::<usize>() >= HELD_BYTES;
-        if due { mem::take(&mut self.held) } else { Vec::new() }
-    }
-}
-
-/// On a caller's thread, makes held blocks idle if that is due, and frees idle ones beyond `keep` bytes. It gives
-/// the number of bytes freed.
-fn tidy(context: &Context, side: Side, keep: usize) -> usize {
-    if is_background() || context.check_usable().is_err() {
-        return 0;
-    }
-    let held = Pool::with(context, side, |pool| pool.take_held(keep == 0));
-    // Any device may be copying from pinned memory.
-    let synchronize = || match side {
-        Side::Device => context.synchronize(),
-        Side::Pinned => context.driver().contexts().try_for_each(Context::synchronize),
-    };
-    let safe = held.is_empty() || synchronize().is_ok();
-    let evicted = Pool::with(context, side, |pool| {
-        if safe {
-            held.into_iter().for_each(|block| pool.put(block, SmallVec::new()));
-        } else {
-            pool.held.extend(held);
-        }
-        pool.evict(keep)
-    });
-    // Freeing waits for the device in every driver so far, but does not promise to.
-    if evicted.iter().any(|idle| !idle.is_free()) {
-        let _ = synchronize();
-    }
-    evicted.into_iter().map(|idle| idle.block.capacity()).sum()
-}
-
-/// On a caller's thread, waits a while for the device to catch up. A caller who queues steps faster than they run
-/// would otherwise get a new allocation for each.
-fn wait_for_readers(context: &Context, side: Side) {
-    let began = Instant::now();
-    while !is_background() && Pool::with(context, side, |pool| !pool.gave_up && pool.is_backed_up()) {
-        if began.elapsed() >= PENDING_PATIENCE || interrupted().is_err() {
-            return Pool::with(context, side, |pool| pool.gave_up = true);
-        }
-        thread::sleep(PENDING_TICK);
-    }
-}
-
-/// Gives all idle device and pinned memory back to the driver, if this is a caller's thread. It does not start CUDA.
-pub fn release_idle() {
-    release(|_| true);
-}
-
-/// As [`release_idle`], for pinned memory alone. It gives the number of bytes.
-pub fn release_idle_pinned() -> usize {
-    release(|side| side == Side::Pinned)
-}
-
-fn release(sides: impl Fn(Side) -> bool) -> usize {
-    let used: Vec<(u32, Side)> = lock(POOLS.get()).keys().copied().filter(|&(_, side)| sides(side)).collect();
-    used.into_iter().filter_map(|(ordinal, side)| Some(tidy(Context::get(ordinal).ok()?, side, 0))).sum()
-}
-
-/// Who may still be using a buffer when it is dropped.
-#[derive(Default)]
-struct Readers {
-    streams: SmallVec<[ForeignStream; 2]>,
-    unknown: bool,
+/// Another library's work that uses a buffer, and may still be queued when the buffer is dropped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    /// Work on this stream.
+    Stream(ForeignStream),
+    /// Work on any stream: of the buffer's device, or for pinned memory of any device.
+    AnyStream,
+    /// Work of a consumer that calls [`pass_fence`]. It must keep pinned memory until it has copied from it.
+    Fenced,
 }
 
 /// Uninitialised bytes of device or pinned memory, aligned to 256. Our own work on them must be done before they are
@@ -226,7 +42,7 @@ pub struct CudaBuffer {
     side: Side,
     block: Option<Block>,
     len: usize,
-    readers: Mutex<Readers>,
+    usages: Mutex<SmallVec<[Usage; 2]>>,
 }
 
 impl CudaBuffer {
@@ -239,23 +55,24 @@ impl CudaBuffer {
         let idle = |most: usize| Pool::with(context, side, |pool| pool.take(capacity, most));
         let near = || idle(capacity.saturating_add(capacity / 4));
         let tidied = || {
-            tidy(context, side, IDLE_BYTES);
+            pool::tidy(context, side, IDLE_BYTES);
             near()
         };
         let block = match near().or_else(tidied).map_or_else(|| Block::new(context, side, capacity), Ok) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                tidy(context, side, 0);
+                Pool::with(context, side, Pool::abandon_fences);
+                pool::tidy(context, side, 0);
                 idle(usize::MAX).map_or_else(|| Block::new(context, side, capacity), Ok)?
             }
             block => block?,
         };
-        Ok(Self { context, side, block: Some(block), len, readers: Mutex::default() })
+        Ok(Self { context, side, block: Some(block), len, usages: Mutex::default() })
     }
 
     /// An idle buffer that is at most a quarter too large, which is had without blocking.
     pub fn reuse(context: &'static Context, side: Side, len: usize) -> Option<Self> {
         let block = Pool::with(context, side, |pool| pool.take(len, len.saturating_add(len / 4)))?;
-        Some(Self { context, side, block: Some(block), len, readers: Mutex::default() })
+        Some(Self { context, side, block: Some(block), len, usages: Mutex::default() })
     }
 
     fn block(&self) -> &Block {
@@ -294,23 +111,47 @@ impl CudaBuffer {
         }
     }
 
-    /// Keeps the buffer from being reused until the work that `stream` holds when it is dropped is done. `None` is a
-    /// stream that is not known. On a caller's thread it may wait for the device.
-    pub fn used_on(&self, stream: Option<ForeignStream>) {
+    /// Keeps the buffer from being reused until this work, as far as it is queued when the buffer is dropped, is done.
+    /// On a caller's thread it may wait for the device.
+    pub fn used_by(&self, usage: Usage) {
         if self.context.check_usable().is_err() {
             return;
         }
         // The buffer may be dropped on another thread, where "this thread's stream" is another stream.
-        match stream.filter(|&stream| stream != ForeignStream::PER_THREAD) {
-            Some(stream) => {
-                let streams = &mut lock(&self.readers).streams;
-                streams.extend((!streams.contains(&stream)).then_some(stream));
-            }
-            None => lock(&self.readers).unknown = true,
+        let usage = if usage == Usage::Stream(ForeignStream::PER_THREAD) { Usage::AnyStream } else { usage };
+        let mut usages = lock(&self.usages);
+        if !usages.contains(&usage) {
+            usages.push(usage);
         }
-        // A loader allocates in the background, so this may be the only time that a caller's thread comes by.
-        tidy(self.context, self.side, usize::MAX);
-        wait_for_readers(self.context, self.side);
+        drop(usages);
+        // A loader allocates in the background, so this may be the only time that a caller's thread comes by. A fenced
+        // consumer may be capturing a graph on another thread, which tidying would break.
+        if usage != Usage::Fenced {
+            pool::tidy(self.context, self.side, usize::MAX);
+            pool::wait_for_readers(self.context, self.side);
+        }
+    }
+
+    /// Whether [`Self::used_by`] has been called.
+    pub fn has_usage(&self) -> bool {
+        self.context.check_usable().is_ok() && !lock(&self.usages).is_empty()
+    }
+
+    /// What the block must wait for. It records an event on each stream that is known to use the buffer.
+    fn record_usages(&self) -> Reuse {
+        let usages = mem::take(&mut *lock(&self.usages));
+        if usages[..] == [Usage::Fenced] {
+            return if self.side == Side::Device { Reuse::AfterFence } else { Reuse::After(SmallVec::new()) };
+        }
+        let record = |usage: &Usage| {
+            let &Usage::Stream(stream) = usage else { return None };
+            let event = Event::new(self.context).ok()?;
+            event.record_foreign(stream).ok().map(|()| Arc::new(event))
+        };
+        // An event behind all work covers the named streams too, so these need not even exist any more.
+        let only_named = usages.iter().all(|usage| matches!(usage, Usage::Stream(_)));
+        let events = if only_named { usages.iter().map(record).collect() } else { None };
+        events.map_or(Reuse::AfterEveryStream, Reuse::After)
     }
 }
 
@@ -320,13 +161,7 @@ impl Drop for CudaBuffer {
         if self.context.check_usable().is_err() {
             return mem::forget(block);
         }
-        let Readers { streams, unknown } = mem::take(&mut *lock(&self.readers));
-        let mark =
-            |stream| Event::new(self.context).and_then(|event| event.record_foreign(stream).map(|()| event)).ok();
-        let after = if unknown { None } else { streams.into_iter().map(mark).collect() };
-        Pool::with(self.context, self.side, |pool| match after {
-            Some(after) => pool.put(block, after),
-            None => pool.held.push(block),
-        });
+        let reuse = self.record_usages();
+        Pool::with(self.context, self.side, |pool| pool.put(block, reuse));
     }
 }

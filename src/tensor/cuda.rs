@@ -14,7 +14,7 @@ use crate::{
     DataType, Device,
     cuda::{Allocation, Context, Driver, Event, ForeignStream, Queue},
     error::{Result, bail},
-    memory::{self, Buffer, CudaBuffer, Side},
+    memory::{self, Buffer, CudaBuffer, Side, Usage},
     runtime::interrupted,
 };
 
@@ -107,8 +107,8 @@ impl Tensor {
     }
 
     /// Says that work on this CUDA stream uses the tensor. Once the tensor and its DLPack exports are dropped, its
-    /// memory is not reused until the work that the stream then holds is done. All other work on it must be done
-    /// before they are dropped.
+    /// memory is not reused until the work that the stream then holds is done. Naming every such stream before the
+    /// export spares the cost of [`Self::record_unknown_stream`], which an export otherwise implies.
     ///
     /// `stream` is a `CUstream`, or 1 for the legacy default stream, or 2 for a thread's default stream. For a tensor
     /// in ordinary host memory this does nothing. While many dropped tensors still wait for their streams, it waits
@@ -119,18 +119,38 @@ impl Tensor {
     /// The stream must outlive the tensor and its exports.
     pub unsafe fn record_stream(&self, stream: usize) {
         // SAFETY: the caller vouches for the stream.
-        self.used_on(Some(unsafe { ForeignStream::new(stream) }));
+        self.used_by(Usage::Stream(unsafe { ForeignStream::new(stream) }));
     }
 
-    /// As [`Self::record_stream`], for a stream that is not known. The memory is then reused only after the whole
-    /// device has been synchronised, which a later read does now and then.
+    /// As [`Self::record_stream`], for every stream of the device, or of all devices for pinned memory. A later read or
+    /// export on a thread of yours then records an event behind all their work, or before CUDA 12.5 waits for it. Either
+    /// breaks a CUDA graph that another thread is capturing.
     pub fn record_unknown_stream(&self) {
-        self.used_on(None);
+        self.used_by(Usage::AnyStream);
     }
 
-    fn used_on(&self, stream: Option<ForeignStream>) {
+    /// As [`Self::record_stream`], for a consumer that calls [`Self::pass_fence`].
+    #[doc(hidden)]
+    pub fn record_fenced_use(&self) {
+        self.used_by(Usage::Fenced);
+    }
+
+    /// See [`memory::pass_fence`].
+    #[doc(hidden)]
+    pub fn pass_fence(ordinal: u32, passed: u64) -> Result<u64> {
+        Ok(memory::pass_fence(Context::get(ordinal)?, passed))
+    }
+
+    /// Makes an export safe on any stream, unless the caller has said which work uses the tensor.
+    pub(super) fn record_export(&self) {
+        if matches!(&*self.memory, Memory::Cuda(buffer) if !buffer.has_usage()) {
+            self.record_unknown_stream();
+        }
+    }
+
+    fn used_by(&self, usage: Usage) {
         if let Memory::Cuda(buffer) = &*self.memory {
-            buffer.used_on(stream);
+            buffer.used_by(usage);
         }
     }
 }

@@ -46,7 +46,8 @@ pub fn dlpack_device(device: Device) -> (u32, i32) {
 
 impl Tensor {
     /// Hands the tensor over as a `DLManagedTensorVersioned`, without a copy. Its deleter frees it, on any thread.
-    /// Times are exported as `int64`. For a consumer on a GPU, see [`Self::record_stream`].
+    /// Times are exported as `int64`. Work on any CUDA stream may go on using it after
+    /// that: see [`Self::record_stream`].
     ///
     /// The export is writable, and shares its memory with every clone of the tensor. A consumer that writes to it must
     /// not do so while a clone is read: while a slice from [`Self::as_bytes`] or [`Self::as_slice`] lives, or during
@@ -67,6 +68,7 @@ impl Tensor {
     }
 
     fn export<M>(self, manage: impl FnOnce(DLTensor) -> M) -> NonNull<c_void> {
+        self.record_export();
         let rank = self.shape.len();
         // The shape, and then the strides.
         let mut numbers: Vec<i64> = self.shape.iter().map(|&length| length as i64).chain(vec![1; rank]).collect();
@@ -77,7 +79,7 @@ impl Tensor {
         let kind = KINDS.iter().find(|(_, kind)| DataType::from_kind(*kind, plain.size()) == Some(plain));
         let (device_type, device_id) = dlpack_device(self.device());
         let managed = manage(DLTensor {
-            data: self.as_ptr().cast_mut().cast(),
+            data: if self.nbytes() == 0 { std::ptr::null_mut() } else { self.as_ptr().cast_mut().cast() },
             device: DLDevice { device_type: DLDeviceType(device_type), device_id },
             ndim: rank as i32,
             dtype: DLDataType {

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import pickle
 
 import jax
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import assert_same, values, write
+from support import assert_same, run_python, values, write
 
 import zarrdirect as zd
 
@@ -84,3 +85,33 @@ def test_times_are_int64_over_dlpack_and_times_in_numpy(tmp_path):
     tensor = zd.open(write(tmp_path, data), device="cpu").read()
     assert_same(np.from_dlpack(tensor), data.view("i8"))
     assert_same(pickle.loads(pickle.dumps(tensor)).numpy(), data)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_immutable_array_is_not_read_into(dtype, tmp_path):
+    out = jax.numpy.zeros(8, dtype)
+    with pytest.raises(zd.Error, match="read-only"):
+        zd.open(write(tmp_path, np.ones(8, "f4"))).read(out=out, dtype=dtype)
+    assert not out.any()
+
+
+def test_jaxs_copy_and_fence_work_under_a_mesh_in_a_trace_and_behind_a_transfer_guard():
+    code = """
+        import jax, numpy as np
+        from zarrdirect._jax_memory import fence_maker, owned_copy
+        device = jax.devices()[1]
+        view = jax.device_put(np.arange(64.0), device)
+
+        def check(value):
+            assert fence_maker(device)().block_until_ready().devices() == {device}
+            return value
+
+        with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+            copy = owned_copy(view)
+            jax.jit(check)(1.0)
+            with jax.transfer_guard("disallow"), jax.disable_jit():
+                check(None)
+        assert copy.devices() == {device} and copy.unsafe_buffer_pointer() != view.unsafe_buffer_pointer()
+        print(np.array_equal(copy, view))
+    """
+    assert run_python(code, env=os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}) == "True"

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use serde_json::{Value, json};
 
 use crate::{
-    DataType, Missing, Tensor,
+    DataType, Tensor,
     error::{Result, bail, error},
     fetch::{Request, Source, Target},
     io::{Intent, Object, Profile, Store, Version, location::Location},
@@ -35,13 +35,19 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// An array in chunks of `rows`. `encoding` is a codec's name, or "blosc" with a compressor's and a shuffle's.
+    /// An array in chunks of `rows`. `encoding` is a codec's name, "zstd" with a level, or "blosc" with the names of a
+    /// compressor and a shuffle. " + crc32c" may follow.
     pub fn new(encoding: &str, rows: u64) -> Result<Self> {
-        let words: Vec<&str> = encoding.split(' ').collect();
-        let endian = if encoding == "big-endian" { "big" } else { "little" };
+        let unchecked = encoding.strip_suffix(" + crc32c");
+        let words: Vec<&str> = unchecked.unwrap_or(encoding).split(' ').collect();
+        let endian = if words == ["big-endian"] { "big" } else { "little" };
         let mut codecs = vec![json!({"name": "bytes", "configuration": {"endian": endian}})];
-        let configuration = words.get(1).map_or(json!({}), |name| json!({"cname": name}));
-        codecs.extend((endian == "little").then(|| json!({"name": words[0], "configuration": configuration})));
+        match words[..] {
+            ["big-endian" | "bytes"] => {}
+            ["blosc", name, _] => codecs.push(json!({"name": "blosc", "configuration": {"cname": name}})),
+            _ => codecs.push(json!({"name": words[0], "configuration": {}})),
+        }
+        codecs.extend(unchecked.map(|_| json!({"name": "crc32c"})));
         let document = json!({
             "node_type": "array",
             "shape": [(CHUNKS + 1) * rows, COLUMNS],
@@ -54,7 +60,13 @@ impl Sample {
         let Value::Object(document) = document else { unreachable!("it is written as an object") };
         let Node::Array(metadata) = Node::from_v3(document)? else { unreachable!("it is written as an array") };
         let layout = Arc::new(Layout::new(&metadata)?);
-        let chunk = |number| Ok((layout.key(number), encode(&words, values(number, rows * COLUMNS))?.into()));
+        let chunk = |number| {
+            let mut stored = encode(&words, values(number, rows * COLUMNS))?;
+            if unchecked.is_some() {
+                stored.extend(crc_fast::crc32_iscsi(&stored).to_le_bytes());
+            }
+            Ok((layout.key(number), stored.into()))
+        };
         let chunks = (0..CHUNKS).map(chunk).collect::<Result<_>>()?;
         Ok(Self { store: Arc::new(Chunks { name: format!("the {encoding} sample"), chunks }), layout })
     }
@@ -83,14 +95,7 @@ impl Sample {
         let output = allocate(indices.iter().map(Indices::len).collect(), conversion.to)?;
         let mut read = Read::dense(indices.into_iter().map(Pick::new).collect(), 0);
         read.picks[1].stats_step = conversion.normalise.is_some().into();
-        let source = Source {
-            id: Source::new_id(),
-            location: Location { store: self.store.clone(), prefix: String::new() },
-            layout: self.layout.clone(),
-            missing: Missing::Fill,
-            outgrows_cache: false,
-            counters: Arc::default(),
-        };
+        let source = Source::new(Location { store: self.store.clone(), prefix: String::new() }, self.layout.clone());
         let targets = vec![Target { output: 0, conversion }];
         Ok(Request {
             sources: vec![Arc::new(source)],
@@ -117,10 +122,11 @@ fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
     let mut stored = vec![0u8; 2 * plain.len() + 1024];
     let (from, len, to, room) = (plain.as_ptr(), plain.len(), stored.as_mut_ptr(), stored.len());
     let size = match *encoding {
-        ["big-endian"] => return Ok(plain),
+        ["big-endian" | "bytes"] => return Ok(plain),
         ["shuffle"] => return Ok((0..SIZE).flat_map(|byte| plain.iter().copied().skip(byte).step_by(SIZE)).collect()),
-        ["crc32c"] => return Ok([&plain[..], &crc_fast::crc32_iscsi(&plain).to_le_bytes()].concat()),
-        ["zstd"] => zstd_safe::compress(&mut stored[..], &plain, 1).unwrap_or(0),
+        ["zstd", level] => {
+            level.parse().ok().and_then(|level| zstd_safe::compress(&mut stored[..], &plain, level).ok()).unwrap_or(0)
+        }
         ["lz4"] => {
             // SAFETY: both buffers have the stated sizes.
             let size =

@@ -19,6 +19,19 @@ CODECS = {
 }
 
 
+def checksummed(stored):
+    return bytes(numcodecs.CRC32C(location="end").encode(bytes(stored)))
+
+
+def write_for_gpu(path, data, chunks, codec):
+    """A v2 array of one of CODECS. Zstd gets the CRC32C without which it stays on the CPU."""
+    if "zstd" in codec:
+        layout = {"filters": [CODECS[codec]], "compressors": numcodecs.CRC32C(location="end")}
+    else:
+        layout = {"compressors": CODECS[codec]}
+    return write(path, data, chunks=chunks, zarr_format=2, **layout)
+
+
 def repetitive(rng, size):
     """Bytes with literals and matches of every length, at distances from one to beyond a window."""
     data = bytearray(rng.bytes(4))
@@ -36,11 +49,12 @@ def repetitive(rng, size):
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_gpu_decodes_and_only_compressed_bytes_cross(codec, io, tmp_path):
     data = np.repeat(values((3, 2500)), 16, axis=1)
-    array = open_gpu(write(tmp_path, data, chunks=(1, 40_000), zarr_format=2, compressors=CODECS[codec]), io=io)
+    array = open_gpu(write_for_gpu(tmp_path, data, (1, 40_000), codec), io=io)
     assert_same(array.read().numpy(), data)
     stats = array.stats()
     assert (stats["chunks_gpu"], stats["chunks_cpu"], stats["bytes_decoded"]) == (3, 0, data.nbytes)
-    crossed, other = ("bytes_cufile", "bytes_uploaded")[:: 1 if io == "cufile" else -1]
+    # The host must see a Blosc frame under a checksum, to find its blocks.
+    crossed, other = ("bytes_cufile", "bytes_uploaded")[:: 1 if io == "cufile" and codec != "blosc-zstd" else -1]
     assert 0 < stats[crossed] < data.nbytes / 2 and stats[other] == 0
     assert stats["gpu_route"].startswith("GPU: ")
 
@@ -124,19 +138,38 @@ def test_a_mutated_frame_reads_as_on_the_cpu_or_is_an_error_that_names_it(codec,
 
 @pytest.mark.parametrize("io", ["auto", "cufile"])
 def test_a_cut_zstd_stream_never_reaches_nvcomp(io, tmp_path):
-    # The simulator's nvCOMP aborts on one. The stream has several blocks.
+    # The simulator's nvCOMP aborts on one. The stream has several blocks, and was cut before its checksum was taken.
     data = np.repeat(values(300, "u1"), 1000)
-    chunk = one_chunk(tmp_path / "bare", data.size, CODECS["zstd"])
+    chunk = write_for_gpu(tmp_path / "bare", data, data.shape, "zstd") / "0"
     stored, array = bytes(CODECS["zstd"].encode(data)), open_gpu(tmp_path / "bare", io=io)
     for length in range(1, len(stored), 3):
-        chunk.write_bytes(stored[:length])
+        chunk.write_bytes(checksummed(stored[:length]))
         assert outcome(array).key == "0"
 
-    chunk = one_chunk(tmp_path / "blosc", 9000, CODECS["blosc-zstd"])
+    chunk = write_for_gpu(tmp_path / "blosc", data[:9000], (9000,), "blosc-zstd") / "0"
     stored, array = bytes(CODECS["blosc-zstd"].encode(data[:9000])), open_gpu(tmp_path / "blosc", io=io)
     for length in range(int.from_bytes(stored[20:24], "little")):
-        chunk.write_bytes(stored[:20] + length.to_bytes(4, "little") + stored[24:])
+        chunk.write_bytes(checksummed(stored[:20] + length.to_bytes(4, "little") + stored[24:]))
         assert outcome(array).key == "0"
+
+
+@pytest.mark.parametrize("decode", ["auto", "gpu"])
+@pytest.mark.parametrize(("declared", "codec"), [("zstd", "zstd"), ("blosc-zstd",) * 2, ("blosc-lz4", "blosc-zstd")])
+def test_zstd_that_no_checksum_covers_never_reaches_nvcomp(declared, codec, decode, tmp_path):
+    rng = np.random.default_rng(5)
+    data = np.frombuffer(repetitive(rng, 3000) * 200, "u1")
+    # Zstd has passed its self-check, so that only the missing checksum keeps it from nvCOMP.
+    open_gpu(write_for_gpu(tmp_path / "covered", data[:3000], (3000,), "zstd")).read()
+    path = write(tmp_path / "a", data, chunks=(3000,), zarr_format=2, compressors=CODECS[declared])
+    good = bytes(CODECS[codec].encode(data[:3000]))
+    for number in range(200):
+        (path / str(number)).write_bytes(good)
+    on_cpu, array = zd.open(path, device="cpu"), open_gpu(path, decode=decode)
+    assert (outcome(array), array.stats()["chunks_gpu"]) == (data.tobytes(), 0)
+    assert declared != codec or "no CRC32C" in array.stats()["gpu_route"]
+    for stored in mutations(rng, good, 5):
+        (path / "7").write_bytes(stored)
+        assert str(outcome(array)) == str(outcome(on_cpu))
 
 
 @pytest.mark.parametrize("inner", [ZstdCodec(), GzipCodec(), BloscCodec(cname="zstd")], ids=["zstd", "gzip", "blosc"])
@@ -167,8 +200,8 @@ ODD = {
 def test_a_stream_that_nvcomp_does_not_document_is_decoded_on_the_cpu(odd, io, tmp_path):
     codec, stored = ODD[odd]
     data = np.frombuffer(DATA * 3, "u1")
-    write(tmp_path, data, chunks=(len(DATA),), zarr_format=2, compressors=CODECS[codec])
-    (tmp_path / "1").write_bytes(stored)
+    write_for_gpu(tmp_path, data, (len(DATA),), codec)
+    (tmp_path / "1").write_bytes(checksummed(stored) if codec == "zstd" else stored)
     array = open_gpu(tmp_path, io=io)
     assert outcome(array) == DATA * 3
     assert [array.stats()[count] for count in ("chunks_gpu", "chunks_cpu", "pieces_refused")] == [2, 1, 1]
@@ -178,7 +211,7 @@ def test_a_stream_that_nvcomp_does_not_document_is_decoded_on_the_cpu(odd, io, t
 @pytest.mark.parametrize(("codec", "status"), [("zstd", 12), ("zlib", 12), ("zlib", 0), ("gzip", 0)])
 def test_what_nvcomp_gets_wrong_is_caught_by_its_status_or_the_streams_checksum(codec, status, tmp_path):
     data = values((4, 3000))
-    array = open_gpu(write(tmp_path, data, chunks=(1, 3000), zarr_format=2, compressors=CODECS[codec]))
+    array = open_gpu(write_for_gpu(tmp_path, data, (1, 3000), codec))
     array.read()
     cuda_sim.fail("nvcomp_stream", status, skip=2)
     assert (outcome(array), array.stats()["pieces_refused"]) == (data.tobytes(), 1)
@@ -198,8 +231,9 @@ def test_decode_cpu_launches_no_decoder_and_says_so(tmp_path):
 
 def test_auto_takes_the_gpu_for_many_streams_and_the_cpu_for_a_few(tmp_path):
     data = values((256, 1000))
-    write(tmp_path / "many", data, chunks=(1, 1000), shards=data.shape)
-    write(tmp_path / "few", data, chunks=(128, 1000))
+    compressors = [ZstdCodec(), Crc32cCodec()]
+    write(tmp_path / "many", data, chunks=(1, 1000), shards=data.shape, compressors=compressors)
+    write(tmp_path / "few", data, chunks=(128, 1000), compressors=compressors)
     code = """
         for path in sys.argv[1:]:
             array = zd.open(path, device="cuda:0", threads=2)
@@ -247,5 +281,6 @@ def test_the_gpu_decodes_nearly_all_of_the_corpus_that_it_is_meant_to(corpus):
             continue
         if isinstance(array, zd.Array) and np.prod(array.shape) < 200_000 and not isinstance(outcome(array), zd.Error):
             stats = array.stats()
-            decoded.setdefault((stats["gpu_route"] or "")[:3], []).append(stats["chunks_cpu"] == 0)
+            if "no CRC32C" not in (route := stats["gpu_route"] or ""):
+                decoded.setdefault(route[:3], []).append(stats["chunks_cpu"] == 0)
     assert sum(decoded["GPU"]) > max(0.97 * len(decoded["GPU"]), 5 * len(decoded["CPU"]))

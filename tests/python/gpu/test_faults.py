@@ -7,7 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 from rig import in_new_process
-from support import values, write
+from support import require, values, write
 
 DATA = values((6, 30_000))
 
@@ -33,8 +33,9 @@ def run(tmp_path_factory):
     """Runs code that has `open_array` and `attempt`, under a simulator of its own."""
     folder = tmp_path_factory.mktemp("faults")
     np.save(folder / "expected.npy", DATA)
-    for codec in (numcodecs.Blosc(), numcodecs.Zstd()):
-        write(folder / codec.codec_id, DATA, chunks=(1, 30_000), zarr_format=2, compressors=codec)
+    write(folder / "blosc", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Blosc())
+    checked_zstd = {"filters": [numcodecs.Zstd()], "compressors": numcodecs.CRC32C(location="end")}
+    write(folder / "zstd", DATA, chunks=(1, 30_000), zarr_format=2, **checked_zstd)
     return lambda code, **environment: in_new_process(dedent(PROGRAM) + dedent(code), folder, **environment)
 
 
@@ -113,6 +114,29 @@ def test_without_nvcomp_the_gpu_still_decodes_blosc_and_the_cpu_zstd(missing, ru
     assert blosc.startswith("right 6 GPU") and zstd.startswith("right 0 CPU: no usable nvCOMP")
 
 
+def test_an_nvcomp_older_than_5_3_is_not_used(run):
+    code = 'array = open_array("zstd"); print(attempt(array), array.stats()["gpu_route"])'
+    printed = run(code, CUDA_SIM="nvcomp5_version=5200", CUDA_SIM_MISSING="libnvcomp.so.6")
+    assert printed.startswith("right CPU") and "nvCOMP 5.2.0 is not supported" in printed
+
+
+def test_a_decoder_runs_only_once_a_read_needs_it(run):
+    code = """
+        for name, decode in ("blosc", "cpu"), ("zstd", "cpu"), ("blosc", "gpu"):
+            assert attempt(open_array(name, decode=decode), 0) == "right"
+        ran = [name for name, count in cuda_sim.report().items() if name.startswith("launches.") and count]
+        print(*(name.removeprefix("launches.") for name in ran), cuda_sim.get("nvcomp_calls") > 0)
+    """
+    faults = "kernel.decode_blosclz:700,kernel.check_crc32c:700,kernel.frame_streams:700"
+    assert run(code, CUDA_SIM_FAIL=faults) == "assemble decode_lz4 False"
+
+
+def test_a_self_check_that_kills_the_context_says_so_and_promises_no_fall_back(run):
+    code = 'warnings.simplefilter("error"); print(attempt(open_array("blosc")))'
+    printed = run(code, CUDA_SIM_FAIL="kernel.decode_lz4:700")
+    assert "during the self-check of the LZ4 kernel" in printed and "sticky" in printed
+
+
 @pytest.mark.parametrize(
     ("environment", "switched_off", "still_on"),
     [
@@ -125,8 +149,9 @@ def test_without_nvcomp_the_gpu_still_decodes_blosc_and_the_cpu_zstd(missing, ru
 def test_a_route_that_fails_its_self_check_is_switched_off_with_a_warning(environment, switched_off, still_on, run):
     code = """
         with warnings.catch_warnings(record=True) as caught:
+            forced = attempt(open_array("zstd"))
             print(attempt(open_array("zstd", decode="auto")), [str(warning.message) for warning in caught])
-        print(attempt(open_array("zstd")))
+        print(forced)
         blosc = open_array("blosc")
         attempt(blosc)
         print(blosc.stats()["chunks_gpu"])
@@ -214,7 +239,7 @@ def test_a_failed_launch_frees_nothing_under_the_uploads_before_it(run):
     assert run(code) == "True True"
 
 
-@pytest.mark.parametrize("skip", [0, 3, 8, 15, 25, 40, 90])
+@pytest.mark.parametrize("skip", [0, 3, 8, 15, 25, 40, 55])
 def test_a_call_that_fails_while_the_device_starts_condemns_nothing(skip, run):
     code = """
         warnings.simplefilter("error")
@@ -233,7 +258,7 @@ def test_after_a_fault_that_kills_the_context_every_read_says_so_and_other_devic
         print(attempt(array), attempt(array), attempt(open_array("blosc", device="cuda:1")), sep="\\n")
     """
     first, second, other = run(code).splitlines()
-    assert "ILLEGAL_ADDRESS" in first and "/blosc" in first and "ILLEGAL_ADDRESS" in second and other == "right"
+    assert "ILLEGAL_ADDRESS" in first and "/blosc" in first and "sticky" in second and other == "right"
 
 
 def test_a_stuck_gpu_times_out_or_is_interrupted_and_its_memory_is_kept_until_it_moves(run):
@@ -278,6 +303,8 @@ def test_the_process_exits_with_reads_and_tensors_outstanding(run):
         ({"CUDA_SIM_FAIL": "cuFileRead:5"}, ".0: cuFileRead: Input/output error"),
         ({"CUDA_SIM_FAIL": "cuFileRead:5011"}, ".0: cuFileRead failed with code 5011"),
         ({"CUDA_SIM_FAIL": "cuFileHandleRegister:5008"}, "this file system has no GPUDirect Storage"),
+        ({"CUDA_SIM": "udev=0"}, "without a udev database"),
+        ({"CUDA_SIM_FAIL": "cuFileHandleRegister:5030"}, "without a udev database"),
         ({"CUDA_SIM_MISSING": "libcufile.so.0"}, 'use io="auto"'),
     ],
 )
@@ -322,23 +349,95 @@ def test_auto_uses_cufile_only_for_cold_data_on_a_proven_direct_path(environment
     assert counts["cufile_compat_bytes"] == counts["cufile_bounced_bytes"] == 0
 
 
-def doctor(tmp_path, **environment):
+def test_a_file_system_that_cufile_refuses_is_not_offered_again(tmp_path):
+    write(tmp_path, np.ones((4, 1 << 20), "u1"), chunks=(1, 1 << 20), compressors=None)
+    code = """
+        import glob, os
+        array = zd.open(sys.argv[1], device="cuda:0")
+        for row in range(4):
+            file = os.open(f"{sys.argv[1]}/c/{row}/0", os.O_RDONLY)
+            os.fsync(file)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            assert array[row].numpy().all()
+        print(cuda_sim.get("calls.cuFileHandleRegister"))
+    """
+    assert in_new_process(code, tmp_path, CUDA_SIM="udev=0", CUFILE_USE_PCIP2PDMA="true") == "1"
+
+
+# Gives the process a /proc and a /dev of its own, which show what `sys.argv[2:]` names and only what else it needs.
+PRETEND = """
+    import ctypes, os
+    libc, MS_BIND, MS_REC, MS_PRIVATE, CLONE_NEWNS = ctypes.CDLL(None), 1 << 12, 1 << 14, 1 << 18, 1 << 17
+    if libc.unshare(CLONE_NEWNS) or libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None):
+        print("cannot mount")
+        sys.exit()
+    real = os.path.join(sys.argv[1], "real")
+    os.mkdir(real)
+    assert libc.mount(b"/proc", real.encode(), None, MS_BIND | MS_REC, None) == 0
+    for folder in (b"/proc", b"/dev"):
+        assert libc.mount(b"none", folder, b"tmpfs", 0, None) == 0
+    for name in ("self", "meminfo"):
+        os.symlink(f"{real}/{name}", f"/proc/{name}")
+    for path in sys.argv[2:]:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        open(path, "w").close()
+"""
+MODULES, LOADED, NODE = "/proc/modules", "/proc/driver/nvidia-fs/version", "/dev/nvidia-fs0"
+
+
+@pytest.mark.parametrize(
+    ("version", "paths", "printed"),
+    [
+        (1140, [MODULES, LOADED], "there is no /dev/nvidia-fs0"),
+        (1140, [LOADED, NODE], "there is no /proc/modules"),
+        (1200, [LOADED, NODE], "there is no /proc/modules"),
+        (1140, [MODULES, LOADED, NODE], "read"),
+    ],
+)
+def test_cufile_is_not_opened_where_it_would_close_standard_input_or_spin(version, paths, printed, tmp_path):
+    write(tmp_path / "a", np.ones(8, "u1"), compressors=None)
+    code = """
+        assert zd.open(sys.argv[1] + "/a", device="cuda:0").read().numpy().all()
+        try:
+            zd.open(sys.argv[1] + "/a", device="cuda:0", io="cufile").read()
+            print("read")
+        except zd.Error as error:
+            print(error)
+    """
+    found = in_new_process(dedent(PRETEND) + dedent(code), tmp_path, *paths, CUDA_SIM=f"cufile_version={version}")
+    require(found != "cannot mount", "needs the right to make a mount namespace")
+    assert printed in found
+
+
+def doctor(tmp_path, *options, **environment):
+    """The checks by name, the exit status, and whether cuFile was opened."""
     (tmp_path / "file").write_bytes(bytes(8192))
-    code = "from zarrdirect._native import main; print(main(['zarrdirect', 'doctor', '--json', sys.argv[1]]))"
-    report, status = in_new_process(code, tmp_path, CUDA_VISIBLE_DEVICES="0", **environment).rsplit("\n", 1)
-    return {check["name"]: check for check in json.loads(report)["checks"]}, int(status)
+    code = """
+        status = zd._native.main(["zarrdirect", "doctor", "--json", *sys.argv[1:]])
+        print(status, cuda_sim.report().get("calls.cuFileDriverOpen", 0))
+    """
+    report, last = in_new_process(code, tmp_path, *options, CUDA_VISIBLE_DEVICES="0", **environment).rsplit("\n", 1)
+    status, opened = map(int, last.split())
+    return {check["name"]: check for check in json.loads(report)["checks"]}, status, opened > 0
 
 
 def test_doctor_checks_every_route(tmp_path):
-    checks, status = doctor(tmp_path)
+    checks, status, _ = doctor(tmp_path, "--io=cufile")
     on_gpu = [name for name in checks if name.startswith("cuda:0 ")]
     assert status == 0 and len(on_gpu) == 8 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
     assert all(checks[name]["status"] == "ok" for name in [*on_gpu, "driver", "nvCOMP", "GPUDirect Storage"])
 
 
+def test_doctor_finds_an_nvcomp_that_misreads_only_zstd_frames_of_many_blocks(tmp_path):
+    checks, status, _ = doctor(tmp_path, CUDA_SIM="nvcomp_largest=1000000")
+    assert status == 1 and [name for name in checks if checks[name]["status"] == "failed"] == ["cuda:0 nvCOMP's Zstd"]
+
+
 def test_doctor_gives_a_remedy_for_what_is_missing_and_fails_for_what_is_broken(tmp_path):
-    checks, status = doctor(tmp_path, CUDA_SIM="gds=0,driver_version=13000", CUDA_SIM_MISSING="nvcompGetProperties")
-    assert status == 0 and "zarrdirect[cu13]" in checks["nvCOMP"]["remedy"]
+    missing = "nvcompGetProperties,cuCtxRecordEvent"
+    checks, status, opened = doctor(tmp_path, CUDA_SIM="gds=0,driver_version=13000", CUDA_SIM_MISSING=missing)
+    assert status == 0 and "zarrdirect[cu13]" in checks["nvCOMP"]["remedy"] and "555" in checks["hand-over"]["remedy"]
+    assert not opened and "--io cufile" in checks["GPUDirect Storage"]["detail"]
     assert checks["GPUDirect Storage"]["status"] == checks["cuda:0 nvCOMP's Zstd"]["status"] == "missing"
-    checks, status = doctor(tmp_path, CUDA_SIM_FAIL="nvcompBatchedGzipDecompressAsync:1000")
+    checks, status, _ = doctor(tmp_path, CUDA_SIM_FAIL="nvcompBatchedGzipDecompressAsync:1000")
     assert status == 1 and [name for name in checks if checks[name]["status"] == "failed"] == ["cuda:0 nvCOMP's gzip"]

@@ -65,15 +65,22 @@ def test_every_stage_runs_on_several_devices_at_once(store):
     ids=["opening", "reading"],
 )
 def test_a_stage_that_fails_is_listed_with_its_reason_and_the_others_run(store, variables, words):
-    _, stages, skipped = run(store, **variables)
+    _, stages, skipped = run(store, CUFILE_USE_PCIP2PDMA="true", **variables)
     assert words in skipped["storage_to_device"]["reason"]
     assert stages.keys() >= {"pipeline", *ON_GPU} - {"storage_to_device"}
 
 
 @simulated
+def test_cufile_is_not_opened_without_a_sign_of_gpudirect_storage(store):
+    # Opening this version is a violation here, unless the machine has /proc/modules.
+    skipped = run(store, CUDA_SIM="cufile_version=1140")[2]
+    assert "--io cufile tries it anyway" in skipped["storage_to_device"]["reason"]
+
+
+@simulated
 def test_compatibility_mode_is_not_called_direct(tmp_path):
     (tmp_path / "data.bin").write_bytes(os.urandom(10_000))
-    _, stages, skipped = run(tmp_path / "data.bin", CUDA_SIM="gds=0")
+    _, stages, skipped = run(tmp_path / "data.bin", "--io=cufile", CUDA_SIM="gds=0")
     assert stages["storage_to_device"]["method"] == "cuFile, not proven direct"
     assert "host_to_device" in stages and "plain file" in skipped["gpu_decode"]["reason"]
 

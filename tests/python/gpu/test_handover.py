@@ -51,6 +51,7 @@ HAND_OVERS = {
     "the legacy stream": (1, lambda tensor, stream: by_dlpack(tensor, 1)),
     "no stream": (1, lambda tensor, stream: by_dlpack(tensor, None)),
     "the per-thread stream": (2, lambda tensor, stream: by_dlpack(tensor, 2)),
+    "a side stream that was never named": (None, lambda tensor, stream: by_dlpack(tensor, 1)),
     "no synchronisation": (None, lambda tensor, stream: by_dlpack(tensor, -1)),
     "record_stream": (None, by_record_stream),
     "the array interface": (None, lambda tensor, stream: (tensor.__cuda_array_interface__["data"][0], lambda: None)),
@@ -71,6 +72,49 @@ def test_memory_is_not_reused_under_a_consumers_queued_work(way, array):
     stream.synchronize()
     assert all(copy.tobytes() == DATA[number % 8].tobytes() for number, copy in enumerate(copies))
     assert len(addresses) < 100, "it is reused in the end"
+
+
+@pytest.mark.parametrize("missing", ["", "cuCtxRecordEvent"], ids=["a new driver", "a driver before 555"])
+def test_only_an_old_driver_is_synchronised_and_either_is_safe_on_a_side_stream(missing, tmp_path):
+    code = """
+        import consumer
+        consumer.set_device(0)
+        array, side, copies, addresses = zd.open(sys.argv[1], device="cuda:0"), consumer.Stream(), [], set()
+        expected = array.read().numpy()
+        cuda_sim.reset()
+        for number in range(150):
+            # CuPy destroys a stream with its object.
+            named = consumer.Stream()
+            imported = consumer.Imported(array[number % 8], stream=named.cuda_stream)
+            consumer.call("cuStreamDestroy_v2", consumer.c_void_p(named.cuda_stream))
+            copies.append(side.download(imported.address, 4000))
+            addresses.add(imported.address)
+            imported.release()
+        side.synchronize()
+        assert all(copy.tobytes() == expected[number % 8].tobytes() for number, copy in enumerate(copies))
+        print(len(addresses) < 100, cuda_sim.get("context_synchronizations"))
+    """
+    printed = in_new_process(code, write(tmp_path, DATA, chunks=(1, 1000)), CUDA_SIM_MISSING=missing)
+    assert printed == f"True {2 if missing else 0}"
+
+
+def test_pinned_memory_is_not_reused_under_a_copy_to_a_gpu_that_we_never_used(tmp_path):
+    code = """
+        import consumer
+        array = zd.open(sys.argv[1], device="pinned")
+        array[0]
+        consumer.set_device(1)
+        stream = consumer.Stream()
+        buffers = [consumer.InterfaceBuffer((1000,), stream) for _ in range(100)]
+        addresses = set()
+        for number, buffer in enumerate(buffers):
+            host = np.from_dlpack(array[number % 8])
+            stream.upload(buffer.address, host)
+            addresses.add(host.ctypes.data)
+        expected = array.read(device="cpu").numpy()
+        print(len(addresses) < 64, all((b.numpy() == expected[n % 8]).all() for n, b in enumerate(buffers)))
+    """
+    assert in_new_process(code, write(tmp_path, DATA, chunks=(1, 1000))) == "True True"
 
 
 @simulated
@@ -139,11 +183,30 @@ def test_out_is_written_after_the_work_that_its_owner_has_queued(kind, decode, a
     assert_same(out.numpy(), DATA[[5, 0, 5]])
 
 
-def test_an_old_array_interface_implies_the_default_stream(array):
-    out = InterfaceBuffer((1000,), Stream(1), version=2, stream=None)
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_array_interface_without_a_stream_implies_the_default_one_as_numbas_does(version, array):
+    out = InterfaceBuffer((1000,), Stream(1), version=version, stream=None)
+    if cuda_sim.active():
+        array[0]
+        cuda_sim.stall(1)
+        threading.Timer(0.3, cuda_sim.resume).start()
     out.stream.fill(out.address, out.size, 7)
     array.read(4, out=out)
     assert_same(out.numpy(), DATA[4])
+
+
+def test_a_copy_is_flagged_and_an_empty_tensor_has_no_address(array):
+    def flags(**options):
+        imported = Imported(array[0], max_version=(1, 0), **options)
+        found = imported.managed.flags
+        imported.release()
+        return found
+
+    assert [flags(), flags(copy=False), flags(copy=True), flags(dl_device=(1, 0))] == [0, 0, 2, 2]
+    for device in ("cuda:0", "pinned", "cpu"):
+        empty = Imported(array.read(slice(0), device=device))
+        assert empty.tensor.data == 0
+        empty.release()
 
 
 def test_an_unfit_out_is_refused(array):
@@ -221,6 +284,26 @@ def test_several_devices_leave_the_callers_context_as_it_was(tmp_path):
 def test_auto_is_the_only_gpu_or_this_ranks_and_touches_no_other(environment, device, tmp_path):
     code = "print(zd.open(sys.argv[1])[0].device, cuda_sim.get('live_contexts'))"
     assert in_new_process(code, write(tmp_path, DATA), **environment) == f"{device} {int(device != 'cpu')}"
+
+
+def test_cuda_without_a_number_is_the_current_device(tmp_path):
+    code = """
+        import consumer
+        from types import SimpleNamespace
+        array = zd.open(sys.argv[1], device="cuda")
+
+        def devices():
+            loader = zd.Loader(sys.argv[1], device="cuda", framework="dlpack")
+            print(array[0].device, array.read(0, device="cuda").device, next(iter(loader)).device)
+
+        devices()
+        consumer.set_device(1)
+        devices()
+        # PyTorch keeps its own note of the device, until that has a context.
+        sys.modules["torch.cuda"] = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 0)
+        print(array.read(0, device="cuda").device)
+    """
+    assert in_new_process(code, write(tmp_path, DATA)).split() == ["cuda:0"] * 3 + ["cuda:1"] * 3 + ["cuda:0"]
 
 
 def test_reading_keeps_the_context_that_is_current(array):

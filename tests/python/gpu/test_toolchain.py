@@ -54,6 +54,7 @@ def test_each_driver_function_is_the_version_that_the_header_means(tools):
     assert len(names) > 30
     checks = [f"static_assert(&{name.removesuffix('_v2')} == &{name});" for name in names]
     checks += [f'static_assert(std::string_view(NAME({name.removesuffix("_v2")})) == "{name}");' for name in names]
+    checks += ["static_assert(std::is_same_v<decltype(cuCtxRecordEvent), CUresult(CUcontext, CUevent)>);"]
     macros = "#define TEXT(name) #name\n#define NAME(name) TEXT(name)\n"
     compile_against(tools, "#include <cuda.h>\n#include <string_view>\n" + macros + "\n".join(checks))
 

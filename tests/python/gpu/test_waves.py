@@ -4,7 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import cuda_sim
-import numcodecs
 import numpy as np
 import pytest
 import tensorstore as ts
@@ -24,7 +23,7 @@ def test_a_read_larger_than_the_budget_is_split_and_stays_within_it(codec, io, t
     write(tmp_path / "a", data, chunks=(1, 16_384), shards=(32, 16_384), compressors=COMPRESSORS[codec])
     code = """
         import json
-        with zd.open(sys.argv[1], device="cuda:0") as start:
+        with zd.open(sys.argv[1], device="cuda:0", decode="gpu") as start:
             start[0, 0]
         cuda_sim.reset()
         array = zd.open(sys.argv[1], device="cuda:0", decode="gpu", io=sys.argv[3], memory="4MiB")
@@ -41,8 +40,7 @@ def test_a_read_larger_than_the_budget_is_split_and_stays_within_it(codec, io, t
 @pytest.mark.parametrize("codec", ["blosc", "zstd"])
 def test_a_chunk_of_200_megabytes_reads(codec, tmp_path):
     data = np.repeat(values((50, 500), "f8"), 1000, axis=1)
-    compressor = numcodecs.Blosc() if codec == "blosc" else numcodecs.Zstd()
-    array = open_gpu(write(tmp_path, data, chunks=data.shape, zarr_format=2, compressors=compressor), memory="64MiB")
+    array = open_gpu(write(tmp_path, data, chunks=data.shape, compressors=COMPRESSORS[codec]), memory="64MiB")
     assert_same(array[:, ::999].numpy(), data[:, ::999])
     assert array.stats()["chunks_gpu"] == 1 and array.stats()["bytes_decoded"] == data.nbytes
 
@@ -87,7 +85,7 @@ def test_once_warm_nothing_is_allocated_and_the_context_is_never_synchronised(io
         batch.release()
 
     # A few batches are in use at once: one being read, and those whose consumer is not done.
-    held = [array[:8] for _ in range(8)]
+    held = [array[:8] for _ in range(24)]
     del held
     step()
     with counting() as counts, setting("foreign_stream"):
@@ -105,6 +103,20 @@ def test_a_read_leaves_another_threads_graph_capture_alone(tmp_path):
     with counting() as counts, setting("capture"):
         assert_same(array.read().numpy(), data)
     assert counts["device_allocations"] > 0
+
+
+@simulated
+def test_reads_to_the_cpu_and_to_a_gpu_share_one_budget(tmp_path):
+    data = values((24, 100_000))
+    array = open_gpu(write(tmp_path, data, chunks=(1, 100_000)), memory="3MiB")
+    array[0]
+    with setting("hang"):
+        # Its waves hold the whole budget until the GPU moves. The CPU's read must not wait for that.
+        stuck = array.submit()
+        assert_same(array.read(device="cpu").numpy(), data)
+    reads = [stuck, *(array.submit(device=device) for device in ["cpu", "cuda:0"] * 3)]
+    for read in reads:
+        assert_same(read.result().numpy(), data)
 
 
 def test_a_full_device_shrinks_the_waves_before_it_is_an_error(tmp_path):
