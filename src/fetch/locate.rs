@@ -203,7 +203,7 @@ impl Located {
             BULK_BYTES.. => Caching::WhenReused,
             _ => Caching::Always,
         };
-        let (object, intent) = (self.object().object, Intent { first, caching });
+        let (object, intent) = (self.object().object, Intent { first, caching, ..Intent::default() });
         match Opened::new(&location.store, location.key(&layout.key(object)), intent).await? {
             None if let Some(key) = layout.second_key(object) => {
                 Opened::new(&location.store, location.key(&key), intent).await
