@@ -47,7 +47,13 @@ def fence_maker(device: Any) -> Callable[[], Any]:
 
     # A new thread is outside the program's meshes, traces and transfer guards.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(compile_fence).result()
+        compiled = thread.submit(compile_fence).result()
+
+    def queue_fence() -> Any:
+        with jax.disable_jit(False):
+            return compiled()
+
+    return queue_fence
 
 
 class _Fences:

@@ -53,15 +53,14 @@ impl CudaBuffer {
         let step = (len.checked_next_power_of_two().unwrap_or(len) / 16).clamp(512, 2 << 20);
         let capacity = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
         let idle = |most: usize| Pool::with(context, side, |pool| pool.take(capacity, most));
-        let near = || idle(capacity.saturating_add(capacity / 4));
-        let tidied = || {
-            pool::tidy(context, side, IDLE_BYTES);
-            near()
+        let allocate = || {
+            pool::free_beyond(context, side, IDLE_BYTES);
+            Block::new(context, side, capacity)
         };
-        let block = match near().or_else(tidied).map_or_else(|| Block::new(context, side, capacity), Ok) {
+        let block = match idle(capacity.saturating_add(capacity / 4)).map_or_else(allocate, Ok) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 Pool::with(context, side, Pool::abandon_fences);
-                pool::tidy(context, side, 0);
+                pool::free_all(context, side);
                 idle(usize::MAX).map_or_else(|| Block::new(context, side, capacity), Ok)?
             }
             block => block?,
@@ -124,10 +123,9 @@ impl CudaBuffer {
             usages.push(usage);
         }
         drop(usages);
-        // A loader allocates in the background, so this may be the only time that a caller's thread comes by. A fenced
-        // consumer may be capturing a graph on another thread, which tidying would break.
+        // A fenced consumer may be capturing a graph on another thread, which marking would break.
         if usage != Usage::Fenced {
-            pool::tidy(self.context, self.side, usize::MAX);
+            pool::mark_if_due(self.context, self.side);
             pool::wait_for_readers(self.context, self.side);
         }
     }

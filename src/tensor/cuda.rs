@@ -122,7 +122,7 @@ impl Tensor {
         self.used_by(Usage::Stream(unsafe { ForeignStream::new(stream) }));
     }
 
-    /// As [`Self::record_stream`], for every stream of the device, or of all devices for pinned memory. A later read or
+    /// As [`Self::record_stream`], for every stream of the device, or of all devices for pinned memory. A later
     /// export on a thread of yours then records an event behind all their work, or before CUDA 12.5 waits for it. Either
     /// breaks a CUDA graph that another thread is capturing.
     pub fn record_unknown_stream(&self) {

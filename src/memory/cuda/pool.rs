@@ -3,7 +3,7 @@
 //! A block that a consumer has seen may still be read by the consumer's queued work. It waits in one of three places:
 //!
 //! - `idle`, behind events that follow that work;
-//! - `unmarked`, if the work may be on any stream, until [`tidy`] records an event behind all of the device's work;
+//! - `unmarked`, if the work may be on any stream, until a later hand-over records an event behind all of the device's work;
 //! - `fenced`, until the consumer says that its work is done. See [`pass_fence`].
 //!
 //! An event behind all work breaks a graph capture on any thread, and synchronising or freeing can deadlock against a
@@ -150,7 +150,7 @@ impl Pool {
         }
     }
 
-    /// Stops waiting for the consumer's word: the next [`tidy`] treats fenced blocks as used on any stream.
+    /// Stops waiting for the consumer's word: the fenced blocks now count as used on any stream.
     pub fn abandon_fences(&mut self) {
         self.fenced_released += self.fenced.len() as u64;
         self.unmarked.extend(self.fenced.drain(..));
@@ -203,25 +203,41 @@ fn mark_all_work(context: &'static Context, side: Side) -> Result<Events> {
     Ok(events)
 }
 
-/// On a caller's thread, marks the unmarked blocks if that is due, and frees idle ones beyond `keep` bytes. It gives
-/// the number of bytes freed.
-pub(super) fn tidy(context: &'static Context, side: Side, keep: usize) -> usize {
-    if is_background() || context.check_usable().is_err() {
+/// Whether this thread may make a call that concerns the whole device.
+fn may_disturb(context: &Context) -> bool {
+    !is_background() && context.check_usable().is_ok()
+}
+
+/// On a caller's thread, makes the unmarked blocks idle behind all queued work, if there are enough of them.
+pub(super) fn mark_if_due(context: &'static Context, side: Side) {
+    mark(context, side, if context.driver().can_mark_all_work() { MARK_EVERY } else { SYNCHRONIZE_EVERY });
+}
+
+fn mark(context: &'static Context, side: Side, least: Amount) {
+    if !may_disturb(context) {
+        return;
+    }
+    let unmarked = Pool::with(context, side, |pool| pool.take_unmarked(least));
+    if unmarked.is_empty() {
+        return;
+    }
+    let events = mark_all_work(context, side).ok();
+    let reuse = || events.clone().map_or(Reuse::AfterEveryStream, Reuse::After);
+    Pool::with(context, side, |pool| unmarked.into_iter().for_each(|block| pool.put(block, reuse())));
+}
+
+/// On a caller's thread, frees every block but the fenced ones. It gives the number of bytes.
+pub(super) fn free_all(context: &'static Context, side: Side) -> usize {
+    mark(context, side, Amount { blocks: 1, bytes: 1 });
+    free_beyond(context, side, 0)
+}
+
+/// On a caller's thread, frees the idle blocks beyond `keep` bytes. It gives the number of bytes freed.
+pub(super) fn free_beyond(context: &'static Context, side: Side, keep: usize) -> usize {
+    if !may_disturb(context) {
         return 0;
     }
-    let least = match keep {
-        0 => Amount { blocks: 1, bytes: 1 },
-        _ if context.driver().can_mark_all_work() => MARK_EVERY,
-        _ => SYNCHRONIZE_EVERY,
-    };
-    let unmarked = Pool::with(context, side, |pool| pool.take_unmarked(least));
-    let events = if unmarked.is_empty() { None } else { mark_all_work(context, side).ok() };
-    let evicted = Pool::with(context, side, |pool| {
-        for block in unmarked {
-            pool.put(block, events.clone().map_or(Reuse::AfterEveryStream, Reuse::After));
-        }
-        pool.evict(keep)
-    });
+    let evicted = Pool::with(context, side, |pool| pool.evict(keep));
     // Freeing waits for its own device in every driver so far, but does not promise to.
     if evicted.iter().any(|idle| !idle.is_free()) {
         readers_of(context, side).into_iter().flatten().for_each(|reader| _ = reader.synchronize());
@@ -269,5 +285,5 @@ pub fn release_idle_pinned() -> usize {
 
 fn release(sides: impl Fn(Side) -> bool) -> usize {
     let used: Vec<(u32, Side)> = lock(POOLS.get()).keys().copied().filter(|&(_, side)| sides(side)).collect();
-    used.into_iter().filter_map(|(ordinal, side)| Some(tidy(Context::get(ordinal).ok()?, side, 0))).sum()
+    used.into_iter().filter_map(|(ordinal, side)| Some(free_all(Context::get(ordinal).ok()?, side))).sum()
 }

@@ -99,7 +99,8 @@ def test_once_warm_nothing_is_allocated_and_the_context_is_never_synchronised(io
 def test_a_read_leaves_another_threads_graph_capture_alone(tmp_path):
     data = values((40, 3001))
     array = open_gpu(write(tmp_path, data, chunks=(1, 3001)), io="cufile", memory="3MiB")
-    array[0]
+    with open_gpu(tmp_path) as other:
+        other[0]
     with counting() as counts, setting("capture"):
         assert_same(array.read().numpy(), data)
     assert counts["device_allocations"] > 0
