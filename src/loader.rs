@@ -8,12 +8,17 @@ mod batch;
 mod batches;
 mod buffer;
 mod column;
+mod control;
+mod crop;
 mod depth;
 mod field;
+mod fingerprint;
+mod fork_safe;
 mod options;
 mod order;
 mod prefetch;
 mod progress;
+mod progressions;
 pub(crate) mod random;
 mod ranges;
 mod ranks;
@@ -29,28 +34,31 @@ mod view;
 use std::{
     fmt,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, atomic::Ordering},
 };
 
 pub use batch::{Batch, Positions};
 pub use batches::Batches;
+use control::{Control, Core};
+pub use crop::Edges;
 pub use field::{Field, Statistic};
-pub use options::{LoaderBuilder, LoaderSource, Shuffle, ranges};
+use fingerprint::Fingerprint;
+use fork_safe::ForkSafe;
+pub use options::{Gaps, LoaderBuilder, LoaderSource, Shuffle, ranges};
 use order::{Cursor, Ranks};
-use prefetch::Prefetch;
-use samples::Samples;
+use samples::{SampleRules, Samples};
 use schema::Schema;
 pub use state::LoaderState;
+use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
 use strategy::{Strategy, Wishes};
 
 use crate::{
-    Device,
     error::{Result, bail, error},
     fetch::Request,
     limits,
-    runtime::{ForkProof, PerProcess, launcher, machine, warn},
+    runtime::{PerProcess, launcher, machine, warn},
 };
 
 /// Gives batches of samples, which it reads and decodes in the background.
@@ -72,38 +80,13 @@ use crate::{
 /// ```
 ///
 /// Its work stops when it and its iterators are dropped.
-pub struct Loader(Arc<Core>);
-
-/// What a loader shares with its iterators.
-struct Core {
-    schema: Arc<Schema>,
+pub struct Loader {
+    core: Arc<Core>,
     wishes: Wishes,
-    devices: Vec<Option<Device>>,
-    progress: bool,
-    /// It is never held during a wait.
-    control: ForkProof<Control>,
-    /// It is held while a batch is waited for.
-    prefetch: PerProcess<Mutex<Option<Prefetch>>>,
-}
-
-struct Control {
-    strategy: Arc<Strategy>,
-    cursor: Cursor,
-    /// Whether the next iterator goes on from the cursor, instead of beginning the next epoch.
-    resumes: bool,
-    /// Which iterator moves the cursor. Earlier ones go on, but no longer count.
-    ticket: u64,
-    meter: Meter,
-    /// The CUDA streams that use every batch.
-    streams: Vec<usize>,
-    is_closed: bool,
-}
-
-impl Control {
-    fn move_to(&mut self, cursor: Cursor) {
-        self.ticket += u64::from(cursor != self.cursor);
-        (self.cursor, self.resumes) = (cursor, true);
-    }
+    /// The strategy that the loader has without any state.
+    fresh: Arc<Strategy>,
+    fingerprint: Fingerprint,
+    version_1_rules: SampleRules,
 }
 
 impl Loader {
@@ -129,38 +112,44 @@ impl Loader {
         }
         let ranks = Ranks::find(options.rank, options.world_size)?;
         let schema = Arc::new(Schema::new(&options)?);
-        let samples = Samples::new(
-            schema.length,
-            &schema.offsets,
-            &options.choice,
-            schema.crop.clone(),
-            shuffle != Shuffle::Off,
-        )?;
+        let rules = SampleRules {
+            length: schema.length,
+            offsets: schema.offsets.clone(),
+            breaks: Vec::new(),
+            choice: options.choice,
+            crop: schema.crop.clone(),
+            is_shuffled: shuffle != Shuffle::Off,
+            weighs_each_box: false,
+        };
+        let samples = Samples::new(&rules)?;
         if samples.len() == 0 {
             warn(format!(
-                "the loader has no samples: of {} positions, the offsets, indices and exclusions leave none",
+                "the loader has no samples: of {} positions, the offsets, indices, exclusions and gaps leave none",
                 schema.length
             ));
         }
+        let fingerprint = Fingerprint::new(&schema, &rules, &samples, &[]);
+        let version_1_rules = rules.into_version_1(options.stride.is_some_and(|strides| !strides.is_empty()));
         let wishes = Wishes { shuffle, buffer, seed, batching };
-        let control = ForkProof::new(Control {
-            strategy: Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None)),
+        let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None));
+        fresh.warning.iter().cloned().for_each(warn);
+        let control = ForkSafe::new(Control {
+            usual: fresh.clone(),
+            version_1: None,
             cursor: Cursor::start(0, ranks),
             resumes: true,
             ticket: 0,
             meter: Meter::new(&schema),
             streams: Vec::new(),
-            is_closed: false,
         });
-        let core = Core { schema, wishes, devices, progress, control, prefetch: PerProcess::new() };
+        let core = Core { schema, devices, progress, control, queues: PerProcess::new(), closed: false.into() };
         core.devices()?;
-        Ok(Self(Arc::new(core)))
+        Ok(Self { core: Arc::new(core), wishes, fresh, fingerprint, version_1_rules })
     }
 
     /// How many batches this rank has in a whole epoch.
     pub fn len(&self) -> u64 {
-        let control = self.0.control.lock();
-        control.strategy.order.batches(control.cursor.ranks)
+        self.core.control.read(|control| control.strategy().order.batches(control.cursor.ranks))
     }
 
     /// Whether an epoch has no batch.
@@ -170,50 +159,65 @@ impl Loader {
 
     /// Begins the next epoch; or goes on with this one, after [`Self::load_state_dict`] or [`Self::set_epoch`].
     pub fn iter(&self) -> Batches {
-        Batches::new(self.0.clone())
+        Batches::new(self.core.clone())
     }
 
     /// The epoch under way, or the next one once an iterator has ended.
     pub fn epoch(&self) -> u64 {
-        self.0.control.lock().cursor.epoch
+        self.core.control.read(|control| control.cursor.epoch)
     }
 
     /// Chooses the epoch of the next iterator. If it is the one under way, that iterator keeps the position.
     pub fn set_epoch(&self, epoch: u64) {
-        let mut control = self.0.control.lock();
-        let cursor = &control.cursor;
-        let cursor = if epoch == cursor.epoch { cursor.clone() } else { Cursor::start(epoch, cursor.ranks) };
-        control.move_to(cursor);
+        self.core.control.update(|control| {
+            let cursor = &control.cursor;
+            control.move_to(if epoch == cursor.epoch { cursor.clone() } else { Cursor::start(epoch, cursor.ranks) });
+        });
     }
 
-    /// The position after the batches that have been given. Any rank's serves all that have had as many.
+    /// The position after the batches that have been given. A state saved by one rank can resume any rank that has had
+    /// the same number of batches.
     pub fn state_dict(&self) -> LoaderState {
-        let control = self.0.control.lock();
-        LoaderState::new(&control.strategy.order, &control.cursor)
+        self.core.control.read(|control| {
+            let scheme = &control.strategy().order.scheme;
+            LoaderState::new(&self.identity(), scheme, &control.cursor, control.version_1_strategy().is_some())
+        })
     }
 
     /// Makes the next iterator go on from a saved position.
     ///
     /// With the same number of ranks and batch size, the batches are those that would have come. With others, each
     /// sample that was not yet seen still comes once. The state of a loader with other samples or another seed is
-    /// refused.
+    /// refused. A state of version 1 finishes its epoch on the samples that it was saved for.
     pub fn load_state_dict(&self, state: &LoaderState) -> Result<()> {
-        let mut control = self.0.control.lock();
-        let order = control.strategy.order.clone();
-        let (scheme, cursor) = state.resume(&order, control.cursor.ranks)?;
-        if *scheme != order.scheme {
-            control.strategy =
-                Arc::new(Strategy::new(self.0.schema.clone(), order.samples.clone(), self.0.wishes, Some(scheme)));
-            control.ticket += 1;
-        }
-        control.move_to(cursor);
+        let Resumption { scheme, mut cursor, version_1_samples } = state.resume(&self.identity())?;
+        let strategy = |samples| Arc::new(Strategy::new(self.core.schema.clone(), samples, self.wishes, Some(&scheme)));
+        let known = [self.core.control.read(|control| control.usual.clone()), self.fresh.clone()];
+        let version_1 = version_1_samples.map(|samples| (cursor.epoch, strategy(Arc::new(samples))));
+        let usual = match known.into_iter().find(|known| known.order.scheme == scheme) {
+            _ if version_1.is_some() => self.fresh.clone(),
+            Some(known) => known,
+            None => strategy(self.fresh.order.samples.clone()),
+        };
+        self.core.control.update(|control| {
+            let before = control.strategy().clone();
+            control.usual = usual;
+            control.version_1 = version_1;
+            cursor.hand_to(control.cursor.ranks);
+            control.move_to(cursor);
+            control.ticket += u64::from(!Arc::ptr_eq(&before, control.strategy()));
+        });
         Ok(())
+    }
+
+    fn identity(&self) -> Identity<'_> {
+        Identity { order: &self.fresh.order, fingerprint: &self.fingerprint, version_1_rules: &self.version_1_rules }
     }
 
     /// The work done so far, by stage.
     pub fn stats(&self) -> LoaderStats {
-        let control = self.0.control.lock();
-        control.meter.stats(&control.strategy)
+        let control = self.core.control.read(Control::clone);
+        control.meter.stats(control.strategy())
     }
 
     /// Does [`Tensor::record_stream`](crate::Tensor::record_stream) for each tensor of every later batch.
@@ -222,65 +226,73 @@ impl Loader {
     ///
     /// The stream must outlive those tensors and their exports.
     pub unsafe fn record_stream(&self, stream: usize) {
-        let streams = &mut self.0.control.lock().streams;
-        streams.extend((!streams.contains(&stream)).then_some(stream));
+        self.core
+            .control
+            .update(|Control { streams, .. }| streams.extend((!streams.contains(&stream)).then_some(stream)));
     }
 
     /// Stops the work in the background, frees the shuffle buffer, and makes later batches fail. A handle that was
     /// given as the source stays open.
     pub fn close(&self) {
-        self.0.control.lock().is_closed = true;
+        self.core.closed.store(true, Ordering::SeqCst);
         // Whoever is waiting for a batch does this afterwards.
-        if let Ok(mut prefetch) = self.0.prefetch.get().try_lock() {
-            *prefetch = None;
+        if let Ok(mut queues) = self.core.queues.get().try_lock() {
+            queues.clear();
         }
     }
 
     /// The names of the fields.
     #[doc(hidden)]
     pub fn names(&self) -> &[String] {
-        &self.0.schema.names
+        &self.core.schema.names
     }
 
     /// The absolute paths or URLs of the stores, unless the source was handles.
     #[doc(hidden)]
     pub fn paths(&self) -> &[PathBuf] {
-        &self.0.schema.paths
+        &self.core.schema.paths
     }
 
     /// Whether the source is an array, and not a group.
     #[doc(hidden)]
     pub fn reads_an_array(&self) -> bool {
-        self.0.schema.variables[0].name.is_empty()
+        self.core.schema.variables[0].name.is_empty()
     }
 
     /// How many distinct samples there are.
     #[doc(hidden)]
     pub fn samples(&self) -> u64 {
-        self.0.control.lock().strategy.order.samples.len()
+        self.fresh.order.samples.len()
+    }
+
+    /// The rank and the world size that are in use.
+    #[doc(hidden)]
+    pub fn ranks(&self) -> (u64, u64) {
+        self.core.control.read(|control| (control.cursor.ranks.rank, control.cursor.ranks.world_size))
     }
 
     /// Takes another place among the ranks, for a framework that makes its processes after the loader.
     #[doc(hidden)]
     pub fn set_ranks(&self, rank: u64, world_size: u64) -> Result<()> {
-        let (ranks, engine) = (Ranks::new(rank, world_size)?, &self.0.schema.engine);
+        let ranks = Ranks::new(rank, world_size)?;
+        let engine = &self.core.schema.engine;
         if engine.settings.threads.is_none() {
             engine.context().lane.narrow(machine::core_share_among(launcher::local_ranks(Some(world_size))));
         }
-        let mut control = self.0.control.lock();
-        control.ticket += u64::from(ranks != control.cursor.ranks);
-        control.cursor.hand_to(ranks);
+        self.core.control.update(|control| {
+            control.ticket += u64::from(ranks != control.cursor.ranks);
+            control.cursor.hand_to(ranks);
+        });
         Ok(())
     }
 
     /// Reads the samples of these numbers now, for a caller that has its own sampler.
     #[doc(hidden)]
     pub fn read(&self, numbers: &[i64]) -> Result<Batch> {
-        let (order, epoch) = {
-            let control = self.0.control.lock();
-            (control.strategy.order.clone(), control.cursor.epoch)
-        };
-        let (schema, count) = (&self.0.schema, order.samples.len());
+        let order = &self.fresh.order;
+        let epoch = self.epoch();
+        let schema = &self.core.schema;
+        let count = order.samples.len();
         let samples = numbers.iter().map(|&given| {
             let number = if given < 0 { count.checked_add_signed(given) } else { Some(given as u64) };
             let number = number.filter(|&number| number < count);
@@ -290,17 +302,10 @@ impl Loader {
         });
         let samples = samples.collect::<Result<Vec<_>>>()?;
         let mut request =
-            Request { outputs: schema.allocate(self.0.devices()?[0], samples.len(), 0)?, ..Request::default() };
+            Request { outputs: schema.allocate(self.core.devices()?[0], samples.len(), 0)?, ..Request::default() };
         (0..schema.variables.len()).try_for_each(|variable| schema.read_directly(&mut request, variable, &samples))?;
         let tensors = schema.engine.start(request, true).wait()?;
         Ok(Batch::new(schema.names.clone(), samples.len(), [&tensors[..]].into_iter(), schema.positions(&samples)?))
-    }
-}
-
-impl Core {
-    /// The devices of this process, which in a forked child may not be its parent's.
-    fn devices(&self) -> Result<Arc<[Device]>> {
-        self.devices.iter().map(|&device| self.schema.engine.device(device)).collect()
     }
 }
 
@@ -315,8 +320,8 @@ impl IntoIterator for &Loader {
 
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let schema = &self.0.schema;
-        write!(f, "Loader({} batches of {}", self.len(), self.0.wishes.batching.size)?;
+        let schema = &self.core.schema;
+        write!(f, "Loader({} batches of {}", self.len(), self.wishes.batching.size)?;
         for (name, output) in schema.names.iter().zip(&schema.outputs) {
             write!(f, ", {name:?}: {} {:?}", output.dtype, output.shape)?;
         }

@@ -4,7 +4,7 @@ mod options;
 
 use std::ffi::OsStr;
 
-use pyo3::{prelude::*, types::PyDict};
+use pyo3::{PyTraverseError, PyVisit, exceptions::PyException, prelude::*, types::PyDict};
 use zarrdirect::{Batch, internal};
 
 use crate::{
@@ -54,18 +54,25 @@ impl Loader {
         self.0.epoch()
     }
 
+    #[getter]
+    fn ranks(&self) -> (u64, u64) {
+        self.0.ranks()
+    }
+
     fn batches(&self) -> u64 {
         self.0.len()
     }
 
-    fn iter(&self, py: Python<'_>) -> PyResult<Batches> {
-        detached(py, || Ok(Batches(self.0.iter())))
+    /// A pass, which gives what `finish` makes of each batch's list of tensors, or else that list.
+    #[pyo3(signature = (finish = None))]
+    fn iter(&self, py: Python<'_>, finish: Option<Py<PyAny>>) -> PyResult<Batches> {
+        Ok(Batches { batches: detached(py, || Ok(self.0.iter()))?, finish })
     }
 
     fn read(&self, numbers: &Bound<'_, PyAny>) -> PyResult<Vec<Tensor>> {
         let (py, numbers) = (numbers.py(), numbers.try_iter()?.map(|number| number?.extract()));
         let numbers = numbers.collect::<PyResult<Vec<i64>>>()?;
-        detached(py, || self.0.read(&numbers).map(flatten))
+        detached(py, || self.0.read(&numbers).map(|batch| flatten(&batch)))
     }
 
     fn set_epoch(&self, epoch: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -105,7 +112,10 @@ impl Loader {
 }
 
 #[pyclass(module = "zarrdirect._native")]
-pub struct Batches(zarrdirect::Batches);
+pub struct Batches {
+    batches: zarrdirect::Batches,
+    finish: Option<Py<PyAny>>,
+}
 
 #[pymethods]
 impl Batches {
@@ -113,13 +123,50 @@ impl Batches {
         this
     }
 
-    fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Vec<Tensor>>> {
-        detached(py, || self.0.next().map(|batch| batch.map(flatten)).transpose())
+    /// The pass moves on only after `finish` has returned, since a signal's handler may raise in any Python code.
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let batches = &mut self.batches;
+        let Some(tensors) = detached(py, || batches.peek().map(|batch| batch.map(flatten)).transpose())? else {
+            return Ok(None);
+        };
+        let tensors = tensors.into_pyobject(py)?;
+        let finished = match &self.finish {
+            Some(finish) => finish.bind(py).call1((tensors,)),
+            None => Ok(tensors),
+        };
+        match &finished {
+            Ok(_) => batches.pass_over(1),
+            Err(error) if error.is_instance_of::<PyException>(py) => batches.discard(),
+            Err(_) => {}
+        }
+        finished.map(Some)
+    }
+
+    fn __length_hint__(&self) -> usize {
+        self.batches.size_hint().0
+    }
+
+    fn skip(&mut self, count: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.batches.pass_over(options::count("count", count)?);
+        Ok(())
+    }
+
+    #[getter]
+    fn last_batch(&self) -> (u64, u64) {
+        self.batches.last_batch()
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.finish)
+    }
+
+    fn __clear__(&mut self) {
+        self.finish = None;
     }
 }
 
 /// Each field's tensor on each device, and then the positions if there are any.
-fn flatten(batch: Batch) -> Vec<Tensor> {
+fn flatten(batch: &Batch) -> Vec<Tensor> {
     let positions =
         batch.positions().into_iter().flat_map(|positions| [&positions.index, &positions.origin, &positions.padding]);
     batch.fields().flat_map(|(_, shards)| shards).chain(positions).cloned().map(Tensor).collect()

@@ -136,11 +136,13 @@ impl Buffer {
         until: u64,
         delivered: u64,
     ) -> Result<(), Hindrance> {
-        let (schema, member) = (&*strategy.schema, strategy.schema.member(sample));
+        let schema = &*strategy.schema;
         for (shelf, (column, _)) in self.shelves.iter_mut().zip(&strategy.held) {
             for &(variable, _) in &column.readers {
-                let (view, origin) = (&schema.members[member][variable], Origin { schema, column, member });
                 for span in &schema.variables[variable].spans {
+                    let member = schema.member(variable, sample, span);
+                    let view = &schema.views[variable][member];
+                    let origin = Origin { schema, column, member };
                     let (bounds, _) = view.locate(sample, span, &schema.crop.sizes, 0);
                     column.tiles(member, view, &bounds, |tile| shelf.slot(origin, tile, until, delivered).map(drop))?;
                 }
@@ -170,8 +172,6 @@ impl Buffer {
                 let mut placements: Vec<Placement> = Vec::with_capacity(samples.len() * variable.spans.len());
                 let rows = column.whole_rows(schema);
                 for (place, (sample, &until)) in samples.iter().zip(until).enumerate() {
-                    let member = schema.member(sample);
-                    let (view, origin) = (&schema.members[member][number], Origin { schema, column, member });
                     for span in &variable.spans {
                         let first = place as i64 * output.elements;
                         // Most small samples are one whole row of a tile that is there, and are placed as the last was.
@@ -187,6 +187,9 @@ impl Buffer {
                             placements.push(Placement { base, ..last.clone() });
                             continue;
                         }
+                        let member = schema.member(number, sample, span);
+                        let view = &schema.views[number][member];
+                        let origin = Origin { schema, column, member };
                         let (bounds, start) = view.locate(sample, span, &schema.crop.sizes, first);
                         column.tiles(member, view, &bounds, |tile| {
                             let (part, start) = overlap(view, &bounds, tile, start);
@@ -288,7 +291,8 @@ impl Shelf {
     fn load(&self, Origin { schema, column, member }: Origin, tile: &Bounds, slot: usize) -> Result<Load> {
         let mut request = Request::default();
         for (number, (form, arena)) in column.forms.iter().zip(&self.arenas).enumerate() {
-            let (variable, view) = (&schema.variables[form.variable], &schema.members[member][form.variable]);
+            let variable = &schema.variables[form.variable];
+            let view = &schema.views[form.variable][member];
             let own = view
                 .axes
                 .iter()

@@ -15,7 +15,10 @@ use super::{
 use crate::{
     DataType,
     plan::Indices,
-    zarr::{Layout, codec::FastChain},
+    zarr::{
+        Layout,
+        codec::{Compressor, FastChain},
+    },
 };
 
 /// Uncompressed samples of this size are read alone as cheaply as together.
@@ -56,7 +59,7 @@ impl Column {
     /// The columns of a schema, with tiles as long as their chunks.
     pub fn all(schema: &Schema) -> Vec<Self> {
         let mut groups: Vec<Vec<usize>> = Vec::new();
-        let roles = |variable: usize| schema.members[0][variable].axes.iter().map(|axis| axis.role);
+        let roles = |variable: usize| schema.views[variable][0].axes.iter().map(|axis| axis.role);
         for (number, variable) in schema.variables.iter().enumerate() {
             let is_same =
                 |other: usize| schema.variables[other].name == variable.name && roles(other).eq(roles(number));
@@ -69,9 +72,9 @@ impl Column {
     }
 
     fn new(schema: &Schema, variables: &[usize]) -> Self {
-        let view = &schema.members[0][variables[0]];
+        let view = &schema.views[variables[0]][0];
         let stored = view.array.dtype();
-        let is_uniform = schema.members.iter().all(|views| views[variables[0]].array.dtype() == stored);
+        let is_uniform = schema.views[variables[0]].iter().all(|view| view.array.dtype() == stored);
         let (mut forms, mut readers) = (Vec::<Form>::new(), Vec::new());
         for &number in variables {
             let variable = &schema.variables[number];
@@ -123,11 +126,11 @@ impl Column {
             });
             cuts.collect()
         };
-        self.cuts = schema.members.iter().map(|views| cuts_of(&views[self.forms[0].variable])).collect();
+        self.cuts = schema.views[self.forms[0].variable].iter().map(cuts_of).collect();
         self.rows = self.view(schema, 0).sample_axis().map(|_| rows);
         for form in &mut self.forms {
-            let elements = schema.members.iter().zip(&self.cuts).map(|(views, cuts)| {
-                let along = views[form.variable].axes.iter().zip(cuts);
+            let elements = schema.views[form.variable].iter().zip(&self.cuts).map(|(view, cuts)| {
+                let along = view.axes.iter().zip(cuts);
                 let lengths =
                     along.map(|(axis, cuts)| axis.indices.len().min(cuts.as_ref().map_or(u64::MAX, Cuts::longest)));
                 lengths.fold(1, u64::saturating_mul)
@@ -138,7 +141,25 @@ impl Column {
     }
 
     pub fn view<'a>(&self, schema: &'a Schema, member: usize) -> &'a View {
-        &schema.members[member][self.forms[0].variable]
+        &schema.views[self.forms[0].variable][member]
+    }
+
+    /// How many tiles each need a whole chunk decoded, where chunks were cut along the sample axis to fit the buffer.
+    pub fn tiles_per_chunk(&self, schema: &Schema) -> u64 {
+        let view = self.view(schema, 0);
+        let Some((axis, rows)) = view.sample_axis().zip(self.rows) else { return 1 };
+        let decodes_in_part = |layout: &Layout| {
+            let by_blocks = |chain: FastChain| {
+                chain.shuffle.is_none() && matches!(chain.compressor, None | Some(Compressor::Blosc))
+            };
+            layout.codec.order[0] == axis && layout.codec.fast().is_some_and(by_blocks)
+        };
+        let layouts = view.array.joined.parts_along(axis).map(|part| &*part.source.layout);
+        layouts
+            .filter(|layout| !decodes_in_part(layout))
+            .map(|layout| piece_length(layout, axis).div_ceil(rows))
+            .max()
+            .unwrap_or(1)
     }
 
     /// The memory that a tile takes in the buffer.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Field, Loader, order::Batching, samples::Choice};
+use super::{Edges, Field, Loader, order::Batching, progressions::Progression, samples::Choice};
 use crate::{Array, DataType, Dataset, Device, Dim, Node, OpenOptions, Sources, error::Result, options::choice};
 
 choice! {
@@ -17,6 +17,16 @@ choice! {
         /// Runs of neighbouring samples are shuffled and then mixed in the shuffle buffer, so that a chunk is decoded
         /// about once an epoch, and ranks take different chunks.
         Chunks = "chunks",
+    }
+}
+
+choice! {
+    /// What becomes of a sample whose offsets cross a gap or an overlap in time.
+    Gaps, "gaps" {
+        /// It is left out, where the sample dimension has a time coordinate.
+        Skip = "skip",
+        /// It is kept: offsets count positions, whatever their times.
+        Cross = "cross",
     }
 }
 
@@ -61,6 +71,7 @@ impl From<Dataset> for LoaderSource {
 pub struct LoaderBuilder {
     pub(super) source: LoaderSource,
     pub(super) open: OpenOptions,
+    pub(super) decode_cf: Option<bool>,
     pub(super) fields: Vec<(String, Field)>,
     pub(super) dim: Option<Dim>,
     pub(super) batching: Batching,
@@ -69,7 +80,10 @@ pub struct LoaderBuilder {
     pub(super) seed: u64,
     pub(super) dtype: Option<DataType>,
     pub(super) crop: Vec<(Dim, u64)>,
-    pub(super) stride: Vec<(Dim, u64)>,
+    /// The strides that are given, if there is a grid.
+    pub(super) stride: Option<Vec<(Dim, u64)>>,
+    pub(super) edges: Edges,
+    pub(super) gaps: Gaps,
     pub(super) choice: Choice,
     pub(super) positions: bool,
     pub(super) rank: Option<u64>,
@@ -83,6 +97,7 @@ impl LoaderBuilder {
         Self {
             source,
             open: OpenOptions::new(),
+            decode_cf: None,
             fields: Vec::new(),
             dim: Some(Dim::Axis(0)),
             batching: Batching { size: 1, drop_last: false, pad: true },
@@ -91,7 +106,9 @@ impl LoaderBuilder {
             seed: 0,
             dtype: None,
             crop: Vec::new(),
-            stride: Vec::new(),
+            stride: None,
+            edges: Edges::default(),
+            gaps: Gaps::default(),
             choice: Choice::default(),
             positions: false,
             rank: None,
@@ -104,6 +121,12 @@ impl LoaderBuilder {
     /// How paths are opened. A handle keeps the options that it was opened with.
     pub fn open_options(self, open: OpenOptions) -> Self {
         Self { open, ..self }
+    }
+
+    /// Sets [`OpenOptions::decode_cf`] for paths. With `false` it also says that each `mean` and `std` is meant for
+    /// the numbers as they are stored, without which packed ones cannot be normalised.
+    pub fn decode_cf(self, decode_cf: bool) -> Self {
+        Self { decode_cf: Some(decode_cf), ..self }
     }
 
     /// Adds a tensor to each batch.
@@ -161,6 +184,8 @@ impl LoaderBuilder {
     }
 
     /// The type of each field that names none itself, and holds no dates or durations.
+    ///
+    /// A 16-bit float is refused for integers of 32 or 64 bits that are not normalised, since it would round labels.
     pub fn dtype(self, dtype: DataType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -173,35 +198,52 @@ impl LoaderBuilder {
 
     /// Takes every box of a regular grid instead of a random one. A cropped dimension with no stride has its size.
     pub fn stride(mut self, dim: impl Into<Dim>, stride: u64) -> Self {
-        self.stride.push((dim.into(), stride));
+        self.stride.get_or_insert_default().push((dim.into(), stride));
         self
     }
 
-    /// Uses only these positions. Without a shuffle they come in this order.
-    pub fn indices(self, indices: impl IntoIterator<Item = i64>) -> Self {
-        self.index_ranges(ranges(indices))
+    /// Takes every box of a regular grid, as [`Self::stride`] does, without naming a stride.
+    pub fn grid(mut self) -> Self {
+        self.stride.get_or_insert_default();
+        self
     }
 
-    /// As [`Self::indices`], without going through them one by one.
-    #[doc(hidden)]
-    pub fn index_ranges(mut self, ranges: Vec<Range<i64>>) -> Self {
-        self.choice.indices = Some(ranges);
+    /// What a grid does where its stride does not lead to the far edge. By default a last box ends there.
+    pub fn edges(self, edges: Edges) -> Self {
+        Self { edges, ..self }
+    }
+
+    /// What becomes of a sample whose offsets cross a gap or an overlap in time. By default it is left out.
+    pub fn gaps(self, gaps: Gaps) -> Self {
+        Self { gaps, ..self }
+    }
+
+    /// Uses only these positions. Without a shuffle they come in this order.
+    pub fn indices(mut self, indices: impl IntoIterator<Item = i64>) -> Self {
+        self.choice.indices = Some(ranges(indices).into_iter().map(Progression::from).collect());
+        self
+    }
+
+    /// As [`Self::indices`] with Python's `range(start, stop, step)`, in constant time and memory.
+    pub fn index_range(mut self, start: i64, stop: i64, step: i64) -> Self {
+        self.choice.indices = Some(vec![Progression::range(start, stop, step)]);
         self
     }
 
     /// Leaves out every sample that would read one of these positions, at any offset.
-    pub fn exclude(self, positions: impl IntoIterator<Item = i64>) -> Self {
-        self.exclude_ranges(ranges(positions))
-    }
-
-    /// As [`Self::exclude`], without going through them one by one.
-    #[doc(hidden)]
-    pub fn exclude_ranges(mut self, ranges: Vec<Range<i64>>) -> Self {
-        self.choice.exclude = ranges;
+    pub fn exclude(mut self, positions: impl IntoIterator<Item = i64>) -> Self {
+        self.choice.exclude = ranges(positions).into_iter().map(Progression::from).collect();
         self
     }
 
-    /// Draws with replacement, by one weight for each of the indices or for each position.
+    /// As [`Self::exclude`] with Python's `range(start, stop, step)`.
+    pub fn exclude_range(mut self, start: i64, stop: i64, step: i64) -> Self {
+        self.choice.exclude = vec![Progression::range(start, stop, step)];
+        self
+    }
+
+    /// Draws with replacement, by one weight for each of the indices or for each position. The boxes of a grid share
+    /// their position's weight.
     pub fn weights(mut self, weights: impl Into<Vec<f64>>) -> Self {
         self.choice.weights = Some(weights.into());
         self

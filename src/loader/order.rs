@@ -105,6 +105,14 @@ impl Order {
         self.batching.batches(share.len.saturating_sub(cursor.taken))
     }
 
+    /// The samples in the last of the batches that follow a cursor, and how many ranks end their epoch with padding.
+    pub fn last_batch(&self, cursor: &Cursor) -> (u64, u64) {
+        let share = Share::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
+        let left = share.len.saturating_sub(cursor.taken);
+        let before = self.batching.batches(left).checked_sub(1).map_or(left, |full| full * self.batching.size);
+        ((left - before).min(self.batching.size), share.padded_ranks)
+    }
+
     /// The sample of this number, with the random box that it has in this epoch.
     pub fn sample(&self, epoch: u64, number: u64) -> Sample {
         self.samples.get(number, self.key(epoch, Purpose::Crops).with(number))

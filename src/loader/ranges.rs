@@ -17,10 +17,6 @@ impl Ranges {
         self.len
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
-        self.parts.iter().map(|(range, _)| range.clone())
-    }
-
     /// The number at `place`.
     #[inline]
     pub fn at(&self, place: u64) -> u64 {
@@ -42,24 +38,6 @@ impl Ranges {
             places.start += len;
             Some(range.start..range.start + len)
         })
-    }
-
-    /// Whether no number is less than the one before.
-    pub fn is_sorted(&self) -> bool {
-        self.parts.windows(2).all(|pair| pair[0].0.end <= pair[1].0.start + 1)
-    }
-
-    /// The same numbers in rising order, repeats included.
-    pub fn sorted(&self) -> Self {
-        let mut ranges: Vec<_> = self.iter().collect();
-        ranges.sort_unstable_by_key(|range| (range.start, range.end));
-        let sorted: Self = ranges.into_iter().collect();
-        if sorted.is_sorted() {
-            return sorted;
-        }
-        let mut numbers: Vec<u64> = self.iter().flatten().collect();
-        numbers.sort_unstable();
-        numbers.into_iter().map(|number| number..number + 1).collect()
     }
 }
 
@@ -165,12 +143,9 @@ mod tests {
         #[test]
         fn ranges_act_as_the_list_of_their_numbers(parts in vec((0..40u64, 0..6u64), 0..8), a in 0..30u64, b in 0..30u64) {
             let ranges: Ranges = parts.iter().map(|&(start, len)| start..start + len).collect();
-            let mut list: Vec<u64> = parts.iter().flat_map(|&(start, len)| start..start + len).collect();
+            let list: Vec<u64> = parts.iter().flat_map(|&(start, len)| start..start + len).collect();
             let (start, end) = (a.min(b).min(ranges.len()), a.max(b).min(ranges.len()));
             prop_assert_eq!(ranges.slice(start..end).flatten().collect::<Vec<_>>(), &list[start as usize..end as usize]);
-            prop_assert_eq!(ranges.is_sorted(), list.is_sorted());
-            list.sort_unstable();
-            prop_assert_eq!(ranges.sorted().iter().flatten().collect::<Vec<_>>(), list);
         }
 
         #[test]

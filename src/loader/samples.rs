@@ -2,16 +2,13 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::{
+    crop::{Crop, Point},
+    progressions::{Progression, Progressions},
     random::Key,
-    ranges::{Ranges, merged},
+    ranges::merged,
 };
-use crate::error::{Result, bail, error};
-
-/// A number for each cropped dimension.
-pub type Point = SmallVec<[u64; 4]>;
+use crate::error::{Result, bail};
 
 /// One entry of a batch.
 #[derive(Debug, Clone, PartialEq)]
@@ -23,66 +20,92 @@ pub struct Sample {
     pub padding: bool,
 }
 
-/// The boxes that samples are cut to. With no sizes, samples are whole.
-#[derive(Debug, Clone)]
-pub struct Crop {
-    pub sizes: Point,
-    /// Those of a grid. Without them each sample has one random box.
-    pub strides: Option<Point>,
-    /// The lengths of the cropped dimensions: for all positions, or for each.
-    pub extents: Vec<Point>,
-}
-
-impl Crop {
-    fn extents_at(&self, position: u64) -> &Point {
-        &self.extents[if self.extents.len() == 1 { 0 } else { position as usize }]
-    }
-
-    /// How many boxes of the grid fit along each dimension.
-    pub fn grid(&self, position: u64) -> Point {
-        let along = self.extents_at(position).iter().zip(&self.sizes).zip(self.strides.iter().flatten());
-        along.map(|((extent, size), stride)| (extent - size) / stride + 1).collect()
-    }
-
-    /// How many samples a position has.
-    pub fn boxes(&self, position: u64) -> u64 {
-        self.grid(position).into_iter().fold(1, u64::saturating_mul)
-    }
-
-    fn origin(&self, position: u64, mut number: u64, key: Key) -> Point {
-        let Some(strides) = &self.strides else {
-            let along = self.extents_at(position).iter().zip(&self.sizes).zip(0..);
-            return along.map(|((extent, size), axis)| key.with(axis).below(extent - size + 1)).collect();
-        };
-        let mut origin = self.grid(position);
-        for (entry, stride) in origin.iter_mut().zip(strides).rev() {
-            (*entry, number) = (number % *entry * stride, number / *entry);
-        }
-        origin
-    }
-}
-
 /// What the caller says about positions. Negative ones count from the end.
 #[derive(Debug, Clone, Default)]
 pub struct Choice {
-    pub indices: Option<Vec<Range<i64>>>,
-    pub exclude: Vec<Range<i64>>,
+    pub indices: Option<Vec<Progression>>,
+    pub exclude: Vec<Progression>,
     pub weights: Option<Vec<f64>>,
     /// How many samples an epoch draws with replacement.
     pub draws: Option<u64>,
 }
 
+impl Choice {
+    /// The positions that `indices` names along a dimension of this length, or all.
+    pub fn given(&self, length: u64) -> Result<Progressions> {
+        match &self.indices {
+            Some(indices) => from_start("indices", indices, length),
+            None => Ok(std::iter::once(Progression::from(0..length as i64)).collect()),
+        }
+    }
+}
+
+/// All that decides which samples there are.
+#[derive(Debug, Clone)]
+pub struct SampleRules {
+    /// How many positions there are.
+    pub length: u64,
+    /// The distances from its position at which a sample reads, in rising order.
+    pub offsets: Vec<Range<i64>>,
+    /// The positions that are not one step in time after the position before them. No sample reads on both sides.
+    pub breaks: Vec<u64>,
+    pub choice: Choice,
+    pub crop: Crop,
+    /// Whether the order of the indices does not matter.
+    pub is_shuffled: bool,
+    /// Whether each box of a grid has its position's weight, instead of sharing it with the position's other boxes.
+    pub weighs_each_box: bool,
+}
+
+impl SampleRules {
+    /// The rules of whole samples that read only their own position.
+    pub fn plain(length: u64, choice: Choice) -> Self {
+        Self {
+            length,
+            offsets: std::iter::once(0..1).collect(),
+            breaks: Vec::new(),
+            choice,
+            crop: Crop { extents: vec![Point::new()], ..Crop::default() },
+            is_shuffled: true,
+            weighs_each_box: false,
+        }
+    }
+
+    /// The positions from which some offset leaves the data or touches an excluded position.
+    fn barred(&self) -> Result<Vec<Range<u64>>> {
+        let excluded = from_start("exclude", &self.choice.exclude, self.length)?;
+        let beyond = [i128::from(i64::MIN) * 4..0, i128::from(self.length)..i128::from(i64::MAX) * 4];
+        let holes = merged(excluded.ranges().map(|range| range.start.into()..range.end.into()).chain(beyond));
+        Ok(merged(holes.iter().flat_map(|hole| {
+            let touching = |span: &Range<i64>| hole.start - i128::from(span.end - 1)..hole.end - i128::from(span.start);
+            self.offsets.iter().map(move |span| self.inside(touching(span)))
+        })))
+    }
+
+    /// The positions whose offsets lie on both sides of a break.
+    fn crossing(&self) -> Vec<Range<u64>> {
+        let least = i128::from(self.offsets[0].start);
+        let most = i128::from(self.offsets[self.offsets.len() - 1].end - 1);
+        merged(self.breaks.iter().map(|&at| self.inside(i128::from(at) - most..i128::from(at) - least)))
+    }
+
+    fn inside(&self, positions: Range<i128>) -> Range<u64> {
+        let clamped = |position: i128| position.clamp(0, self.length.into()) as u64;
+        clamped(positions.start)..clamped(positions.end)
+    }
+}
+
 #[derive(Debug)]
 pub struct Samples {
-    pub positions: Ranges,
+    pub positions: Progressions,
     pub crop: Crop,
     /// How many samples an epoch draws with replacement.
     pub draws: Option<u64>,
-    /// A hash of which samples there are, by which a saved state knows its loader.
-    pub fingerprint: u64,
-    boxes: Boxes,
+    /// How many positions are left out only because their offsets cross a break in time.
+    pub lost_to_breaks: u64,
     /// The weight of all samples before each entry of `positions`, and then of all.
-    masses: Option<Vec<f64>>,
+    pub masses: Option<Vec<f64>>,
+    boxes: Boxes,
 }
 
 #[derive(Debug)]
@@ -93,51 +116,55 @@ enum Boxes {
 }
 
 impl Samples {
-    /// The samples of a dimension of this `length`, each of which reads at these rising `offsets` from its position.
-    /// Where the order of the indices does not matter, it is `sorted`.
-    pub fn new(length: u64, offsets: &[Range<i64>], choice: &Choice, crop: Crop, sorted: bool) -> Result<Self> {
-        let given: Ranges = match &choice.indices {
-            Some(indices) => from_start("indices", indices, length)?.into_iter().collect(),
-            None => std::iter::once(0..length).collect(),
-        };
-        let barred = barred(length, offsets, &from_start("exclude", &choice.exclude, length)?);
-        let usable: Ranges = given.iter().flat_map(|range| without(range, &barred)).collect();
+    pub fn new(rules: &SampleRules) -> Result<Self> {
+        let SampleRules { length, choice, crop, .. } = rules;
+        let given = choice.given(*length)?;
+        let barred = rules.barred()?;
+        let crossing = rules.crossing();
+        let in_bounds = without(&given, &barred);
+        let usable = without(&in_bounds, &crossing);
+        let lost_to_breaks = in_bounds.len() - usable.len();
         let Some(weights) = &choice.weights else {
-            let positions = if sorted || choice.draws.is_some() { usable.sorted() } else { usable };
-            return Self { draws: choice.draws, ..Self::of(positions, crop)? }.finished();
+            let positions = if rules.is_shuffled || choice.draws.is_some() { usable.sorted() } else { usable };
+            return Self { draws: choice.draws, lost_to_breaks, ..Self::of(positions, crop)? }.checked();
         };
-        let mut weighted = weighted(weights, length, &given, &usable, &barred)?;
-        let draws = Some(choice.draws.unwrap_or(Self::of(usable, crop.clone())?.len()));
-        weighted.sort_by_key(|(position, _)| *position);
-        let (mut masses, heaviest) = (vec![0.0], weighted.iter().map(|entry| entry.1).fold(0.0, f64::max));
-        for (position, weight) in &weighted {
-            masses.push(masses[masses.len() - 1] + weight / heaviest * crop.boxes(*position) as f64);
+        let mut weighted = paired(weights, *length, &given, [&in_bounds, &usable])?;
+        weighted.retain(|&(position, weight)| weight > 0.0 && !holds(&barred, position) && !holds(&crossing, position));
+        if weighted.is_empty() {
+            bail!(InvalidArgument, "no usable sample has a weight above 0");
         }
-        let positions = weighted.iter().map(|&(position, _)| position..position + 1).collect();
-        Self { draws, masses: Some(masses), ..Self::of(positions, crop)? }.finished()
+        weighted.sort_by_key(|(position, _)| *position);
+        let samples = Self::of(weighted.iter().map(|entry| Progression::single(entry.0 as i64)).collect(), crop)?;
+        // A factor that all positions share changes only the rounding, which the draws of a seed depend on.
+        let is_scaled = rules.weighs_each_box || weighted.iter().all(|entry| crop.boxes(entry.0) == samples.before(1));
+        let heaviest = weighted.iter().map(|entry| entry.1).fold(0.0, f64::max);
+        let mut masses = vec![0.0];
+        for (position, weight) in weighted {
+            let scale = if is_scaled { crop.boxes(position) } else { 1 };
+            masses.push(masses[masses.len() - 1] + weight / heaviest * scale as f64);
+        }
+        let draws = Some(choice.draws.unwrap_or(Self::of(usable, crop)?.len()));
+        Self { draws, lost_to_breaks, masses: Some(masses), ..samples }.checked()
     }
 
-    fn of(positions: Ranges, crop: Crop) -> Result<Self> {
+    fn of(positions: Progressions, crop: &Crop) -> Result<Self> {
         let boxes = if crop.strides.is_none() || crop.extents.len() == 1 {
             Boxes::Each(crop.boxes(0))
         } else {
             let mut before = vec![0u64];
-            for position in positions.iter().flatten() {
+            for position in positions.iter() {
                 before.push(before[before.len() - 1].saturating_add(crop.boxes(position)));
             }
             Boxes::Before(before)
         };
-        let samples = Self { positions, crop, draws: None, fingerprint: 0, boxes, masses: None };
+        let samples = Self { positions, crop: crop.clone(), draws: None, lost_to_breaks: 0, masses: None, boxes };
         if samples.len() > i64::MAX as u64 {
             bail!(Limit, "there are more than 2^63 samples");
         }
         Ok(samples)
     }
 
-    fn finished(mut self) -> Result<Self> {
-        let crop = self.crop.sizes.iter().chain(self.crop.strides.iter().flatten()).copied();
-        let ends = self.positions.iter().flat_map(|range| [range.start, range.end]);
-        self.fingerprint = ends.chain(crop).fold(Key::new(self.len()).with(self.draws.unwrap_or(0)), Key::with).0;
+    fn checked(self) -> Result<Self> {
         match self.draws {
             Some(draws) if draws == 0 || draws > i64::MAX as u64 => {
                 bail!(InvalidArgument, "samples_per_epoch must be from 1 to 2^63, not {draws}")
@@ -205,67 +232,57 @@ impl Samples {
 }
 
 /// Positions as counted from the start of a dimension of this length.
-fn from_start(option: &str, ranges: &[Range<i64>], length: u64) -> Result<Vec<Range<u64>>> {
-    let (length, mut positions) = (length as i64, Vec::with_capacity(ranges.len()));
-    for range in ranges.iter().filter(|range| !range.is_empty()) {
-        if let Some(outside) = [range.start, range.end - 1].into_iter().find(|end| !(-length..length).contains(end)) {
-            bail!(Selection, "{option} holds {outside}, which is out of bounds for {length} positions");
-        }
-        let sides = [range.start.min(0) + length..range.end.min(0) + length, range.start.max(0)..range.end.max(0)];
-        positions
-            .extend(sides.into_iter().filter(|side| !side.is_empty()).map(|side| side.start as u64..side.end as u64));
+fn from_start(option: &str, parts: &[Progression], length: u64) -> Result<Progressions> {
+    let length = length as i64;
+    let parts = parts.iter().filter(|part| part.len > 0);
+    let mut ends = parts.clone().flat_map(|part| [part.first, part.last()]);
+    if let Some(outside) = ends.find(|end| !(-length..length).contains(end)) {
+        bail!(Selection, "{option} holds {outside}, which is out of bounds for {length} positions");
     }
-    Ok(positions)
+    let by_sign = |part: Progression| {
+        let negative = part.count_below(0);
+        let from_end = Progression { first: part.first.wrapping_add(length), len: negative, ..part };
+        vec![from_end, part.slice(negative..part.len)]
+    };
+    Ok(parts.flat_map(|part| part.split_rising(by_sign)).collect())
 }
 
-/// The positions from which some offset leaves the data or touches an excluded position.
-fn barred(length: u64, offsets: &[Range<i64>], excluded: &[Range<u64>]) -> Vec<Range<u64>> {
-    let beyond = [i128::from(i64::MIN) * 4..0, i128::from(length)..i128::from(i64::MAX) * 4];
-    let holes = merged(excluded.iter().map(|range| range.start.into()..range.end.into()).chain(beyond));
-    let inside = |position: i128| position.clamp(0, length.into()) as u64;
-    merged(holes.iter().flat_map(|hole| {
-        offsets
-            .iter()
-            .map(|span| inside(hole.start - i128::from(span.end - 1))..inside(hole.end - i128::from(span.start)))
-    }))
+/// Whether a position is in one of these rising, separate ranges.
+fn holds(ranges: &[Range<u64>], position: u64) -> bool {
+    ranges.get(ranges.partition_point(|range| range.end <= position)).is_some_and(|range| range.start <= position)
 }
 
-/// What is left of a range without these rising, separate ones.
-fn without(mut range: Range<u64>, barred: &[Range<u64>]) -> impl Iterator<Item = Range<u64>> {
-    let mut barred = barred[barred.partition_point(|bar| bar.end <= range.start)..].iter();
-    std::iter::from_fn(move || {
-        let bar = (!range.is_empty()).then(|| barred.next().cloned().unwrap_or(range.end..range.end))?;
-        Some(std::mem::replace(&mut range.start, bar.end)..bar.start.min(range.end))
-    })
+/// The positions that are in none of these rising, separate ranges.
+fn without(positions: &Progressions, barred: &[Range<u64>]) -> Progressions {
+    let between_bars = |part: Progression| {
+        let mut pieces = Vec::new();
+        let mut place = 0;
+        while place < part.len {
+            let next = barred.get(barred.partition_point(|bar| bar.end <= part.at(place) as u64));
+            let bar = next
+                .map_or(part.len..part.len, |bar| part.count_below(bar.start as i64)..part.count_below(bar.end as i64));
+            pieces.push(part.slice(place..bar.start.max(place)));
+            place = bar.end;
+        }
+        pieces
+    };
+    positions.parts().flat_map(|part| part.split_rising(between_bars)).collect()
 }
 
-/// Each usable position that can be drawn, with its weight.
-fn weighted(
-    weights: &[f64],
-    length: u64,
-    given: &Ranges,
-    usable: &Ranges,
-    barred: &[Range<u64>],
-) -> Result<Vec<(u64, f64)>> {
+/// Each weight with its position. There is one for each `given` position, for each position of the dimension, or for
+/// each of one of the `narrowed` lists of the given ones.
+fn paired(weights: &[f64], length: u64, given: &Progressions, narrowed: [&Progressions; 2]) -> Result<Vec<(u64, f64)>> {
     if let Some(bad) = weights.iter().find(|weight| !(weight.is_finite() && **weight >= 0.0)) {
         bail!(InvalidArgument, "weights must be finite and not negative, but one is {bad}");
     }
-    let is_usable = |position| without(position..position + 1, barred).any(|left| !left.is_empty());
-    let (count, listed) = (weights.len() as u64, weights.iter().copied());
-    let mut weighted: Vec<(u64, f64)> = match count {
-        _ if count == given.len() => given.iter().flatten().zip(listed).filter(|entry| is_usable(entry.0)).collect(),
-        _ if count == length => {
-            usable.iter().flatten().map(|position| (position, weights[position as usize])).collect()
-        }
-        _ if count == usable.len() => usable.iter().flatten().zip(listed).collect(),
-        _ => {
-            let indices =
-                if given.len() == length { String::new() } else { format!(", or of the {} indices", given.len()) };
-            bail!(InvalidArgument, "there are {count} weights; give one for each of the {length} positions{indices}")
-        }
+    let count = weights.len() as u64;
+    if count == length && count != given.len() {
+        return Ok(given.iter().map(|position| (position, weights[position as usize])).collect());
+    }
+    let Some(positions) = std::iter::once(given).chain(narrowed).find(|positions| positions.len() == count) else {
+        let indices =
+            if given.len() == length { String::new() } else { format!(", or of the {} indices", given.len()) };
+        bail!(InvalidArgument, "there are {count} weights; give one for each of the {length} positions{indices}")
     };
-    weighted.retain(|(_, weight)| *weight > 0.0);
-    (!weighted.is_empty())
-        .then_some(weighted)
-        .ok_or_else(|| error!(InvalidArgument, "no usable sample has a weight above 0"))
+    Ok(positions.iter().zip(weights.iter().copied()).collect())
 }

@@ -267,5 +267,6 @@ fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Re
         None if bytes <= SMALL_BATCH_BYTES => Pending::start_among_peers(lane, timeout, work),
         None => Pending::start(lane, timeout, work),
     };
-    Ok(Scheduled { batches: count, loads, job })
+    // A cancelled gather must have stopped reading its slots before the buffer serves another scheduler.
+    Ok(Scheduled { batches: count, loads, job: job.borrowing(true) })
 }

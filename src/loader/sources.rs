@@ -7,23 +7,20 @@ use super::{
     options::{LoaderBuilder, Origin},
 };
 use crate::{
-    Array, DataType, Dataset, Dim, Error, ErrorKind, Node,
+    Array, Dataset, Dim, Error, ErrorKind, Node, OpenOptions,
     error::{Result, bail, error},
-    runtime::warn,
 };
 
 /// The name of the one field of an array that is given no fields.
 const ARRAY_FIELD: &str = "data";
 
-/// Steps that differ by less than this part are the same, but for rounding.
-const STEP_TOLERANCE: f64 = 1e-3;
-
 /// The sources: one for each sample, or one for all. Unless they were handles, with the absolute paths of their stores.
 pub fn open(options: &LoaderBuilder) -> Result<(Vec<Node>, Vec<PathBuf>)> {
+    let open = options.decode_cf.into_iter().fold(options.open.clone(), OpenOptions::decode_cf);
     match (&options.source.0, &options.dim) {
-        (Origin::Paths(paths), None) => options.open.open_each(paths.clone()),
+        (Origin::Paths(paths), None) => open.open_each(paths.clone()),
         (Origin::Paths(paths), Some(dim)) => {
-            options.open.clone().dim(dim.clone()).open_resolving(paths.clone()).map(|(node, paths)| (vec![node], paths))
+            open.dim(dim.clone()).open_resolving(paths.clone()).map(|(node, paths)| (vec![node], paths))
         }
         (Origin::Handles(handles), _) if handles.is_empty() => bail!(InvalidArgument, "the list of sources is empty"),
         (Origin::Handles(handles), Some(_)) if handles.len() > 1 => {
@@ -56,6 +53,7 @@ pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, F
 }
 
 /// An array of a source, with all that is known of its dimensions.
+#[derive(Clone)]
 pub struct Named {
     /// Its path in the source, which is empty for the source itself.
     pub name: String,
@@ -80,6 +78,11 @@ impl Named {
         };
         let dims = axes.filter(|axes| axes.len() == array.dims().len()).unwrap_or_else(|| array.dims().to_vec());
         Ok(Self { name: name.unwrap_or_default().trim_matches('/').into(), shape: array.shape().to_vec(), array, dims })
+    }
+
+    /// The dimension of an axis, by its name if it has one.
+    pub fn dim(&self, axis: usize) -> Dim {
+        self.dims[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name)
     }
 
     pub fn has_names(&self) -> bool {
@@ -129,55 +132,4 @@ fn image_axes(group: &Dataset, path: &str) -> Option<Vec<Option<String>>> {
     };
     let axes = parent.attributes().get("multiscales")?.get(0)?.get("axes")?.as_array()?;
     Some(axes.iter().map(|axis| axis.get("name").unwrap_or(axis).as_str().map(String::from)).collect())
-}
-
-/// Warns where the coordinate at the path `dim` takes a step from one store to the next that the steps around it do not.
-///
-/// A coordinate that is not time matters only where offsets cross the border. One that cannot be read is no reason
-/// to refuse the data.
-pub fn warn_of_uneven_borders(group: &Dataset, dim: &str, has_offsets: bool) -> Result<()> {
-    let uneven = || -> Result<Vec<String>> {
-        let coordinate = group.decoded_array(dim)?;
-        let (parts, length) = (&coordinate.joined.parts, coordinate.shape().first().copied().unwrap_or(0));
-        let is_time = coordinate.dtype().is_time();
-        if coordinate.shape().len() != 1 || !(is_time || has_offsets || dim.contains("time")) {
-            return Ok(Vec::new());
-        }
-        let mut reads = Vec::new();
-        for pair in parts.windows(2).filter(|pair| pair[0].start < pair[1].start && pair[1].start < length) {
-            let (border, first) = (pair[1].start as i64, (pair[1].start as i64 - 2).max(0));
-            let read = coordinate.select(first..border + 2).dtype(DataType::Float64).submit()?;
-            reads.push((pair, (border - 1 - first) as usize, read));
-        }
-        let mut uneven = Vec::new();
-        for (pair, across, read) in reads {
-            let unit = if is_time { (1e9, " s") } else { (1.0, "") };
-            let values = read.result()?;
-            let mut steps: Vec<f64> =
-                values.as_slice::<f64>()?.windows(2).map(|two| (two[1] - two[0]) / unit.0).collect();
-            let across = steps.remove(across);
-            let agree = |a: f64, b: f64| (a - b).abs() <= STEP_TOLERANCE * a.abs();
-            // Where the steps around it differ too, as months do, only a far greater or a backward one stands out.
-            let is_even = match steps[..] {
-                [before, after] if !agree(before, after) => (0.5..=1.5).contains(&(across / before.max(after))),
-                _ => steps.iter().all(|&step| agree(step, across)),
-            };
-            if !is_even {
-                let (from, to, unit) = (&pair[0].source.location, &pair[1].source.location, unit.1);
-                uneven.push(format!("from {from} to {to} it is {across}{unit}, and beside that {}{unit}", steps[0]));
-            }
-        }
-        Ok(uneven)
-    };
-    match uneven() {
-        Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-        Ok(uneven) if !uneven.is_empty() => warn(format!(
-            "the step of {dim:?} is uneven at {} of the borders between stores: {}; offsets count positions, so use \
-             `exclude` or `indices` to keep samples from crossing a gap",
-            uneven.len(),
-            uneven[0]
-        )),
-        _ => {}
-    }
-    Ok(())
 }

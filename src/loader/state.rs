@@ -1,14 +1,24 @@
 //! What a loader saves, so that a job can go on where it stopped.
+//!
+//! A version 2 state always has the same keys, because `torch.distributed.checkpoint` loads only the keys that a new
+//! loader's state has. They are those of a version 1 state with one stage and no chunks, so that such a checkpoint
+//! opens too. What has no fixed form is text.
 
 use serde::{Deserialize, Serialize};
 
-use super::order::{Cursor, Grouping, Order, Ranks, RunRule, Scheme, Stage};
+use super::{
+    Edges,
+    fingerprint::Fingerprint,
+    order::{Cursor, Grouping, Order, Ranks, RunRule, Scheme, Stage},
+    random::Key,
+    samples::{SampleRules, Samples},
+};
 use crate::{
-    error::{Result, bail, error},
+    error::{Error, Result, bail, error},
     limits,
 };
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// Where a [`Loader`](super::Loader) is. It is small, is the same on every rank, and serialises with `serde`.
 ///
@@ -18,26 +28,73 @@ pub struct LoaderState {
     version: u64,
     seed: u64,
     samples: u64,
-    /// As text, which survives a store that holds numbers as floats.
+    /// A [`Fingerprint`], or in version 1 a hash. Text survives a store that holds numbers as floats.
     fingerprint: String,
-    /// Kept, so that the rules that chose it are free to change.
-    order: Scheme,
+    /// The order is kept, so that the rules that chose it are free to change.
+    order: SavedOrder,
     epoch: u64,
-    /// The last is under way.
+    /// The last stage is under way. Version 2 has no other here.
     stages: Vec<Stage>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum SavedOrder {
+    Version1(Scheme),
+    /// An [`EpochOrder`] as JSON.
+    Text(String),
+}
+
+/// What decides the order of the rest of an epoch, besides the loader's arguments and the present stage.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct EpochOrder {
+    scheme: Scheme,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<Stage>,
+    /// Whether the epoch was begun by a release that saved version 1, and keeps that release's samples.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    version_1: bool,
+}
+
+/// Where a loader goes on from.
+pub struct Resumption {
+    pub scheme: Scheme,
+    pub cursor: Cursor,
+    /// The samples of the cursor's epoch, if it was begun by a release that saved version 1.
+    pub version_1_samples: Option<Samples>,
+}
+
+/// The loader that a state is saved by or checked against.
+pub struct Identity<'a> {
+    /// The order that the loader has without any state.
+    pub order: &'a Order,
+    pub fingerprint: &'a Fingerprint,
+    /// The rules that its samples had in the releases that saved version 1.
+    pub version_1_rules: &'a SampleRules,
+}
+
+impl SampleRules {
+    /// The rules of the releases that saved version 1. An empty list of strides made no grid there.
+    pub fn into_version_1(mut self, names_a_stride: bool) -> Self {
+        self.crop.edges = Edges::Drop;
+        self.crop.strides = self.crop.strides.filter(|_| names_a_stride);
+        Self { breaks: Vec::new(), weighs_each_box: true, ..self }
+    }
+}
+
 impl LoaderState {
-    pub(super) fn new(order: &Order, cursor: &Cursor) -> Self {
-        let present = Stage { world_size: cursor.ranks.world_size, taken: cursor.taken };
+    /// The state at `cursor`, whose epoch follows `scheme`, and may have the samples of `version_1`.
+    pub(super) fn new(loader: &Identity, scheme: &Scheme, cursor: &Cursor, version_1: bool) -> Self {
+        let order = EpochOrder { scheme: scheme.clone(), earlier: cursor.earlier.clone(), version_1 };
         Self {
             version: VERSION,
-            seed: order.seed,
-            samples: order.samples.per_epoch(),
-            fingerprint: format!("{:016x}", order.samples.fingerprint),
-            order: order.scheme.clone(),
+            seed: loader.order.seed,
+            samples: loader.order.samples.per_epoch(),
+            fingerprint: loader.fingerprint.to_string(),
+            order: SavedOrder::Text(serde_json::to_string(&order).expect("an order is plain data")),
             epoch: cursor.epoch,
-            stages: cursor.earlier.iter().copied().chain([present]).collect(),
+            stages: vec![Stage { world_size: cursor.ranks.world_size, taken: cursor.taken }],
         }
     }
 
@@ -49,45 +106,69 @@ impl LoaderState {
         serde_json::from_value(value).map_err(malformed)
     }
 
-    /// The order that the state was saved in, and where `ranks` go on in it. `order` is the loader's own.
-    pub(super) fn resume(&self, order: &Order, ranks: Ranks) -> Result<(&Scheme, Cursor)> {
+    /// Checks that the state is of this loader, and says where the ranks that saved it were.
+    pub(super) fn resume(&self, loader: &Identity) -> Result<Resumption> {
         check_version(self.version)?;
-        let own = Self::new(order, &Cursor::start(0, ranks));
-        let another = "the state is of another loader";
-        if self.seed != own.seed {
-            bail!(InvalidArgument, "{another}: its seed is {}, and this one's is {}", self.seed, own.seed);
+        let (order, present) = self.unpacked().ok_or_else(damaged)?;
+        let version_1_samples = order.version_1.then(|| Samples::new(loader.version_1_rules)).transpose()?;
+        let (samples, mut differences) = match &version_1_samples {
+            Some(samples) if self.version == 1 => {
+                let differs = self.fingerprint != version_1_fingerprint(samples);
+                (samples, Vec::from_iter(differs.then(|| "their indices, exclusions, offsets or crops differ".into())))
+            }
+            _ => (&*loader.order.samples, loader.fingerprint.differences(&self.fingerprint)),
+        };
+        if self.samples != samples.per_epoch() {
+            differences.insert(0, format!("it has {} samples, and this one has {}", self.samples, samples.per_epoch()));
         }
-        if self.samples != own.samples {
-            bail!(InvalidArgument, "{another}: it has {} samples, and this one has {}", self.samples, own.samples);
+        if (order.scheme == Scheme::Sequential) != (loader.order.scheme == Scheme::Sequential) {
+            differences.insert(0, "only one of the two has `shuffle` on".into());
         }
-        if (self.order == Scheme::Sequential) != (own.order == Scheme::Sequential) {
-            bail!(InvalidArgument, "{another}: only one of the two has `shuffle` on");
+        if self.seed != loader.order.seed {
+            differences.insert(0, format!("its seed is {}, and this one's is {}", self.seed, loader.order.seed));
         }
-        if self.fingerprint != own.fingerprint {
-            bail!(InvalidArgument, "{another}: their indices, exclusions, offsets or crops differ");
+        if !differences.is_empty() {
+            bail!(InvalidArgument, "the state is of another loader: {}", differences.join("; "));
         }
-        let order_is_sound = match &self.order {
+        let ranks = Ranks { rank: 0, world_size: present.world_size };
+        let cursor = Cursor { epoch: self.epoch, earlier: order.earlier, ranks, taken: present.taken };
+        Ok(Resumption { scheme: order.scheme, cursor, version_1_samples })
+    }
+
+    /// The epoch's order and the present stage, if a loader could have saved them.
+    fn unpacked(&self) -> Option<(EpochOrder, Stage)> {
+        let (present, earlier) = self.stages.split_last()?;
+        let order = match (self.version, &self.order) {
+            (1, SavedOrder::Version1(scheme)) => {
+                EpochOrder { scheme: scheme.clone(), earlier: earlier.to_vec(), version_1: true }
+            }
+            (2, SavedOrder::Text(text)) if earlier.is_empty() => serde_json::from_str(text).ok()?,
+            _ => return None,
+        };
+        let scheme_is_sound = match &order.scheme {
             Scheme::Chunks(Grouping { window: 0, .. } | Grouping { runs: RunRule::Samples(0), .. }) => false,
             Scheme::Chunks(Grouping { runs: RunRule::Cells(cuts), .. }) => cuts.is_valid(),
             _ => true,
         };
         let is_sound = |stage: &Stage| (1..=limits::WORLD_SIZE).contains(&stage.world_size);
-        match self.stages.split_last() {
-            Some((last, earlier)) if order_is_sound && self.stages.iter().all(is_sound) => {
-                let saved = Ranks { rank: 0, world_size: last.world_size };
-                let mut cursor =
-                    Cursor { epoch: self.epoch, earlier: earlier.to_vec(), ranks: saved, taken: last.taken };
-                cursor.hand_to(ranks);
-                Ok((&self.order, cursor))
-            }
-            _ => bail!(InvalidArgument, "the state is damaged: no loader saves such an order or such stages"),
-        }
+        (scheme_is_sound && order.earlier.iter().chain([present]).all(is_sound)).then_some((order, *present))
     }
 }
 
+/// The hash by which a version 1 state knows its samples.
+fn version_1_fingerprint(samples: &Samples) -> String {
+    let crop = samples.crop.sizes.iter().chain(samples.crop.strides.iter().flatten()).copied();
+    let ends = samples.positions.ranges().flat_map(|range| [range.start, range.end]);
+    format!("{:016x}", ends.chain(crop).fold(Key::new(samples.len()).with(samples.draws.unwrap_or(0)), Key::with).0)
+}
+
+fn damaged() -> Error {
+    error!(InvalidArgument, "the state is damaged: no loader saves such an order or such stages")
+}
+
 fn check_version(version: u64) -> Result<()> {
-    if version != VERSION {
-        bail!(InvalidArgument, "the state has version {version}, and this release reads version {VERSION}");
+    if !(1..=VERSION).contains(&version) {
+        bail!(InvalidArgument, "the state has version {version}, and this release reads versions 1 and {VERSION}");
     }
     Ok(())
 }

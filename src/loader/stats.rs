@@ -35,10 +35,11 @@ pub struct LoaderStats {
 }
 
 /// The counts behind [`LoaderStats`].
+#[derive(Clone)]
 pub struct Meter {
     /// Those of each array, with what they held before the loader was built.
-    arrays: Vec<Arc<Counters>>,
-    before: Stats,
+    arrays: Arc<[Arc<Counters>]>,
+    before: Arc<Stats>,
     batches: u64,
     samples: u64,
     bytes: u64,
@@ -51,19 +52,18 @@ pub struct Meter {
 impl Meter {
     pub fn new(schema: &Schema) -> Self {
         let mut seen = HashSet::new();
-        let counters = schema.members.iter().flatten().map(|view| &view.array.joined.counters);
-        let arrays: Vec<_> =
+        let counters = schema.views.iter().flatten().map(|view| &view.array.joined.counters);
+        let arrays: Arc<[_]> =
             counters.chain([&schema.gathered]).filter(|counters| seen.insert(Arc::as_ptr(counters))).cloned().collect();
-        let (before, zero) = (total(&arrays), Duration::ZERO);
         Self {
+            before: Arc::new(total(&arrays)),
             arrays,
-            before,
             batches: 0,
             samples: 0,
             bytes: 0,
-            waited: zero,
+            waited: Duration::ZERO,
             first_asked: None,
-            elapsed: zero,
+            elapsed: Duration::ZERO,
             depth: 0,
         }
     }

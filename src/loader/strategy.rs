@@ -51,6 +51,8 @@ pub struct Strategy {
     pub direct: Vec<usize>,
     /// The most batches that are read as one request.
     pub bundle: u64,
+    /// A warning, if the buffer is too small for the chunks, so that they are decoded again and again.
+    pub warning: Option<String>,
 }
 
 /// The arguments that a strategy depends on.
@@ -73,7 +75,7 @@ impl Strategy {
         let streams = is_sequential && samples.positions.is_sorted();
         let ahead = if schema.is_remote { SEQUENTIAL_REMOTE_BYTES } else { SEQUENTIAL_BYTES };
         let ahead = ahead.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
-        let resident = if streams { small(&costs, ahead / 2) } else { resident(&costs, wishes.buffer) };
+        let resident = if streams { small(&costs, ahead / 2, |_| true) } else { resident(&costs, wishes.buffer) };
         let room = wishes.buffer.saturating_sub(
             costs.iter().zip(&resident).filter(|(_, whole)| **whole).map(|(cost, _)| cost.total_bytes()).sum(),
         );
@@ -84,7 +86,7 @@ impl Strategy {
             _ if is_sequential => Scheme::Sequential,
             (_, Shuffle::Chunks) if passing.all_fit => Scheme::Chunks(passing.grouping(wishes.buffer, true)),
             (_, Shuffle::Chunks) => Scheme::Chunks(passing.grouping(room / 2, true)),
-            (_, Shuffle::Auto) if !passing.all_fit && passing.uniform_waste() > LITTLE_WASTE => {
+            (_, Shuffle::Auto) if !passing.all_fit && passing.uniform_waste(room / 2) > LITTLE_WASTE => {
                 Scheme::Chunks(passing.grouping(room / 2, true))
             }
             _ => Scheme::Uniform,
@@ -93,8 +95,12 @@ impl Strategy {
         let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading.as_ref() };
 
         let batch = wishes.batching.size;
-        let slots = costs.iter().zip(&resident).map(|(cost, &whole)| match grouping {
-            _ if !cost.is_shared(&samples, streams.then_some(batch)) => 0,
+        let is_shared = |cost: &Cost| cost.is_shared(&samples, streams.then_some(batch));
+        // An order without windows leaves the whole buffer to the columns that fit it.
+        let kept =
+            if grouping.is_none() && !passing.all_fit { small(&costs, wishes.buffer, is_shared) } else { resident };
+        let slots = costs.iter().zip(&kept).map(|(cost, &whole)| match grouping {
+            _ if !is_shared(cost) => 0,
             _ if whole => cost.tiles,
             Some(grouping) => cost.window_slots(grouping, streams, batch).min(cost.tiles),
             None => 0,
@@ -112,6 +118,7 @@ impl Strategy {
         }
 
         let reading = reading.filter(|_| slots.iter().any(|&slots| slots > 0));
+        let warning = (wishes.shuffle != Shuffle::Uniform).then(|| repeated_decoding(&schema, &columns)).flatten();
         let is_uniform = scheme == Scheme::Uniform;
         let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
         let (held, direct): (Vec<_>, Vec<_>) = columns
@@ -122,7 +129,7 @@ impl Strategy {
         let direct: Vec<_> =
             direct.iter().flat_map(|(column, _)| &column.readers).map(|(variable, _)| *variable).collect();
         let bundle = if is_uniform { bundle::batches(&schema, &direct, batch) } else { 1 };
-        Self { schema, order, held, direct, bundle }
+        Self { schema, order, held, direct, bundle, warning }
     }
 
     /// The most memory that the buffer takes on one device.
@@ -147,6 +154,21 @@ fn shorten_tiles(schema: &Schema, columns: &mut [Column], buffer: u64) {
     }
 }
 
+/// Says which array's chunks are decoded most often because [`shorten_tiles`] cut them, if any are.
+fn repeated_decoding(schema: &Schema, columns: &[Column]) -> Option<String> {
+    let (times, column) =
+        columns.iter().map(|column| (column.tiles_per_chunk(schema), column)).max_by_key(|entry| entry.0)?;
+    let array = &column.view(schema, 0).array;
+    (times > 1).then(|| {
+        format!(
+            "{}: a sample's chunks of {:?} do not fit the shuffle buffer, so each is decoded {times} times an epoch or \
+             more; give a larger `shuffle_buffer`, or store chunks that are shorter along the sample dimension",
+            array.joined.parts[0].source.location,
+            array.chunks()
+        )
+    })
+}
+
 /// Which columns can stay in the buffer from one epoch to the next.
 fn resident(costs: &[Cost], buffer: u64) -> Vec<bool> {
     // What keeping the tiles adds does not decide whether the data fits, unless they are very small.
@@ -154,13 +176,14 @@ fn resident(costs: &[Cost], buffer: u64) -> Vec<bool> {
     if costs.iter().map(bytes).fold(0, u64::saturating_add) <= buffer {
         vec![true; costs.len()]
     } else {
-        small(costs, buffer / SMALL_SHARE)
+        small(costs, buffer / SMALL_SHARE, |_| true)
     }
 }
 
-/// The smallest columns, as far as they fit `room` together.
-fn small(costs: &[Cost], mut room: u64) -> Vec<bool> {
-    let (mut by_size, mut chosen): (Vec<usize>, _) = ((0..costs.len()).collect(), vec![false; costs.len()]);
+/// The smallest of the columns that are `wanted`, as far as they fit `room` together.
+fn small(costs: &[Cost], mut room: u64, wanted: impl Fn(&Cost) -> bool) -> Vec<bool> {
+    let mut by_size: Vec<usize> = (0..costs.len()).filter(|&column| wanted(&costs[column])).collect();
+    let mut chosen = vec![false; costs.len()];
     by_size.sort_by_key(|&column| costs[column].total_bytes());
     for column in by_size {
         let Some(left) = room.checked_sub(costs[column].total_bytes()) else { break };
@@ -184,23 +207,31 @@ impl<'a> Passing<'a> {
         Self { schema, samples, costs, all_fit }
     }
 
-    /// How many times more a uniform order decodes than samples that share their chunks would.
-    fn uniform_waste(&self) -> f64 {
-        let (mut decoded, mut needed) = (0.0, 0.0);
+    /// How many times more a uniform order decodes than one by chunks with windows of `room` bytes would.
+    fn uniform_waste(&self, room: u64) -> f64 {
+        let run_length = self.lead().and_then(|lead| lead.column.rows).map_or(1, |rows| self.run_length(rows, room));
+        let mut decoded = 0.0;
+        let mut needed = 0.0;
         for cost in &self.costs {
-            let ((read, tiles), bytes) = (cost.rows_alone(), cost.tile_bytes as f64);
-            let alone = tiles * cost.across_alone();
+            let bytes = cost.tile_bytes as f64;
+            let alone = cost.rows_alone().1 * cost.across_alone();
             let is_grid = self.samples.crop.strides.is_some();
             let across =
                 if is_grid { cost.across(cost.boxes, true) as f64 / cost.boxes as f64 } else { cost.across_alone() };
             decoded += alone * bytes;
             needed += if cost.is_shared(self.samples, None) {
-                alone.min(read / cost.column.rows.unwrap_or(1) as f64 * across)
+                let rows = cost.column.rows.or(cost.store_length).unwrap_or(1);
+                alone.min(cost.rows_in_runs(self.samples, run_length) / rows as f64 * across)
             } else {
                 alone
             } * bytes;
         }
         decoded / needed
+    }
+
+    /// The largest column that has the sample axis, whose chunks the runs follow.
+    fn lead(&self) -> Option<&'a Cost<'a>> {
+        self.costs.iter().copied().filter(|cost| cost.column.rows.is_some()).max_by_key(|cost| cost.total_bytes())
     }
 
     fn run_bytes(&self, samples: u64, aligned: bool) -> u64 {
@@ -214,7 +245,7 @@ impl<'a> Passing<'a> {
     /// Runs, and windows of at most `room` bytes. Those that `mix` need several runs each.
     fn grouping(&self, room: u64, mix: bool) -> Grouping {
         let boxes = self.costs[0].boxes;
-        let lead = self.costs.iter().filter(|cost| cost.column.rows.is_some()).max_by_key(|cost| cost.total_bytes());
+        let lead = self.lead();
         let positions = lead
             .and_then(|lead| lead.column.rows)
             .map_or(1, |rows| if mix { self.run_length(rows, room) } else { rows });

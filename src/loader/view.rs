@@ -86,9 +86,9 @@ impl View {
     }
 
     /// The samples as one read for each span, which is far less to plan and to hold than one for each sample. That takes
-    /// samples that are not cropped, spans of one offset, and a chunk for each position of the first axis. The first
-    /// sample begins at `output`, and each has so many `elements`.
-    pub fn read_positions(&self, samples: &[Sample], spans: &[Span], output: i64, elements: i64) -> Option<Vec<Read>> {
+    /// samples that are not cropped, spans of one offset, and a chunk for each position of the first axis. Each
+    /// sample has so many `elements`.
+    pub fn read_positions(&self, samples: &[Sample], spans: &[Span], elements: i64) -> Option<Vec<Read>> {
         let (first, rest) = self.axes.split_first()?;
         // A list would be searched once for each joined store.
         let is_chunked =
@@ -97,7 +97,7 @@ impl View {
             return None;
         }
         let read = |span: &Span| {
-            let (bounds, start) = self.locate(&samples[0], span, &[], output);
+            let (bounds, start) = self.locate(&samples[0], span, &[], 0);
             let positions: Vec<u64> =
                 samples.iter().map(|sample| sample.position.wrapping_add_signed(span.offsets.start)).collect();
             let mut read = self.read(&bounds, start);

@@ -1,7 +1,5 @@
 """What a batch holds."""
 
-import warnings
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -82,7 +80,7 @@ def test_a_crop_is_the_same_box_in_every_field(era5, route, stride, options):
     batches = list(loader(source, fields, **arguments, **route, **options))
     places = [(i, x, y) for i, (x, y) in zip(whole(batches, "index"), whole(batches, "origin"), strict=True)]
     if stride:
-        assert sorted(places) == [(i, x, y) for i in (5, 6, 7, 8) for x in (0, 3, 6) for y in (0, 2)]
+        assert sorted(places) == [(i, x, y) for i in (5, 6, 7, 8) for x in (0, 3, 6) for y in (0, 2, 3)]
     crops = {
         "u": lambda i: (data["u"][i : i + 2] - mean).astype("f2"),
         "t": lambda i: data["t"][i][..., columns] - mean,
@@ -162,7 +160,7 @@ def test_volumes_of_different_shapes_are_samples(tmp_path, arguments, options):
     )
     batches = list(crops)
     places = list(zip(whole(batches, "index"), whole(batches, "origin"), strict=True))
-    counts = {3: 2 + 1 + 2, 2: 6 + 1 + 3, None: arguments.get("samples_per_epoch", 3)}
+    counts = {3: 6 + 1 + 6, 2: 8 + 1 + 6, None: arguments.get("samples_per_epoch", 3)}
     assert len(places) == counts[arguments.get("stride")]
     assert_same(whole(batches, "image"), np.stack([volumes[i][:, y : y + 4, x : x + 4] for i, (y, x) in places]))
 
@@ -201,14 +199,6 @@ def test_a_loader_without_samples_warns_and_is_empty(tmp_path):
     with pytest.warns(RuntimeWarning, match="no samples"):
         empty = loader(counting(tmp_path, 10, 4), Field(offsets=[0, 10]), shuffle="chunks")
     assert (len(empty), list(empty)) == (0, [])
-
-
-def test_only_an_uneven_step_between_stores_warns(era5, tmp_path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        loader(era5[0], "t", dim="time")
-    with pytest.warns(RuntimeWarning, match=r"uneven at 2 .*2019.zarr.*2020.zarr.* 43200 s, and beside that 21600 s"):
-        loader(yearly(tmp_path, gap=6)[0], "t", dim="time")
 
 
 def test_the_source_may_be_an_open_handle(era5):

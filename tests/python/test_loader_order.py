@@ -54,9 +54,11 @@ def test_true_is_uniform_unless_that_would_waste_decoding(tmp_path):
     assert chosen(20) == chosen(20, shuffle_buffer="1.1MB") == "uniform"
     assert chosen(20, shuffle_buffer="0.5MB") == "chunks"
     assert chosen(20, shuffle_buffer="0.5MB", indices=range(300)) == "uniform"
-    assert (
-        chosen(1, shuffle_buffer="0.1MB") == chosen(1, Field(offsets=[-1, 0, 1]), shuffle_buffer="0.1MB") == "uniform"
-    )
+    window = Field(offsets=[-1, 0, 1])
+    assert chosen(1, shuffle_buffer="0.1MB") == chosen(1, window) == "uniform"
+    assert chosen(1, window, shuffle_buffer="0.1MB") == "chunks"
+    assert chosen(1, window, shuffle_buffer="0.1MB", indices=range(1, 999, 3)) == "uniform", "no step is shared"
+    assert chosen(1, window, shuffle_buffer="5kB") == "uniform", "no run would be longer than a sample"
 
 
 @pytest.mark.parametrize("order", SHUFFLES, ids=str)
@@ -195,9 +197,9 @@ def test_a_state_keeps_its_order_under_another_buffer(rows):
     [
         ({"seed": 1}, {}, "its seed is 0, and this one's is 1"),
         ({"indices": range(50)}, {}, "it has 100 samples, and this one has 50"),
-        ({"indices": range(1, 101)}, {}, "indices, exclusions, offsets or crops differ"),
+        ({"indices": range(1, 101)}, {}, "positions that `indices` and `exclude` leave"),
         ({"shuffle": False}, {}, "only one of the two has `shuffle` on"),
-        ({}, {"version": 2, "stages": None}, "version 2"),
+        ({}, {"version": 3, "stages": None}, "version 3"),
         ({}, {"epoch": -1}, "not a loader's state"),
         ({}, {"epoch": object()}, "not a loader's state"),
         ({}, {"stages": []}, "damaged"),

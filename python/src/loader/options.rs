@@ -1,12 +1,11 @@
 //! Python's spellings of a loader's source, fields and options.
 
-use std::ops::Range;
-
 use pyo3::{
+    exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
-    types::{PyBool, PyBytes, PyDict, PyList, PyMapping, PyRange, PyRangeMethods, PyString, PyTuple},
+    types::{PyBool, PyBytes, PyDict, PyList, PyMapping, PyRange, PyString, PyTuple},
 };
-use zarrdirect::{Dim, Field, Loader, LoaderBuilder, LoaderSource, Node, Shuffle, Statistic, internal};
+use zarrdirect::{Dim, Field, Loader, LoaderBuilder, LoaderSource, Node, Shuffle, Statistic};
 
 use crate::{arguments, array::Array, calls::invalid, dataset::Dataset, selection};
 
@@ -20,6 +19,9 @@ pub fn builder(
     open_options: &Bound<'_, PyDict>,
 ) -> PyResult<LoaderBuilder> {
     let mut builder = Loader::builder(self::source(source)?).open_options(arguments::open_options(open_options)?);
+    if let Some(decode_cf) = open_options.get_item("decode_cf")?.filter(|given| !given.is_none()) {
+        builder = builder.decode_cf(decode_cf.is_truthy()?);
+    }
     for (name, given) in fields {
         builder = builder.field(name, field(given)?);
     }
@@ -42,10 +44,19 @@ pub fn builder(
             "dtype" => builder.dtype(arguments::dtype(&value)?),
             "crop" => crop.iter().fold(builder, |builder, (dim, size)| builder.crop(dim.clone(), *size)),
             "stride" => {
-                strides(&value, &crop)?.into_iter().fold(builder, |builder, (dim, stride)| builder.stride(dim, stride))
+                let strides = strides(&value, &crop)?.into_iter();
+                strides.fold(builder.grid(), |builder, (dim, stride)| builder.stride(dim, stride))
             }
-            "indices" => builder.index_ranges(ranges(name, &value)?),
-            "exclude" => builder.exclude_ranges(ranges(name, &value)?),
+            "edges" => builder.edges(arguments::parsed(&value)?),
+            "gaps" => builder.gaps(arguments::parsed(&value)?),
+            "indices" => match range(&value) {
+                Some((start, stop, step)) => builder.index_range(start, stop, step),
+                None => builder.indices(integers(name, &value)?),
+            },
+            "exclude" => match range(&value) {
+                Some((start, stop, step)) => builder.exclude_range(start, stop, step),
+                None => builder.exclude(integers(name, &value)?),
+            },
             "weights" => match numbers(name, &value)? {
                 (shape, weights) if shape.len() == 1 => builder.weights(weights),
                 (shape, _) => return Err(invalid(format!("weights must be a vector, not of shape {shape:?}"))),
@@ -140,12 +151,14 @@ fn strides(value: &Value, crop: &[(Dim, u64)]) -> PyResult<Vec<(Dim, u64)>> {
     )
 }
 
-/// Positions. A `range` without gaps costs nothing, however long it is.
-fn ranges(option: &str, value: &Value) -> PyResult<Vec<Range<i64>>> {
-    match value.cast::<PyRange>() {
-        Ok(range) if range.step()? == 1 => Ok(std::iter::once(range.start()? as i64..range.stop()? as i64).collect()),
-        _ => integers(option, value).map(internal::ranges),
-    }
+/// The start, stop and step of a `range`, which then need not be gone through. One beyond 64 bits is cut to them.
+fn range(value: &Value) -> Option<(i64, i64, i64)> {
+    let range = value.cast::<PyRange>().ok()?;
+    let part = |name| {
+        let part = range.getattr(name).ok()?;
+        part.extract().ok().or_else(|| Some(if part.gt(0).ok()? { i64::MAX } else { -i64::MAX }))
+    };
+    Some((part("start")?, part("stop")?, part("step")?))
 }
 
 /// A vector of any library, or any iterable, of integers.
@@ -155,7 +168,7 @@ fn integers(option: &str, value: &Value) -> PyResult<Vec<i64>> {
     let listed = if is_array { Ok(value.clone()) } else { value.py().get_type::<PyTuple>().call1((value,)) };
     let array = listed
         .and_then(|listed| value.py().import("numpy")?.call_method1("asarray", (listed,)))
-        .map_err(|_| refused(""))?;
+        .map_err(|cause| if is_bad_argument(value.py(), &cause) { refused("") } else { cause })?;
     let (kind, shape): (char, Vec<u64>) =
         (array.getattr("dtype")?.getattr("kind")?.extract()?, array.getattr("shape")?.extract()?);
     match (kind, &shape[..]) {
@@ -170,8 +183,18 @@ fn integers(option: &str, value: &Value) -> PyResult<Vec<i64>> {
 /// The shape and the values of a number or an array of any library.
 fn numbers(option: &str, value: &Value) -> PyResult<(Vec<u64>, Vec<f64>)> {
     let array = value.py().import("numpy")?.call_method1("asarray", (value, "float64"));
-    let array = array.map_err(|cause| invalid(format!("{option} must be a number or an array of numbers: {cause}")))?;
+    let array = array.map_err(|cause| match is_bad_argument(value.py(), &cause) {
+        true => invalid(format!("{option} must be a number or an array of numbers: {cause}")),
+        false => cause,
+    })?;
     Ok((array.getattr("shape")?.extract()?, elements(&array, "float64", f64::from_ne_bytes)?))
+}
+
+/// Whether a conversion failed because of the value, and not because of Ctrl-C or a fault in the caller's own code.
+fn is_bad_argument(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyOverflowError>(py)
 }
 
 fn elements<T>(array: &Value, dtype: &str, from_bytes: impl Fn([u8; 8]) -> T) -> PyResult<Vec<T>> {

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, ops::Range};
 use serde::{Deserialize, Serialize};
 
 use crate::loader::{
+    progressions::Progression,
     random::{Key, Permutation},
     ranges::Cuts,
     samples::Samples,
@@ -56,22 +57,28 @@ impl Runs {
 
     fn cut(&mut self, samples: &Samples, cuts: &Cuts, boxes: u64) {
         // The cell of the run that is not yet pushed, and its positions so far.
-        let (mut open, mut held) = (0..0, 0);
-        for mut range in samples.positions.iter() {
-            while !range.is_empty() {
-                if !open.contains(&range.start) {
+        let mut open = 0..0;
+        let mut held = 0;
+        for mut part in samples.positions.parts() {
+            let count_below = |part: Progression, end: u64| part.count_below(end.min(i64::MAX as u64) as i64);
+            while part.len > 0 {
+                let position = part.first as u64;
+                if !open.contains(&position) {
                     self.push(1, std::mem::take(&mut held) * boxes);
-                    let (len, section) = cuts.section(range.start);
-                    if cuts.cell(range.start).start == range.start {
-                        // The last cell stays open, since the next range may repeat a position of it.
-                        let whole = (range.end.min(section.end) - 1 - range.start) / len;
-                        self.push(whole, len.saturating_mul(boxes));
-                        range.start += whole * len;
+                    let (len, section) = cuts.section(position);
+                    if let Some(each) =
+                        positions_in_each_cell(part.step as u64, len, position - cuts.cell(position).start)
+                    {
+                        // The last cell stays open, since the next part may have positions in it.
+                        let whole = (count_below(part, section.end) - 1) / each;
+                        self.push(whole, each.saturating_mul(boxes));
+                        part = part.slice(whole * each..part.len);
                     }
-                    open = cuts.cell(range.start);
+                    open = cuts.cell(part.first as u64);
                 }
-                held += range.end.min(open.end) - range.start;
-                range.start = open.end;
+                let inside = count_below(part, open.end);
+                held += inside;
+                part = part.slice(inside..part.len);
             }
         }
         self.push(1, held * boxes);
@@ -110,6 +117,12 @@ impl Runs {
         let first = sample - (sample - stretch.sample) % stretch.len;
         first..first + stretch.len
     }
+}
+
+/// How many positions, `step` apart, lie in each cell of `len` that has any, if that is the same for all. The first lies
+/// so far `into` its cell.
+fn positions_in_each_cell(step: u64, len: u64, into: u64) -> Option<u64> {
+    if step >= len { Some(1) } else { (into < step && len.is_multiple_of(step)).then(|| len / step) }
 }
 
 /// The runs, laid along the slots. Each has a *place* there.

@@ -69,6 +69,8 @@ pub struct Share {
     spare: u64,
     /// How many samples the rank may take, padding included.
     pub len: u64,
+    /// How many of all the ranks take a sample as padding.
+    pub padded_ranks: u64,
 }
 
 impl Share {
@@ -89,7 +91,8 @@ impl Share {
             (0, all) => left.at(ranks.rank % all),
             (own, _) => slots.at(own.saturating_sub(batching.size)),
         };
-        Self { slots, spare, len }
+        let padded_ranks = if batching.pad { (len * ranks.world_size).saturating_sub(left.len()) } else { 0 };
+        Self { slots, spare, len, padded_ranks }
     }
 
     /// How many of the samples are no padding.

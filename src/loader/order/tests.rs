@@ -4,16 +4,19 @@ use proptest::{collection::vec, option, prelude::*};
 
 use super::*;
 use crate::loader::{
+    crop::{Crop, Point},
+    progressions::Progression,
     ranges::Cuts,
-    samples::{Choice, Crop, Point},
+    samples::{Choice, SampleRules},
 };
 
 const LENGTH: u64 = 60;
 
 fn samples(choice: &Choice, boxes: u64) -> Arc<Samples> {
     let one = || Point::from_slice(&[1]);
-    let crop = Crop { sizes: one(), strides: Some(one()), extents: vec![Point::from_slice(&[boxes])] };
-    Arc::new(Samples::new(LENGTH, std::slice::from_ref(&(0..1)), choice, crop, true).unwrap())
+    let crop =
+        Crop { sizes: one(), strides: Some(one()), extents: vec![Point::from_slice(&[boxes])], ..Crop::default() };
+    Arc::new(Samples::new(&SampleRules { crop, ..SampleRules::plain(LENGTH, choice.clone()) }).unwrap())
 }
 
 fn schemes() -> impl Strategy<Value = Scheme> {
@@ -25,7 +28,8 @@ fn schemes() -> impl Strategy<Value = Scheme> {
 }
 
 fn choices() -> impl Strategy<Value = Choice> {
-    let ranges = |most| vec((0..LENGTH as i64 - 20, 0..20i64).prop_map(|(start, len)| start..start + len), 0..most);
+    let range = |(start, len, step)| Progression::range(start, start + len, step);
+    let ranges = |most| vec((0..LENGTH as i64 - 20, 0..20i64, prop_oneof![Just(1), 1..6i64]).prop_map(range), 0..most);
     (option::of(ranges(6)), ranges(3)).prop_map(|(indices, exclude)| Choice { indices, exclude, ..Choice::default() })
 }
 
@@ -95,7 +99,7 @@ proptest! {
                 (decoded, start) = (decoded + chunks, places.end);
             }
         }
-        let chunks = samples.positions.iter().flatten().map(|position| position / chunk).collect::<BTreeSet<_>>();
+        let chunks = samples.positions.iter().map(|position| position / chunk).collect::<BTreeSet<_>>();
         prop_assert!(decoded < chunks.len() as u64 + world_size);
     }
 }

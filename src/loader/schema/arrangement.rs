@@ -1,17 +1,31 @@
 //! How the arrays of one field, in one source, make up a sample.
 
-use super::{Variable, spans};
+use std::ops::Range;
+
 use crate::{
     Array, Dim, Index, Node,
     error::{Result, bail, error},
     loader::{
         Field,
         field::Names,
+        options::ranges,
         sources::{Named, unknown, widest},
-        view::{Role, Step, View, ViewAxis},
+        view::{Role, Span, Step, View, ViewAxis},
     },
     plan::Indices,
 };
+
+/// One array's part of an output.
+pub struct Variable {
+    pub output: usize,
+    /// The array's path in its source.
+    pub name: String,
+    /// For each axis of the array.
+    pub select: Vec<Option<Index>>,
+    pub spans: Vec<Span>,
+    /// Whether the mean or the deviation depends on the offset.
+    pub normalised_by_offset: bool,
+}
 
 pub struct Arrangement<'a> {
     /// Of a sample, after its crop.
@@ -55,7 +69,15 @@ impl<'a> Part<'a> {
         let (mut indices, mut kept) = (Vec::new(), Vec::new());
         for (axis, (index, &length)) in select.iter().zip(&named.shape).enumerate() {
             let taken = index.as_ref().unwrap_or(&Index::Ellipsis).resolve(axis, length);
-            indices.push(taken.map_err(|error| named.array.blame(error.within("select")))?);
+            let taken = taken.map_err(|error| named.array.blame(error.within("select")))?;
+            if taken.len() == 0 && length > 0 {
+                return Err(named.array.blame(error!(
+                    Selection,
+                    "select takes none of the {length} positions along {}; it counts positions, not coordinates",
+                    named.dim(axis)
+                )));
+            }
+            indices.push(taken);
             match (index, roles[axis]) {
                 (Some(Index::At(_)), _) => roles[axis] = Role::Whole,
                 (_, Role::Sample) => {}
@@ -88,7 +110,7 @@ impl<'a> Part<'a> {
     fn check_crop(&self, sizes: &[u64], extents: &mut [Option<u64>]) -> Result<()> {
         for (axis, (role, indices)) in self.roles.iter().zip(&self.indices).enumerate() {
             let (Role::Crop(dimension), length) = (*role, indices.len()) else { continue };
-            let dim = self.named.dims[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name);
+            let dim = self.named.dim(axis);
             let cause = match *extents[dimension].get_or_insert(length) {
                 _ if sizes[dimension] > length => format!("which is less than the crop of {}", sizes[dimension]),
                 known if known != length => format!("but another array has {known}, so no crop is the same in both"),
@@ -183,12 +205,14 @@ impl<'a> Arrangement<'a> {
         self.parts.iter().map(|part| part.count)
     }
 
-    /// Whether the arrays of two sources play the same parts.
+    /// Whether the samples of two sources have one shape, and their arrays play the same parts.
     pub fn is_like(&self, other: &Self) -> bool {
-        self.parts
-            .iter()
-            .zip(&other.parts)
-            .all(|(a, b)| (&a.roles, &a.kept, &a.select, a.count) == (&b.roles, &b.kept, &b.select, b.count))
+        self.shape == other.shape
+            && self
+                .parts
+                .iter()
+                .zip(&other.parts)
+                .all(|(a, b)| (&a.roles, &a.kept, &a.select, a.count) == (&b.roles, &b.kept, &b.select, b.count))
     }
 
     /// The variables of output number `output`, whose samples have these `steps` along their axes.
@@ -256,4 +280,21 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &Node) -> Resu
 fn is_in_store(source: &Node, dim: &Dim) -> Result<bool> {
     let (Node::Dataset(group), Dim::Name(_)) = (source, dim) else { return Ok(false) };
     Ok(group.arrays()?.iter().any(|(_, array)| array.as_ref().is_ok_and(|array| dim.find(array.dims()).is_some())))
+}
+
+/// The spans of a variable that begins at `start` in each sample. One without the sample axis has one an offset.
+fn spans(field: &Field, moves: bool, start: Step, steps: &[Step]) -> Vec<Span> {
+    let Some(offsets) = &field.offsets else { return vec![Span { offsets: 0..1, start }] };
+    let parts = if moves {
+        ranges(offsets.iter().copied())
+    } else {
+        offsets.iter().map(|&offset| offset..offset + 1).collect()
+    };
+    let mut next = start;
+    let span = |offsets: Range<i64>| {
+        let start = next;
+        next = next.plus(steps[0], (offsets.end - offsets.start) as u64);
+        Span { offsets, start }
+    };
+    parts.into_iter().map(span).collect()
 }

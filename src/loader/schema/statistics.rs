@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Arrangement;
+use super::arrangement::Arrangement;
 use crate::{
     error::{Result, bail},
     loader::{Field, Statistic},
@@ -16,15 +16,15 @@ pub struct Table {
 }
 
 /// The table that serves a field in each of its sources, if the field is normalised.
-pub fn table(field: &Field, arranged: &[Arrangement]) -> Result<Option<Table>> {
+pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> {
     if field.mean.is_none() && field.std.is_none() {
         if field.stats_dim.is_some() {
             bail!(InvalidArgument, "stats_dim needs a mean or a std");
         }
         return Ok(None);
     }
-    let mean = aligned("mean", field.mean.as_ref().unwrap_or(&0.0.into()), &arranged[0])?;
-    let std = aligned("std", field.std.as_ref().unwrap_or(&1.0.into()), &arranged[0])?;
+    let mean = aligned("mean", field.mean.as_ref().unwrap_or(&0.0.into()), arranged[0])?;
+    let std = aligned("std", field.std.as_ref().unwrap_or(&1.0.into()), arranged[0])?;
     if std.values.contains(&0.0) {
         bail!(InvalidArgument, "std holds 0, which no value can be divided by; use 1 for what is constant");
     }

@@ -1,14 +1,20 @@
 //! Counts the tiles that samples need, alone and in runs.
 
+use std::ops::Range;
+
 use super::NO_WASTE;
 use crate::loader::{
     column::Column,
     order::{Grouping, RunRule},
-    ranges::merged,
+    progressions::{Progression, Progressions},
+    ranges::{Cuts, merged},
     samples::Samples,
     schema::Schema,
     view::Role,
 };
+
+/// The cells that a progression of more positions than this reads are estimated, and not counted one by one.
+const COUNTED_POSITIONS: u64 = 1 << 16;
 
 /// How many tiles of one column the samples need. Where members differ, the first stands for all.
 pub struct Cost<'a> {
@@ -21,6 +27,10 @@ pub struct Cost<'a> {
     crops: Vec<CropCost>,
     /// The samples of one position.
     pub boxes: u64,
+    /// Whether the boxes are those of a grid.
+    is_grid: bool,
+    /// The mean number of positions in a store, where each store has its own copy of an array that lacks them.
+    pub store_length: Option<u64>,
 }
 
 struct CropCost {
@@ -53,23 +63,27 @@ impl<'a> Cost<'a> {
                 .filter_map(|dimension| cells(member, Role::Crop(dimension)))
                 .fold(1u64, |all, (_, count)| all.saturating_mul(count))
         };
+        let copies = column.cuts.len() as u64;
         let tiles = match column.view(schema, 0).sample_axis().and_then(|axis| column.cuts[0][axis].as_ref()) {
-            Some(cuts) => {
-                let read = merged(samples.positions.iter()).into_iter().flat_map(|range| {
-                    column.offsets.iter().map(move |span| {
-                        range.start.wrapping_add_signed(span.start)..range.end.wrapping_add_signed(span.end - 1)
-                    })
-                });
-                cuts.count(merged(read)).saturating_mul(across(0))
-            }
-            None if schema.each_source => merged(samples.positions.iter())
+            Some(cuts) => cells_read(&samples.positions, &column.offsets, cuts).saturating_mul(across(0)),
+            None if schema.each_source => merged(samples.positions.ranges())
                 .into_iter()
                 .flatten()
                 .map(|member| across(member as usize))
                 .fold(0, u64::saturating_add),
+            None if copies > 1 => across(0).saturating_mul(schema.stores_read(samples.positions.hull()).len() as u64),
             None => across(0),
         };
-        Self { schema, column, tile_bytes: column.tile_bytes(), tiles, crops: crops.collect(), boxes: crop.boxes(0) }
+        Self {
+            schema,
+            column,
+            tile_bytes: column.tile_bytes(),
+            tiles,
+            crops: crops.collect(),
+            boxes: crop.boxes(0),
+            is_grid: crop.strides.is_some(),
+            store_length: (copies > 1 && !schema.each_source).then(|| schema.length.div_ceil(copies).max(1)),
+        }
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -83,6 +97,18 @@ impl<'a> Cost<'a> {
         let read: i64 = offsets.iter().map(|span| span.end - span.start).sum();
         let gaps: u64 = offsets.windows(2).map(|pair| rows.min((pair[1].start - pair[0].end) as u64 + 1) - 1).sum();
         (read as f64, 1.0 + ((read - 1) as f64 + gaps as f64) / rows as f64)
+    }
+
+    /// How many positions need decoding for each sample, where those of a run of `run_length` share what their offsets
+    /// read.
+    pub fn rows_in_runs(&self, samples: &Samples, run_length: u64) -> f64 {
+        let read = self.rows_alone().0;
+        let Some(rows) = self.column.rows.filter(|_| read > 1.0) else { return read };
+        let distinct = cells_read(&samples.positions, &self.column.offsets, &Cuts::new([(0, 1)])) as f64;
+        let in_a_run = self.along(run_length, true) as f64 * rows as f64 / run_length as f64;
+        // The random boxes of neighbouring samples lie apart, so together they may need all the tiles of a position.
+        let spread = if self.is_grid { 1.0 } else { self.across(u64::MAX, false) as f64 / self.across_alone() };
+        ((distinct / samples.positions.len() as f64).max(in_a_run) * spread).clamp(1.0, read)
     }
 
     /// How many tiles of one position a box lies in on average.
@@ -112,7 +138,11 @@ impl<'a> Cost<'a> {
     /// The most tiles along the sample axis that a run of `positions` needs. An `aligned` run begins with a cell of
     /// its own length.
     pub fn along(&self, positions: u64, aligned: bool) -> u64 {
-        let Some(rows) = self.column.rows else { return if self.schema.each_source { positions } else { 1 } };
+        let Some(rows) = self.column.rows.or(self.store_length) else {
+            return if self.schema.each_source { positions } else { 1 };
+        };
+        // An aligned run keeps to one store.
+        let positions = if aligned { self.store_length.unwrap_or(positions) } else { positions };
         let (step, offsets) = (if aligned { gcd(positions, rows) } else { 1 }, &self.column.offsets);
         let tiles = |first: i64, last: i64| {
             let start = rows - step + first.rem_euclid(step as i64) as u64;
@@ -138,7 +168,8 @@ impl<'a> Cost<'a> {
 
     /// The most tiles that a run of this many samples needs.
     pub fn of_run(&self, samples: u64, aligned: bool) -> u64 {
-        let (is_grid, positions) = (self.schema.crop.strides.is_some(), samples.div_ceil(self.boxes));
+        let is_grid = self.is_grid;
+        let positions = samples.div_ceil(self.boxes);
         let sharing = if is_grid || !self.schema.each_source { samples } else { 1 };
         let one_by_one = self.along(1, false).saturating_mul(self.across(1, is_grid)).saturating_mul(samples);
         self.along(positions, aligned).saturating_mul(self.across(sharing, is_grid)).min(one_by_one)
@@ -157,6 +188,25 @@ impl<'a> Cost<'a> {
             false => self.of_run(run, aligned).saturating_mul(grouping.window).saturating_mul(windows),
         }
     }
+}
+
+/// How many of the cells of `cuts` are read from these positions, at these offsets.
+fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &Cuts) -> u64 {
+    let read = |range: Range<u64>| {
+        offsets
+            .iter()
+            .map(move |span| range.start.wrapping_add_signed(span.start)..range.end.wrapping_add_signed(span.end - 1))
+    };
+    let parts = positions.parts().map(Progression::rising);
+    let (long, short): (Vec<_>, Vec<_>) = parts.partition(|part| part.step > 1 && part.len > COUNTED_POSITIONS);
+    let estimate = |part: Progression| {
+        let first = part.first as u64;
+        let by_first = cuts.count(merged(read(first..first + 1)));
+        cuts.count(merged(read(first..part.last() as u64 + 1))).min(by_first.saturating_mul(part.len))
+    };
+    let counted =
+        cuts.count(merged(merged(short.into_iter().flat_map(Progression::ranges)).into_iter().flat_map(read)));
+    long.into_iter().map(estimate).fold(counted, u64::saturating_add)
 }
 
 pub fn gcd(a: u64, b: u64) -> u64 {

@@ -1,0 +1,84 @@
+//! What a loader shares with its iterators.
+
+use std::sync::{
+    Arc, Mutex, Weak,
+    atomic::{AtomicBool, Ordering},
+};
+
+use super::{fork_safe::ForkSafe, order::Cursor, prefetch::Prefetch, schema::Schema, stats::Meter, strategy::Strategy};
+use crate::{Device, error::Result, runtime::PerProcess};
+
+pub struct Core {
+    pub schema: Arc<Schema>,
+    pub devices: Vec<Option<Device>>,
+    pub progress: bool,
+    /// Its mutex is never held during a wait.
+    pub control: ForkSafe<Control>,
+    /// One queue, or one for each of the passes that go on side by side. The mutex is held while a batch is waited for.
+    pub queues: PerProcess<Mutex<Vec<PassQueue>>>,
+    pub closed: AtomicBool,
+}
+
+impl Core {
+    /// The devices of this process, which in a forked child may not be its parent's.
+    pub fn devices(&self) -> Result<Arc<[Device]>> {
+        self.devices.iter().map(|&device| self.schema.engine.device(device)).collect()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
+    }
+}
+
+/// A queue of batches, with the token of the pass that it serves.
+pub struct PassQueue {
+    pub pass: Weak<()>,
+    pub prefetch: Box<Prefetch>,
+}
+
+impl PassQueue {
+    pub fn is_of(&self, token: &Arc<()>) -> bool {
+        self.pass.as_ptr() == Arc::as_ptr(token)
+    }
+
+    /// Whether its pass has ended or been dropped.
+    pub fn is_abandoned(&self) -> bool {
+        self.pass.strong_count() == 0
+    }
+}
+
+/// Where a loader is, and all else that changes while it runs.
+#[derive(Clone)]
+pub struct Control {
+    /// The strategy of every epoch but that of `version_1`.
+    pub usual: Arc<Strategy>,
+    /// The epoch of a version 1 state, with a strategy that has the samples and the order that it was saved for.
+    pub version_1: Option<(u64, Arc<Strategy>)>,
+    pub cursor: Cursor,
+    /// Whether the next iterator goes on from the cursor, instead of beginning the next epoch.
+    pub resumes: bool,
+    /// Which iterator moves the cursor. Earlier ones go on, but no longer count.
+    pub ticket: u64,
+    pub meter: Meter,
+    /// The CUDA streams that use every batch.
+    pub streams: Vec<usize>,
+}
+
+impl Control {
+    /// The strategy of a version 1 state, if the cursor is in its epoch.
+    pub fn version_1_strategy(&self) -> Option<&Arc<Strategy>> {
+        self.version_1.as_ref().filter(|(epoch, _)| *epoch == self.cursor.epoch).map(|(_, strategy)| strategy)
+    }
+
+    /// The strategy of the cursor's epoch.
+    pub fn strategy(&self) -> &Arc<Strategy> {
+        self.version_1_strategy().unwrap_or(&self.usual)
+    }
+
+    /// Makes the next iterator go on from `cursor`.
+    pub fn move_to(&mut self, cursor: Cursor) {
+        self.ticket += u64::from(cursor != self.cursor);
+        self.cursor = cursor;
+        self.resumes = true;
+    }
+}

@@ -1,0 +1,131 @@
+//! A field's tensor: its shape, its type and its normalisation.
+
+use std::sync::Arc;
+
+use super::{arrangement::Arrangement, statistics};
+use crate::{
+    Array, DataType, Tensor,
+    error::{Result, error},
+    loader::{Field, LoaderBuilder, view::Step},
+    plan::{Conversion, Normalisation},
+    zarr::cf::Encoding,
+};
+
+/// One tensor of a batch.
+pub struct Output {
+    /// Of one sample.
+    pub shape: Vec<u64>,
+    pub elements: i64,
+    pub dtype: DataType,
+    pub normalise: Option<Arc<Normalisation>>,
+}
+
+impl Output {
+    /// A field's tensor, and the step along each axis of one of its samples. The field is `arranged` in each member, and
+    /// samples are taken from those that are `used`.
+    pub fn new(
+        field: &Field,
+        arranged: &[&Arrangement],
+        used: &[usize],
+        options: &LoaderBuilder,
+    ) -> Result<(Self, Vec<Step>)> {
+        let first = arranged[0];
+        if let Some(other) = arranged.iter().find(|other| !other.is_like(first)) {
+            let cause = error!(
+                InvalidArgument,
+                "its samples have the shape {:?}, but the first source's have {:?}; `crop` the axes that differ",
+                other.shape,
+                first.shape
+            );
+            return Err(other.arrays().next().expect("a field has an array").blame(cause));
+        }
+        let used: Vec<_> = used.iter().map(|&member| arranged[member]).collect();
+        let table = statistics::table(field, &used)?;
+        let normalise = table.as_ref().map(|table| table.values.clone());
+        let arrays = arranged.iter().flat_map(|member| member.arrays());
+        let own = arrays.clone().map(|array| match array.dtype() {
+            whole if normalise.is_some() && (whole.is_integer() || whole == DataType::Bool) => DataType::Float32,
+            dtype => dtype,
+        });
+        let dtype = match field.dtype.or(options.dtype.filter(|_| !own.clone().any(DataType::is_time))) {
+            Some(dtype) => dtype,
+            None => common_type(own)?,
+        };
+        for array in used.iter().flat_map(|member| member.arrays()) {
+            let conversion = Conversion { normalise: normalise.clone(), ..Conversion::cast(array.dtype(), dtype) };
+            let checked = conversion.check().and_then(|()| match normalise {
+                Some(_) if options.decode_cf != Some(false) => check_unpacked(array),
+                None if field.dtype.is_none() => check_unrounded(array.dtype(), dtype),
+                _ => Ok(()),
+            });
+            checked.map_err(|error| array.blame(error))?;
+        }
+        let elements = (Tensor::bytes_of(&first.shape, dtype)? / dtype.size()) as i64;
+        let mut steps = vec![Step::default(); first.shape.len()];
+        let mut step = Step { output: 1, stats: 1 };
+        for axis in (0..steps.len()).rev() {
+            let entries = table.as_ref().map_or(1, |table| table.shape[axis] as i64);
+            steps[axis] = Step { stats: if entries > 1 { step.stats } else { 0 }, ..step };
+            step = Step { output: step.output.saturating_mul(first.shape[axis] as i64), stats: step.stats * entries };
+        }
+        Ok((Self { shape: first.shape.clone(), elements, dtype, normalise }, steps))
+    }
+}
+
+/// Refuses to normalise stored numbers that stand for other values, since statistics are nearly always of those.
+fn check_unpacked(array: &Array) -> Result<()> {
+    let stored = array.layout().element.dtype;
+    let is_packed = |encoding: Encoding| {
+        encoding.scale.is_some_and(|scale| scale != 1.0)
+            || encoding.offset.is_some_and(|offset| offset != 0.0)
+            || encoding.stored != stored
+    };
+    if array.engine.settings.decode_cf
+        || !Encoding::new(&array.joined.metadata, stored).ok().flatten().is_some_and(is_packed)
+    {
+        return Ok(());
+    }
+    Err(error!(
+        InvalidArgument,
+        "its values are packed (scale_factor, add_offset or _Unsigned), so mean and std would meet the stored numbers; \
+         give decode_cf=True, or decode_cf=False if the statistics are of the stored numbers"
+    ))
+}
+
+/// Refuses a loader's 16-bit float type for wide integers, which are usually labels or tokens.
+fn check_unrounded(own: DataType, dtype: DataType) -> Result<()> {
+    if !(own.is_integer() && own.size() >= 4 && dtype.is_float() && dtype.size() == 2) {
+        return Ok(());
+    }
+    Err(error!(
+        InvalidArgument,
+        "the loader's dtype, {dtype}, would round its {own} values; give this field a dtype of its own, as in \
+         Field(dtype=\"{own}\")"
+    ))
+}
+
+/// The narrowest type that holds the values of all of these, as in NumPy.
+fn common_type(dtypes: impl Iterator<Item = DataType> + Clone) -> Result<DataType> {
+    use DataType::*;
+    let holds = |wide: DataType, narrow: DataType| {
+        let (room, needed) = (wide.component().size(), narrow.component().size());
+        match narrow {
+            _ if wide == narrow => true,
+            _ if wide.is_time() || narrow.is_time() || wide == Bool => false,
+            Bool => true,
+            _ if narrow.is_integer() && wide.is_integer() => {
+                room > needed && (wide.is_signed() || narrow.is_unsigned())
+            }
+            _ if narrow.is_integer() => room > needed || room == 8,
+            _ if wide.is_complex() => room >= needed,
+            _ => wide.is_float() && narrow.is_float() && room > needed,
+        }
+    };
+    let candidates = dtypes.clone().take(1).chain([
+        UInt8, Int8, UInt16, Int16, UInt32, Int32, UInt64, Int64, Float16, Float32, Float64, Complex64, Complex128,
+    ]);
+    candidates.into_iter().find(|&wide| dtypes.clone().all(|narrow| holds(wide, narrow))).ok_or_else(|| {
+        let names: std::collections::BTreeSet<String> = dtypes.map(|dtype| dtype.to_string()).collect();
+        error!(InvalidArgument, "no type holds all of {names:?}; give `dtype`")
+    })
+}

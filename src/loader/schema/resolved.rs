@@ -1,0 +1,123 @@
+//! The arrays of each field in one source, with the role of each of their axes.
+
+use super::arrangement::Arrangement;
+use crate::{
+    Dim, Node,
+    error::{Result, bail, error},
+    loader::{
+        Field, LoaderBuilder,
+        crop::Point,
+        field::Names,
+        sources::{Named, unknown, widest},
+        view::Role,
+    },
+};
+
+#[derive(Clone)]
+pub struct ResolvedFields {
+    source: Node,
+    /// For each field, its arrays.
+    arrays: Vec<Vec<(Named, Vec<Role>)>>,
+}
+
+impl ResolvedFields {
+    /// Finds the arrays of each field, and in each the sample axis and the cropped ones.
+    pub fn new(source: &Node, fields: &[(String, Field)], options: &LoaderBuilder) -> Result<Self> {
+        let arrays = fields.iter().map(|(name, field)| match (&field.names, source) {
+            (Names::Implied, Node::Array(_)) => Ok(vec![Named::new(source, None)?]),
+            (Names::Implied, _) => Ok(vec![Named::new(source, Some(name))?]),
+            (Names::One(name), _) => Ok(vec![Named::new(source, Some(name))?]),
+            (Names::List(names), _) => names.iter().map(|name| Named::new(source, Some(name))).collect(),
+        });
+        let arrays = arrays.collect::<Result<Vec<Vec<Named>>>>()?;
+        let reference = widest(arrays.iter().flatten());
+        let mut roles = roles(&arrays, reference, options)?.into_iter();
+        let samples_run_across = |joined: &Dim| {
+            let sample_axis = options.dim.as_ref().and_then(|dim| dim.find(&reference.dims));
+            matches!(joined, Dim::Axis(_)) && joined.find(&reference.dims) == sample_axis
+        };
+        let joined_by_number =
+            matches!(source, Node::Dataset(group) if group.dim.as_ref().is_some_and(samples_run_across));
+        let with_roles = |(mut array, roles): (Named, Vec<Role>)| {
+            let joined = &array.array.joined;
+            match roles.iter().position(|role| *role == Role::Sample) {
+                _ if !joined_by_number || joined.parts.len() == 1 => {}
+                // A number joins even what lacks the sample dimension, of which each store has its own copy.
+                None => array.shape = array.array.layout().shape.clone(),
+                Some(axis) if axis == joined.axis => {}
+                Some(axis) => {
+                    let cause = error!(InvalidArgument, "its sample dimension is axis {axis}; give `dim` by name");
+                    return Err(array.array.blame(cause));
+                }
+            }
+            if array.shape == array.array.shape() {
+                (1..joined.parts.len()).try_for_each(|part| joined.check_same_meaning(0, part))?;
+            }
+            Ok((array, roles))
+        };
+        let arrays = arrays.into_iter().map(|arrays| arrays.into_iter().zip(&mut roles).map(with_roles).collect());
+        Ok(Self { source: source.clone(), arrays: arrays.collect::<Result<_>>()? })
+    }
+
+    /// The arrays of all fields, one for each variable.
+    pub fn all(&self) -> impl Iterator<Item = &(Named, Vec<Role>)> + Clone {
+        self.arrays.iter().flatten()
+    }
+
+    /// Each array that has an axis of this role, with that axis.
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = (&Named, usize)> {
+        self.all().filter_map(move |(array, roles)| Some((array, roles.iter().position(|own| *own == role)?)))
+    }
+
+    /// How each field's arrays make up a sample, and the length of each cropped dimension.
+    pub fn arrange(&self, fields: &[(String, Field)], crop: &[u64]) -> Result<(Vec<Arrangement<'_>>, Point)> {
+        let mut extents = vec![None; crop.len()];
+        let arranged = fields.iter().zip(&self.arrays).map(|((name, field), arrays)| {
+            let arrangement = Arrangement::new(field, arrays, &self.source, crop, &mut extents);
+            arrangement.map_err(|error| arrays[0].0.array.blame(error).within(format_args!("field {name:?}")))
+        });
+        let arranged = arranged.collect::<Result<_>>()?;
+        let extents = extents.into_iter().collect::<Option<_>>();
+        Ok((
+            arranged,
+            extents.ok_or_else(|| error!(InvalidArgument, "`select` drops a cropped axis from every field"))?,
+        ))
+    }
+
+    /// The length of the sample dimension, on which the arrays must agree.
+    pub fn length(&self) -> Result<u64> {
+        let mut lengths = self.with_role(Role::Sample).map(|(array, axis)| (array, array.shape[axis]));
+        let (first, length) = lengths.next().expect("some array has the sample dimension");
+        let Some((other, theirs)) = lengths.find(|(_, theirs)| *theirs != length) else { return Ok(length) };
+        Err(other.array.blame(error!(
+            InvalidArgument,
+            "it has {theirs} positions along the sample dimension, but {:?} has {length}", first.name
+        )))
+    }
+}
+
+/// The role of each axis of each of the arrays.
+fn roles(arrays: &[Vec<Named>], reference: &Named, options: &LoaderBuilder) -> Result<Vec<Vec<Role>>> {
+    let all = arrays.iter().flatten();
+    let mut roles: Vec<_> = all.clone().map(|array| vec![Role::Whole; array.dims.len()]).collect();
+    let crops = options.crop.iter().enumerate().map(|(number, (dim, _))| ("crop", dim, Role::Crop(number)));
+    for (option, dim, role) in options.dim.iter().map(|dim| ("dim", dim, Role::Sample)).chain(crops) {
+        let mut found = false;
+        for (array, roles) in all.clone().zip(&mut roles) {
+            match array.axis(dim, reference).map(|axis| &mut roles[axis]) {
+                Some(free @ Role::Whole) => (*free, found) = (role, true),
+                // Counted from the end, an axis of the images may be the sample axis of their labels.
+                Some(_) if array.dims.len() < reference.dims.len() => {}
+                Some(Role::Sample) => {
+                    bail!(InvalidArgument, "{dim} is the sample dimension and cannot be cropped; use offsets")
+                }
+                Some(_) => bail!(InvalidArgument, "crop names {dim} twice"),
+                None => {}
+            }
+        }
+        if !found {
+            return Err(unknown(option, dim, all));
+        }
+    }
+    Ok(roles)
+}
