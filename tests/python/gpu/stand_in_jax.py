@@ -1,5 +1,6 @@
 """As much of JAX as the hand-over uses, on the simulator: it names one stream and computes, in order, on another."""
 
+import contextlib
 import sys
 import types
 from ctypes import c_void_p
@@ -37,6 +38,7 @@ def install():
     jax, dlpack = types.ModuleType("jax"), types.ModuleType("jax.dlpack")
     compiled = types.SimpleNamespace(compile=lambda: Result)
     jax.jit = lambda _function: types.SimpleNamespace(lower=lambda _operand: compiled)
+    jax.disable_jit = contextlib.nullcontext
     jax.local_devices, jax.device_put = lambda backend: [DEVICE], lambda values, device: values
     vars(dlpack).update(View=View, NAMED=NAMED)
     exec("def from_dlpack(tensor): return View(tensor.__dlpack__(stream=NAMED.cuda_stream))", vars(dlpack))
