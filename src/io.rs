@@ -5,6 +5,7 @@ mod aliasing;
 pub mod backend;
 mod local;
 pub mod location;
+mod mount;
 mod opened;
 pub mod page_cache;
 pub mod remote;

@@ -21,9 +21,9 @@ mod warnings;
 mod worker;
 
 pub use blocking::{THREADS as BLOCKING_THREADS, blocking, drop_blocking};
-pub use job::{bug, spawn, watch};
+pub use job::{bug, keep_until_job_ends, spawn, watch};
 pub use pending::{Pending, interrupted, interruptible};
 pub use pool::Lane;
-pub use process::{ForkProof, PerProcess, begin_exit, generation, is_background, is_exiting, lock, without_fork};
+pub use process::{PerProcess, begin_exit, generation, is_background, is_exiting, lock, without_fork};
 pub use tasks::{Tasks, yield_now};
 pub use warnings::{take_warnings, warn};

@@ -22,7 +22,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use super::{
     CachedRead, Caching, Intent, Object, Profile, Store, Version,
     backend::Backend,
-    sys::{self, Medium},
+    mount::{Lookup, MountedFolder},
+    page_cache,
+    sys::{self, Medium, Walk},
 };
 use crate::{
     Io,
@@ -46,21 +48,30 @@ const COARSE_TICK: Duration = Duration::from_secs(2);
 
 static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
 
-/// The share of each file system, by its device.
-static SHARES: PerProcess<Mutex<BTreeMap<u64, Arc<Semaphore>>>> = PerProcess::new();
+/// The shares of each file system, by its device.
+static SHARES: PerProcess<Mutex<BTreeMap<u64, Arc<Shares>>>> = PerProcess::new();
+
+/// The open files of the stores on one file system.
+struct Shares {
+    own: Arc<Semaphore>,
+    /// Those behind a mount or a link in a store. If they never close, the file system's own still open.
+    elsewhere: Arc<Semaphore>,
+}
 
 pub struct Folder {
     /// Without symbolic links.
     path: PathBuf,
     medium: Medium,
     device: u64,
+    /// `None` if every opening may wait for a server.
+    mounted: Option<MountedFolder>,
 }
 
 pub struct LocalStore {
-    folder: Folder,
+    folder: Arc<Folder>,
     name: String,
     io: Io,
-    share: PerProcess<Arc<Semaphore>>,
+    shares: PerProcess<Arc<Shares>>,
 }
 
 /// An open file, with its place in its file system's share. A read that was given up keeps both until it really ends,
@@ -68,6 +79,15 @@ pub struct LocalStore {
 struct Descriptor {
     held: Option<(Arc<File>, OwnedSemaphorePermit)>,
     medium: Medium,
+}
+
+/// A file that was just opened, and its status.
+type Described = (Descriptor, Metadata);
+
+impl Descriptor {
+    fn file(&self) -> &Arc<File> {
+        &self.held.as_ref().expect("only dropping takes the file").0
+    }
 }
 
 impl Drop for Descriptor {
@@ -100,65 +120,128 @@ impl Folder {
         let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path);
         let described = opened.and_then(|folder| Ok((sys::medium(&folder), folder.metadata()?.dev())));
         let (medium, device) = described.unwrap_or((Medium::Other, 0));
-        Self { path, medium, device }
+        let mounted = if medium.has_server() { None } else { MountedFolder::find(&path) };
+        Self { path, medium, device, mounted }
     }
+
+    /// Looks at a file that may be on any file system, which may block.
+    fn describe(&self, file: File, place: OwnedSemaphorePermit) -> Result<Described> {
+        let status = file.metadata()?;
+        // Asking costs a request to the server.
+        let medium = if status.dev() == self.device { self.medium } else { sys::medium(&file) };
+        Ok((Descriptor { held: Some((Arc::new(file), place)), medium }, status))
+    }
+
+    /// Opens the file under `key` wherever its path leads, which may block.
+    fn open_anywhere(&self, key: &str, place: OwnedSemaphorePermit) -> Result<Option<Described>> {
+        open_or_absent(&self.path, &self.path.join(key))?.map(|file| self.describe(file, place)).transpose()
+    }
+}
+
+fn most_open_files() -> usize {
+    (machine::descriptor_limit() / 4).clamp(1, OPEN_FILES)
+}
+
+/// Waits for a place in `share`, and then for a turn among all the process's files.
+async fn admission(share: &Arc<Semaphore>) -> (OwnedSemaphorePermit, SemaphorePermit<'static>) {
+    let place = share.clone().acquire_owned().await.expect("the semaphore is never closed");
+    let turn = DESCRIPTORS.get_or(|| Semaphore::new(most_open_files() * 3 / 2)).acquire().await;
+    (place, turn.expect("nor is this one"))
 }
 
 impl LocalStore {
     /// The store in `folder`, which messages call `name`.
     pub fn new(folder: Folder, name: String, io: Io) -> Self {
-        Self { folder, name, io, share: PerProcess::new() }
+        Self { folder: Arc::new(folder), name, io, shares: PerProcess::new() }
+    }
+
+    fn shares(&self) -> &Shares {
+        let share = || Arc::new(Semaphore::new(most_open_files()));
+        let new = || Arc::new(Shares { own: share(), elsewhere: share() });
+        self.shares.get_or(|| lock(SHARES.get()).entry(self.folder.device).or_insert_with(new).clone())
+    }
+
+    /// Opens the file under `key`, or gives the outer `None` if it may be on another mount than the store.
+    async fn open_on_mount(&self, key: &str, place: OwnedSemaphorePermit) -> Result<Option<Option<Described>>> {
+        let Some(mounted) = &self.folder.mounted else { return Ok(None) };
+        let Some(anchor) = mounted.anchor() else { return Ok(None) };
+        match mounted.open(&anchor, key, Walk::Cached) {
+            Lookup::Found(file) => {
+                let status = file.metadata()?;
+                let descriptor = Descriptor { held: Some((Arc::new(file), place)), medium: self.folder.medium };
+                return Ok(Some(Some((descriptor, status))));
+            }
+            Lookup::Absent => return Ok(Some(None)),
+            Lookup::Elsewhere => return Ok(None),
+            Lookup::Unknown => {}
+        }
+        let folder = self.folder.clone();
+        let key = key.to_owned();
+        blocking(move || match folder.mounted.as_ref().map(|mounted| mounted.open(&anchor, &key, Walk::Blocking)) {
+            Some(Lookup::Found(file)) => Ok(Some(Some(folder.describe(file, place)?))),
+            Some(Lookup::Absent) => Ok(Some(None)),
+            Some(Lookup::Unknown) => folder.open_anywhere(&key, place).map(Some),
+            Some(Lookup::Elsewhere) | None => Ok(None),
+        })
+        .await?
+    }
+
+    async fn open_described(&self, key: &str) -> Result<(Option<Described>, SemaphorePermit<'static>)> {
+        let mut share = &self.shares().own;
+        if self.folder.mounted.is_some() {
+            let (place, turn) = admission(share).await;
+            if let Some(opened) = self.open_on_mount(key, place).await? {
+                return Ok((opened, turn));
+            }
+            share = &self.shares().elsewhere;
+        }
+        let (place, turn) = admission(share).await;
+        let folder = self.folder.clone();
+        let key = key.to_owned();
+        Ok((blocking(move || folder.open_anywhere(&key, place)).await??, turn))
     }
 
     async fn open_file(&self, key: &str, intent: Intent) -> Result<Option<LocalFile>> {
-        let (Folder { path: root, medium, device }, most) =
-            (&self.folder, || (machine::descriptor_limit() / 4).clamp(1, OPEN_FILES));
-        let share = || lock(SHARES.get()).entry(*device).or_insert_with(|| Semaphore::new(most()).into()).clone();
-        let place = self.share.get_or(share).clone().acquire_owned().await.expect("the semaphore is never closed");
-        let turn = DESCRIPTORS.get_or(|| Semaphore::new(most() * 3 / 2)).acquire().await.expect("nor is this one");
-        let (file, status, descriptor) = match if medium.has_server() { None } else { sys::open_cached(root, key) } {
-            Some(None) => return Ok(None),
-            Some(Some(file)) => {
-                let status = file.metadata()?;
-                let file = Arc::new(file);
-                (file.clone(), status, Descriptor { held: Some((file, place)), medium: *medium })
-            }
-            None => {
-                let (root, path, usual, device) = (root.clone(), root.join(key), *medium, *device);
-                let described = move |file: File| -> Result<_> {
-                    let (status, file) = (file.metadata()?, Arc::new(file));
-                    // Asking costs a request to the server.
-                    let medium = if status.dev() == device { usual } else { sys::medium(&file) };
-                    Ok((file.clone(), status, Descriptor { held: Some((file, place)), medium }))
-                };
-                let opened = blocking(move || open_or_absent(&root, &path)?.map(described).transpose()).await??;
-                let Some(opened) = opened else { return Ok(None) };
-                opened
-            }
-        };
-        let (medium, descriptor) = (descriptor.medium, Arc::new(descriptor));
+        let (Some((descriptor, status)), turn) = self.open_described(key).await? else { return Ok(None) };
         check_regular(&status)?;
-        let is_uncached = || match intent.caching {
-            Caching::Always => false,
-            // Asking brings that one page into the cache, where it tells the next reader that it is not the first.
-            Caching::WhenReused => sys::would_wait(&file, status.len() / 2),
-            Caching::Never => sys::is_cached(&file, status.len() / 2) != Some(true),
-        };
-        let direct =
-            medium != Medium::Memory && status.len() >= DIRECT_BYTES && is_uncached() && sys::set_direct(&file, true);
-        let (cold, version) = (AtomicBool::new(direct), version(&status));
+        let medium = descriptor.medium;
+        let descriptor = Arc::new(descriptor);
+        let direct = medium != Medium::Memory
+            && status.len() >= DIRECT_BYTES
+            && bypasses_cache(&descriptor, status.len(), intent.caching).await?
+            && sys::set_direct(descriptor.file(), true);
         Ok(Some(LocalFile {
-            file,
+            file: descriptor.file().clone(),
             descriptor,
+            version: version(&status),
             status,
-            version,
             io: medium.safe(self.io),
             medium,
             direct,
-            cold,
+            cold: AtomicBool::new(direct),
             _turn: turn,
         }))
     }
+}
+
+/// Whether a file of `len` bytes is to be read past the page cache. One that may be in that cache never is.
+async fn bypasses_cache(descriptor: &Arc<Descriptor>, len: u64, caching: Caching) -> Result<bool> {
+    let file = descriptor.file();
+    Ok(match caching {
+        Caching::Always => false,
+        // Asking brings that one page into the cache, where it tells the next reader that it is not the first.
+        Caching::WhenReused => sys::would_wait(file, len / 2),
+        Caching::Never
+            if !descriptor.medium.has_server()
+                && let Some(is_cached) = page_cache::is_cached(file, 0..len) =>
+        {
+            !is_cached
+        }
+        Caching::Never => {
+            let descriptor = descriptor.clone();
+            blocking(move || page_cache::is_cached_blocking(descriptor.file(), 0..len)).await? == Some(false)
+        }
+    })
 }
 
 fn version(status: &Metadata) -> Option<Version> {

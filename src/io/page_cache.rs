@@ -1,10 +1,14 @@
 //! Asks how much of a file the page cache holds, and evicts it. Neither changes the file.
+//!
+//! Linux lists the cached pages of a file only to a user who owns it or may write to it, which is seldom so for a shared
+//! data set. Any reader can still find out by trying to read a page.
 
 use std::{
     fs::File,
+    hash::{BuildHasher, RandomState},
     io,
     ops::Range,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::fd::AsRawFd,
 };
 
 use super::sys;
@@ -12,32 +16,67 @@ use super::sys;
 /// Bytes that are mapped at once, which bounds the memory that an answer takes.
 const WINDOW: u64 = 1 << 30;
 
-/// How many pages are tried where the kernel will not list them.
+/// How many pages are tried to learn the cached share, where the kernel will not list them.
 const PROBES: u64 = 16;
+
+/// Whether the page cache holds `bytes`, judged by two of their pages; or `None` if it cannot be seen without waiting.
+/// This does not block, unless the file system has a server.
+pub fn is_cached(file: &File, bytes: Range<u64>) -> Option<bool> {
+    sample(bytes, |offset| holds_page(file, offset))
+}
+
+/// As [`is_cached`], but this may block, and so can see in more places.
+pub fn is_cached_blocking(file: &File, bytes: Range<u64>) -> Option<bool> {
+    sample(bytes, |offset| holds_page_blocking(file, offset))
+}
+
+/// Trying a page brings it in. So the pages are taken at random, and one that an earlier look left cannot decide.
+fn sample(bytes: Range<u64>, holds: impl Fn(u64) -> Option<bool>) -> Option<bool> {
+    let random = RandomState::new();
+    let offset = |number: u8| bytes.start + random.hash_one(number) % bytes.end.saturating_sub(bytes.start).max(1);
+    Some(holds(offset(0))? && holds(offset(1))?)
+}
+
+fn holds_page(file: &File, offset: u64) -> Option<bool> {
+    sys::is_cached(file, offset)
+        .or_else(|| sys::try_byte(file, offset))
+        .or_else(|| Some(resident_pages(file, offset..offset + 1).ok()?.0 > 0))
+}
+
+fn holds_page_blocking(file: &File, offset: u64) -> Option<bool> {
+    holds_page(file, offset).or_else(|| sys::faults_without_reading(file, offset))
+}
 
 /// How many of the pages that `bytes` touch are in the page cache, and how many there are.
 pub fn resident_pages(file: &File, bytes: Range<u64>) -> io::Result<(u64, u64)> {
-    // SAFETY: `sysconf` has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
-    let (mut resident, mut all, end) = (0, 0, if bytes.is_empty() { 0 } else { bytes.end });
-    for start in (bytes.start - bytes.start % page..end).step_by(WINDOW as usize) {
-        let bytes = (end - start).min(WINDOW) as usize;
-        let mut pages = vec![0u8; bytes.div_ceil(page as usize)];
+    if bytes.is_empty() {
+        return Ok((0, 0));
+    }
+    // To a user who may not know, Linux calls every page resident, even one far beyond the end.
+    let beyond = file.metadata()?.len().next_multiple_of(WINDOW) + WINDOW;
+    if count_resident(file, beyond..beyond + 1)?.0 > 0 {
+        let cause = "the system lists the cached pages of a file only to a user who owns it or may write to it";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
+    }
+    count_resident(file, bytes)
+}
+
+fn count_resident(file: &File, bytes: Range<u64>) -> io::Result<(u64, u64)> {
+    let page = sys::page_size();
+    let mut resident = 0;
+    let mut all = 0;
+    for start in (bytes.start - bytes.start % page..bytes.end).step_by(WINDOW as usize) {
+        let len = (bytes.end - start).min(WINDOW) as usize;
+        let mut pages = vec![0u8; len.div_ceil(page as usize)];
         // SAFETY: the mapping is never accessed and is gone at the end, and `pages` has a byte for each of its pages.
         unsafe {
-            let map = libc::mmap(
-                std::ptr::null_mut(),
-                bytes,
-                libc::PROT_NONE,
-                libc::MAP_SHARED,
-                file.as_raw_fd(),
-                start as _,
-            );
+            let map =
+                libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, libc::MAP_SHARED, file.as_raw_fd(), start as _);
             if map == libc::MAP_FAILED {
                 return Err(io::Error::last_os_error());
             }
-            let failure = (libc::mincore(map, bytes, pages.as_mut_ptr().cast()) != 0).then(io::Error::last_os_error);
-            libc::munmap(map, bytes);
+            let failure = (libc::mincore(map, len, pages.as_mut_ptr().cast()) != 0).then(io::Error::last_os_error);
+            libc::munmap(map, len);
             failure.map_or(Ok(()), Err)?;
         }
         resident += pages.iter().filter(|&&state| state & 1 == 1).count() as u64;
@@ -59,20 +98,17 @@ pub fn evict(file: &File, len: u64) -> io::Result<f64> {
     // Pages that are yet to be written stay.
     let _ = file.sync_data();
     sys::evict(file, 0, 0)?;
-    // SAFETY: `geteuid` has no preconditions.
-    let (user, owner) = (unsafe { libc::geteuid() }, file.metadata()?.uid());
-    match resident_share(file, len)? {
-        // Linux calls every page of another user's file resident, so that one cannot spy on its reads.
-        1.0 if user != 0 && user != owner && sys::medium(file) != sys::Medium::Memory => probe(file, len),
-        share => Ok(share),
+    match resident_share(file, len) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => probed_share(file, len),
+        share => share,
     }
 }
 
-/// The share of some pages that can be read without waiting. Trying brings them in, so they are evicted again.
-fn probe(file: &File, len: u64) -> io::Result<f64> {
+/// The share of some pages that are cached, or may be. Trying brings them in, so they are evicted again.
+fn probed_share(file: &File, len: u64) -> io::Result<f64> {
     sys::advise_random(file);
     let probes = PROBES.min(len.div_ceil(1 << 20));
-    let hits = (0..probes).filter(|number| sys::read_cached(file, len / probes * number, &mut [0])).count();
+    let hits = (0..probes).filter(|number| holds_page_blocking(file, len / probes * number) != Some(false)).count();
     sys::evict(file, 0, 0)?;
     Ok(hits as f64 / probes as f64)
 }
@@ -82,15 +118,42 @@ mod tests {
     use std::{io::Write, os::unix::fs::FileExt};
 
     use super::*;
+    use crate::testing::skip;
+
+    const LEN: u64 = 4 << 20;
+
+    fn written() -> File {
+        let mut file = tempfile::tempfile_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+        file.write_all(&vec![1; LEN as usize]).unwrap();
+        file
+    }
 
     #[test]
     fn a_written_file_is_resident_until_it_is_evicted() {
-        const LEN: u64 = 4 << 20;
-        let mut file = tempfile::tempfile_in(env!("CARGO_MANIFEST_DIR")).unwrap();
-        file.write_all(&vec![1; LEN as usize]).unwrap();
-        assert_eq!((resident_share(&file, LEN).unwrap(), probe(&file, LEN).unwrap()), (1.0, 1.0));
+        let file = written();
+        assert_eq!((resident_share(&file, LEN).unwrap(), probed_share(&file, LEN).unwrap()), (1.0, 1.0));
         assert_eq!(evict(&file, LEN).unwrap(), if sys::medium(&file) == sys::Medium::Memory { 1.0 } else { 0.0 });
         file.read_exact_at(&mut vec![0; LEN as usize], 0).unwrap();
         assert_eq!(resident_share(&file, LEN).unwrap(), 1.0);
+    }
+
+    #[test]
+    fn a_user_who_may_only_read_a_file_tells_warm_from_cold() {
+        let owned = written();
+        let file = File::open(format!("/proc/self/fd/{}", owned.as_raw_fd())).unwrap();
+        // SAFETY: the call changes only who this test's thread is to file systems. The second one reports the first.
+        let is_another_user = [(); 2].map(|()| unsafe { libc::setfsuid(65534) })[1] == 65534;
+        if !is_another_user || sys::medium(&file) == sys::Medium::Memory {
+            return skip("needs root to become another user, and a file system on a drive");
+        }
+        assert_eq!(resident_pages(&file, 0..LEN).unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+        assert_eq!(is_cached_blocking(&file, 0..LEN), Some(true));
+        assert_eq!(sys::faults_without_reading(&file, LEN - 1), Some(true));
+        sys::advise_random(&file);
+        owned.sync_all().unwrap();
+        sys::evict(&file, 0, 0).unwrap();
+        assert_eq!(sys::faults_without_reading(&file, LEN - 1), Some(false));
+        // A fast drive can finish the read that a probe starts before the probe looks again.
+        assert!((0..20).any(|_| is_cached_blocking(&file, 0..LEN) == Some(false)));
     }
 }

@@ -33,6 +33,24 @@ pub fn refuses_direct(error: &Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
 }
 
+pub fn page_size() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
+pub fn would_wait(file: &File, offset: u64) -> bool {
+    try_byte(file, offset) == Some(false)
+}
+
+/// How the kernel may follow a path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Walk {
+    /// Through its caches alone, failing where they do not know.
+    Cached,
+    Blocking,
+}
+
 /// What a file system keeps its files on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
@@ -73,36 +91,50 @@ mod os {
         ptr,
     };
 
-    use super::{FOLIO, Medium};
+    use super::{FOLIO, Medium, Walk, page_size};
     use crate::io::aliasing;
 
     /// tmpfs and ramfs.
     const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
     /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS.
-    const LOCAL_DISKS: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, 0x794c_7630, 0xf2f5_2010, 0x2fc1_2fc1];
+    const LOCAL_DISKS: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, OVERLAY, 0xf2f5_2010, 0x2fc1_2fc1];
 
+    const OVERLAY: u32 = 0x794c_7630;
     const FUSE: u32 = 0x6573_5546;
 
     const SYS_CACHESTAT: libc::c_long = 451;
 
-    /// The file under `key` or its absence, if the kernel's caches know either for sure.
-    pub fn open_cached(root: &Path, key: &str) -> Option<Option<File>> {
-        match open_known(root.join(key), libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                open_known(root.into(), libc::O_PATH).ok().map(|_| None)
+    /// Opens `path` from the folder `start`, or else from the root, either `to_read` or as a mere place. It is EXDEV if
+    /// the path leads to another mount.
+    pub fn open_within_mount(start: Option<&File>, path: PathBuf, walk: Walk, to_read: bool) -> io::Result<File> {
+        let flags = if to_read { libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY } else { libc::O_PATH };
+        openat2(start, path, flags, walk, libc::RESOLVE_NO_XDEV)
+    }
+
+    /// Opens a folder as a mere place, and gives its device. No server is asked, whatever is mounted there.
+    pub fn open_mount_point(path: &Path, walk: Walk) -> io::Result<(File, u64)> {
+        let folder = openat2(None, path.into(), libc::O_PATH, walk, 0)?;
+        let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
+        // SAFETY: zeros are a valid `statx`, which is all that the call writes.
+        unsafe {
+            let mut status: libc::statx = std::mem::zeroed();
+            match libc::syscall(libc::SYS_statx, folder.as_raw_fd(), c"".as_ptr(), flags, 0, &mut status) {
+                0 => Ok((folder, libc::makedev(status.stx_dev_major, status.stx_dev_minor))),
+                _ => Err(io::Error::last_os_error()),
             }
-            opened => opened.ok().map(Some),
         }
     }
 
-    fn open_known(path: PathBuf, flags: libc::c_int) -> io::Result<File> {
+    /// It is ELOOP if the path has a symbolic link, which could dangle or lead to another file system.
+    fn openat2(start: Option<&File>, path: PathBuf, flags: libc::c_int, walk: Walk, resolve: u64) -> io::Result<File> {
         let path = CString::new(path.into_os_string().into_vec())?;
-        // A symbolic link could dangle, or lead to another file system.
-        let how = [(flags | libc::O_CLOEXEC) as u64, 0, libc::RESOLVE_CACHED | libc::RESOLVE_NO_SYMLINKS];
+        let start = start.map_or(libc::AT_FDCWD, File::as_raw_fd);
+        let cached = if walk == Walk::Cached { libc::RESOLVE_CACHED } else { 0 };
+        let how = [(flags | libc::O_CLOEXEC) as u64, 0, resolve | cached | libc::RESOLVE_NO_SYMLINKS];
         // SAFETY: `how` has the layout of `open_how`, and a descriptor that the call returns is owned by nothing else.
         unsafe {
-            match libc::syscall(libc::SYS_openat2, libc::AT_FDCWD, path.as_ptr(), how.as_ptr(), size_of_val(&how)) {
+            match libc::syscall(libc::SYS_openat2, start, path.as_ptr(), how.as_ptr(), size_of_val(&how)) {
                 -1 => Err(io::Error::last_os_error()),
                 descriptor => Ok(File::from_raw_fd(descriptor as i32)),
             }
@@ -127,26 +159,58 @@ mod os {
         count == into.len() as libc::c_long
     }
 
-    /// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
-    pub fn would_wait(file: &File, offset: u64) -> bool {
-        !read_cached(file, offset, &mut [0]) && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
+    /// Whether the byte at `offset` can be read without waiting, where the file system will say. If it cannot, storage
+    /// is asked for it in the background.
+    pub fn try_byte(file: &File, offset: u64) -> Option<bool> {
+        let is_read = read_without_waiting(file, offset, &mut [0]);
+        (is_read || io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(is_read)
     }
 
-    /// Whether the page cache holds the byte at `offset`, where the kernel will say so without reading it.
+    /// Whether `cachestat` finds the byte at `offset`, where it can see. [`crate::io::page_cache`] has other ways.
     pub fn is_cached(file: &File, offset: u64) -> Option<bool> {
-        let (range, mut counts) = ([offset, 1], [0u64; 5]);
+        let range = [offset, 1];
+        let mut counts = [0u64; 5];
         // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
         let status = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0) };
-        (status == 0).then_some(counts[0] > 0)
+        // The pages of a file on overlayfs belong to the file beneath it.
+        (status == 0 && (counts[0] > 0 || file_system(file) != OVERLAY)).then_some(counts[0] > 0)
     }
 
-    pub fn medium(file: &File) -> Medium {
+    /// Whether the page at `offset` can be mapped without a major fault. If it cannot, this waits for it.
+    pub fn faults_without_reading(file: &File, offset: u64) -> Option<bool> {
+        let start = offset - offset % page_size();
+        // SAFETY: zeros are a valid `rusage`. The mapping is new and is never accessed, so it raises no signal.
+        unsafe {
+            let major_faults = || {
+                let mut usage: libc::rusage = std::mem::zeroed();
+                libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+                usage.ru_majflt
+            };
+            let mapped =
+                libc::mmap(ptr::null_mut(), 1, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), start as _);
+            if mapped == libc::MAP_FAILED {
+                return None;
+            }
+            libc::madvise(mapped, 1, libc::MADV_RANDOM);
+            let before = major_faults();
+            let was_cached =
+                (libc::madvise(mapped, 1, libc::MADV_POPULATE_READ) == 0).then(|| major_faults() == before);
+            libc::munmap(mapped, 1);
+            was_cached
+        }
+    }
+
+    fn file_system(file: &File) -> u32 {
         // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
-        let kind = unsafe {
+        unsafe {
             let mut status: libc::statfs = std::mem::zeroed();
             libc::fstatfs(file.as_raw_fd(), &mut status);
             status.f_type as u32
-        };
+        }
+    }
+
+    pub fn medium(file: &File) -> Medium {
+        let kind = file_system(file);
         match kind {
             _ if IN_MEMORY.contains(&kind) => Medium::Memory,
             _ if LOCAL_DISKS.contains(&kind) => Medium::LocalDisk,
@@ -197,20 +261,32 @@ mod os {
 
 #[cfg(not(target_os = "linux"))]
 mod os {
-    use std::{fs::File, path::Path};
+    use std::{
+        fs::File,
+        io,
+        path::{Path, PathBuf},
+    };
 
-    use super::Medium;
+    use super::{Medium, Walk};
 
-    pub fn open_cached(_: &Path, _: &str) -> Option<Option<File>> {
-        None
+    pub fn open_within_mount(_: Option<&File>, _: PathBuf, _: Walk, _: bool) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn open_mount_point(_: &Path, _: Walk) -> io::Result<(File, u64)> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     pub fn read_cached(_: &File, _: u64, _: &mut [u8]) -> bool {
         false
     }
 
-    pub fn would_wait(_: &File, _: u64) -> bool {
-        false
+    pub fn try_byte(_: &File, _: u64) -> Option<bool> {
+        None
+    }
+
+    pub fn faults_without_reading(_: &File, _: u64) -> Option<bool> {
+        None
     }
 
     pub fn is_cached(_: &File, _: u64) -> Option<bool> {

@@ -47,6 +47,8 @@ pub(super) struct Job {
     pub timeout: Duration,
     /// The task that all others descend from, until the job ends.
     root: Mutex<Option<Task<Result<()>>>>,
+    /// See [`keep_until_job_ends`].
+    kept: Mutex<Vec<Arc<dyn Send + Sync>>>,
     /// Set once `outcome` is. No task is polled afterwards.
     ended: AtomicBool,
     pub outcome: Mutex<Option<Result<()>>>,
@@ -81,6 +83,7 @@ impl Job {
             ticket: Ticket { job: next_id(), lane, is_peer },
             timeout,
             root: Mutex::new(None),
+            kept: Mutex::default(),
             ended: AtomicBool::new(false),
             outcome: Mutex::new(None),
             on_end: Condvar::new(),
@@ -108,6 +111,7 @@ impl Job {
 
     /// Settles the job, unless it is settled already. Its tasks are dropped, and give back all that they hold.
     pub fn end(&self, outcome: Result<()>) {
+        lock(&self.kept).clear();
         lock(&self.outcome).get_or_insert(outcome);
         self.ended.store(true, Ordering::SeqCst);
         self.on_end.notify_all();
@@ -193,6 +197,13 @@ pub fn spawn<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send +
 /// As [`spawn`], for work that only computes, and so lets the tasks that fetch go first.
 pub(super) fn spawn_computing(work: impl FnOnce() -> Result<()> + Send + 'static) -> Task<Result<()>> {
     current().spawn(async move { work() }, Errand::Computing, true)
+}
+
+/// Keeps `value` for the rest of the current job, if there is one. It is let go before the job's caller goes on.
+pub fn keep_until_job_ends(value: Arc<dyn Send + Sync>) {
+    if let Some(job) = CURRENT.with_borrow(Clone::clone) {
+        lock(&job.kept).push(value);
+    }
 }
 
 /// Awaits something outside the pool. If it takes too long, the job's timeout names `store`, `key` and `what`.

@@ -2,7 +2,6 @@
 
 use std::{
     marker::PhantomData,
-    ops::{Deref, DerefMut},
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering},
@@ -79,33 +78,6 @@ impl ForkBar {
 impl Drop for ForkBar {
     fn drop(&mut self) {
         UNFORKABLE.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
-/// A mutex whose value a forked child goes on with. It is held as briefly as [`without_fork`] asks.
-pub struct ForkProof<T>(Mutex<T>);
-
-impl<T> ForkProof<T> {
-    pub fn new(value: T) -> Self {
-        Self(Mutex::new(value))
-    }
-
-    pub fn lock(&self) -> impl DerefMut<Target = T> {
-        struct Guard<'a, T>(MutexGuard<'a, T>, ForkBar);
-        impl<T> Deref for Guard<'_, T> {
-            type Target = T;
-
-            fn deref(&self) -> &T {
-                &self.0
-            }
-        }
-        impl<T> DerefMut for Guard<'_, T> {
-            fn deref_mut(&mut self) -> &mut T {
-                &mut self.0
-            }
-        }
-        let bar = ForkBar::new();
-        Guard(lock(&self.0), bar)
     }
 }
 
@@ -208,16 +180,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_child_never_finds_a_lock_held_that_is_taken_without_fork_or_is_fork_proof() {
+    fn a_child_never_finds_a_lock_held_that_is_taken_without_fork() {
         static FOREIGN: Mutex<()> = Mutex::new(());
-        static OWN: ForkProof<()> = ForkProof(Mutex::new(()));
         let (locked, is_locked) = mpsc::channel();
-        let also_locked = locked.clone();
-        thread::spawn(move || {
-            let _held = OWN.lock();
-            also_locked.send(()).unwrap();
-            thread::sleep(Duration::from_millis(200));
-        });
         thread::spawn(move || {
             without_fork(|| {
                 let _held = lock(&FOREIGN);
@@ -225,12 +190,12 @@ mod tests {
                 thread::sleep(Duration::from_millis(100));
             })
         });
-        assert_eq!(is_locked.iter().take(2).count(), 2);
+        is_locked.recv().unwrap();
         let mut status = -1;
         // SAFETY: the child only tries a lock and exits.
         unsafe {
             match libc::fork() {
-                0 => libc::_exit((FOREIGN.try_lock().is_err() || OWN.0.try_lock().is_err()).into()),
+                0 => libc::_exit(FOREIGN.try_lock().is_err().into()),
                 child => libc::waitpid(child, &mut status, 0),
             };
         }
