@@ -3,6 +3,7 @@
 use std::{
     ops::{Deref, Range},
     sync::Arc,
+    time::SystemTime,
 };
 
 use super::{CachedRead, Intent, Object, Store, Version};
@@ -16,6 +17,7 @@ pub struct Opened {
     store: Arc<dyn Store>,
     key: String,
     object: Box<dyn Object>,
+    on_surplus: Option<Box<dyn Fn(u64) + Send + Sync>>,
 }
 
 /// Bytes that were read, and that nothing writes to any more.
@@ -46,7 +48,7 @@ impl Opened {
     pub async fn new(store: &Arc<dyn Store>, key: String, intent: Intent) -> Result<Option<Self>> {
         let object = watch(store.name(), &key, "it to open", store.open(&key, intent)).await;
         let object = object.map_err(|error| error.at(store.name(), &key))?;
-        Ok(object.map(|object| Self { store: store.clone(), key, object }))
+        Ok(object.map(|object| Self { store: store.clone(), key, object, on_surplus: None }))
     }
 
     pub fn key(&self) -> &str {
@@ -55,7 +57,28 @@ impl Opened {
 
     /// See [`Store::recall`].
     pub fn recall(store: &Arc<dyn Store>, key: String) -> Option<Self> {
-        Some(Self { object: store.recall(&key)?, store: store.clone(), key })
+        Some(Self { object: store.recall(&key)?, store: store.clone(), key, on_surplus: None })
+    }
+
+    /// Calls `report` with each count of [`Object::take_surplus`], starting with that of the opening.
+    pub fn reporting_surplus(self, report: impl Fn(u64) + Send + Sync + 'static) -> Self {
+        let opened = Self { on_surplus: Some(Box::new(report)), ..self };
+        opened.report_surplus();
+        opened
+    }
+
+    fn report_surplus(&self) {
+        self.on_surplus.iter().for_each(|report| report(self.object.take_surplus()));
+    }
+
+    /// See [`Object::take_surplus`].
+    pub fn take_surplus(&self) -> u64 {
+        self.object.take_surplus()
+    }
+
+    /// See [`Object::modified`].
+    pub fn modified(&self) -> Option<SystemTime> {
+        self.object.modified()
     }
 
     /// See [`Object::confirm`].
@@ -107,6 +130,7 @@ impl Opened {
     pub async fn read_into(&self, range: &Range<u64>, into: Region) -> Result<()> {
         let start = self.aligned(range).start;
         let count = self.watch("a read", self.object.read_into(start, into)).await;
+        self.report_surplus();
         match start + count.map_err(|error| self.blame(error))? as u64 {
             end if end >= range.end => Ok(()),
             end => Err(self.blame(error!(
@@ -134,7 +158,9 @@ impl Opened {
 
     /// Fails if the object was written to since it was opened.
     pub async fn check_unchanged(&self) -> Result<()> {
-        match self.watch("its status", self.object.has_changed()).await {
+        let has_changed = self.watch("its status", self.object.has_changed()).await;
+        self.report_surplus();
+        match has_changed {
             Ok(false) => Ok(()),
             Ok(true) => Err(self.blame(error!(Io, "it was written to while it was being read"))),
             Err(error) => Err(self.blame(error)),

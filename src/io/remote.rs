@@ -9,11 +9,20 @@ mod secrets;
 
 mod address;
 mod failure;
-mod network;
+mod headers;
+mod redirect;
 
 mod options;
+mod policy;
 mod profile;
 
+mod client;
+
+mod network;
+
+mod throttle;
+
+mod attempts;
 mod config;
 
 mod answer;

@@ -1,6 +1,6 @@
 //! What every kind of storage offers.
 
-use std::ops::Range;
+use std::{ops::Range, time::SystemTime};
 
 use futures_util::future::BoxFuture;
 
@@ -33,6 +33,16 @@ pub trait Object: Send + Sync {
 
     /// Differs between any two contents of one key, or is `None` where that cannot be promised.
     fn version(&self) -> Option<Version>;
+
+    /// When a remote object was last written, to the second and on its server's clock, if the server says.
+    fn modified(&self) -> Option<SystemTime> {
+        None
+    }
+
+    /// How many bytes have arrived since the last call that no read asked for, as from a server that ignores `Range`.
+    fn take_surplus(&self) -> u64 {
+        0
+    }
 
     /// Fills `into` from `offset` if that needs no waiting, and says whether it did.
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool;
@@ -90,6 +100,8 @@ impl Version {
 pub struct Intent {
     pub first: FirstRead,
     pub caching: Caching,
+    /// The longest that the object may be, if that is known. An answer without a length is given up there.
+    pub most_bytes: Option<u64>,
 }
 
 /// When a file that the page cache lacks is read through that cache. Reading past it is faster and takes less than

@@ -36,14 +36,26 @@ pub struct Address {
     pub path: String,
 }
 
-/// Whether a source is the URL of anything but a local file.
+fn provider(scheme: &str) -> Option<Provider> {
+    match &*scheme.to_ascii_lowercase() {
+        "http" | "https" => Some(Provider::Http),
+        "s3" | "s3a" => Some(Provider::S3),
+        "gs" | "gcs" => Some(Provider::Google),
+        "az" | "azure" | "abfs" | "abfss" => Some(Provider::Azure),
+        _ => None,
+    }
+}
+
+/// Whether a source is the URL of anything but a local file. That includes one whose two slashes a type for paths has
+/// made into one, since it holds the same credentials.
 pub fn is_url(source: &str) -> bool {
     source.split_once("://").is_some_and(|(scheme, _)| scheme != "file" && !scheme.contains('/'))
+        || source.split_once(":/").is_some_and(|(scheme, _)| provider(scheme).is_some())
 }
 
 /// A source, fit for a message.
 pub fn shown(source: &str) -> String {
-    match source.split_once("://") {
+    match source.split_once(":/") {
         Some((scheme, _)) if is_url(source) => {
             Address::parse(source).map_or_else(|_| format!("{scheme}://..."), |address| address.name())
         }
@@ -54,14 +66,15 @@ pub fn shown(source: &str) -> String {
 impl Address {
     /// No error holds any part of the URL but its scheme, since in a malformed one a password could be anywhere.
     pub fn parse(url: &str) -> Result<Self> {
-        let (scheme, rest) = url.split_once("://").ok_or_else(|| error!(InvalidArgument, "it is not a URL"))?;
+        let (scheme, rest) = url.split_once(":/").ok_or_else(|| error!(InvalidArgument, "it is not a URL"))?;
+        let Some(rest) = rest.strip_prefix('/') else {
+            bail!(InvalidArgument, "the URL has one slash after its scheme, as pathlib leaves it; give it as a string");
+        };
         let scheme = scheme.to_ascii_lowercase();
-        let provider = match &*scheme {
-            "http" | "https" => return Self::of_server(url),
-            "s3" | "s3a" => Provider::S3,
-            "gs" | "gcs" => Provider::Google,
-            "az" | "azure" | "abfs" | "abfss" => Provider::Azure,
-            _ => {
+        let provider = match provider(&scheme) {
+            Some(Provider::Http) => return Self::of_server(url),
+            Some(provider) => provider,
+            None => {
                 bail!(Unsupported, "URLs of the scheme {scheme:?} cannot be read; use s3, gs, az, http, https or file")
             }
         };
@@ -152,6 +165,7 @@ mod tests {
             ("s3://bucket/a?X-Amz-Signature=SECRET", "s3://..."),
             ("az://container/a?sv=1&sig=SECRET", "az://container/a"),
             ("ftp://me:SECRET@host/a", "ftp://..."),
+            ("https:/me:SECRET@host/a?sig=SECRET", "https://..."),
             ("gs://bucket/20??.zarr", "gs://bucket/20??.zarr"),
             ("data/a?b=c.zarr", "data/a?b=c.zarr"),
         ] {

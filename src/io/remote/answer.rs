@@ -1,20 +1,30 @@
 //! A server's answer to a request for bytes: what it says of the object, and its body as it arrives.
 
-use std::{ops::Range, time::Duration};
+use std::{
+    ops::Range,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use http::{
-    HeaderMap, HeaderName, StatusCode,
+    StatusCode,
     header::{CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG, LAST_MODIFIED},
 };
 use object_store::client::{HttpError, HttpResponse};
 
-use super::{failure::Failure, network::Permit};
+use super::{
+    failure::Failure,
+    headers::{content_range, header, http_date},
+    network::Permit,
+};
 use crate::{error::error, io::Version};
 
 /// The unwanted rest of a body is read, to keep its connection, if it is no longer and no slower than this.
 const DRAIN: (u64, Duration) = (1 << 20, Duration::from_secs(1));
+
+/// A time in seconds takes this many characters in any encoding. A shorter tag counts revisions.
+const SHORTEST_TIME: usize = 6;
 
 /// What tells one content of an object from another.
 #[derive(Clone, Default)]
@@ -29,8 +39,22 @@ pub struct Identity {
 
 impl Identity {
     pub fn version(&self) -> Option<Version> {
-        let strong = self.tag.as_ref().filter(|tag| !tag.starts_with("W/") && !self.young)?;
+        let may_be_outdated = |tag: &str| self.young && tag.trim_matches('"').len() >= SHORTEST_TIME;
+        let strong = self.tag().filter(|tag| !tag.starts_with("W/") && !may_be_outdated(tag))?;
         Some(Version::of((strong, self.len)))
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        self.tag.as_deref()
+    }
+
+    pub fn modified(&self) -> Option<SystemTime> {
+        http_date(self.modified.as_deref()?)
+    }
+
+    /// Whether a later answer would show that the object was replaced by another of the same length.
+    pub fn shows_changes(&self) -> bool {
+        self.tag.is_some() || (self.modified.is_some() && !self.young)
     }
 
     /// Whether the two may be of the same content.
@@ -50,20 +74,10 @@ pub struct Answer {
     pub partial: bool,
     /// The bytes of the object that are still to come. If the server does not say where they end, nowhere.
     pub rest: Range<u64>,
+    /// Whether a read has taken bytes of it.
+    pub is_used: bool,
     arrived: Bytes,
     body: BoxStream<'static, Result<Bytes, HttpError>>,
-}
-
-pub fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
-    headers.get(name)?.to_str().ok()
-}
-
-/// The range and the object's length in `bytes 0-9/100`.
-fn content_range(text: &str) -> Option<(Range<u64>, u64)> {
-    let (range, len) = text.trim().strip_prefix("bytes")?.trim_start_matches([' ', '=']).split_once('/')?;
-    let (first, last) = range.split_once('-')?;
-    let (first, last, len): (u64, u64, u64) = (first.parse().ok()?, last.parse().ok()?, len.parse().ok()?);
-    (first <= last && last < len).then(|| (first..last + 1, len))
 }
 
 impl Answer {
@@ -88,42 +102,35 @@ impl Answer {
         let [tag, modified, date] = [ETAG, LAST_MODIFIED, DATE].map(|name| header(headers, name).map(str::to_owned));
         let identity = Identity { len, tag, young: modified.is_some() && modified == date, modified };
         let partial = partial || len.is_some_and(|len| rest != (0..len));
-        Ok(Self { identity, partial, rest, arrived: Bytes::new(), body: response.into_body().bytes_stream() })
+        let body = response.into_body().bytes_stream();
+        Ok(Self { identity, partial, rest, is_used: false, arrived: Bytes::new(), body })
     }
 
-    /// The next bytes, up to the object's byte `end`; or `None` where the body ends.
-    pub async fn next(&mut self, end: u64) -> Result<Option<Bytes>, HttpError> {
-        while self.arrived.is_empty() && !self.rest.is_empty() {
-            match self.body.next().await {
-                Some(bytes) => self.arrived = bytes?,
-                None => return Ok(None),
-            }
+    /// Waits until there are bytes to take, or the body has ended.
+    pub async fn wait(&mut self) -> Result<(), HttpError> {
+        while self.arrived.is_empty()
+            && !self.rest.is_empty()
+            && let Some(bytes) = self.body.next().await
+        {
+            self.arrived = bytes?;
         }
+        Ok(())
+    }
+
+    /// The bytes that were waited for, up to the object's byte `end`; or `None` where the body ends.
+    pub fn take(&mut self, end: u64) -> Option<Bytes> {
         let count = (end.min(self.rest.end) - self.rest.start).min(self.arrived.len() as u64);
         self.rest.start += count;
-        Ok((count > 0).then(|| self.arrived.split_to(count as usize)))
+        (count > 0).then(|| self.arrived.split_to(count as usize))
     }
 
     /// Lets go of the answer. It must be called on the network's threads.
     pub fn release(mut self, permit: Permit) {
         if (1..=DRAIN.0).contains(&(self.rest.end - self.rest.start)) {
             tokio::spawn(tokio::time::timeout(DRAIN.1, async move {
-                while let Ok(Some(_)) = self.next(u64::MAX).await {}
+                while self.wait().await.is_ok() && self.take(u64::MAX).is_some() {}
                 drop(permit);
             }));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_range_within_its_object_is_understood() {
-        assert_eq!(content_range("bytes 0-9/100"), Some((0..10, 100)));
-        for text in ["bytes 5-4/100", "bytes 0-100/100", "bytes 0-9/*", "bytes */100", "lines 0-9/100", ""] {
-            assert_eq!(content_range(text), None, "{text}");
         }
     }
 }

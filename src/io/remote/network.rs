@@ -13,16 +13,14 @@ use std::{
 };
 
 use futures_util::{future::OptionFuture, task::AtomicWaker};
-use object_store::{
-    ClientConfigKey, ClientOptions,
-    client::{HttpClient, HttpConnector, ReqwestConnector},
-};
+use object_store::{ClientConfigKey, ClientOptions, client::HttpClient};
 use tokio::{
     runtime::Runtime,
     sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     task::JoinHandle,
 };
 
+use super::client;
 use crate::{
     error::{Result, error},
     memory::Cache,
@@ -30,7 +28,7 @@ use crate::{
 };
 
 /// The most requests of each [`Queue`] in flight, unless that is more than an eighth of the process's descriptors.
-const REQUESTS: usize = 512;
+pub const REQUESTS: usize = 512;
 
 /// What a connection may buffer of an answer that nothing reads yet, and how many may do so however small the budget.
 const BUFFERED_BYTES: u64 = 512 << 10;
@@ -56,7 +54,7 @@ pub struct Network {
     reads: Semaphore,
     /// Rises whenever any request makes progress.
     moved: AtomicU64,
-    clients: Cache<String, HttpClient>,
+    clients: Cache<(String, Vec<u8>), HttpClient>,
 }
 
 /// An early request's answer waits for memory, and a read holds memory. In one queue they would wait for each other.
@@ -133,16 +131,13 @@ impl Network {
         })?
     }
 
-    /// The client with these settings, whose connections all stores share. Making one reads the system's certificates.
-    pub fn client(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let key = format!("{options:?}");
+    /// The client of [`client::connect`], whose connections all stores share. Making one reads the system's certificates.
+    pub fn client(&self, options: &ClientOptions, authorities: &[u8]) -> object_store::Result<HttpClient> {
+        let key = (format!("{options:?}"), authorities.to_vec());
         if let Some(client) = self.clients.get(&key) {
             return Ok(client);
         }
-        let connect = |options: &ClientOptions| ReqwestConnector::default().connect(options);
-        // A machine without certificates can still speak plain HTTP.
-        let client = connect(options)
-            .or_else(|_| connect(&options.clone().with_config(ClientConfigKey::NoSystemCertificates, "true")))?;
+        let client = client::connect(options, authorities)?;
         self.clients.insert(key, client.clone(), 1 << 20);
         Ok(client)
     }

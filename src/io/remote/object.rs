@@ -2,25 +2,29 @@
 //!
 //! Opening is the first read's own request. A small answer is kept in memory. A large one is left unread on its
 //! connection until its read comes, with memory from the budget. Every later answer must be of the same content.
+//! Where the server's headers cannot show that, what came from several answers is read a second time and compared.
 
 use std::{
     ops::Range,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::SystemTime,
 };
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, try_join_all},
 };
+use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 use super::{
     answer::{Answer, Identity},
     network::{Network, Permit, Pulse, Queue},
-    target::{PART_BYTES, PROBE, Target},
+    target::{PART_BYTES, SKIPPED_BYTES, Target},
 };
 use crate::{
     error::Result,
-    io::{FirstRead, Object, Version},
+    io::{FirstRead, Intent, Object, Version},
+    limits,
     memory::{Buffer, Region},
     runtime::lock,
 };
@@ -31,9 +35,6 @@ const SMALL_BYTES: u64 = 16 << 10;
 /// An object of up to this size is kept when it must be read to learn its length. A larger one is read twice.
 const UNSIZED_KEPT_BYTES: u64 = 256 << 10;
 
-/// A read takes an early answer only if it need not skip more than this of it.
-const SKIPPED_BYTES: u64 = 1 << 20;
-
 pub struct RemoteObject(Arc<Shared>);
 
 struct Shared {
@@ -42,6 +43,14 @@ struct Shared {
     /// Bytes that came with the opening, and their offset.
     held: Mutex<Option<(u64, Arc<Buffer>)>>,
     early: Mutex<Vec<Early>>,
+    /// The ranges that were read, if nothing else would show that the object was replaced among them.
+    record: Option<Mutex<Vec<Digest>>>,
+}
+
+/// The hash of a range of an object.
+struct Digest {
+    range: Range<u64>,
+    hash: u64,
 }
 
 /// An answer whose read is yet to come.
@@ -54,24 +63,27 @@ struct Early {
 
 impl RemoteObject {
     /// The object as it was when `identity` was learnt. Nothing is asked of the server.
-    pub fn new(target: Target, identity: Identity) -> Self {
-        Self(Arc::new(Shared { target, identity, held: Mutex::default(), early: Mutex::default() }))
+    pub fn new(target: Target, identity: Identity, checks_reads: bool) -> Self {
+        let record = (checks_reads && !identity.shows_changes()).then(Mutex::default);
+        Self(Arc::new(Shared { target, identity, held: Mutex::default(), early: Mutex::default(), record }))
     }
 
-    /// The object as it is now, or `None` if it is absent.
-    pub async fn open(target: Target, first: FirstRead) -> Result<Option<Self>> {
+    /// The object as it is now, or `None` if it is absent. `checks_reads` says that [`Object::has_changed`] will be asked.
+    pub async fn open(target: Target, intent: Intent, checks_reads: bool) -> Result<Option<Self>> {
+        let first = intent.first;
         Network::run(|pulse| async move {
             let permit = target.permit(target.service.early_queue(), &pulse).await;
             let Some(answer) = target.first(first, &pulse).await? else { return Ok(None) };
             let Some(len) = answer.identity.len else {
-                let measured = target.measure(answer, UNSIZED_KEPT_BYTES, &pulse).await?;
+                let limit = intent.most_bytes.unwrap_or(u64::MAX).min(limits::UNSIZED_BYTES);
+                let measured = target.measure(answer, UNSIZED_KEPT_BYTES, limit, &pulse).await?;
                 let Some((identity, bytes)) = measured else { return Ok(None) };
-                let object = Self::new(target, identity);
+                let object = Self::new(target, identity, checks_reads);
                 *lock(&object.0.held) =
                     bytes.map(|bytes| Buffer::from_slice(&bytes)).transpose()?.map(|b| (0, b.into()));
                 return Ok(Some(object));
             };
-            let object = Self::new(target, answer.identity.clone());
+            let object = Self::new(target, answer.identity.clone(), checks_reads);
             let wanted = match first {
                 _ if len <= SMALL_BYTES && answer.rest == (0..len) => 0..len,
                 FirstRead::Whole => {
@@ -85,8 +97,7 @@ impl RemoteObject {
             let buffer = Arc::new(Buffer::new((wanted.end - wanted.start) as usize)?);
             // SAFETY: the buffer is not read until it has been filled.
             let into = unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) };
-            let Shared { target, identity, .. } = &*object.0;
-            match (target.fill(identity, Some(answer), wanted.start, &into, &pulse).await?, first) {
+            match (object.0.fill(Some(answer), wanted.start, &into, &pulse).await?, first) {
                 (Some(answer), FirstRead::PrefixThenRest(count)) if !answer.rest.is_empty() => {
                     object.0.keep(vec![Early { asked: wanted.end..count + PART_BYTES, answer, permit }]);
                 }
@@ -128,6 +139,33 @@ impl Shared {
         count
     }
 
+    /// Fills `into` from `offset`, starting with `answer` if that holds the first byte. Gives back the last answer.
+    async fn fill(&self, answer: Option<Answer>, offset: u64, into: &Region, pulse: &Pulse) -> Result<Option<Answer>> {
+        let range = offset..offset + into.len() as u64;
+        // SAFETY: the region is this read's alone.
+        let copy =
+            |at: u64, bytes: &[u8]| unsafe { into.part((at - offset) as usize, bytes.len()) }.copy_from_slice(bytes);
+        let last = self.target.receive(&self.identity, answer, range.clone(), copy, pulse).await?;
+        if let Some(record) = self.record.as_ref().filter(|_| !range.is_empty()) {
+            // SAFETY: the read is over, and the region is still this read's alone.
+            let hash = xxh64(unsafe { into.bytes() }, 0);
+            lock(record).push(Digest { range, hash });
+        }
+        Ok(last)
+    }
+
+    /// Whether a range reads as it did before.
+    async fn still_has(self: Arc<Self>, digest: Digest, pulse: Pulse) -> Result<bool> {
+        let permit = self.target.permit(Queue::Reads, &pulse).await;
+        let mut hasher = Xxh64::new(0);
+        let hash = |_, bytes: &[u8]| hasher.update(bytes);
+        if let Some(last) = self.target.receive(&self.identity, None, digest.range.clone(), hash, &pulse).await? {
+            last.release(permit);
+        }
+        self.target.surplus.fetch_add(digest.range.end - digest.range.start, Relaxed);
+        Ok(hasher.digest() == digest.hash)
+    }
+
     async fn read_part(self: Arc<Self>, offset: u64, into: Region, pulse: Pulse) -> Result<()> {
         let serves = |early: &mut Early| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
         let early = lock(&self.early).extract_if(.., serves).next();
@@ -135,7 +173,7 @@ impl Shared {
             Some(Early { answer, permit, .. }) => (Some(answer), permit),
             None => (None, self.target.permit(Queue::Reads, &pulse).await),
         };
-        if let Some(last) = self.target.fill(&self.identity, answer, offset, &into, &pulse).await? {
+        if let Some(last) = self.fill(answer, offset, &into, &pulse).await? {
             last.release(permit);
         }
         Ok(())
@@ -145,8 +183,7 @@ impl Shared {
         let queue = self.target.service.early_queue();
         let first = self.target.permit(queue, &pulse).await;
         if reads.is_empty() {
-            let answer = self.target.ask(&self.identity, PROBE, &pulse).await?;
-            return Ok(answer.map(|answer| answer.release(first)).is_some());
+            return self.target.is_unchanged(&self.identity, first, &pulse).await;
         }
         // To wait for a second connection while holding one could be to wait for ever.
         let permits = [first].into_iter().chain(std::iter::from_fn(|| pulse.spare_permit(queue)));
@@ -169,6 +206,14 @@ impl Object for RemoteObject {
         self.0.identity.version()
     }
 
+    fn modified(&self) -> Option<SystemTime> {
+        self.0.identity.modified()
+    }
+
+    fn take_surplus(&self) -> u64 {
+        self.0.target.surplus.swap(0, Relaxed)
+    }
+
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
         self.0.copy_held(offset, into) == into.len()
     }
@@ -189,9 +234,14 @@ impl Object for RemoteObject {
         .boxed()
     }
 
-    /// A read of another content fails by itself.
+    /// Where the headers show changes, a read of another content fails by itself.
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
-        std::future::ready(Ok(false)).boxed()
+        let digests = match &self.0.record {
+            Some(record) if self.0.target.answers_used.load(Relaxed) > 1 => std::mem::take(&mut *lock(record)),
+            _ => return std::future::ready(Ok(false)).boxed(),
+        };
+        let checks = digests.into_iter().map(|digest| Network::run(|pulse| self.0.clone().still_has(digest, pulse)));
+        try_join_all(checks).map(|same| Ok(same?.contains(&false))).boxed()
     }
 
     fn confirm(&self, reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {

@@ -1,6 +1,6 @@
 //! `storage_options`, and fsspec's spellings of them.
 
-use std::fmt;
+use std::{fmt, path::Path};
 
 use super::address::Provider;
 use crate::error::{Result, bail};
@@ -38,7 +38,7 @@ impl StorageOptions {
         self.0.push((name.into(), value.into()));
     }
 
-    /// The options by `object_store`'s names, or by ours where it has none.
+    /// The options by `object_store`'s names, or by ours where it has none. This may look at files.
     pub(super) fn respelled(&self, provider: Provider) -> Result<Vec<(String, String)>> {
         let mut options = Vec::new();
         for (name, value) in &self.0 {
@@ -73,9 +73,14 @@ pub fn truth(name: &str, value: &str) -> Result<bool> {
 pub fn respell(provider: Provider, name: &str, value: &str, set: &mut dyn FnMut(&str, &str)) -> Result<()> {
     use Provider::{Azure, Google, Http, S3};
     match (provider, name) {
+        (Google, "project") => set(name, value),
         (_, name) if NEEDLESS.contains(&name) => {}
         (Http, "anon" | "anonymous") => {}
         (_, "anon" | "anonymous") => set("skip_signature", &truth(name, value)?.to_string()),
+        (_, "verify") if truth(name, value).is_err() => {
+            set("ca_bundle", value);
+            set("disable_system_certificates", "true");
+        }
         (_, "verify" | "ssl") => set("allow_invalid_certificates", &(!truth(name, value)?).to_string()),
         (_, "retries.max_attempts") => set("max_attempts", value),
         (_, "timeout" | "connect_timeout" | "read_timeout") if let Ok(seconds) = value.parse::<f64>() => {
@@ -87,30 +92,81 @@ pub fn respell(provider: Provider, name: &str, value: &str, set: &mut dyn FnMut(
         (S3, "profile_name") => set("profile", value),
         (S3, "requester_pays") => set("request_payer", &truth(name, value)?.to_string()),
         (S3, "signature_version") => set("skip_signature", &value.eq_ignore_ascii_case("unsigned").to_string()),
-        (S3, "s3.addressing_style") => set("virtual_hosted_style_request", &(value == "virtual").to_string()),
+        (S3, "s3.addressing_style") => set("addressing_style", value),
         (Google, "endpoint_url" | "endpoint") => set("base_url", value.trim_end_matches('/')),
-        (Google, "token") => match value {
-            "anon" => set("skip_signature", "true"),
-            "google_default" | "cloud" | "cache" => {}
-            _ if value.starts_with('{') => set("service_account_key", value),
-            _ if value.ends_with(".json") => set("application_credentials", value),
-            _ => set("bearer_token", value),
-        },
+        (Google, "emulator_host") if value.contains("://") => set("base_url", value.trim_end_matches('/')),
+        (Google, "emulator_host") => set("base_url", &format!("http://{}", value.trim_end_matches('/'))),
+        (Google, "token") => respell_google_token(value.trim(), set)?,
         (Azure, "endpoint_url") => set("endpoint", value),
         (Azure, "account_host") => set("endpoint", &format!("https://{value}")),
-        (Azure, "connection_string") => {
-            for (name, value) in value.split(';').filter_map(|part| part.trim().split_once('=')) {
-                match name {
-                    "AccountName" => set("account_name", value),
-                    "AccountKey" => set("account_key", value),
-                    "SharedAccessSignature" => set("sas_token", value),
-                    "BlobEndpoint" => set("endpoint", value),
-                    "UseDevelopmentStorage" => set("use_emulator", value),
-                    _ => {}
-                }
-            }
-        }
+        (Azure, "credential") => set(if value.contains("sig=") { "sas_token" } else { "account_key" }, value),
+        (Azure, "connection_string") => respell_connection_string(value, set),
         _ => set(name, value),
     }
     Ok(())
+}
+
+/// Only what has the form of an access token is sent as one. Anything else may be a key, or the name of its file.
+fn respell_google_token(value: &str, set: &mut dyn FnMut(&str, &str)) -> Result<()> {
+    let path = expand_home(value);
+    let is_token = !value.starts_with(['/', '.', '~'])
+        && !value.ends_with(".json")
+        && value.chars().all(|c| c.is_ascii_alphanumeric() || "-._~+/=".contains(c));
+    match value {
+        "anon" => set("skip_signature", "true"),
+        "google_default" | "cloud" | "cache" => {}
+        _ if value.starts_with('{') => set("service_account_key", value),
+        _ if Path::new(&path).is_file() => set("application_credentials", &path),
+        _ if is_token && value != "browser" => set("bearer_token", value),
+        _ => bail!(InvalidArgument, "the storage option \"token\" is no key, key file that exists, or access token"),
+    }
+    Ok(())
+}
+
+fn respell_connection_string(text: &str, set: &mut dyn FnMut(&str, &str)) {
+    let parts = || text.split(';').filter_map(|part| part.trim().split_once('='));
+    let part = |wanted: &str| parts().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value);
+    // The account of that name in another of Azure's clouds is someone else's.
+    if let Some((account, suffix)) = part("AccountName").zip(part("EndpointSuffix"))
+        && suffix != "core.windows.net"
+        && part("BlobEndpoint").is_none()
+    {
+        set("endpoint", &format!("https://{account}.blob.{suffix}"));
+    }
+    for (name, option) in [
+        ("AccountName", "account_name"),
+        ("AccountKey", "account_key"),
+        ("SharedAccessSignature", "sas_token"),
+        ("BlobEndpoint", "endpoint"),
+        ("UseDevelopmentStorage", "use_emulator"),
+    ] {
+        part(name).into_iter().for_each(|value| set(option, value));
+    }
+}
+
+/// A path with the home folder in place of a leading `~`.
+pub fn expand_home(path: &str) -> String {
+    match path.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest).to_string_lossy().into_owned(),
+        None => path.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_string_names_the_cloud_that_its_key_is_for() {
+        let endpoints = |text| {
+            let mut found = Vec::new();
+            respell_connection_string(text, &mut |name, value| {
+                found.extend((name == "endpoint").then(|| value.to_owned()))
+            });
+            found
+        };
+        assert_eq!(endpoints("accountname=me;EndpointSuffix=cloud.example"), ["https://me.blob.cloud.example"]);
+        assert_eq!(endpoints("BlobEndpoint=https://own;AccountName=me;EndpointSuffix=cloud.example"), ["https://own"]);
+        assert!(endpoints("AccountName=me;EndpointSuffix=core.windows.net").is_empty());
+    }
 }

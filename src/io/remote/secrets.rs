@@ -20,8 +20,10 @@ impl Secrets {
         let text = self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
         let words = text.split(' ').map(|word| match word.split_once("://") {
             Some((scheme, rest)) => {
-                let rest = rest.split(['?', '#']).next().unwrap_or(rest);
-                format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or(rest))
+                let (place, query) = rest.split_at(rest.find(['?', '#']).unwrap_or(rest.len()));
+                // The `?` may be part of a password, or the `@` part of a query.
+                let place = if query.contains('@') { "..." } else { place.rsplit('@').next().unwrap_or(place) };
+                format!("{scheme}://{place}")
             }
             None => word.to_owned(),
         });
@@ -39,5 +41,6 @@ mod tests {
         ["hunter2", "hunter2-and-more", "a"].into_iter().for_each(|value| secrets.add(value));
         let scrubbed = secrets.scrub("GET https://me:pw@host/a?sig=1 gave hunter2-and-more and hunter2");
         assert_eq!(scrubbed, "GET https://host/a gave *** and ***");
+        assert_eq!(secrets.scrub("http://me:p#w@host and http://host?user=me@pw"), "http://... and http://...");
     }
 }

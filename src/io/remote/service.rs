@@ -1,7 +1,6 @@
 //! One server or bucket: single attempts at a request, and listings.
 
 use std::{
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -9,27 +8,32 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, future::select};
+use futures_util::StreamExt;
 use http::{
     HeaderName, HeaderValue,
-    header::{ACCEPT_ENCODING, CONTENT_ENCODING, RANGE, RETRY_AFTER},
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING, IF_NONE_MATCH, RANGE},
 };
 use object_store::{
     GetRange,
-    client::{HttpError, HttpRequest, HttpRequestBody, HttpResponse},
+    client::{HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse},
+    list::PaginatedListResult,
 };
 use tokio::sync::{Mutex, Semaphore};
 
 use super::{
     address::Provider,
-    answer::{Answer, header},
+    answer::Answer,
+    attempts::Attempts,
     config::Config,
-    failure::{Attempts, Failure, causes},
+    failure::{Failure, causes},
+    headers::{header, retry_after},
     network::{Network, Pulse, Queue, early_places},
+    redirect::{BadRedirect, RedirectedTo},
     signer::{Signer, Unlisted},
+    throttle::Throttle,
 };
 use crate::{
-    error::{Result, error},
+    error::{Result, bail, error},
     runtime::{PerProcess, blocking},
 };
 
@@ -48,6 +52,9 @@ pub struct Service {
     search: PerProcess<Mutex<Option<Failure>>>,
     /// Set once a request for a range was answered with the whole object.
     pub ignores_ranges: AtomicBool,
+    /// Whether a range that counts from the end is of no use, as on Azure. Other ranges may still work.
+    pub ignores_suffixes: AtomicBool,
+    throttle: Throttle,
     /// Set once credentials were found. A failure to renew them is then a passing one.
     has_signed: AtomicBool,
 }
@@ -68,8 +75,21 @@ pub struct Listing {
 
 impl Service {
     pub fn new(config: Config, memory: u64) -> Self {
-        let (state, early, search, ignores_ranges, has_signed) = Default::default();
-        Self { config: Arc::new(config), state, memory, early, search, ignores_ranges, has_signed }
+        Self {
+            state: PerProcess::new(),
+            memory,
+            early: PerProcess::new(),
+            search: PerProcess::new(),
+            ignores_ranges: AtomicBool::new(false),
+            ignores_suffixes: AtomicBool::new(config.origin.provider == Provider::Azure),
+            throttle: Throttle::default(),
+            has_signed: AtomicBool::new(false),
+            config: Arc::new(config),
+        }
+    }
+
+    pub fn attempts<'a>(&'a self, pulse: &'a Pulse) -> Attempts<'a> {
+        Attempts::new(&self.config.policy, &self.throttle, pulse)
     }
 
     pub fn early_queue(&self) -> Queue<'_> {
@@ -88,24 +108,15 @@ impl Service {
         Ok(state.signer.insert(Arc::new(signer)).clone())
     }
 
-    /// One attempt at an object or a range of it. If no answer comes, a second request races the first.
-    pub async fn get(&self, path: &str, range: Option<GetRange>) -> Result<Answer, Failure> {
-        let mut first = pin!(self.request(path, range.clone()));
-        match tokio::time::timeout(self.config.policy.patience(), &mut first).await {
-            Ok(answer) => answer,
-            Err(_) if self.config.policy.attempts == 1 => first.await,
-            Err(_) => select(first, pin!(self.request(path, range))).await.factor_first().0,
-        }
-    }
-
-    async fn request(&self, path: &str, range: Option<GetRange>) -> Result<Answer, Failure> {
+    /// One request for an object or a range of it. A web server is told to send no body if the object has `known_tag`.
+    pub async fn get(&self, path: &str, range: Option<GetRange>, known_tag: Option<&str>) -> Result<Answer, Failure> {
         let signer = self.signer().await?;
         let mut request = match self.sign(&signer, path, range.clone()).await? {
             Some(request) => request,
-            None => self.plain_request(path, range.as_ref())?,
+            None => self.plain_request(path, range.as_ref(), known_tag)?,
         };
         request.headers_mut().extend(self.config.headers.clone());
-        let response = signer.http.execute(request).await.map_err(|cause| self.broken(&cause))?;
+        let response = signer.http.execute(request).await.map_err(|cause| self.unsent(&cause))?;
         if !matches!(response.status().as_u16(), 200 | 203 | 206) {
             return Err(self.refusal(&signer, response).await);
         }
@@ -138,10 +149,11 @@ impl Service {
         signed
     }
 
-    fn plain_request(&self, path: &str, range: Option<&GetRange>) -> Result<HttpRequest> {
+    fn plain_request(&self, path: &str, range: Option<&GetRange>, known_tag: Option<&str>) -> Result<HttpRequest> {
         let request = http::Request::get(self.config.origin.url("", path));
         let request = request.header(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let request = range.into_iter().fold(request, |request, range| request.header(RANGE, range.to_string()));
+        let request = known_tag.into_iter().fold(request, |request, tag| request.header(IF_NONE_MATCH, tag));
         request.body(HttpRequestBody::empty()).map_err(|cause| error!(InvalidArgument, "the URL is malformed: {cause}"))
     }
 
@@ -152,34 +164,39 @@ impl Service {
     }
 
     async fn list_pages(&self, prefix: &str, pulse: &Pulse) -> Result<Option<Listing>> {
-        let policy = &self.config.policy;
-        let _permit = pulse.permit(Queue::Reads, policy.patience()).await;
-        let (mut listing, mut token, mut attempts) = (Listing::default(), None, Attempts::new(policy));
+        let _permit = pulse.permit(Queue::Reads, self.config.policy.patience()).await;
+        let mut listing = Listing::default();
+        let mut token = None;
+        let mut attempts = self.attempts(pulse);
         loop {
-            let signer = self.signer().await?;
-            let failure = match signer.list(prefix, token.clone()).await {
-                None => return Ok(None),
-                Some(Ok(page)) => {
-                    let name = |path: &object_store::path::Path| Some(path.as_ref().strip_prefix(prefix)?.to_owned());
-                    listing.folders.extend(page.result.common_prefixes.iter().filter_map(name));
-                    listing.objects.extend(page.result.objects.iter().filter_map(|object| name(&object.location)));
-                    match page.page_token.filter(|next| !next.is_empty()) {
-                        None => return Ok(Some(listing)),
-                        next if next == token => {
-                            error!(Io, "the server gives the same page of a listing for ever").into()
-                        }
-                        next => {
-                            (token, attempts) = (next, Attempts::new(policy));
-                            pulse.beat();
-                            continue;
-                        }
-                    }
+            let page = match attempts.make(|| self.list_page(prefix, token.clone())).await {
+                Ok(Some(page)) => page,
+                Ok(None) => return Ok(None),
+                Err(failure) => {
+                    attempts.after(failure).await.map_err(|error| error.within("listing it"))?;
+                    continue;
                 }
-                Some(Err(Unlisted::Refused(response))) => self.refusal(&signer, response).await,
-                Some(Err(Unlisted::Unsent(cause))) => self.broken(&cause),
-                Some(Err(Unlisted::Other(cause))) => self.unsigned(&cause),
             };
-            attempts.after(failure).await.map_err(|error| error.within("listing it"))?;
+            let name = |path: &object_store::path::Path| Some(path.as_ref().strip_prefix(prefix)?.to_owned());
+            listing.folders.extend(page.result.common_prefixes.iter().filter_map(name));
+            listing.objects.extend(page.result.objects.iter().filter_map(|object| name(&object.location)));
+            match page.page_token.filter(|next| !next.is_empty()) {
+                None => return Ok(Some(listing)),
+                next if next == token => bail!(Io, "the server gives the same page of a listing for ever"),
+                next => token = next,
+            }
+            attempts = self.attempts(pulse);
+            pulse.beat();
+        }
+    }
+
+    async fn list_page(&self, prefix: &str, token: Option<String>) -> Result<Option<PaginatedListResult>, Failure> {
+        let signer = self.signer().await?;
+        match signer.list(prefix, token).await.transpose() {
+            Ok(page) => Ok(page),
+            Err(Unlisted::Refused(response)) => Err(self.refusal(&signer, response).await),
+            Err(Unlisted::Unsent(cause)) => Err(self.unsent(&cause)),
+            Err(Unlisted::Other(cause)) => Err(self.unsigned(&cause)),
         }
     }
 
@@ -191,7 +208,8 @@ impl Service {
         {
             return Failure::Passing(format!("the bucket is in the region {region}"));
         }
-        let retry_after = header(headers, RETRY_AFTER).and_then(|text| text.parse().ok()).map(Duration::from_secs);
+        let retry_after = retry_after(headers);
+        let redirected_to = response.extensions().get().map(|RedirectedTo(origin)| origin.clone());
         let (mut body, mut text) = (response.into_body().bytes_stream(), Vec::new());
         let read = async {
             while text.len() < ERROR_BODY.0
@@ -204,7 +222,7 @@ impl Service {
         let text = String::from_utf8_lossy(&text);
         let code = text.split_once("<Code>").and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0));
         let code = code.filter(|code| code.len() <= 64 && code.chars().all(|c| c.is_ascii_alphabetic()));
-        Failure::Status { status, code: code.map(|code| self.config.secrets.scrub(code)), retry_after }
+        Failure::Status { status, code: code.map(|code| self.config.secrets.scrub(code)), retry_after, redirected_to }
     }
 
     /// Signs for `region` from now on, and says whether that differs from what `signer` did.
@@ -220,12 +238,21 @@ impl Service {
         state.signer.as_ref().is_none_or(|current| !Arc::ptr_eq(current, signer))
     }
 
+    /// The failure of a connection before its answer. One that timed out is silence, which the job's timeout bounds.
+    fn unsent(&self, error: &HttpError) -> Failure {
+        match self.broken(error) {
+            Failure::Passing(cause) if error.kind() != HttpErrorKind::Timeout => Failure::Unreachable(cause),
+            failure => failure,
+        }
+    }
+
     /// The failure of a connection.
     pub fn broken(&self, error: &HttpError) -> Failure {
         let cause = self.config.secrets.scrub(&causes(error).last().unwrap_or(error).to_string());
         let is_lasting = |cause: &(dyn std::error::Error + 'static)| {
             cause.is::<rustls::Error>()
-                || cause.downcast_ref::<reqwest::Error>().is_some_and(|error| error.is_builder() || error.is_redirect())
+                || cause.is::<BadRedirect>()
+                || cause.downcast_ref::<reqwest::Error>().is_some_and(reqwest::Error::is_builder)
         };
         let cause = format!("the connection failed: {cause}");
         if causes(error).any(is_lasting) { error!(Io, "{cause}").into() } else { Failure::Passing(cause) }
@@ -245,10 +272,10 @@ impl Service {
         }
     }
 
-    /// An error of `object_store` in words, up to where it begins to quote a server.
+    /// An error of `object_store` in words, up to where it begins to quote a server or a key file.
     fn words(&self, error: &object_store::Error) -> String {
-        let text = error.to_string();
-        let end = text.find(['<', '{', '\n']).unwrap_or(text.len());
-        self.config.secrets.scrub(text[..end].trim_end_matches([' ', ':']))
+        let text = self.config.secrets.scrub(&error.to_string());
+        let quotes = ["<", "{", "\n", "string \""].into_iter().filter_map(|start| text.find(start));
+        text[..quotes.min().unwrap_or(text.len())].trim_end_matches([' ', ':']).to_owned()
     }
 }

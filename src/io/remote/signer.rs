@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use http::HeaderMap;
 use object_store::{
     ClientOptions, GetOptions, GetRange, ObjectStore, RetryConfig,
     aws::AmazonS3Builder,
@@ -47,15 +48,16 @@ struct Failed(Arc<Mutex<Option<Unlisted>>>);
 
 impl Signer {
     /// It may read files. `region` is where the bucket has said that it is.
-    pub fn new(network: &'static Network, config: &Config, region: Option<&str>) -> object_store::Result<Self> {
+    pub fn new(network: &'static Network, config: &Arc<Config>, region: Option<&str>) -> object_store::Result<Self> {
         let own = config.settings.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
         let options = own.fold(Network::client_options(), |options, (key, value)| options.with_config(key, value));
-        let (http, name) = (network.client(&options)?, &config.origin.authority);
+        let http = network.client(&options, &config.authorities)?;
+        let name = &config.origin.authority;
         macro_rules! configured {
             ($builder:ty) => {{
                 let retry = RetryConfig { max_retries: TOKEN_RETRIES, ..RetryConfig::default() };
                 let builder = <$builder>::new().with_client_options(options).with_retry(retry);
-                let mut builder = builder.with_http_connector(Connector(network));
+                let mut builder = builder.with_http_connector(Connector { network, config: config.clone() });
                 for (name, value) in &config.settings {
                     builder = builder.with_config(name.parse()?, value);
                 }
@@ -105,7 +107,10 @@ impl Signer {
     }
 }
 
-struct Connector(&'static Network);
+struct Connector {
+    network: &'static Network,
+    config: Arc<Config>,
+}
 
 impl std::fmt::Debug for Connector {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -115,13 +120,18 @@ impl std::fmt::Debug for Connector {
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(Interceptor(self.0.client(options)?)))
+        let http = self.network.client(options, &self.config.authorities)?;
+        Ok(HttpClient::new(Interceptor { http, headers: self.config.headers.clone() }))
     }
 }
 
 /// Obeys [`Signed`] and [`Failed`]. Requests for tokens have neither mark, and pass through.
 #[derive(Debug)]
-struct Interceptor(HttpClient);
+struct Interceptor {
+    http: HttpClient,
+    /// The headers of `storage_options`, which are for the store and not for a server of tokens.
+    headers: HeaderMap,
+}
 
 #[async_trait]
 impl HttpService for Interceptor {
@@ -129,14 +139,15 @@ impl HttpService for Interceptor {
         if let Some(signed) = request.extensions_mut().remove::<Signed>() {
             *lock(&signed.0) = Some(request);
         } else if let Some(failed) = request.extensions_mut().remove::<Failed>() {
-            let failure = match self.0.execute(request).await {
+            request.headers_mut().extend(self.headers.clone());
+            let failure = match self.http.execute(request).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
                 Ok(response) => Unlisted::Refused(response),
                 Err(error) => Unlisted::Unsent(error),
             };
             *lock(&failed.0) = Some(failure);
         } else {
-            return self.0.execute(request).await;
+            return self.http.execute(request).await;
         }
         // The one kind of error that `object_store` never retries.
         Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("intercepted")))

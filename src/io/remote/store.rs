@@ -57,7 +57,7 @@ impl Remote {
 
     /// Opens the one object at `url`, which must exist.
     pub async fn object(&self, url: &str) -> Result<Opened> {
-        let store: Arc<dyn Store> = Arc::new(self.store(url).await?);
+        let store: Arc<dyn Store> = Arc::new(RemoteStore { checks_reads: false, ..self.store(url).await? });
         let opened = Opened::new(&store, String::new(), Intent { first: FirstRead::Unknown, ..Intent::default() });
         opened.await?.ok_or_else(|| error!(NotFound, "the server answered 404 Not Found").at(store.name(), ""))
     }
@@ -84,12 +84,14 @@ pub struct RemoteStore {
     service: Arc<Service>,
     pub(super) address: Address,
     name: String,
+    /// Whether the reader asks [`Object::has_changed`] after its reads, for which they may have to be recorded.
+    checks_reads: bool,
     known: PerProcess<Cache<String, Identity>>,
 }
 
 impl RemoteStore {
     fn new(service: Arc<Service>, address: Address) -> Self {
-        Self { service, name: address.name(), address, known: PerProcess::new() }
+        Self { service, name: address.name(), address, checks_reads: true, known: PerProcess::new() }
     }
 
     /// The store at another path of the same origin.
@@ -103,7 +105,7 @@ impl RemoteStore {
     }
 
     fn target(&self, key: &str) -> Target {
-        Target { service: self.service.clone(), path: self.address.below(key).into() }
+        Target::new(self.service.clone(), self.address.below(key))
     }
 
     fn known(&self) -> &Cache<String, Identity> {
@@ -122,7 +124,7 @@ impl Store for RemoteStore {
 
     fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
         async move {
-            let object = RemoteObject::open(self.target(key), intent.first).await?;
+            let object = RemoteObject::open(self.target(key), intent, self.checks_reads).await?;
             if intent.first != FirstRead::Whole {
                 match object.as_ref().filter(|object| object.version().is_some() && object.len() > 0) {
                     Some(object) => self.known().insert(key.to_owned(), object.identity().clone(), key.len() + 128),
@@ -135,7 +137,7 @@ impl Store for RemoteStore {
     }
 
     fn recall(&self, key: &str) -> Option<Box<dyn Object>> {
-        Some(Box::new(RemoteObject::new(self.target(key), self.known().get(&key.to_owned())?)))
+        Some(Box::new(RemoteObject::new(self.target(key), self.known().get(&key.to_owned())?, false)))
     }
 
     fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {

@@ -1,37 +1,57 @@
 //! Requests for one object, tried until they succeed or must be given up. All of this runs on the network's threads.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
+use futures_util::FutureExt;
 use object_store::GetRange;
 
 use super::{
-    address::Provider,
     answer::{Answer, Identity},
-    failure::{Attempts, Failure},
+    attempts::{Attempts, hedged},
+    failure::Failure,
     network::{Permit, Pulse, Queue},
     service::Service,
 };
 use crate::{
     error::{Result, bail, error},
     io::FirstRead,
-    limits,
-    memory::Region,
 };
 
 /// The least that can be asked for. Unlike HEAD, it works with a URL signed for GET, and its errors say why.
-pub const PROBE: Range<u64> = 0..1;
+const PROBE: Range<u64> = 0..1;
 
 /// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
 pub const PART_BYTES: u64 = 8 << 20;
 
+/// To skip more than this of an answer costs more than another request.
+pub const SKIPPED_BYTES: u64 = 1 << 20;
+
+/// How many answers in a row may replace a silent one without bringing a new byte. A server that ignores `Range` and
+/// always stops at the same place would otherwise never time out.
+const REPLACEMENTS: u32 = 3;
+
 /// An object of a service.
-#[derive(Clone)]
 pub struct Target {
     pub service: Arc<Service>,
-    pub path: Arc<str>,
+    path: String,
+    /// The bytes that have arrived and that no read asked for.
+    pub surplus: AtomicU64,
+    /// How many answers reads have taken bytes from.
+    pub answers_used: AtomicU64,
 }
 
 impl Target {
+    pub fn new(service: Arc<Service>, path: String) -> Self {
+        Self { service, path, surplus: AtomicU64::new(0), answers_used: AtomicU64::new(0) }
+    }
+
     pub async fn permit(&self, queue: Queue<'_>, pulse: &Pulse) -> Permit {
         pulse.permit(queue, self.patience()).await
     }
@@ -40,30 +60,31 @@ impl Target {
         self.service.config.policy.patience()
     }
 
-    fn attempts(&self) -> Attempts<'_> {
-        Attempts::new(&self.service.config.policy)
-    }
-
     /// The answer to the first request, or `None` if the object is absent.
     pub async fn first(&self, first: FirstRead, pulse: &Pulse) -> Result<Option<Answer>> {
+        let service = &*self.service;
         let mut range = match first {
             FirstRead::Whole => None,
             FirstRead::Prefix(count @ 1..) => Some(GetRange::Bounded(0..count)),
             FirstRead::PrefixThenRest(count) => Some(GetRange::Bounded(0..count + PART_BYTES)),
-            FirstRead::Suffix(count @ 1..) if self.service.config.origin.provider != Provider::Azure => {
-                Some(GetRange::Suffix(count))
-            }
+            FirstRead::Suffix(count @ 1..) if !service.ignores_suffixes.load(Relaxed) => Some(GetRange::Suffix(count)),
             _ => Some(GetRange::Bounded(PROBE)),
         };
-        let mut attempts = self.attempts();
+        let mut attempts = service.attempts(pulse);
         loop {
-            match self.service.get(&self.path, range.clone()).await {
-                Ok(answer) => {
+            match (attempts.make(|| service.get(&self.path, range.clone(), None)).await, &range) {
+                (Ok(answer), Some(GetRange::Suffix(count)))
+                    if !answer.partial && answer.rest.end > count.saturating_add(SKIPPED_BYTES) =>
+                {
+                    service.ignores_suffixes.store(true, Relaxed);
+                    range = Some(GetRange::Bounded(PROBE));
+                }
+                (Ok(answer), _) => {
                     pulse.beat();
                     return Ok(Some(answer));
                 }
-                Err(failure) if failure.is_absence() => return Ok(None),
-                Err(failure) => match (&range, failure.status()) {
+                (Err(failure), _) if failure.is_absence() => return Ok(None),
+                (Err(failure), asked) => match (asked, failure.status()) {
                     // Not every server knows a range that counts from the end, and an empty object has no range at all.
                     (Some(GetRange::Suffix(_)), Some(400 | 416 | 501)) => range = Some(GetRange::Bounded(PROBE)),
                     (Some(_), Some(416)) => range = None,
@@ -73,9 +94,26 @@ impl Target {
         }
     }
 
+    /// Whether the object is still that of `identity`. No server need send more than a byte to say so.
+    pub async fn is_unchanged(&self, identity: &Identity, permit: Permit, pulse: &Pulse) -> Result<bool> {
+        let mut attempts = self.service.attempts(pulse);
+        loop {
+            match attempts.make(|| self.service.get(&self.path, Some(GetRange::Bounded(PROBE)), identity.tag())).await {
+                Ok(answer) => {
+                    let is_same = answer.identity.agrees_with(identity);
+                    answer.release(permit);
+                    return Ok(is_same);
+                }
+                Err(failure) if failure.status() == Some(304) => return Ok(true),
+                Err(failure) if failure.is_absence() || failure.status() == Some(416) => return Ok(false),
+                Err(failure) => attempts.after(failure).await?,
+            }
+        }
+    }
+
     /// An answer that holds the start of `range`, or `None` if the object is no longer that of `identity`.
     pub async fn ask(&self, identity: &Identity, range: Range<u64>, pulse: &Pulse) -> Result<Option<Answer>> {
-        self.ask_within(identity, range, &mut self.attempts(), pulse).await
+        self.ask_within(identity, range, &mut self.service.attempts(pulse), pulse).await
     }
 
     async fn ask_within(
@@ -86,60 +124,96 @@ impl Target {
         pulse: &Pulse,
     ) -> Result<Option<Answer>> {
         loop {
-            let failure = match self.service.get(&self.path, Some(GetRange::Bounded(range.clone()))).await {
-                Ok(answer) if !answer.identity.agrees_with(identity) => return Ok(None),
-                Ok(answer) if answer.rest.contains(&range.start) => {
+            match attempts.make(|| self.ask_once(identity, range.clone())).await {
+                Ok(answer) => {
                     if attempts.is_first() {
                         pulse.beat();
                     }
-                    return Ok(Some(answer));
+                    return Ok(answer);
                 }
-                Ok(_) => Failure::Passing("the server sent other bytes than those asked for".into()),
-                Err(failure) if failure.is_absence() || failure.status() == Some(416) => return Ok(None),
-                Err(failure) => failure,
-            };
-            attempts.after(failure).await?;
+                Err(failure) => attempts.after(failure).await?,
+            }
         }
     }
 
-    /// Fills `into` from `offset`, starting with `answer` if that holds the first byte. Gives back the last answer.
-    pub async fn fill(
+    async fn ask_once(&self, identity: &Identity, range: Range<u64>) -> Result<Option<Answer>, Failure> {
+        match self.service.get(&self.path, Some(GetRange::Bounded(range.clone())), None).await {
+            Ok(answer) if !answer.identity.agrees_with(identity) => Ok(None),
+            Ok(answer) if answer.rest.contains(&range.start) => Ok(Some(answer)),
+            Ok(_) => Err(Failure::Passing("the server sent other bytes than those asked for".into())),
+            Err(failure) if failure.is_absence() || failure.status() == Some(416) => Ok(None),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Waits for more of `answer`. If that stays silent, an answer from `again` may overtake it, and is given.
+    async fn wait_for_bytes<F: Future<Output = Result<Answer, Failure>>>(
+        &self,
+        answer: &mut Answer,
+        replacements: u32,
+        again: impl Fn() -> F,
+    ) -> Result<Option<Answer>, Failure> {
+        let service = &*self.service;
+        let delay = if replacements < REPLACEMENTS { service.config.policy.hedge_delay() } else { Duration::MAX };
+        let first = answer.wait().map(|waited| waited.map(|()| None).map_err(|cause| service.broken(&cause)));
+        let another = || {
+            let request = again();
+            async move {
+                let mut other = request.await?;
+                other.wait().await.map_err(|cause| service.broken(&cause))?;
+                Ok(Some(other))
+            }
+        };
+        hedged(delay, first, another).await
+    }
+
+    /// Gives the `wanted` bytes to `sink` in order, each run with its offset. It starts with `answer` if that holds the
+    /// first byte, and gives back the last answer.
+    pub async fn receive(
         &self,
         identity: &Identity,
         mut answer: Option<Answer>,
-        offset: u64,
-        into: &Region,
+        mut wanted: Range<u64>,
+        mut sink: impl FnMut(u64, &[u8]),
         pulse: &Pulse,
     ) -> Result<Option<Answer>> {
-        let (mut wanted, mut attempts) = (offset..offset + into.len() as u64, self.attempts());
-        // Only one silence is cut short, so that a server which is merely slow gets all of the timeout.
-        let mut patience = if self.service.config.policy.attempts > 1 { self.patience() } else { Duration::MAX };
+        let changed = || error!(Io, "it was written to while it was being read");
+        let mut attempts = self.service.attempts(pulse);
+        let mut replacements = 0;
         while !wanted.is_empty() {
             let mut current = match answer.take().filter(|answer| answer.rest.contains(&wanted.start)) {
                 Some(answer) => answer,
-                None => (self.ask_within(identity, wanted.clone(), &mut attempts, pulse).await?)
-                    .ok_or_else(|| error!(Io, "it was written to while it was being read"))?,
+                None => self.ask_within(identity, wanted.clone(), &mut attempts, pulse).await?.ok_or_else(changed)?,
             };
             let failure = loop {
                 if wanted.is_empty() || current.rest.is_empty() {
                     break None;
                 }
-                let start = current.rest.start;
-                let bytes = match tokio::time::timeout(patience, current.next(wanted.end)).await {
-                    Ok(Ok(Some(bytes))) => bytes,
-                    Ok(Ok(None)) => break Some(Failure::Passing("the server's answer was cut short".into())),
-                    Ok(Err(cause)) => break Some(self.service.broken(&cause)),
-                    Err(_) => {
-                        patience = Duration::MAX;
-                        break Some(Failure::Passing("the server fell silent".into()));
+                let again =
+                    || self.ask_once(identity, wanted.clone()).map(|answer| answer?.ok_or_else(|| changed().into()));
+                match self.wait_for_bytes(&mut current, replacements, again).await {
+                    Ok(None) => {}
+                    Ok(Some(other)) => {
+                        current = other;
+                        replacements += 1;
                     }
+                    Err(failure) => break Some(failure),
+                }
+                let start = current.rest.start;
+                let Some(bytes) = current.take(wanted.end) else {
+                    break Some(Failure::Passing("the server's answer was cut short".into()));
                 };
                 pulse.beat();
                 // A server that ignores `Range` starts before what is wanted.
-                if let Some(new) = bytes.get((wanted.start - start) as usize..).filter(|new| !new.is_empty()) {
-                    // SAFETY: the region is this read's alone.
-                    unsafe { into.part((wanted.start - offset) as usize, new.len()) }.copy_from_slice(new);
-                    (wanted.start, attempts) = (current.rest.start, self.attempts());
+                let (skipped, new) = bytes.split_at((wanted.start - start).min(bytes.len() as u64) as usize);
+                self.surplus.fetch_add(skipped.len() as u64, Relaxed);
+                if !new.is_empty() {
+                    sink(wanted.start, new);
+                    self.answers_used.fetch_add(u64::from(!current.is_used), Relaxed);
+                    current.is_used = true;
+                    wanted.start = current.rest.start;
+                    attempts = self.service.attempts(pulse);
+                    replacements = 0;
                 }
             };
             match failure {
@@ -153,36 +227,50 @@ impl Target {
         Ok(answer)
     }
 
-    /// Reads an answer that does not say its length to its end. Gives the object's identity, and its bytes if there
-    /// are no more than `keep`; or `None` if it has vanished.
+    /// Reads an answer that does not say its length to its end, which must come within `limit` bytes. Gives the
+    /// object's identity, and its bytes if there are no more than `keep`; or `None` if it has vanished.
     pub async fn measure(
         &self,
         mut answer: Answer,
         keep: u64,
+        limit: u64,
         pulse: &Pulse,
     ) -> Result<Option<(Identity, Option<Vec<u8>>)>> {
-        let (mut kept, mut attempts) = (Some(Vec::new()), self.attempts());
+        let mut kept = Vec::new();
+        let mut attempts = self.service.attempts(pulse);
+        let mut replacements = 0;
         loop {
-            let failure = match answer.next(u64::MAX).await {
-                Ok(Some(_)) if answer.rest.start > limits::UNSIZED_BYTES => {
-                    let limit = limits::UNSIZED_BYTES >> 30;
-                    bail!(Limit, "the server does not say how long it is, and it passes the limit of {limit} GiB")
+            let again = || self.service.get(&self.path, None, None);
+            match self.wait_for_bytes(&mut answer, replacements, again).await {
+                Ok(None) => {}
+                Ok(Some(other)) => {
+                    self.surplus.fetch_add(answer.rest.start, Relaxed);
+                    answer = other;
+                    replacements += 1;
                 }
-                Ok(Some(bytes)) => {
-                    pulse.beat();
-                    kept = kept.filter(|_| answer.rest.start <= keep);
-                    kept.iter_mut().for_each(|kept| kept.extend_from_slice(&bytes));
+                Err(failure) => {
+                    self.surplus.fetch_add(answer.rest.start, Relaxed);
+                    attempts.after(failure).await?;
+                    let Some(other) = self.first(FirstRead::Whole, pulse).await? else { return Ok(None) };
+                    answer = other;
                     continue;
                 }
-                Ok(None) => {
-                    answer.identity.len = Some(answer.rest.start);
-                    return Ok(Some((answer.identity, kept)));
-                }
-                Err(cause) => self.service.broken(&cause),
-            };
-            attempts.after(failure).await?;
-            let Some(again) = self.first(FirstRead::Whole, pulse).await? else { return Ok(None) };
-            (answer, kept) = (again, Some(Vec::new()));
+            }
+            // An answer that took the place of another starts at the beginning.
+            kept.truncate(answer.rest.start as usize);
+            let Some(bytes) = answer.take(u64::MAX) else { break };
+            if answer.rest.start > limit {
+                bail!(Limit, "the server does not say how long it is, and it passes the limit of {limit} bytes");
+            }
+            pulse.beat();
+            if answer.rest.start <= keep {
+                kept.extend_from_slice(&bytes);
+            }
         }
+        let len = answer.rest.start;
+        answer.identity.len = Some(len);
+        let kept = (kept.len() as u64 == len).then_some(kept);
+        self.surplus.fetch_add(if kept.is_some() { 0 } else { len }, Relaxed);
+        Ok(Some((answer.identity, kept)))
     }
 }
