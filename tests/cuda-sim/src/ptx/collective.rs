@@ -16,7 +16,8 @@ pub enum Exchange {
     Any,
     Uniform,
     Ballot,
-    Match(Type),
+    MatchAny(Type),
+    MatchAll(Type),
     Reduce(Update),
     /// `bar.warp.sync`, the only one that orders memory.
     Synchronize,
@@ -36,7 +37,8 @@ impl Exchange {
             ("vote", Some("any")) => Self::Any,
             ("vote", Some("uni")) => Self::Uniform,
             ("vote", Some("ballot")) => Self::Ballot,
-            ("match", Some("any")) => Self::Match(ty?),
+            ("match", Some("any")) => Self::MatchAny(ty?),
+            ("match", Some("all")) => Self::MatchAll(ty?),
             ("redux", None) => Self::Reduce(integer::update(opcode, ty?)?),
             ("bar", Some("warp")) => Self::Synchronize,
             _ => return None,
@@ -48,7 +50,7 @@ impl Exchange {
 pub struct Collective {
     pub exchange: Exchange,
     pub members: Register,
-    /// The result, and for a shuffle whether its source was in range.
+    /// The result, and whether a shuffle's source was in range, or all the values of a `match.all` were equal.
     pub destinations: [Register; 2],
     pub sources: [Register; 3],
 }
@@ -76,9 +78,13 @@ impl Collective {
             Exchange::Any => vote(a, members, |votes, _| (votes != 0).into()),
             Exchange::Uniform => vote(a, members, |votes, members| (votes == members || votes == 0).into()),
             Exchange::Ballot => vote(a, members, |votes, _| votes.into()),
-            Exchange::Match(ty) => std::array::from_fn(|lane| {
-                lanes(members[lane]).filter(|&other| ty.extend(a[other] ^ a[lane]) == 0).map(|other| 1 << other).sum()
-            }),
+            Exchange::MatchAny(ty) => std::array::from_fn(|lane| equals(*ty, a, lane, members[lane]).into()),
+            Exchange::MatchAll(ty) => {
+                let agreed = |lane| equals(*ty, a, lane, members[lane]) == members[lane];
+                let result = std::array::from_fn(|lane| if agreed(lane) { members[lane].into() } else { 0 });
+                assign(&mut rows[self.destinations[1]], &result.map(|mask| (mask != 0).into()), mask);
+                result
+            }
             Exchange::Reduce(update) => members.map(|members| {
                 lanes(members).map(|other| a[other]).reduce(|sum, value| update(sum, value, 0)).unwrap_or(0)
             }),
@@ -104,6 +110,12 @@ impl Collective {
         assign(&mut rows[self.destinations[0]], &result, mask);
         assign(&mut rows[self.destinations[1]], &in_range, mask);
     }
+}
+
+/// The members whose value is that of `lane`.
+fn equals(ty: Type, values: &Row, lane: usize, members: Mask) -> Mask {
+    let compared = u64::MAX >> (64 - ty.bits);
+    members & (0..LANES).fold(0, |all, other| all | Mask::from((values[other] ^ values[lane]) & compared == 0) << other)
 }
 
 fn vote(predicate: &Row, members: [Mask; LANES], count: impl Fn(Mask, Mask) -> u64) -> Row {

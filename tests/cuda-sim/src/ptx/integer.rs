@@ -64,6 +64,7 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
         "min" => typed!(ty, T, |a, b| a.min(b)),
         "max" => typed!(ty, T, |a, b| a.max(b)),
         "abs" => each_lane(move |a, _, _, _| ty.integer(a).unsigned_abs() as u64),
+        "sad" => each_lane(move |a, b, c, _| (ty.integer(a).abs_diff(ty.integer(b)) as u64).wrapping_add(c)),
         "shr" => with_integer!(ty, T => each_lane(|a, b, _, _| (a as T).unbounded_shr(b as u32) as u64)),
         "popc" => each_lane(move |a, _, _, _| unsigned.extend(a).count_ones().into()),
         "clz" => each_lane(move |a, _, _, _| (unsigned.extend(a).leading_zeros() - (64 - bits)).into()),
@@ -76,6 +77,7 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
                 top.map_or(u32::MAX, |top| if as_shift { bits - 1 - top } else { top }).into()
             })
         }
+        "fns" => each_lane(|bits, base, offset, _| nth_set_bit(bits as u32, base as u32, offset as i32).into()),
         "bfe" => each_lane(move |a, start, length, _| {
             let (field, length) = (ty.integer(a) >> (start & 0xff).min(127), (length & 0xff).min(64) as u32);
             if length == 0 { 0 } else { Type { bits: length, ..ty }.extend(field as u64) }
@@ -123,6 +125,18 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
 
 fn pair(low: u64, high: u64) -> u64 {
     low & 0xffff_ffff | high << 32
+}
+
+/// `fns`: counts set bits upwards or downwards from `base`, which is included. An offset of 0 tests `base` alone.
+fn nth_set_bit(bits: u32, base: u32, offset: i32) -> u32 {
+    let is_set = |place: &u32| bits.unbounded_shr(*place) & 1 != 0;
+    let skipped = offset.unsigned_abs().saturating_sub(1) as usize;
+    let found = match offset {
+        0 => Some(base).filter(is_set),
+        1.. => (base..32).filter(is_set).nth(skipped),
+        _ => (0..=base.min(31)).rev().filter(is_set).nth(skipped),
+    };
+    found.unwrap_or(u32::MAX)
 }
 
 /// `mul` is `mad` with nothing to add: an absent source reads as zero.

@@ -26,7 +26,8 @@ pub fn parse(source: &str, mut place: impl FnMut(&[u8]) -> u64) -> Vec<Kernel> {
             ".visible" | ".weak" | ".extern" => {}
             ".global" | ".const" => {
                 let variable = parser.variable();
-                globals.insert(variable.name, place(&parser.initialiser(&variable)));
+                let contents = parser.initialiser(&variable, &globals);
+                globals.insert(variable.name, place(&contents));
             }
             ".shared" => {
                 shared.push(parser.variable());
@@ -151,10 +152,26 @@ impl<'a> Parser<'a> {
         Variable { name, element, size, alignment: alignment.unwrap_or(element) }
     }
 
-    fn initialiser(&mut self, variable: &Variable) -> Vec<u8> {
+    /// A number, or the address of an earlier variable with an optional offset.
+    fn initial_value(&mut self, globals: &HashMap<&'a str, u64>) -> u64 {
+        let address = if self.take_if("generic") {
+            self.expect("(");
+            let address = self.initial_value(globals);
+            self.expect(")");
+            address
+        } else if let Some(&address) = globals.get(self.peek()) {
+            self.take();
+            address
+        } else {
+            return self.number();
+        };
+        if self.take_if("+") { address.wrapping_add(self.number()) } else { address }
+    }
+
+    fn initialiser(&mut self, variable: &Variable, globals: &HashMap<&'a str, u64>) -> Vec<u8> {
         let values = match self.take_if("=") {
-            true if self.take_if("{") => self.list("}", Self::number),
-            true => vec![self.number()],
+            true if self.take_if("{") => self.list("}", |parser| parser.initial_value(globals)),
+            true => vec![self.initial_value(globals)],
             false => Vec::new(),
         };
         self.expect(";");

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::rig::{noise, passes, run};
+use crate::rig::{Compiler, noise, passes, run, run_with};
 
 /// An expression in CUDA over the words `a`, `b` and `c`, and the same in Rust.
 type Case = (&'static str, fn(u32, u32, u32) -> u32);
@@ -19,11 +19,16 @@ const PRELUDE: &str = r#"
 "#;
 
 fn check(input: &[u32], cases: &[Case]) {
+    check_with(Compiler::Shipped, input, cases);
+}
+
+fn check_with(compiler: Compiler, input: &[u32], cases: &[Case]) {
     passes(|| {
         let stores =
             cases.iter().enumerate().map(|(k, case)| format!("out[{} * i + {k}] = {};\n", cases.len(), case.0));
         let count = input.len() / 3;
-        let output = run(
+        let output = run_with(
+            compiler,
             &(PRELUDE.to_owned() + &stores.collect::<String>()),
             [count as u32 / 32, 32],
             input,
@@ -89,8 +94,34 @@ fn integer_arithmetic_matches() {
             ("__funnelshift_r(a, b, c)", |a, b, c| (wide(b, a) >> (c & 31)) as u32),
             ("__funnelshift_lc(a, b, c)", |a, b, c| (wide(b, a) << c.min(32) >> 32) as u32),
             ("R(\"bfe.u32\")", |a, b, c| ((u64::from(a) >> (b % 40)) & ((1 << (c % 40)) - 1)) as u32),
-            ("__dp4a(a, b, c)", |a, b, c| {
-                (0..4).fold(c, |sum, k| sum.wrapping_add((a >> (8 * k) & 255) * (b >> (8 * k) & 255)))
+            (
+                "[&] { u32 r; asm(\"bfi.b32 %0, %1, %2, %3, 9;\" : \"=r\"(r) : \"r\"(a), \"r\"(b), \"r\"(c % 40)); return r; }()",
+                |a, b, c| {
+                    let field = 0x1ff_u32.unbounded_shl(c % 40);
+                    b & !field | a.unbounded_shl(c % 40) & field
+                },
+            ),
+            ("__brevll(w) >> 7 ^ __ffsll(w) ^ __popcll(w) << 8", |a, b, _| {
+                let w = wide(a, b);
+                (w.reverse_bits() >> 7) as u32 ^ ((w.trailing_zeros() + 1) % 65) ^ w.count_ones() << 8
+            }),
+            ("(w * 0x9e3779b185ebca87 << 31 | w * 0x9e3779b185ebca87 >> 33) >> 16", |a, b, _| {
+                (wide(a, b).wrapping_mul(0x9e37_79b1_85eb_ca87).rotate_left(31) >> 16) as u32
+            }),
+            ("w * 5 >> (c & 63) | w * 5 << (-c & 63)", |a, b, c| wide(a, b).wrapping_mul(5).rotate_right(c) as u32),
+            ("a << (c & 31) | a >> (-c & 31)", |a, _, c| a.rotate_left(c)),
+            ("__usad(a, b, c) ^ __sad(a, c, b)", |a, b, c| {
+                a.abs_diff(b).wrapping_add(c) ^ (a as i32).abs_diff(c as i32).wrapping_add(b)
+            }),
+            ("__fns(a, 0, 2) ^ __fns(a, 31, -1) << 8 ^ __fns(a, b & 31, 0) << 16", |a, b, _| {
+                let rest = a & a.wrapping_sub(1);
+                let second = if rest == 0 { !0 } else { rest.trailing_zeros() };
+                let itself = if a >> (b & 31) & 1 == 0 { !0 } else { b & 31 };
+                second ^ a.checked_ilog2().unwrap_or(!0) << 8 ^ itself << 16
+            }),
+            ("squares[a & 3] + steps[b & 1][c & 1] * 16 + step_rows[c & 1][a & 1] * 256", |a, b, c| {
+                let step = |row: u32, column: u32| [[-1, 2], [-3, 4]][row as usize & 1][column as usize & 1];
+                (a & 3).pow(2).wrapping_add_signed(step(b, c) * 16 + step(!c, a) * 256)
             }),
             ("[&] { static const u32 table[] = {3, 1, 4, 15}; return table[a & 3]; }()", |a, _, _| {
                 [3, 1, 4, 15][a as usize & 3]
@@ -101,7 +132,8 @@ fn integer_arithmetic_matches() {
 
 #[test]
 fn float_arithmetic_and_conversions_match() {
-    check(
+    check_with(
+        Compiler::Later,
         &words(),
         &[
             ("F(x * y + z)", |a, b, c| bits(float(a) * float(b) + float(c))),
@@ -155,10 +187,50 @@ fn lanes_exchange_values() {
             ("__ballot_sync(~0, a % 2)", |_, _, _| 0xaaaa_aaaa),
             ("__any_sync(~0, a == 9) + 2 * __all_sync(~0, a != 9) + 4 * __uni_sync(~0, b)", |_, _, _| 5),
             ("__match_any_sync(~0, a / 4)", |a, _, _| 15 << (a / 4 * 4)),
-            ("__reduce_add_sync(~0, a) + __reduce_min_sync(~0, (int)a - 7)", |_, _, _| 496 - 7),
+            ("__match_any_sync(~0, (u64)(a & 1) << 32)", |a, _, _| 0x5555_5555 << (a & 1)),
+            ("[&] { int all; return __match_all_sync(~0, b, &all) - all; }()", |_, _, _| !1),
+            ("[&] { int all; return __match_all_sync(~0, a / 31, &all) + all; }()", |_, _, _| 0),
             ("__syncthreads_count(a < 5) + 8 * __syncthreads_or(a == 3)", |_, _, _| 13),
         ],
     );
+}
+
+#[test]
+fn instructions_of_later_compilers_match() {
+    let products: Case = ("__dp4a(a, b, c)", |a, b, c| {
+        (0..4).fold(c, |sum, k| sum.wrapping_add((a >> (8 * k) & 255) * (b >> (8 * k) & 255)))
+    });
+    let reductions: Case = ("__reduce_add_sync(~0, t) + __reduce_min_sync(~0, (int)t - 7)", |_, _, _| 496 - 7);
+    check_with(Compiler::Later, &words(), &[products, reductions]);
+}
+
+#[test]
+fn vectors_pass_through_shared_memory() {
+    let body = "__shared__ uint4 words[32]; __shared__ ushort4 halves[32]; __shared__ ulonglong2 longs[32];
+        words[t] = make_uint4(t, 1, 2, 3); halves[t] = make_ushort4(4, t, 5, 6); longs[t] = make_ulonglong2(7, t);
+        __syncwarp();
+        uint4 w = words[in[t]]; ushort4 h = halves[in[t]]; ulonglong2 l = longs[in[t]];
+        out[t] = w.x + w.y * w.z * w.w + (h.x + h.y * h.z + h.w) * 100 + l.x * l.y * 100000;";
+    let expected = (0..32).rev().map(|t| t + 6 + (10 + 5 * t) * 100 + 700_000 * t).collect::<Vec<u32>>();
+    passes(|| assert_eq!(run(body, [1, 32], &(0..32).rev().collect::<Vec<_>>(), 32), expected));
+}
+
+#[test]
+fn each_atomic_works_in_shared_and_global_memory() {
+    for memory in ["(u32*)shared", "out"] {
+        let body = format!(
+            "__shared__ u64 shared[3]; u32* p = {memory}; if (t < 6) p[t] = 0; __syncthreads();
+            atomicAdd(p, t); atomicXor(p + 1, t + 1); atomicOr(p + 2, 1 << t % 8); atomicMax(p + 3, t ^ 5);
+            atomicAdd((u64*)p + 2, 0x80000001); __syncthreads(); if (t < 6) out[t] = p[t];"
+        );
+        passes(|| assert_eq!(run(&body, [1, 64], &[0], 6), [2016, 64, 255, 63, 64, 32]));
+    }
+}
+
+#[test]
+fn blocks_share_words_through_volatile_accesses() {
+    let body = "volatile u32* p = in; p[t] = p[t ^ 1] | 8; out[blockIdx.x * 2 + t] = p[t] & 8;";
+    passes(|| assert_eq!(run(body, [2, 2], &[1, 2], 4), [8; 4]));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A thin host program over cudarc's declarations, with kernels compiled by the real NVRTC.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::PathBuf;
 use std::process::Command;
 use std::ptr::{null, null_mut};
@@ -63,19 +63,43 @@ pub fn tools() -> PathBuf {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
+#[derive(Clone, Copy)]
+pub enum Compiler {
+    /// NVRTC 12.0 for compute capability 7.0, which builds the shipped PTX.
+    Shipped,
+    /// A later NVRTC for compute capability 8.0, which knows more instructions.
+    Later,
+}
+
+/// Variables that every kernel can use.
+const TABLES: &str = "
+    __constant__ unsigned short squares[] = {0, 1, 4, 9};
+    static const __device__ signed char steps[2][2] = {{-1, 2}, {-3, 4}};
+    __device__ const signed char* step_rows[] = {steps[1], steps[0]};";
+
 /// Compiles `body` as the kernel `test`. It sees `out`, `in` and its thread's index `t`.
 pub fn compile(body: &str) -> CString {
+    compile_with(Compiler::Shipped, body)
+}
+
+fn compile_with(compiler: Compiler, body: &str) -> CString {
     let source = CString::new(format!(
-        "typedef unsigned u32; typedef unsigned long long u64;
+        "typedef unsigned u32; typedef unsigned long long u64; {TABLES}
         extern \"C\" __global__ void test(u32* out, u32* in) {{ u32 t = threadIdx.x; {body} }}"
     ))
     .unwrap();
-    let options = [c"--gpu-architecture=compute_80".as_ptr(), c"--fmad=false".as_ptr()];
+    let (package, version, target) = match compiler {
+        Compiler::Shipped => ("nvrtc", "12.0", c"--gpu-architecture=compute_70"),
+        Compiler::Later => ("cuda", "12.9", c"--gpu-architecture=compute_80"),
+    };
+    let folder = tools().join(package).join("nvidia/cuda_nvrtc/lib");
+    let options = [target.as_ptr(), c"--fmad=false".as_ptr()];
     type Text = *const c_char;
     // SAFETY: the signatures are those of nvrtc.h, and each buffer has the size that NVRTC asks for.
     unsafe {
-        let nvrtc = libloading::Library::new(tools().join("cuda/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).unwrap();
-        let nvrtc = Box::leak(Box::new(nvrtc));
+        let load = |name: &str| Box::leak(Box::new(libloading::Library::new(folder.join(name)).unwrap()));
+        load(&format!("libnvrtc-builtins.so.{version}"));
+        let nvrtc = load("libnvrtc.so.12");
         let create = nvrtc.get::<extern "C" fn(*mut usize, Text, Text, i32, usize, usize) -> i32>("nvrtcCreateProgram");
         let build = nvrtc.get::<extern "C" fn(usize, i32, *const Text) -> i32>("nvrtcCompileProgram");
         let mut program = 0;
@@ -93,7 +117,11 @@ pub fn compile(body: &str) -> CString {
 }
 
 pub fn kernel(body: &str) -> CUfunction {
-    let ptx = compile(body);
+    load(&compile(body))
+}
+
+/// Loads a module, and gives its kernel `test`.
+pub fn load(ptx: &CStr) -> CUfunction {
     let module = made!(cuModuleLoadData(ptx.as_ptr().cast()));
     made!(cuModuleGetFunction(module, c"test".as_ptr()))
 }
@@ -105,8 +133,12 @@ pub fn launch(function: CUfunction, [blocks, threads]: [u32; 2], stream: CUstrea
 
 /// Runs a kernel over `input`, and returns its `count` words of output.
 pub fn run(body: &str, shape: [u32; 2], input: &[u32], count: usize) -> Vec<u32> {
+    run_with(Compiler::Shipped, body, shape, input, count)
+}
+
+pub fn run_with(compiler: Compiler, body: &str, shape: [u32; 2], input: &[u32], count: usize) -> Vec<u32> {
     let output = allocate(4 * count);
-    launch(kernel(body), shape, null_mut(), [output, upload(input)]);
+    launch(load(&compile_with(compiler, body)), shape, null_mut(), [output, upload(input)]);
     download(output, count)
 }
 
