@@ -2,6 +2,9 @@
 //! tables, and hands over its pieces.
 
 mod context;
+pub mod documents;
+mod guard;
+mod guarded;
 mod locate;
 mod request;
 mod stats;
@@ -10,6 +13,8 @@ mod underway;
 use std::{ops::Range, sync::Arc};
 
 pub use context::{Context, Place};
+pub use guard::{MetadataGuard, Provenance};
+pub use guarded::Guards;
 pub use locate::Located;
 pub use request::{Gather, Request, Source, Target};
 pub use stats::{Counters, Stats, Tally};
@@ -77,9 +82,16 @@ pub async fn run_plans<E: Executor>(
                     let (shared, plan) = (shared.clone(), plan.clone());
                     let object = async move {
                         let (context, sources, executor) = &*shared;
-                        let source = sources[plan.objects[number].source as usize].clone();
+                        let source = &sources[plan.objects[number].source as usize];
                         let whole_frames = executor.whole_frames(&source.location.store.profile());
-                        executor.clone().execute(Located::new(context, source, plan, number, whole_frames).await?).await
+                        let work = async {
+                            let located = Located::new(context, source.clone(), plan, number, whole_frames).await?;
+                            executor.clone().execute(located).await
+                        };
+                        match (work.await, &source.guard) {
+                            (Err(error), Some(guard)) => Err(Box::pin(guard.explain(&source.location, error)).await),
+                            (outcome, _) => outcome,
+                        }
                     };
                     if number + 1 < group.end { waiting.begin(object).await? } else { object.await? }
                 }

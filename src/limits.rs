@@ -45,10 +45,13 @@ pub fn stored_bytes(decoded: usize) -> u64 {
 }
 
 /// Entries and chunks of a coordinate of text that is compared between stores, and bytes of each chunk. A larger one
-/// gets a warning.
+/// is compared by its stored bytes.
 pub const TEXTS: u64 = 1 << 20;
 pub const TEXT_CHUNKS: u64 = 1024;
 pub const TEXT_BYTES: usize = 16 << 20;
+
+/// Decoded bytes of an array of numbers that is compared between stores, all of which is read in each.
+pub const COMPARED_BYTES: u64 = 16 << 30;
 
 /// Ranks of one job. Resuming on other ranks takes time and memory for each, and the largest jobs have a tenth of it.
 pub const WORLD_SIZE: u64 = 1 << 20;

@@ -6,7 +6,7 @@ use pyo3::{
     prelude::*,
     types::{PyIterator, PyList, PyString, PyTuple},
 };
-use zarrdirect::{ErrorKind, Node, internal};
+use zarrdirect::{Node, internal};
 
 use crate::{
     array::Array,
@@ -51,6 +51,19 @@ impl Dataset {
         detached(py, || internal::list_folders(&self.dataset, path))
     }
 
+    /// The array at `path` as zarr-python has read its metadata.
+    fn _described(
+        &self,
+        py: Python<'_>,
+        path: &str,
+        zarr_format: u8,
+        document: &[u8],
+        attributes: &[u8],
+    ) -> PyResult<Array> {
+        let array = detached(py, || self.dataset.described_array(path, zarr_format, document, attributes))?;
+        Ok(Array { array, recipe: self.recipe.child(path) })
+    }
+
     fn __getitem__(&self, py: Python<'_>, path: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         let path = &*path.cast::<PyString>().map_err(|_| self.not_an_array(py))?.to_cow()?;
         handle(py, detached(py, || self.dataset.get(path))?, self.recipe.child(path))
@@ -63,11 +76,7 @@ impl Dataset {
     }
 
     fn __contains__(&self, py: Python<'_>, path: &str) -> PyResult<bool> {
-        detached(py, || match self.dataset.get(path) {
-            Err(error) if error.kind() == ErrorKind::UnknownName => Ok(false),
-            Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
-            _ => Ok(true),
-        })
+        detached(py, || self.dataset.contains(path))
     }
 
     fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {

@@ -76,6 +76,9 @@ impl Located {
             Some(found) => found,
             None => {
                 located.opened = located.open(context, whole_frames).await?;
+                if let (None, Some(guard)) = (&located.opened, &located.source.guard) {
+                    guard.note_absent_object();
+                }
                 located.find(context, whole_frames).await?
             }
         };

@@ -7,7 +7,7 @@ use std::sync::{
 
 use foldhash::HashMap;
 
-use super::Counters;
+use super::{Counters, MetadataGuard};
 use crate::{
     Missing, Tensor,
     io::location::Location,
@@ -36,6 +36,8 @@ pub struct Source {
     /// The data set is too large for the page cache, so there is no gain in passing through it.
     pub outgrows_cache: bool,
     pub counters: Arc<Counters>,
+    /// This is `None` for an array that cannot change, such as one in memory.
+    pub guard: Option<MetadataGuard>,
 }
 
 /// An output, and what happens to elements on their way there.
@@ -87,10 +89,18 @@ impl Source {
     /// The array at `location`, whose absent chunks read as its fill value.
     pub fn new(location: Location, layout: Arc<Layout>) -> Self {
         let counters = Arc::default();
-        Self { id: Self::new_id(), location, layout, missing: Missing::Fill, outgrows_cache: false, counters }
+        Self {
+            id: Self::new_id(),
+            location,
+            layout,
+            missing: Missing::Fill,
+            outgrows_cache: false,
+            counters,
+            guard: None,
+        }
     }
 
-    pub fn new_id() -> u64 {
+    fn new_id() -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         NEXT.fetch_add(1, Ordering::Relaxed)
     }

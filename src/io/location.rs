@@ -12,7 +12,7 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Store,
+    FirstRead, Intent, Opened, Store,
     local::{Folder, LocalStore},
     remote::{self, Remote},
     zip::ZipStore,
@@ -25,6 +25,9 @@ use crate::{
 
 /// Remote archives whose directories are read at once.
 const ARCHIVES_AT_ONCE: usize = 16;
+
+/// The bytes of a file that are read to say what it is, if it is no archive.
+const SNIFFED_BYTES: u64 = 64;
 
 /// Names that an error lists.
 pub const NAMES_SHOWN: usize = 40;
@@ -45,6 +48,20 @@ impl Location {
 
     pub fn key(&self, name: &str) -> String {
         [&self.prefix, name].concat()
+    }
+
+    /// The names of the folders directly in this place, or `None` if its store cannot list.
+    pub async fn folders(&self) -> Result<Option<Vec<String>>> {
+        let Self { store, prefix } = self;
+        watch(store.name(), prefix, "a listing", store.folders(prefix)).await.map_err(|error| self.blame(error))
+    }
+
+    /// Whether a listing of the folder above shows this place.
+    pub async fn is_listed(&self) -> Result<bool> {
+        let path = self.prefix.trim_end_matches('/');
+        let (above, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+        let folders = Self { store: self.store.clone(), prefix: above.to_owned() }.folders().await?;
+        Ok(folders.is_some_and(|folders| folders.iter().any(|folder| folder == name)))
     }
 
     /// Names this place in an error.
@@ -80,6 +97,18 @@ pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(Pa
         places.push((path, location));
     }
     Ok(places)
+}
+
+/// The source of the folder above one that [`resolve`] gave, and the name of that one within it.
+pub fn split_source(source: &Path) -> Option<(PathBuf, String)> {
+    let url = source.to_string_lossy();
+    if !remote::is_url(&url) {
+        return Some((source.parent()?.into(), source.file_name()?.to_str()?.into()));
+    }
+    let query = url.find('?').filter(|&start| url[start..].contains('=')).unwrap_or(url.len());
+    let (above, name) =
+        url[..query].trim_end_matches('/').rsplit_once('/').filter(|(above, _)| !above.ends_with('/'))?;
+    Some((format!("{above}{}", &url[query..]).into(), name.into()))
 }
 
 async fn resolve_url(url: &str, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
@@ -205,11 +234,24 @@ async fn archive(holder: Folder, file: &Path, inside: &Path, io: Io) -> Result<L
 
 /// The place at `inside` of the archive under `key`, which messages call `name`.
 async fn within_archive(outer: Arc<dyn Store>, key: &str, name: &str, inside: &str) -> Result<Location> {
-    let store = ZipStore::new(outer, key.to_owned(), name.to_owned()).await.map_err(|error| error.at(name, ""))?;
+    let store = match ZipStore::new(outer.clone(), key.to_owned(), name.to_owned()).await {
+        Err(error) if error.kind() == ErrorKind::Metadata && begins_as_json(&outer, key).await => {
+            Err(error!(Metadata, "it is not a Zarr store but a JSON file; a kerchunk reference set cannot be read"))
+        }
+        store => store,
+    };
+    let store = store.map_err(|error| error.at(name, ""))?;
     let inside = if inside.is_empty() { String::new() } else { format!("{inside}/") };
     let wrapping = store.wrapping_folder().filter(|folder| !inside.starts_with(folder)).unwrap_or("");
     let prefix = format!("{wrapping}{inside}");
     Ok(Location { store: Arc::new(store), prefix })
+}
+
+async fn begins_as_json(store: &Arc<dyn Store>, key: &str) -> bool {
+    let intent = Intent { first: FirstRead::Prefix(SNIFFED_BYTES), ..Intent::default() };
+    let Ok(Some(file)) = Opened::new(store, key.to_owned(), intent).await else { return false };
+    let start = file.read(0..file.len().min(SNIFFED_BYTES)).await;
+    start.is_ok_and(|start| start.iter().find(|byte| byte.is_ascii_graphic()) == Some(&b'{'))
 }
 
 /// Orders names as people do, with `part-2` before `part-10`.

@@ -2,13 +2,27 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Binding, engine::Engine, join::Joined, latch::Latch};
+use super::{
+    Binding, Label,
+    agreement::{self, Relation},
+    compare,
+    copies::Copies,
+    engine::Engine,
+    hierarchy::Stored,
+    join::Joined,
+    latch::Latch,
+    surroundings,
+};
 use crate::{
-    DataType, Stats,
-    error::Result,
+    DataType, Dim, Stats,
+    error::{Result, error},
+    io::location::Location,
     plan::Normalisation,
     zarr::{Layout, document},
 };
+
+/// What an error calls an array that each of the joined stores has its own copy of.
+const UNJOINED: &str = "the array lacks the joined dimension, and its value";
 
 /// A Zarr array, or one array of several stores joined along a dimension.
 ///
@@ -17,10 +31,29 @@ use crate::{
 pub struct Array {
     pub(crate) engine: Arc<Engine>,
     pub(crate) joined: Arc<Joined>,
+    pub(crate) copies: Arc<Copies>,
     pub(crate) latch: Arc<Latch>,
 }
 
 impl Array {
+    /// The array that is `stored` in each store that has it; `lacking` is the first that does not. Unless it has `dim`
+    /// to be joined along, it is read from the first store.
+    pub(super) fn new(
+        engine: Arc<Engine>,
+        mut stored: Vec<Stored>,
+        lacking: Option<Location>,
+        dim: Option<&Dim>,
+        latch: Arc<Latch>,
+    ) -> Result<Self> {
+        let axis = dim.zip(stored[0].array()).and_then(|(dim, array)| dim.find(&array.dimensions));
+        if let Some(axis) = axis.filter(|_| stored.len() > 1) {
+            stored = surroundings::with_parents(&engine, stored)?;
+            agreement::check_arrays(&engine, &stored, Relation::Joined(axis))?;
+        }
+        let joined = Joined::new(&engine, if axis.is_some() { &stored } else { &stored[..1] }, dim)?;
+        Ok(Self { engine, joined: Arc::new(joined), copies: Arc::new(Copies::new(stored, lacking)), latch })
+    }
+
     /// The length of each dimension.
     pub fn shape(&self) -> &[u64] {
         &self.joined.metadata.shape
@@ -84,8 +117,88 @@ impl Array {
         normalise: Option<Arc<Normalisation>>,
     ) -> Result<Binding<'_>> {
         self.latch.check().map_err(|error| self.blame(error))?;
+        if self.copies.stored.len() > self.joined.parts.len()
+            && let Some(difference) = self.copies.difference(&self.engine)?
+        {
+            return Err(difference.error(&self.copies.stored, UNJOINED));
+        }
         Ok(Binding::new(&self.joined, output, to, normalise))
     }
+
+    /// Each joined store's own copy of this array, if they differ and the first does not stand for all. They have one
+    /// shape, and their numbers mean the same. The first call reads and compares them.
+    pub(crate) fn differing_copies(&self) -> Result<Option<Vec<Self>>> {
+        if self.copies.difference(&self.engine)?.is_none() {
+            return Ok(None);
+        }
+        let stored = &self.copies.stored;
+        if let Some(store) = &self.copies.lacking {
+            return Err(store.blame(error!(
+                Metadata,
+                "it has no {}, of which the other stores have their own", stored[0].location
+            )));
+        }
+        if let Some(difference) = compare::form_difference(stored)? {
+            return Err(difference.error(stored, UNJOINED));
+        }
+        let copies = stored.iter().map(|copy| self.alone(copy.clone(), &self.engine)).collect::<Result<Vec<_>>>()?;
+        check_alike(&copies.iter().collect::<Vec<_>>(), &[])?;
+        if let Some(other) = copies.iter().find(|other| other.dtype() != copies[0].dtype()) {
+            let (own, first) = (other.dtype(), copies[0].dtype());
+            return Err(
+                other.blame(error!(Metadata, "its data type is {own}, and that of {} is {first}", stored[0].location))
+            );
+        }
+        Ok(Some(copies))
+    }
+
+    /// For each part, the array `name` in that store's group or in one above it, to be read by `engine`. The list is
+    /// empty if the first store has none.
+    pub(crate) fn beside(&self, name: &str, engine: &Arc<Engine>) -> Result<Vec<Option<Self>>> {
+        let parts = surroundings::with_parents(&self.engine, self.copies.stored[..self.joined.parts.len()].to_vec())?;
+        let mut found = surroundings::beside_each(&self.engine, &parts[..1], name)?;
+        if found[0].is_none() {
+            return Ok(Vec::new());
+        }
+        found.extend(surroundings::beside_each(&self.engine, &parts[1..], name)?);
+        found.into_iter().map(|found| found.map(|found| self.alone(found, engine)).transpose()).collect()
+    }
+
+    /// The attributes of the group that holds the array in the first store, if that group has been read.
+    pub(crate) fn group_attributes(&self) -> Option<&document::Object> {
+        self.copies.stored[0].ancestors().next().map(|(group, _)| group.attributes())
+    }
+
+    /// Reads the labels along an axis, from its coordinate or from the channels, variables or genes of the first store.
+    /// The axis along which several stores are joined has none.
+    pub(crate) fn labels(&self, axis: usize) -> Result<Option<Vec<Label>>> {
+        if self.joined.parts.len() > 1 && axis == self.joined.axis {
+            return Ok(None);
+        }
+        let first = surroundings::with_parents(&self.engine, self.copies.stored[..1].to_vec())?;
+        agreement::read_labels(&self.engine, &first[0], axis)
+    }
+
+    /// A handle for an array of one store, which is closed with this one.
+    fn alone(&self, stored: Stored, engine: &Arc<Engine>) -> Result<Self> {
+        Self::new(engine.clone(), vec![stored], None, None, self.latch.child())
+    }
+}
+
+/// Refuses arrays that are separate sources of samples, unless their numbers mean the same. They may differ in their
+/// shapes, in where and when they are, and along the `cropped` axes of the first.
+pub(crate) fn check_alike(arrays: &[&Array], cropped: &[usize]) -> Result<()> {
+    let [first, others @ ..] = arrays else { return Ok(()) };
+    if others.is_empty() {
+        return Ok(());
+    }
+    others.iter().try_for_each(|other| other.joined.parts[0].check_means_as(&first.joined.parts[0]))?;
+    let stored = arrays.iter().map(|array| array.copies.stored[0].clone()).collect();
+    agreement::check_arrays(
+        &first.engine,
+        &surroundings::with_parents(&first.engine, stored)?,
+        Relation::Separate(cropped),
+    )
 }
 
 impl fmt::Debug for Array {

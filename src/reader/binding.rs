@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::join::Joined;
 use crate::{
-    DataType,
-    error::{Result, error},
+    DataType, Join,
+    error::Result,
     fetch::{Request, Target},
     plan::{Conversion, Normalisation, Read},
 };
@@ -74,8 +74,11 @@ impl<'a> Binding<'a> {
 
     fn bind(&mut self, request: &mut Request, number: usize) -> Result<BoundPart> {
         let part = &self.array.parts[number];
-        if let Some(other) = self.bound.first() {
-            self.array.check_same_meaning(other.part, number)?;
+        // The handle's attributes are the first store's, so stored numbers that mean something else would be misread.
+        let reference =
+            if self.array.join == Join::Exact { 0 } else { self.bound.first().map_or(number, |it| it.part) };
+        if reference != number {
+            self.array.check_same_meaning(reference, number)?;
         }
         let (from, swap) = (part.source.layout.element.dtype, part.source.layout.codec.swap);
         let conversion =
@@ -89,22 +92,5 @@ impl<'a> Binding<'a> {
             request.sources.len() - 1
         });
         Ok(BoundPart { part: number, source: source as u32, target: request.targets.len() as u32 - 1 })
-    }
-}
-
-impl Joined {
-    /// Refuses to mix the stored numbers of two parts that encode their values differently.
-    pub fn check_same_meaning(&self, first: usize, other: usize) -> Result<()> {
-        let (first, other) = (&self.parts[first], &self.parts[other]);
-        if first.meaning == other.meaning {
-            return Ok(());
-        }
-        let cause = error!(
-            Metadata,
-            "its encoding (scale_factor, add_offset, _FillValue or time units) differs from that of {}, so their stored \
-             numbers cannot be read together; open with decode_cf=True",
-            first.source.location
-        );
-        Err(other.source.location.blame(cause))
     }
 }

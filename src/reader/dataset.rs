@@ -9,19 +9,24 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Array,
+    Array, agreement,
     engine::Engine,
-    hierarchy::{NODES_AT_ONCE, Stored},
-    join::Joined,
+    hierarchy::{NODES_AT_ONCE, Stored, is_path},
+    join::array_metadata,
     latch::Latch,
+    ome,
 };
 use crate::{
-    Dim,
+    Dim, ErrorKind,
     error::{Result, bail, error},
+    fetch::Provenance,
     io::location::NAMES_SHOWN,
     limits,
     runtime::{PerProcess, lock},
-    zarr::{document, metadata},
+    zarr::{
+        document,
+        metadata::{self, ArrayMetadata},
+    },
 };
 
 /// What a store, or a path within one, holds.
@@ -36,7 +41,7 @@ pub enum Node {
 
 /// A Zarr group, or the same group of several stores joined along a dimension.
 ///
-/// An array that lacks that dimension is taken from the first store. Clones are the same handle.
+/// An array that lacks that dimension can be read if it is the same in all the stores that have it. Clones are the same handle.
 #[derive(Clone)]
 pub struct Dataset {
     pub(crate) engine: Arc<Engine>,
@@ -51,14 +56,10 @@ pub struct Dataset {
 impl Node {
     /// The node that these are, in each of the stores to join.
     pub(super) fn new(engine: Arc<Engine>, stored: Vec<Stored>, dim: Option<Dim>, latch: Arc<Latch>) -> Result<Self> {
-        if let metadata::Node::Array(_) = *stored[0].node {
-            return Ok(Self::Array(Array {
-                joined: Arc::new(Joined::new(&engine, &stored, dim.as_ref())?),
-                engine,
-                latch,
-            }));
+        if stored[0].array().is_some() {
+            return Array::new(engine, stored, None, dim.as_ref(), latch).map(Self::Array);
         }
-        if let Some(array) = stored.iter().find(|other| matches!(*other.node, metadata::Node::Array(_))) {
+        if let Some(array) = stored.iter().find(|other| other.array().is_some()) {
             return Err(array.location.blame(error!(Metadata, "it is an array, but in the first store it is a group")));
         }
         Ok(Self::Dataset(Dataset { engine, groups: stored.into(), dim, latch, found: Arc::default() }))
@@ -71,7 +72,7 @@ impl Node {
             Self::Dataset(group) => Err(group.blame(error!(
                 InvalidArgument,
                 "it is a group, not an array; choose one of {}",
-                group.listing()
+                group.listing("")
             ))),
         }
     }
@@ -99,7 +100,7 @@ impl Dataset {
         let node = match known {
             Some(node) => node,
             None => {
-                let node = Node::new(self.engine.clone(), self.find(path)?, self.dim.clone(), latch.clone())?;
+                let node = self.open_node(&self.engine, path, latch.clone())?;
                 lock(self.found.get()).entry(path.to_owned()).or_insert(node).clone()
             }
         };
@@ -107,6 +108,38 @@ impl Dataset {
             Node::Array(array) => Node::Array(Array { latch, ..array }),
             Node::Dataset(group) => Node::Dataset(Self { latch, ..group }),
         })
+    }
+
+    /// Whether the first store has an array or a group at a `/`-separated path, even one that cannot be read.
+    pub fn contains(&self, path: &str) -> Result<bool> {
+        self.check_open()?;
+        let path = path.trim_matches('/');
+        match is_path(path).then(|| self.in_stores(path, 0..1)) {
+            Some(Err(error)) if error.kind() == ErrorKind::Unsupported => Ok(true),
+            Some(found) => Ok(found?[0].is_some()),
+            None => Ok(false),
+        }
+    }
+
+    /// The array at `path` in the first store as another library has read it: from a `zarr.json`, or from a `.zarray`
+    /// and its `attributes`. Reads check that against the store. Later calls for the path give the same array.
+    #[doc(hidden)]
+    pub fn described_array(&self, path: &str, zarr_format: u8, document: &[u8], attributes: &[u8]) -> Result<Array> {
+        if !is_path(path) {
+            bail!(UnknownName, "{path:?} is not the name of an array");
+        }
+        if !lock(self.found.get()).contains_key(path) {
+            let location = self.groups[0].location.child(path);
+            let node = document::parse(document).and_then(|document| match zarr_format {
+                2 => metadata::Node::from_v2_array(document, document::parse(attributes)?),
+                _ => metadata::Node::from_v3(document),
+            });
+            let node = node.map_err(|error| location.blame(error))?;
+            let stored = vec![Stored::new(location, node, Provenance::Copy)];
+            let node = Node::new(self.engine.clone(), stored, None, self.latch.child())?;
+            lock(self.found.get()).entry(path.to_owned()).or_insert(node);
+        }
+        self.array(path)
     }
 
     /// The array at a `/`-separated path below this group.
@@ -127,14 +160,34 @@ impl Dataset {
     /// The array at `path` as `decode_cf` gives it on the CPU, whatever this handle's own options are.
     pub(crate) fn decoded_array(&self, path: &str) -> Result<Array> {
         let engine = Engine::new(self.engine.settings.for_coordinates())?;
-        Node::new(engine, self.find(path)?, self.dim.clone(), Arc::default())?.into_array()
+        self.open_node(&engine, path, Arc::default())?.into_array()
+    }
+
+    /// The metadata of the array at `path` in the first store, whether or not it can be read.
+    pub(crate) fn array_metadata(&self, path: &str) -> Result<ArrayMetadata> {
+        array_metadata(&self.find_first(path.trim_matches('/'))?).cloned()
+    }
+
+    /// Checks that the joined dimension exists, and that the stores agree on the coordinates directly in this group.
+    pub(super) fn check_join(&self, dim: &Dim) -> Result<()> {
+        let children = match self.children() {
+            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
+            children => children?,
+        };
+        let arrays = children.iter().filter_map(|(name, child)| Some((name.as_str(), child.as_ref().ok()?.array()?)));
+        let arrays: Vec<_> = arrays.collect();
+        // A group within may have the dimension, where no array here does.
+        if arrays.len() == children.len() && arrays.iter().all(|(_, array)| dim.find(&array.dimensions).is_none()) {
+            let mut names: Vec<_> = arrays.iter().flat_map(|(_, array)| array.dimensions.clone()).collect();
+            names.sort();
+            names.dedup();
+            return Err(self.blame(dim.unknown(&names)));
+        }
+        agreement::check_groups(&self.engine, &self.groups, &arrays, dim)
     }
 
     pub(crate) fn attributes(&self) -> &document::Object {
-        match &*self.groups[0].node {
-            metadata::Node::Group { attributes }
-            | metadata::Node::Array(metadata::ArrayMetadata { attributes, .. }) => attributes,
-        }
+        self.groups[0].attributes()
     }
 
     pub(crate) fn blame(&self, error: crate::Error) -> crate::Error {
@@ -146,13 +199,14 @@ impl Dataset {
     }
 
     /// The nodes directly in the first store's group.
-    pub(super) fn children(&self) -> Result<Vec<(String, Result<Stored>)>> {
+    fn children(&self) -> Result<Vec<(String, Result<Stored>)>> {
         self.check_open()?;
         let group = self.groups[0].clone();
         self.engine.wait(async move { group.children().await })
     }
 
-    /// Every array below this group by path, or why it cannot be read.
+    /// Every array below this group by path, or why it cannot be read. What OME-Zarr metadata lists but the store lacks
+    /// is among them, as an error.
     pub(crate) fn arrays(&self) -> Result<Vec<(String, Result<Array>)>> {
         let (mut arrays, mut groups) = (Vec::new(), vec![(String::new(), self.clone())]);
         while let Some((prefix, group)) = groups.pop() {
@@ -162,6 +216,12 @@ impl Dataset {
                     "groups are nested past the limit of {} levels",
                     limits::GROUP_DEPTH
                 )));
+            }
+            for path in ome::listed_paths(group.attributes()) {
+                if matches!(group.contains(path), Ok(false)) {
+                    let lost = error!(NotFound, "the OME-Zarr metadata of its group lists it, but it has no metadata");
+                    arrays.push((format!("{prefix}{path}"), Err(group.groups[0].location.child(path).blame(lost))));
+                }
             }
             for name in group.keys()? {
                 match group.get(&name) {
@@ -174,34 +234,45 @@ impl Dataset {
         Ok(arrays)
     }
 
-    /// The node at `path` in each store that it is taken from.
-    fn find(&self, path: &str) -> Result<Vec<Stored>> {
-        if path.contains('\0') || path.split('/').any(|name| matches!(name, "" | "." | "..")) {
+    /// Finds the node at `path` in each store, and makes its handle.
+    fn open_node(&self, engine: &Arc<Engine>, path: &str, latch: Arc<Latch>) -> Result<Node> {
+        let mut stored = vec![self.find_first(path)?];
+        let mut lacking = None;
+        if self.groups.len() > 1 {
+            for (found, group) in self.in_stores(path, 1..self.groups.len())?.into_iter().zip(&self.groups[1..]) {
+                match found {
+                    Some(found) => stored.push(found),
+                    None => lacking = lacking.or_else(|| Some(group.location.clone())),
+                }
+            }
+        }
+        let lacks_dim =
+            |array: &ArrayMetadata| self.dim.as_ref().is_none_or(|dim| dim.find(&array.dimensions).is_none());
+        match lacking {
+            None => Node::new(engine.clone(), stored, self.dim.clone(), latch),
+            Some(_) if stored[0].array().is_some_and(lacks_dim) => {
+                Array::new(engine.clone(), stored, lacking, None, latch).map(Node::Array)
+            }
+            Some(store) => Err(store.blame(error!(Metadata, "it lacks {path:?}, which the first store has"))),
+        }
+    }
+
+    /// The node at `path` in the first store.
+    fn find_first(&self, path: &str) -> Result<Stored> {
+        if !is_path(path) {
             bail!(UnknownName, "{path:?} is not the name of an array or a group");
         }
-        let Some(first) = self.in_stores(path, 0..1)?.pop().flatten() else {
-            // The misspelling may be anywhere along the path.
-            return Err(match path.rsplit_once('/').map(|(parent, name)| (self.get(parent), name)) {
-                Some((Err(error), _)) => error,
-                Some((Ok(Node::Dataset(parent)), name)) => parent.unknown(name),
-                _ => self.unknown(path),
-            });
+        // The misspelling may be anywhere along the path.
+        let unknown = || match path.rsplit_once('/').map(|(parent, name)| (self.get(parent), name)) {
+            Some((Err(error), _)) => error,
+            Some((Ok(Node::Dataset(parent)), name)) => parent.unknown(name),
+            _ => self.unknown(path),
         };
-        let joins = |dim: &Dim| match &*first.node {
-            metadata::Node::Array(array) => dim.find(&array.dimensions).is_some(),
-            metadata::Node::Group { .. } => true,
-        };
-        let others =
-            if self.dim.as_ref().is_some_and(joins) { self.in_stores(path, 1..self.groups.len())? } else { Vec::new() };
-        let lacking =
-            |group: &Stored| group.location.blame(error!(Metadata, "it lacks {path:?}, which the first store has"));
-        let others =
-            others.into_iter().zip(&self.groups[1..]).map(|(other, group)| other.ok_or_else(|| lacking(group)));
-        [Ok(first)].into_iter().chain(others).collect()
+        self.in_stores(path, 0..1)?.swap_remove(0).ok_or_else(unknown)
     }
 
     /// The node at `path` in each of these stores, where it has one.
-    pub(super) fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<Stored>>> {
+    fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<Stored>>> {
         let (groups, path) = (self.groups.clone(), path.to_owned());
         self.engine.wait(async move {
             stream::iter(stores).map(|store| groups[store].child(&path)).buffered(NODES_AT_ONCE).try_collect().await
@@ -209,11 +280,15 @@ impl Dataset {
     }
 
     fn unknown(&self, name: &str) -> crate::Error {
-        self.blame(error!(UnknownName, "there is no array or group {name:?}; there are {}", self.listing()))
+        self.blame(error!(UnknownName, "there is no array or group {name:?}; there are {}", self.listing(name)))
     }
 
-    fn listing(&self) -> String {
-        match self.keys() {
+    /// The names in this group but for `absent`, for an error. No member's metadata is read for it.
+    fn listing(&self, absent: &str) -> String {
+        let group = self.groups[0].clone();
+        let is_shown = |name: &String| name != absent && !name.starts_with('.');
+        let names = self.engine.wait(async move { group.names().await });
+        match names.map(|names| names.into_iter().filter(is_shown).collect::<Vec<_>>()) {
             Ok(names) if names.len() > NAMES_SHOWN => {
                 format!("{:?} and {} more", &names[..NAMES_SHOWN], names.len() - NAMES_SHOWN)
             }

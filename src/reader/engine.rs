@@ -1,23 +1,26 @@
 //! What all handles from one `open` share, and the choice of executor.
 
 use std::{
-    sync::Arc,
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
 use futures_util::FutureExt;
 
 use crate::{
-    DataType, Decode, Device, Io, Missing, Tensor, cpu, cuda,
+    DataType, Decode, Device, Io, Join, Missing, Tensor, cpu, cuda,
     error::{Error, Result, bail},
-    fetch::{Context, Request},
+    fetch::{Context, Guards, Request},
     gpu::{self, Gpu},
-    io::{backend::Backend, remote::StorageOptions},
+    io::{
+        backend::Backend,
+        remote::{Remote, StorageOptions},
+    },
     limits,
     memory::Side,
-    options::Join,
     runtime::{
-        Pending, PerProcess, is_background, launcher, machine,
+        Pending, PerProcess, is_background, launcher, lock, machine,
         trace::{self, Track},
     },
 };
@@ -76,6 +79,8 @@ pub struct Engine {
     /// Bytes of memory that the machine has.
     pub machine_memory: u64,
     context: PerProcess<Arc<Context>>,
+    remote: PerProcess<Arc<Remote>>,
+    agreed: PerProcess<Mutex<HashSet<u64>>>,
 }
 
 impl Engine {
@@ -98,6 +103,8 @@ impl Engine {
             settings,
             machine_memory: *MACHINE_MEMORY.get_or(machine::memory),
             context: PerProcess::new(),
+            remote: PerProcess::new(),
+            agreed: PerProcess::new(),
         }))
     }
 
@@ -107,6 +114,17 @@ impl Engine {
             let memory = self.settings.memory.unwrap_or_else(|| share().clamp(MEMORY_BOUNDS.0, MEMORY_BOUNDS.1));
             Arc::new(Context::new(self.settings.threads, memory, self.settings.cache))
         })
+    }
+
+    /// The way to remote stores, which all of the handle's sources share.
+    pub fn remote(&self) -> &Arc<Remote> {
+        let Settings { storage, timeout, .. } = &self.settings;
+        self.remote.get_or(|| Arc::new(Remote::new(storage.clone(), *timeout).memory(self.context().budget.bytes())))
+    }
+
+    /// Digests that stand for the coordinates which have been found to agree between stores.
+    pub fn agreed(&self) -> MutexGuard<'_, HashSet<u64>> {
+        lock(self.agreed.get())
     }
 
     /// The device that `asked`, or else the handle's own choice, stands for. It is one that a tensor can report.
@@ -142,6 +160,7 @@ impl Engine {
     pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
         let (context, Settings { decode, io, timeout, .. }) = (self.context().clone(), &self.settings);
         let (start, bytes) = (Instant::now(), request.outputs.iter().map(|output| output.nbytes() as u64).sum());
+        let guards = Guards::of(&request.sources);
         let execution = match gpu_of(&request) {
             Some(ordinal) => {
                 let options = gpu::Options { decode: *decode, io: *io, timeout: *timeout };
@@ -149,7 +168,7 @@ impl Engine {
             }
             None => cpu::execute(context, request).right_future(),
         };
-        execution.inspect(move |_| _ = trace::record("request", Track::Overlapping, start, bytes))
+        guards.run(execution).inspect(move |_| _ = trace::record("request", Track::Overlapping, start, bytes))
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.

@@ -3,73 +3,175 @@
 //! A local node's own documents come first, since consolidated metadata can be stale. On a remote store the
 //! consolidated copy does, since each request is slow.
 
-use std::sync::Arc;
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
     stream::{self, FuturesOrdered},
 };
 
+use super::ome;
 use crate::{
     error::{Error, ErrorKind, Result, bail, error},
-    io::{
-        Intent, Opened,
-        location::{Location, natural_order},
+    fetch::{
+        MetadataGuard, Provenance,
+        documents::{self, Document},
     },
-    limits,
-    runtime::{blocking, watch},
+    io::location::{Location, natural_order},
     zarr::{
-        document::{self, Object},
-        metadata::{self, Consolidated, Node},
+        document::Object,
+        metadata::{self, ArrayMetadata, Consolidated, Node},
     },
 };
 
 /// Nodes whose documents are read at once.
 pub const NODES_AT_ONCE: usize = 16;
 
-/// A larger document is parsed on a thread of its own, so that a caller who lends its thread can still be interrupted.
-const QUICK_DOCUMENT_BYTES: usize = 1 << 20;
+/// The consolidated metadata of a group, and the length of that group's prefix.
+type Inherited = Option<(Arc<Consolidated>, usize)>;
 
 /// A node of one store.
 #[derive(Clone)]
 pub struct Stored {
     pub location: Location,
+    /// The node, with what it inherits from its surroundings.
     pub node: Arc<Node>,
-    /// The consolidated metadata of the nearest group that has any, and the length of that group's prefix.
-    consolidated: Option<(Arc<Consolidated>, usize)>,
+    /// The node as its documents have it.
+    written: Arc<Node>,
+    provenance: Provenance,
+    /// The nearest group above, if that is known, and this node's path below it.
+    parent: Option<Arc<(Stored, String)>>,
+    /// The source that named this node, until the group above it has been looked for.
+    pub source: Option<PathBuf>,
+    /// The arrays of a group that name their bounds, once they have been looked for.
+    pub bounded_arrays: Arc<OnceLock<Arc<[ArrayMetadata]>>>,
+    /// That of the nearest group that has any.
+    consolidated: Inherited,
+}
+
+/// Whether a text can be the path of a node below a group.
+pub fn is_path(path: &str) -> bool {
+    !path.contains('\0') && !path.split('/').any(|name| matches!(name, "" | "." | ".."))
 }
 
 impl Stored {
-    /// The node that a source names.
-    pub async fn root(location: Location) -> Result<Self> {
-        if let Some(root) = Self::from_store(location.clone(), None).await? {
-            return Ok(root);
+    pub fn new(location: Location, node: Node, provenance: Provenance) -> Self {
+        let node = Arc::new(node);
+        Self {
+            location,
+            written: node.clone(),
+            node,
+            provenance,
+            parent: None,
+            source: None,
+            bounded_arrays: Arc::default(),
+            consolidated: None,
         }
-        let folders = folders(&location).await.ok().flatten().unwrap_or_default();
-        let hint = if folders.is_empty() {
-            String::new()
-        } else {
-            format!("; it holds the folders {:?}", &folders[..folders.len().min(8)])
+    }
+
+    /// The node that `source` names, which is at `location`.
+    pub async fn root(source: PathBuf, location: Location) -> Result<Self> {
+        if let Some(root) = Self::from_store(location.clone(), None).await? {
+            return Ok(Self { source: Some(source), ..root });
+        }
+        let folders = location.folders().await.ok().flatten().unwrap_or_default();
+        let holds = |name: &str| folders.iter().any(|folder| folder == name);
+        let hint = match folders.len() {
+            _ if holds("snapshots") && holds("manifests") => "; an Icechunk repository cannot be read".into(),
+            0 if location.to_string().ends_with(".json") => "; a kerchunk reference set cannot be read".into(),
+            0 => String::new(),
+            count => format!("; it holds the folders {:?}", &folders[..count.min(8)]),
         };
         Err(location.blame(error!(NotFound, "it is not a Zarr store: it has no zarr.json, .zarray or .zgroup{hint}")))
     }
 
-    /// The node at `path` below this one, if there is one.
-    pub async fn child(&self, path: &str) -> Result<Option<Self>> {
-        let location = self.location.child(path);
-        if self.consolidated.is_some() && location.store.profile().remote {
-            return self.child_from_consolidated(location);
-        }
-        match Self::from_store(location.clone(), self.consolidated.clone()).await {
-            Ok(None) => self.child_from_consolidated(location),
-            // The path leads through a stray file, or is one that no folder can have.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTDIR | libc::ENAMETOOLONG)) => Ok(None),
-            found => found,
+    /// The metadata, if this is an array.
+    pub fn array(&self) -> Option<&ArrayMetadata> {
+        if let Node::Array(array) = &*self.node { Some(array) } else { None }
+    }
+
+    pub fn attributes(&self) -> &Object {
+        match &*self.node {
+            Node::Group { attributes } | Node::Array(ArrayMetadata { attributes, .. }) => attributes,
         }
     }
 
-    /// The nodes directly below this one, in natural order. One whose metadata is unreadable comes as its error.
-    pub async fn children(&self) -> Result<Vec<(String, Result<Self>)>> {
+    /// What notices that this array has changed in its store.
+    pub fn guard(&self) -> MetadataGuard {
+        MetadataGuard::new(self.written.clone(), self.provenance)
+    }
+
+    /// The known groups above this node, nearest first, each with this node's path below it.
+    pub fn ancestors(&self) -> impl Iterator<Item = (&Self, String)> {
+        let nearest = self.parent.as_deref().map(|(group, path)| (group, path.clone()));
+        std::iter::successors(nearest, |(below, rest)| {
+            below.parent.as_deref().map(|(group, path)| (group, format!("{path}/{rest}")))
+        })
+    }
+
+    /// This node as the one at `path` in `group`. A level of an OME-Zarr image takes its dimensions from there.
+    pub fn within(self, group: &Self, path: &str) -> Self {
+        let node = Self { parent: Some(Arc::new((group.clone(), path.to_owned()))), ..self };
+        let Some(array) = node.array().filter(|array| array.dimensions.iter().all(Option::is_none)) else {
+            return node;
+        };
+        let axes = node.ancestors().find_map(|(group, path)| ome::axes(group.attributes(), &path));
+        match axes.filter(|axes| axes.len() == array.shape.len()) {
+            Some(dimensions) => {
+                let array = ArrayMetadata { dimensions, ..array.clone() };
+                node.described_as(array)
+            }
+            None => node,
+        }
+    }
+
+    /// This array with metadata that its surroundings have completed.
+    pub fn described_as(self, array: ArrayMetadata) -> Self {
+        Self { node: Arc::new(Node::Array(array)), ..self }
+    }
+
+    /// The node at `path` below this one, if there is one. The groups along the path are read too.
+    pub async fn child(&self, path: &str) -> Result<Option<Self>> {
+        let mut nearest = None;
+        let mut start = 0;
+        for end in 0..path.len() {
+            if path.as_bytes()[end] != b'/' {
+                continue;
+            }
+            match nearest.as_ref().unwrap_or(self).member(&path[start..end]).await {
+                Ok(Some(group)) if group.array().is_none() => {
+                    nearest = Some(group);
+                    start = end + 1;
+                }
+                // A folder on the way need not have metadata, and some buckets refuse a key that they lack.
+                Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(error),
+                _ => {}
+            }
+        }
+        nearest.as_ref().unwrap_or(self).member(&path[start..]).await
+    }
+
+    /// The node at `path`, with no group between this one and it.
+    async fn member(&self, path: &str) -> Result<Option<Self>> {
+        let location = self.location.child(path);
+        let found = if self.consolidated.is_some() && location.store.profile().remote {
+            self.child_from_consolidated(location)?
+        } else {
+            match Self::from_store(location.clone(), self.consolidated.clone()).await {
+                Ok(None) => self.child_from_consolidated(location)?,
+                // The path leads through a stray file, or is one that no folder can have.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTDIR | libc::ENAMETOOLONG)) => None,
+                found => found?,
+            }
+        };
+        Ok(found.map(|node| node.within(self, path)))
+    }
+
+    /// The names that nodes directly below this one may have, in natural order. No document is read.
+    pub async fn names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         if let Some((documents, root)) = &self.consolidated {
             let prefix = &self.location.prefix[*root..];
@@ -77,7 +179,7 @@ impl Stored {
             names.extend(below.filter_map(|key| Some(key.split_once('/')?.0.to_owned())));
         }
         if self.consolidated.is_none() || !self.location.store.profile().remote {
-            match folders(&self.location).await? {
+            match self.location.folders().await? {
                 Some(folders) => names.extend(folders),
                 None if self.consolidated.is_some() => {}
                 None => bail!(
@@ -89,35 +191,46 @@ impl Stored {
         }
         names.sort_by(|a, b| natural_order(a.as_bytes(), b.as_bytes()));
         names.dedup();
-        let load = |name: String| async move { Ok(self.child(&name).await.transpose().map(|child| (name, child))) };
+        Ok(names)
+    }
+
+    /// The nodes directly below this one, in natural order. One whose metadata is unreadable comes as its error.
+    pub async fn children(&self) -> Result<Vec<(String, Result<Self>)>> {
+        let names = self.names().await?;
+        let load = |name: String| async move { Ok(self.member(&name).await.transpose().map(|child| (name, child))) };
         let children: Result<Vec<_>> = stream::iter(names).map(load).buffered(NODES_AT_ONCE).try_collect().await;
         Ok(children?.into_iter().flatten().collect())
     }
 
-    async fn from_store(location: Location, inherited: Option<(Arc<Consolidated>, usize)>) -> Result<Option<Self>> {
+    /// The node that the documents at `location` describe, if it has any.
+    pub async fn from_store(location: Location, inherited: Inherited) -> Result<Option<Self>> {
         let blame = |name| {
             let location = &location;
             move |error: Error| error.at(location.store.name(), &location.key(name))
         };
         let mut documents = Documents::new(&location).await;
-        let (node, own) = if let Some(mut document) = documents.take("zarr.json").await? {
-            let own = metadata::take_consolidated_v3(&mut document);
-            (Node::from_v3(document).map_err(blame("zarr.json"))?, own)
-        } else if let Some(document) = documents.take(".zarray").await? {
-            let attributes = documents.take(".zattrs").await?.unwrap_or_default();
-            (Node::from_v2_array(document, attributes).map_err(blame(".zarray"))?, None)
+        let (node, version, own) = if let Some(Document { mut content, version }) = documents.take("zarr.json").await? {
+            let own = metadata::take_consolidated_v3(&mut content);
+            (Node::from_v3(content).map_err(blame("zarr.json"))?, version, own)
+        } else if let Some(Document { content, version }) = documents.take(".zarray").await? {
+            (Node::from_v2_array(content, documents.attributes().await?).map_err(blame(".zarray"))?, version, None)
         } else {
-            let own = documents.take(".zmetadata").await?.map(metadata::consolidated_v2);
+            let own = documents.take(".zmetadata").await?.map(|document| document.content);
+            // Its chunks are in other files, and would all seem absent.
+            if own.as_ref().is_some_and(|own| own.contains_key("record_size")) {
+                return Err(location.blame(error!(Unsupported, "a kerchunk reference set in Parquet cannot be read")));
+            }
+            let own = own.map(metadata::consolidated_v2);
             let attributes = match (documents.take(".zgroup").await?, &own) {
-                (Some(_), _) => documents.take(".zattrs").await?.unwrap_or_default(),
+                (Some(_), _) => documents.attributes().await?,
                 (None, Some(own)) => own.get(".zattrs").cloned().unwrap_or_default(),
                 (None, None) => return Ok(None),
             };
-            (Node::Group { attributes }, own)
+            (Node::Group { attributes }, None, own)
         };
         let consolidated =
             own.filter(|own| !own.is_empty()).map(|own| (Arc::new(own), location.prefix.len())).or(inherited);
-        Ok(Some(Self { location, node: Arc::new(node), consolidated }))
+        Ok(Some(Self { consolidated, ..Self::new(location, node, Provenance::Own(version)) }))
     }
 
     fn child_from_consolidated(&self, location: Location) -> Result<Option<Self>> {
@@ -130,8 +243,8 @@ impl Stored {
             (.., Some(_)) => Ok(Node::Group { attributes: attributes() }),
             _ => return Ok(None),
         };
-        let node = Arc::new(node.map_err(|error| location.blame(error.within("its consolidated metadata")))?);
-        Ok(Some(Self { location, node, consolidated: self.consolidated.clone() }))
+        let node = node.map_err(|error| location.blame(error.within("its consolidated metadata")))?;
+        Ok(Some(Self { consolidated: self.consolidated.clone(), ..Self::new(location, node, Provenance::Copy) }))
     }
 }
 
@@ -139,7 +252,7 @@ impl Stored {
 struct Documents<'a> {
     location: &'a Location,
     /// Those that have been asked for already.
-    fetched: Vec<(&'static str, Result<Option<Object>>)>,
+    fetched: Vec<(&'static str, Result<Option<Document>>)>,
 }
 
 impl<'a> Documents<'a> {
@@ -147,9 +260,8 @@ impl<'a> Documents<'a> {
     async fn new(location: &'a Location) -> Self {
         let mut fetched = Vec::new();
         if location.store.profile().remote {
-            let names = ["zarr.json", ".zarray", ".zattrs", ".zmetadata", ".zgroup"];
-            let mut answers =
-                FuturesOrdered::from_iter(names.map(|name| read(location, name).map(move |it| (name, it))));
+            let ask = |name| documents::read(location, name).map(move |it| (name, it));
+            let mut answers = FuturesOrdered::from_iter(documents::NAMES.map(ask));
             fetched.extend(answers.next().await);
             if !matches!(fetched[0].1, Ok(Some(_))) {
                 fetched.extend(answers.collect::<Vec<_>>().await);
@@ -167,35 +279,15 @@ impl<'a> Documents<'a> {
         Self { location, fetched }
     }
 
-    async fn take(&mut self, name: &str) -> Result<Option<Object>> {
+    async fn take(&mut self, name: &str) -> Result<Option<Document>> {
         match self.fetched.iter().position(|(fetched, _)| *fetched == name) {
             Some(position) => self.fetched.swap_remove(position).1,
-            None => read(self.location, name).await,
+            None => documents::read(self.location, name).await,
         }
     }
-}
 
-pub async fn folders(location: &Location) -> Result<Option<Vec<String>>> {
-    let Location { store, prefix } = location;
-    watch(store.name(), prefix, "a listing", store.folders(prefix)).await.map_err(|error| location.blame(error))
-}
-
-async fn read(location: &Location, name: &str) -> Result<Option<Object>> {
-    let Some(opened) = Opened::new(&location.store, location.key(name), Intent::default()).await? else {
-        return Ok(None);
-    };
-    if opened.len() > limits::METADATA_BYTES {
-        let limit = limits::METADATA_BYTES >> 20;
-        return Err(opened.blame(error!(
-            Limit,
-            "it has {} bytes, past the limit of {limit} MiB for metadata",
-            opened.len()
-        )));
+    /// The attributes of a v2 node.
+    async fn attributes(&mut self) -> Result<Object> {
+        Ok(self.take(".zattrs").await?.map(|document| document.content).unwrap_or_default())
     }
-    let bytes = opened.read(0..opened.len()).await?;
-    let parsed = match bytes.len() {
-        ..=QUICK_DOCUMENT_BYTES => document::parse(&bytes),
-        _ => opened.watch("it to be parsed", blocking(move || document::parse(&bytes))).await.flatten(),
-    };
-    parsed.map(Some).map_err(|error| opened.blame(error))
 }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::{engine::Engine, hierarchy::Stored};
 use crate::{
-    DataType, Dim,
+    DataType, Dim, Join,
     error::{Result, bail, error},
     fetch::{Counters, Source},
     zarr::{
         Layout,
         cf::{self, Encoding},
+        document::{self, Object},
         metadata::{ArrayMetadata, Node},
     },
 };
@@ -24,6 +25,7 @@ pub struct Joined {
     pub axis: usize,
     pub parts: Vec<Part>,
     pub counters: Arc<Counters>,
+    pub join: Join,
 }
 
 /// The array of one store.
@@ -35,11 +37,17 @@ pub struct Part {
     pub encoding: Option<Arc<Encoding>>,
     /// What the stored numbers mean, where they are read as they are: an encoding, or units that cannot be decoded.
     pub meaning: Result<Option<Encoding>, String>,
+    node: Arc<Node>,
 }
 
 impl Joined {
     /// Joins `arrays` along `dim`. There is one array, or each has that dimension.
     pub fn new(engine: &Engine, arrays: &[Stored], dim: Option<&Dim>) -> Result<Self> {
+        Self::counting_in(Arc::default(), engine, arrays, dim)
+    }
+
+    /// As [`Self::new`], for an array whose work adds to `counters`.
+    pub fn counting_in(counters: Arc<Counters>, engine: &Engine, arrays: &[Stored], dim: Option<&Dim>) -> Result<Self> {
         let first = array_metadata(&arrays[0])?;
         let axis = dim.and_then(|dim| dim.find(&first.dimensions)).unwrap_or(0);
         let layouts =
@@ -47,7 +55,9 @@ impl Joined {
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let outgrows_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
 
-        let (counters, mut parts, mut length, mut dtype) = (Arc::<Counters>::default(), Vec::new(), 0u64, None);
+        let mut parts = Vec::new();
+        let mut length = 0u64;
+        let mut dtype = None;
         for (array, layout) in arrays.iter().zip(layouts) {
             let (metadata, blame) = (array_metadata(array)?, |error| array.location.blame(error));
             let (encoding, meaning) = match Encoding::new(metadata, layout.element.dtype) {
@@ -75,15 +85,28 @@ impl Joined {
                 missing: engine.settings.missing,
                 outgrows_cache,
                 counters: counters.clone(),
+                guard: Some(array.guard()),
                 ..Source::new(array.location.clone(), Arc::new(layout))
             };
-            parts.push(Part { source: Arc::new(source), start, encoding, meaning });
+            parts.push(Part { source: Arc::new(source), start, encoding, meaning, node: array.node.clone() });
         }
         let mut metadata = first.clone();
         if let Some(joined) = metadata.shape.get_mut(axis) {
             *joined = length;
         }
-        Ok(Self { metadata, dtype: dtype.expect("there is an array"), axis, parts, counters })
+        Ok(Self {
+            metadata,
+            dtype: dtype.expect("there is an array"),
+            axis,
+            parts,
+            counters,
+            join: engine.settings.join,
+        })
+    }
+
+    /// Refuses to mix the stored numbers of two parts that encode their values differently.
+    pub fn check_same_meaning(&self, first: usize, other: usize) -> Result<()> {
+        self.parts[other].check_means_as(&self.parts[first])
     }
 
     pub fn is_remote(&self) -> bool {
@@ -93,6 +116,31 @@ impl Joined {
     /// The parts that follow one another along an axis. Along any but the joined one, the first stands for all.
     pub fn parts_along(&self, axis: usize) -> impl Iterator<Item = &Part> {
         self.parts.iter().take(if self.axis == axis { usize::MAX } else { 1 })
+    }
+}
+
+impl Part {
+    /// Refuses this part's stored numbers where they would be taken for those of `first`.
+    pub fn check_means_as(&self, first: &Self) -> Result<()> {
+        if self.meaning == first.meaning {
+            return Ok(());
+        }
+        Err(self.source.location.blame(error!(
+            Metadata,
+            "its encoding {} differs from that of {}, {}, so their stored numbers cannot be read together; open with \
+             decode_cf=True",
+            self.describe_encoding(),
+            first.source.location,
+            first.describe_encoding()
+        )))
+    }
+
+    fn describe_encoding(&self) -> String {
+        let Node::Array(array) = &*self.node else { return String::new() };
+        let names = cf::ATTRIBUTES.into_iter().filter(|name| *name != "_ARRAY_DIMENSIONS").chain(["calendar"]);
+        let attributes = names.filter_map(|name| array.attributes.get_key_value(name));
+        let shown = attributes.chain(array.document.get_key_value("fill_value"));
+        document::python_text(&shown.map(|(name, value)| (name.clone(), value.clone())).collect::<Object>())
     }
 }
 

@@ -1,9 +1,11 @@
 //! A group's objects as they are stored, for another library that reads the format and borrows the storage.
 
-use super::{Dataset, hierarchy::folders};
+use super::{Dataset, hierarchy::is_path};
 use crate::{
-    error::{Result, bail},
+    error::{Result, bail, error},
+    fetch::documents,
     io::{FirstRead, Intent, Opened},
+    limits,
 };
 
 /// Bytes `start..end` of the object under `key` in the group's first store, or `None` if it is absent. As in a Python
@@ -11,6 +13,7 @@ use crate::{
 pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -> Result<Option<Vec<u8>>> {
     dataset.check_open()?;
     check(key)?;
+    let is_document = key.rsplit('/').next().is_some_and(|name| documents::NAMES.contains(&name));
     let location = &dataset.groups[0].location;
     let (store, key) = (location.store.clone(), location.key(key));
     let first = match (start, end) {
@@ -25,6 +28,19 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         };
         let end = end.unwrap_or(u64::MAX).min(opened.len());
         let start = u64::try_from(start).unwrap_or_else(|_| opened.len().saturating_add_signed(start));
+        if is_document {
+            documents::check_size(&opened)?;
+            // Only a document of this size can pass the limit on values, which parsing checks.
+            if opened.len() > limits::METADATA_VALUES as u64 {
+                documents::read_opened(&opened).await?;
+            }
+        } else if end.saturating_sub(start) > limits::CHUNK_BYTES {
+            return Err(opened.blame(error!(
+                Limit,
+                "it is past the limit of {} GiB for a chunk",
+                limits::CHUNK_BYTES >> 30
+            )));
+        }
         let bytes = opened.read(start.min(end)..end).await?.to_vec();
         opened.check_unchanged().await.map(|()| Some(bytes))
     })
@@ -39,7 +55,7 @@ pub fn list_folders(dataset: &Dataset, path: &str) -> Result<Vec<String>> {
         location = location.child(path);
     }
     dataset.engine.wait(async move {
-        match folders(&location).await? {
+        match location.folders().await? {
             Some(names) => Ok(names),
             None => bail!(Unsupported, "{location} cannot be listed, and no consolidated metadata is in use"),
         }
@@ -47,7 +63,7 @@ pub fn list_folders(dataset: &Dataset, path: &str) -> Result<Vec<String>> {
 }
 
 fn check(key: &str) -> Result<()> {
-    if key.split('/').any(|name| matches!(name, "" | "." | "..")) {
+    if !is_path(key) {
         bail!(InvalidArgument, "{key:?} is not a key within the store");
     }
     Ok(())

@@ -10,19 +10,16 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    Node, coordinates,
+    Node,
     engine::{Engine, Settings},
     hierarchy::{NODES_AT_ONCE, Stored},
+    surroundings,
 };
 use crate::{
-    Decode, Device, Dim, Io, Missing,
+    Decode, Device, Dim, Io, Join, Missing,
     error::{Result, bail},
-    io::{
-        location,
-        remote::{self, Remote},
-    },
-    options::Join,
-    zarr::metadata,
+    io::{location, remote},
+    zarr::metadata::{ArrayMetadata, Format},
 };
 
 /// Opens an array or a group with the default options.
@@ -186,12 +183,12 @@ impl OpenOptions {
         if roots.len() > 1 && self.dim.is_none() {
             bail!(InvalidArgument, "there are {} stores; give `dim`, the dimension to join them along", roots.len());
         }
-        if let (Some(dim), metadata::Node::Array(array)) = (&self.dim, &*roots[0].node) {
+        if let (Some(dim), Some(array)) = (&self.dim, roots[0].array()) {
             dim.find(&array.dimensions).ok_or_else(|| roots[0].location.blame(dim.unknown(&array.dimensions)))?;
         }
         let node = Node::new(engine, roots, self.dim.clone(), Arc::default())?;
         if let (Some(dim), Node::Dataset(dataset)) = (&self.dim, &node) {
-            coordinates::check(dataset, dim)?;
+            dataset.check_join(dim)?;
         }
         Ok((node, paths))
     }
@@ -210,15 +207,25 @@ fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>
     if sources.0.is_empty() {
         bail!(InvalidArgument, "the list of sources is empty");
     }
-    let Settings { io, ref storage, timeout, .. } = engine.settings;
-    let remote = Remote::new(storage.clone(), timeout).memory(engine.context().budget.bytes());
-    engine.wait(async move {
+    let io = engine.settings.io;
+    let remote = engine.remote().clone();
+    let (paths, roots): (_, Vec<Stored>) = engine.wait(async move {
         let places: Vec<_> = stream::iter(sources.0)
             .map(|source| location::resolve(source, io, &remote))
             .buffered(NODES_AT_ONCE)
             .try_concat()
             .await?;
-        let (paths, locations): (Vec<_>, Vec<_>) = places.into_iter().unzip();
-        Ok((paths, stream::iter(locations).map(Stored::root).buffered(NODES_AT_ONCE).try_collect().await?))
-    })
+        let paths = places.iter().map(|(path, _)| path.clone()).collect();
+        let roots = stream::iter(places).map(|(path, location)| Stored::root(path, location));
+        Ok((paths, roots.buffered(NODES_AT_ONCE).try_collect().await?))
+    })?;
+    // Only its group names the axes of an OME-Zarr image in Zarr v2. A lone remote array is spared that round trip.
+    let lacks_names = |array: &ArrayMetadata| {
+        array.format == Format::V2 && array.shape.len() > 1 && array.dimensions.iter().all(Option::is_none)
+    };
+    let is_lone_and_remote = roots.len() == 1 && roots[0].location.store.profile().remote;
+    if !is_lone_and_remote && roots.iter().filter_map(Stored::array).any(lacks_names) {
+        return Ok((paths, surroundings::with_parents(engine, roots)?));
+    }
+    Ok((paths, roots))
 }

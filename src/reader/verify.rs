@@ -2,11 +2,11 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::Array;
+use super::{Array, join::Joined};
 use crate::{
     ErrorKind, cpu,
     error::{Error, Result},
-    fetch::Source,
+    fetch::{Guards, Source},
     runtime::{Pending, interrupted},
 };
 
@@ -21,7 +21,16 @@ impl Array {
             let (count, source) = (source.layout.objects.iter().product::<u64>(), source.clone());
             (0..count).map(move |object| (source.clone(), object, source.layout.bytes() / count))
         };
-        let mut objects = self.joined.parts.iter().flat_map(|part| objects(&part.source));
+        let mut sources: Vec<_> = self.joined.parts.iter().map(|part| part.source.clone()).collect();
+        // Each store has its own copy of an array that lacks the joined dimension.
+        for copy in self.copies.stored[sources.len()..].chunks(1) {
+            match Joined::counting_in(self.joined.counters.clone(), &self.engine, copy, None) {
+                Ok(copy) => sources.push(copy.parts[0].source.clone()),
+                Err(error) => report(0, vec![error]),
+            }
+        }
+        let guards = Guards::of(&sources);
+        let mut objects = sources.iter().flat_map(objects);
         let mut under_way = VecDeque::new();
         loop {
             for (source, object, bytes) in
@@ -32,12 +41,17 @@ impl Array {
                     Pending::start(&context.lane, timeout, cpu::verify(context.clone(), source, object)),
                 ));
             }
-            let Some((bytes, job)) = under_way.pop_front() else { return Ok(()) };
+            let Some((bytes, job)) = under_way.pop_front() else { break };
             interrupted()?;
             match job.wait() {
                 Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
                 faults => report(bytes, faults.unwrap_or_else(|error| vec![error])),
             }
         }
+        match self.engine.wait(guards.run(async { Ok(()) })) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+            looked => report(0, looked.err().into_iter().collect()),
+        }
+        Ok(())
     }
 }

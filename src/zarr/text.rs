@@ -8,8 +8,9 @@ use super::{
     document,
     metadata::{ArrayMetadata, Format},
 };
+use crate::error::Result;
 
-/// A one-dimensional array of text, without shards or filters.
+/// An array of text of at most one dimension and one level of shards, without filters.
 pub struct Text {
     /// That of an array of bytes with the same chunks and keys.
     pub layout: Layout,
@@ -41,17 +42,27 @@ impl Text {
         let fills_empty =
             document.insert("fill_value".into(), json!(0)).is_none_or(|fill| fill.is_null() || fill == "" || fill == 0);
         let is_counting = |codec: &Value| matches!(codec[name].as_str(), Some("vlen-utf8" | "vlen-bytes"));
-        let codecs = document.get_mut(codecs).and_then(Value::as_array_mut);
-        let counting = codecs.and_then(|codecs| codecs.iter().position(is_counting).map(|index| codecs.remove(index)));
+        let codecs = document.get_mut(codecs).and_then(|outer| match outer.pointer("/0/configuration/codecs") {
+            Some(_) => outer.pointer_mut("/0/configuration/codecs")?.as_array_mut(),
+            None => outer.as_array_mut(),
+        });
+        // A v3 chain must keep a codec that turns the array into bytes.
+        let plain = (metadata.format == Format::V3).then(|| json!({"name": "bytes"}));
+        let counting = codecs.and_then(|codecs| {
+            let index = codecs.iter().position(is_counting)?;
+            codecs.splice(index..=index, plain).next()
+        });
         let form = counting.map(|_| Form::Counted).or_else(|| Form::fixed(&declared))?;
         let layout = Layout::new(&ArrayMetadata { document, ..metadata.clone() }).ok()?;
         let Chain::Fast(chain @ FastChain { shuffle: None, .. }) = layout.codec.chain else { return None };
-        (layout.shape.len() == 1 && layout.shards.is_empty()).then_some(Self { layout, chain, fills_empty, form })
+        (layout.shape.len() <= 1 && layout.shards.len() <= 1).then_some(Self { layout, chain, fills_empty, form })
     }
 
-    /// The first `count` texts of a decompressed chunk in UTF-8, unless it is malformed.
-    pub fn parse(&self, mut chunk: &[u8], count: usize) -> Option<Vec<Vec<u8>>> {
-        let unpadded = |text: &[u8]| text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into();
+    /// The first `count` texts of a decompressed chunk, unless it is malformed or holds bytes that are not UTF-8.
+    pub fn parse(&self, mut chunk: &[u8], count: usize) -> Option<Vec<String>> {
+        let unpadded = |text: &[u8]| -> Vec<u8> {
+            text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into()
+        };
         let number = |rest: &mut &[u8]| Some(u32::from_le_bytes(*rest.split_off(..4)?.first_chunk()?) as usize);
         if let Form::Counted = self.form {
             number(&mut chunk).filter(|&held| held >= count)?;
@@ -69,8 +80,19 @@ impl Text {
                 Some(unpadded(characters.collect::<Option<String>>()?.as_bytes()))
             }
         };
-        (0..count).map(next).collect()
+        (0..count).map(next).map(|text| String::from_utf8(text?).ok()).collect()
     }
+}
+
+/// The layout of an array of bytes that has the same stored objects as this array of any type.
+pub fn object_layout(metadata: &ArrayMetadata) -> Result<Layout> {
+    let plain = match metadata.format {
+        Format::V2 => json!({"dtype": "|u1", "fill_value": 0, "filters": null, "compressor": null}),
+        Format::V3 => json!({"data_type": "uint8", "fill_value": 0, "codecs": [{"name": "bytes"}]}),
+    };
+    let mut metadata = metadata.clone();
+    metadata.document.extend(plain.as_object().cloned().unwrap_or_default());
+    Layout::new(&metadata)
 }
 
 impl Form {

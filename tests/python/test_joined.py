@@ -59,8 +59,8 @@ def test_each_store_is_decoded_by_its_own_time_origin_and_packing(tmp_path, zarr
     assert_same(joined["t"].read().numpy(), np.concatenate([dataset.t for dataset in expected], axis=1))
 
     as_stored = zd.open(paths[::2], dim="time", **options)
-    assert as_stored["time"][4:].numpy().tolist() == [0, 6, 12, 18]
-    for read in (as_stored["t"].read, lambda: as_stored["time"].read_batch([0, 4])):
+    assert as_stored["time"][:4].numpy().tolist() == [0, 6, 12, 18]
+    for read in (as_stored["t"].read, lambda: as_stored["time"].read_batch([0, 4]), lambda: as_stored["t"][:, 4]):
         with pytest.raises(ValueError, match=r"2\.zarr.*encoding.*0\.zarr.*decode_cf=True"):
             read()
 
@@ -142,7 +142,7 @@ def test_coordinates_of_text_are_compared(tmp_path, zarr_format, dtype):
         zd.open(tmp_path / "*", dim="time")
     assert raised.value.store == str(tmp_path / "c")
     next(file for file in (tmp_path / "c/y").rglob("0") if file.is_file()).write_bytes(b"damaged")
-    with pytest.warns(RuntimeWarning, match='"y" cannot be read, so it is not compared'):
+    with pytest.raises(ValueError, match='"y" cannot be compared'):
         zd.open(tmp_path / "*", dim="time")
 
 
@@ -160,14 +160,6 @@ def test_coordinates_are_compared_as_exactly_as_their_types_allow(tmp_path, firs
         year(2019).isel(x=[0]).assign_coords(x=[value]).to_zarr(tmp_path / name)
     with contextlib.nullcontext() if agree else pytest.raises(ValueError, match='coordinate "x" differs'):
         assert zd.open(tmp_path / "*", dim="time")["t"].shape == (3, 8, 1)
-
-
-def test_an_auxiliary_coordinate_that_differs_warns(tmp_path):
-    for name, shift in ("a", 0), ("b", 0), ("c", 1):
-        year(2019).assign_coords(lat=(("y", "x"), values((3, 5)) + shift), run=name).to_zarr(tmp_path / name)
-    with pytest.warns(RuntimeWarning, match=r'/c/lat: the coordinate "lat" differs') as caught:
-        zd.open(tmp_path / "*", dim="time")
-    assert len(caught) == 1
 
 
 def test_several_stores_need_a_dimension_that_they_have(tmp_path):

@@ -1,0 +1,49 @@
+//! Reads metadata documents from a store.
+
+use crate::{
+    error::{Result, error},
+    io::{Intent, Opened, Version, location::Location},
+    limits,
+    runtime::blocking,
+    zarr::document::{self, Object},
+};
+
+/// The names that a node's documents have. `zarr.json`, which makes the others needless, is first.
+pub const NAMES: [&str; 5] = ["zarr.json", ".zarray", ".zattrs", ".zmetadata", ".zgroup"];
+
+/// A larger document is parsed on a thread of its own, so that a caller who lends its thread can still be interrupted.
+const QUICK_DOCUMENT_BYTES: usize = 1 << 20;
+
+/// A parsed document, with the version of the object that held it.
+pub struct Document {
+    pub content: Object,
+    pub version: Option<Version>,
+}
+
+/// The document called `name` at `location`, or `None` if it is absent.
+pub async fn read(location: &Location, name: &str) -> Result<Option<Document>> {
+    let Some(opened) = Opened::new(&location.store, location.key(name), Intent::default()).await? else {
+        return Ok(None);
+    };
+    Ok(Some(Document { content: read_opened(&opened).await?, version: opened.version() }))
+}
+
+/// Reads and parses an object that holds a document.
+pub async fn read_opened(opened: &Opened) -> Result<Object> {
+    check_size(opened)?;
+    let bytes = opened.read(0..opened.len()).await?;
+    let parsed = match bytes.len() {
+        ..=QUICK_DOCUMENT_BYTES => document::parse(&bytes),
+        _ => opened.watch("it to be parsed", blocking(move || document::parse(&bytes))).await.flatten(),
+    };
+    parsed.map_err(|error| opened.blame(error))
+}
+
+/// Refuses a document past the limit before it is read.
+pub fn check_size(opened: &Opened) -> Result<()> {
+    if opened.len() <= limits::METADATA_BYTES {
+        return Ok(());
+    }
+    let limit = limits::METADATA_BYTES >> 20;
+    Err(opened.blame(error!(Limit, "it has {} bytes, past the limit of {limit} MiB for metadata", opened.len())))
+}

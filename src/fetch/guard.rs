@@ -1,0 +1,244 @@
+//! Notices an array that vanished, or was rewritten, since its metadata was read.
+//!
+//! Its chunks would otherwise read as fill values, or be decoded by the wrong layout. The guard looks at the array's
+//! metadata document after a request has opened its chunks, so a document that is unchanged then vouches for them.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::sync::OnceCell;
+
+use super::documents;
+use crate::{
+    error::{Error, ErrorKind, Result, error},
+    io::{Intent, Opened, Version, location::Location},
+    runtime::{PerProcess, blocking, lock},
+    zarr::{
+        Layout,
+        document::{self, Object},
+        grid::Cells,
+        metadata::{ArrayMetadata, Format, Node},
+    },
+};
+
+/// A document that cannot be parsed may be halfway through an update in place. It is read again after these pauses.
+const REREAD_PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
+
+/// Attributes that change what every stored number means when they are changed, added or removed.
+const PACKING: [&str; 3] = ["scale_factor", "add_offset", "_Unsigned"];
+
+/// Attributes that do so when they are changed. Adding one only describes the numbers better.
+const DESCRIPTIONS: [&str; 4] = ["units", "calendar", "_FillValue", "missing_value"];
+
+/// Where an array's metadata was taken from.
+#[derive(Debug, Clone, Copy)]
+pub enum Provenance {
+    /// The array's own document, which had this version.
+    Own(Option<Version>),
+    /// A copy that may be stale, such as consolidated metadata.
+    Copy,
+}
+
+/// The metadata that an array is read by, and what is known of its document in the store.
+pub struct MetadataGuard {
+    expected: Arc<Node>,
+    provenance: Provenance,
+    /// The version of the document that last agreed with `expected`.
+    agreed: PerProcess<Mutex<Option<Version>>>,
+    /// Whether the array has been seen to have a document of its own.
+    has_document: AtomicBool,
+    /// This is set once a copy has been compared with the document, so that concurrent requests share that look.
+    confirmed: PerProcess<OnceCell<()>>,
+    absent_objects: AtomicU64,
+}
+
+impl MetadataGuard {
+    /// The guard of an array that is read as `expected` describes it.
+    pub fn new(expected: Arc<Node>, provenance: Provenance) -> Self {
+        Self {
+            expected,
+            provenance,
+            agreed: PerProcess::new(),
+            has_document: matches!(provenance, Provenance::Own(_)).into(),
+            confirmed: PerProcess::new(),
+            absent_objects: AtomicU64::new(0),
+        }
+    }
+
+    /// Counts a chunk or a shard that the store lacks.
+    pub fn note_absent_object(&self) {
+        self.absent_objects.fetch_add(1, Relaxed);
+    }
+
+    /// The count of absent objects, which rises during a request that meets one.
+    pub fn absent_objects(&self) -> u64 {
+        self.absent_objects.load(Relaxed)
+    }
+
+    /// Whether the metadata is a copy that has not yet been compared with the array's own document.
+    pub fn is_unconfirmed(&self) -> bool {
+        matches!(self.provenance, Provenance::Copy) && !self.confirmed.get().initialized()
+    }
+
+    /// Compares a copy with the array's own document, unless that has been done.
+    pub async fn confirm(&self, location: &Location) -> Result<()> {
+        self.confirmed.get().get_or_try_init(|| self.look(location, false)).await.copied()
+    }
+
+    /// Fails if the array has changed. `met_absence` says that a request filled in for an absent object.
+    pub async fn look(&self, location: &Location, met_absence: bool) -> Result<()> {
+        self.find_change(location, met_absence).await?.map_or(Ok(()), Err)
+    }
+
+    /// The error of a chunk that is absent or undecodable, or the change of the array that caused it.
+    pub async fn explain(&self, location: &Location, error: Error) -> Error {
+        if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound) {
+            return error;
+        }
+        self.find_change(location, false).await.ok().flatten().unwrap_or(error)
+    }
+
+    /// Opens the array's document, and reads it only if its version is not the one that last agreed.
+    async fn find_change(&self, location: &Location, met_absence: bool) -> Result<Option<Error>> {
+        let Node::Array(expected) = &*self.expected else { return Ok(None) };
+        let name = if expected.format == Format::V2 { ".zarray" } else { "zarr.json" };
+        let opened = match Opened::new(&location.store, location.key(name), Intent::default()).await {
+            // Some buckets refuse a key that they lack.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied && !self.has_document.load(Relaxed) => None,
+            opened => opened?,
+        };
+        let Some(opened) = opened else { return Box::pin(self.judge_absence(location, name, met_absence)).await };
+        let version = opened.version();
+        if version.is_none() || version != *lock(self.agreed()) {
+            if let Some(change) = Box::pin(self.compare(location, name, opened, expected)).await? {
+                return Ok(Some(change));
+            }
+            self.has_document.store(true, Relaxed);
+            *lock(self.agreed()) = version;
+        }
+        Ok(None)
+    }
+
+    fn agreed(&self) -> &Mutex<Option<Version>> {
+        self.agreed.get_or(|| Mutex::new(if let Provenance::Own(version) = self.provenance { version } else { None }))
+    }
+
+    /// An array that only consolidated metadata describes is taken to exist as long as its folder or its chunks do.
+    async fn judge_absence(&self, location: &Location, name: &str, met_absence: bool) -> Result<Option<Error>> {
+        let cause = if self.has_document.load(Relaxed) {
+            error!(NotFound, "the array has vanished since it was opened: its {name} is gone")
+        } else if met_absence && !location.is_listed().await? {
+            error!(NotFound, "the array seems to have vanished: it has no {name}, and its chunks are absent")
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(location.blame(cause)))
+    }
+
+    async fn compare(
+        &self,
+        location: &Location,
+        name: &str,
+        opened: Opened,
+        expected: &ArrayMetadata,
+    ) -> Result<Option<Error>> {
+        let content = documents::read_opened(&opened).await;
+        drop(opened);
+        let mut current = current_node(location, content, expected).await;
+        for pause in REREAD_PAUSES {
+            if !current.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Metadata | ErrorKind::Corrupt)) {
+                break;
+            }
+            blocking(move || std::thread::sleep(pause)).await?;
+            if let Some(document) = documents::read(location, name).await.transpose() {
+                current = current_node(location, document.map(|document| document.content), expected).await;
+            }
+        }
+        let change = match current.map_err(|error| location.blame(error))? {
+            Node::Array(current) => change(expected, &current),
+            Node::Group { .. } => Some("it is now a group".into()),
+        };
+        let Some(change) = change else { return Ok(None) };
+        let cause = match self.provenance {
+            Provenance::Own(_) => {
+                error!(Metadata, "the array was rewritten since it was opened: {change}; open it again")
+            }
+            Provenance::Copy => error!(
+                Metadata,
+                "the array was rewritten since it was opened, or since its group's metadata was consolidated: \
+                 {change}; open it again, after zarr.consolidate_metadata if that is stale"
+            ),
+        };
+        Ok(Some(location.blame(cause)))
+    }
+}
+
+/// The node that the `content` of an array's document now describes.
+async fn current_node(location: &Location, content: Result<Object>, expected: &ArrayMetadata) -> Result<Node> {
+    let content = content?;
+    if expected.format == Format::V3 {
+        return Node::from_v3(content);
+    }
+    let attributes = match documents::read(location, ".zattrs").await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => expected.attributes.clone(),
+        attributes => attributes?.map(|document| document.content).unwrap_or_default(),
+    };
+    Node::from_v2_array(content, attributes)
+}
+
+/// What keeps the chunks of `new` from being read as `old` describes them, if anything does. Growth does not.
+fn change(old: &ArrayMetadata, new: &ArrayMetadata) -> Option<String> {
+    if old.shape.len() != new.shape.len() || old.shape.iter().zip(&new.shape).any(|(old, new)| new < old) {
+        return Some(format!("its shape was {:?}, and is now {:?}", old.shape, new.shape));
+    }
+    let mut names = old.dimensions.iter().zip(&new.dimensions);
+    if let Some((Some(old), Some(new))) = names.find(|(old, new)| old.is_some() && new.is_some() && old != new) {
+        return Some(format!("its dimension {old:?} is now {new:?}"));
+    }
+    let changed = |name: &&str| match (old.attributes.get(*name), new.attributes.get(*name)) {
+        (Some(old), Some(new)) => {
+            document::standard(old) != document::standard(new) && old.as_f64().is_none_or(|old| new != old)
+        }
+        (None, None) => false,
+        _ => PACKING.contains(name),
+    };
+    if let Some(name) = PACKING.into_iter().chain(DESCRIPTIONS).find(changed) {
+        let shown = |array: &ArrayMetadata| array.attributes.get(name).map_or("absent".into(), document::excerpt);
+        return Some(format!("its {name} was {}, and is now {}", shown(old), shown(new)));
+    }
+    if old.document == new.document || old.shape.contains(&0) {
+        return None;
+    }
+    // A writer that only updates attributes may spell the rest anew, so the parsed layouts are compared.
+    match (Layout::new(old), Layout::new(new)) {
+        (Ok(old), Ok(new)) => layout_change(&old, &new),
+        (Err(error), _) | (_, Err(error)) => Some(error.to_string()),
+    }
+}
+
+fn layout_change(old: &Layout, new: &Layout) -> Option<String> {
+    let keeps_cells = |(old, new): (&Cells, &Cells)| match (old, new) {
+        (Cells::Edges(old), Cells::Edges(new)) => new.starts_with(old),
+        _ => old == new,
+    };
+    // zarrs' codecs cannot be compared, but they print their settings.
+    let codecs = |layout: &Layout| format!("{:?}", (&layout.shards, &layout.codec, layout.element.narrow));
+    if old.element.dtype != new.element.dtype {
+        Some(format!("its data type was {}, and is now {}", old.element.dtype, new.element.dtype))
+    } else if !old.grid.iter().zip(&new.grid).all(keeps_cells) {
+        Some(format!("its chunks were {:?}, and are now {:?}", old.chunk_shape(), new.chunk_shape()))
+    } else if old.element.fill != new.element.fill {
+        Some("it has another fill value".into())
+    } else if codecs(old) != codecs(new) {
+        Some("it has other codecs or shards".into())
+    } else if old.key(0) != new.key(0) && old.second_key(0) != Some(new.key(0)) {
+        Some(format!("its first chunk's key was {:?}, and is now {:?}", old.key(0), new.key(0)))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,248 @@
+//! Checks that stores which are read together agree on what their numbers mean: on units, labels and coordinates.
+//!
+//! Nothing is aligned. Stores that differ are refused, with both sides in the error, unless [`Join::Override`] is set.
+
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use super::{
+    compare::{self, Difference},
+    engine::Engine,
+    hierarchy::Stored,
+    labels::{self, Label},
+    surroundings::{beside_each, in_each},
+    units,
+};
+use crate::{
+    Dim, Join,
+    error::Result,
+    zarr::{document::Object, metadata::ArrayMetadata},
+};
+
+/// Dimensions that tell where or when a sample is, and so may have other coordinates in each source of a loader.
+const PLACES: [&str; 26] = [
+    "x",
+    "y",
+    "z",
+    "t",
+    "i",
+    "j",
+    "lat",
+    "lon",
+    "latitude",
+    "longitude",
+    "rlat",
+    "rlon",
+    "row",
+    "col",
+    "column",
+    "easting",
+    "northing",
+    "date",
+    "frame",
+    "cell",
+    "point",
+    "node",
+    "station",
+    "index",
+    "sample",
+    "obs",
+];
+
+/// How arrays are read together.
+#[derive(Clone, Copy)]
+pub enum Relation<'a> {
+    /// They follow one another along this axis.
+    Joined(usize),
+    /// Each is a sample, or the source of crops along these axes.
+    Separate(&'a [usize]),
+}
+
+impl Relation<'_> {
+    /// Whether the stores may label an axis differently.
+    fn frees(self, array: &ArrayMetadata, axis: usize) -> bool {
+        let is_place = |name: &String| PLACES.contains(&&*name.to_lowercase()) || name.contains("time");
+        match self {
+            Self::Joined(joined) => axis == joined,
+            Self::Separate(cropped) => cropped.contains(&axis) || array.dimensions[axis].as_ref().is_some_and(is_place),
+        }
+    }
+}
+
+/// Checks the same array of several stores. Each comes with its group, if it has one.
+pub fn check_arrays(engine: &Engine, arrays: &[Stored], relation: Relation) -> Result<()> {
+    let Some(first) = arrays[0].array().filter(|_| arrays.len() > 1 && engine.settings.join == Join::Exact) else {
+        return Ok(());
+    };
+    if let Some(difference) = compare::units_difference(arrays) {
+        return Err(difference.error(arrays, "the unit"));
+    }
+    check_lists(arrays, relation)?;
+    if labels::categories_path(&arrays[0]).is_some() {
+        check_found(engine, arrays, "the list of categories", in_each(engine, arrays, labels::find_categories)?)?;
+    }
+    if labels::matrix_owner(&arrays[0]).is_some() {
+        let (subject, table) = match relation {
+            Relation::Joined(1) => ("the list of cells", "obs"),
+            _ => ("the list of genes", "var"),
+        };
+        check_found(engine, arrays, subject, in_each(engine, arrays, move |array| labels::find_index(array, table))?)?;
+    }
+
+    let (free, bound): (Vec<_>, Vec<_>) = (0..first.shape.len()).partition(|&axis| relation.frees(first, axis));
+    let named =
+        |axes: &[usize]| -> Vec<&str> { axes.iter().filter_map(|&axis| first.dimensions[axis].as_deref()).collect() };
+    let free_names = named(&free);
+    let applies = |coordinate: &ArrayMetadata| {
+        let is_apart = lacks_all(coordinate, &free_names);
+        is_apart && (matches!(relation, Relation::Joined(_)) || !tells_place(coordinate))
+    };
+    let groups = arrays.iter().filter_map(|array| Some(array.ancestors().next()?.0));
+    let mut names: BTreeSet<&str> = arrays.iter().chain(groups).flat_map(|node| auxiliary(node.attributes())).collect();
+    names.extend(named(&bound));
+    names.into_iter().try_for_each(|name| check_coordinate(engine, arrays, name, applies))?;
+
+    // anemoi marks no coordinates. Its cells are the last of several axes.
+    if matches!(relation, Relation::Joined(axis) if axis + 1 < first.shape.len()) && labels::is_of_anemoi(&arrays[0]) {
+        ["latitudes", "longitudes"]
+            .into_iter()
+            .try_for_each(|name| check_coordinate(engine, arrays, name, |_| true))?;
+    }
+    Ok(())
+}
+
+/// Checks the coordinates among the first group's `arrays`, so that stores which disagree are refused as they are opened.
+pub fn check_groups(engine: &Engine, groups: &[Stored], arrays: &[(&str, &ArrayMetadata)], dim: &Dim) -> Result<()> {
+    if groups.len() == 1 || engine.settings.join == Join::Override {
+        return Ok(());
+    }
+    let widest = arrays.iter().map(|(_, array)| &array.dimensions).max_by_key(|dimensions| dimensions.len());
+    let joined = match dim {
+        Dim::Name(name) => Some(name.as_str()),
+        _ => widest.and_then(|dimensions| dimensions[dim.find(dimensions)?].as_deref()),
+    };
+    let Some(joined) = joined else { return Ok(()) };
+    let attributes = arrays.iter().map(|(_, array)| &array.attributes).chain([groups[0].attributes()]);
+    let listed: BTreeSet<&str> = attributes.flat_map(auxiliary).collect();
+    for (name, array) in arrays {
+        if (listed.contains(name) || array.dimensions == [Some(name.to_string())]) && lacks_all(array, &[joined]) {
+            check_coordinate(engine, groups, name, |_| true)?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads the labels along an axis of an array that comes with its group.
+pub fn read_labels(engine: &Engine, node: &Stored, axis: usize) -> Result<Option<Vec<Label>>> {
+    let Some(array) = node.array() else { return Ok(None) };
+    let mut coordinate = match &array.dimensions[axis] {
+        Some(name) => beside_each(engine, std::slice::from_ref(node), name)?.swap_remove(0),
+        None => None,
+    };
+    if coordinate.is_none() && axis == 1 {
+        coordinate = engine.wait(labels::find_index(node.clone(), "var"))?;
+    }
+    match coordinate.filter(|found| found.array().is_some_and(|found| found.shape == [array.shape[axis]])) {
+        Some(coordinate) => compare::read_labels(engine, &coordinate),
+        None => Ok(labels::lists(node).into_values().find(|list| list.axes.contains(&axis)).map(|list| list.labels)),
+    }
+}
+
+/// Checks the labels that attributes list.
+fn check_lists(arrays: &[Stored], relation: Relation) -> Result<()> {
+    let lists: Vec<_> = arrays.iter().map(labels::lists).collect();
+    let mut binding = BTreeSet::new();
+    for (array, lists) in arrays.iter().zip(&lists).filter_map(|(array, lists)| Some((array.array()?, lists))) {
+        let binds = |axes: &[usize]| axes.is_empty() || axes.iter().any(|&axis| !relation.frees(array, axis));
+        binding.extend(lists.iter().filter(|(_, list)| binds(&list.axes)).map(|(name, _)| *name));
+    }
+    for name in binding {
+        let each = lists.iter().map(|lists| Some(lists.get(name).map_or(&[][..], |list| &list.labels)));
+        if let Some(difference) =
+            Difference::among(each, PartialEq::eq, |own, first| compare::describe_lists(own, first))
+        {
+            return Err(difference.error(arrays, format_args!("the list {name:?}")));
+        }
+    }
+    Ok(())
+}
+
+/// Checks the array `name` beside each of the nodes, if it `applies`.
+fn check_coordinate(
+    engine: &Engine,
+    nodes: &[Stored],
+    name: &str,
+    applies: impl Fn(&ArrayMetadata) -> bool,
+) -> Result<()> {
+    // Most arrays of a group have the same coordinates, which are compared once.
+    let mut key = DefaultHasher::new();
+    name.hash(&mut key);
+    for node in nodes {
+        let group = if node.array().is_none() { Some(node) } else { node.ancestors().next().map(|(group, _)| group) };
+        group.map(|group| (group.location.store.name(), &group.location.prefix)).hash(&mut key);
+    }
+    if engine.agreed().contains(&key.finish()) {
+        return Ok(());
+    }
+    let subject = format!("the coordinate {name:?}");
+    let find = |nodes| beside_each(engine, nodes, name).map_err(|error| compare::not_comparable(error, &subject));
+    let is_irrelevant =
+        |found: &[Option<Stored>]| found.iter().flatten().find_map(Stored::array).is_some_and(|it| !applies(it));
+    let mut found = find(&nodes[..1])?;
+    if !is_irrelevant(&found) {
+        found.extend(find(&nodes[1..])?);
+    }
+    if !is_irrelevant(&found) {
+        check_found(engine, nodes, &subject, found)?;
+        engine.agreed().insert(key.finish());
+    }
+    Ok(())
+}
+
+/// Checks that the arrays which were `found` for the nodes, and which `subject` names, hold the same everywhere.
+fn check_found(engine: &Engine, nodes: &[Stored], subject: impl Display, found: Vec<Option<Stored>>) -> Result<()> {
+    if let Some(difference) = Difference::of_presence(found.iter().map(Option::is_some)) {
+        return Err(difference.error(nodes, subject));
+    }
+    let mut found: Vec<Stored> = found.into_iter().flatten().collect();
+    found.dedup_by_key(|array| array.location.to_string());
+    if found.len() < 2 {
+        return Ok(());
+    }
+    let difference = if projection(found[0].attributes()).is_some() {
+        // The value of a grid mapping means nothing.
+        let names = found.iter().map(|array| projection(array.attributes()));
+        Difference::among(names, PartialEq::eq, |own, first| [own, first].map(|name| format!("{name:?}")))
+    } else {
+        compare::read_difference(engine, &found).map_err(|error| compare::not_comparable(error, &subject))?
+    };
+    difference.map_or(Ok(()), |difference| Err(difference.error(&found, subject)))
+}
+
+/// The names of the auxiliary and scalar coordinates, and of the grid mapping, that attributes list.
+fn auxiliary(attributes: &Object) -> impl Iterator<Item = &str> {
+    let lists = ["coordinates", "grid_mapping"].into_iter().filter_map(|name| attributes.get(name)?.as_str());
+    lists.flat_map(str::split_whitespace).map(|name| name.trim_end_matches(':'))
+}
+
+/// Whether a coordinate is known to have none of these dimensions.
+fn lacks_all(coordinate: &ArrayMetadata, names: &[&str]) -> bool {
+    coordinate.dimensions.iter().all(|name| name.as_deref().is_some_and(|name| !names.contains(&name)))
+}
+
+/// Whether a coordinate describes its source as a whole, or is one of time or of horizontal position.
+fn tells_place(coordinate: &ArrayMetadata) -> bool {
+    let axis = coordinate.attributes.get("axis").and_then(|axis| axis.as_str());
+    coordinate.shape.is_empty()
+        || matches!(axis, Some("X" | "Y" | "T"))
+        || units::stated(coordinate).is_some_and(|units| units.contains(" since ") || units.starts_with("degree"))
+}
+
+/// The name of a grid mapping's reference system. The rest of its WKT depends on the writer's version.
+fn projection(attributes: &Object) -> Option<&str> {
+    let wkt = ["crs_wkt", "spatial_ref"].iter().find_map(|name| attributes.get(*name)?.as_str());
+    wkt.and_then(|wkt| wkt.split('"').nth(1)).or_else(|| attributes.get("grid_mapping_name")?.as_str())
+}

@@ -1,0 +1,37 @@
+//! The copies of an array in each of the joined stores, which may differ where it lacks the joined dimension.
+
+use std::sync::OnceLock;
+
+use super::{
+    compare::{self, Difference},
+    engine::Engine,
+    hierarchy::Stored,
+};
+use crate::{Join, error::Result, io::location::Location};
+
+pub struct Copies {
+    /// The array in each store that has it.
+    pub stored: Vec<Stored>,
+    /// The first store that does not.
+    pub lacking: Option<Location>,
+    difference: OnceLock<Option<Difference>>,
+}
+
+impl Copies {
+    pub fn new(stored: Vec<Stored>, lacking: Option<Location>) -> Self {
+        Self { stored, lacking, difference: OnceLock::new() }
+    }
+
+    /// How the copies differ, unless the first stands for all. The first call reads them.
+    pub fn difference(&self, engine: &Engine) -> Result<Option<&Difference>> {
+        if self.stored.len() == 1 || engine.settings.join == Join::Override {
+            return Ok(None);
+        }
+        if let Some(known) = self.difference.get() {
+            return Ok(known.as_ref());
+        }
+        let found = compare::read_difference(engine, &self.stored);
+        let found = found.map_err(|error| compare::not_comparable(error, "the array"))?;
+        Ok(self.difference.get_or_init(|| found).as_ref())
+    }
+}

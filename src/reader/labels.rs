@@ -1,0 +1,155 @@
+//! The labels that stores give to positions and codes: channels, variables, genes and categories.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde_json::Value;
+
+use super::{hierarchy::Stored, ome, surroundings::optional_child};
+use crate::{
+    error::Result,
+    zarr::{document::Object, metadata::ArrayMetadata},
+};
+
+/// Attributes of an array or its group that list a label for each position of one axis. anemoi has the first, and
+/// rioxarray names bands by the last.
+const AXIS_LISTS: [&str; 10] = [
+    "variables",
+    "variable_names",
+    "channels",
+    "channel_names",
+    "bands",
+    "band_names",
+    "features",
+    "feature_names",
+    "columns",
+    "long_name",
+];
+
+/// Attributes of an array that say what its codes stand for. The first three are CF's.
+const CODE_LISTS: [&str; 6] = ["flag_meanings", "flag_values", "flag_masks", "categories", "classes", "class_names"];
+
+/// Dimensions that such a list labels, where several are as long as it is.
+const LABELLED_DIMENSIONS: [&str; 8] =
+    ["c", "channel", "channels", "variable", "variables", "band", "bands", "feature"];
+
+/// What one position along an axis, or one code, stands for.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Label {
+    Number(f64),
+    Text(String),
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Text(text) => write!(f, "{text:?}"),
+        }
+    }
+}
+
+/// Labels that attributes list for an array.
+pub struct LabelList {
+    pub labels: Vec<Label>,
+    /// The axes that the list may label. It is empty if the list describes the values, or the array as a whole.
+    pub axes: Vec<usize>,
+}
+
+/// The lists that an array's attributes and those of its groups hold for it, by their names.
+pub fn lists(node: &Stored) -> BTreeMap<&'static str, LabelList> {
+    let mut lists = BTreeMap::new();
+    let Some(array) = node.array() else { return lists };
+    let mut add = |name, labels: Option<Vec<Label>>| {
+        let Some(labels) = labels else { return };
+        let axes = axes_of_length(array, labels.len());
+        // An image of one channel need not have an axis for it.
+        if !axes.is_empty() || labels.len() == 1 {
+            lists.insert(name, LabelList { labels, axes });
+        }
+    };
+    let parent = node.ancestors().next().map(|(group, _)| group.attributes());
+    for attributes in parent.into_iter().chain([&array.attributes]) {
+        add("variables", numbered_names(attributes));
+        AXIS_LISTS.into_iter().for_each(|name| add(name, attributes.get(name).and_then(parse_list)));
+    }
+    let image = node.ancestors().find(|(group, path)| ome::is_level(group.attributes(), path));
+    add("channels", image.map(|(group, _)| group.attributes()).or(parent).and_then(ome::channels).and_then(parse_list));
+    for name in CODE_LISTS {
+        let labels = array.attributes.get(name).and_then(|list| match list {
+            Value::String(words) if name.starts_with("flag_") => {
+                Some(words.split_whitespace().map(|word| Label::Text(word.into())).collect())
+            }
+            list => parse_list(list),
+        });
+        lists.extend(labels.map(|labels| (name, LabelList { labels, axes: Vec::new() })));
+    }
+    lists
+}
+
+/// Whether the array is in a group that anemoi wrote.
+pub fn is_of_anemoi(node: &Stored) -> bool {
+    let names_variables =
+        |attributes: &Object| attributes.contains_key("variables") || attributes.contains_key("name_to_index");
+    node.ancestors().next().is_some_and(|(group, _)| names_variables(group.attributes()))
+}
+
+fn axes_of_length(array: &ArrayMetadata, length: usize) -> Vec<usize> {
+    let axes = (0..array.shape.len()).filter(|&axis| array.shape[axis] == length as u64);
+    let is_labelled =
+        |&axis: &usize| array.dimensions[axis].as_deref().is_some_and(|it| LABELLED_DIMENSIONS.contains(&it));
+    axes.clone().find(is_labelled).map_or_else(|| axes.collect(), |axis| vec![axis])
+}
+
+/// A list of names, of numbers, or of objects that have a label.
+fn parse_list(list: &Value) -> Option<Vec<Label>> {
+    let parse = |item: &Value| match item.get("label").or(item.get("name")).unwrap_or(item) {
+        Value::String(text) => Some(Label::Text(text.clone())),
+        other => other.as_f64().map(Label::Number),
+    };
+    list.as_array()?.iter().map(parse).collect()
+}
+
+/// The variables of an early anemoi store, which maps each name to its position.
+fn numbered_names(attributes: &Object) -> Option<Vec<Label>> {
+    let mut names: Vec<_> = attributes.get("name_to_index")?.as_object()?.iter().collect();
+    names.sort_by_key(|(_, position)| position.as_u64());
+    Some(names.into_iter().map(|(name, _)| Label::Text(name.clone())).collect())
+}
+
+/// The AnnData group whose matrix of cells by genes this array is, or is a part of.
+pub fn matrix_owner(node: &Stored) -> Option<&Stored> {
+    let is_matrix = |path: &str| path == "X" || path.starts_with("X/") || path.starts_with("layers/");
+    node.ancestors().find(|(_, path)| is_matrix(path)).map(|(group, _)| group)
+}
+
+/// The array that names the rows of the table `obs` or `var`, beside an AnnData matrix.
+pub async fn find_index(node: Stored, table: &str) -> Result<Option<Stored>> {
+    let Some(owner) = matrix_owner(&node) else { return Ok(None) };
+    let Some(table) = optional_child(owner, table).await? else { return Ok(None) };
+    let name = table.attributes().get("_index").and_then(Value::as_str).unwrap_or("_index");
+    find_column(&table, name).await
+}
+
+/// The path, within its group, of the array that names the codes of an AnnData categorical.
+pub fn categories_path(node: &Stored) -> Option<&str> {
+    let (_, name) = node.ancestors().next()?;
+    // Before version 0.8, an attribute of the codes gives it.
+    if name == "codes" { Some("categories") } else { node.attributes().get("categories")?.as_str() }
+}
+
+/// The array at [`categories_path`].
+pub async fn find_categories(node: Stored) -> Result<Option<Stored>> {
+    let parent = node.ancestors().next();
+    let Some((path, (group, _))) = categories_path(&node).zip(parent) else { return Ok(None) };
+    find_column(group, path).await
+}
+
+/// The array of a column of a table. A nullable column is a group with its `values`.
+async fn find_column(group: &Stored, path: &str) -> Result<Option<Stored>> {
+    match optional_child(group, path).await? {
+        Some(column) if column.array().is_none() => {
+            Ok(Some(optional_child(&column, "values").await?.unwrap_or(column)))
+        }
+        column => Ok(column),
+    }
+}

@@ -1,0 +1,62 @@
+//! What the attributes of an [OME-Zarr](https://ngff.openmicroscopy.org) group say about the nodes below it.
+
+use serde_json::Value;
+
+use crate::zarr::document::Object;
+
+/// The axes of every image before version 0.3, which does not name them.
+const IMPLIED_AXES: [&str; 5] = ["t", "c", "z", "y", "x"];
+
+/// The names of the axes of the array at `path`, by the multiscale image that lists it.
+pub fn axes(group: &Object, path: &str) -> Option<Vec<Option<String>>> {
+    let (image, level) = level(group, path)?;
+    let output = level.pointer("/coordinateTransformations/0/output").and_then(name_of);
+    let mut systems = items(image.get("coordinateSystems"));
+    let system = systems.find(|system| output.is_none() || name_of(system) == output);
+    match system.unwrap_or(image).get("axes") {
+        Some(axes) => Some(axes.as_array()?.iter().map(|axis| name_of(axis).map(String::from)).collect()),
+        None => Some(IMPLIED_AXES.map(|name| Some(name.into())).into()),
+    }
+}
+
+/// Whether a multiscale image lists the array at `path`.
+pub fn is_level(group: &Object, path: &str) -> bool {
+    level(group, path).is_some()
+}
+
+/// The descriptions of the image's channels.
+pub fn channels(group: &Object) -> Option<&Value> {
+    field(group, "omero")?.get("channels")
+}
+
+/// The paths that the group says it holds: the levels of its images, its wells and their images.
+pub fn listed_paths(group: &Object) -> impl Iterator<Item = &str> {
+    let levels = items(field(group, "multiscales")).flat_map(|image| items(image.get("datasets")));
+    let wells = items(field(group, "plate").and_then(|plate| plate.get("wells")));
+    let images = items(field(group, "well").and_then(|well| well.get("images")));
+    levels.chain(wells).chain(images).filter_map(path_of)
+}
+
+/// The image that lists `path`, and the entry that does.
+fn level<'a>(group: &'a Object, path: &str) -> Option<(&'a Value, &'a Value)> {
+    items(field(group, "multiscales"))
+        .find_map(|image| Some((image, items(image.get("datasets")).find(|level| path_of(level) == Some(path))?)))
+}
+
+/// From version 0.5 on, the fields are within the attribute `ome`.
+fn field<'a>(group: &'a Object, name: &str) -> Option<&'a Value> {
+    group.get("ome").and_then(|ome| ome.get(name)).or_else(|| group.get(name))
+}
+
+fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
+    list.and_then(Value::as_array).into_iter().flatten()
+}
+
+fn path_of(entry: &Value) -> Option<&str> {
+    Some(entry.get("path")?.as_str()?.trim_start_matches("./").trim_matches('/'))
+}
+
+/// Some versions write a name where others write an object that has one.
+fn name_of(value: &Value) -> Option<&str> {
+    value.get("name").unwrap_or(value).as_str()
+}

@@ -1,0 +1,101 @@
+//! Finds what surrounds an array and tells its meaning: the groups above it, and the arrays beside it.
+
+use std::{collections::HashMap, path::PathBuf};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    engine::Engine,
+    hierarchy::{NODES_AT_ONCE, Stored, is_path},
+};
+use crate::{
+    ErrorKind, Io,
+    error::Result,
+    io::{location, remote::Remote},
+};
+
+/// The nodes, with the group above each array that a source named directly, where it lies in one.
+pub fn with_parents(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> {
+    if nodes.iter().all(|node| node.source.is_none() || node.array().is_none()) {
+        return Ok(nodes);
+    }
+    let io = engine.settings.io;
+    let remote = engine.remote().clone();
+    engine.wait(async move {
+        let mut nodes = nodes;
+        let parents: Vec<_> = nodes.iter_mut().map(|node| location::split_source(&node.source.take()?)).collect();
+        let mut sources: Vec<PathBuf> = parents.iter().flatten().map(|(source, _)| source.clone()).collect();
+        sources.sort();
+        sources.dedup();
+        let groups = stream::iter(sources.clone()).map(|source| open_group(source, io, &remote));
+        let groups: Vec<_> = groups.buffered(NODES_AT_ONCE).try_collect().await?;
+        let groups: HashMap<_, _> = sources.into_iter().zip(groups).collect();
+        let adopt = |(node, parent): (Stored, Option<(PathBuf, String)>)| match parent {
+            Some((source, name)) if let Some(group) = &groups[&source] => node.within(group, &name),
+            _ => node,
+        };
+        Ok(nodes.into_iter().zip(parents).map(adopt).collect())
+    })
+}
+
+/// The group at `source`, if there is one that may be read. The caller did not ask for it, so it need not exist.
+async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<Stored>> {
+    let opened = async {
+        let Ok([(_, location)]) = <[_; 1]>::try_from(location::resolve(source.clone(), io, remote).await?) else {
+            return Ok(None);
+        };
+        Stored::from_store(location, None).await
+    };
+    let group = match opened.await {
+        Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout | ErrorKind::Io) => {
+            return Err(error);
+        }
+        opened => opened.ok().flatten().filter(|node| node.array().is_none()),
+    };
+    // The genes of an AnnData layer are beside the group of layers.
+    let Some((above, name)) = location::split_source(&source).filter(|(_, name)| name == "layers") else {
+        return Ok(group);
+    };
+    Ok(match (group, Box::pin(open_group(above, io, remote)).await?) {
+        (Some(group), Some(above)) => Some(group.within(&above, &name)),
+        (group, _) => group,
+    })
+}
+
+/// For each node, the array `name` in its group or in the nearest group above that has one. A group is its own.
+pub fn beside_each(engine: &Engine, nodes: &[Stored], name: &str) -> Result<Vec<Option<Stored>>> {
+    let name = name.to_owned();
+    in_each(engine, nodes, move |node| {
+        let name = name.clone();
+        async move {
+            let own = node.array().is_none().then_some(&node);
+            let groups: Vec<_> = own.into_iter().chain(node.ancestors().map(|(group, _)| group)).collect();
+            for group in groups {
+                if let Some(found) = optional_child(group, &name).await?.filter(|found| found.array().is_some()) {
+                    return Ok(Some(found));
+                }
+            }
+            Ok(None)
+        }
+    })
+}
+
+/// Runs `find` for several nodes at once.
+pub fn in_each<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    engine: &Engine,
+    nodes: &[Stored],
+    find: impl FnMut(Stored) -> F + Send + 'static,
+) -> Result<Vec<T>> {
+    engine.wait(stream::iter(nodes.to_vec()).map(find).buffered(NODES_AT_ONCE).try_collect())
+}
+
+/// The node at a `path` that metadata gave, which may be no path at all. Some buckets refuse a key that they lack.
+pub async fn optional_child(group: &Stored, path: &str) -> Result<Option<Stored>> {
+    if !is_path(path) {
+        return Ok(None);
+    }
+    match group.child(path).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && group.location.store.profile().remote => Ok(None),
+        found => found,
+    }
+}
