@@ -5,17 +5,27 @@ of it. Only the arrays behind the variables are exchanged.
 """
 
 import asyncio
+import functools
+import json
 import math
 from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 from numpy.typing import NDArray
-from xarray.backends import BackendArray, ZarrStore
+from xarray.backends import ZarrStore
+from xarray.backends.zarr import ZarrArrayWrapper
 from xarray.core import indexing
+from zarr.core.buffer import default_buffer_prototype
 
 from zarrdirect import _native
-from zarrdirect._errors import UnknownNameError, UnsupportedError
+from zarrdirect._errors import UnsupportedError
+
+# xarray decodes values by these attributes, so an array in which they changed is no longer the one that was opened.
+# Adding one of the second kind only describes the values better.
+_PACKING = ("scale_factor", "add_offset", "_Unsigned")
+_DESCRIPTIONS = ("_FillValue", "missing_value", "units", "calendar")
 
 # Points are picked from the box of their rows and columns, unless that is both this many times larger and this large.
 _BOX_EXCESS = 16
@@ -27,47 +37,88 @@ class GroupStore(ZarrStore):
 
     def open_store_variable(self, name: str) -> xr.Variable:
         variable: xr.Variable = super().open_store_variable(name)  # type: ignore[no-untyped-call]
-        array = self.members[name]
-        if variable.dtype.kind not in "biufcmM":
-            return variable
-        return xr.Variable(variable.dims, indexing.LazilyIndexedArray(_Array(array)), variable.attrs, variable.encoding)
+        array = indexing.LazilyIndexedArray(_Array(self.members[name]))
+        return xr.Variable(variable.dims, array, variable.attrs, variable.encoding)
 
 
-class _Array(BackendArray):
-    """A zarr-python array of numbers, read by zarrdirect wherever it can be."""
+class _Array(ZarrArrayWrapper):
+    """A zarr-python array, read by zarrdirect wherever it can be.
 
-    def __init__(self, array: Any) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+    Both libraries go by the metadata that xarray was given, and a read fails if that no longer describes the store.
+    """
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        support, direct = indexing.IndexingSupport, self._direct()
-        if isinstance(key, indexing.VectorizedIndexer):
-            if direct is None:
-                points = self._array.vindex.__getitem__
-                return indexing.explicit_indexing_adapter(key, self.shape, support.VECTORIZED, points)
-            if _is_scattered(key.tuple, self.dtype.itemsize):
-                return np.asarray(_read_scattered(direct, key.tuple), self.dtype)
+        direct = self._direct()
+        if direct is None:
+            return self._read_by_zarr(key)
+        if isinstance(key, indexing.VectorizedIndexer) and _is_scattered(key.tuple, self.dtype.itemsize):
+            return np.asarray(_read_scattered(direct, key.tuple), self.dtype)
 
         def read(selection: tuple[Any, ...]) -> NDArray[Any]:
-            values = self._array.oindex[selection] if direct is None else direct.read(selection).numpy()
-            return np.asarray(values, self.dtype)
+            return np.asarray(direct.read(selection).numpy(), self.dtype)
 
-        return indexing.explicit_indexing_adapter(key, self.shape, support.OUTER, read)
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, read)
 
     async def async_getitem(self, key: indexing.ExplicitIndexer) -> Any:
         return await asyncio.to_thread(self.__getitem__, key)
 
-    def _direct(self) -> _native.Array | None:
-        """The same array as zarrdirect has it, unless it has a codec that only Python knows or other metadata.
+    @functools.cached_property
+    def _description(self) -> tuple[bytes, bytes]:
+        document, attributes = _documents(self._array)
+        return json.dumps(document).encode(), json.dumps(attributes).encode()
 
-        The metadata differs where a consolidated copy is stale, and only one of the two libraries goes by it.
-        """
-        try:
-            direct = self._array.store.dataset[self._array.path]
-        except (UnsupportedError, UnknownNameError):
+    def _direct(self) -> _native.Array | None:
+        """The same array as zarrdirect has it, unless it has a type or a codec that only Python knows."""
+        array = self._array
+        if self.dtype.kind not in "biufcmM":
             return None
-        same = isinstance(direct, _native.Array) and direct.shape == self.shape
-        return direct if same and direct.dtype == self.dtype.newbyteorder("=") else None
+        try:
+            direct: _native.Array = array.store.dataset._described(
+                array.path, array.metadata.zarr_format, *self._description
+            )
+        except UnsupportedError:
+            return None
+        return direct if direct.dtype == self.dtype.newbyteorder("=") else None
+
+    def _read_by_zarr(self, key: indexing.ExplicitIndexer) -> Any:
+        array = self._array
+        store = array.store
+        absent_before = store.absent_chunks
+        values = super().__getitem__(key)  # type: ignore[no-untyped-call]
+        try:
+            current = zarr.open_array(store, path=array.path, mode="r", zarr_format=array.metadata.zarr_format)
+        except (FileNotFoundError, PermissionError):
+            # Consolidated metadata may be all that describes an array whose chunks are there.
+            if store.absent_chunks == absent_before:
+                return values
+            raise store.error("NotFound", array.path, "the array has vanished since it was opened") from None
+        if _was_rewritten(array, current):
+            cause = "the array was rewritten since it was opened, or since its group's metadata was consolidated"
+            raise store.error("Metadata", array.path, cause)
+        return values
+
+
+def _documents(array: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An array's `zarr.json` or `.zarray`, and its attributes."""
+    stored = array.metadata.to_buffer_dict(default_buffer_prototype())
+    documents = {name: json.loads(content.to_bytes()) for name, content in stored.items()}
+    if "zarr.json" in documents:
+        return documents["zarr.json"], documents["zarr.json"].get("attributes", {})
+    # zarr-python fills in the default, but a store that names no separator may still nest its chunks.
+    if documents[".zarray"].get("dimension_separator") == ".":
+        del documents[".zarray"]["dimension_separator"]
+    return documents[".zarray"], documents.get(".zattrs", {})
+
+
+def _was_rewritten(old: Any, new: Any) -> bool:
+    """Whether the chunks of `new` would be misread as those of `old`. Growth and other attributes do no harm."""
+
+    def meaning(array: Any) -> str:
+        document, attributes = _documents(array)
+        encoding = [attributes.get(name) for name in (*_PACKING, *filter(old.attrs.__contains__, _DESCRIPTIONS))]
+        return json.dumps([{**document, "shape": None, "attributes": None}, encoding], sort_keys=True)
+
+    return meaning(old) != meaning(new) or any(now < then for then, now in zip(old.shape, new.shape, strict=True))
 
 
 def _is_scattered(key: tuple[Any, ...], itemsize: int) -> bool:

@@ -12,9 +12,9 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Suf
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from zarrdirect import _native
-from zarrdirect._errors import InvalidError, UnsupportedError
+from zarrdirect._errors import InvalidError, UnsupportedError, make
 
-_ROOT_DOCUMENTS = {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
+_DOCUMENTS = {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
 
 # dask unpickles a store for each task. Those unpickled last stay open, so that it is not opened anew each time.
 _RESTORED: OrderedDict[str, _native.Dataset] = OrderedDict()
@@ -22,15 +22,21 @@ _MOST_RESTORED = 64
 
 
 class Store(zarr.abc.store.Store):
-    """The objects of `dataset`. Copies of it in any process share the `token`."""
+    """The objects of `dataset`. Copies of it in any process share the `token`.
+
+    `missing` is the option of `zarrdirect.open`, which the chunks that zarr-python decodes obey too.
+    """
 
     supports_writes = False
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, dataset: _native.Dataset, token: str) -> None:
+    def __init__(self, dataset: _native.Dataset, token: str, missing: str | None) -> None:
         super().__init__(read_only=True)
-        self.dataset, self._token = dataset, token
+        self.dataset = dataset
+        self.absent_chunks = 0
+        self._token = token
+        self._missing = missing
 
     @classmethod
     def of(cls, source: Any, options: Mapping[str, Any]) -> Self:
@@ -38,10 +44,10 @@ class Store(zarr.abc.store.Store):
         dataset = _native.open(source, {**options, "device": "cpu"})
         if not isinstance(dataset, _native.Dataset):
             raise InvalidError(f"xarray opens groups, and {dataset!r} is an array")
-        return cls(dataset, uuid.uuid4().hex)
+        return cls(dataset, uuid.uuid4().hex, options.get("missing"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._token, pickle.dumps(self.dataset))
+        return _restore, (self._token, pickle.dumps(self.dataset), self._missing)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -62,14 +68,24 @@ class Store(zarr.abc.store.Store):
             case SuffixByteRequest():
                 start, end = -byte_range.suffix, None if byte_range.suffix else 0
         content = await self._read(key, start, end)
-        return None if content is None else prototype.buffer.from_bytes(content)
+        if content is not None:
+            return prototype.buffer.from_bytes(content)
+        if key.rpartition("/")[2] not in _DOCUMENTS:
+            self.absent_chunks += 1
+            if self._missing == "error":
+                raise self.error("NotFound", key, 'the chunk is absent, and missing="error"')
+        return None
+
+    def error(self, kind: str, key: str, cause: str) -> Exception:
+        """The error of this kind about the object under `key`."""
+        return make(kind, f"{self!r}: {key}: {cause}", None, key, None)
 
     async def _read(self, key: str, start: int, end: int | None) -> bytes | None:
         try:
             return await asyncio.to_thread(self.dataset._object, key, start, end)
         except PermissionError:
             # Some buckets refuse a key that they lack. Opening has made sure that none of these is needed and refused.
-            if key in _ROOT_DOCUMENTS:
+            if key in _DOCUMENTS:
                 return None
             raise
 
@@ -99,9 +115,9 @@ class Store(zarr.abc.store.Store):
         self._check_writable()
 
 
-def _restore(token: str, pickled: bytes) -> Store:
+def _restore(token: str, pickled: bytes, missing: str | None) -> Store:
     dataset = _RESTORED.pop(token, None)
     _RESTORED[token] = dataset = pickle.loads(pickled) if dataset is None else dataset
     if len(_RESTORED) > _MOST_RESTORED:
         _RESTORED.popitem(last=False)
-    return Store(dataset, token)
+    return Store(dataset, token, missing)

@@ -137,7 +137,7 @@ def test_numbers_are_read_by_zarrdirect_and_only_when_asked_for(store, server, m
             patch.setattr(zarr.AsyncArray, "_get_selection", None)
             patch.setattr(zarr.Array, "oindex", None)
             assert_same(step.values, weather().t[4].values)
-        assert {request.path for request in server.asked("/t/")} == {"/a.zarr/t/c/1/0/0"}
+        assert {request.path for request in server.asked("/t/")} == {"/a.zarr/t/c/1/0/0", "/a.zarr/t/zarr.json"}
 
 
 def test_values_can_be_loaded_asynchronously_and_then_changed(store):
@@ -163,7 +163,7 @@ def test_unpickling_again_does_not_open_again(store, server):
     pickle.loads(pickled)
     server.requests.clear()
     assert_same(pickle.loads(pickled).values, weather().t.values)
-    assert not server.asked("zarr.json")
+    assert not server.asked("a.zarr/zarr.json")
 
 
 def test_a_bucket_and_an_archive_need_no_fsspec(stores, bucket, tmp_path):
@@ -190,7 +190,8 @@ def test_groups_and_trees_are_the_same(tmp_path, group):
     assert ours.keys() == theirs.keys()
 
 
-def test_a_codec_that_only_python_knows_still_reads(tmp_path):
+@pytest.fixture
+def reversed_codec():
     class Reversed(numcodecs.abc.Codec):
         codec_id = "test-reversed"
 
@@ -201,18 +202,81 @@ def test_a_codec_that_only_python_knows_still_reads(tmp_path):
             return self.encode(buf)
 
     numcodecs.register_codec(Reversed)
+    return Reversed()
+
+
+def test_a_codec_that_only_python_knows_still_reads(tmp_path, reversed_codec):
     data = xr.Dataset({"a": (DIMS, values((2, 3, 4)))})
-    data.to_zarr(tmp_path / "a.zarr", zarr_format=2, encoding={"a": {"compressors": [Reversed()]}})
+    data.to_zarr(tmp_path / "a.zarr", zarr_format=2, encoding={"a": {"compressors": [reversed_codec]}})
     xr.testing.assert_identical(opened(tmp_path / "a.zarr"), data)
 
 
-def test_stale_consolidated_metadata_is_followed_as_by_open_zarr(tmp_path):
+def test_an_array_that_grew_since_it_was_consolidated_has_the_length_that_open_zarr_gives(tmp_path):
     xr.Dataset({"a": ("x", np.arange(5))}).to_zarr(tmp_path / "a.zarr")
     zarr.open_array(tmp_path / "a.zarr/a").append(np.arange(3))
     for consolidated, length in [(True, 5), (False, 8)]:
         data = opened(tmp_path / "a.zarr", consolidated=consolidated)
         assert len(data.a.values) == length
         assert_identical(data, xr.open_zarr(tmp_path / "a.zarr", chunks=None, consolidated=consolidated))
+
+
+@pytest.fixture(params=["numbers", "python codec", "text"])
+def save_variable(request, tmp_path, reversed_codec):
+    """Writes a store whose variable `a` zarrdirect decodes, or else zarr-python, and gives the values."""
+
+    def save(chunk=2, **options):
+        data = np.array(list("abcd"), object) if request.param == "text" else np.arange(1.0, 5)
+        encoding = {"chunks": (chunk,)} | ({"compressors": [reversed_codec]} if "codec" in request.param else {})
+        options = options or {"mode": "w", "encoding": {"a": encoding}}
+        xr.Dataset({"a": ("x", data)}).to_zarr(tmp_path / "s", zarr_format=2, **options)
+        return data
+
+    return save
+
+
+def test_an_array_that_grew_still_reads_and_obeys_missing(tmp_path, save_variable):
+    data = save_variable()
+    lazy = opened(tmp_path / "s", missing="error", cache=False)
+    save_variable(append_dim="x")
+    assert lazy.a.values.tolist() == data.tolist()
+    (tmp_path / "s/a/0").unlink()
+    with pytest.raises(FileNotFoundError, match="absent"):
+        lazy.a.load()
+
+
+def test_an_array_that_was_rewritten_or_has_vanished_is_an_error(tmp_path, save_variable):
+    save_variable()
+    lazy = opened(tmp_path / "s", cache=False)
+    save_variable(chunk=4)
+    with pytest.raises(zd.Error, match="rewritten"):
+        lazy.a[2:].load()
+    shutil.rmtree(tmp_path / "s/a")
+    for action in (lazy.a.load, lambda: opened(tmp_path / "s").a.load()):
+        with pytest.raises(zd.Error, match="vanished"):
+            action()
+
+
+def test_consolidated_metadata_with_a_stale_packing_is_refused(tmp_path):
+    xr.Dataset({"a": ("x", np.arange(4), {"scale_factor": 2.0})}).to_zarr(tmp_path)
+    zarr.open_array(tmp_path / "a").attrs["scale_factor"] = 3.0
+    with pytest.raises(zd.Error, match="consolidated: its scale_factor"):
+        opened(tmp_path).load()
+    assert opened(tmp_path, consolidated=False).a.values.tolist() == [0, 3, 6, 9]
+
+
+@pytest.mark.filterwarnings("ignore:Both zarr.json")
+def test_a_folder_with_both_formats_gives_the_one_that_is_asked_for(tmp_path):
+    for zarr_format in (2, 3):
+        xr.Dataset({"a": ("x", [float(zarr_format)] * 2)}).to_zarr(tmp_path, zarr_format=zarr_format, mode="a")
+    for zarr_format in (2, 3):
+        assert opened(tmp_path, zarr_format=zarr_format).a.values.tolist() == [zarr_format] * 2
+
+
+def test_a_members_metadata_past_the_limit_is_refused(tmp_path):
+    zarr.create_group(tmp_path).create_group("a")
+    os.truncate(tmp_path / "a/zarr.json", (256 << 20) + 1)
+    with pytest.raises(zd.Error, match="limit of 256 MiB"):
+        opened(tmp_path, consolidated=False)
 
 
 def test_failures_are_zarrdirects_own(store, tmp_path):
