@@ -32,6 +32,9 @@ pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> 
             faults.extend(checked.err().map(|error| located.blame(piece.chunk as usize, error)));
             yield_now().await;
         }
+        if let Some(opened) = located.opened.as_ref().filter(|_| faults.is_empty()) {
+            opened.check_unchanged().await?;
+        }
         source
             .counters
             .add(Tally { chunks_cpu: (located.plan.chunks.len() - located.absent.len()) as u64, ..Tally::default() });

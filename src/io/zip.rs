@@ -2,8 +2,19 @@
 //!
 //! Zarr writers store members uncompressed. Such a member is a range of the archive, and is read like any file.
 
-use std::{collections::BTreeMap, io::Read, ops::Range, sync::Arc};
+mod crc;
 
+use std::{
+    collections::BTreeMap,
+    io::Read,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use crc::CrcCheck;
 use futures_util::{FutureExt, future::BoxFuture};
 use rc_zip::{
     fsm::{ArchiveFsm, FsmResult},
@@ -14,7 +25,7 @@ use tokio::sync::OnceCell;
 
 use super::{FirstRead, Intent, Object, Opened, Profile, Store, Version};
 use crate::{
-    error::{Result, bail, error},
+    error::{Error, Result, bail, error},
     limits,
     memory::{Budget, Buffer, Lease, Region},
     runtime::{PerProcess, blocking},
@@ -29,6 +40,9 @@ const ENCRYPTED: u16 = 1;
 /// Bytes of the deflated members of one archive that are open at once. A larger member is open alone.
 const INFLATED_BYTES: u64 = 256 << 20;
 
+/// Bytes that are read at once to complete the CRC-32 of a stored member.
+const GAP_BYTES: u64 = 4 << 20;
+
 pub struct ZipStore {
     outer: Arc<dyn Store>,
     key: String,
@@ -37,6 +51,8 @@ pub struct ZipStore {
     identity: (u64, Option<Version>),
     members: BTreeMap<String, Entry>,
     inflated: PerProcess<Budget>,
+    /// Whether a stored member has failed its CRC-32 after parts of it may have been cached.
+    is_damaged: Arc<AtomicBool>,
 }
 
 impl ZipStore {
@@ -72,6 +88,7 @@ impl ZipStore {
             identity: (archive.len(), archive.version()),
             members,
             inflated: PerProcess::new(),
+            is_damaged: Arc::default(),
         })
     }
 
@@ -105,7 +122,11 @@ impl ZipStore {
         let stored = within(entry.header_offset + LOCAL_HEADER_BYTES + field(26) + field(28), entry.compressed_size)?;
         match entry.method {
             _ if entry.flags & ENCRYPTED != 0 => bail!(Unsupported, "it is encrypted"),
-            Method::Store => Ok(Box::new(Stored { archive, start: stored.start, len: entry.compressed_size })),
+            Method::Store => {
+                let len = entry.compressed_size;
+                let crc = CrcCheck::new(len, entry.crc32);
+                Ok(Box::new(Stored { archive, start: stored.start, len, crc, is_damaged: self.is_damaged.clone() }))
+            }
             Method::Deflate => {
                 let (len, crc32) = (entry.uncompressed_size, entry.crc32);
                 if len > limits::CHUNK_BYTES {
@@ -168,6 +189,35 @@ struct Stored {
     archive: Opened,
     start: u64,
     len: u64,
+    crc: CrcCheck,
+    is_damaged: Arc<AtomicBool>,
+}
+
+impl Stored {
+    /// Checks the CRC-32 of a member that was read whole in several parts, and reads whatever those left out.
+    async fn check_parts(&self) -> Result<()> {
+        let Some(parts) = self.crc.take_parts() else { return Ok(()) };
+        let mut whole = flate2::Crc::new();
+        for (range, sum) in parts {
+            if let Some(sum) = sum {
+                whole.combine(&sum);
+                continue;
+            }
+            for start in range.clone().step_by(GAP_BYTES as usize) {
+                let end = range.end.min(start + GAP_BYTES);
+                whole.update(&self.archive.read(self.start + start..self.start + end).await?);
+            }
+        }
+        if !self.crc.matches(&whole) {
+            self.is_damaged.store(true, Relaxed);
+            return Err(self.mismatch());
+        }
+        Ok(())
+    }
+
+    fn mismatch(&self) -> Error {
+        error!(Corrupt, "its {} bytes do not match the archive's CRC-32", self.len)
+    }
 }
 
 impl Object for Stored {
@@ -176,26 +226,34 @@ impl Object for Stored {
     }
 
     fn version(&self) -> Option<Version> {
-        self.archive.version()
+        // Without a version nothing comes from a cache, so the damage is found again.
+        self.archive.version().filter(|_| !self.is_damaged.load(Relaxed))
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        offset + into.len() as u64 <= self.len && self.archive.read_cached(self.start + offset, into)
+        // After a mismatch the caller reads again by `read_into`, which can report it.
+        offset + into.len() as u64 <= self.len
+            && self.archive.read_cached(self.start + offset, into)
+            && self.crc.note(offset, into)
     }
 
     fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
         let (start, count) = (self.start + offset, self.len.saturating_sub(offset).min(into.len() as u64));
         async move {
-            self.archive
-                .read_into(&(start..start + count), into.slice(0..count as usize))
-                .await
-                .map(|()| count as usize)
+            let into = into.slice(0..count as usize);
+            self.archive.read_into(&(start..start + count), into.clone()).await?;
+            // SAFETY: the region is this read's alone, and the read is over.
+            if self.crc.note(offset, unsafe { into.bytes() }) { Ok(into.len()) } else { Err(self.mismatch()) }
         }
         .boxed()
     }
 
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
-        async { self.archive.check_unchanged().await.map(|()| false) }.boxed()
+        async {
+            self.archive.check_unchanged().await?;
+            self.check_parts().await.map(|()| false)
+        }
+        .boxed()
     }
 }
 
