@@ -32,8 +32,8 @@ pub const SHARD_CHUNKS: u64 = 1 << 24;
 /// Chunks along all the dimensions of a grid that is not regular, added up. Their edges are held in memory.
 pub const GRID_EDGES: u64 = 1 << 22;
 
-/// KiB of memory that an LZMA header may ask for: four times the dictionary of the highest preset.
-pub const LZMA_KIB: u32 = 256 << 10;
+/// Bytes of the dictionary that an LZMA header may ask for: four times that of the highest preset.
+pub const LZMA_DICTIONARY: u32 = 256 << 20;
 
 /// How many times larger data may be between two codecs than decoded: the widest type against the narrowest.
 pub const WIDENING: u64 = 16;

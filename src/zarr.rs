@@ -9,10 +9,15 @@ mod chain;
 pub mod codec;
 pub mod document;
 pub mod element;
+mod extension;
+pub mod filter;
 pub mod grid;
+mod json;
 mod layout;
 pub mod metadata;
 mod narrow;
+mod netcdf;
+pub mod number;
 pub mod shard;
 pub mod text;
 

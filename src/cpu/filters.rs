@@ -1,7 +1,11 @@
-//! The [numcodecs filters](https://numcodecs.readthedocs.io/en/stable/filter/index.html), with NumPy's arithmetic.
+//! Undoes the filters. Those of numcodecs have NumPy's arithmetic.
+
+mod exact;
+
+use std::ops::{Add, Div};
 
 use bytemuck::{Pod, cast_slice_mut};
-use half::f16;
+use half::{bf16, f16};
 
 use super::{Isa, convert::convert};
 use crate::{
@@ -9,7 +13,10 @@ use crate::{
     error::{Result, bail},
     memory::Buffer,
     plan::Conversion,
-    zarr::codec::{Filter, FilterKind},
+    zarr::{
+        filter::{Filter, FilterKind},
+        number::Number,
+    },
 };
 
 /// Bytes that `decoded` bytes are after the filter.
@@ -20,38 +27,84 @@ pub fn encoded_bytes(filter: &Filter, decoded: u64) -> u64 {
     }
 }
 
-/// Undoes a filter, unless that gives more than `most` bytes.
+/// The fill value that a shard behind this v3 filter has, where the filter's input has `fill`.
+pub fn encoded_fill(isa: Isa, filter: &Filter, fill: &[u8]) -> Result<Vec<u8>> {
+    let Filter { kind, decoded: (decoded, _), encoded: (encoded, _) } = filter;
+    Ok(match kind {
+        FilterKind::ScaleOffset { scale, offset } => {
+            exact::scale(*decoded, Number::read(*decoded, fill), *scale, *offset)?[..encoded.size()].to_vec()
+        }
+        FilterKind::CastValue { encode, .. } => exact::cast(isa, encode, *decoded, *encoded, fill)?.to_vec(),
+        // zarr-python hands the fill value on unchanged, and leaves out the inner chunks that equal it once encoded.
+        _ => convert(isa, &Conversion::cast(*decoded, *encoded), fill)?.to_vec(),
+    })
+}
+
+/// Undoes a v2 filter, whose input and output are bytes in the order that its types name.
+pub fn decode_bytes(isa: Isa, filter: &Filter, input: &[u8], most: u64) -> Result<Buffer> {
+    let swap = |(dtype, foreign): (DataType, bool), bytes: &[u8]| {
+        foreign.then(|| convert(isa, &Conversion { swap: true, ..Conversion::cast(dtype, dtype) }, bytes)).transpose()
+    };
+    let values = decode(isa, filter, swap(filter.encoded, input)?.as_deref().unwrap_or(input), most)?;
+    Ok(swap(filter.decoded, &values)?.unwrap_or(values))
+}
+
+/// Undoes a filter on numbers in this machine's byte order, unless that gives more than `most` bytes.
 pub fn decode(isa: Isa, filter: &Filter, input: &[u8], most: u64) -> Result<Buffer> {
     if input.len() as u64 > encoded_bytes(filter, most) {
         bail!(Corrupt, "its filters widen it to more than {most} bytes");
     }
-    let Filter { kind, decoded: (decoded, foreign), encoded: (encoded, swap) } = *filter;
-    let load = |to| convert(isa, &Conversion { swap, ..Conversion::cast(encoded, to) }, input);
-    let values = match kind {
+    let &Filter { ref kind, decoded: (decoded, _), encoded: (encoded, _) } = filter;
+    let compute = match kind {
         FilterKind::PackBits => return unpack_bits(input),
-        FilterKind::Cast => load(decoded)?,
-        FilterKind::Delta => {
-            let mut values = load(decoded)?;
-            accumulate(decoded, &mut values)?;
-            values
-        }
-        FilterKind::FixedScaleOffset { scale, offset } => {
-            // Dividing gives NumPy's float64, unless the values are floats already.
-            let compute = if encoded.is_float() { encoded } else { DataType::Float64 };
-            let mut values = load(compute)?;
-            match compute {
-                DataType::Float64 => update(&mut values, |value: f64| value / scale + offset),
-                DataType::Float32 => update(&mut values, |value: f32| value / scale as f32 + offset as f32),
-                _ => update(&mut values, |value: f16| value / f16::from_f64(scale) + f16::from_f64(offset)),
-            }
-            convert(isa, &Conversion::cast(compute, decoded), &values)?
-        }
+        FilterKind::CastValue { decode, .. } => return exact::cast(isa, decode, encoded, decoded, input),
+        FilterKind::Cast | FilterKind::ScaleOffset { .. } => decoded,
+        FilterKind::Delta => summed_in(encoded, decoded),
+        // Dividing gives NumPy's float64, unless the values are floats already.
+        FilterKind::FixedScaleOffset { .. } if encoded.is_float() => encoded,
+        FilterKind::FixedScaleOffset { .. } => DataType::Float64,
     };
-    if foreign {
-        convert(isa, &Conversion { swap: true, ..Conversion::cast(decoded, decoded) }, &values)
-    } else {
-        Ok(values)
+    let mut values = convert(isa, &Conversion::cast(encoded, compute), input)?;
+    match *kind {
+        FilterKind::Delta => accumulate(compute, &mut values)?,
+        FilterKind::FixedScaleOffset { scale, offset } => unscale(compute, &mut values, scale, offset),
+        FilterKind::ScaleOffset { scale, offset } if compute.is_float() => {
+            unscale(compute, &mut values, scale.float(), offset.float())
+        }
+        FilterKind::ScaleOffset { scale, offset } => exact::unscale_integers(compute, &mut values, scale, offset)?,
+        _ => {}
     }
+    if compute == decoded { Ok(values) } else { convert(isa, &Conversion::cast(compute, decoded), &values) }
+}
+
+/// Replaces each float by `float / scale + offset`, with every step in its own type.
+fn unscale(dtype: DataType, values: &mut [u8], scale: f64, offset: f64) {
+    fn typed<T: Pod + Div<Output = T> + Add<Output = T>>(values: &mut [u8], [scale, offset]: [T; 2]) {
+        update(values, |value: T| value / scale + offset);
+    }
+    let factors = [scale, offset];
+    match dtype {
+        DataType::Float16 => typed(values, factors.map(f16::from_f64_const)),
+        DataType::BFloat16 => typed(values, factors.map(bf16::from_f64)),
+        DataType::Float32 => typed(values, factors.map(|factor| factor as f32)),
+        _ => typed(values, factors),
+    }
+}
+
+/// The type that `numpy.cumsum` adds differences in: one that holds both them and the sums.
+fn summed_in(differences: DataType, sums: DataType) -> DataType {
+    let is_inexact = |dtype: DataType| dtype.is_float() || dtype.is_complex();
+    let float_size =
+        |dtype: DataType| if is_inexact(dtype) { dtype.component().size() } else { (2 * dtype.size()).min(8) };
+    let size = float_size(differences).max(float_size(sums));
+    let inexact = match (differences, sums) {
+        (_, DataType::Bool) => return differences,
+        _ if differences.is_complex() || sums.is_complex() => DataType::from_kind('c', 2 * size),
+        _ if differences.is_float() || sums.is_float() => DataType::from_kind('f', size),
+        // Integers wrap to the same sums in any wider type.
+        _ => None,
+    };
+    inexact.filter(|_| differences != sums).unwrap_or(sums)
 }
 
 fn update<T: Pod>(values: &mut [u8], mut change: impl FnMut(T) -> T) {

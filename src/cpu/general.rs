@@ -2,11 +2,15 @@
 
 mod shard;
 
-use std::{io::Read, num::NonZero, ops::Deref};
+use std::{
+    io::{ErrorKind, Read},
+    num::NonZero,
+    ops::Deref,
+};
 
 use zarrs::array::{ArrayBytes, BytesRepresentation, CodecError, CodecOptions, DataType, FillValue};
 
-use super::{blosc, cast, compress, filters, scratch::Decoder, unshuffle};
+use super::{Isa, blosc, cast, compress, filters, scratch::Decoder, unshuffle};
 use crate::{
     DataType as Number,
     error::{Error, Result, bail, error},
@@ -15,6 +19,7 @@ use crate::{
     zarr::{
         codec::{ArrayStep, ByteStep, Compressor, GeneralChain, Serializer},
         element::{Element, zarrs_type},
+        filter::{Filter, FilterKind},
     },
 };
 
@@ -63,19 +68,18 @@ pub fn decode(
 ) -> Result<()> {
     let shape = shape.iter().copied().filter_map(NonZero::new).collect();
     let array = (shape, element.stored.0.clone(), element.stored.1.clone());
-    let mut data = decode_array(decoder, chain, array, if element.dtype.is_complex() { 2 } else { 1 }, stored)?;
+    let mut data = decode_array(decoder, chain, array, stored)?;
     if let Some(narrow) = element.narrow {
         data = Data::Theirs(narrow.widen(&data));
     }
     compress::expect_size(data.len(), output.len()).map(|()| output.copy_from_slice(&data))
 }
 
-/// The bytes of `array`, whose elements are each of `numbers` numbers.
+/// The bytes of `array`.
 fn decode_array<'a>(
     decoder: &mut Decoder,
     chain: &GeneralChain,
     mut array: Representation,
-    numbers: usize,
     stored: &'a [u8],
 ) -> Result<Data<'a>> {
     let expected = bytes_of(&array);
@@ -90,9 +94,7 @@ fn decode_array<'a>(
             ArrayStep::Zarrs(codec) => {
                 codec.encoded_representation(&array.0, &array.1, &array.2).map_err(unsupported)?
             }
-            ArrayStep::Filter(filter) => {
-                (array.0.clone(), zarrs_type(filter.encoded.0), vec![0; filter.encoded.0.size()].into())
-            }
+            ArrayStep::Filter(filter) => filtered(decoder.state.isa, filter, &array, &chain.serializer)?,
         };
         arrays.push(std::mem::replace(&mut array, encoded));
     }
@@ -115,7 +117,7 @@ fn decode_array<'a>(
                 into_buffer(room, |buffer| decompress(decoder, *compressor, &data, buffer))?
             }
             ByteStep::Bzip2 => {
-                into_buffer(room, |buffer| read_all(bzip2::bufread::MultiBzDecoder::new(&*data), buffer))?
+                into_buffer(room, |buffer| read_all(bzip2::bufread::MultiBzDecoder::new(&*data), buffer, corrupt))?
             }
             ByteStep::Lzma => into_buffer(room, |buffer| lzma(&data, buffer))?,
             ByteStep::Shuffle(size) => into_buffer(data.len(), |buffer| {
@@ -123,22 +125,18 @@ fn decode_array<'a>(
                 Ok(buffer.len())
             })?,
             ByteStep::Checksum { kind, at_start } => Data::Ours(Buffer::from_slice(kind.strip(&data, *at_start)?)?),
-            ByteStep::Filter(filter) => Data::Ours(filters::decode(decoder.state.isa, filter, &data, most)?),
+            ByteStep::Filter(filter) => Data::Ours(filters::decode_bytes(decoder.state.isa, filter, &data, most)?),
             ByteStep::Zarrs(codec) => {
                 Data::Theirs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
             }
         };
     }
-    let number_size = match chain.array.last() {
-        Some(ArrayStep::Filter(filter)) => filter.encoded.0.component().size(),
-        _ => array.1.fixed_size().unwrap_or(1) / numbers,
-    };
     data = match &chain.serializer {
-        Serializer::Shard(inner) => Data::Ours(shard::decode(decoder, inner, &array, numbers, &data)?),
+        Serializer::Shard(inner) => Data::Ours(shard::decode(decoder, inner, &array, &data)?),
         Serializer::Pcodec(number) => into_buffer(bytes_of(&array), |buffer| pcodec(*number, &data, buffer))?,
         Serializer::Zarrs(codec) => fixed(codec.decode((*data).into(), &array.0, &array.1, &array.2, &options))?,
-        Serializer::Bytes { foreign: true } if number_size > 1 => into_buffer(data.len(), |buffer| {
-            cast::swap(number_size)(decoder.state.isa, &data, buffer);
+        Serializer::Bytes { swapped: Some(size) } => into_buffer(data.len(), |buffer| {
+            cast::swap(*size)(decoder.state.isa, &data, buffer);
             Ok(buffer.len())
         })?,
         Serializer::Bytes { .. } => data,
@@ -151,6 +149,22 @@ fn decode_array<'a>(
         };
     }
     compress::expect_size(data.len(), expected).map(|()| data)
+}
+
+/// What a filter makes of `array`, on its way to `serializer`.
+fn filtered(isa: Isa, filter: &Filter, array: &Representation, serializer: &Serializer) -> Result<Representation> {
+    let shape = match filter.kind {
+        FilterKind::PackBits => {
+            NonZero::new(filters::encoded_bytes(filter, bytes_of(array) as u64)).into_iter().collect()
+        }
+        _ => array.0.clone(),
+    };
+    // Only a shard, with its absent inner chunks, has a use for the fill value.
+    let fill = match serializer {
+        Serializer::Shard(_) => filters::encoded_fill(isa, filter, array.2.as_ne_bytes())?,
+        _ => vec![0; filter.encoded.0.size()],
+    };
+    Ok((shape, zarrs_type(filter.encoded.0), fill.into()))
 }
 
 fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentation {
@@ -204,30 +218,41 @@ fn pcodec(number: Number, input: &[u8], output: &mut [u8]) -> Result<usize> {
         Number::UInt16 => typed::<u16>(input, output),
         Number::UInt32 => typed::<u32>(input, output),
         Number::UInt64 => typed::<u64>(input, output),
-        Number::Float16 => typed::<half::f16>(input, output),
-        Number::Float32 => typed::<f32>(input, output),
-        Number::Float64 => typed::<f64>(input, output),
+        // numcodecs' bitround filter hands floats on as the integers of the same bits.
+        Number::Float16 => {
+            typed::<half::f16>(input, output).or_else(|error| typed::<i16>(input, output).or(Err(error)))
+        }
+        Number::Float32 => typed::<f32>(input, output).or_else(|error| typed::<i32>(input, output).or(Err(error))),
+        Number::Float64 => typed::<f64>(input, output).or_else(|error| typed::<i64>(input, output).or(Err(error))),
         other => bail!(Unsupported, "pcodec cannot hold {other}"),
     }
 }
 
 fn lzma(input: &[u8], output: &mut [u8]) -> Result<usize> {
-    if input.starts_with(b"\xfd7zXZ") {
-        return read_all(lzma_rust2::XzReader::new_mem_limit(input, true, limits::LZMA_KIB), output);
+    let too_large = || error!(Limit, "its LZMA dictionary passes the limit of {} MiB", limits::LZMA_DICTIONARY >> 20);
+    // The library counts its tables too. They take under 8 MiB, and xz's next size of dictionary is 128 MiB more.
+    let kib = (limits::LZMA_DICTIONARY + (8 << 20)) >> 10;
+    let explain =
+        |cause: std::io::Error| if cause.kind() == ErrorKind::OutOfMemory { too_large() } else { corrupt(cause) };
+    match *input {
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => {
+            read_all(lzma_rust2::XzReader::new_mem_limit(input, true, kib), output, explain)
+        }
+        [_, a, b, c, d, ..] if u32::from_le_bytes([a, b, c, d]) > limits::LZMA_DICTIONARY => Err(too_large()),
+        _ => read_all(lzma_rust2::LzmaReader::new_mem_limit(input, kib, None).map_err(explain)?, output, explain),
     }
-    read_all(lzma_rust2::LzmaReader::new_mem_limit(input, limits::LZMA_KIB, None).map_err(corrupt)?, output)
 }
 
-fn read_all(mut stream: impl Read, output: &mut [u8]) -> Result<usize> {
+fn read_all(mut stream: impl Read, output: &mut [u8], explain: impl Fn(std::io::Error) -> Error) -> Result<usize> {
     let mut done = 0;
     while done < output.len() {
-        match stream.read(&mut output[done..]).map_err(corrupt)? {
+        match stream.read(&mut output[done..]).map_err(&explain)? {
             0 => return Ok(done),
             count => done += count,
         }
     }
     // Reading on to the end also has the stream verify its checksum.
-    if stream.read(&mut [0]).map_err(corrupt)? > 0 {
+    if stream.read(&mut [0]).map_err(&explain)? > 0 {
         bail!(Corrupt, "it holds more than the {done} bytes expected");
     }
     Ok(done)

@@ -4,7 +4,7 @@ use super::{
     Isa,
     unshuffle::{self, Stores},
 };
-use crate::zarr::element::Scalar;
+use crate::zarr::number::Scalar;
 
 /// Elements are numbered as in their chunk.
 pub struct View<'a> {

@@ -1,24 +1,29 @@
 //! Turns the codecs of v2 and v3 metadata into shard levels and a [`ChunkCodec`].
 //!
-//! Codecs with a decoder here are known by name alone. Their options steer only the encoder, so an unknown or
-//! misspelt one does no harm. Every other codec is zarrs' to make.
+//! A compressor is known by name alone. Its options steer only the encoder, so an unknown or misspelt one does no
+//! harm. Any other codec's options are checked. A codec without a decoder here is zarrs' to make.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use zarrs::{
     array::Codec,
     metadata::{v2::MetadataV2, v3::MetadataV3},
+    plugin::PluginCreateError,
 };
 
 use super::{
     blosc::StreamCodec,
     codec::{
-        ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, Filter, FilterKind, GeneralChain,
-        Serializer, WholeShard, is_foreign,
+        ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, GeneralChain, Serializer, WholeShard,
+        is_foreign,
     },
-    document::{self, Object},
+    document,
     element::Element,
+    extension::{Extension, is_optional},
+    filter::Filter,
     grid::Cells,
-    metadata::Format,
+    metadata::{ArrayMetadata, Format},
+    narrow::Narrow,
+    netcdf,
     shard::ShardLevel,
 };
 use crate::{
@@ -27,13 +32,20 @@ use crate::{
     limits,
 };
 
-/// One codec of a chain, as its metadata has it.
-struct Declared<'a> {
+const SHARDING: &str = "sharding_indexed";
+const SHARDING_OPTIONS: [&str; 4] = ["chunk_shape", "codecs", "index_codecs", "index_location"];
+
+/// What a codec is given to encode.
+#[derive(Clone, Copy)]
+struct Input {
     format: Format,
-    /// Without v3's `numcodecs.` prefix.
-    name: &'a str,
-    configuration: Object,
-    value: &'a Value,
+    dtype: DataType,
+    /// Set where the elements are narrower than `dtype`.
+    narrow: Option<Narrow>,
+    /// Whether the byte order is foreign where a `bytes` codec names none. `None` if the codec must name one.
+    implied_foreign: Option<bool>,
+    /// How many shards the codec is within.
+    depth: usize,
 }
 
 enum Step {
@@ -45,62 +57,55 @@ enum Step {
 }
 
 /// The codec of a v2 array.
-pub fn from_v2(metadata: &Object, rank: usize, element: &Element) -> Result<ChunkCodec> {
-    let order = match metadata.get("order").unwrap_or(&json!("C")) {
+pub fn from_v2(metadata: &ArrayMetadata, element: &Element) -> Result<ChunkCodec> {
+    let rank = metadata.shape.len();
+    let order = match document::field(&metadata.document, "order")? {
         order if order == "C" => (0..rank).collect(),
         order if order == "F" => (0..rank).rev().collect(),
         other => bail!(Metadata, "the order is {}, not \"C\" or \"F\"", document::excerpt(other)),
     };
-    let filters = match metadata.get("filters") {
+    let filters = match metadata.document.get("filters") {
         None | Some(Value::Null) => &[][..],
         Some(filters) => list(filters, "filters")?,
     };
-    let compressor = Some(document::field(metadata, "compressor")?).filter(|compressor| !compressor.is_null());
-    let codecs = filters.iter().chain(compressor).map(|value| {
-        let name = value.get("id").and_then(Value::as_str);
-        let name = name.ok_or_else(|| error!(Metadata, "the codec {} has no id", document::excerpt(value)))?;
-        Ok(Declared { format: Format::V2, name, configuration: value.as_object().cloned().unwrap_or_default(), value })
-    });
-    chunk_codec(&codecs.collect::<Result<Vec<_>>>()?, order, element, 0)
+    let compressor =
+        Some(document::field(&metadata.document, "compressor")?).filter(|compressor| !compressor.is_null());
+    let codecs = filters.iter().chain(compressor).map(Extension::from_v2).collect::<Result<Vec<_>>>()?;
+    let is_zero_shuffle = |codec: &&Extension| {
+        codec.name == "shuffle" && codec.option("elementsize").and_then(document::whole) == Some(0)
+    };
+    if let Some(shuffle) = codecs.iter().find(is_zero_shuffle).filter(|_| element.dtype.size() > 1) {
+        netcdf::check_zero_shuffle(metadata, shuffle)?;
+    }
+    chunk_codec(&codecs, order, element, Input::new(Format::V2, element))
 }
 
 /// The shard levels, outermost first, and the codec of a v3 array. `grid` becomes that of the innermost chunks.
 pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<(Vec<ShardLevel>, ChunkCodec)> {
-    let (mut levels, mut order, mut codecs) = (Vec::new(), (0..grid.len()).collect::<Vec<_>>(), codecs.clone());
+    let mut input = Input::new(Format::V3, element);
+    let mut levels = Vec::new();
+    let mut order: Vec<usize> = (0..grid.len()).collect();
+    let mut codecs = codecs.clone();
     loop {
         let declared = declared_v3(&codecs)?;
         let (transposes, rest) =
             declared.split_at(declared.iter().take_while(|codec| codec.name == "transpose").count());
         for transpose in transposes {
-            order = transposed(&order, &transpose.configuration)?;
+            order = transposed(&order, transpose)?;
         }
         match rest {
-            [shard]
-                if shard.name == "sharding_indexed" && grid.iter().all(|cells| matches!(cells, Cells::Regular(_))) =>
-            {
-                deeper(levels.len())?;
+            [shard] if shard.name == SHARDING && grid.iter().all(|cells| matches!(cells, Cells::Regular(_))) => {
+                input = input.within(shard)?;
                 levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
                 codecs = document::field(&shard.configuration, "codecs")?.clone();
             }
-            _ => return chunk_codec(rest, order, element, levels.len()).map(|codec| (levels, codec)),
+            _ => return chunk_codec(rest, order, element, input).map(|codec| (levels, codec)),
         }
     }
 }
 
-fn declared_v3(codecs: &Value) -> Result<Vec<Declared<'_>>> {
-    let declared = list(codecs, "codecs")?.iter().map(|value| {
-        let (name, configuration) = document::extension(value)?;
-        Ok(Declared { format: Format::V3, name: name.trim_start_matches("numcodecs."), configuration, value })
-    });
-    declared.collect()
-}
-
-/// The depth within a shard that is itself within `depth` shards.
-fn deeper(depth: usize) -> Result<usize> {
-    if depth == limits::SHARD_DEPTH {
-        bail!(Limit, "shards are nested past the limit of {} levels", limits::SHARD_DEPTH);
-    }
-    Ok(depth + 1)
+fn declared_v3(codecs: &Value) -> Result<Vec<Extension<'_>>> {
+    list(codecs, "codecs")?.iter().map(Extension::from_v3).collect()
 }
 
 fn list<'a>(value: &'a Value, name: &str) -> Result<&'a [Value]> {
@@ -111,7 +116,9 @@ fn list<'a>(value: &'a Value, name: &str) -> Result<&'a [Value]> {
     }
 }
 
-fn transposed(order: &[usize], configuration: &Object) -> Result<Vec<usize>> {
+fn transposed(order: &[usize], transpose: &Extension) -> Result<Vec<usize>> {
+    transpose.check_options(&["order"])?;
+    let configuration = &transpose.configuration;
     let rank = order.len() as u64;
     let permutation = match document::field(configuration, "order")?.as_str() {
         Some("C") => (0..rank).collect(),
@@ -124,15 +131,16 @@ fn transposed(order: &[usize], configuration: &Object) -> Result<Vec<usize>> {
     Ok(permutation.iter().map(|&axis| order[axis as usize]).collect())
 }
 
-/// The steps of codecs that are given data of type `dtype`, within `depth` shards.
-fn general(codecs: &[Declared], mut dtype: DataType, depth: usize) -> Result<GeneralChain> {
-    let (mut array, mut serializer, mut bytes) = (Vec::new(), None, Vec::new());
+fn general(codecs: &[Extension], mut input: Input) -> Result<GeneralChain> {
+    let mut array = Vec::new();
+    let mut serializer = None;
+    let mut bytes = Vec::new();
     for codec in codecs {
-        match codec.step(dtype, depth)? {
+        match input.step(codec)? {
             Step::Nothing => {}
             Step::Array(step) if serializer.is_none() && bytes.is_empty() => {
                 if let ArrayStep::Filter(filter) = &step {
-                    dtype = filter.encoded.0;
+                    input = input.after(filter);
                 }
                 array.push(step);
             }
@@ -141,12 +149,20 @@ fn general(codecs: &[Declared], mut dtype: DataType, depth: usize) -> Result<Gen
             _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
         }
     }
-    let names = codecs.iter().map(|codec| codec.name.to_owned()).filter(|name| name != "bytes").collect();
-    Ok(GeneralChain { array, serializer: serializer.unwrap_or(Serializer::Bytes { foreign: false }), bytes, names })
+    let serializer = serializer.or((input.format == Format::V2).then_some(Serializer::Bytes { swapped: None }));
+    let serializer =
+        serializer.ok_or_else(|| error!(Metadata, "the codecs lack one from array to bytes, such as \"bytes\""))?;
+    let names = codecs.iter().map(|codec| short_name(codec).to_owned()).filter(|name| name != "bytes").collect();
+    Ok(GeneralChain { array, serializer, bytes, names })
 }
 
-fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element, depth: usize) -> Result<ChunkCodec> {
-    let chain = general(codecs, element.dtype, depth)?;
+/// A codec's name without v3's `numcodecs.` prefix.
+fn short_name<'a>(codec: &Extension<'a>) -> &'a str {
+    codec.name.strip_prefix("numcodecs.").unwrap_or(codec.name)
+}
+
+fn chunk_codec(codecs: &[Extension], order: Vec<usize>, element: &Element, input: Input) -> Result<ChunkCodec> {
+    let chain = general(codecs, input)?;
     let blosc = match codecs.iter().find_map(|codec| codec.configuration.get("cname")?.as_str()) {
         Some("blosclz") => StreamCodec::BloscLz,
         Some("snappy") => StreamCodec::Snappy,
@@ -156,10 +172,10 @@ fn chunk_codec(codecs: &[Declared], order: Vec<usize>, element: &Element, depth:
     };
     // Other serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
     let swap = element.foreign && matches!(chain.serializer, Serializer::Bytes { .. });
-    if let (Serializer::Bytes { foreign }, [], None, Some(fast)) =
+    if let (Serializer::Bytes { swapped }, [], None, Some(fast)) =
         (&chain.serializer, &chain.array[..], element.narrow, fast(&chain.bytes))
     {
-        let swap = (swap || *foreign) && element.dtype.size() > 1;
+        let swap = swap || swapped.is_some();
         return Ok(ChunkCodec { order, swap, chain: Chain::Fast(fast), blosc });
     }
     Ok(ChunkCodec { order, swap, chain: Chain::General(chain), blosc })
@@ -179,27 +195,55 @@ fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
     steps.is_empty().then_some(fast)
 }
 
-impl Declared<'_> {
-    /// What this codec does to data of type `dtype`, within `depth` shards.
-    fn step(&self, dtype: DataType, depth: usize) -> Result<Step> {
-        let option = |name| self.configuration.get(name).filter(|value| !value.is_null());
-        let checksum = |kind, usual| {
-            let at_start = option("location").map_or(usual, |location| location == "start");
-            ByteStep::Checksum { kind, at_start }
+impl Input {
+    fn new(format: Format, element: &Element) -> Self {
+        let input = Self { format, dtype: element.dtype, narrow: element.narrow, implied_foreign: None, depth: 0 };
+        Self { implied_foreign: (input.number_size() == 1).then_some(false), ..input }
+    }
+
+    /// Bytes of one real number: the unit of byte order.
+    fn number_size(self) -> usize {
+        self.narrow.map_or(self.dtype.component().size(), Narrow::size)
+    }
+
+    /// What the codecs of a shard's inner chunks are given.
+    fn within(self, shard: &Extension) -> Result<Self> {
+        shard.check_options(&SHARDING_OPTIONS)?;
+        if self.depth == limits::SHARD_DEPTH {
+            bail!(Limit, "shards are nested past the limit of {} levels", limits::SHARD_DEPTH);
+        }
+        Ok(Self { depth: self.depth + 1, ..self })
+    }
+
+    /// What the codec after a v3 filter is given. For an array of single bytes zarr-python names no byte order, even
+    /// where a filter widens them, and stores them in the filter's own.
+    fn after(self, filter: &Filter) -> Self {
+        let (dtype, foreign) = filter.encoded;
+        Self {
+            dtype,
+            implied_foreign: (self.implied_foreign.is_some() || dtype.size() == 1).then_some(foreign),
+            ..self
+        }
+    }
+
+    /// What the codec does to this input.
+    fn step(self, codec: &Extension) -> Result<Step> {
+        let checksum = |kind, usual| -> Result<ByteStep> {
+            codec.check_options(&["location"])?;
+            let at_start = codec.choice("location", &["start", "end"])?.map_or(usual, |choice| choice == 0);
+            Ok(ByteStep::Checksum { kind, at_start })
         };
-        Ok(Step::Bytes(match self.name {
-            "bytes" | "endian" => {
-                return Ok(Step::Serializer(Serializer::Bytes { foreign: is_foreign(&self.configuration)? }));
-            }
-            // zarrs' own decoders of these would allocate whatever a damaged header says.
-            "sharding_indexed" => {
-                let (inner, configuration) =
-                    (document::field(&self.configuration, "codecs")?, self.configuration.clone());
-                let chain = general(&declared_v3(inner)?, dtype, deeper(depth)?)?;
+        let is_v3 = self.format == Format::V3;
+        Ok(Step::Bytes(match short_name(codec) {
+            "bytes" | "endian" if is_v3 => return self.bytes(codec).map(Step::Serializer),
+            // zarrs' own decoders of these two would allocate whatever a damaged header says.
+            SHARDING if is_v3 => {
+                let configuration = codec.configuration.clone();
+                let chain = general(&declared_v3(document::field(&configuration, "codecs")?)?, self.within(codec)?)?;
                 return Ok(Step::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
             }
             "pcodec" | "https://codec.zarrs.dev/array_to_bytes/pcodec" => {
-                return Ok(Step::Serializer(Serializer::Pcodec(dtype.component())));
+                return Ok(Step::Serializer(Serializer::Pcodec(self.dtype.component())));
             }
             name if name.contains("vlen") => bail!(Unsupported, "the codec {name:?} is not for numbers"),
             "bitround" => return Ok(Step::Nothing),
@@ -209,68 +253,78 @@ impl Declared<'_> {
             "gzip" => ByteStep::Compressor(Compressor::Gzip),
             "zlib" => ByteStep::Compressor(Compressor::Zlib),
             "bz2" => ByteStep::Bzip2,
-            "lzma" if option("format").is_none_or(|format| format != 3) => ByteStep::Lzma,
-            "crc32" => checksum(Checksum::Crc32, true),
-            "crc32c" => checksum(Checksum::Crc32c, false),
-            "shuffle" => match option("elementsize").map_or(Some(4), document::whole) {
-                Some(0 | 1) => return Ok(Step::Nothing),
-                Some(size) => ByteStep::Shuffle(size as usize),
-                None => bail!(Metadata, "the shuffle filter's element size is not a whole number"),
+            "lzma" if codec.option("format").is_none_or(|format| format != 3) => ByteStep::Lzma,
+            "crc32" => checksum(Checksum::Crc32, true)?,
+            "crc32c" => checksum(Checksum::Crc32c, false)?,
+            "fletcher32" | "https://codec.zarrs.dev/bytes_to_bytes/fletcher32" => {
+                checksum(Checksum::Fletcher32, false)?
+            }
+            "shuffle" => match self.shuffled_size(codec)? {
+                0 | 1 => return Ok(Step::Nothing),
+                size => ByteStep::Shuffle(size),
             },
-            _ => match self.filter(dtype).map_err(|error| error.within(format_args!("the filter {:?}", self.name)))? {
+            name => match self.filter(codec).map_err(|error| error.within(format_args!("the filter {name:?}")))? {
+                Some(filter) if is_v3 => return Ok(Step::Array(ArrayStep::Filter(filter))),
                 // A v2 filter sees bytes, and may stand anywhere in the chain.
-                Some(filter) if self.format == Format::V2 => ByteStep::Filter(filter),
-                Some(filter) => return Ok(Step::Array(ArrayStep::Filter(filter))),
-                None => return self.by_zarrs(),
+                Some(filter) => ByteStep::Filter(filter),
+                None => return self.by_zarrs(codec),
             },
         }))
     }
 
-    fn filter(&self, dtype: DataType) -> Result<Option<Filter>> {
-        let typed = |name, default| match self.configuration.get(name) {
-            None | Some(Value::Null) => Ok(default),
-            Some(value) => value
-                .as_str()
-                .and_then(DataType::from_typestr)
-                .ok_or_else(|| error!(Unsupported, "the data type {} is not a number", document::excerpt(value))),
+    fn bytes(self, codec: &Extension) -> Result<Serializer> {
+        let Some(foreign) = is_foreign(codec)?.or(self.implied_foreign) else {
+            bail!(Metadata, "the codec \"bytes\" has no \"endian\", which {} needs", self.dtype);
         };
-        let number = |name| {
-            document::float(document::field(&self.configuration, name)?)
-                .ok_or_else(|| error!(Metadata, "{name:?} is not a number"))
-        };
-        let (kind, decoded, encoded) = match self.name {
-            "astype" => (FilterKind::Cast, "decode_dtype", "encode_dtype"),
-            "quantize" => (FilterKind::Cast, "dtype", "astype"),
-            "delta" => (FilterKind::Delta, "dtype", "astype"),
-            "fixedscaleoffset" => {
-                (FilterKind::FixedScaleOffset { scale: number("scale")?, offset: number("offset")? }, "dtype", "astype")
-            }
-            "packbits" if self.format == Format::V2 => {
-                let (decoded, encoded) = ((DataType::Bool, false), (DataType::UInt8, false));
-                return Ok(Some(Filter { kind: FilterKind::PackBits, decoded, encoded }));
-            }
-            _ => return Ok(None),
-        };
-        let decoded = typed(decoded, (dtype, false))?;
-        Ok(Some(Filter { kind, decoded, encoded: typed(encoded, decoded)? }))
+        Ok(Serializer::Bytes { swapped: Some(self.number_size()).filter(|&size| foreign && size > 1) })
     }
 
-    fn by_zarrs(&self) -> Result<Step> {
+    /// The element size of a shuffle filter. netCDF-C writes it as 0, and its older versions as text.
+    fn shuffled_size(self, codec: &Extension) -> Result<usize> {
+        codec.check_options(&["elementsize"])?;
+        let Some(declared) = codec.option("elementsize") else {
+            // These are the defaults of numcodecs and of zarr-python.
+            return Ok(if self.format == Format::V2 { 4 } else { self.dtype.size() });
+        };
+        match document::whole(declared).or_else(|| declared.as_str()?.parse().ok()) {
+            Some(0) if codec.name == "shuffle" || declared.is_string() => Ok(self.dtype.size()),
+            Some(size) => Ok(size as usize),
+            None => bail!(Metadata, "the shuffle filter's \"elementsize\" is {}", document::excerpt(declared)),
+        }
+    }
+
+    fn filter(self, codec: &Extension) -> Result<Option<Filter>> {
+        let filter = match (self.format, codec.name) {
+            (Format::V3, "scale_offset") => Some(Filter::scale_offset(codec, self.dtype)?),
+            (Format::V3, "cast_value") => Some(Filter::cast_value(codec, self.dtype)?),
+            // Without the prefix it is another codec than numcodecs'.
+            (Format::V3, "packbits") => None,
+            _ => Filter::from_numcodecs(short_name(codec), codec, self.format, self.dtype)?,
+        };
+        if filter.is_some() && self.format == Format::V3 && self.narrow.is_some() {
+            bail!(Unsupported, "it cannot be read for this data type");
+        }
+        Ok(filter)
+    }
+
+    fn by_zarrs(self, codec: &Extension) -> Result<Step> {
         // zarrs multiplies lengths and counts of bits unchecked, with each other and with a chunk's elements.
-        let numbers = document::numbers_within(self.value).into_iter().filter(|&number| number > 0);
+        let numbers = document::numbers_within(codec.value).into_iter().filter(|&number| number > 0);
         if numbers.fold(1, u64::saturating_mul) >= limits::CHUNK_BYTES {
-            bail!(Limit, "the codec {} has numbers too large for any chunk", document::excerpt(self.value));
+            bail!(Limit, "the codec {} has numbers too large for any chunk", document::excerpt(codec.value));
         }
         let made = match self.format {
-            Format::V2 => Codec::from_metadata(&document::typed::<MetadataV2>(self.value)?),
-            Format::V3 => Codec::from_metadata(&document::typed::<MetadataV3>(self.value)?),
+            Format::V2 => Codec::from_metadata(&document::typed::<MetadataV2>(codec.value)?),
+            Format::V3 => Codec::from_metadata(&document::typed::<MetadataV3>(codec.value)?),
         };
         Ok(match made {
             Ok(Codec::ArrayToArray(codec)) => Step::Array(ArrayStep::Zarrs(codec)),
             Ok(Codec::ArrayToBytes(codec)) => Step::Serializer(Serializer::Zarrs(codec)),
             Ok(Codec::BytesToBytes(codec)) => Step::Bytes(ByteStep::Zarrs(codec)),
-            Err(_) if self.value.get("must_understand") == Some(&Value::Bool(false)) => Step::Nothing,
-            Err(cause) => bail!(Unsupported, "the codec {:?} cannot be read: {cause}", self.name),
+            Err(PluginCreateError::Unsupported(_)) if self.format == Format::V3 && is_optional(codec.value) => {
+                Step::Nothing
+            }
+            Err(cause) => bail!(Unsupported, "the codec {:?} cannot be read: {cause}", short_name(codec)),
         })
     }
 }

@@ -1,18 +1,14 @@
 //! How a chunk is encoded. [`super::chain`] makes these from metadata, and the executors decode by them.
 
+mod checksum;
+
 use std::{fmt, sync::Arc};
 
-use serde_json::json;
+pub use checksum::{Checksum, crc32, crc32c};
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
-use super::{
-    blosc::StreamCodec,
-    document::{self, Object},
-};
-use crate::{
-    DataType,
-    error::{Result, bail},
-};
+use super::{blosc::StreamCodec, document::Object, extension::Extension, filter::Filter};
+use crate::{DataType, error::Result};
 
 /// The encoding of an innermost chunk.
 #[derive(Debug, Clone)]
@@ -69,9 +65,9 @@ pub enum ArrayStep {
 
 #[derive(Debug, Clone)]
 pub enum Serializer {
-    /// The elements one after another, with the bytes of each number reversed if `foreign`.
+    /// The elements one after another. Where their byte order is foreign, `swapped` is the size of each number.
     Bytes {
-        foreign: bool,
+        swapped: Option<usize>,
     },
     Shard(Box<WholeShard>),
     /// Of numbers of this type.
@@ -98,28 +94,6 @@ pub enum ByteStep {
     Zarrs(Arc<dyn BytesToBytesCodecTraits>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Checksum {
-    Crc32,
-    Crc32c,
-}
-
-/// A numcodecs filter. Each type comes with whether its byte order is foreign.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Filter {
-    pub kind: FilterKind,
-    pub decoded: (DataType, bool),
-    pub encoded: (DataType, bool),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum FilterKind {
-    Cast,
-    Delta,
-    FixedScaleOffset { scale: f64, offset: f64 },
-    PackBits,
-}
-
 impl ChunkCodec {
     pub fn fast(&self) -> Option<FastChain> {
         match self.chain {
@@ -143,38 +117,9 @@ impl fmt::Display for Chain {
     }
 }
 
-/// The CRC32C of `bytes`, by the CPU's own instructions.
-pub fn crc32c(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
-}
-
-/// The CRC32 of zip and gzip.
-pub fn crc32(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iso_hdlc(bytes)
-}
-
-impl Checksum {
-    /// Verifies the four-byte checksum at one end of `stored`, and gives the rest.
-    pub fn strip(self, stored: &[u8], at_start: bool) -> Result<&[u8]> {
-        let split = if at_start {
-            stored.split_first_chunk()
-        } else {
-            stored.split_last_chunk().map(|(body, sum)| (sum, body))
-        };
-        let (name, sum): (_, fn(&[u8]) -> u32) =
-            if self == Self::Crc32 { ("crc32", crc32) } else { ("crc32c", crc32c) };
-        match split {
-            Some((expected, body)) if u32::from_le_bytes(*expected) == sum(body) => Ok(body),
-            _ => bail!(Corrupt, "its {} bytes do not match their {name} checksum", stored.len()),
-        }
-    }
-}
-
-/// Whether a `bytes` codec names the other byte order than this machine's.
-pub(super) fn is_foreign(configuration: &Object) -> Result<bool> {
-    match configuration.get("endian").filter(|endian| !endian.is_null()).unwrap_or(&json!("little")) {
-        endian if endian == "little" => Ok(cfg!(target_endian = "big")),
-        endian if endian == "big" => Ok(cfg!(target_endian = "little")),
-        other => bail!(Metadata, "the byte order is {}, not \"little\" or \"big\"", document::excerpt(other)),
-    }
+/// Whether a `bytes` codec names the other byte order than this machine's, if it names one.
+pub(super) fn is_foreign(bytes: &Extension) -> Result<Option<bool>> {
+    bytes.check_options(&["endian"])?;
+    let is_big = bytes.choice("endian", &["little", "big"])?.map(|choice| choice == 1);
+    Ok(is_big.map(|is_big| is_big != cfg!(target_endian = "big")))
 }

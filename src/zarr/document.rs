@@ -1,68 +1,13 @@
-//! Metadata documents: JSON, as writers really write it.
+//! The fields of metadata documents.
 
 use serde_json::{Map, Value};
 
-use crate::{
-    error::{Result, bail, error},
-    limits,
-};
+pub use super::json::parse;
+use super::json::{BARE, NON_FINITE};
+use crate::error::{Result, bail, error};
 
 /// A JSON object.
 pub type Object = Map<String, Value>;
-
-/// Python writes these bare, which JSON forbids. They are parsed as strings that begin with [`BARE`].
-const NON_FINITE: [(&str, f64); 3] = [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
-
-/// A Unicode noncharacter, so that a bare `NaN` stays apart from the string `"NaN"`.
-const BARE: char = '\u{fdd0}';
-
-/// Parses a document, allowing a byte-order mark, bare non-finite numbers and trailing NUL bytes.
-pub fn parse(bytes: &[u8]) -> Result<Object> {
-    // Every value but the outermost follows one of these.
-    if bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limits::METADATA_VALUES {
-        bail!(Limit, "the metadata holds more than the limit of {} values", limits::METADATA_VALUES);
-    }
-    let text = decode_text(bytes);
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
-    if text.trim().is_empty() {
-        bail!(Metadata, "the metadata is empty");
-    }
-    match serde_json::from_str(text).or_else(|_| serde_json::from_str(&quote_non_finite(text))) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(_) => bail!(Metadata, "the metadata is not a JSON object"),
-        Err(cause) if cause.to_string().starts_with("recursion limit") => {
-            bail!(Limit, "the metadata is nested past the limit of 127 levels")
-        }
-        Err(cause) => bail!(Metadata, "the metadata is not valid JSON: {cause}"),
-    }
-}
-
-/// UTF-8, or UTF-16 where a byte-order mark says so.
-fn decode_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).into()
-}
-
-fn quote_non_finite(mut text: &str) -> String {
-    let mut quoted = String::with_capacity(text.len());
-    let (mut in_string, mut escaped) = (false, false);
-    while let Some(next) = text.chars().next() {
-        if !in_string && let Some((word, _)) = NON_FINITE.iter().find(|(word, _)| text.starts_with(word)) {
-            quoted += &format!("\"{BARE}{word}\"");
-            text = &text[word.len()..];
-            continue;
-        }
-        in_string ^= next == '"' && !escaped;
-        escaped = in_string && next == '\\' && !escaped;
-        quoted.push(next);
-        text = &text[next.len_utf8()..];
-    }
-    quoted
-}
 
 /// The value with each bare non-finite number as the string that the specification asks for.
 pub fn standard(value: &Value) -> Value {
@@ -109,11 +54,14 @@ pub fn whole_numbers(object: &Object, name: &str) -> Result<Vec<u64>> {
     numbers.ok_or_else(|| error!(Metadata, "{name:?} must be a list of whole numbers, not {}", excerpt(value)))
 }
 
-/// The name and configuration of a v3 extension point, which is an object or just its name.
-pub fn extension(value: &Value) -> Result<(&str, Object)> {
-    let name = value.as_str().or_else(|| value.get("name")?.as_str());
-    let name = name.ok_or_else(|| error!(Metadata, "{} has no name", excerpt(value)))?;
-    Ok((name, value.get("configuration").and_then(Value::as_object).cloned().unwrap_or_default()))
+/// The field `name`, which must be an object if it is there. R and MATLAB write an empty one as `[]`.
+pub fn optional_object(value: Option<Value>, name: &str) -> Result<Object> {
+    match value {
+        Some(Value::Object(object)) => Ok(object),
+        Some(Value::Array(items)) if items.is_empty() => Ok(Object::new()),
+        None | Some(Value::Null) => Ok(Object::new()),
+        Some(other) => bail!(Metadata, "{name:?} must be an object, not {}", excerpt(&other)),
+    }
 }
 
 /// Gives a value to zarrs, as the type that it asks for.

@@ -8,16 +8,15 @@ use zarrs::{
 
 use super::{
     document,
+    extension::Extension,
     metadata::{ArrayMetadata, Format},
     narrow::Narrow,
+    number::{Scalar, scalar},
 };
 use crate::{
     DataType, TimeUnit,
-    error::{Result, error},
+    error::{Error, Result, error},
 };
-
-/// One element in this machine's byte order, padded with zeros.
-pub type Scalar = [u8; 16];
 
 #[derive(Debug, Clone)]
 pub struct Element {
@@ -42,18 +41,11 @@ impl Element {
         if let Some((narrow, dtype)) = Narrow::from_name(name) {
             return Self::narrow(name, narrow, dtype, &fill);
         }
-        let parsed = match metadata.format {
-            Format::V2 => DataType::from_typestr(name),
-            Format::V3 => from_v3(name, declared).map(|dtype| (dtype, false)),
+        let (dtype, foreign) = match metadata.format {
+            Format::V2 => DataType::from_typestr(name).ok_or_else(|| not_a_number(declared))?,
+            Format::V3 => (v3_type(declared)?, false),
         };
-        let (dtype, foreign) = parsed.ok_or_else(|| {
-            error!(
-                Unsupported,
-                "the data type {} is not a number, so no tensor can hold it",
-                document::excerpt(declared)
-            )
-        })?;
-        let fill = parse_fill(dtype, &fill)?;
+        let fill = parse_scalar(dtype, &fill, "fill value")?;
         let stored = (zarrs_type(dtype), FillValue::new(fill[..dtype.size()].to_vec()));
         Ok(Self { dtype, foreign, narrow: None, fill, stored })
     }
@@ -64,28 +56,46 @@ impl Element {
             zarrs_array::DataType::from_metadata(&MetadataV3::new(name)).unwrap_or(zarrs_type(DataType::UInt8));
         let hex = declared.as_str().and_then(|text| u8::from_str_radix(text.strip_prefix("0x")?, 16).ok());
         let fill = match hex {
-            Some(byte) if size == 1 => scalar(&narrow.widen(&[byte])),
-            _ => parse_fill(dtype, declared)?,
+            Some(byte) if size == 1 => vec![byte],
+            _ => {
+                let wide = parse_scalar(dtype, declared, "fill value")?;
+                let numbers = wide[..dtype.size()].chunks(dtype.component().size());
+                let numbers = numbers.map(|number| narrow.narrow(number)).collect::<Option<Vec<_>>>();
+                numbers
+                    .ok_or_else(|| error!(Metadata, "the fill value {} is no {name}", document::excerpt(declared)))?
+                    .concat()
+            }
         };
-        let parsed = document::typed(declared).ok().and_then(|declared| stored.fill_value_v3(&declared).ok());
-        let stored = (stored, parsed.unwrap_or_else(|| FillValue::new(vec![0; size])));
-        Ok(Self { dtype, foreign: false, narrow: Some(narrow), fill, stored })
+        Ok(Self {
+            dtype,
+            foreign: false,
+            narrow: Some(narrow),
+            fill: scalar(&narrow.widen(&fill)),
+            stored: (stored, FillValue::new(fill)),
+        })
     }
 }
 
-fn from_v3(name: &str, declared: &Value) -> Option<DataType> {
+fn not_a_number(declared: &Value) -> Error {
+    error!(Unsupported, "the data type {} is not a number, so no tensor can hold it", document::excerpt(declared))
+}
+
+/// The type that a v3 `data_type` names.
+pub(super) fn v3_type(declared: &Value) -> Result<DataType> {
+    let extension = Extension::from_v3(declared).map_err(|_| not_a_number(declared))?;
     let unit = || {
-        let configuration = declared.get("configuration")?;
-        let multiple = configuration.get("scale_factor").map_or(Some(1), document::whole)?;
-        TimeUnit::new(configuration.get("unit")?.as_str()?, multiple.try_into().ok()?)
+        let multiple = extension.option("scale_factor").map_or(Some(1), document::whole)?;
+        TimeUnit::new(extension.option("unit")?.as_str()?, multiple.try_into().ok()?)
     };
-    match name {
-        "numpy.datetime64" => unit().map(DataType::DateTime),
-        "numpy.timedelta64" => unit().map(DataType::TimeDelta),
-        "complex_float32" => Some(DataType::Complex64),
-        "complex_float64" => Some(DataType::Complex128),
-        _ => DataType::from_name(name),
-    }
+    let (dtype, options): (_, &[&str]) = match extension.name {
+        "numpy.datetime64" => (unit().map(DataType::DateTime), &["unit", "scale_factor"]),
+        "numpy.timedelta64" => (unit().map(DataType::TimeDelta), &["unit", "scale_factor"]),
+        "complex_float32" => (Some(DataType::Complex64), &[]),
+        "complex_float64" => (Some(DataType::Complex128), &[]),
+        name => (DataType::from_name(name), &[]),
+    };
+    let dtype = dtype.ok_or_else(|| not_a_number(declared))?;
+    extension.check_options(options).map(|()| dtype)
 }
 
 /// zarrs' type of the same bits.
@@ -94,31 +104,43 @@ pub fn zarrs_type(dtype: DataType) -> zarrs_array::DataType {
     zarrs_array::DataType::from_metadata(&MetadataV3::new(plain.to_string())).expect("zarrs has every core type")
 }
 
-fn scalar(bytes: &[u8]) -> Scalar {
-    let mut scalar = Scalar::default();
-    scalar[..bytes.len()].copy_from_slice(bytes);
-    scalar
-}
-
-/// Puts the spellings that writers use into the specification's form, and has zarrs parse that.
-fn parse_fill(dtype: DataType, declared: &Value) -> Result<Scalar> {
-    let whole = |number: f64| if number < 0.0 { json!(number as i64) } else { json!(number as u64) };
-    let standard = match declared {
-        Value::Null if dtype.is_time() => json!(i64::MIN),
-        Value::Null => return Ok(Scalar::default()),
-        Value::String(text) if dtype.is_time() && text == "NaT" => json!(i64::MIN),
-        Value::String(text) if text.parse::<f64>().is_ok_and(f64::is_finite) => {
-            return parse_fill(dtype, &text.parse().unwrap_or(json!([text])));
-        }
-        Value::Number(number) if dtype == DataType::Bool => json!(number.as_f64() != Some(0.0)),
-        Value::Bool(set) if dtype != DataType::Bool => return parse_fill(dtype, &json!(u8::from(*set))),
-        Value::Number(_) | Value::String(_) if dtype.is_complex() => json!([declared, 0.0]),
-        Value::Number(number) if number.is_f64() && dtype.component().is_integer() => {
-            number.as_f64().filter(|number| number.fract() == 0.0).map_or(declared.clone(), whole)
-        }
-        other => other.clone(),
-    };
+/// Parses one element as fill values are written. An error calls it `what`.
+pub(super) fn parse_scalar(dtype: DataType, declared: &Value, what: &str) -> Result<Scalar> {
+    let standard = respell(dtype, &document::standard(declared));
     let parsed = document::typed(&standard).ok().and_then(|fill| zarrs_type(dtype).fill_value_v3(&fill).ok());
     let parsed = parsed.filter(|fill| fill.size() == dtype.size()).map(|fill| scalar(fill.as_ne_bytes()));
-    parsed.ok_or_else(|| error!(Metadata, "the fill value {} is no {dtype}", document::excerpt(declared)))
+    parsed.ok_or_else(|| error!(Metadata, "the {what} {} is no {dtype}", document::excerpt(declared)))
+}
+
+/// Puts the spellings that writers use into the specification's form, where they have just one meaning.
+fn respell(dtype: DataType, declared: &Value) -> Value {
+    match declared {
+        Value::Null if dtype.is_time() => json!(i64::MIN),
+        Value::Null => respell(dtype, &json!(0)),
+        Value::Array(parts) if dtype.is_complex() => {
+            parts.iter().map(|part| respell(dtype.component(), part)).collect()
+        }
+        _ if dtype.is_complex() => json!([respell(dtype.component(), declared), 0.0]),
+        Value::String(text) if dtype.is_time() && text == "NaT" => json!(i64::MIN),
+        Value::String(text) => match text.parse::<f64>() {
+            Ok(number) if number.is_finite() => text.parse().map_or(declared.clone(), |number| respell(dtype, &number)),
+            Ok(number) if number.is_nan() => json!("NaN"),
+            Ok(number) => json!(if number > 0.0 { "Infinity" } else { "-Infinity" }),
+            Err(_) => declared.clone(),
+        },
+        Value::Bool(set) if dtype != DataType::Bool => json!(u8::from(*set)),
+        _ if dtype == DataType::Bool
+            && let Some(bit @ (0 | 1)) = document::whole(declared) =>
+        {
+            json!(bit == 1)
+        }
+        // An integer just outside 64 bits is parsed as a float at their very end.
+        Value::Number(number) if number.is_f64() && dtype.component().is_integer() => {
+            let whole = number.as_f64().filter(|&number| number.fract() == 0.0 && number > i64::MIN as f64);
+            whole
+                .and_then(|number| serde_json::Number::from_i128(number as i128))
+                .map_or(declared.clone(), Value::Number)
+        }
+        other => other.clone(),
+    }
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use serde_json::Value;
 use zarrs::array::ChunkGrid;
 
-use super::document;
+use super::{document, extension::Extension};
 use crate::{
     error::{Result, bail, error},
     limits,
@@ -66,9 +66,11 @@ pub fn regular(shape: &[u64], chunks: &[u64]) -> Result<Vec<Cells>> {
 
 /// The grid that a v3 `chunk_grid` describes. zarrs lays out any that is not regular.
 pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
-    let (name, configuration) = document::extension(declared)?;
-    if name == "regular" {
-        return regular(shape, &document::whole_numbers(&configuration, "chunk_shape")?);
+    let extension = Extension::from_v3(declared)?;
+    let Extension { name, configuration, .. } = &extension;
+    if *name == "regular" {
+        extension.check_options(&["chunk_shape"])?;
+        return regular(shape, &document::whole_numbers(configuration, "chunk_shape")?);
     }
     if shape.contains(&0) {
         return regular(shape, shape);

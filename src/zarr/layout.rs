@@ -13,8 +13,9 @@ use super::{
     codec::ChunkCodec,
     document::{self, Object},
     element::Element,
+    extension::{Extension, is_optional},
     grid::{self, Cells},
-    metadata::{ArrayMetadata, Format},
+    metadata::{ArrayMetadata, Format, check_understood},
     shard::ShardLevel,
 };
 use crate::{
@@ -82,7 +83,8 @@ impl Layout {
                 &json!({"name": "v2", "configuration": {"separator": separator.unwrap_or(&json!("."))}}),
             ),
             Format::V3 => {
-                check_understood(document)?;
+                check_understood(document, &V3_FIELDS)?;
+                check_transformers(document)?;
                 (
                     grid::from_v3(shape, document::field(document, "chunk_grid")?)?,
                     document::field(document, "chunk_key_encoding")?,
@@ -92,7 +94,7 @@ impl Layout {
         let keys = key_encoding(keys)?;
         let objects: Vec<u64> = grid.iter().zip(shape).map(|(cells, &length)| cells.count(length)).collect();
         let (shards, codec) = match metadata.format {
-            Format::V2 => (Vec::new(), chain::from_v2(document, shape.len(), &element)?),
+            Format::V2 => (Vec::new(), chain::from_v2(metadata, &element)?),
             Format::V3 => chain::from_v3(document::field(document, "codecs")?, &mut grid, &element)?,
         };
         if product(objects.iter().copied()).and(product(shards.iter().map(|level| level.entries))).is_none() {
@@ -198,22 +200,24 @@ fn product(mut factors: impl Iterator<Item = u64>) -> Option<u64> {
 }
 
 fn key_encoding(declared: &Value) -> Result<ChunkKeyEncoding> {
-    let (name, configuration) = document::extension(declared)?;
+    let extension = Extension::from_v3(declared)?;
+    extension.check_options(&["separator"])?;
+    extension.choice("separator", &[".", "/"])?;
+    let Extension { name, configuration, .. } = extension;
     ChunkKeyEncoding::from_metadata(&document::typed(&json!({"name": name, "configuration": configuration}))?).map_err(
         |cause| error!(Unsupported, "the chunk key encoding {} cannot be read: {cause}", document::excerpt(declared)),
     )
 }
 
-/// An extension may change what the chunks mean, so one that is not marked optional stops the read.
-fn check_understood(document: &Object) -> Result<()> {
-    let optional = |value: &Value| value.is_null() || value.get("must_understand") == Some(&Value::Bool(false));
-    if let Some((name, _)) =
-        document.iter().find(|(name, value)| !V3_FIELDS.contains(&name.as_str()) && !optional(value))
-    {
-        bail!(Unsupported, "the metadata field {name:?} is unknown, and not marked \"must_understand\": false");
-    }
-    let transformers = document.get("storage_transformers").and_then(Value::as_array);
-    match transformers.into_iter().flatten().find(|transformer| !optional(transformer)) {
+/// A storage transformer may change where chunks are, so one that is not marked optional stops the read.
+fn check_transformers(document: &Object) -> Result<()> {
+    let unknown = match document.get("storage_transformers") {
+        None | Some(Value::Null) => None,
+        Some(Value::Array(transformers)) => transformers.iter().find(|transformer| !is_optional(transformer)),
+        Some(Value::Object(empty)) if empty.is_empty() => None,
+        Some(other) => bail!(Metadata, "\"storage_transformers\" must be a list, not {}", document::excerpt(other)),
+    };
+    match unknown {
         Some(transformer) => {
             bail!(Unsupported, "the storage transformer {} is unknown", document::excerpt(transformer))
         }

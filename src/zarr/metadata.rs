@@ -5,11 +5,17 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::document::{self, Object};
+use super::{
+    document::{self, Object},
+    extension::is_optional,
+};
 use crate::{
     error::{Result, bail},
     limits,
 };
+
+/// The fields of a v3 group, but for its attributes.
+const GROUP_FIELDS: [&str; 3] = ["zarr_format", "node_type", "consolidated_metadata"];
 
 /// The version of the specification that a node follows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,13 +48,10 @@ impl Node {
     /// The node that a `zarr.json` describes.
     pub fn from_v3(mut document: Object) -> Result<Self> {
         check_format(&document, 3)?;
-        let attributes = match document.remove("attributes") {
-            Some(Value::Object(attributes)) => attributes,
-            _ => Object::new(),
-        };
+        let attributes = document::optional_object(document.remove("attributes"), "attributes")?;
         match document::field(&document, "node_type")? {
             kind if kind == "array" => ArrayMetadata::new(Format::V3, document, attributes).map(Self::Array),
-            kind if kind == "group" => Ok(Self::Group { attributes }),
+            kind if kind == "group" => check_understood(&document, &GROUP_FIELDS).map(|()| Self::Group { attributes }),
             other => bail!(Metadata, "the node type is {}, not \"array\" or \"group\"", document::excerpt(other)),
         }
     }
@@ -69,6 +72,19 @@ fn check_format(document: &Object, expected: u64) -> Result<()> {
     }
 }
 
+/// Refuses a field of a v3 node that is neither `known` nor marked optional, since it may change what the node means.
+pub(super) fn check_understood(document: &Object, known: &[&str]) -> Result<()> {
+    match document
+        .iter()
+        .find(|(name, value)| !known.contains(&name.as_str()) && !value.is_null() && !is_optional(value))
+    {
+        Some((name, _)) => {
+            bail!(Unsupported, "the metadata field {name:?} is unknown, and not marked \"must_understand\": false")
+        }
+        None => Ok(()),
+    }
+}
+
 impl ArrayMetadata {
     fn new(format: Format, document: Object, attributes: Object) -> Result<Self> {
         let shape = document::whole_numbers(&document, "shape")?;
@@ -78,21 +94,35 @@ impl ArrayMetadata {
         if shape.iter().any(|&length| length > i64::MAX as u64) {
             bail!(Limit, "the shape {shape:?} has a length that no index can reach");
         }
-        let names = [document.get("dimension_names"), attributes.get("_ARRAY_DIMENSIONS")];
+        let declared = document.get("dimension_names").filter(|names| !names.is_null());
+        let fits = |names: &Vec<Value>| {
+            names.len() == shape.len() && names.iter().all(|name| name.is_string() || name.is_null())
+        };
+        if let Some(names) = declared.filter(|names| format == Format::V3 && !names.as_array().is_some_and(fits)) {
+            bail!(
+                Metadata,
+                "\"dimension_names\" must be a list of {} names, not {}",
+                shape.len(),
+                document::excerpt(names)
+            );
+        }
+        let names = [declared, attributes.get("_ARRAY_DIMENSIONS")];
         let names = names.into_iter().flatten().filter_map(Value::as_array).find(|names| names.len() == shape.len());
         let dimensions = (0..shape.len()).map(|axis| Some(names?[axis].as_str()?.to_owned())).collect();
         Ok(Self { format, shape, dimensions, attributes, document })
     }
 }
 
-/// The documents in a `.zmetadata`.
+/// The documents in a `.zmetadata`. On Windows, GDAL has written their keys with backslashes.
 pub fn consolidated_v2(mut document: Object) -> Consolidated {
-    objects(document.remove("metadata")).collect()
+    objects(document.remove("metadata")).map(|(key, document)| (key.replace('\\', "/"), document)).collect()
 }
 
 /// Takes the documents out of a v3 group's `zarr.json`, if it has them.
 pub fn take_consolidated_v3(document: &mut Object) -> Option<Consolidated> {
-    let nodes = document.remove("consolidated_metadata")?.as_object_mut()?.remove("metadata");
+    let mut consolidated = document.remove("consolidated_metadata")?;
+    let is_inline = consolidated.get("kind").is_none_or(|kind| kind == "inline");
+    let nodes = consolidated.as_object_mut().filter(|_| is_inline)?.remove("metadata");
     Some(objects(nodes).map(|(path, node)| (format!("{path}/zarr.json"), node)).collect())
 }
 

@@ -1,6 +1,7 @@
 //! Types that are narrower than any tensor's, such as `int4` and `float8_e5m2`. Each is read as the nearest wider
 //! type, which holds all of its values exactly.
 
+use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
 
 use crate::DataType;
@@ -86,6 +87,29 @@ impl Narrow {
                 stored.iter().flat_map(|&byte| table[usize::from(byte)].to_ne_bytes()).collect()
             }
         }
+    }
+
+    /// The stored bytes that are nearest to one number of the wider type, unless it is out of range.
+    pub fn narrow(self, wide: &[u8]) -> Option<Vec<u8>> {
+        let bits = match self {
+            Self::Signed { bits } | Self::Unsigned { bits } => {
+                return Some(vec![wide[0] & ((1 << bits) - 1)]).filter(|stored| self.widen(stored) == wide);
+            }
+            Self::Float16 => return Some(f16::from_f32(pod_read_unaligned(wide)).to_ne_bytes().into()),
+            Self::BFloat16 => return Some(bf16::from_f32(pod_read_unaligned(wide)).to_ne_bytes().into()),
+            Self::Float { exponent, mantissa, .. } => 1 + exponent + mantissa,
+            Self::PowerOfTwo => 8,
+        };
+        let wanted: f32 = pod_read_unaligned(wide);
+        let held = (0..1 << bits).map(|pattern| (pattern, self.float(pattern)));
+        let same =
+            held.clone().find(|(_, value)| value.to_bits() == wanted.to_bits() || (value.is_nan() && wanted.is_nan()));
+        let finite = held.filter(|(_, value)| value.is_finite());
+        let is_in_range = finite.clone().any(|(_, value)| value >= wanted.abs());
+        // Of two that are as near, the one with an even last bit.
+        let distance =
+            |&(pattern, value): &(u32, f32)| ((f64::from(value) - f64::from(wanted)).abs().to_bits(), pattern & 1);
+        same.or_else(|| finite.min_by_key(distance).filter(|_| is_in_range)).map(|(pattern, _)| vec![pattern as u8])
     }
 
     fn float(self, bits: u32) -> f32 {

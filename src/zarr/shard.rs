@@ -12,6 +12,7 @@ use super::{
     codec::{Checksum, is_foreign},
     document::{self, Object},
     element::zarrs_type,
+    extension::Extension,
     grid::Cells,
 };
 use crate::{
@@ -111,11 +112,13 @@ impl ShardLevel {
 
 impl IndexCodec {
     fn new(codecs: &Value, shape: Vec<NonZero<u64>>, entries: u64) -> Result<(Self, u64)> {
-        let declared = codecs.as_array().into_iter().flatten().map(document::extension).collect::<Result<Vec<_>>>()?;
-        if let [("bytes", bytes), rest @ ..] = &declared[..]
-            && let [] | [("crc32c", _)] = rest
+        let declared = codecs.as_array().into_iter().flatten().map(Extension::from_v3).collect::<Result<Vec<_>>>()?;
+        if let [bytes @ Extension { name: "bytes", .. }, rest @ ..] = &declared[..]
+            && let [] | [Extension { name: "crc32c", .. }] = rest
         {
-            let plain = Self::Plain { foreign: is_foreign(bytes)?, crc32c: !rest.is_empty() };
+            rest.iter().try_for_each(|checksum| checksum.check_options(&[]))?;
+            let foreign = is_foreign(bytes)?.ok_or_else(|| error!(Metadata, "the shard index has no \"endian\""))?;
+            let plain = Self::Plain { foreign, crc32c: !rest.is_empty() };
             return Ok((plain, entries * ENTRY_BYTES + 4 * rest.len() as u64));
         }
         let chain = CodecChain::from_metadata(&document::typed::<Vec<_>>(codecs)?)

@@ -2,7 +2,6 @@
 
 import gzip
 import itertools
-import json
 import shutil
 import zipfile
 
@@ -251,26 +250,3 @@ def test_a_zip_archive_reads_as_its_folder_does(group, method, wrapped, options)
     shutil.rmtree(group)
     check_group(zd.open(path, **options))
     assert_same(zd.open(path / "inner/b").read().numpy(), DATA.T)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"codecs": [{"name": "bytes"}, {"name": "brotli"}]}, 'codec "brotli"'),
-        ({"codecs": [{"name": "transpose", "configuration": {"order": [0, 0]}}]}, "no permutation"),
-        ({"data_type": "r16"}, '"r16" is not a number'),
-        ({"fill_value": 2**40}, "is no int32"),
-        ({"shape": [6, -1]}, "whole numbers"),
-        ({"shape": [6]}, "does not fit"),
-        ({"zarr_format": 4}, "zarr_format"),
-        ({"encryption": {"name": "rot13"}}, '"encryption" is unknown'),
-        ({"storage_transformers": [{"name": "concat"}]}, "concat"),
-        ({"chunk_key_encoding": {"name": "hashed"}}, "hashed"),
-    ],
-    ids=lambda value: json.dumps(value)[:40],
-)
-def test_metadata_that_cannot_be_followed_is_refused_with_its_cause(change, cause, tmp_path):
-    edit_metadata(write(tmp_path, DATA), lambda metadata: metadata.update(change))
-    with pytest.raises(zd.Error, match=cause) as raised:
-        zd.open(tmp_path)
-    assert raised.value.store == str(tmp_path)

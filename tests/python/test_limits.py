@@ -100,9 +100,10 @@ def test_metadata_past_a_limit_is_refused(tmp_path):
     )
 
 
-def xz_with_a_huge_dictionary():
+def xz_with_dictionary(code):
+    """The codes 32, 33 and 39 stand for 256 MiB, 384 MiB and 3 GiB."""
     stream = bytearray(lzma.compress(ZEROS, preset=0))
-    stream[16] = 39
+    stream[16] = code
     stream[20:24] = struct.pack("<I", zlib.crc32(stream[12:20]))
     return bytes(stream)
 
@@ -128,8 +129,11 @@ def test_no_size_in_a_chunk_reaches_an_allocation(tmp_path):
             (v2(b"\xff\xff\xff\x7f\0", {"id": "lz4"}), "says 2147483647 bytes"),
             (v2(endless_gzip, {"id": "gzip"}), "holds more than"),
             (v2(numcodecs.BZ2().encode(bytes(1 << 20)) * 5000, {"id": "bz2"}), "holds more than"),
-            (v2(xz_with_a_huge_dictionary(), {"id": "lzma"}), "mem_limit"),
-            (v2(b"\x5d" + struct.pack("<Iq", 1 << 31, -1) + bytes(20), {"id": "lzma"}), "mem_limit"),
+            (v2(xz_with_dictionary(39), {"id": "lzma"}), "dictionary passes the limit of 256 MiB"),
+            (
+                v2(b"\x5d" + struct.pack("<Iq", 1 << 31, -1) + bytes(20), {"id": "lzma"}),
+                "dictionary passes the limit of 256 MiB",
+            ),
             (v2(ZEROS, filters=[widen] * 20), "its filters widen it"),
             (in_whole_shard(huge_zstd, "zstd"), "inner chunk 0: Zstd cannot decode"),
             (in_whole_shard(huge_blosc, "blosc"), "inner chunk 0: it decodes to 2000000000 bytes"),
@@ -137,6 +141,24 @@ def test_no_size_in_a_chunk_reaches_an_allocation(tmp_path):
             (v3(struct.pack("<2Q", 0, 1 << 50), codecs=[shard([1024], BYTES)]), "outside the shard's data"),
         ],
     )
+
+
+@pytest.mark.parametrize("container", ["xz", "alone"])
+def test_an_lzma_dictionary_may_reach_its_limit_but_not_pass_it(container, tmp_path):
+    def read(larger):
+        if container == "xz":
+            stream = xz_with_dictionary(32 + larger)
+        else:
+            stream = (
+                b"\x5d"
+                + struct.pack("<I", (256 << 20) + larger)
+                + lzma.compress(ZEROS, lzma.FORMAT_ALONE, preset=0)[5:]
+            )
+        return zd.open(store(tmp_path, v2(stream, {"id": "lzma"})), device="cpu").read().numpy()
+
+    assert read(larger=False).tobytes() == ZEROS
+    with pytest.raises(zd.Error, match="limit of 256 MiB"):
+        read(larger=True)
 
 
 def test_a_zip_member_is_judged_by_its_size_before_it_is_inflated(tmp_path):
@@ -216,8 +238,16 @@ SCALING = {"id": "fixedscaleoffset", "scale": 2, "offset": 1, "dtype": "<i4", "a
             ZEROS,
             codecs=[{"name": "zarrs.squeeze"}, codec("packbits", padding_encoding="none", first_bit=0, last_bit=31)],
         ),
+        v3(
+            ZEROS + INDEX,
+            codecs=[
+                codec("scale_offset", scale=2, offset=1),
+                codec("cast_value", data_type="float32", out_of_range="wrap", scalar_map={"encode": [[1, "NaN"]]}),
+                shard([512], BYTES),
+            ],
+        ),
     ],
-    ids=["filters", "fletcher32", "cf", "rectilinear", "rectangular", "sharded", "reshaped", "packbits"],
+    ids=["filters", "fletcher32", "cf", "rectilinear", "rectangular", "sharded", "reshaped", "packbits", "cast"],
 )
 def test_odd_metadata_never_panics(files, tmp_path, capfd):
     name = next(iter(files))

@@ -10,12 +10,11 @@ use crate::{
     zarr::{codec::WholeShard, grid::Cells, shard::ShardLevel},
 };
 
-/// Decodes `stored` into `array`, whose elements are each of `numbers` numbers.
+/// Decodes `stored` into `array`.
 pub(super) fn decode(
     decoder: &mut Decoder,
     shard: &WholeShard,
     array: &Representation,
-    numbers: usize,
     stored: &[u8],
 ) -> Result<Buffer> {
     let (shape, dtype, fill) = array;
@@ -31,7 +30,7 @@ pub(super) fn decode(
     let mut output = Buffer::new(bytes_of(array))?;
     for entry in 0..level.entries {
         let chunk = index.get(entry).and_then(|range| {
-            range.map(|range| decode_array(decoder, &shard.chain, inner.clone(), numbers, part(range))).transpose()
+            range.map(|range| decode_array(decoder, &shard.chain, inner.clone(), part(range))).transpose()
         });
         let chunk = chunk.map_err(|error| error.within(format_args!("inner chunk {entry}")))?;
         for start in (0..bytes_of(&inner)).step_by(row) {
