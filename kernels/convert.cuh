@@ -41,6 +41,13 @@ enum Operation : u32 {
     // The operand is the address of each mean with its deviation.
     NORMALISE_F32 = 28,
     NORMALISE_F64 = 29,
+    // The first marks the numbers that have the operand's bits, and the second replaces all marked ones by its operand.
+    MARK_MISSING = 30,
+    BLANK_MARKED = 31,
+    // A negative i64 is out of range, unless it is "not a time".
+    REFUSE_NEGATIVE = 32,
+    // The operand is how many months a number counts for.
+    MONTHS_TO_DAYS = 33,
 };
 
 struct __align__(16) Step {
@@ -103,6 +110,15 @@ DEVICE bool add_origin(u64 low, i64 high, const Time& time, u64& sum) {
     return high + time.origin_high + (sum < low) == (i64)sum >> 63;
 }
 
+// Days from 1970 to the start of a month. A month beyond the reach of nanoseconds gives a day that is beyond it too.
+DEVICE u64 months_to_days(i64 count, i64 months_each) {
+    constexpr i64 REACH = 4096;
+    int months = max(min(max(min(count, REACH), -REACH) * months_each, REACH), -REACH);
+    // Years are counted from March, so that a leap day is the last of its year.
+    u32 since_year_0 = months + 1970 * 12 - 2, years = since_year_0 / 12, month = since_year_0 % 12;
+    return (i64)(365 * years + years / 4 - years / 100 + years / 400 + (153 * month + 2) / 5) - 719468;
+}
+
 DEVICE bool integer_to_time(const Time& time, u64& n) {
     return n == NOT_A_TIME || add_origin(n * time.unit, __mul64hi(n, time.unit), time, n);
 }
@@ -122,6 +138,7 @@ DEVICE bool float_to_time(const Time& time, u64& n) {
 // Returns the bits of those of the `present` numbers that are times which 64 bits cannot hold.
 template <typename Stats> DEVICE u32 convert(const Conversion& conversion, Stats stats, u32 present, u64 (&n)[GROUP]) {
     u32 out_of_range = 0;
+    u32 marked = 0;
 #pragma unroll 1
     for (u32 i = 0; i < conversion.step_count; i++) {
         Step step = global<const Step>(conversion.steps)[i];
@@ -157,6 +174,14 @@ template <typename Stats> DEVICE u32 convert(const Conversion& conversion, Stats
             STEP(MULTIPLY_F64, bits(f64(n[k]) * f64(operand)))
             STEP(ADD_F32, bits(f32(n[k]) + f32(operand)))
             STEP(ADD_F64, bits(f64(n[k]) + f64(operand)))
+            STEP(BLANK_MARKED, marked >> k & 1 ? operand : n[k])
+            STEP(MONTHS_TO_DAYS, n[k] == NOT_A_TIME ? n[k] : months_to_days(n[k], operand))
+            case MARK_MISSING:
+                EACH(k) marked |= (n[k] == operand) << k;
+                break;
+            case REFUSE_NEGATIVE:
+                EACH(k) out_of_range |= (n[k] > NOT_A_TIME) << k;
+                break;
             case I64_TO_TIME:
                 EACH(k) out_of_range |= !integer_to_time(*global<const Time>(operand), n[k]) << k;
                 break;

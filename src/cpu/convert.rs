@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytemuck::Pod;
+use chrono::NaiveDate;
 
 use super::{
     Isa,
@@ -48,7 +49,9 @@ enum Step {
     Kernel(Kernel),
     /// Missing values, scale and offset, in the encoding's `compute` type.
     Unpack(Arc<Encoding>),
-    Time(Time, DataType),
+    /// The cast of 64-bit integers to `f64` that makes the missing ones NaN, then scale and offset.
+    UnpackWide(Arc<Encoding>),
+    Time(Arc<Encoding>, Time),
     Normalise(Arc<Normalisation>, DataType),
 }
 
@@ -67,10 +70,14 @@ impl Converter {
             converter.steps.push((Step::Kernel(cast::swap(dtype.component().size())), dtype.size()));
         }
         if let Some(cf) = &conversion.cf {
-            converter.cast(cf.stored, cf.compute);
-            converter.steps.push((Step::Unpack(cf.clone()), cf.compute.size()));
+            if cf.masks_before_cast() {
+                converter.steps.push((Step::UnpackWide(cf.clone()), cf.compute.size()));
+            } else {
+                converter.cast(cf.stored, cf.compute);
+                converter.steps.push((Step::Unpack(cf.clone()), cf.compute.size()));
+            }
             match cf.time {
-                Some(time) => converter.steps.push((Step::Time(time, cf.compute), cf.decoded.size())),
+                Some(time) => converter.steps.push((Step::Time(cf.clone(), time), cf.decoded.size())),
                 None => converter.cast(cf.compute, cf.decoded),
             }
             dtype = cf.decoded;
@@ -134,7 +141,8 @@ impl Step {
         match self {
             Self::Kernel(kernel) => kernel(isa, input, output),
             Self::Unpack(cf) => unpack(isa, cf, input, output),
-            Self::Time(time, from) => return decode_times(isa, *time, *from, input, output),
+            Self::UnpackWide(cf) => unpack_wide(isa, cf, input, output),
+            Self::Time(cf, time) => return decode_times(isa, cf, *time, input, output),
             Self::Normalise(tables, DataType::Float32) => {
                 normalise(isa, tables, entries, input, output, |value| value as f32)
             }
@@ -144,25 +152,32 @@ impl Step {
     }
 }
 
-fn unpack(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
-    fn mask<T: Pod + PartialEq>(
-        isa: Isa,
-        input: &[u8],
-        output: &mut [u8],
-        missing: impl Iterator<Item = T>,
-        blank: T,
-        keep: impl Fn(T) -> T,
-    ) {
-        let missing: smallvec::SmallVec<[T; 2]> = missing.collect();
-        match missing[..] {
-            [] => map(isa, input, output, |_, value| keep(value)),
-            [only] => map(isa, input, output, |_, value| if value == only { blank } else { keep(value) }),
-            _ => map(isa, input, output, |_, value| if missing.contains(&value) { blank } else { keep(value) }),
-        }
+/// Gives `blank` for each value that is `missing`, and what `keep` makes of the others.
+fn mask<A: Pod + PartialEq, B: Pod>(
+    isa: Isa,
+    input: &[u8],
+    output: &mut [u8],
+    missing: impl Iterator<Item = A>,
+    blank: B,
+    keep: impl Fn(A) -> B,
+) {
+    let missing: smallvec::SmallVec<[A; 2]> = missing.collect();
+    match missing[..] {
+        [] => map(isa, input, output, |_, value| keep(value)),
+        [only] => map(isa, input, output, |_, value| if value == only { blank } else { keep(value) }),
+        [a, b] => map(isa, input, output, |_, value| if (value == a) | (value == b) { blank } else { keep(value) }),
+        _ => map(isa, input, output, |_, value| if missing.contains(&value) { blank } else { keep(value) }),
     }
+}
+
+/// The scale and the offset. Multiplying by 1 and adding -0 change no value.
+fn factors(cf: &Encoding) -> (f64, f64) {
+    (cf.scale.unwrap_or(1.0), cf.offset.unwrap_or(-0.0))
+}
+
+fn unpack(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
     let missing = cf.missing.iter();
-    // Multiplying by 1 and adding -0 change no value.
-    let (scale, offset) = (cf.scale.unwrap_or(1.0), cf.offset.unwrap_or(-0.0));
+    let (scale, offset) = factors(cf);
     match cf.compute {
         DataType::Int64 => mask(isa, input, output, missing.filter_map(|missing| missing.integer), NAT, |value| value),
         DataType::Float32 => {
@@ -173,29 +188,43 @@ fn unpack(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
     }
 }
 
-fn decode_times(isa: Isa, time: Time, from: DataType, input: &[u8], output: &mut [u8]) -> Result<()> {
+fn unpack_wide(isa: Isa, cf: &Encoding, input: &[u8], output: &mut [u8]) {
+    let missing = cf.missing.iter().filter_map(|missing| missing.integer);
+    let (scale, offset) = factors(cf);
+    if cf.stored.is_signed() {
+        mask(isa, input, output, missing, f64::NAN, |value| value as f64 * scale + offset)
+    } else {
+        mask(isa, input, output, missing, f64::NAN, |value| value as u64 as f64 * scale + offset)
+    }
+}
+
+fn decode_times(isa: Isa, cf: &Encoding, time: Time, input: &[u8], output: &mut [u8]) -> Result<()> {
     let mut fits = true;
-    let mut since_1970 = |since_origin: i128| {
-        let time = i64::try_from(since_origin.saturating_add(time.origin));
-        fits &= time.is_ok();
+    let mut since_1970 = |since_origin: Option<i128>| {
+        let time = since_origin.and_then(|since| i64::try_from(since.saturating_add(time.origin)).ok());
+        fits &= time.is_some();
         time.unwrap_or(NAT)
     };
-    if from == DataType::Int64 {
-        map(
-            isa,
-            input,
-            output,
-            |_, value: i64| if value == NAT { NAT } else { since_1970(i128::from(value) * i128::from(time.unit)) },
-        );
+    let units = |value: i64| match time.months {
+        // It was cast from a number too large for an `i64`.
+        _ if value < 0 && cf.stored == DataType::UInt64 => None,
+        Some(months) => days_of_months(value.checked_mul(months)?),
+        None => Some(value),
+    };
+    if cf.compute == DataType::Int64 {
+        let nanoseconds = |value| Some(i128::from(units(value)?) * i128::from(time.unit));
+        map(isa, input, output, |_, value: i64| if value == NAT { NAT } else { since_1970(nanoseconds(value)) });
     } else {
-        map(
-            isa,
-            input,
-            output,
-            |_, value: f64| if value.is_nan() { NAT } else { since_1970((value * time.unit as f64) as i128) },
-        );
+        let nanoseconds = |value| Some((value * time.unit as f64) as i128);
+        map(isa, input, output, |_, value: f64| if value.is_nan() { NAT } else { since_1970(nanoseconds(value)) });
     }
     if fits { Ok(()) } else { Err(time_out_of_range()) }
+}
+
+/// Days from 1970 to the start of the month that is this many months from it.
+fn days_of_months(months: i64) -> Option<i64> {
+    let year = i32::try_from(1970 + months.div_euclid(12)).ok()?;
+    Some(NaiveDate::from_ymd_opt(year, 1 + months.rem_euclid(12) as u32, 1)?.to_epoch_days().into())
 }
 
 pub fn time_out_of_range() -> Error {

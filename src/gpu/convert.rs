@@ -51,6 +51,10 @@ enum Operation {
     F64ToTime,
     NormaliseF32,
     NormaliseF64,
+    MarkMissing,
+    BlankMarked,
+    RefuseNegative,
+    MonthsToDays,
 }
 
 use Operation::*;
@@ -110,23 +114,32 @@ impl Steps {
     }
 
     fn decode(&mut self, cf: &Encoding, tables: &mut Tables) {
+        let integers = cf.missing.iter().filter_map(|missing| missing.integer).map(|missing| missing as u64);
+        if cf.masks_before_cast() {
+            integers.clone().for_each(|missing| self.push(MarkMissing, missing));
+        }
         self.cast(cf.stored, cf.compute);
+        if cf.masks_before_cast() {
+            self.push(BlankMarked, f64::NAN.to_bits());
+        }
         let mut float = |[single, double]: [Operation; 2], number: f64| match cf.compute {
             T::Float32 => self.push(single, (number as f32).to_bits().into()),
             _ => self.push(double, number.to_bits()),
         };
         if cf.compute.is_float() {
-            cf.missing.iter().for_each(|missing| float([MissingF32, MissingF64], missing.float));
+            let unmasked = cf.missing.iter().filter(|_| !cf.masks_before_cast());
+            unmasked.for_each(|missing| float([MissingF32, MissingF64], missing.float));
             cf.scale.into_iter().for_each(|scale| float([MultiplyF32, MultiplyF64], scale));
             cf.offset.into_iter().for_each(|offset| float([AddF32, AddF64], offset));
         } else {
-            cf.missing
-                .iter()
-                .filter_map(|missing| missing.integer)
-                .for_each(|missing| self.push(MissingI64, missing as u64));
+            integers.for_each(|missing| self.push(MissingI64, missing));
         }
         match cf.time {
             Some(time) => {
+                if cf.compute == T::Int64 && cf.stored == T::UInt64 {
+                    self.push(RefuseNegative, 0);
+                }
+                time.months.into_iter().for_each(|months| self.push(MonthsToDays, months as u64));
                 let time = tables.push(&[time.unit, time.origin as i64, (time.origin >> 64) as i64]);
                 self.push(if cf.compute == T::Int64 { I64ToTime } else { F64ToTime }, time);
             }

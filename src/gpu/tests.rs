@@ -158,7 +158,11 @@ fn packed_values_and_times_decode_as_on_the_cpu() {
         let checked = TestRunner::new(crate::testing::seeded(300)).run(
             &cases,
             |(stored, compute, factors, time, missing, values, power)| {
-                let time = time.filter(|_| compute != DataType::Float32).map(|(unit, origin)| Time { unit, origin });
+                let time = time.filter(|_| compute != DataType::Float32).map(|(unit, origin)| Time {
+                    months: None,
+                    unit,
+                    origin,
+                });
                 let (scale, offset) = if compute == DataType::Int64 { (None, None) } else { factors };
                 let missing =
                     missing.iter().map(|&value| Missing { float: value as f64, integer: Some(value) }).collect();
@@ -177,6 +181,39 @@ fn packed_values_and_times_decode_as_on_the_cpu() {
             },
         );
         checked.unwrap();
+    });
+}
+
+#[test]
+fn months_and_missing_64_bit_integers_decode_as_on_the_cpu() {
+    on_gpu(|| {
+        let check = |cf: Encoding, values: &[i64]| {
+            let conversion = Conversion { cf: Some(Arc::new(cf.clone())), ..Conversion::cast(cf.stored, cf.decoded) };
+            let input = bytemuck::cast_slice(values);
+            assert_twins(input, cf.stored, &[(conversion, run(values.len()))], values.len() as u64);
+        };
+        let missing = [i64::MIN + 2, -2].map(|value| Missing { float: value as f64, integer: Some(value) }).to_vec();
+        let masked = Encoding {
+            stored: DataType::Int64,
+            compute: DataType::Float64,
+            missing,
+            scale: Some(0.5),
+            offset: None,
+            time: None,
+            decoded: DataType::Float64,
+        };
+        for stored in [DataType::Int64, DataType::UInt64] {
+            check(Encoding { stored, ..masked.clone() }, &[i64::MIN, i64::MIN + 1, i64::MIN + 2, -3, -2, -1, 7]);
+        }
+        let decoded = DataType::DateTime(TimeUnit::NANOSECOND);
+        let dates = Encoding { compute: DataType::Int64, missing: Vec::new(), scale: None, decoded, ..masked };
+        for months in [1, 12] {
+            let time = Some(Time { months: Some(months), unit: 86_400_000_000_000, origin: 0 });
+            let within: Vec<i64> = (-3500 / months..3500 / months).step_by(5).chain([i64::MIN]).collect();
+            for values in [&within[..], &[3600], &[-3600], &[i64::MAX]] {
+                check(Encoding { time, ..dates.clone() }, values);
+            }
+        }
     });
 }
 
