@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 /// The stand-in's version of cuFile, 999.0, which no real library has. It opens on machines where those cannot.
 pub const OWN_CUFILE_VERSION: i64 = 999_000;
 
-const SETTINGS: [(&str, i64); 17] = [
+const SETTINGS: [(&str, i64); 18] = [
     ("devices", 2),
     ("memory", 8 << 30),
     ("pinned_memory", 8 << 30),
@@ -14,6 +14,7 @@ const SETTINGS: [(&str, i64); 17] = [
     ("multiprocessors", 4),
     ("polls", 1),
     ("step_limit", 200_000_000),
+    ("count_cycles", 0),
     ("hang", 0),
     ("foreign_stream", 0),
     ("capture", 0),
@@ -27,6 +28,9 @@ const SETTINGS: [(&str, i64); 17] = [
 
 /// Counters that also exist for each kernel, as `counter.kernel`.
 pub const KERNEL_COUNTERS: [&str; 5] = ["launches", "warp_instructions", "sectors", "sectors_read", "sectors_written"];
+
+/// More of them, which exist only once a kernel has run with `count_cycles` on, so that no check passes on a zero.
+pub const CYCLE_COUNTERS: [&str; 4] = ["chain_cycles", "block_cycles", "active_lanes", "bank_conflicts"];
 
 const COUNTERS: &str = "device_allocations pinned_allocations host_synchronizations context_synchronizations \
     bytes_to_device bytes_to_host pageable_copies nvcomp_calls nvcomp_streams \

@@ -4,6 +4,7 @@
 
 mod collective;
 mod convert;
+mod cycles;
 mod decode;
 mod float;
 mod flow;
@@ -11,6 +12,7 @@ mod integer;
 mod launch;
 mod opcode;
 mod parse;
+mod registers;
 mod transfer;
 mod warp;
 mod watch;
@@ -19,6 +21,7 @@ use std::ops::Range;
 
 pub use launch::Launch;
 pub use parse::{header, parse};
+use registers::Registers;
 
 const LANES: usize = 32;
 
@@ -37,37 +40,12 @@ fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The lanes in which a predicate is true.
-#[inline(always)]
-fn truth(row: &Row) -> Mask {
-    (0..LANES).fold(0, |mask, lane| mask | (row[lane] & 1) << lane) as Mask
-}
-
 /// Computes a destination from up to four sources, in the given lanes.
-type Compute = Box<dyn Fn(&mut [Row], &[Register; 5], Mask) + Send + Sync>;
+type Compute = Box<dyn Fn(&mut Registers, &[Register; 5], Mask) + Send + Sync>;
 
 /// Makes a [`Compute`] from what it does in one lane. Each use is compiled, and vectorised, on its own.
 fn each_lane(function: impl Fn(u64, u64, u64, u64) -> u64 + Send + Sync + 'static) -> Compute {
-    Box::new(move |rows, &[destination, a, b, c, d], mask| {
-        let (a, b, c, d) = (&rows[a], &rows[b], &rows[c], &rows[d]);
-        let mut result = [0; LANES];
-        for lane in 0..LANES {
-            result[lane] = function(a[lane], b[lane], c[lane], d[lane]);
-        }
-        assign(&mut rows[destination], &result, mask);
-    })
-}
-
-#[inline(always)]
-fn assign(row: &mut Row, values: &Row, mask: Mask) {
-    if mask == Mask::MAX {
-        *row = *values;
-    } else {
-        for lane in 0..LANES {
-            let chosen = (u64::from(mask) >> lane & 1).wrapping_neg();
-            row[lane] = values[lane] & chosen | row[lane] & !chosen;
-        }
-    }
+    Box::new(move |registers, operands, mask| registers.compute(operands, mask, &function))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -121,6 +99,8 @@ struct Instruction {
     guard: Option<(Register, bool)>,
     /// False for the further steps into which one PTX instruction is split.
     counted: bool,
+    /// Whether the next instruction starts a basic block, where diverged lanes may meet.
+    ends_block: bool,
     line: usize,
 }
 
@@ -155,13 +135,12 @@ pub struct Kernel {
     code: Vec<Instruction>,
     /// For an instruction at which diverged lanes may meet, its place in the order that they run in.
     ranks: Vec<u32>,
-    is_meeting_point: Vec<bool>,
     registers: usize,
     constants: Vec<(Register, u64)>,
     specials: Vec<(Register, Special)>,
     source: std::sync::Arc<str>,
     /// Register files from earlier warps, with the constants in place.
-    spare_rows: std::sync::Mutex<Vec<Vec<Row>>>,
+    spare_registers: std::sync::Mutex<Vec<Registers>>,
 }
 
 impl Kernel {

@@ -2,7 +2,8 @@
 
 use super::integer::{self, Update};
 use super::opcode::{Opcode, Type};
-use super::{LANES, Mask, Register, Row, assign, lanes, truth};
+use super::registers::Registers;
+use super::{LANES, Mask, Register, Row, lanes};
 
 /// What a shuffle from a lane that takes no part gives.
 const UNDEFINED: u64 = 0xdbdb_dbdb;
@@ -57,46 +58,72 @@ pub struct Collective {
 
 impl Collective {
     /// Runs the instruction, once all of its members that have not exited are in `mask`.
-    pub fn run(&self, rows: &mut [Row], mask: Mask) {
-        let a = &rows[self.sources[0]];
-        let members = rows[self.members].map(|members| members as Mask & mask);
-        let result = match &self.exchange {
-            Exchange::ShuffleUp => return self.shuffle(rows, mask, |lane, b, bound, _| (lane - b, lane - b >= bound)),
-            Exchange::ShuffleDown => {
-                return self.shuffle(rows, mask, |lane, b, bound, _| (lane + b, lane + b <= bound));
-            }
+    pub fn run(&self, registers: &mut Registers, mask: Mask) {
+        match &self.exchange {
+            Exchange::ShuffleUp => self.shuffle(registers, mask, |lane, b, bound, _| (lane - b, lane - b >= bound)),
+            Exchange::ShuffleDown => self.shuffle(registers, mask, |lane, b, bound, _| (lane + b, lane + b <= bound)),
             Exchange::ShuffleButterfly => {
-                return self.shuffle(rows, mask, |lane, b, bound, _| (lane ^ b, lane ^ b <= bound));
+                self.shuffle(registers, mask, |lane, b, bound, _| (lane ^ b, lane ^ b <= bound));
             }
-            Exchange::ShuffleIndex => {
-                return self.shuffle(rows, mask, |lane, b, bound, segment| {
+            Exchange::ShuffleIndex => match self.broadcast_lane(registers, mask) {
+                Some(source) => {
+                    registers.set_scalar(self.destinations[0], registers.get(self.sources[0], source), mask);
+                    registers.set_scalar(self.destinations[1], 1, mask);
+                }
+                None => self.shuffle(registers, mask, |lane, b, bound, segment| {
                     let source = lane & segment | b & !segment;
                     (source, source <= bound)
+                }),
+            },
+            Exchange::All => self.vote(registers, mask, |votes, members| (votes == members).into()),
+            Exchange::Any => self.vote(registers, mask, |votes, _| (votes != 0).into()),
+            Exchange::Uniform => self.vote(registers, mask, |votes, members| (votes == members || votes == 0).into()),
+            Exchange::Ballot => self.vote(registers, mask, |votes, _| votes.into()),
+            Exchange::MatchAny(ty) => {
+                self.combine(registers, mask, |values, lane, members| equals(*ty, values, lane, members).into());
+            }
+            Exchange::MatchAll(ty) => {
+                let result = self.combine(registers, mask, |values, lane, members| {
+                    if equals(*ty, values, lane, members) == members { members.into() } else { 0 }
+                });
+                registers.set_row(self.destinations[1], &result.map(|members| (members != 0).into()), mask);
+            }
+            Exchange::Reduce(update) => {
+                self.combine(registers, mask, |values, _, members| {
+                    lanes(members).map(|other| values[other]).reduce(|sum, value| update(sum, value, 0)).unwrap_or(0)
                 });
             }
-            Exchange::All => vote(a, members, |votes, members| (votes == members).into()),
-            Exchange::Any => vote(a, members, |votes, _| (votes != 0).into()),
-            Exchange::Uniform => vote(a, members, |votes, members| (votes == members || votes == 0).into()),
-            Exchange::Ballot => vote(a, members, |votes, _| votes.into()),
-            Exchange::MatchAny(ty) => std::array::from_fn(|lane| equals(*ty, a, lane, members[lane]).into()),
-            Exchange::MatchAll(ty) => {
-                let agreed = |lane| equals(*ty, a, lane, members[lane]) == members[lane];
-                let result = std::array::from_fn(|lane| if agreed(lane) { members[lane].into() } else { 0 });
-                assign(&mut rows[self.destinations[1]], &result.map(|mask| (mask != 0).into()), mask);
-                result
-            }
-            Exchange::Reduce(update) => members.map(|members| {
-                lanes(members).map(|other| a[other]).reduce(|sum, value| update(sum, value, 0)).unwrap_or(0)
-            }),
-            Exchange::Synchronize => return,
-        };
-        assign(&mut rows[self.destinations[0]], &result, mask);
+            Exchange::Synchronize => {}
+        }
+    }
+
+    /// Gives each lane `function` of all the values, the lane and its members, and returns the results.
+    fn combine(&self, registers: &mut Registers, mask: Mask, function: impl Fn(&Row, usize, Mask) -> u64) -> Row {
+        let [values, members] = registers.rows([self.sources[0], self.members]);
+        let result = std::array::from_fn(|lane| function(values, lane, members[lane] as Mask & mask));
+        registers.set_row(self.destinations[0], &result, mask);
+        result
+    }
+
+    /// `count` gives a lane's result, from the members that vote for the predicate and from all its members.
+    fn vote(&self, registers: &mut Registers, mask: Mask, count: impl Fn(Mask, Mask) -> u64) {
+        let votes = registers.truth(self.sources[0], mask);
+        let operands = [self.destinations[0], self.members, self.members, self.members, self.members];
+        registers.compute(&operands, mask, &|members, _, _, _| count(votes & members as Mask, mask & members as Mask));
+    }
+
+    /// The source of an indexed shuffle across the whole warp, if all lanes name the same member.
+    fn broadcast_lane(&self, registers: &Registers, mask: Mask) -> Option<usize> {
+        let source = registers.scalar(self.sources[1], mask)? as usize % LANES;
+        let is_whole_warp = registers.scalar(self.sources[2], mask)? as u32 == 31;
+        let members = registers.scalar(self.members, mask)? as Mask & mask;
+        (is_whole_warp && members >> source & 1 != 0).then_some(source)
     }
 
     /// `pick` gives a lane's source and whether it is in range, from the lane, its operand, its bound and the mask of
     /// its segment.
-    fn shuffle(&self, rows: &mut [Row], mask: Mask, pick: impl Fn(i32, i32, i32, i32) -> (i32, bool)) {
-        let ([a, b, c], members) = (self.sources.map(|source| &rows[source]), &rows[self.members]);
+    fn shuffle(&self, registers: &mut Registers, mask: Mask, pick: impl Fn(i32, i32, i32, i32) -> (i32, bool)) {
+        let [a, b, c, members] = registers.rows([self.sources[0], self.sources[1], self.sources[2], self.members]);
         let (mut result, mut in_range) = ([0; LANES], [0; LANES]);
         for lane in 0..LANES {
             let (number, segment) = (lane as i32, (c[lane] >> 8) as i32 & 31);
@@ -107,8 +134,8 @@ impl Collective {
             in_range[lane] = valid.into();
             result[lane] = if (members[lane] as Mask & mask) >> source & 1 != 0 { value } else { UNDEFINED };
         }
-        assign(&mut rows[self.destinations[0]], &result, mask);
-        assign(&mut rows[self.destinations[1]], &in_range, mask);
+        registers.set_row(self.destinations[0], &result, mask);
+        registers.set_row(self.destinations[1], &in_range, mask);
     }
 }
 
@@ -116,11 +143,6 @@ impl Collective {
 fn equals(ty: Type, values: &Row, lane: usize, members: Mask) -> Mask {
     let compared = u64::MAX >> (64 - ty.bits);
     members & (0..LANES).fold(0, |all, other| all | Mask::from((values[other] ^ values[lane]) & compared == 0) << other)
-}
-
-fn vote(predicate: &Row, members: [Mask; LANES], count: impl Fn(Mask, Mask) -> u64) -> Row {
-    let votes = truth(predicate);
-    members.map(|members| count(votes & members, members))
 }
 
 #[derive(Clone, Copy)]

@@ -90,7 +90,7 @@ impl<'a> Decoder<'a> {
             self.kernel.code[position].action = Action::Branch(*target);
         }
         self.kernel.constants = self.constants.into_iter().map(|(value, register)| (register, value)).collect();
-        (self.kernel.ranks, self.kernel.is_meeting_point) = flow::rank(&self.kernel.code);
+        self.kernel.ranks = flow::rank(&mut self.kernel.code);
         self.kernel
     }
 
@@ -150,7 +150,7 @@ impl<'a> Decoder<'a> {
 
     fn emit(&mut self, action: Action) {
         let counted = std::mem::take(&mut self.counted);
-        self.kernel.code.push(Instruction { action, guard: self.guard, counted, line: self.line });
+        self.kernel.code.push(Instruction { action, guard: self.guard, counted, ends_block: false, line: self.line });
     }
 
     fn compute(&mut self, compute: Compute, rows: &[Register]) -> Option<()> {

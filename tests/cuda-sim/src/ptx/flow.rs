@@ -5,8 +5,8 @@
 
 use super::{Action, Instruction};
 
-/// Each instruction's rank, and whether it starts a basic block.
-pub fn rank(code: &[Instruction]) -> (Vec<u32>, Vec<bool>) {
+/// Marks the instructions that end basic blocks, and returns each instruction's rank.
+pub fn rank(code: &mut [Instruction]) -> Vec<u32> {
     let mut is_start = vec![false; code.len() + 1];
     is_start[0] = true;
     for (position, instruction) in code.iter().enumerate() {
@@ -20,7 +20,8 @@ pub fn rank(code: &[Instruction]) -> (Vec<u32>, Vec<bool>) {
 
     let mut graph = Graph { successors: vec![Vec::new(); count], predecessors: vec![Vec::new(); count] };
     for block in 0..count {
-        let last = &code[starts[block + 1] - 1];
+        let last = &mut code[starts[block + 1] - 1];
+        last.ends_block = true;
         let mut link = |next: usize| {
             graph.successors[block].push(next);
             graph.predecessors[next].push(block);
@@ -38,7 +39,7 @@ pub fn rank(code: &[Instruction]) -> (Vec<u32>, Vec<bool>) {
     for (rank, position) in (0..).zip(order.into_iter().flat_map(|block| starts[block]..starts[block + 1])) {
         ranks[position] = rank;
     }
-    (ranks, is_start)
+    ranks
 }
 
 struct Graph {

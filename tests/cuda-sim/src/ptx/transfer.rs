@@ -1,12 +1,14 @@
 //! Loads, stores and atomic updates, in every state space.
 
+use super::cycles::Cycles;
 use super::integer::Update;
 use super::opcode::Type;
+use super::registers::Registers;
 use super::watch::{Request, Watch, Who, some_lanes};
-use super::{LANES, Mask, Register, Row, Space, assign, lanes};
+use super::{LANES, Mask, Register, Row, Space, lanes};
 use crate::memory::Access;
 
-const SECTOR: u64 = 32;
+pub const SECTOR: u64 = 32;
 
 pub enum Direction {
     Load { read_only: bool },
@@ -31,6 +33,7 @@ pub struct Spaces<'a> {
     pub parameters: Vec<u8>,
     pub sectors_read: u64,
     pub sectors_written: u64,
+    pub cycles: Option<Cycles>,
 }
 
 /// The local memory of a warp's lanes, one after the other.
@@ -63,11 +66,35 @@ impl Locals {
 pub type Fault = (usize, String);
 
 impl Transfer {
+    /// The bytes that each lane accesses.
+    pub fn size(&self) -> usize {
+        self.ty.bytes() * self.values.len()
+    }
+
+    /// The generic address that a lane accesses, from the value of its base register.
+    #[inline(always)]
+    fn address(&self, base: u64) -> u64 {
+        let window = self.space.window();
+        let kept = if window == 0 { u64::MAX } else { u64::MAX >> (64 - Space::WINDOW_BITS) };
+        (base.wrapping_add(self.offset) & kept) + window
+    }
+
+    #[inline(always)]
+    pub fn addresses(&self, registers: &mut Registers) -> Row {
+        let [bases] = registers.rows([self.base]);
+        bases.map(|base| self.address(base))
+    }
+
+    #[inline(always)]
+    pub fn space_of(&self, address: u64) -> Space {
+        if self.space == Space::Generic { Space::of_generic(address) } else { self.space }
+    }
+
     pub fn run(
         &self,
         spaces: &mut Spaces,
         warp: usize,
-        rows: &mut [Row],
+        registers: &mut Registers,
         locals: &mut Locals,
         mask: Mask,
     ) -> Result<(), Fault> {
@@ -84,14 +111,14 @@ impl Transfer {
             (_, 1) => Self::run_sized::<8, 8>,
             _ => Self::run_sized::<8, 16>,
         };
-        run(self, spaces, warp, rows, locals, mask)
+        run(self, spaces, warp, registers, locals, mask)
     }
 
     fn run_sized<const ELEMENT: usize, const SIZE: usize>(
         &self,
         spaces: &mut Spaces,
         warp: usize,
-        rows: &mut [Row],
+        registers: &mut Registers,
         locals: &mut Locals,
         mask: Mask,
     ) -> Result<(), Fault> {
@@ -100,9 +127,6 @@ impl Transfer {
             reads: !matches!(self.direction, Direction::Store),
             read_only: matches!(self.direction, Direction::Load { read_only: true }),
         };
-        let window = self.space.window();
-        let kept = if window == 0 { u64::MAX } else { u64::MAX >> (64 - Space::WINDOW_BITS) };
-        let addresses = rows[self.base].map(|base| (base.wrapping_add(self.offset) & kept) + window);
         let values = &self.values[..SIZE / ELEMENT];
         let load = |data: *mut u8, index: usize| {
             let mut bytes = [0; 8];
@@ -115,41 +139,61 @@ impl Transfer {
             data.add(index * ELEMENT).copy_from_nonoverlapping(value.to_le_bytes().as_ptr(), ELEMENT);
         };
 
-        // Most loads give every lane the same value, and one check serves for all. A refusal is left to the lanes.
         let first_lane = mask.trailing_zeros() as usize;
-        let first = addresses[first_lane];
-        let differing = (0..LANES).fold(0, |all, lane| all | u32::from(addresses[lane] != first) << lane);
-        if matches!(self.direction, Direction::Load { .. })
-            && differing & mask == 0
-            && !mask.is_power_of_two()
-            && Space::of_generic(first) != Space::Local
-            && let Ok(data) = self.locate::<SIZE>(spaces, locals, &request, first, some_lanes(warp))
+        let first = self.address(registers.get(self.base, first_lane));
+        let thread = |lane: usize| (warp * LANES + lane) as Who;
+        let is_alone = mask.is_power_of_two();
+        let is_uniform = registers.scalar(self.base, mask).is_some() || {
+            let [bases] = registers.rows([self.base]);
+            mask & (0..LANES).fold(0, |all, lane| all | Mask::from(bases[lane] != bases[first_lane]) << lane) == 0
+        };
+
+        // Most loads give every lane the same value, and one check serves for all. A refusal is left to the lanes.
+        let is_load = matches!(self.direction, Direction::Load { .. });
+        let who = if is_alone { thread(first_lane) } else { some_lanes(warp) };
+        if (is_alone && !matches!(self.direction, Direction::Update(..))
+            || is_uniform && is_load && self.space_of(first) != Space::Local)
+            && let Ok(data) = self.locate::<SIZE>(spaces, locals, &request, first, who)
         {
             for (index, &value) in values.iter().enumerate() {
-                assign(&mut rows[value], &[load(data, index); LANES], mask);
+                if is_load {
+                    registers.set_scalar(value, load(data, index), mask);
+                } else {
+                    store(data, index, registers.get(value, first_lane));
+                }
             }
-            self.count_sectors(spaces, &addresses, 1 << first_lane);
+            self.count_sectors(spaces, first, || 1);
             return Ok(());
         }
 
+        let addresses = self.addresses(registers);
+        let mut places = [std::ptr::null_mut(); LANES];
         for lane in lanes(mask) {
-            let (address, thread) = (addresses[lane], (warp * LANES + lane) as Who);
-            let data = self.locate::<SIZE>(spaces, locals, &request, address, thread).map_err(|reason| {
+            let address = addresses[lane];
+            places[lane] = self.locate::<SIZE>(spaces, locals, &request, address, thread(lane)).map_err(|reason| {
                 (lane, format!("{} of {SIZE} bytes at {address:#x}: {reason}", self.access.noun()))
             })?;
-            for (index, &value) in values.iter().enumerate() {
-                match &self.direction {
-                    Direction::Load { .. } => rows[value][lane] = load(data, index),
-                    Direction::Store => store(data, index, rows[value][lane]),
-                    Direction::Update(update, [b, c]) => {
-                        let old = load(data, index);
-                        store(data, index, update(old, rows[*b][lane], rows[*c][lane]));
-                        rows[value][lane] = old;
+        }
+        for (index, &value) in values.iter().enumerate() {
+            let mut loaded = [0; LANES];
+            match &self.direction {
+                Direction::Load { .. } => lanes(mask).for_each(|lane| loaded[lane] = load(places[lane], index)),
+                Direction::Store => {
+                    let [stored] = registers.rows([value]);
+                    lanes(mask).for_each(|lane| store(places[lane], index, stored[lane]));
+                    continue;
+                }
+                Direction::Update(update, sources) => {
+                    let [b, c] = registers.rows(*sources);
+                    for lane in lanes(mask) {
+                        loaded[lane] = load(places[lane], index);
+                        store(places[lane], index, update(loaded[lane], b[lane], c[lane]));
                     }
                 }
             }
+            registers.set_row(value, &loaded, mask);
         }
-        self.count_sectors(spaces, &addresses, mask);
+        self.count_sectors(spaces, first, || distinct_sectors(&addresses, mask));
         Ok(())
     }
 
@@ -167,7 +211,7 @@ impl Transfer {
             return Err("misaligned".to_owned());
         }
         let offset = address as u32 as usize;
-        match if self.space == Space::Generic { Space::of_generic(address) } else { self.space } {
+        match self.space_of(address) {
             Space::Local => Ok(locals.access(request, who as usize % LANES, offset, SIZE)?),
             Space::Parameter => match spaces.parameters.get_mut(offset..offset + SIZE) {
                 Some(bytes) if self.access == Access::Read => Ok(bytes.as_mut_ptr()),
@@ -180,22 +224,27 @@ impl Transfer {
         }
     }
 
-    fn count_sectors(&self, spaces: &mut Spaces, addresses: &Row, mask: Mask) {
-        let is_global = || Space::of_generic(addresses[mask.trailing_zeros() as usize]) == Space::Global;
-        if !(self.space == Space::Global || self.space == Space::Generic && is_global()) {
-            return;
-        }
-        let (mut sectors, mut count, mut highest) = ([0; LANES], 0, 0);
-        for sector in lanes(mask).map(|lane| addresses[lane] / SECTOR) {
-            if sector > highest || sector < highest && !sectors[..count].contains(&sector) {
-                sectors[count] = sector;
-                count += 1;
-                highest = highest.max(sector);
-            }
-        }
+    /// Counts the sectors of an access whose first lane is at `address`, if that is in global memory.
+    #[inline(always)]
+    fn count_sectors(&self, spaces: &mut Spaces, address: u64, count: impl FnOnce() -> usize) {
         match self.direction {
-            Direction::Load { .. } => spaces.sectors_read += count as u64,
-            _ => spaces.sectors_written += count as u64,
+            _ if self.space_of(address) != Space::Global => {}
+            Direction::Load { .. } => spaces.sectors_read += count() as u64,
+            _ => spaces.sectors_written += count() as u64,
         }
     }
+}
+
+fn distinct_sectors(addresses: &Row, mask: Mask) -> usize {
+    let mut sectors = [0; LANES];
+    let mut count = 0;
+    let mut highest = 0;
+    for sector in lanes(mask).map(|lane| addresses[lane] / SECTOR) {
+        if sector > highest || sector < highest && !sectors[..count].contains(&sector) {
+            sectors[count] = sector;
+            count += 1;
+            highest = highest.max(sector);
+        }
+    }
+    count
 }

@@ -1,8 +1,10 @@
 //! Runs one warp. Lanes that diverge form groups, which take turns and merge where they meet.
 
 use super::collective::{Collective, Exchange};
+use super::cycles::WarpClock;
+use super::registers::Registers;
 use super::transfer::{Fault, Locals, Spaces};
-use super::{Action, Kernel, LANES, Mask, Row, assign, lanes, truth};
+use super::{Action, Instruction, Kernel, Mask, lanes};
 
 /// Lanes at one instruction.
 #[derive(Clone, Copy)]
@@ -15,7 +17,9 @@ pub struct Group {
 
 pub struct Warp {
     pub index: usize,
-    pub rows: Vec<Row>,
+    pub registers: Registers,
+    /// It exists only while cycles are counted.
+    pub clock: Option<WarpClock>,
     /// Every lane that has not exited, but for those that are running.
     pub groups: Vec<Group>,
     pub instructions: u64,
@@ -27,9 +31,9 @@ pub struct Warp {
 pub type Stop = (usize, Fault);
 
 impl Warp {
-    pub fn new(kernel: &Kernel, index: usize, rows: Vec<Row>, alive: Mask) -> Self {
+    pub fn new(kernel: &Kernel, index: usize, registers: Registers, clock: Option<WarpClock>, alive: Mask) -> Self {
         let groups = vec![Group { position: 0, mask: alive, waiting: false }];
-        Self { index, rows, groups, instructions: 0, alive, locals: Locals::new(kernel.local_bytes) }
+        Self { index, registers, clock, groups, instructions: 0, alive, locals: Locals::new(kernel.local_bytes) }
     }
 
     /// Runs until every lane has exited or waits at a block barrier.
@@ -74,24 +78,30 @@ impl Warp {
         mut mask: Mask,
     ) -> Result<(), Stop> {
         loop {
+            if self.clock.is_none() {
+                position = self.run_arithmetic(kernel, position, mask);
+            }
             let instruction = &kernel.code[position];
             let stop = move |message: String| Err((position, (mask.trailing_zeros() as usize, message)));
             let active = match instruction.guard {
-                Some((predicate, true)) => mask & truth(&self.rows[predicate]),
-                Some((predicate, false)) => mask & !truth(&self.rows[predicate]),
+                Some((predicate, true)) => self.registers.truth(predicate, mask),
+                Some((predicate, false)) => mask & !self.registers.truth(predicate, mask),
                 None => mask,
             };
+            if let Some(clock) = &mut self.clock
+                && let Some(cycles) = &mut spaces.cycles
+            {
+                cycles.count(clock, instruction, &mut self.registers, mask, active);
+            }
             self.instructions += u64::from(instruction.counted);
             let mut next = position + 1;
             match &instruction.action {
                 _ if active == 0 => {}
-                Action::Compute(compute, operands) => compute(&mut self.rows, operands, active),
+                Action::Compute(compute, operands) => compute(&mut self.registers, operands, active),
                 Action::Transfer(transfer) => transfer
-                    .run(spaces, self.index, &mut self.rows, &mut self.locals, active)
+                    .run(spaces, self.index, &mut self.registers, &mut self.locals, active)
                     .map_err(|fault| (position, fault))?,
-                Action::ActiveMask(destination) => {
-                    assign(&mut self.rows[*destination], &[active.into(); LANES], active)
-                }
+                Action::ActiveMask(destination) => self.registers.set_scalar(*destination, active.into(), active),
                 Action::Nothing => {}
                 Action::Trap => return stop("the kernel traps".to_owned()),
                 Action::Branch(_) if self.instructions > step_limit => {
@@ -126,12 +136,12 @@ impl Warp {
                     }
                     match collective.exchange {
                         Exchange::Synchronize => self.synchronize(collective, spaces, mask),
-                        _ => collective.run(&mut self.rows, mask),
+                        _ => collective.run(&mut self.registers, mask),
                     }
                 }
             }
             position = next;
-            if kernel.is_meeting_point[position]
+            if instruction.ends_block
                 && self
                     .groups
                     .iter()
@@ -143,6 +153,23 @@ impl Warp {
         }
     }
 
+    /// Runs the unguarded arithmetic that starts at `position`, short of the last instruction of its basic block, and
+    /// returns the position after it. Most instructions are of this kind, and need none of the checks in `run_group`.
+    #[inline(always)]
+    fn run_arithmetic(&mut self, kernel: &Kernel, mut position: usize, mask: Mask) -> usize {
+        for instruction in &kernel.code[position..] {
+            let Instruction { action: Action::Compute(compute, operands), guard: None, ends_block: false, .. } =
+                instruction
+            else {
+                break;
+            };
+            compute(&mut self.registers, operands, mask);
+            self.instructions += u64::from(instruction.counted);
+            position += 1;
+        }
+        position
+    }
+
     fn leave_behind(&mut self, position: usize, mask: Mask) {
         if mask != 0 {
             self.park(position, mask, false);
@@ -151,17 +178,19 @@ impl Warp {
 
     /// All the lanes that `mask` waits for. Each must be in its own mask, and agree on it with the others there.
     fn members(&self, collective: &Collective, mask: Mask) -> Result<Mask, Fault> {
-        let row = &self.rows[collective.members];
-        if row.iter().fold(u64::MAX, |all, members| all & members) as Mask == Mask::MAX {
-            return Ok(Mask::MAX);
+        if let Some(members) = self.registers.scalar(collective.members, mask)
+            && mask & !(members as Mask) == 0
+        {
+            return Ok(members as Mask);
         }
+        let members_of = |lane| self.registers.get(collective.members, lane) as Mask;
         let (mut all, mut unchecked) = (0, mask);
         while let Some(lane) = lanes(unchecked).next() {
-            let members = row[lane] as Mask;
+            let members = members_of(lane);
             if members >> lane & 1 == 0 {
                 return Err((lane, format!("the lane is not in its own mask {members:#x}")));
             }
-            if let Some(other) = lanes(members & mask).find(|&other| row[other] as Mask != members) {
+            if let Some(other) = lanes(members & mask).find(|&other| members_of(other) != members) {
                 return Err((lane, format!("lane {other} is in the mask {members:#x}, but names another")));
             }
             all |= members;
@@ -172,7 +201,7 @@ impl Warp {
 
     fn synchronize(&self, collective: &Collective, spaces: &mut Spaces, mut mask: Mask) {
         while let Some(lane) = lanes(mask).next() {
-            let members = self.rows[collective.members][lane] as Mask;
+            let members = self.registers.get(collective.members, lane) as Mask;
             spaces.watch.warp_barrier(self.index, members, self.alive);
             mask &= !members;
         }

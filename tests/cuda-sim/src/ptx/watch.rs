@@ -45,12 +45,12 @@ struct Barriers {
     block: u32,
     warps: [u32; 32],
     /// For a warp that had a barrier among only some lanes: the time up to which each lane follows each other.
-    pairs: HashMap<usize, [[u32; LANES]; LANES]>,
+    pairs: [Option<Box<[[u32; LANES]; LANES]>>; 32],
 }
 
 impl Barriers {
     /// Whether the access in `cell` happens before one that `who` makes now.
-    #[inline]
+    #[inline(always)]
     fn orders(&self, cell: u32, who: Who) -> bool {
         let (other, time, warp) = (cell & SOME_WARPS, cell >> WHO_BITS, warp_of(who));
         if time < self.block || other == who && who < MAX_THREADS {
@@ -63,7 +63,17 @@ impl Barriers {
         let lane = who as usize % LANES;
         let other_lane = if other < MAX_THREADS { other as usize % LANES } else { lane };
         time < self.warps[warp]
-            || who < MAX_THREADS && self.pairs.get(&warp).is_some_and(|pairs| time < pairs[lane][other_lane])
+            || who < MAX_THREADS && self.pairs[warp].as_ref().is_some_and(|pairs| time < pairs[lane][other_lane])
+    }
+
+    /// The cell for an access by `who` that is not ordered after the `other` access in `earlier`, unless they race.
+    #[inline(always)]
+    fn overlap(&self, access: Access, who: Who, other: Access, earlier: u32) -> Result<u32, Refusal> {
+        if access.conflicts_with(other) {
+            return Err(Refusal::Race(other, earlier & SOME_WARPS));
+        }
+        let same_warp = warp_of(earlier & SOME_WARPS) == warp_of(who);
+        Ok(self.now << WHO_BITS | if same_warp { some_lanes(warp_of(who)) } else { SOME_WARPS })
     }
 }
 
@@ -106,7 +116,7 @@ impl<'a> Watch<'a> {
             self.barriers.warps[warp] = now;
             return;
         }
-        let pairs = self.barriers.pairs.entry(warp).or_default();
+        let pairs = self.barriers.pairs[warp].get_or_insert_default();
         let known = |other: usize| lanes(members).map(|lane| pairs[lane][other]).max().unwrap_or(0);
         let joined = std::array::from_fn(|other| if members >> other & 1 != 0 { now } else { known(other) });
         lanes(members).for_each(|lane| pairs[lane] = joined);
@@ -190,16 +200,18 @@ impl<'a> Watch<'a> {
             if request.read_only && other != Access::Read {
                 return Err(Refusal::NotReadOnly);
             }
-            for byte in (0..SIZE).filter(|byte| touched >> byte & 1 != 0) {
-                let earlier = page.cells[other as usize][offset + byte];
-                if barriers.orders(earlier, who) {
-                    continue;
+            let earlier = &page.cells[other as usize][offset..offset + SIZE];
+            // Bytes are mostly accessed in the same groups each time, and then one check serves for all.
+            if touched == (1 << SIZE) - 1 && earlier == [earlier[0]; SIZE] {
+                if !barriers.orders(earlier[0], who) {
+                    cell = [barriers.overlap(access, who, other, earlier[0])?; SIZE];
                 }
-                if access.conflicts_with(other) {
-                    return Err(Refusal::Race(other, earlier & SOME_WARPS));
+                continue;
+            }
+            for byte in lanes(touched as Mask) {
+                if !barriers.orders(earlier[byte], who) {
+                    cell[byte] = barriers.overlap(access, who, other, earlier[byte])?;
                 }
-                let same_warp = warp_of(earlier & SOME_WARPS) == warp_of(who);
-                cell[byte] = barriers.now << WHO_BITS | if same_warp { some_lanes(warp_of(who)) } else { SOME_WARPS };
             }
         }
         page.cells[access as usize][offset..offset + SIZE].copy_from_slice(&cell);

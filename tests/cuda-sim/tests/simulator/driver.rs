@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use cuda_sim::control::{RUN, expect_violation, fail, get, report, reset, set, simulate};
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 
-use crate::rig::{allocate, compile, enter, kernel, launch, passes, stream, twins, upload};
+use crate::rig::{Compiler, allocate, compile, enter, kernel, launch, passes, stream, twins, upload};
 
 /// Calls `child` in a forked process, and returns its wait status.
 fn in_child(child: impl FnOnce() -> u32) -> i32 {
@@ -108,7 +108,7 @@ fn allocating_during_a_capture_needs_relaxed_mode() {
 #[test]
 fn ptx_that_is_too_new_is_refused() {
     passes(|| {
-        let (ptx, mut module) = (compile(""), null_mut());
+        let (ptx, mut module) = (compile(Compiler::Later, ""), null_mut());
         for (driver, capability, expected) in [(12080, 90, 222), (12090, 75, 218), (12090, 80, 0), (13000, 120, 0)] {
             set("driver_version", driver);
             set("compute_capability", capability);

@@ -7,6 +7,7 @@ mod rig;
 
 mod bindings;
 mod cufile;
+mod cycles;
 mod driver;
 mod instructions;
 mod kernels;

@@ -78,11 +78,7 @@ const TABLES: &str = "
     __device__ const signed char* step_rows[] = {steps[1], steps[0]};";
 
 /// Compiles `body` as the kernel `test`. It sees `out`, `in` and its thread's index `t`.
-pub fn compile(body: &str) -> CString {
-    compile_with(Compiler::Shipped, body)
-}
-
-fn compile_with(compiler: Compiler, body: &str) -> CString {
+pub fn compile(compiler: Compiler, body: &str) -> CString {
     let source = CString::new(format!(
         "typedef unsigned u32; typedef unsigned long long u64; {TABLES}
         extern \"C\" __global__ void test(u32* out, u32* in) {{ u32 t = threadIdx.x; {body} }}"
@@ -117,7 +113,7 @@ fn compile_with(compiler: Compiler, body: &str) -> CString {
 }
 
 pub fn kernel(body: &str) -> CUfunction {
-    load(&compile(body))
+    load(&compile(Compiler::Shipped, body))
 }
 
 /// Loads a module, and gives its kernel `test`.
@@ -138,7 +134,7 @@ pub fn run(body: &str, shape: [u32; 2], input: &[u32], count: usize) -> Vec<u32>
 
 pub fn run_with(compiler: Compiler, body: &str, shape: [u32; 2], input: &[u32], count: usize) -> Vec<u32> {
     let output = allocate(4 * count);
-    launch(load(&compile_with(compiler, body)), shape, null_mut(), [output, upload(input)]);
+    launch(load(&compile(compiler, body)), shape, null_mut(), [output, upload(input)]);
     download(output, count)
 }
 
