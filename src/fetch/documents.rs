@@ -20,9 +20,15 @@ pub struct Document {
     pub version: Option<Version>,
 }
 
+/// Opens the document called `name` at `location`, unless it is absent.
+pub async fn open(location: &Location, name: &str) -> Result<Option<Opened>> {
+    let intent = Intent { most_bytes: Some(limits::METADATA_BYTES), ..Intent::default() };
+    Opened::new(&location.store, location.key(name), intent).await
+}
+
 /// The document called `name` at `location`, or `None` if it is absent.
 pub async fn read(location: &Location, name: &str) -> Result<Option<Document>> {
-    let Some(opened) = Opened::new(&location.store, location.key(name), Intent::default()).await? else {
+    let Some(opened) = open(location, name).await? else {
         return Ok(None);
     };
     Ok(Some(Document { content: read_opened(&opened).await?, version: opened.version() }))

@@ -8,7 +8,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use tokio::sync::OnceCell;
@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 use super::documents;
 use crate::{
     error::{Error, ErrorKind, Result, error},
-    io::{Intent, Opened, Version, location::Location},
+    io::{Opened, Version, location::Location},
     runtime::{PerProcess, blocking, lock},
     zarr::{
         Layout,
@@ -55,6 +55,10 @@ pub struct MetadataGuard {
     /// This is set once a copy has been compared with the document, so that concurrent requests share that look.
     confirmed: PerProcess<OnceCell<()>>,
     absent_objects: AtomicU64,
+    /// When the youngest remote object that was opened had been written, in seconds since 1970.
+    newest_object: AtomicU64,
+    /// The time up to which the document is known to have agreed, likewise.
+    agreed_until: AtomicU64,
 }
 
 impl MetadataGuard {
@@ -67,12 +71,23 @@ impl MetadataGuard {
             has_document: matches!(provenance, Provenance::Own(_)).into(),
             confirmed: PerProcess::new(),
             absent_objects: AtomicU64::new(0),
+            newest_object: AtomicU64::new(0),
+            agreed_until: seconds(SystemTime::now()).into(),
         }
     }
 
-    /// Counts a chunk or a shard that the store lacks.
-    pub fn note_absent_object(&self) {
-        self.absent_objects.fetch_add(1, Relaxed);
+    /// Takes note of a chunk or a shard that was opened, or that the store lacks.
+    pub fn note_object(&self, opened: Option<&Opened>) {
+        match opened.map(Opened::modified) {
+            None => _ = self.absent_objects.fetch_add(1, Relaxed),
+            Some(Some(modified)) => _ = self.newest_object.fetch_max(seconds(modified), Relaxed),
+            Some(None) => {}
+        }
+    }
+
+    /// Whether an object was written after the last look, and so may belong to a rewritten array.
+    pub fn has_newer_object(&self) -> bool {
+        self.newest_object.load(Relaxed) > self.agreed_until.load(Relaxed)
     }
 
     /// The count of absent objects, which rises during a request that meets one.
@@ -92,7 +107,13 @@ impl MetadataGuard {
 
     /// Fails if the array has changed. `met_absence` says that a request filled in for an absent object.
     pub async fn look(&self, location: &Location, met_absence: bool) -> Result<()> {
-        self.find_change(location, met_absence).await?.map_or(Ok(()), Err)
+        // A server's clock may be ahead of this one.
+        let now = seconds(SystemTime::now()).max(self.newest_object.load(Relaxed));
+        if let Some(change) = self.find_change(location, met_absence).await? {
+            return Err(change);
+        }
+        self.agreed_until.fetch_max(now, Relaxed);
+        Ok(())
     }
 
     /// The error of a chunk that is absent or undecodable, or the change of the array that caused it.
@@ -107,7 +128,7 @@ impl MetadataGuard {
     async fn find_change(&self, location: &Location, met_absence: bool) -> Result<Option<Error>> {
         let Node::Array(expected) = &*self.expected else { return Ok(None) };
         let name = if expected.format == Format::V2 { ".zarray" } else { "zarr.json" };
-        let opened = match Opened::new(&location.store, location.key(name), Intent::default()).await {
+        let opened = match documents::open(location, name).await {
             // Some buckets refuse a key that they lack.
             Err(error) if error.kind() == ErrorKind::PermissionDenied && !self.has_document.load(Relaxed) => None,
             opened => opened?,
@@ -176,6 +197,10 @@ impl MetadataGuard {
         };
         Ok(Some(location.blame(cause)))
     }
+}
+
+fn seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
 /// The node that the `content` of an array's document now describes.

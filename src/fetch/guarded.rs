@@ -1,7 +1,7 @@
 //! Runs a request under the guards of its arrays, and decides when those look at the metadata.
 //!
 //! A local array is looked at once for each request. A remote one is looked at only for a request that meets an absent
-//! chunk, and beside its first request if its metadata is a copy.
+//! chunk or one written since the last look, and beside its first request if its metadata is a copy.
 
 use std::sync::Arc;
 
@@ -62,7 +62,7 @@ impl Guarded {
 
     async fn look(&self) -> Result<()> {
         let met_absence = self.guard().absent_objects() != self.absent_before;
-        if met_absence || !self.is_remote() {
+        if met_absence || !self.is_remote() || self.guard().has_newer_object() {
             self.guard().look(&self.source.location, met_absence).await?;
         }
         Ok(())

@@ -75,10 +75,9 @@ impl Located {
         let found = match located.find_as_recalled(context, whole_frames).await? {
             Some(found) => found,
             None => {
-                located.opened = located.open(context, whole_frames).await?;
-                if let (None, Some(guard)) = (&located.opened, &located.source.guard) {
-                    guard.note_absent_object();
-                }
+                let opened = located.open(context, whole_frames).await?;
+                located.source.guard.iter().for_each(|guard| guard.note_object(opened.as_ref()));
+                located.opened = opened.map(|opened| located.counting_surplus(opened));
                 located.find(context, whole_frames).await?
             }
         };
@@ -141,6 +140,15 @@ impl Located {
         Ok(bytes)
     }
 
+    /// Counts as read the bytes that a server sends unasked, as one that ignores ranges does.
+    fn counting_surplus(&self, opened: Opened) -> Opened {
+        if !self.source.location.store.profile().remote {
+            return opened;
+        }
+        let counters = self.source.counters.clone();
+        opened.reporting_surplus(move |bytes_read| counters.add(Tally { bytes_read, ..Tally::default() }))
+    }
+
     async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
         let (mut found, chunks) = (Found::default(), self.object().chunks.clone());
         match &self.opened {
@@ -165,7 +173,8 @@ impl Located {
     async fn find_as_recalled(&mut self, context: &Context, whole_frames: u64) -> Result<Option<Found>> {
         let (Source { layout, location, .. }, profile) = (&*self.source, self.source.location.store.profile());
         if profile.remote {
-            self.opened = Opened::recall(&location.store, location.key(&layout.key(self.object().object)));
+            let recalled = Opened::recall(&location.store, location.key(&layout.key(self.object().object)));
+            self.opened = recalled.map(|opened| self.counting_surplus(opened));
         }
         let Some(opened) = &self.opened else { return Ok(None) };
         let found = self.find(context, whole_frames).await;
@@ -206,7 +215,9 @@ impl Located {
             BULK_BYTES.. => Caching::WhenReused,
             _ => Caching::Always,
         };
-        let (object, intent) = (self.object().object, Intent { first, caching, ..Intent::default() });
+        let most_bytes = layout.shards.is_empty().then(|| limits::stored_bytes(layout.chunk_bytes));
+        let intent = Intent { first, caching, most_bytes };
+        let object = self.object().object;
         match Opened::new(&location.store, location.key(&layout.key(object)), intent).await? {
             None if let Some(key) = layout.second_key(object) => {
                 Opened::new(&location.store, location.key(&key), intent).await

@@ -23,7 +23,8 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         _ => FirstRead::Unknown,
     };
     dataset.engine.wait(async move {
-        let Some(opened) = Opened::new(&store, key, Intent { first, ..Intent::default() }).await? else {
+        let intent = Intent { first, most_bytes: is_document.then_some(limits::METADATA_BYTES), ..Intent::default() };
+        let Some(opened) = Opened::new(&store, key, intent).await? else {
             return Ok(None);
         };
         let end = end.unwrap_or(u64::MAX).min(opened.len());

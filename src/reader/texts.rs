@@ -83,7 +83,8 @@ pub async fn digest_stored(stored: Stored) -> Result<u64> {
 
 async fn open(stored: &Stored, layout: &Layout, object: u64) -> Result<Option<Opened>> {
     let location = &stored.location;
-    let open = |key: String| Opened::new(&location.store, location.key(&key), Intent::default());
+    let intent = Intent { most_bytes: Some(limits::CHUNK_BYTES), ..Intent::default() };
+    let open = |key: String| Opened::new(&location.store, location.key(&key), intent);
     match open(layout.key(object)).await? {
         None if let Some(key) = layout.second_key(object) => open(key).await,
         opened => Ok(opened),

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -107,6 +108,22 @@ def test_a_remote_array_is_looked_at_once_for_a_read_with_absent_chunks_and_else
     assert not server.asked("zarr.json")
     assert not array[4:].numpy().any()
     assert len(server.asked("zarr.json")) == 1
+
+
+def test_a_remote_chunk_that_is_newer_than_the_handle_causes_one_look(server):
+    def write_later(seconds, **changes):
+        for file in put(server.root / "g", **changes).rglob("*"):
+            os.utime(file, (time.time() + seconds,) * 2)
+
+    array = zd.open(f"{server.url}/{put(server.root / 'g').name}/a")
+    write_later(1000, data=DATA + 1)
+    server.requests.clear()
+    for _ in range(3):
+        assert_same(array.read().numpy(), DATA + 1)
+    assert len(server.asked("zarr.json")) == 1
+    write_later(2000, data=DATA.astype("i4"))
+    with pytest.raises(ValueError, match="rewritten"):
+        array.read()
 
 
 @pytest.mark.parametrize("change", ["data type", "scale_factor"])

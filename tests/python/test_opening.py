@@ -123,4 +123,4 @@ def test_a_chunk_in_the_decoded_cache_is_not_fetched_again(server):
     array.read()
     server.requests.clear()
     assert_same(array.read().numpy(), data)
-    assert {request.headers.get("range") for request in server.requests} == {"bytes=0-0"}
+    assert len(server.requests) == 4 and all("if-none-match" in request.headers for request in server.requests)
