@@ -50,6 +50,7 @@ impl Array {
             stored = surroundings::with_parents(&engine, stored)?;
             agreement::check_arrays(&engine, &stored, Relation::Joined(axis))?;
         }
+        let stored = surroundings::with_time_units(&engine, stored)?;
         let joined = Joined::new(&engine, if axis.is_some() { &stored } else { &stored[..1] }, dim)?;
         Ok(Self { engine, joined: Arc::new(joined), copies: Arc::new(Copies::new(stored, lacking)), latch })
     }

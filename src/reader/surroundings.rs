@@ -1,6 +1,6 @@
 //! Finds what surrounds an array and tells its meaning: the groups above it, and the arrays beside it.
 
-use std::{collections::HashMap, path::PathBuf};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -12,6 +12,7 @@ use crate::{
     ErrorKind, Io,
     error::Result,
     io::{location, remote::Remote},
+    zarr::{cf, metadata::ArrayMetadata},
 };
 
 /// The nodes, with the group above each array that a source named directly, where it lies in one.
@@ -98,4 +99,54 @@ pub async fn optional_child(group: &Stored, path: &str) -> Result<Option<Stored>
         Err(error) if error.kind() == ErrorKind::PermissionDenied && group.location.store.profile().remote => Ok(None),
         found => found,
     }
+}
+
+/// Whether an array may be the bounds of a time coordinate. CF's variables name their dimensions.
+fn may_be_time_bounds(array: &ArrayMetadata) -> bool {
+    cf::may_be_time_bounds(array) && array.dimensions.iter().all(Option::is_some)
+}
+
+/// The nodes, with the units and calendar of its coordinate in each array of time bounds.
+pub fn with_time_units(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> {
+    if !nodes.iter().filter_map(Stored::array).any(may_be_time_bounds) {
+        return Ok(nodes);
+    }
+    in_each(engine, &with_parents(engine, nodes)?, |node| async move {
+        Ok(match as_time_bounds(&node).await? {
+            Some(array) => node.described_as(array),
+            None => node,
+        })
+    })
+}
+
+async fn as_time_bounds(node: &Stored) -> Result<Option<ArrayMetadata>> {
+    let array = node.array().filter(|array| may_be_time_bounds(array));
+    let parent = node.ancestors().next();
+    let Some((array, (group, name))) = array.zip(parent) else { return Ok(None) };
+    // Bounds are usually named after their coordinate, or share its dimension.
+    let stem = name.rsplit_once('_').map(|(stem, _)| stem);
+    let dimensions = array.dimensions.iter().rev().skip(1).flatten().map(String::as_str);
+    let likely: Vec<&str> = stem.into_iter().chain(dimensions).collect();
+    for coordinate in likely {
+        let coordinate = optional_child(group, coordinate).await?;
+        if let Some(bounds) = cf::as_time_bounds(&name, array, coordinate.as_ref().and_then(Stored::array)) {
+            return Ok(Some(bounds));
+        }
+    }
+    Ok(cf::as_time_bounds(&name, array, bounded_arrays(group).await?.iter()))
+}
+
+/// The arrays of a group that name their bounds, as far as it can be listed. They are looked for once.
+async fn bounded_arrays(group: &Stored) -> Result<Arc<[ArrayMetadata]>> {
+    if let Some(known) = group.bounded_arrays.get() {
+        return Ok(known.clone());
+    }
+    let children = match group.children().await {
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied) => Vec::new(),
+        children => children?,
+    };
+    let has_bounds =
+        |array: &&ArrayMetadata| ["bounds", "climatology"].iter().any(|key| array.attributes.contains_key(*key));
+    let arrays = children.iter().filter_map(|(_, child)| child.as_ref().ok()?.array()).filter(has_bounds);
+    Ok(group.bounded_arrays.get_or_init(|| arrays.cloned().collect()).clone())
 }

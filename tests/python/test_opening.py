@@ -114,6 +114,29 @@ def test_an_ome_level_has_the_axes_of_the_image_that_lists_it(tmp_path, image, d
     assert root["image/unlisted"].dims == (None,) * len(dims)
 
 
+@pytest.mark.parametrize(("coordinate", "bounds"), [("time", "time_bnds"), ("time", "edges"), ("valid", "edges")])
+def test_time_bounds_have_the_units_of_their_own_stores_coordinate(tmp_path, coordinate, bounds):
+    hours = np.array([[0, 6], [6, 12]])
+    for year in (2019, 2020):
+        group = zarr.create_group(tmp_path / str(year))
+        attributes = {"units": f"hours since {year}-01-01", "bounds": bounds}
+        group.create_array(coordinate, data=hours[:, 0], dimension_names=["time"], attributes=attributes)
+        group.create_array(bounds, data=hours, dimension_names=["time", "nv"])
+    expected = np.concatenate([np.datetime64(f"{year}", "ns") + hours.astype("m8[h]") for year in (2019, 2020)])
+    assert_same(zd.open(tmp_path / "*", dim="time", decode_cf=True)[bounds].read().numpy(), expected)
+    assert_same(zd.open(tmp_path / "2019" / bounds, decode_cf=True).read().numpy(), expected[:2])
+    with pytest.raises(ValueError, match="decode_cf=True"):
+        zd.open(tmp_path / "*", dim="time")[bounds].read()
+
+
+def test_a_group_on_the_way_to_an_array_must_be_understood(tmp_path):
+    zarr.create_group(tmp_path).create_group("inner").create_array("a", data=np.arange(2))
+    document = tmp_path / "inner/zarr.json"
+    document.write_text(json.dumps(json.loads(document.read_text()) | {"remap": {"must_understand": True}}))
+    with pytest.raises(zd.Error, match="remap"):
+        zd.open(tmp_path)["inner/a"]
+
+
 def test_a_chunk_in_the_decoded_cache_is_not_fetched_again(server):
     data = np.random.default_rng(0).random((4, 8192))
     write(server.root / "a", data, chunks=(1, 8192))
