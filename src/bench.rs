@@ -6,8 +6,10 @@
 
 mod blocks;
 mod compute;
+mod contention;
 mod device;
 mod files;
+mod holes;
 mod html;
 mod measure;
 mod pipeline;
@@ -23,12 +25,13 @@ mod workload;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 pub use report::{Cache, Pattern, Report};
-pub use subject::enclosing_store;
+pub use subject::{enclosing_store, is_metadata};
 
 use self::{
+    contention::CpuTimes,
     files::Files,
     measure::{Measured, Trial},
-    report::{Counted, Settings, Skipped},
+    report::{Conditions, Counted, Settings, Skipped},
     subject::Subject,
     survey::Survey,
     workload::Workload,
@@ -75,11 +78,12 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
     let workload = subject.array.as_ref().map(|array| Workload::new(array, options).map(Arc::new)).transpose()?;
     progress("finding the chunks", 0.0);
     let survey = workload.as_ref().map(Survey::new).transpose()?;
-    let files = match &survey {
+    let mut files = match &survey {
         Some(survey) => Files::new(&engine, survey.files.clone(), survey.is_remote),
-        None => Files::plain(&engine, &subject.path, options.size)?,
+        None => Files::plain(&engine, &subject.path)?,
     };
     let (cache, cache_note) = files.settle(options.cache)?;
+    files.find_data(options.size)?;
 
     let mut trials: Vec<Trial> = storage::trials(&engine, &files, cache, options)?;
     trials.push(survey::trial(survey.as_ref(), cache)?);
@@ -87,7 +91,14 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
     trials.extend(compute::trials(survey.as_ref())?);
     trials.extend(pipeline::trials(survey.as_ref(), &devices, cache)?);
     trials.sort_by_key(|trial| trial.stage);
+    let before = CpuTimes::now();
     let (measured, skipped): (Vec<Measured>, Vec<Skipped>) = measure::run(trials, &files, options, progress)?;
+    let conditions = Conditions {
+        busy_cores: before.zip(CpuTimes::now()).map_or(0.0, |(before, after)| after.cores_taken_since(&before)),
+        hole_share: files.hole_share(),
+        reread_share: survey.as_ref().map_or(0.0, Survey::reread_share),
+        on_file_server: files.is_on_server(),
+    };
 
     let pipeline = survey.as_ref().and_then(|survey| pipeline::summarise(&measured, survey));
     let delivered_per = |counted| match (counted, &pipeline) {
@@ -119,6 +130,7 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
             repeats: options.repeats,
             seconds: options.duration.as_secs_f64(),
         },
+        conditions,
         stages,
         skipped,
         pipeline,

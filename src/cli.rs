@@ -7,19 +7,21 @@ mod npy;
 mod output;
 mod read;
 mod report;
+mod secrets;
 mod store;
 mod verify;
 
 use std::{
     ffi::OsString,
     io::Write,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::output::Output;
+pub use self::output::{Content, Output};
+use self::{report::Printer, secrets::Secrets};
 use crate::{
     ErrorKind, Trace,
     error::Result,
@@ -59,38 +61,75 @@ enum Command {
     Doctor(doctor::Arguments),
 }
 
+impl Command {
+    /// The path that it reads, if that could be a file which an output would replace.
+    fn input(&self) -> Option<&Path> {
+        match self {
+            Self::Info(info::Arguments { store })
+            | Self::Read(read::Arguments { store, .. })
+            | Self::Verify(verify::Arguments { store }) => Some(store.source()),
+            Self::Bench(arguments) => arguments.path.as_deref(),
+            Self::Doctor(_) => None,
+        }
+    }
+
+    /// The file that it writes, besides a trace.
+    fn output(&self) -> Option<(&Path, Content)> {
+        match self {
+            Self::Read(arguments) => Some((arguments.output.as_deref()?, Content::Values)),
+            Self::Bench(arguments) => Some((arguments.html.as_deref()?, Content::Page)),
+            _ => None,
+        }
+    }
+}
+
 /// Runs the command, and gives its exit status: 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C.
-pub fn run(arguments: Vec<OsString>) -> u8 {
-    let Arguments { command, json, trace } = match Arguments::try_parse_from(arguments) {
+///
+/// Every error and warning is printed here, where the command line's secrets are taken out of it.
+pub fn run(command_line: Vec<OsString>) -> u8 {
+    let secrets = Secrets::find(&command_line);
+    let arguments = match Arguments::try_parse_from(command_line) {
         Ok(arguments) => arguments,
         Err(usage) => {
+            let usage = secrets.hide_in_usage(usage, &Arguments::command());
             let _ = usage.print();
             return usage.exit_code() as u8;
         }
     };
+    let complain = |message: String| _ = writeln!(std::io::stderr(), "zarrdirect: {}", secrets.hide(&message));
     catch_stop_signals();
-    let status = interruptible(|| STOP.load(Relaxed), || execute(command, json, trace));
-    for warning in take_warnings() {
-        let _ = writeln!(std::io::stderr(), "zarrdirect: warning: {warning}");
-    }
+    let status = interruptible(|| STOP.load(Relaxed), || execute(arguments));
+    take_warnings().iter().for_each(|warning| complain(format!("warning: {warning}")));
     status.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "zarrdirect: {error}");
+        complain(error.to_string());
         if error.kind() == ErrorKind::Interrupted { INTERRUPTED } else { 1 }
     })
 }
 
-fn execute(command: Command, json: bool, trace: Option<PathBuf>) -> Result<u8> {
-    let input = if let Command::Bench(arguments) = &command { arguments.path.as_deref() } else { None };
-    let trace =
-        trace.map(|path| Output::new(&path, "json", input).and_then(|file| Ok((file, Trace::start()?)))).transpose()?;
+fn execute(Arguments { command, json, trace }: Arguments) -> Result<u8> {
+    let output = command.output().map(|(path, content)| Output::new(path, content)).transpose()?;
+    let trace_output = trace.as_ref().map(|path| Output::new(path, Content::Trace)).transpose()?;
+    let outputs = || output.iter().chain(&trace_output);
+    if let Some(input) = command.input() {
+        outputs().try_for_each(|output| output.check_apart(input, "the file that is being read"))?;
+    }
+    if let Some((output, trace)) = output.as_ref().zip(trace) {
+        output.check_apart(&trace, "also the file of --trace")?;
+    }
+    let printer = Printer { json, to_standard_error: outputs().any(Output::is_standard_output) };
+
+    let trace = trace_output.as_ref().map(|_| Trace::start()).transpose()?;
     let status = match command {
-        Command::Info(arguments) => report::print(&info::run(&arguments)?, json),
-        Command::Read(arguments) => report::print(&read::run(&arguments)?, json),
-        Command::Doctor(arguments) => report::print(&doctor::run(&arguments)?, json),
-        Command::Verify(arguments) => report::print(&verify::run(&arguments)?, json),
-        Command::Bench(arguments) => bench::run(arguments, json),
+        Command::Info(arguments) => printer.print(&info::run(&arguments)?),
+        Command::Read(arguments) => printer.print(&read::run(&arguments, output.as_ref())?),
+        Command::Doctor(arguments) => printer.print(&doctor::run(&arguments)?),
+        Command::Verify(arguments) => printer.print(&verify::run(&arguments)?),
+        Command::Bench(arguments) => bench::run(arguments, printer, output.as_ref()),
     }?;
-    trace.map_or(Ok(status), |(output, trace)| output.write(|file| trace.finish(file)).map(|()| status))
+    if let Some((output, trace)) = trace_output.zip(trace) {
+        output.write(|file| trace.finish(file))?;
+    }
+    Ok(status)
 }
 
 /// The first Ctrl-C stops the work in good order, so that temporary files are removed. A second ends the process.

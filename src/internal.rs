@@ -2,10 +2,9 @@
 
 use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
-    cli::run as run_command,
+    cli::{Content, Output, run as run_command},
     cuda::add_package_folders,
     io::remote::shown as shown_url,
-    loader::ranges,
     options::parse_size,
     reader::objects::{list_folders, read_object},
     runtime::{bug, interruptible, is_background, take_warnings, trace::lap as trace_lap, without_fork},

@@ -44,7 +44,7 @@ pub use crop::Edges;
 pub use field::{Field, Statistic};
 use fingerprint::Fingerprint;
 use fork_safe::ForkSafe;
-pub use options::{Gaps, LoaderBuilder, LoaderSource, Shuffle, ranges};
+pub use options::{Gaps, LoaderBuilder, LoaderSource, Shuffle};
 use order::{Cursor, Ranks};
 use samples::{SampleRules, Samples};
 use schema::Schema;

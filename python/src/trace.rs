@@ -1,32 +1,30 @@
 //! Traces of a run's stages.
 
-use std::{fs::File, path::PathBuf, sync::Mutex};
+use std::{path::PathBuf, sync::Mutex};
 
 use pyo3::prelude::*;
-use zarrdirect::{Error, internal};
+use zarrdirect::internal::{self, Content, Output};
 
-use crate::calls::{detached, exception, invalid};
+use crate::calls::{detached, invalid};
 
 /// A trace that is being taken, and the file that it goes to.
 #[pyclass(frozen, module = "zarrdirect._native")]
-pub struct Trace(Mutex<Option<(zarrdirect::Trace, File)>>);
+pub struct Trace(Mutex<Option<(zarrdirect::Trace, Output)>>);
 
 #[pymethods]
 impl Trace {
     #[new]
-    fn new(path: PathBuf) -> PyResult<Self> {
-        let trace = zarrdirect::Trace::start().map_err(exception)?;
-        let file = File::create(&path).map_err(|cause| {
-            let error = Error::from(cause);
-            exception(Error::new(error.kind(), format!("cannot write a trace to {}: {error}", path.display())))
-        })?;
-        Ok(Self(Mutex::new(Some((trace, file)))))
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        detached(py, || {
+            let output = Output::new(&path, Content::Trace)?;
+            Ok(Self(Mutex::new(Some((zarrdirect::Trace::start()?, output)))))
+        })
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
         let taken = self.0.lock().ok().and_then(|mut slot| slot.take());
-        let (trace, file) = taken.ok_or_else(|| invalid("the trace is finished"))?;
-        detached(py, || trace.finish(file))
+        let (trace, output) = taken.ok_or_else(|| invalid("the trace is finished"))?;
+        detached(py, || output.write(|file| trace.finish(file)))
     }
 }
 

@@ -39,11 +39,10 @@ const TURN: Duration = Duration::from_millis(250);
 
 /// Open files, and the order in which their blocks are read.
 pub struct Blocks<F> {
-    /// Each with its name and the length that is read.
-    files: Vec<(F, String, u64)>,
-    /// Which file, and at what offset.
-    order: Vec<(usize, u64)>,
-    size: u64,
+    /// Each with its name.
+    files: Vec<(F, String)>,
+    /// The file, the offset and the length of each block.
+    order: Vec<(usize, u64, usize)>,
     next: AtomicUsize,
 }
 
@@ -62,7 +61,8 @@ impl<F> Block<'_, F> {
 }
 
 impl<F: Send + Sync + 'static> Blocks<F> {
-    /// The blocks of the first of `files`, up to the size of a pass, each opened as an `F` by `adapt`.
+    /// The blocks of the first of `files`, up to the size of a pass, each opened as an `F` by `adapt`. None lies
+    /// in a hole.
     pub fn open(
         engine: &Engine,
         files: &Files,
@@ -77,35 +77,46 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         if direct && !size.is_multiple_of(ALIGNMENT) {
             bail!(InvalidArgument, "a direct read needs a block size that is a multiple of {ALIGNMENT}");
         }
-        let (mut opened, mut order, mut left) = (Vec::new(), Vec::new(), options.size.min(BLOCKS * size));
-        for extent in files.extents.iter().take(FILES.min(machine::descriptor_limit() / 16).max(1)) {
-            let (file, len) = (at_path(engine, &extent.path, |path| File::open(path))?, extent.len.min(left));
+        let mut opened = Vec::new();
+        let mut order = Vec::new();
+        let mut left = options.size.min(BLOCKS * size);
+        let stored = files.extents.iter().filter(|extent| !extent.data.is_empty());
+        for extent in stored.take(FILES.min(machine::descriptor_limit() / 16).max(1)) {
+            let file = at_path(engine, &extent.path, |path| File::open(path))?;
             if direct && !sys::set_direct(&file, true) {
                 bail!(Unsupported, "the file system refuses O_DIRECT");
             }
             if options.pattern != Pattern::Sequential {
                 sys::advise_random(&file);
             }
-            order.extend((0..len).step_by(size as usize).map(|offset| (opened.len(), offset)));
-            opened.push((adapt(file)?, extent.path.display().to_string(), len));
-            left -= len;
+            for data in &extent.data {
+                let start = data.start.next_multiple_of(ALIGNMENT);
+                let len = data.end.saturating_sub(start).min(left);
+                let block_len = |done: u64| size.min((len - done).next_multiple_of(ALIGNMENT)) as usize;
+                order.extend((0..len).step_by(size as usize).map(|done| (opened.len(), start + done, block_len(done))));
+                left -= len;
+            }
+            opened.push((adapt(file)?, extent.path.display().to_string()));
             if left == 0 {
                 break;
             }
+        }
+        if order.is_empty() {
+            bail!(Unsupported, "the files are all holes, which no storage is read for");
         }
         if options.pattern != Pattern::Sequential {
             let places = Permutation::new(Key::new(options.seed), order.len() as u64);
             order = (0..order.len() as u64).map(|place| order[places.at(place) as usize]).collect();
         }
-        Ok(Self { files: opened, order, size, next: AtomicUsize::new(0) })
+        Ok(Self { files: opened, order, next: AtomicUsize::new(0) })
     }
 
     /// Blocks that no other lane has taken: `least` of them, and more until it is `end`.
     pub fn take(&self, least: usize, end: Instant) -> impl Iterator<Item = Block<'_, F>> + Send {
         (0..).take_while(move |&taken| taken < least || Instant::now() < end).map_while(|_| {
-            let &(file, offset) = self.order.get(self.next.fetch_add(1, Relaxed))?;
-            let (file, name, len) = &self.files[file];
-            Some(Block { file, offset, len: self.size.min((len - offset).next_multiple_of(ALIGNMENT)) as usize, name })
+            let &(file, offset, len) = self.order.get(self.next.fetch_add(1, Relaxed))?;
+            let (file, name) = &self.files[file];
+            Some(Block { file, offset, len, name })
         })
     }
 
@@ -120,7 +131,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
             let run = |lane: &L| {
                 let (blocks, lane) = (blocks.clone(), lane.clone());
                 async move {
-                    let (mut bytes, name) = (0, if let [(_, name, _)] = &blocks.files[..] { name } else { "storage" });
+                    let (mut bytes, name) = (0, if let [(_, name)] = &blocks.files[..] { name } else { "storage" });
                     loop {
                         let end = deadline.min(Instant::now() + TURN);
                         bytes += watch(name, "", "a read", turn(blocks.clone(), lane.clone(), end)).await?;

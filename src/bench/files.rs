@@ -4,15 +4,20 @@ use std::{
     cell::Cell,
     fs::{self, File},
     io,
+    ops::Range,
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::report::{Cache, ratio};
+use super::{
+    holes,
+    report::{Cache, ratio},
+};
 use crate::{
     ErrorKind,
     error::{Error, Result, bail},
-    io::page_cache,
+    io::{page_cache, sys},
     reader::engine::Engine,
     runtime::{blocking, watch},
 };
@@ -25,12 +30,22 @@ const COLD_SHARE: f64 = 0.01;
 pub struct Extent {
     pub path: PathBuf,
     pub len: u64,
+    /// The parts of those bytes that are no holes, once [`Files::find_data`] has looked.
+    pub data: Vec<Range<u64>>,
+}
+
+impl Extent {
+    pub fn new(path: PathBuf, len: u64) -> Self {
+        Self { path, len, data: Vec::new() }
+    }
 }
 
 pub struct Files {
     engine: Arc<Engine>,
     pub extents: Vec<Extent>,
     is_remote: bool,
+    is_plain: bool,
+    is_on_server: bool,
     evictions: Cell<u64>,
     most_resident: Cell<f64>,
 }
@@ -56,16 +71,61 @@ async fn on_path<T: Send + 'static>(
 
 impl Files {
     pub fn new(engine: &Arc<Engine>, extents: Vec<Extent>, is_remote: bool) -> Self {
-        Self { engine: engine.clone(), extents, is_remote, evictions: Cell::new(0), most_resident: Cell::new(0.0) }
+        Self {
+            engine: engine.clone(),
+            extents,
+            is_remote,
+            is_plain: false,
+            is_on_server: false,
+            evictions: Cell::new(0),
+            most_resident: Cell::new(0.0),
+        }
     }
 
-    /// Up to `most` bytes of one file.
-    pub fn plain(engine: &Arc<Engine>, path: &Path, most: u64) -> Result<Self> {
-        let len = at_path(engine, path, |path| File::open(path).and_then(|_| fs::metadata(path)))?.len().min(most);
+    /// One file that is no store.
+    pub fn plain(engine: &Arc<Engine>, path: &Path) -> Result<Self> {
+        let len = at_path(engine, path, |path| File::open(path).and_then(|_| fs::metadata(path)))?.len();
         if len == 0 {
             bail!(InvalidArgument, "{}: the file is empty, so there is nothing to measure", path.display());
         }
-        Ok(Self::new(engine, vec![Extent { path: path.to_owned(), len }], false))
+        Ok(Self { is_plain: true, ..Self::new(engine, vec![Extent::new(path.to_owned(), len)], false) })
+    }
+
+    /// Finds the parts of the files that storage holds, and cuts a plain file after `most` bytes of those.
+    ///
+    /// It comes after [`Self::settle`], since allocated but unwritten space counts as a hole only while not cached.
+    pub fn find_data(&mut self, most: u64) -> Result<()> {
+        let most = if self.is_plain { most } else { u64::MAX };
+        for extent in &mut self.extents {
+            let len = extent.len;
+            let (data, medium) = at_path(&self.engine, &extent.path, move |path| {
+                File::open(path).map(|file| (holes::data_ranges(&file, len, most), sys::medium(&file)))
+            })?;
+            if self.is_plain {
+                let Some(last) = data.last() else {
+                    let path = extent.path.display();
+                    bail!(
+                        InvalidArgument,
+                        "{path}: the file is all holes, which no storage is read for; fill it first"
+                    );
+                };
+                extent.len = last.end;
+            }
+            extent.data = data;
+            self.is_on_server |= medium.has_server();
+        }
+        Ok(())
+    }
+
+    /// The share of the files' bytes that lie in holes.
+    pub fn hole_share(&self) -> f64 {
+        let all: u64 = self.extents.iter().map(|extent| extent.len).sum();
+        let data: u64 = self.extents.iter().flat_map(|extent| &extent.data).map(|range| range.end - range.start).sum();
+        ratio((all - data) as f64, all as f64)
+    }
+
+    pub fn is_on_server(&self) -> bool {
+        self.is_on_server
     }
 
     /// Why there are no files, if there are none.
@@ -94,11 +154,12 @@ impl Files {
     /// Evicts the files from the page cache, and checks that they are gone.
     pub fn evict(&self) -> Result<()> {
         self.evictions.set(self.evictions.get() + 1);
-        let (extents, total) = (self.extents.clone(), self.extents.iter().map(|extent| extent.len as f64).sum());
+        let extents: Vec<_> = self.extents.iter().map(|extent| (extent.path.clone(), extent.len)).collect();
+        let total = extents.iter().map(|(_, len)| *len as f64).sum();
         let resident = self.engine.wait(async {
             let mut resident = 0.0;
-            for Extent { path, len } in extents {
-                resident += len as f64 * on_path(path, move |path| page_cache::evict(&File::open(path)?, len)).await?;
+            for (path, len) in extents {
+                resident += len as f64 * on_path(path, move |path| evict(&File::open(path)?, len)).await?;
             }
             Ok(resident)
         })?;
@@ -122,5 +183,22 @@ impl Files {
     /// The largest share that an eviction has left in the page cache.
     pub fn most_resident(&self) -> f64 {
         self.most_resident.get()
+    }
+}
+
+/// Evicts a file, and gives the share of its first `len` bytes that is still cached.
+fn evict(file: &File, len: u64) -> io::Result<f64> {
+    if is_on_zfs(file) {
+        return Err(io::Error::other("ZFS keeps the data in a cache of its own, which cannot be checked from here"));
+    }
+    page_cache::evict(file, len)
+}
+
+fn is_on_zfs(file: &File) -> bool {
+    const ZFS: u32 = 0x2fc1_2fc1;
+    // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
+    unsafe {
+        let mut status: libc::statfs = std::mem::zeroed();
+        libc::fstatfs(file.as_raw_fd(), &mut status) == 0 && status.f_type as u32 == ZFS
     }
 }

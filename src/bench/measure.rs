@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Options,
+    contention::cpu_seconds,
     files::Files,
     report::{Cache, Counted, Figure, Skipped, Stage, median, ratio},
 };
@@ -160,14 +161,6 @@ impl Measured {
             cores: self.cores(),
         }
     }
-}
-
-/// The processor time of all threads of this process, the kernel's I/O workers included.
-fn cpu_seconds() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes one `timespec`.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
 /// Turns the failure to set a stage up into its reason for not running. An interrupt stays an error.

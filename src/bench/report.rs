@@ -10,6 +10,8 @@ pub struct Report {
     pub machine: Machine,
     pub subject: Described,
     pub settings: Settings,
+    #[serde(default)]
+    pub conditions: Conditions,
     pub stages: Vec<Figure>,
     pub skipped: Vec<Skipped>,
     pub pipeline: Option<Pipeline>,
@@ -70,6 +72,19 @@ pub struct Settings {
     pub cache_note: Option<String>,
     pub repeats: usize,
     pub seconds: f64,
+}
+
+/// What else than the machine and the storage went into the figures.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Conditions {
+    /// How many of the cores that the run may use were taken by other processes, on average.
+    pub busy_cores: f64,
+    /// The share of the files' bytes that lie in holes, which read as zeros without any storage.
+    pub hole_share: f64,
+    /// The least share of a pass's bytes that it has read before, and so finds in the page cache.
+    pub reread_share: f64,
+    /// Whether the files are on a network or FUSE mount, whose server has a cache that cannot be emptied from here.
+    pub on_file_server: bool,
 }
 
 /// The order in which samples and blocks are read.
@@ -260,10 +275,11 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_stored_report_of_version_1_has_exactly_todays_fields() {
+    fn a_stored_report_of_version_1_keeps_every_field() {
         let mut stored: Value = serde_json::from_str(VERSION_1).unwrap();
         assert_eq!(stored.as_object_mut().unwrap().remove("version"), Some(1.into()));
-        assert_eq!(serde_json::to_value(example()).unwrap(), stored);
+        let today = serde_json::to_value(example()).unwrap();
+        stored.as_object().unwrap().iter().for_each(|(name, value)| assert_eq!(&today[name], value));
     }
 
     #[test]

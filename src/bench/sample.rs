@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::{
     error::{Error, Result, bail},
     loader::random::Key,
-    runtime::{interrupted, machine},
+    runtime::{interrupted, machine, warn},
 };
 
 /// Levels, latitudes and longitudes of a time step: ERA5 at half a degree.
@@ -33,6 +33,9 @@ const QUANTUM: f32 = 1.0 / 512.0;
 
 /// The most threads that write.
 const WRITERS: usize = 16;
+
+/// The start of a sample's name. It is hidden and has no `.zarr`, so that no glob for a user's stores matches it.
+const PREFIX: &str = ".zarrdirect-bench-";
 
 /// A store that is removed when this is dropped.
 pub struct Sample {
@@ -62,14 +65,12 @@ impl Sample {
     }
 
     fn create(parent: &Path) -> io::Result<Self> {
-        let mut attempt = 0;
-        loop {
-            let path = parent.join(format!("zarrdirect-bench-{}-{attempt}.zarr", std::process::id()));
-            match fs::create_dir(&path) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt += 1,
-                created => return created.map(|()| Self { path }),
+        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(PREFIX) {
+                warn(format!("{} is another run's sample; remove it if that run has ended", entry.path().display()));
             }
         }
+        Ok(Self { path: tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep() })
     }
 
     /// Every writer has ended when this returns, so that none can put a file back after the removal.
@@ -111,7 +112,7 @@ impl Drop for Sample {
             fs::remove_dir_all(&self.path)
         };
         if let Err(cause) = fs::remove_dir_all(&self.path).or_else(retry) {
-            let _ = writeln!(io::stderr(), "zarrdirect: cannot remove {}: {cause}", self.path.display());
+            warn(format!("cannot remove {}: {cause}", self.path.display()));
         }
     }
 }

@@ -51,14 +51,12 @@ impl Subject {
         let look = |path: &Path| fs::metadata(path).map(|status| (status, is_node(path)));
         match at_path(engine, path, look) {
             Ok((status, false)) if status.is_dir() => write_in(path),
-            Ok((status, _)) if status.is_file() && !METADATA.iter().any(|name| path.ends_with(name)) => {
-                match Self::open(path, options) {
-                    Err(error) if error.kind() != ErrorKind::Interrupted && options.array.is_none() => {
-                        Ok(Self { path: path.clone(), array: None, name: String::new(), sample: None })
-                    }
-                    archive => archive,
+            Ok((status, _)) if status.is_file() && !is_metadata(path) => match Self::open(path, options) {
+                Err(error) if error.kind() != ErrorKind::Interrupted && options.array.is_none() => {
+                    Ok(Self { path: path.clone(), array: None, name: String::new(), sample: None })
                 }
-            }
+                archive => archive,
+            },
             Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout) => Err(error),
             // What is not there may be a URL, a glob or a path into an archive.
             _ => Self::open(path, options),
@@ -110,9 +108,19 @@ fn is_node(folder: &Path) -> bool {
     METADATA.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
-/// The nearest folder at or above `folder` that is part of a store.
-pub fn enclosing_store(folder: &Path) -> Option<PathBuf> {
-    folder.canonicalize().ok()?.ancestors().find(|folder| is_node(folder)).map(Path::to_owned)
+/// Whether a path has the name of a store's metadata.
+pub fn is_metadata(path: &Path) -> bool {
+    METADATA.iter().any(|name| path.ends_with(name))
+}
+
+/// The nearest folder at or above `path` that is part of a store, with links followed or as the path is written: a
+/// store's folder of chunks may be a link to another disk.
+pub fn enclosing_store(path: &Path) -> Option<PathBuf> {
+    let nearest = |path: PathBuf| {
+        let mut folders = path.ancestors().take_while(|folder| !folder.ends_with(".."));
+        folders.find(|folder| is_node(folder)).map(Path::to_owned)
+    };
+    path.canonicalize().ok().and_then(nearest).or_else(|| std::path::absolute(path).ok().and_then(nearest))
 }
 
 /// The folder for temporary files, unless nobody chose it and it is in memory, where there is no storage to measure.

@@ -100,6 +100,12 @@ impl Survey {
         }
     }
 
+    /// The share of a pass's reads that exceeds the size of its files, and so must repeat earlier ones.
+    pub fn reread_share(&self) -> f64 {
+        let held: u64 = self.files.iter().map(|extent| extent.len).sum();
+        if held == 0 { 0.0 } else { ratio(self.totals.read.saturating_sub(held) as f64, self.totals.read as f64) }
+    }
+
     /// Starts each batch by `start`, with `in_flight` under way at once, and gives what `finish` makes of each.
     pub fn each_batch<P, T>(
         &self,
@@ -137,8 +143,8 @@ fn local_files(objects: Vec<(String, String, u64)>) -> Vec<Extent> {
     for objects in objects.chunk_by(|a, b| a.0 == b.0) {
         let root = PathBuf::from(&objects[0].0);
         match root.metadata() {
-            Ok(status) if status.is_file() => files.push(Extent { path: root, len: status.len() }),
-            Ok(_) => files.extend(objects.iter().map(|(_, key, len)| Extent { path: root.join(key), len: *len })),
+            Ok(status) if status.is_file() => files.push(Extent::new(root, status.len())),
+            Ok(_) => files.extend(objects.iter().map(|(_, key, len)| Extent::new(root.join(key), *len))),
             Err(_) => {}
         }
     }

@@ -76,7 +76,7 @@ impl Report {
                 format!("cold: at most {:.1}% was in the page cache before a pass", 100.0 * share.unwrap_or(0.0))
             }
             (Cache::Warm, _, Some(note)) => format!("warm: {note}"),
-            (Cache::Warm, ..) => "warm: the data was read before it was measured".into(),
+            (Cache::Warm, ..) => "warm: the data was read before, so a read of a file is a copy from memory".into(),
         };
         lines.extend([
             ("cache", cache),

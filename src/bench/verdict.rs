@@ -23,6 +23,12 @@ const SMALL_BATCH: f64 = (1 << 20) as f64;
 /// Data that compresses less than this is as good as not compressed.
 const COMPRESSED: f64 = 1.1;
 
+/// From this share on, holes, absent chunks or repeated reads are worth a sentence.
+const NOTABLE: f64 = 0.05;
+
+/// Other processes distort the figures once they take this share of the cores.
+const CONTENDED: f64 = 0.15;
+
 /// What one resource allows: storage, the cores, the bus or the GPU.
 struct Limit<'a> {
     /// The stage that takes most of its time.
@@ -35,6 +41,49 @@ struct Limit<'a> {
 }
 
 pub fn of(report: &Report) -> Verdict {
+    let mut verdict = limit_and_remedy(report);
+    caveats(report).iter().for_each(|caveat| verdict.sentence += &format!(" {caveat}."));
+    verdict
+}
+
+/// Each reason why a figure is not that of this storage and these cores alone.
+fn caveats(report: &Report) -> Vec<String> {
+    let Report { conditions, machine, settings, pipeline, .. } = report;
+    let is_cold = settings.cache == Cache::Cold;
+    let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+    let mut caveats = Vec::new();
+    if conditions.busy_cores >= CONTENDED * machine.cores as f64 {
+        caveats.push(format!(
+            "Other processes kept the cores busy for {} of the time, so the figures are below an idle machine's",
+            percent(conditions.busy_cores / machine.cores as f64)
+        ));
+    }
+    if !is_cold && report.best(Stage::StorageToHost).is_some() {
+        caveats.push("The data came from memory, so no figure is a drive's".into());
+    }
+    if is_cold && conditions.on_file_server {
+        caveats.push("The file server's own cache could not be emptied, so the figures may not be its drives'".into());
+    }
+    if conditions.hole_share >= NOTABLE {
+        let effect = match pipeline {
+            Some(_) => "the store's reads and the pipeline get without any storage",
+            None => "were left out",
+        };
+        caveats.push(format!("{} of the bytes lie in holes, which {effect}", percent(conditions.hole_share)));
+    }
+    if is_cold && conditions.reread_share >= NOTABLE {
+        caveats.push(format!(
+            "At least {} of the store's reads repeat earlier ones, which the page cache may serve",
+            percent(conditions.reread_share)
+        ));
+    }
+    if let Some(share) = pipeline.as_ref().map(|it| it.absent_share).filter(|share| (NOTABLE..1.0).contains(share)) {
+        caveats.push(format!("{} of the chunks are absent, and are delivered without any read", percent(share)));
+    }
+    caveats
+}
+
+fn limit_and_remedy(report: &Report) -> Verdict {
     let verdict = |limiting_stage, finding: String, remedy: String| Verdict {
         limiting_stage,
         sentence: format!("{finding}: {remedy}."),
@@ -45,12 +94,9 @@ pub fn of(report: &Report) -> Verdict {
             Some(storage) => {
                 let upload = report.best(Stage::HostToDevice).filter(|upload| upload.ceiling < storage.ceiling);
                 let limit = upload.unwrap_or(storage);
-                let finding = format!(
-                    "The limiting stage is {}, at {} ({})",
-                    name(limit.stage),
-                    rate(limit.ceiling),
-                    limit.method
-                );
+                let is_cached = limit.stage == Stage::StorageToHost && report.settings.cache == Cache::Warm;
+                let stage = if is_cached { "the copy from the page cache" } else { name(limit.stage) };
+                let finding = format!("The limiting stage is {stage}, at {} ({})", rate(limit.ceiling), limit.method);
                 verdict(Some(limit.stage), finding, remedy_for_file(report, limit))
             }
             None => verdict(None, "No stage could run".into(), "see the reasons above".into()),
@@ -222,7 +268,7 @@ fn remedy_for_file(report: &Report, limit: &Figure) -> String {
     let settings = &report.settings;
     match settings.cache {
         _ if limit.stage == Stage::HostToDevice => "store compressed chunks and decode them on the GPU".into(),
-        Cache::Warm => "that is the page cache, so measure with --cold on storage to see the drive".into(),
+        Cache::Warm => "measure with --cold on storage to see the drive".into(),
         _ if (settings.block_size as f64) < SMALL_READ => "read larger blocks, as larger chunks would".into(),
         _ if settings.queue_depth < 8 => "keep more reads under way, with a deeper queue".into(),
         _ => "store compressed chunks, or use faster storage".into(),
@@ -281,6 +327,24 @@ mod tests {
     #[test]
     fn a_limit_that_the_pipeline_beats_is_doubted() {
         assert_says(report(&on_cpu(8.0, 0.5, 50.0), |_, _| {}), Stage::CpuDecode, "likely decoding on the CPU, though");
+    }
+
+    #[test]
+    fn what_else_went_into_the_figures_is_said() {
+        type Change = fn(&mut Report, &mut Pipeline);
+        let cases: [(Change, &str); 6] = [
+            (|report, _| report.conditions.busy_cores = 0.9, "kept the cores busy for 45% of the time"),
+            (|report, _| report.conditions.hole_share = 0.5, "50% of the bytes lie in holes"),
+            (|report, _| report.conditions.reread_share = 0.8, "80% of the store's reads repeat"),
+            (|report, _| report.conditions.on_file_server = true, "file server's own cache"),
+            (|report, _| report.settings.cache = Cache::Warm, "came from memory"),
+            (|_, pipeline| pipeline.absent_share = 0.25, "25% of the chunks are absent"),
+        ];
+        let stages = on_cpu(8.0, 1.0, 50.0);
+        for (change, words) in cases {
+            assert_says(report(&stages, change), Stage::CpuDecode, words);
+            assert!(!report(&stages, |_, _| {}).sentence.contains(words));
+        }
     }
 
     #[test]

@@ -5,7 +5,11 @@ use std::{io::Write, path::PathBuf, time::Duration};
 use clap::{builder::RangedU64ValueParser, value_parser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{output::Output, report, store::StoreOptions};
+use super::{
+    output::Output,
+    report::{self, Printer},
+    store::StoreOptions,
+};
 use crate::{
     DataType,
     bench::{self, Cache, Options, Pattern, Report},
@@ -58,7 +62,7 @@ pub struct Arguments {
     seed: u64,
     /// Also write the report as one self-contained page with charts
     #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
+    pub html: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Opening the store")]
     store: StoreOptions,
 }
@@ -88,8 +92,7 @@ fn duration(text: &str) -> Result<Duration> {
 }
 
 /// Measures, prints the report, and gives the exit status.
-pub fn run(arguments: Arguments, json: bool) -> Result<u8> {
-    let page = arguments.html.as_ref().map(|path| Output::new(path, "html", arguments.path.as_deref())).transpose()?;
+pub fn run(arguments: Arguments, printer: Printer, page: Option<&Output>) -> Result<u8> {
     let pattern = match (arguments.pattern, &arguments.crop) {
         (None | Some(Pattern::Crops), Some(_)) => Pattern::Crops,
         (Some(_), Some(_)) => bail!(InvalidArgument, "--crop needs --pattern crops"),
@@ -121,8 +124,8 @@ pub fn run(arguments: Arguments, json: bool) -> Result<u8> {
         })?
     };
     // The figures are printed first, so that a page that cannot be written does not lose them.
-    let status = report::print(&measured, json)?;
-    page.iter().try_for_each(|page| page.write(|mut file| Ok(file.write_all(measured.html().as_bytes())?)))?;
+    let status = printer.print(&measured)?;
+    page.iter().try_for_each(|page| page.write(|file| Ok(file.write_all(measured.html().as_bytes())?)))?;
     Ok(status)
 }
 

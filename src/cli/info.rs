@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{
     report::{Report, shape},
-    store::Store,
+    store::{Store, arrays},
 };
 use crate::{
     Array,
@@ -29,7 +29,7 @@ const LARGE_STREAM: usize = 8 << 20;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    store: Store,
+    pub store: Store,
 }
 
 #[derive(Serialize)]
@@ -72,7 +72,7 @@ pub fn run(arguments: &Arguments) -> Result<Info> {
         let described = array.and_then(|array| describe(&array));
         Entry { path, error: described.as_ref().err().map(ToString::to_string), described: described.ok() }
     };
-    Ok(Info { arrays: arguments.store.arrays()?.into_iter().map(entry).collect() })
+    Ok(Info { arrays: arrays(&arguments.store.open()?)?.into_iter().map(entry).collect() })
 }
 
 fn describe(array: &Array) -> Result<Described> {

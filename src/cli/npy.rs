@@ -1,38 +1,28 @@
 //! Writes [NumPy's file format](https://numpy.org/doc/stable/reference/generated/numpy.lib.format.html).
 
-use std::{
-    fs::{self, File},
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::io::Write;
 
-use super::report;
+use super::{
+    output::{Draft, Output},
+    report,
+};
 use crate::{
     DataType,
-    error::{Error, Result, bail},
+    error::{Result, bail},
 };
 
-/// A file that appears under its name only once it is whole, so that a failed read leaves what was there.
-pub struct NpyFile {
-    file: File,
-    partial: PathBuf,
-    path: PathBuf,
+/// An array that is being written. Unless it is finished, a file that was there keeps what it held.
+pub struct NpyFile<'a> {
+    output: &'a Output,
+    draft: Draft,
 }
 
-impl NpyFile {
-    pub fn create(path: &Path, shape: &[u64], dtype: DataType) -> Result<Self> {
+impl<'a> NpyFile<'a> {
+    pub fn create(output: &'a Output, shape: &[u64], dtype: DataType) -> Result<Self> {
         if dtype == DataType::BFloat16 {
             bail!(InvalidArgument, "a .npy file cannot hold bfloat16; pass --dtype float32");
         }
-        // A device or a pipe is written to, not replaced.
-        let special = fs::metadata(path).is_ok_and(|status| !status.is_file());
-        let partial = if special {
-            path.to_owned()
-        } else {
-            path.with_added_extension(format!("{}.partial", std::process::id()))
-        };
-        let file = File::create(&partial).map_err(|cause| blame(path, cause))?;
-        let mut npy = Self { file, partial, path: path.to_owned() };
+        let mut npy = Self { output, draft: output.begin()? };
         let fields =
             format!("{{'descr': '{}', 'fortran_order': False, 'shape': {}}}", dtype.typestr(), report::shape(shape));
         // Ten bytes come before the text, and the data starts at a multiple of 64.
@@ -45,22 +35,10 @@ impl NpyFile {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|cause| blame(&self.path, cause))
+        self.draft.write_all(bytes).map_err(|cause| self.output.with_location(cause.into()))
     }
 
     pub fn finish(self) -> Result<()> {
-        fs::rename(&self.partial, &self.path).map_err(|cause| blame(&self.path, cause))
+        self.output.finish(self.draft)
     }
-}
-
-impl Drop for NpyFile {
-    fn drop(&mut self) {
-        if self.partial != self.path {
-            let _ = fs::remove_file(&self.partial);
-        }
-    }
-}
-
-fn blame(path: &Path, cause: std::io::Error) -> Error {
-    Error::from(cause).at(&path.display().to_string(), "")
 }

@@ -1,45 +1,203 @@
-//! A file that a command writes beside its result, such as a page or a trace.
+//! The files that zarrdirect writes for a user: values, traces and pages.
+//!
+//! An [`Output`] is checked before the work, so that a mistake in its path costs neither time nor data. It follows
+//! links, and it never lies within a store or replaces a file of another kind.
+
+mod draft;
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Metadata},
+    io::{self, Read},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::{FileTypeExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
+pub use draft::Draft;
+
 use crate::{
-    bench::enclosing_store,
-    error::{Error, Result, error},
+    bench::{enclosing_store, is_metadata},
+    error::{Error, Result, bail, error},
 };
 
-/// A path that has been checked before the work, so that a mistake in it costs neither time nor data.
-pub struct Output(PathBuf);
+/// The most symbolic links that are followed, as in Linux.
+const MOST_LINKS: usize = 40;
+
+/// What an output holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Content {
+    /// An array in NumPy's format.
+    Values,
+    /// A trace in JSON.
+    Trace,
+    /// A report in HTML.
+    Page,
+}
+
+impl Content {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Values => "the values",
+            Self::Trace => "a trace",
+            Self::Page => "a page",
+        }
+    }
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Values => "npy",
+            Self::Trace => "json",
+            Self::Page => "html",
+        }
+    }
+
+    /// Whether an existing file is of this kind, by its name or by its first bytes.
+    fn is_in(self, path: &Path) -> bool {
+        let starts_with = |signature: &[u8]| {
+            let mut start = vec![0; signature.len()];
+            File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == signature
+        };
+        path.extension().is_some_and(|extension| extension == self.extension())
+            || match self {
+                Self::Values => starts_with(b"\x93NUMPY"),
+                Self::Trace => starts_with(b"{\"traceEvents\":["),
+                Self::Page => false,
+            }
+    }
+}
+
+/// How the bytes reach their place.
+enum Delivery {
+    /// By a temporary file that takes the target's place once it is whole.
+    Replacement,
+    /// Straight into a device, a pipe, or a file that has nothing to lose. Whoever has that file open sees the bytes.
+    InPlace,
+    /// Through this process's standard output, which may be appending to a file.
+    StandardOutput,
+}
+
+/// A path that may be written.
+pub struct Output {
+    /// The path as it was given, for messages.
+    name: String,
+    /// The absolute path, with links followed if it is a file's.
+    target: PathBuf,
+    content: Content,
+    delivery: Delivery,
+}
 
 impl Output {
-    /// Refuses a path that would replace `input`, change a store, or replace a file of another kind than `extension`.
-    pub fn new(path: &Path, extension: &str, input: Option<&Path>) -> Result<Self> {
-        let output = Self(path.to_owned());
-        let target =
-            path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(|cause| output.blame(cause.into()))?;
-        let folder = target.parent().unwrap_or(&target);
-        let is_other_kind = target.extension().is_none_or(|own| own != extension)
-            && fs::metadata(&target).is_ok_and(|status| status.is_file() && status.len() > 0);
-        let fault = match enclosing_store(folder) {
-            _ if input.and_then(|input| input.canonicalize().ok()).is_some_and(|input| input == target) => {
-                "it is the file that is being read".into()
-            }
-            Some(store) => format!("it is within the store {}", store.display()),
-            _ if target.is_dir() => "it is a folder".into(),
-            _ if !folder.is_dir() => "its folder does not exist".into(),
-            _ if is_other_kind => format!("it exists, and is not a .{extension} file"),
-            _ => return Ok(output),
+    /// Refuses a path that cannot be written, that would change a store, or that holds something else than `content`.
+    pub fn new(path: &Path, content: Content) -> Result<Self> {
+        let name = path.display().to_string();
+        let mut output = Self { name, target: path.to_owned(), content, delivery: Delivery::InPlace };
+        output.resolve().map_err(|error| output.with_location(error))?;
+        Ok(output)
+    }
+
+    fn resolve(&mut self) -> Result<()> {
+        self.target = std::path::absolute(&self.target)?;
+        let existing = match fs::metadata(&self.target) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
+            status => Some(status?),
         };
-        Err(output.blame(error!(InvalidArgument, "it cannot be written: {fault}")))
+        if let Some(status) = &existing {
+            let kind = status.file_type();
+            if kind.is_dir() || kind.is_block_device() {
+                bail!(InvalidArgument, "it is a {}", if kind.is_dir() { "folder" } else { "block device" });
+            }
+            if !kind.is_char_device() && status_of(io::stdout().as_fd()).is_ok_and(|other| is_same(status, &other)) {
+                self.delivery = Delivery::StandardOutput;
+                return Ok(());
+            }
+            // A file that has lost its name can still be reached through /dev/fd.
+            if !kind.is_file() || status.nlink() == 0 {
+                return Ok(());
+            }
+        }
+        let resolved = follow_links(&self.target)?;
+        if let Some(store) = enclosing_store(&self.target).or_else(|| enclosing_store(&resolved)) {
+            bail!(InvalidArgument, "it is within the store {}", store.display());
+        }
+        if is_metadata(&resolved) {
+            bail!(InvalidArgument, "it has the name of a store's metadata");
+        }
+        self.target = resolved;
+        if let Some(status) = existing {
+            if status.len() > 0 && !self.content.is_in(&self.target) {
+                bail!(InvalidArgument, "it exists, and is not a .{} file", self.content.extension());
+            }
+            // A rename would pass over the file's own protection.
+            if status.permissions().readonly() {
+                bail!(PermissionDenied, "it is read-only");
+            }
+            File::options().write(true).open(&self.target)?;
+            if status.len() == 0 {
+                return Ok(());
+            }
+        }
+        self.delivery = Delivery::Replacement;
+        Ok(Draft::beside(&self.target).map(drop)?)
     }
 
-    pub fn write(&self, write: impl FnOnce(File) -> Result<()>) -> Result<()> {
-        File::create(&self.0).map_err(Error::from).and_then(write).map_err(|error| self.blame(error))
+    /// Refuses an output that is also the file at `other`, which messages call `role`.
+    pub fn check_apart(&self, other: &Path, role: &str) -> Result<()> {
+        let is_shared = match (fs::metadata(&self.target), fs::metadata(other)) {
+            (Ok(own), Ok(other)) => is_same(&own, &other) && !own.file_type().is_char_device(),
+            _ => std::path::absolute(other).and_then(|other| follow_links(&other)).is_ok_and(|it| it == self.target),
+        };
+        if is_shared { Err(self.with_location(error!(InvalidArgument, "it is {role}"))) } else { Ok(()) }
     }
 
-    fn blame(&self, error: Error) -> Error {
-        error.at(&self.0.display().to_string(), "")
+    /// Whether it takes standard output, where nothing else may then be printed.
+    pub fn is_standard_output(&self) -> bool {
+        matches!(self.delivery, Delivery::StandardOutput)
     }
+
+    /// Writes all of the content. If `write` fails, a file that was there keeps what it held.
+    pub fn write(&self, write: impl FnOnce(&mut Draft) -> Result<()>) -> Result<()> {
+        let mut draft = self.begin()?;
+        write(&mut draft).map_err(|error| self.with_location(error))?;
+        self.finish(draft)
+    }
+
+    pub(super) fn begin(&self) -> Result<Draft> {
+        let draft = match self.delivery {
+            Delivery::Replacement => Draft::beside(&self.target),
+            Delivery::InPlace => File::create(&self.target).map(Draft::InPlace),
+            Delivery::StandardOutput => io::stdout().as_fd().try_clone_to_owned().map(|own| Draft::InPlace(own.into())),
+        };
+        draft.map_err(|cause| self.with_location(cause.into()))
+    }
+
+    pub(super) fn finish(&self, draft: Draft) -> Result<()> {
+        draft.publish(&self.target).map_err(|cause| self.with_location(cause.into()))
+    }
+
+    pub(super) fn with_location(&self, error: Error) -> Error {
+        error.within(format_args!("cannot write {}", self.content.name())).at(&self.name, "")
+    }
+}
+
+fn status_of(descriptor: BorrowedFd<'_>) -> io::Result<Metadata> {
+    File::from(descriptor.try_clone_to_owned()?).metadata()
+}
+
+fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    a.dev() == b.dev() && a.ino() == b.ino()
+}
+
+/// An absolute path with all of its links followed. Only its folder must exist.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::NotFound)?;
+        match fs::read_link(&path) {
+            Ok(link) => path = folder.join(link),
+            Err(_) => return Ok(folder.canonicalize()?.join(name)),
+        }
+    }
+    Err(io::Error::from_raw_os_error(libc::ELOOP))
 }

@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::{
     npy::NpyFile,
+    output::Output,
     report::{self, Report},
     store::Store,
 };
@@ -29,7 +30,7 @@ const SLAB_BYTES: u64 = 256 << 20;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    store: Store,
+    pub store: Store,
     /// What to read, as between NumPy's brackets: "10:14, :, [3, 0]" [default: everything]
     #[arg(allow_hyphen_values = true)]
     selection: Option<Selection>,
@@ -38,7 +39,7 @@ pub struct Arguments {
     dtype: Option<DataType>,
     /// Write the values to this .npy file
     #[arg(long, short)]
-    output: Option<PathBuf>,
+    pub output: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -55,16 +56,17 @@ pub struct Outcome {
     stats: Stats,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Outcome> {
+pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
     let array = arguments.store.open()?.into_array()?;
     let (dtype, device) = (arguments.dtype.unwrap_or(array.dtype()), array.engine.device(None)?);
     let selection = arguments.selection.clone().unwrap_or_default();
     let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.blame(error))?;
     let bytes = Tensor::bytes_of(&shape, dtype)? as u64;
 
-    let mut file = arguments.output.as_ref().map(|path| NpyFile::create(path, &shape, dtype)).transpose()?;
-    let (bar, mut checksum, mut reading) =
-        (report::progress(bytes), Digest::new(CrcAlgorithm::Crc32Iscsi), Duration::ZERO);
+    let mut file = output.map(|output| NpyFile::create(output, &shape, dtype)).transpose()?;
+    let bar = report::progress(bytes);
+    let mut checksum = Digest::new(CrcAlgorithm::Crc32Iscsi);
+    let mut reading = Duration::ZERO;
     for slab in slabs(&array, picks.to_vec(), bytes) {
         interrupted()?;
         let (start, mut request) = (Instant::now(), Request::default());

@@ -20,24 +20,35 @@ pub trait Report: Serialize + fmt::Display {
     }
 }
 
-/// Prints a report, and gives the command's exit status.
-pub fn print<R: Report>(report: &R, json: bool) -> Result<u8> {
-    #[derive(Serialize)]
-    struct Versioned<'a, R> {
-        version: u32,
-        #[serde(flatten)]
-        report: &'a R,
-    }
-    let text = match json {
-        true => escape_controls(
-            &serde_json::to_string_pretty(&Versioned { version: R::VERSION, report }).map_err(io::Error::from)?,
-        ),
-        false => report.to_string(),
-    };
-    match writeln!(io::stdout(), "{}", text.trim_end()) {
-        // The reader of a pipe, such as `head`, has all that it wants.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(u8::from(!report.succeeded())),
+/// How and where reports are printed.
+#[derive(Clone, Copy)]
+pub struct Printer {
+    pub json: bool,
+    /// Set if an output file is standard output, which a report would corrupt.
+    pub to_standard_error: bool,
+}
+
+impl Printer {
+    /// Prints a report, and gives the command's exit status.
+    pub fn print<R: Report>(self, report: &R) -> Result<u8> {
+        #[derive(Serialize)]
+        struct Versioned<'a, R> {
+            version: u32,
+            #[serde(flatten)]
+            report: &'a R,
+        }
+        let text = match self.json {
+            true => escape_controls(
+                &serde_json::to_string_pretty(&Versioned { version: R::VERSION, report }).map_err(io::Error::from)?,
+            ),
+            false => report.to_string(),
+        };
+        let stream: &mut dyn Write = if self.to_standard_error { &mut io::stderr() } else { &mut io::stdout() };
+        match writeln!(stream, "{}", text.trim_end()) {
+            // The reader of a pipe, such as `head`, has all that it wants.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(u8::from(!report.succeeded())),
+        }
     }
 }
 

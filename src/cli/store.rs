@@ -1,9 +1,12 @@
 //! The arguments that name a store and say how to open it.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use crate::{
-    Array, Decode, Device, Dim, Io, Missing, Node, OpenOptions,
+    Array, Decode, Device, Dim, Io, Join, Missing, Node, OpenOptions,
     error::{Result, error},
     options::parse_size,
 };
@@ -25,6 +28,9 @@ pub struct StoreOptions {
     /// The dimension to join several stores along, by name or number
     #[arg(long, allow_negative_numbers = true)]
     dim: Option<String>,
+    /// Whether joined stores must agree in units, labels and coordinates: exact or override
+    #[arg(long, default_value_t)]
+    join: Join,
     /// Apply scale_factor, add_offset, _FillValue and time units
     #[arg(long)]
     decode_cf: bool,
@@ -76,26 +82,44 @@ impl EngineArguments {
 
 impl StoreOptions {
     pub fn options(&self) -> Result<OpenOptions> {
-        let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing);
+        let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing).join(self.join);
         options.dim = self.dim.as_ref().map(|dim| dim.parse().map_or_else(|_| Dim::Name(dim.clone()), Dim::Axis));
         Ok(options)
     }
 }
 
 impl Store {
+    pub fn source(&self) -> &Path {
+        &self.store
+    }
+
+    pub fn has_dim(&self) -> bool {
+        self.options.dim.is_some()
+    }
+
+    /// The node that the arguments name, joined if there are several stores.
     pub fn open(&self) -> Result<Node> {
-        let root = self.options.options()?.open(&self.store)?;
+        self.within(self.options.options()?.open(&self.store)?)
+    }
+
+    /// That node in each store, on its own.
+    pub fn open_each(&self) -> Result<Vec<Node>> {
+        let (roots, _) = self.options.options()?.open_each((&self.store).into())?;
+        roots.into_iter().map(|root| self.within(root)).collect()
+    }
+
+    fn within(&self, root: Node) -> Result<Node> {
         match &self.options.array {
             Some(path) => root.into_dataset()?.get(path),
             None => Ok(root),
         }
     }
+}
 
-    /// Every array by its path, or why it cannot be read. The path of a store that is itself an array is empty.
-    pub fn arrays(&self) -> Result<Vec<(String, Result<Array>)>> {
-        match self.open()? {
-            Node::Array(array) => Ok(vec![(String::new(), Ok(array))]),
-            Node::Dataset(group) => group.arrays(),
-        }
+/// Every array by its path, or why it cannot be read. The path of a node that is itself an array is empty.
+pub fn arrays(node: &Node) -> Result<Vec<(String, Result<Array>)>> {
+    match node {
+        Node::Array(array) => Ok(vec![(String::new(), Ok(array.clone()))]),
+        Node::Dataset(group) => group.arrays(),
     }
 }

@@ -18,6 +18,8 @@ import zarr
 from conftest import ROOT
 from support import bench, run_command, values, write
 
+import zarrdirect as zd
+
 MARKUP = "<img src=x onerror=alert(1)>&\"'"
 
 
@@ -60,7 +62,7 @@ def test_without_a_path_a_sample_is_written_measured_stage_by_stage_and_removed(
         assert stage["spread"] == pytest.approx((high - low) / median)
     assert report["verdict"]["limiting_stage"] in on_cpu
     assert report["verdict"]["remedy"] in report["verdict"]["sentence"]
-    assert fields(report) == fields(json.loads((ROOT / "tests/data/bench-v1.json").read_text()))
+    assert fields(report).items() >= fields(json.loads((ROOT / "tests/data/bench-v1.json").read_text())).items()
 
 
 def test_a_folder_keeps_what_it_held(disk):
@@ -85,6 +87,21 @@ def test_a_signal_ends_the_run_and_leaves_nothing(disk, stop, size, awaited):
         finally:
             process.kill()
     assert list(disk.iterdir()) == []
+
+
+def test_the_sample_of_a_killed_run_matches_no_glob_and_the_next_run_names_it(disk):
+    write(disk / "mine.zarr", values((4, 4)))
+    command = [sys.executable, "-m", "zarrdirect", "bench", disk, "--size=1MiB", "--seconds=600", "--device=cpu"]
+    with subprocess.Popen(command) as process:
+        try:
+            while not (chunks := list(disk.glob("*/15.0.0.0"))):
+                assert process.poll() is None
+                time.sleep(0.01)
+        finally:
+            process.kill()
+    assert [zd.open(disk / pattern).shape for pattern in ("*.zarr", "*")] == [(4, 4)] * 2
+    done = run_command("bench", disk, "--size=1MiB", "--seconds=0.001", "--repeats=1", "--device=cpu")
+    assert f"{chunks[0].parent} is another run's sample" in done.stderr
 
 
 def test_a_sample_that_does_not_fit_is_an_error_and_is_removed(disk):
@@ -140,9 +157,43 @@ def test_cold_passes_read_from_storage_and_warm_ones_do_not(disk):
     assert bytes_from_storage("--cold") >= 3 * (32 << 20)
 
 
+def test_no_hole_is_read_as_storage(disk):
+    with (disk / "data.bin").open("wb") as file:
+        file.seek(30 << 20)
+        file.write(os.urandom(2 << 20))
+    report = bench(disk / "data.bin", "--io=pread", "--seconds=0.05", "--trace", disk / "trace.json")
+    events = json.loads((disk / "trace.json").read_text())["traceEvents"]
+    assert {event["args"]["bytes"] for event in events if event["name"] == "storage to host"} == {2 << 20}
+    assert "94% of the bytes lie in holes" in report["verdict"]["sentence"]
+
+
+def test_a_store_of_holes_has_no_figure_for_storage(disk):
+    store = write(disk / "a.zarr", np.ones((4, 1 << 16), "u1"), chunks=(1, 1 << 16), compressors=None)
+    for chunk in store.glob("c/*/0"):
+        os.truncate(chunk, 0)
+        os.truncate(chunk, 1 << 16)
+    report = bench(store)
+    assert "storage_to_host" not in stages(report)
+    assert "100% of the bytes lie in holes" in report["verdict"]["sentence"]
+
+
+def test_the_verdict_says_that_other_processes_took_the_cores(disk):
+    def pin():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=pin) as other:
+        try:
+            report = bench(disk, "--size=1MiB", "--seconds=0.03", preexec_fn=pin)
+        finally:
+            other.kill()
+    assert "Other processes kept the cores busy" in report["verdict"]["sentence"]
+
+
 def test_data_that_cannot_be_evicted_is_never_called_cold():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        settings = bench(folder, "--size=1MiB")["settings"]
+        report = bench(folder, "--size=1MiB")
+        settings = report["settings"]
+        assert "came from memory" in report["verdict"]["sentence"]
         assert settings["cache"] == "warm" and "still holds 100%" in settings["cache_note"]
         done = run_command("bench", folder, "--size=1MiB", "--cold")
         assert done.returncode == 1 and "a cold run is not possible" in done.stderr
@@ -207,7 +258,9 @@ def test_the_table_has_bars_and_ends_with_the_verdict_and_the_page_stands_alone(
         (["a.zarr", "--devices=99"], 1, "cuda:99"),
         (["a.zarr", "--block-size=1GiB"], 1, "limit"),
         (["a.zarr", "--html=a.zarr/page.html"], 1, "within the store"),
-        (["a.zarr", "--html=none/page.html"], 1, "does not exist"),
+        (["a.zarr", "--html=none/page.html"], 1, "No such file"),
+        (["a.zarr", "--html=out", "--trace=out"], 1, "also the file of --trace"),
+        (["holes.bin"], 1, "all holes"),
         (["data.html", "--html=./data.html"], 1, "being read"),
         (["--html", "data.bin"], 1, "not a .html file"),
         (["a.zarr", "--trace=a.zarr/zarr.json"], 1, "within the store"),
@@ -224,6 +277,8 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path, arguments, status, wor
     for name, content in [("cut.zarr/c/1/0", "cut"), ("empty.bin", ""), ("data.bin", "mine"), ("data.html", "mine")]:
         (tmp_path / name).write_text(content)
     os.mkfifo(tmp_path / "fifo")
+    with (tmp_path / "holes.bin").open("wb") as file:
+        file.truncate(1 << 20)
     before = snapshot(tmp_path)
     done = run_command("bench", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "") and words in done.stderr, done.stderr

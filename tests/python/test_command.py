@@ -1,6 +1,7 @@
 """`zarrdirect info`, `read` and `verify`."""
 
 import json
+import shutil
 
 import google_crc32c
 import numcodecs
@@ -95,3 +96,39 @@ def test_verify_lists_every_damaged_chunk(store):
         "t/c/1/0/0",
     ]
     assert verdict["absent"] == 1
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_verify_lists_every_node_that_lost_its_metadata_and_no_stray_folder(tmp_path, zarr_format):
+    root = zarr.create_group(tmp_path, zarr_format=zarr_format)
+    for name in ("whole", "inner/bare", "orphans/a"):
+        root.create_array(name, data=DATA)
+    for stray in ("notes/2024", ".git/0"):
+        (tmp_path / stray).mkdir(parents=True)
+    for node in ("inner/bare", "orphans"):
+        for document in ("zarr.json", ".zarray", ".zgroup", ".zattrs"):
+            (tmp_path / node / document).unlink(missing_ok=True)
+    assert sorted(finding["array"] for finding in report("verify", tmp_path, status=1)["damaged"]) == [
+        "inner/bare",
+        "orphans",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_verify_lists_an_array_that_only_the_consolidated_metadata_still_has(store):
+    zarr.consolidate_metadata(store)
+    shutil.rmtree(store / "t")
+    assert [finding["array"] for finding in report("verify", store, status=1)["damaged"]] == ["t"]
+
+
+def test_verify_takes_each_store_on_its_own_and_tells_a_mismatch_from_damage(tmp_path):
+    for name, data in [("1.zarr", DATA), ("2.zarr", DATA[:, :3])]:
+        root = zarr.create_group(tmp_path / name)
+        root.create_array("t", data=data, dimension_names=["time", "y", "x"])
+        root.create_array("mask", data=DATA[0, 0], dimension_names=["x"])
+    assert report("verify", tmp_path / "*.zarr")["arrays"] == 4
+    verdict = report("verify", tmp_path / "*.zarr", "--dim=time", status=1)
+    assert verdict["damaged"] == [] and len(verdict["mismatched"]) == 1
+    (tmp_path / "2.zarr/mask/c/0").write_bytes(b"cut")
+    (finding,) = report("verify", tmp_path / "*.zarr", status=1)["damaged"]
+    assert (finding["store"], finding["key"]) == (str(tmp_path / "2.zarr"), "mask/c/0")

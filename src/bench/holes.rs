@@ -1,0 +1,49 @@
+//! Finds the parts of a file that storage holds. The rest are holes, which read as zeros at memory's speed.
+
+use std::{fs::File, io, ops::Range, os::fd::AsRawFd};
+
+/// The ranges within the first `len` bytes that are no holes, up to `most` bytes of them.
+pub fn data_ranges(file: &File, len: u64, mut most: u64) -> Vec<Range<u64>> {
+    let mut ranges = Vec::new();
+    let mut position = 0;
+    while position < len && most > 0 {
+        let start = match seek(file, position, libc::SEEK_DATA) {
+            Ok(start) if start < len => start.max(position),
+            // A file system that cannot tell is taken to hold everything.
+            Err(cause) if cause.raw_os_error() != Some(libc::ENXIO) => position,
+            _ => break,
+        };
+        let hole = seek(file, start, libc::SEEK_HOLE).ok().filter(|&hole| hole > start);
+        position = hole.unwrap_or(len).min(len).min(start.saturating_add(most));
+        most -= position - start;
+        ranges.push(start..position);
+    }
+    ranges
+}
+
+fn seek(file: &File, offset: u64, whence: libc::c_int) -> io::Result<u64> {
+    // SAFETY: only the position of this open file changes.
+    let found = unsafe { libc::lseek(file.as_raw_fd(), offset as libc::off_t, whence) };
+    u64::try_from(found).map_err(|_| io::Error::last_os_error())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    const UNIT: u64 = 2 << 20;
+
+    #[test]
+    fn only_written_ranges_count_towards_the_limit() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(9 * UNIT).unwrap();
+        assert_eq!(data_ranges(&file, 9 * UNIT, u64::MAX), []);
+        for start in [2 * UNIT, 6 * UNIT] {
+            file.write_all_at(&vec![1; UNIT as usize], start).unwrap();
+        }
+        assert_eq!(data_ranges(&file, 9 * UNIT, u64::MAX), [2 * UNIT..3 * UNIT, 6 * UNIT..7 * UNIT]);
+        assert_eq!(data_ranges(&file, 9 * UNIT, UNIT + 5), [2 * UNIT..3 * UNIT, 6 * UNIT..6 * UNIT + 5]);
+    }
+}

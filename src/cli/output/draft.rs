@@ -1,0 +1,86 @@
+//! An output while it is being written, and how it takes the place of an older file without widening who may read it.
+
+use std::{
+    fs::{File, Permissions},
+    io::{self, Seek, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
+    path::Path,
+};
+
+use tempfile::NamedTempFile;
+
+/// The file that an output's bytes are written to.
+pub enum Draft {
+    /// A hidden file, which is removed unless it is published.
+    Temporary(NamedTempFile),
+    /// The output itself.
+    InPlace(File),
+}
+
+impl Draft {
+    /// A temporary file in the folder of `target`. It is private if it is to replace a file, and else under the umask.
+    pub(super) fn beside(target: &Path) -> io::Result<Self> {
+        let mode = if target.exists() { 0o600 } else { 0o666 };
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".zarrdirect-").suffix(".partial").permissions(Permissions::from_mode(mode));
+        builder.tempfile_in(target.parent().unwrap_or(target)).map(Self::Temporary)
+    }
+
+    /// Makes the bytes those of `target`: by a rename if that keeps the older file's owner and rights, else by a copy.
+    pub(super) fn publish(self, target: &Path) -> io::Result<()> {
+        let Self::Temporary(mut temporary) = self else { return Ok(()) };
+        let Ok(older) = File::options().write(true).open(target) else {
+            return Ok(temporary.persist(target).map(drop)?);
+        };
+        // A network file system may report a full disk only now, while the older file is still whole.
+        temporary.as_file().sync_data()?;
+        if copy_rights(&older, temporary.as_file()).is_ok() {
+            match temporary.persist(target) {
+                Ok(_) => return Ok(()),
+                // A file that is mounted by itself, as containers do, cannot be renamed over.
+                Err(refusal) => temporary = refusal.file,
+            }
+        }
+        temporary.rewind()?;
+        io::copy(temporary.as_file_mut(), &mut File::create(target)?).map(drop)
+    }
+
+    fn file(&mut self) -> &mut File {
+        match self {
+            Self::Temporary(temporary) => temporary.as_file_mut(),
+            Self::InPlace(file) => file,
+        }
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file().flush()
+    }
+}
+
+/// Gives `to` the owner, group and mode of `from`. It fails if those are not all that decides who may read either.
+fn copy_rights(from: &File, to: &File) -> io::Result<()> {
+    if has_access_list(from) || has_access_list(to) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let status = from.metadata()?;
+    fchown(to, Some(status.uid()), Some(status.gid()))?;
+    to.set_permissions(status.permissions())
+}
+
+#[cfg(target_os = "linux")]
+fn has_access_list(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+    // SAFETY: with no buffer, the call only gives the attribute's size.
+    unsafe { libc::fgetxattr(file.as_raw_fd(), c"system.posix_acl_access".as_ptr(), std::ptr::null_mut(), 0) > 0 }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_access_list(_: &File) -> bool {
+    false
+}
