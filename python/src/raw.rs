@@ -10,7 +10,9 @@ use std::{
 use pyo3::{buffer::PyBuffer, prelude::*};
 use zarrdirect::internal::{
     Borrowed,
-    raw::{self, Direction, RawFile, RegisteredMemory, RemoteFile, Route, Span, Storage, Tally, Totals, Tuning},
+    raw::{
+        self, Direction, RawFile, RegisteredMemory, RemoteFile, Route, Span, Storage, Tally, Totals, Tuning, Underway,
+    },
 };
 
 use crate::{
@@ -30,6 +32,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cufile_properties, module)?)?;
     module.add_function(wrap_pyfunction!(evict_all_pages, module)?)?;
     module.add_function(wrap_pyfunction!(evict_pages, module)?)?;
+    module.add_function(wrap_pyfunction!(fail_at_exit, module)?)?;
     module.add_function(wrap_pyfunction!(prefers_cufile, module)?)?;
     module.add_function(wrap_pyfunction!(release_pinned, module)?)?;
     module.add_function(wrap_pyfunction!(resident_pages, module)?)?;
@@ -67,15 +70,16 @@ struct Memory {
 
 #[pymethods]
 impl Memory {
-    /// Borrows `buffer` to `write` it to a file, or else to read into it, after the work that `stream` holds now.
+    /// Borrows `buffer` to `write` it to a file, or else to read into it. For `rows` it must be in C order.
     #[new]
-    #[pyo3(signature = (buffer, write, stream=None))]
-    fn new(buffer: &Bound<'_, PyAny>, write: bool, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        let (direction, purpose) =
-            if write { (Direction::Write, Purpose::TakeBytes) } else { (Direction::Read, Purpose::FillBytes) };
-        let (borrowed, stream) = (borrow_for(buffer, purpose)?, stream.map(stream_handle).transpose()?);
-        // SAFETY: whoever names a stream by its handle vouches for it.
-        let borrowed = unsafe { borrowed.after_stream(stream) }.map_err(exception)?;
+    #[pyo3(signature = (buffer, write, rows=false))]
+    fn new(buffer: &Bound<'_, PyAny>, write: bool, rows: bool) -> PyResult<Self> {
+        let (direction, purpose) = match (write, rows) {
+            (true, _) => (Direction::Write, Purpose::TakeBytes),
+            (false, true) => (Direction::Read, Purpose::FillRows),
+            (false, false) => (Direction::Read, Purpose::FillBytes),
+        };
+        let borrowed = borrow_for(buffer, purpose)?;
         Ok(Self { nbytes: borrowed.nbytes(), borrowed: Some(borrowed), direction })
     }
 
@@ -148,6 +152,20 @@ impl File {
         detached(py, || file.flush(settings.0.timeout))
     }
 
+    /// Empties the file, unless there is no room for the `planned` bytes.
+    fn truncate(&self, py: Python<'_>, planned: u64, settings: &Settings) -> PyResult<()> {
+        let file = self.local()?;
+        detached(py, || file.truncate(planned, settings.0.timeout))
+    }
+
+    /// Puts a copy in the place of `memory` if that is a mapping of this file.
+    fn unshare(&self, mut memory: PyRefMut<'_, Memory>, settings: &Settings) -> PyResult<()> {
+        let file = self.local()?;
+        let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
+        memory.borrowed = Some(detached(memory.py(), || file.unshared(borrowed, settings.0.timeout))?);
+        Ok(())
+    }
+
     /// Moves `spans`, which lie end to end in `memory` from its byte `start` on, and gives the number of bytes.
     fn run(&self, memory: PyRefMut<'_, Memory>, start: usize, spans: Spans, settings: &Settings) -> PyResult<usize> {
         let (py, begin) = (memory.py(), self.prepare(memory, start, spans, settings)?);
@@ -162,7 +180,27 @@ impl File {
         spans: Spans,
         settings: &Settings,
     ) -> PyResult<Transfer> {
-        self.prepare(memory, start, spans, settings)?(false).map(Transfer).map_err(exception)
+        let transfer = self.prepare(memory, start, spans, settings)?(false).map_err(exception)?;
+        Ok(Transfer(Box::new(transfer)))
+    }
+
+    /// As `start`, for one span, in the order of a CUDA stream.
+    fn start_on_stream(
+        &self,
+        mut memory: PyRefMut<'_, Memory>,
+        start: usize,
+        span: (u64, usize),
+        settings: &Settings,
+        stream: &Bound<'_, PyAny>,
+    ) -> PyResult<Transfer> {
+        let file = self.local()?.clone();
+        let handle = stream_handle(stream)?;
+        let span = Span { offset: span.0, len: span.1 };
+        let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
+        let direction = memory.direction;
+        // SAFETY: whoever names a stream by its handle vouches for it.
+        let queue = || unsafe { raw::start_on_stream(file, direction, span, (borrowed, start), settings.0, handle) };
+        detached(stream.py(), queue).map(Transfer)
     }
 }
 
@@ -195,9 +233,9 @@ impl File {
     }
 }
 
-/// A transfer under way. Dropping it cancels it.
+/// A transfer under way. Dropping it cancels it, unless it is queued on a stream.
 #[pyclass(frozen, name = "RawTransfer")]
-struct Transfer(raw::Transfer);
+struct Transfer(Box<dyn Underway>);
 
 #[pymethods]
 impl Transfer {
@@ -237,6 +275,12 @@ fn evict_pages(py: Python<'_>, file: RawFd, offset: i64, len: i64, sync: bool, s
 #[pyfunction]
 fn evict_all_pages(py: Python<'_>, control: PathBuf, level: u8, sync: bool, settings: &Settings) -> PyResult<bool> {
     detached(py, || raw::cache::evict_all(control, level, sync, settings.0.timeout))
+}
+
+/// Makes the process end with status 1, once the interpreter has shut down in good order.
+#[pyfunction]
+fn fail_at_exit() {
+    raw::fail_at_exit();
 }
 
 #[pyfunction]

@@ -16,7 +16,7 @@ use crate::{
     cuda::{Context, CuFile, CuFileHandle, CuFileProperties, Queue, Registration},
     error::{Error, Result, bail, error},
     gpu::default_ordinal,
-    io::{Direction, sys},
+    io::{Direction, page_cache},
     memory::{CudaBuffer, Region, Side},
     runtime::{PerProcess, blocking, lock, watch},
     tensor::Borrowed,
@@ -88,11 +88,14 @@ impl OnDevice {
         let (Storage::Local(file), Some(long)) = (storage, spans.iter().find(|span| span.len >= least_bytes)) else {
             return Ok(Some(Self { context, cufile: None }));
         };
-        let (file, middle) = (file.clone(), long.offset + long.len as u64 / 2);
+        let file = file.clone();
+        let bytes = long.offset..long.end();
         let required = file.io == Io::CuFile;
         let open = move || {
             // The page cache is faster than any drive.
-            let cached = !required && direction == Direction::Read && sys::is_cached(&file.file, middle) == Some(true);
+            let cached = !required
+                && direction == Direction::Read
+                && page_cache::is_cached_blocking(&file.file, bytes) == Some(true);
             if cached { Ok(None) } else { handle(context, &file) }
         };
         let handle = watch(name, "", "cuFile to open it", blocking(open)).await.flatten();
@@ -136,14 +139,7 @@ impl OnDevice {
 
     /// `len` bytes of pinned memory.
     pub async fn pinned(&self, name: &str, len: usize) -> Result<Region> {
-        let (context, capacity) = (self.context, len.next_power_of_two());
-        let allocate = move || CudaBuffer::new(context, Side::Pinned, capacity);
-        let buffer = match CudaBuffer::reuse(context, Side::Pinned, capacity) {
-            Some(buffer) => buffer,
-            None => watch(name, "", "pinned memory", blocking(allocate)).await??,
-        };
-        // SAFETY: the region is the only way to the buffer.
-        Ok(unsafe { Region::new(buffer.start(), len, Arc::new(buffer)) })
+        pinned(self.context, name, len).await
     }
 
     /// Copies `pinned` to `device` for a read, and back for a write.
@@ -159,6 +155,18 @@ impl OnDevice {
         }?;
         watch(name, "", "a copy on the GPU", queue.finish()).await.map(drop)
     }
+}
+
+/// `len` bytes of pinned memory. Allocating it waits for no work on the device.
+pub(super) async fn pinned(context: &'static Context, name: &str, len: usize) -> Result<Region> {
+    let capacity = len.next_power_of_two();
+    let allocate = move || CudaBuffer::new(context, Side::Pinned, capacity);
+    let buffer = match CudaBuffer::reuse(context, Side::Pinned, capacity) {
+        Some(buffer) => buffer,
+        None => watch(name, "", "pinned memory", blocking(allocate)).await??,
+    };
+    // SAFETY: the region is the only way to the buffer.
+    Ok(unsafe { Region::new(buffer.start(), len, Arc::new(buffer)) })
 }
 
 /// A caller's allocation, which cuFile reaches without a buffer of its own for as long as this lives.
@@ -215,7 +223,7 @@ pub fn prefers_cufile(io: Io, timeout: Duration) -> Result<bool> {
     })
 }
 
-fn default_context() -> Result<&'static Context> {
+pub(super) fn default_context() -> Result<&'static Context> {
     Context::get(default_ordinal().unwrap_or(0))
 }
 

@@ -5,25 +5,30 @@ use std::{
     io,
     os::{
         fd::{AsRawFd, IntoRawFd, RawFd},
-        unix::fs::{FileTypeExt, OpenOptionsExt},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     },
     path::PathBuf,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use super::{Route, Span, call};
+use super::{
+    Route, Span, call, lane, mapping,
+    order::{self, Access, Space},
+};
 use crate::{
-    Io,
+    Device, Io,
     cuda::CuFileHandle,
-    error::{Result, bail},
+    error::{Error, Result, bail},
     io::{
         Direction,
         backend::Backend,
+        page_cache,
         sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
-    memory::{Region, staging},
-    runtime::{PerProcess, blocking, watch, yield_now},
+    memory::{Buffer, Region, staging},
+    runtime::{Pending, PerProcess, blocking, watch, yield_now},
+    tensor::Borrowed,
 };
 
 /// From this size on, a request through the page cache is mostly copying. Plain calls spread that over the cores,
@@ -32,6 +37,15 @@ const COPY_BOUND_BYTES: usize = 128 << 10;
 
 /// The permissions of a new file.
 const MODE: u32 = 0o644;
+
+/// Whose memory a read fills.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Target {
+    /// Memory that nothing else uses until the read has really ended.
+    Ours,
+    /// Memory that its owner may use again after a timeout, when storage can still answer.
+    Callers,
+}
 
 /// A file or a device that is open for transfers.
 pub struct RawFile {
@@ -44,6 +58,10 @@ pub struct RawFile {
     direct: PerProcess<OnceLock<Option<Arc<File>>>>,
     flags: i32,
     medium: Medium,
+    device: u64,
+    inode: u64,
+    /// How many bytes the file had once it was open.
+    first_len: u64,
 }
 
 impl RawFile {
@@ -51,19 +69,119 @@ impl RawFile {
     /// [`Io::Auto`] to use it where it is proven direct, and anything else to do without.
     pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
         let name = path.display().to_string();
-        let (medium, file) = call(&name, "it to open", timeout, move || {
-            let file = sys::open_without_waiting(&mut options(flags), flags, &path)?;
-            let kind = file.metadata()?.file_type();
-            if kind.is_dir() {
-                return Err(io::Error::from_raw_os_error(libc::EISDIR).into());
-            } else if kind.is_fifo() {
-                bail!(Io, "it is a FIFO, not a file");
-            }
-            // This clears O_NONBLOCK, which cuFile refuses and under which io_uring would not wait.
-            sys::set_direct(&file, false);
-            Ok((sys::medium(&file), Arc::new(file)))
+        let (medium, status, file) = call(&name, "it to open", timeout, move || {
+            let open = || {
+                // The file is emptied below, once the earlier transfers through other handles have ended.
+                let file = sys::open_without_waiting(&mut options(flags), flags & !libc::O_TRUNC, &path)?;
+                let status = file.metadata()?;
+                if status.is_dir() {
+                    return Err(io::Error::from_raw_os_error(libc::EISDIR).into());
+                } else if status.file_type().is_fifo() {
+                    bail!(Io, "it is a FIFO, not a file");
+                }
+                // This clears O_NONBLOCK, which cuFile refuses and under which io_uring would not wait.
+                sys::set_direct(&file, false);
+                Ok((sys::medium(&file), status, Arc::new(file)))
+            };
+            // kvikIO's callers tell this failure from others by these words.
+            open().map_err(|error: Error| error.within("Unable to open file"))
         })?;
-        Ok(Self { name, file, io, route, cufile: PerProcess::new(), direct: PerProcess::new(), flags, medium })
+        let truncates = flags & libc::O_TRUNC != 0;
+        let opened = Self {
+            name,
+            file,
+            io,
+            route,
+            cufile: PerProcess::new(),
+            direct: PerProcess::new(),
+            flags,
+            medium,
+            device: status.dev(),
+            inode: status.ino(),
+            first_len: if truncates { 0 } else { status.len() },
+        };
+        if truncates {
+            opened.truncate(0, timeout)?;
+        }
+        Ok(opened)
+    }
+
+    /// Empties a regular file after the transfers under way. If there is no room for the `planned` bytes that are to
+    /// take their place, it fails and the file keeps its own.
+    pub fn truncate(&self, planned: u64, timeout: Duration) -> Result<()> {
+        self.after_transfers(Direction::Write, "it to be emptied", timeout, move |file| {
+            let status = file.metadata()?;
+            if !status.is_file() || status.len() == 0 {
+                return Ok(());
+            }
+            if let Some(refusal) = lack_of_room(file, status.len()..planned) {
+                file.set_len(status.len())?;
+                return Err(refusal);
+            }
+            file.set_len(0)
+        })
+    }
+
+    /// Makes a blocking `call` on the file, as if it were a transfer of the whole file in this `direction`.
+    fn after_transfers<T: Send + 'static>(
+        &self,
+        direction: Direction,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let access = Access { space: self.space(), bytes: 0..u64::MAX, is_write: direction == Direction::Write };
+        let name = self.name.clone();
+        let file = self.file.clone();
+        let work = async move {
+            order::wait_for_all(&name, access).await;
+            let result = watch(&name, "", what, blocking(move || call(&file))).await?;
+            result.map_err(|cause| Error::from(cause).at(&name, ""))
+        };
+        Pending::start_here(lane(), timeout, work).wait()
+    }
+
+    fn space(&self) -> Space {
+        Space::File { device: self.device, inode: self.inode }
+    }
+
+    /// The bytes of the file that a transfer of `spans` depends on.
+    pub(super) fn access(&self, direction: Direction, spans: &[Span]) -> Access {
+        let used = || spans.iter().filter(|span| span.len > 0);
+        let start = used().map(|span| span.offset).min().unwrap_or(0);
+        let end = used().map(Span::end).max().unwrap_or(0);
+        // A read that would pass the end of the file also needs any write further on, which moves that end.
+        let end = if direction == Direction::Read && end > self.first_len { u64::MAX } else { end };
+        Access { space: self.space(), bytes: start..end, is_write: direction == Direction::Write }
+    }
+
+    /// Refuses a transfer that the file was not opened for, with kvikIO's error.
+    pub(super) fn check_allowed(&self, direction: Direction, len: usize) -> Result<()> {
+        let purpose = match (direction, self.flags & libc::O_ACCMODE) {
+            (Direction::Read, libc::O_WRONLY) if len > 0 => "reading",
+            (Direction::Write, libc::O_RDONLY) if len > 0 => "writing",
+            _ => return Ok(()),
+        };
+        let refusal = Error::from(io::Error::from_raw_os_error(libc::EPERM));
+        Err(refusal.within(format_args!("it is not open for {purpose}")).at(&self.name, ""))
+    }
+
+    /// `memory`, or a copy if it is a mapping of this file, which writing to the file would change under the write.
+    pub fn unshared(&self, memory: Borrowed, timeout: Duration) -> Result<Borrowed> {
+        if matches!(memory.device, Device::Cuda(_)) {
+            return Ok(memory);
+        }
+        let inode = self.inode;
+        let start = memory.region.as_ptr().addr();
+        let addresses = start..start + memory.nbytes();
+        let is_mapped = move |file: &File| Ok(file.metadata()?.len() > 0 && mapping::may_map(addresses, inode));
+        if !self.after_transfers(Direction::Read, "its size", timeout, is_mapped)? {
+            return Ok(memory);
+        }
+        // SAFETY: nothing changes the memory of a write.
+        let copy = Buffer::from_slice(unsafe { memory.region.bytes() })?.into_region();
+        // SAFETY: the region is the only way to the copy.
+        Ok(unsafe { Borrowed::new(copy.as_ptr(), copy.len(), Device::Cpu, None, Arc::new(copy)) })
     }
 
     /// How host memory is read and written.
@@ -76,10 +194,9 @@ impl RawFile {
         self.file.as_raw_fd()
     }
 
-    /// How many bytes the file has now.
+    /// How many bytes the file has, after the writes that are under way.
     pub fn size(&self, timeout: Duration) -> Result<u64> {
-        let file = self.file.clone();
-        call(&self.name, "its size", timeout, move || Ok(file.metadata()?.len()))
+        self.after_transfers(Direction::Read, "its size", timeout, |file| Ok(file.metadata()?.len()))
     }
 
     /// Whether the file system lets this file bypass the page cache.
@@ -123,7 +240,13 @@ impl RawFile {
     }
 
     /// Fills `into` from `offset`, by `direct` if there is one.
-    pub(super) async fn read(&self, direct: Option<&Arc<File>>, offset: u64, into: Region) -> Result<()> {
+    pub(super) async fn read(
+        &self,
+        direct: Option<&Arc<File>>,
+        offset: u64,
+        into: Region,
+        target: Target,
+    ) -> Result<()> {
         if let Some(direct) = direct
             && is_taken(read_direct(self.host_io(), direct, offset, &into).await)?
         {
@@ -132,11 +255,38 @@ impl RawFile {
         let (file, len) = (self.file.clone(), into.len());
         if len >= 2 * FOLIO
             && self.medium == Medium::LocalDisk
-            && sys::is_cached(&file, offset + len as u64 - 1) == Some(false)
+            && page_cache::is_cached(&file, offset + len as u64 / 2..offset + len as u64) == Some(false)
         {
             blocking(move || sys::fetch_in_large_units(&file, offset, len)).await?;
         }
-        buffered(self.host_io(), Direction::Read, &self.file, offset, into).await
+        // A try that fails has still started the read, which is most of its cost, on this core and not on the ring's.
+        // SAFETY: the region is this read's alone.
+        if sys::read_cached(&self.file, offset, unsafe { into.part(0, len) }) {
+            if len >= COPY_BOUND_BYTES {
+                yield_now().await;
+            }
+            return Ok(());
+        }
+        if target == Target::Ours || self.is_in_memory(offset, len) {
+            return buffered(self.host_io(), Direction::Read, &self.file, offset, into).await;
+        }
+        // A request cannot be taken back, so one that may stall gets a buffer of its own.
+        let own = Buffer::new(len)?.into_region();
+        buffered(self.host_io(), Direction::Read, &self.file, offset, own.clone()).await?;
+        // SAFETY: the request is over, and both regions are this read's alone.
+        unsafe { into.part(0, len).copy_from_slice(own.bytes()) };
+        Ok(())
+    }
+
+    /// Whether a read needs no storage, though the file system would not promise so: overlayfs and tmpfs never do.
+    fn is_in_memory(&self, offset: u64, len: usize) -> bool {
+        let counts = || page_cache::resident_pages(&self.file, offset..offset + len as u64);
+        match self.medium {
+            Medium::Memory => true,
+            // A small read is copied faster than its pages are counted.
+            Medium::LocalDisk => len >= COPY_BOUND_BYTES && counts().is_ok_and(|(cached, all)| cached == all),
+            Medium::Fuse | Medium::Other => false,
+        }
     }
 
     /// Writes all of `from` at `offset`: what suits it by `direct` if there is one, and the rest through the cache.
@@ -168,6 +318,21 @@ fn options(flags: i32) -> std::fs::OpenOptions {
     options
 }
 
+/// Why the file cannot grow by these bytes, if the file system says so. Asking may allocate them.
+#[cfg(target_os = "linux")]
+fn lack_of_room(file: &File, bytes: std::ops::Range<u64>) -> Option<io::Error> {
+    let len = bytes.end.checked_sub(bytes.start).filter(|&len| len > 0)?;
+    // SAFETY: only the length of the file changes.
+    let status = unsafe { libc::fallocate(file.as_raw_fd(), 0, bytes.start as libc::off_t, len as libc::off_t) };
+    let failure = (status != 0).then(io::Error::last_os_error);
+    failure.filter(|cause| matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG)))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn lack_of_room(_: &File, _: std::ops::Range<u64>) -> Option<io::Error> {
+    None
+}
+
 /// Whether a direct request was carried out.
 fn is_taken(result: Result<()>) -> Result<bool> {
     match result {
@@ -187,15 +352,6 @@ pub(super) fn check_complete(direction: Direction, span: Span, reached: u64) -> 
 
 async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
     let span = Span { offset, len: memory.len() };
-    // SAFETY: the region is this read's alone.
-    let copy_cached = || sys::read_cached(file, offset, unsafe { memory.part(0, span.len) });
-    // A try that fails has still started the read, which is most of its cost, on this core and not on the ring's.
-    if direction == Direction::Read && copy_cached() {
-        if span.len >= COPY_BOUND_BYTES {
-            yield_now().await;
-        }
-        return Ok(());
-    }
     let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
     let count = backend.transfer(direction, file, offset, span.end(), memory).await?;
     check_complete(direction, span, offset + count as u64)
@@ -224,7 +380,8 @@ async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -
         let bounce = staging(span.len)?;
         // SAFETY: the bounce buffer is this call's alone, and nothing changes what is being written.
         unsafe { bounce.part(0, span.len).copy_from_slice(from.bytes()) };
-        from = bounce;
+        // The original carries the transfer's turn.
+        from = bounce.keeping(from);
     }
     let count = Backend::choose(io)?.transfer(Direction::Write, file, offset, span.end(), from).await?;
     check_complete(Direction::Write, span, offset + count as u64)

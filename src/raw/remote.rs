@@ -47,7 +47,7 @@ impl RemoteFile {
     pub(super) async fn read(&self, span: Span, into: Region) -> Result<()> {
         let opened = self.opened().await?;
         if span.end() > opened.len() {
-            bail!(InvalidArgument, "cannot read {}+{} bytes of its {}", span.offset, span.len, opened.len());
+            bail!(InvalidArgument, "cannot read {}+{} bytes into a {} bytes file", span.offset, span.len, opened.len());
         }
         opened.read_into(&(span.offset..span.end()), into).await
     }

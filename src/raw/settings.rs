@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{RawFile, RemoteFile};
-use crate::io::sys;
+use crate::io::{
+    Direction,
+    sys::{self, FOLIO},
+};
 
 /// A smaller batch would be mostly overhead, and a larger one would delay an interrupt.
 const BATCH_BYTES: (usize, usize) = (64 << 10, 32 << 20);
@@ -35,8 +38,25 @@ impl Tuning {
             (Storage::Local(_), true) => self.task_bytes,
             (_, false) => self.task_bytes.min(self.pinned_bytes),
         };
-        asked.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT)
+        bounded(asked)
     }
+
+    /// Whether a transfer of `len` bytes should bypass the page cache.
+    pub(super) fn is_direct(&self, direction: Direction, len: usize) -> bool {
+        match direction {
+            Direction::Read => self.direct_reads,
+            Direction::Write => self.direct_writes && len >= FOLIO,
+        }
+    }
+
+    /// The bytes that one host function of a transfer on a stream moves.
+    pub(super) fn part_bytes(&self) -> usize {
+        bounded(self.pinned_bytes)
+    }
+}
+
+fn bounded(batch_bytes: usize) -> usize {
+    batch_bytes.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT)
 }
 
 /// The other end of a transfer.

@@ -16,17 +16,16 @@ use super::{
     Route, Span, Storage, Tuning,
     batches::{Batch, Batches},
     device::OnDevice,
+    file::Target,
     lane,
+    order::{Access, Runner, Turn},
     totals::Operation,
 };
 use crate::{
     Device,
     error::{Result, bail},
-    io::{
-        Direction,
-        sys::{self, FOLIO},
-    },
-    memory::{Budget, Region},
+    io::{Direction, sys},
+    memory::{Budget, Lease, Region},
     runtime::{Pending, PerProcess, Tasks, lock, watch, yield_now},
     tensor::Borrowed,
 };
@@ -40,12 +39,27 @@ const STAGING_BYTES: u64 = 256 << 20;
 /// How long a transfer that failed waits for the requests that it still has in flight.
 const SETTLE: Duration = Duration::from_millis(250);
 
-/// A transfer under way. Dropping it cancels it.
+/// A transfer that has been started.
+pub trait Underway: Send + Sync {
+    /// Whether [`Self::result`] would return at once.
+    fn is_done(&self) -> bool;
+
+    /// Waits until every byte is moved, and gives their count. An interrupt leaves the transfer running.
+    fn result(&self) -> Result<usize>;
+
+    /// Stops the transfer, unless it is done. What it has moved so far stays.
+    fn cancel(&self);
+}
+
+/// The caller's memory and the transfer's turn, which each request that uses that memory keeps.
+type Kept = (Region, Arc<Turn>);
+
+/// A transfer that runs as a job. Dropping it cancels it.
 pub struct Transfer {
     job: Pending<usize>,
     operation: Arc<Operation>,
     /// Alive while any request refers to the caller's memory.
-    memory: Weak<Region>,
+    memory: Weak<Kept>,
 }
 
 impl Transfer {
@@ -63,25 +77,37 @@ impl Transfer {
         let route = if let Storage::Local(file) = &storage { file.route } else { Route::Http };
         let operation = Arc::new(Operation::begin(direction, route, len));
         let on_host = !matches!(memory.device, Device::Cuda(_));
-        let whole = Arc::new(memory.region.clone());
+        let address = memory.region.as_ptr().wrapping_add(start);
+        let in_memory = Access::of_memory(address, len, direction);
+        let in_file = match &storage {
+            Storage::Local(file) => file.access(direction, &spans),
+            Storage::Remote(_) => Access { bytes: 0..0, ..in_memory },
+        };
+        let turn = Turn::take([in_file, in_memory], Runner::Job);
+        let whole = Arc::new((memory.region.clone(), turn.clone()));
         let tracked = Arc::downgrade(&whole);
-        // SAFETY: these are the bytes of the region that is their owner.
-        let region = unsafe { Region::new(whole.as_ptr(), whole.len(), whole) }.slice(start..start + len);
+        // SAFETY: these are bytes of the region that their owner holds.
+        let region = unsafe { Region::new(address, len, whole) };
 
         let batch_bytes = tuning.batch_bytes(&storage, on_host);
         let counted = operation.clone();
+        let mut unfinished = AbandonOnDrop(Some(turn.clone()));
         let work = async move {
+            if let Storage::Local(file) = &storage {
+                file.check_allowed(direction, len)?;
+            }
+            turn.wait(storage.name()).await;
             let device = OnDevice::prepare(&storage, direction, memory, &spans, &tuning).await?;
-            let direct = match (&storage, direction) {
-                (Storage::Local(file), Direction::Read) if tuning.direct_reads => file.direct().await?,
-                (Storage::Local(file), Direction::Write) if tuning.direct_writes && len >= FOLIO => {
-                    file.direct().await?
-                }
+            let direct = match &storage {
+                Storage::Local(file) if tuning.is_direct(direction, len) => file.direct().await?,
                 _ => None,
             };
-            let (batches, cold) = (Mutex::new(Batches::new(spans, batch_bytes)), AtomicBool::new(direct.is_some()));
-            let work = Work { storage, direction, region, batches, direct, device, cold, operation: counted.clone() };
+            let batches = Mutex::new(Batches::new(spans, batch_bytes));
+            let cold = AtomicBool::new(direct.is_some());
+            let operation = counted.clone();
+            let work = Work { storage, direction, region, batches, direct, device, cold, operation, turn };
             Arc::new(work).run(tuning.tasks.max(lane().threads()).clamp(TASKS.0, TASKS.1)).await?;
+            unfinished.disarm();
             counted.end(true);
             Ok(len)
         };
@@ -89,34 +115,48 @@ impl Transfer {
         Ok(Self { job: start(lane(), tuning.timeout, work).borrowing(true), operation, memory: tracked })
     }
 
-    /// Whether [`Self::result`] would return at once.
-    pub fn is_done(&self) -> bool {
-        self.job.is_done()
-    }
-
-    /// Waits until every byte is moved, and gives their count. An interrupt leaves the transfer running.
-    pub fn result(&self) -> Result<usize> {
-        self.job.wait_for(Duration::MAX)?;
-        self.job.result().inspect_err(|_| settle(&self.operation, &self.memory))
-    }
-
-    /// Stops the transfer, unless it is done. What it has moved so far stays.
-    pub fn cancel(&self) {
-        // One from before a fork counts as done.
-        if !self.is_done() {
-            self.job.cancel();
-        }
-    }
-
-    /// As [`Self::result`], but an interrupt cancels the transfer.
+    /// As [`Underway::result`], but an interrupt cancels the transfer.
     pub fn wait(self) -> Result<usize> {
         self.job.wait().inspect_err(|_| settle(&self.operation, &self.memory))
     }
 }
 
+impl Underway for Transfer {
+    fn is_done(&self) -> bool {
+        self.job.is_done()
+    }
+
+    fn result(&self) -> Result<usize> {
+        self.job.wait_for(Duration::MAX)?;
+        self.job.result().inspect_err(|_| settle(&self.operation, &self.memory))
+    }
+
+    fn cancel(&self) {
+        // One from before a fork counts as done.
+        if !self.is_done() {
+            self.job.cancel();
+        }
+    }
+}
+
+/// Abandons the turn of a job that ends before its work does.
+struct AbandonOnDrop(Option<Arc<Turn>>);
+
+impl AbandonOnDrop {
+    fn disarm(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for AbandonOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|turn| turn.abandon());
+    }
+}
+
 /// Lets the requests of a failed transfer end, so that none writes to memory that the caller goes on to use. One that
 /// storage never answers keeps the memory alive instead.
-fn settle(operation: &Operation, memory: &Weak<Region>) {
+fn settle(operation: &Operation, memory: &Weak<Kept>) {
     operation.end(false);
     let began = Instant::now();
     while memory.strong_count() > 0 && began.elapsed() < SETTLE {
@@ -125,7 +165,7 @@ fn settle(operation: &Operation, memory: &Weak<Region>) {
 }
 
 /// The bytes of all spans, if a file can have them and they fit into `room` bytes after the first `start`.
-fn check_bounds(spans: &[Span], start: usize, room: usize) -> Result<usize> {
+pub(super) fn check_bounds(spans: &[Span], start: usize, room: usize) -> Result<usize> {
     let len: u128 = spans.iter().map(|span| span.len as u128).sum();
     if start as u128 + len > room as u128 {
         let place = if start > 0 { format!(" from its byte {start} on") } else { String::new() };
@@ -152,6 +192,13 @@ struct Work {
     /// Set by the first read that the page cache cannot serve. The others then go straight to a back end.
     cold: AtomicBool,
     operation: Arc<Operation>,
+    turn: Arc<Turn>,
+}
+
+/// Waits for room for `bytes` of bounce and pinned buffers.
+async fn lease_staging(bytes: usize) -> Lease {
+    static STAGING: PerProcess<Budget> = PerProcess::new();
+    STAGING.get_or(|| Budget::new(STAGING_BYTES)).lease(bytes as u64).await
 }
 
 impl Work {
@@ -184,7 +231,6 @@ impl Work {
     }
 
     async fn move_batch(&self, batch: &Batch) -> Result<()> {
-        static STAGING: PerProcess<Budget> = PerProcess::new();
         let (part, name) = (self.region.slice(batch.memory.clone()), self.storage.name());
         if let Some(device) = &self.device
             && device.by_cufile(name, self.direction, batch, &part).await?
@@ -196,7 +242,7 @@ impl Work {
         if copies == 0 {
             return self.move_on_host(batch, &part).await;
         }
-        let _lease = STAGING.get_or(|| Budget::new(STAGING_BYTES)).lease((copies * part.len()) as u64).await;
+        let _lease = lease_staging(copies * part.len()).await;
         let Some(device) = &self.device else { return self.move_on_host(batch, &part).await };
         let pinned = device.pinned(name, part.len()).await?;
         match self.direction {
@@ -206,7 +252,7 @@ impl Work {
             }
             Direction::Write => {
                 device.copy(name, Direction::Write, pinned.clone(), part).await?;
-                self.move_on_host(batch, &pinned).await
+                self.move_on_host(batch, &pinned.keeping(self.turn.clone())).await
             }
         }
     }
@@ -218,6 +264,13 @@ impl Work {
                 || !self.read_cached(span.offset, unsafe { memory.part(place.start, span.len) })
         });
         let requests: Vec<_> = waiting.map(|(span, place)| self.request(span, memory.slice(place))).collect();
+        // A read that must wait for a file may take a buffer of its own. Any other transfer holds its lease already.
+        let may_copy = self.direction == Direction::Read && matches!(self.storage, Storage::Local(_));
+        let is_leased = self.device.is_some() || self.direct.is_some();
+        let _lease = match may_copy && !is_leased && !requests.is_empty() {
+            true => Some(lease_staging(memory.len()).await),
+            false => None,
+        };
         let what = if self.direction == Direction::Read { "a read" } else { "a write" };
         watch(self.storage.name(), "", what, try_join_all(requests)).await.map(drop)
     }
@@ -233,7 +286,10 @@ impl Work {
 
     async fn request(&self, span: Span, memory: Region) -> Result<()> {
         match (&self.storage, self.direction) {
-            (Storage::Local(file), Direction::Read) => file.read(self.direct.as_ref(), span.offset, memory).await,
+            (Storage::Local(file), Direction::Read) => {
+                let target = if self.device.is_some() { Target::Ours } else { Target::Callers };
+                file.read(self.direct.as_ref(), span.offset, memory, target).await
+            }
             (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), span.offset, memory).await,
             (Storage::Remote(object), Direction::Read) => object.read(span, memory).await,
             (Storage::Remote(_), Direction::Write) => bail!(Unsupported, "a remote file cannot be written to"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from support import assert_same, run_python, values, write
+from support import assert_same, require, run_python
 
 import zarrdirect as zd
 import zarrdirect.kvikio as kvikio
@@ -109,6 +109,20 @@ def test_many_ranges_land_end_to_end(path, way):
             file.read_ranges(buffer, [0, len(DATA) - 1, 5], 2)
 
 
+@pytest.mark.parametrize("transposed", [np.zeros((3, 2), "u1").T, torch.zeros(3, 2, dtype=torch.uint8).T], ids=type)
+def test_ranges_are_not_read_into_a_buffer_whose_rows_are_scattered(path, transposed):
+    with pytest.raises(ValueError, match="not C-contiguous"):
+        kvikio.CuFile(path).read_ranges(transposed, [3, 0], 3)
+
+
+def test_without_cuda_a_transfer_on_a_stream_runs_in_the_background(path):
+    buffer = np.zeros(8, "u1")
+    with kvikio.CuFile(path, "r+") as file:
+        futures = [file.raw_write_async(b"abcd", 0, file_offset=2), file.raw_read_async(buffer, 0, 6, dev_offset=2)]
+        assert [future.check_bytes_done() for future in futures] == [4, 6]
+    assert buffer.tobytes() == bytes(2) + DATA[:2].tobytes() + b"abcd"
+
+
 @pytest.mark.parametrize(("offsets", "sizes"), [([-1], 1), ([0], -1), ([0.5], 1), ([0, 1], [1]), (0, 1), ([[0]], 1)])
 def test_ranges_that_make_no_sense_are_refused(path, offsets, sizes):
     with pytest.raises(ValueError, match="offsets"):
@@ -181,7 +195,7 @@ def test_descriptors_and_futures_do_not_pile_up(path):
     for _ in range(20):
         round_trip()
     assert len(os.listdir("/proc/self/fd")) <= before
-    assert kvikio.cufile.IOFuture not in map(type, gc.get_objects())
+    assert kvikio.cufile.Operation not in map(type, gc.get_objects())
 
 
 def test_files_and_monitors_work_in_a_forked_child(path):
@@ -264,13 +278,54 @@ def test_a_failed_write_leaves_what_was_there(tmp_path, size_limit):
     assert list((tmp_path / "file").read_bytes()) == [0, 3, 1, 4, 2, 5]
 
 
-def test_open_cupy_array_reads_and_refuses_to_write(tmp_path):
-    data = values((6, 8))
-    array = kvikio.zarr.open_cupy_array(write(tmp_path, data, zarr_format=2), "r", meta_array=np.empty(()))
-    assert (array.shape, len(array), type(array[0])) == ((6, 8), 6, np.ndarray)
-    assert_same(array[1:4, ::2], data[1:4, ::2])
-    with pytest.raises(NotImplementedError):
-        array[0] = 1
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda path: kvikio.CuFile(f"{path}-absent"), RuntimeError, "Unable to open file.*No such file"),
+        (lambda path: kvikio.Mmap(f"{path}-absent"), RuntimeError, "Unable to open file"),
+        (lambda path: kvikio.get_page_cache_info(f"{path}-absent"), RuntimeError, "Unable to open file"),
+        (lambda path: kvikio.CuFile(path, "z"), ValueError, "Unknown file open flag"),
+        (lambda path: kvikio.CuFile(path).write(b"a"), RuntimeError, "Operation not permitted"),
+        (lambda path: kvikio.CuFile(path, "w").read(bytearray(1)), RuntimeError, "Operation not permitted"),
+        (lambda path: kvikio.Mmap(path, "r", 0), ValueError, "Mapped region should not be zero byte"),
+        (lambda path: kvikio.Mmap(path, "r", 1 << 30), IndexError, "Mapped region is past the end of file"),
+        (lambda path: kvikio.Mmap(path, "r", None, 1 << 30), IndexError, "Offset must be less than the file size"),
+        (lambda path: kvikio.Mmap(path).read(bytearray(1), 1, 1 << 30), IndexError, "Offset is past the end of file"),
+        (lambda path: kvikio.Mmap(path, "r", 4).read(bytearray(5), 5), IndexError, "Read is out of bound"),
+        (lambda path: kvikio.numpy.fromfile(path, count=-2), ValueError, "negative dimensions are not allowed"),
+        (lambda path: kvikio.numpy.fromfile(path, sep=","), NotImplementedError, "Non-default value of the `sep`"),
+    ],
+)
+def test_errors_have_the_words_by_which_kvikios_callers_tell_them_apart(path, call, kind, words):
+    with pytest.raises(kind, match=words):
+        call(path)
+
+
+def test_a_read_that_timed_out_does_not_fill_its_buffer_later(tmp_path):
+    require(os.geteuid() == 0 and os.path.exists("/dev/fuse"), "needs root and /dev/fuse to mount a file system")
+    (tmp_path / "stored").mkdir()
+    DATA.tofile(tmp_path / "stored/data")
+    code = f"""
+        import faulty, sys
+        mirror = faulty.mount(sys.argv[1])
+        {PRELUDE}
+        file, buffer = kvikio.CuFile(mirror / "data"), np.zeros(1000, "u1")
+        faulty.inject(sys.argv[1] + "/data", "read", "stall")
+        try:
+            with kvikio.defaults.set("timeout", 0.2):
+                file.read(buffer)
+        except TimeoutError:
+            faulty.mend(sys.argv[1] + "/data")
+            # The descriptor is closed only once the request that holds it has been answered.
+            descriptor = file.fileno()
+            file.close()
+            del file
+        signal.alarm(30)
+        while os.path.exists(f"/proc/self/fd/{{descriptor}}"):
+            time.sleep(0.01)
+        print(buffer.any())
+    """
+    assert run_python(code, tmp_path / "stored") == "False"
 
 
 @pytest.mark.parametrize(
@@ -285,7 +340,6 @@ def test_open_cupy_array_reads_and_refuses_to_write(tmp_path):
         "nsys_plugin_search_dir()",
         "numcodecs.CudaCodec()",
         "utils.LocalHttpServer('.')",
-        "zarr.open_cupy_array('a', 'w', shape=3)",
     ],
 )
 def test_what_is_left_out_says_so(call):

@@ -145,3 +145,10 @@ def test_a_public_object_is_read_unsigned_when_the_keys_are_refused(server, tmp_
     server.fail("key", 403, times=1)
     assert kvikio.RemoteFile.open("s3://bucket/key").remote_endpoint_type() == kvikio.RemoteEndpointType.S3_PUBLIC
     assert ["authorization" in request.headers for request in server.requests] == [True, False]
+
+
+@pytest.mark.parametrize("opener", ["open", "open_http", "open_s3_public"])
+def test_a_url_that_cannot_be_parsed_is_not_quoted(opener):
+    with pytest.raises(ValueError, match="no valid URL") as caught:
+        getattr(kvikio.RemoteFile, opener)(f"http://me:[{SECRET}]@127.0.0.1:1/data")
+    assert SECRET not in str(caught.value) and caught.value.__context__ is None

@@ -46,11 +46,16 @@ def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     except _errors.Error as error:
         if type(error) not in _TWINS:
             raise
-        twin = _TWINS[type(error)](str(error))
-        twin.store, twin.key = error.store, error.key
-        if isinstance(twin, OSError) and isinstance(error, OSError):
-            twin.errno = error.errno
-        raise twin from None
+        # A local name for the twin would form a cycle with its traceback, which would keep the file open.
+        raise _twin(error) from None
+
+
+def _twin(error: _errors.Error) -> _errors.Error:
+    twin = _TWINS[type(error)](str(error))
+    twin.store, twin.key = error.store, error.key
+    if isinstance(twin, OSError) and isinstance(error, OSError):
+        twin.errno = error.errno
+    return twin
 
 
 def left_out(name: str, advice: str) -> NotImplementedError:

@@ -3,16 +3,19 @@
 import contextlib
 import fcntl
 import io
+import mmap
 import os
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
-from zarrdirect.kvikio._transfer import Handle, IOFuture, Request, many_spans, one_span
+from zarrdirect.kvikio._futures import IOFuture, IOFutureStream, Operation
+from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
 from zarrdirect.kvikio.utils import kvikio_deprecation_notice
 
 __all__ = [
@@ -38,24 +41,15 @@ def _open_flags(flags: str) -> int:
         return os.O_RDWR if update else os.O_RDONLY
     if letters[:1] == "w":
         return (os.O_RDWR if update else os.O_WRONLY) | os.O_CREAT | os.O_TRUNC
-    raise _errors.InvalidError(f'the flags must be "r", "r+", "w" or "w+", not {flags!r}')
+    problem = "Open flag 'a' isn't supported" if letters[:1] == "a" else "Unknown file open flag"
+    raise _errors.InvalidError(f'{problem}: the flags must be "r", "r+", "w" or "w+", not {flags!r}')
 
 
-def _request(buf: Any, write: bool, size: int | None, file_offset: int, task_size: int | None) -> Request:
-    return one_span(_native.RawMemory(buf, write), size, file_offset, defaults._native_settings(task_size))
-
-
-class IOFutureStream:
-    """The result of a transfer in the order of a CUDA stream."""
-
-    __slots__ = ("_count",)
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-
-    def check_bytes_done(self) -> int:
-        """The number of bytes that were moved."""
-        return self._count
+def _is_memory_map(buf: Any) -> bool:
+    """Whether a buffer is an `mmap`, or a view of one such as NumPy's `memmap`."""
+    while isinstance(buf, np.ndarray | memoryview):
+        buf = buf.base if isinstance(buf, np.ndarray) else buf.obj
+    return isinstance(buf, mmap.mmap)
 
 
 class CuFile(Handle):
@@ -63,7 +57,8 @@ class CuFile(Handle):
 
     A buffer is anything contiguous with the buffer protocol, DLPack or the CUDA array interface. `size` is in bytes,
     and is the whole buffer by default. A transfer moves all of it or raises: a read past the end of the file is an
-    error, as is a full disk. `task_size` is how much one thread moves at a time.
+    error, as is a full disk. `task_size` is how much one thread moves at a time. Transfers that overlap in a file
+    or in memory take effect in the order of their calls.
 
     Args:
         file: The path.
@@ -74,13 +69,16 @@ class CuFile(Handle):
         name, access = os.fsdecode(file), _open_flags(flags)
         opened = call(_native.RawFile.open, name, access, defaults._io(), False, defaults._native_settings())
         super().__init__(opened, name)
-        self._writable = access != os.O_RDONLY
+        self._access = access & os.O_ACCMODE
 
     def close(self) -> None:
-        """Waits for the file's reads and writes, and closes it. It raises for a failed write whose future has not."""
+        """Waits for the file's reads and writes, and closes it. It raises the errors that no future has.
+
+        That is for writes and for transfers on a stream.
+        """
         file = self._file
         super().close()
-        if file is not None and self._writable:
+        if file is not None and self._access != os.O_RDONLY:
             call(file.flush, defaults._native_settings())
 
     @property
@@ -103,25 +101,25 @@ class CuFile(Handle):
 
     def read(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> int:
         """Reads into `buf`, and gives the number of bytes."""
-        return self._run(_request(buf, False, size, file_offset, task_size))
+        return self._run(self._request(buf, False, size, file_offset, task_size))
 
     def write(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> int:
         """Writes from `buf`, and gives the number of bytes."""
-        return self._run(_request(buf, True, size, file_offset, task_size))
+        return self._run(self._request(buf, True, size, file_offset, task_size))
 
     def pread(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> IOFuture:
         """As `read`, in the background."""
-        return self._start(_request(buf, False, size, file_offset, task_size))
+        return self._start(self._request(buf, False, size, file_offset, task_size))
 
     def pwrite(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> IOFuture:
         """As `write`, in the background."""
-        return self._start(_request(buf, True, size, file_offset, task_size), write=True)
+        return self._start(self._request(buf, True, size, file_offset, task_size), write=True)
 
     def read_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> int:
         """Reads many ranges at once, and gives the number of bytes. kvikIO has no such method.
 
         Args:
-            buf: Where the ranges land, end to end and in the order given.
+            buf: Where the ranges land, end to end and in the order given. It must be in C order.
             file_offsets: Where each range starts in the file. Ranges may overlap and repeat.
             sizes: The bytes of each range, or one number for all.
         """
@@ -133,26 +131,39 @@ class CuFile(Handle):
 
     def raw_read(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
         """As `read`, into `buf` from its byte `dev_offset` on."""
-        return self._raw(_native.RawMemory(buf, False), size, file_offset, dev_offset)
+        return self._run(self._raw_request(buf, False, size, file_offset, dev_offset))
 
     def raw_write(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
         """As `write`, from the byte `dev_offset` of `buf` on."""
-        return self._raw(_native.RawMemory(buf, True), size, file_offset, dev_offset)
+        return self._run(self._raw_request(buf, True, size, file_offset, dev_offset))
 
     def raw_read_async(
         self, buf: Any, raw_stream: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0
     ) -> IOFutureStream:
-        """As `raw_read`, after the work that the CUDA stream holds and before any later. It returns when it is done."""
-        return IOFutureStream(self._raw(_native.RawMemory(buf, False, raw_stream), size, file_offset, dev_offset))
+        """Queues `raw_read` on a CUDA stream, after the work that it holds and before any later. It does not wait."""
+        return self._queue(self._raw_request(buf, False, size, file_offset, dev_offset), False, raw_stream)
 
     def raw_write_async(
         self, buf: Any, raw_stream: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0
     ) -> IOFutureStream:
         """As `raw_read_async`, for `raw_write`."""
-        return IOFutureStream(self._raw(_native.RawMemory(buf, True, raw_stream), size, file_offset, dev_offset))
+        return self._queue(self._raw_request(buf, True, size, file_offset, dev_offset), True, raw_stream)
 
-    def _raw(self, memory: _native.RawMemory, size: int | None, file_offset: int, dev_offset: int) -> int:
-        return self._run(one_span(memory, size, file_offset, defaults._native_settings(raw=True), dev_offset))
+    def _queue(self, request: Request, write: bool, stream: Any) -> IOFutureStream:
+        transfer = call(self._open_file().start_on_stream, *request, stream)
+        return IOFutureStream(self._track(Operation(transfer, write, on_stream=True)))
+
+    def _request(self, buf: Any, write: bool, size: int | None, file_offset: int, task_size: int | None) -> Request:
+        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
+
+    def _raw_request(self, buf: Any, write: bool, size: int | None, file_offset: int, dev_offset: int) -> Request:
+        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(raw=True), dev_offset)
+
+    def _borrow(self, buf: Any, write: bool) -> _native.RawMemory:
+        memory = _native.RawMemory(buf, write)
+        if write and self._access == os.O_RDWR and _is_memory_map(buf):
+            call(self._open_file().unshare, memory, defaults._native_settings())
+        return memory
 
 
 @contextlib.contextmanager

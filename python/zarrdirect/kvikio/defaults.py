@@ -44,7 +44,7 @@ def _count(value: Any) -> int:
     """A size or an offset. Like kvikIO, this takes a float such as `1e6`."""
     number = int(value) if isinstance(value, float) else operator.index(value)
     if not 0 <= number < 1 << 64:
-        raise OverflowError(f"{number} is negative or too large for a size or an offset")
+        raise OverflowError(f"{number} is a negative value, or too large for a size or an offset")
     return number
 
 

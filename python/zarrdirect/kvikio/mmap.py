@@ -6,7 +6,8 @@ from typing import Any
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
-from zarrdirect.kvikio._transfer import Handle, IOFuture, Request, one_span
+from zarrdirect.kvikio._futures import IOFuture
+from zarrdirect.kvikio._transfer import Handle, Request, one_span
 from zarrdirect.kvikio.cufile import _open_flags, _Path
 
 
@@ -23,6 +24,8 @@ class Mmap(Handle):
         mode: No effect, as no file is created.
         map_flags: No effect.
     """
+
+    _CLOSED = "Cannot read from a closed MmapHandle"
 
     def __init__(
         self,
@@ -41,9 +44,14 @@ class Mmap(Handle):
         start = defaults._count(initial_map_offset)
         end = self._size if initial_map_size is None else start + defaults._count(initial_map_size)
         if self._size > 0 and start == end < self._size:
-            raise _errors.InvalidError(f"{name}: the window must not be empty")
+            raise _errors.InvalidError(f"{name}: Mapped region should not be zero byte")
         if self._size > 0 and not start < end <= self._size:
-            raise _errors.SelectionError(f"{name}: bytes {start} to {end} are not within its {self._size}")
+            problem = (
+                "Offset must be less than the file size"
+                if start >= self._size
+                else "Mapped region is past the end of file"
+            )
+            raise _errors.SelectionError(f"{name}: {problem}: bytes {start} to {end} are not within its {self._size}")
         self._window = range(start, end) if self._size > 0 else range(0)
 
     def initial_map_size(self) -> int:
@@ -80,7 +88,9 @@ class Mmap(Handle):
         end = self._size if size is None else start + defaults._count(size)
         # A size that the buffer cannot hold is the transfer's to refuse.
         if (size is None or size <= memory.nbytes) and not window.start <= start <= end <= window.stop:
+            problem = "Offset is past the end of file" if start > self._size else "Read is out of bound"
             raise _errors.SelectionError(
-                f"{self._name}: bytes {start} to {end} are not within the window of {window.start} to {window.stop}"
+                f"{self._name}: {problem}: bytes {start} to {end} are not within the window of {window.start} to "
+                f"{window.stop}"
             )
         return one_span(memory, end - start, start, defaults._native_settings(task_size))

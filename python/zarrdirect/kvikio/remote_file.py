@@ -1,11 +1,12 @@
 """Files on HTTP servers and in S3."""
 
+import contextlib
 import enum
 import os
 import re
 from collections.abc import Sequence
 from typing import Any, Self
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
 
 from numpy.typing import ArrayLike
 
@@ -13,7 +14,8 @@ from zarrdirect import _errors, _native
 from zarrdirect._native import shown_url
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import PermissionDeniedError, call, left_out
-from zarrdirect.kvikio._transfer import Handle, IOFuture, Request, many_spans, one_span
+from zarrdirect.kvikio._futures import IOFuture
+from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
 
 _AMAZON_HOST = re.compile(r"(?P<bucket>.+\.)?s3([.-][^.]+)?\.amazonaws\.com")
 
@@ -38,9 +40,16 @@ class RemoteEndpointType(enum.Enum):
 _EVERY_TYPE = tuple(RemoteEndpointType)[1:]
 
 
+def _split(url: str) -> SplitResult:
+    """The parts of a URL. The standard library's own error would quote its password."""
+    with contextlib.suppress(ValueError):
+        return urlsplit(url)
+    raise _errors.InvalidError(f"{shown_url(url)}: it is no valid URL")
+
+
 def _fits(kind: RemoteEndpointType, url: str) -> bool:
     """Whether a URL has the form of this kind."""
-    parts = urlsplit(url)
+    parts = _split(url)
     if parts.scheme == "s3":
         return kind in (RemoteEndpointType.S3, RemoteEndpointType.S3_PUBLIC) and bool(parts.netloc and parts.path[1:])
     if parts.scheme not in ("http", "https") or not parts.path[1:]:
@@ -93,11 +102,11 @@ class RemoteFile(Handle):
 
     Each of those takes `nbytes`, the file's size. With it, no request is made before the first read. The settings
     `http_max_attempts` and `http_status_codes` are those at the time of opening. A file that changes on the server
-    is an error, never a mix of two contents.
+    is an error, and not a mix of two contents, provided that the server sends an ETag or a Last-Modified.
     """
 
     def __init__(self, url: str, kind: RemoteEndpointType, nbytes: int | None, options: dict[str, Any]) -> None:
-        if urlsplit(url).scheme not in (("http", "https") if not options else ("s3",)):
+        if _split(url).scheme not in (("http", "https") if not options else ("s3",)):
             raise _errors.FailedError(f"{shown_url(url)}: it is no URL of the kind {kind.name}")
         retries = {
             "max_attempts": defaults.get("http_max_attempts"),
@@ -176,7 +185,7 @@ class RemoteFile(Handle):
         aws_session_token: str | None = None,
     ) -> Self:
         """As `open_s3`, for `s3://bucket/key` or for an object's HTTP URL, which needs no endpoint."""
-        parts = re.fullmatch(r"(s3|https?)://([^/@]+)/(.+)", url, re.IGNORECASE | re.DOTALL)
+        parts = re.fullmatch(r"(s3|https?)://([^/@?#]+)/(.+)", url, re.IGNORECASE | re.DOTALL)
         if not parts:
             raise _errors.InvalidError(f"Unsupported protocol, or no object named: {shown_url(url)}")
         scheme, host, path = parts[1].lower(), parts[2], parts[3]
@@ -186,7 +195,7 @@ class RemoteFile(Handle):
         else:
             # With the server standing in for the bucket, the request goes to this very URL, whatever its style.
             options |= {"endpoint_url": f"{scheme}://{host}", "virtual_hosted_style_request": True}
-            host, path = re.sub(r"[^\w.-]", "_", host), unquote(urlsplit(url).path[1:])
+            host, path = re.sub(r"[^\w.-]", "_", host), unquote(_split(url).path[1:])
         file = cls(f"s3://{host}/{path}", RemoteEndpointType.S3, nbytes, options)
         file._name = shown_url(url)
         return file
@@ -194,7 +203,7 @@ class RemoteFile(Handle):
     @classmethod
     def open_s3_public(cls, url: str, nbytes: int | None = None) -> Self:
         """Opens an object in S3 without credentials."""
-        options = {"anon": True} if urlsplit(url).scheme == "s3" else {}
+        options = {"anon": True} if _split(url).scheme == "s3" else {}
         return cls(url, RemoteEndpointType.S3_PUBLIC, nbytes, options)
 
     @classmethod
@@ -238,5 +247,7 @@ class RemoteFile(Handle):
         request = one_span(_native.RawMemory(buf, False), size, file_offset, defaults._native_settings(remote=True))
         offset, length = request.spans
         if length > 0 and offset + length > self._size:
-            raise _errors.InvalidError(f"{self._name}: cannot read {offset}+{length} bytes of its {self._size}")
+            raise _errors.InvalidError(
+                f"{self._name}: cannot read {offset}+{length} bytes into a {self._size} bytes file"
+            )
         return request

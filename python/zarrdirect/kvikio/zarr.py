@@ -1,25 +1,22 @@
-"""A store for zarr-python whose files go through `CuFile`, and kvikIO's old way to open an array on the GPU."""
+"""A store for zarr-python whose files go through `CuFile`."""
 
 import asyncio
+import contextlib
 import errno
-import importlib
 import os
+import stat
 import uuid
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore
 
-import zarrdirect
-from zarrdirect import _errors
-from zarrdirect.kvikio._errors import left_out
 from zarrdirect.kvikio.cufile import CuFile
 
-__all__ = ["GDSStore", "open_cupy_array"]
+__all__ = ["GDSStore"]
 
 
 def _wanted(request: ByteRequest | None, size: int) -> range:
@@ -51,11 +48,17 @@ def _load(path: Path, prototype: BufferPrototype, request: ByteRequest | None) -
 
 
 def _save(path: Path, value: Buffer, exclusive: bool) -> None:
-    """Writes beside `path` first, so that a failure leaves what was there."""
+    """Writes beside `path` first, so that a failure leaves what was there. The file keeps its permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    mode = None
     try:
+        with contextlib.suppress(FileNotFoundError):
+            mode = stat.S_IMODE(path.stat().st_mode)
+            partial.touch(mode | stat.S_IWUSR)
         with CuFile(partial, "w") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             file.write(value.as_array_like())
         (os.link if exclusive else os.replace)(partial, path)
     finally:
@@ -81,52 +84,3 @@ class GDSStore(LocalStore):
         if not isinstance(value, Buffer):
             raise TypeError(f"`value` must be a Buffer instance, not {type(value).__name__}")
         await asyncio.to_thread(_save, self.root / key, value, exclusive)
-
-
-class _ReadOnlyArray:
-    """A zarrdirect array whose selections are CuPy or NumPy arrays."""
-
-    read_only = True
-
-    def __init__(self, array: zarrdirect.Array, convert: Any) -> None:
-        self._array, self._convert = array, convert
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._array, name)
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def __getitem__(self, selection: Any) -> Any:
-        return self._convert(self._array[selection])
-
-    def __setitem__(self, selection: Any, value: Any) -> None:
-        raise left_out("writing through open_cupy_array", "write with zarr-python and a GDSStore")
-
-
-def open_cupy_array(
-    store: str | os.PathLike[str], mode: str = "a", compressor: Any = None, meta_array: Any = None, **kwargs: Any
-) -> Any:
-    """Opens an existing array for reading, as kvikIO 24.10 did. It is read and decoded by `zarrdirect.open`.
-
-    Args:
-        store: The array's path.
-        mode: `"r"`, `"r+"` or `"a"`, which all give an array that can only be read.
-        compressor: No effect, as the array's metadata names its own.
-        meta_array: An array of the kind that selections give. By default that is CuPy's, on the current device.
-        kwargs: `path`, for an array within a group.
-    """
-    path = os.path.join(store, (kwargs.pop("path", None) or "").strip("/"))
-    if mode not in ("r", "r+", "a") or kwargs:
-        raise left_out("creating of arrays through open_cupy_array", "write with zarr-python and a GDSStore")
-    if isinstance(meta_array, np.ndarray):
-        device, convert = "cpu", zarrdirect.Tensor.numpy
-    else:
-        cupy = importlib.import_module("cupy")
-        device, convert = f"cuda:{getattr(meta_array, 'device', cupy.cuda.Device()).id}", cupy.from_dlpack
-    array = zarrdirect.open(path, device=device)
-    if not isinstance(array, zarrdirect.Array):
-        raise _errors.InvalidError(f"{path}: it is a group; name one of its arrays with `path`")
-    return _ReadOnlyArray(array, convert)

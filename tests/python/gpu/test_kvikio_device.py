@@ -87,6 +87,17 @@ def test_raw_transfers_keep_to_the_order_of_their_stream(path, way):
     assert content(buffer)[-12:].tolist() == [*DATA[:2], *[6] * 8, *DATA[10:12]]
 
 
+def test_a_buffer_that_names_no_stream_is_used_after_the_default_stream(path, way):
+    consumer.set_device(0)
+    buffer = InterfaceBuffer((SIZE // 4,), Stream(1), stream=None)
+    with kvikio.CuFile(path, "r+") as file:
+        buffer.stream.fill(buffer.address, SIZE, 7)
+        file.write(buffer, 100)
+        buffer.stream.fill(buffer.address, SIZE, 8)
+        file.read(buffer, 200)
+    assert content(buffer)[:201].tolist() == [7] * 100 + DATA[100:200].tolist() + [8]
+
+
 def test_the_end_of_the_file_and_a_full_disk_are_errors(path, way):
     buffer = on_device()
     with pytest.raises(RuntimeError, match="end of the file"):
@@ -137,7 +148,7 @@ def test_registered_memory_is_reached_without_a_copy(path, way):
     assert counts["cufile_direct_bytes"] == counts["cufile_bounced_bytes"] == SIZE // 2
     assert cuda_sim.get("live_cufile_buffers") == before
     assert_same(content(buffer), np.tile(DATA[: SIZE // 2], 2))
-    assert kvikio.cufile_driver.get("is_gds_available") and kvikio.cufile_driver.libcufile_version() == (1, 14)
+    assert kvikio.cufile_driver.get("is_gds_available") and kvikio.cufile_driver.libcufile_version() == (999, 0)
 
 
 @simulated
