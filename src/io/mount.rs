@@ -15,8 +15,11 @@ use std::{
 use super::sys::{self, Walk};
 use crate::runtime::{PerProcess, keep_until_job_ends, lock};
 
-/// The mounts by their point and device. Their stores share one descriptor.
-static MOUNTS: PerProcess<Mutex<BTreeMap<(PathBuf, u64), Arc<Mount>>>> = PerProcess::new();
+/// A mount's point and device.
+type MountKey = (PathBuf, u64);
+
+/// The mounts that stores are on. The stores of each share one descriptor.
+static MOUNTS: PerProcess<Mutex<BTreeMap<MountKey, Arc<Mount>>>> = PerProcess::new();
 
 struct Mount {
     point: PathBuf,

@@ -18,22 +18,40 @@ LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, RELEASE, FLUSH, INIT, INTERRUPT, BA
     1, 2, 3, 14, 15, 17, 18, 25, 26, 36, 42,
 )  # fmt: skip
 OPERATIONS = {OPEN: "open", READ: "read", FLUSH: "close"}
-DIRECT_IO, CLONE_NEWNS, MS_REC, MS_PRIVATE = 1, 0x20000, 0x4000, 0x40000
+DIRECT_IO, CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 1, 0x20000, 0x1000, 0x4000, 0x40000
+
+
+def _call(name, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{name}{arguments}: {os.strerror(ctypes.get_errno())}")
+
+
+def unshare_mounts():
+    """Gives the process a mount namespace of its own. Call it before the process has other threads."""
+    _call("unshare", CLONE_NEWNS)
+    _call("mount", None, b"/", None, MS_REC | MS_PRIVATE, None)
+
+
+def mount_other(source, folder, options=""):
+    """Mounts a kind of file system, or binds the path `source`, in the namespace of `mount` or `unshare_mounts`."""
+    kind = os.fsencode(source)
+    _call("mount", kind, bytes(folder), kind, MS_BIND if isinstance(source, Path) else 0, options.encode())
+
+
+def unmount(folder):
+    _call("umount", bytes(folder))
 
 
 def mount(folder):
     """Returns the mirror of a folder. Call it before the process has other threads."""
-    libc, mirror, device = ctypes.CDLL(None, use_errno=True), Path(f"{folder}-mirror"), os.open("/dev/fuse", os.O_RDWR)
+    mirror = Path(f"{folder}-mirror")
+    device = os.open("/dev/fuse", os.O_RDWR)
     mirror.mkdir()
     command = [sys.executable, "-S", __file__, str(device), folder]
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[device])
     options = f"fd={device},rootmode=40000,user_id={os.getuid()},group_id={os.getgid()}".encode()
-    if (
-        libc.unshare(CLONE_NEWNS)
-        or libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None)
-        or libc.mount(b"faulty", bytes(mirror), b"fuse", 0, options)
-    ):
-        raise OSError(ctypes.get_errno(), "cannot mount a FUSE file system")
+    unshare_mounts()
+    _call("mount", b"faulty", bytes(mirror), b"fuse", 0, options)
     os.close(device)
     server.stdin.close()
     return mirror

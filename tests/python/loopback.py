@@ -17,7 +17,7 @@ import threading
 from dataclasses import dataclass
 from email.utils import formatdate
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 from xml.sax.saxutils import escape
 
 
@@ -41,21 +41,24 @@ class Fault:
 class Server:
     """Serves `root` at `url` from a thread, and keeps each request in `requests`. `tls` is an `ssl.SSLContext`."""
 
-    def __init__(self, root, latency=0.0, tls=None):
+    def __init__(self, root, latency=0.0, tls=None, port=0):
         self.root = Path(root)
         self.latency = latency
         self.ranges = "all"
-        """Or "none" to ignore them, "no-suffix" to refuse those from the end, or the most bytes to send of one."""
+        """Or "none" to ignore them; "no-suffix" to refuse, or "from-start" to ignore, those from the end; or the most
+        bytes to send of one."""
         self.lengths = True
         """Whether a whole object comes with its Content-Length."""
         self.validators = True
         """Whether answers have an ETag and a Last-Modified."""
+        self.redirects = {}
+        """For regular expressions in paths, the URL of a server that has the same paths."""
         self.absent = 404
         self.page = 1000
         self.requests = []
         self.connections = self.most_at_once = self._at_once = 0
         self._faults = []
-        self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self._socket = socket.create_server(("127.0.0.1", port), backlog=4096)
         self._tls = tls
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -121,6 +124,9 @@ class Server:
             # As S3 does, the error repeats what the request was signed with.
             echo = escape(f"{request.query} {request.headers} {request.body}")
             return _send(writer, request, what, f"<Error><Code>Injected</Code>{echo}</Error>", fault.headers)
+        for pattern, url in self.redirects.items():
+            if re.search(pattern, request.path):
+                return _send(writer, request, 307, headers={"Location": url + quote(request.path)})
         path, query = self.root / request.path.lstrip("/"), dict(parse_qsl(request.query))
         if "list-type" in query or query.get("comp") == "list":
             return _send(writer, request, 200, self._listing(path, query))
@@ -136,7 +142,10 @@ class Server:
             headers["ETag"] = f'"{status.st_mtime_ns:x}-{size:x}"'
             headers["Last-Modified"] = formatdate(status.st_mtime, usegmt=True)
         start, end, code = 0, size, 200
-        if self.ranges != "none" and (asked := re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("range", ""))):
+        if self.validators and request.headers.get("if-none-match") == headers["ETag"]:
+            return _send(writer, request, 304)
+        asked = re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("range", ""))
+        if asked and self.ranges != "none" and (asked[1] or self.ranges != "from-start"):
             first, last = asked.groups()
             if not first and self.ranges == "no-suffix":
                 return _send(writer, request, 400)

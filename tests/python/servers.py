@@ -17,6 +17,9 @@ from loopback import Server
 
 KEY, SECRET = "DUMMYACCESSKEYID", "dummy-secret-access-key"
 
+PUBLIC_HEADERS = {"host", "user-agent", "accept", "accept-encoding", "range", "if-none-match"}
+"""All that a redirect may take to another origin."""
+
 MOTO = """
 import logging, sys
 from moto.server import ThreadedMotoServer
@@ -44,6 +47,13 @@ def _no_cloud_settings():
 @pytest.fixture
 def server(tmp_path):
     """A `loopback.Server` of the test's `tmp_path`."""
+    with contextlib.closing(Server(tmp_path)) as server:
+        yield server
+
+
+@pytest.fixture
+def other_server(tmp_path):
+    """A second origin that serves the same folder as `server`."""
     with contextlib.closing(Server(tmp_path)) as server:
         yield server
 

@@ -1,6 +1,7 @@
 """Reads from buckets: S3 on moto's server, and all three providers on the loopback server."""
 
 import base64
+import json
 import os
 import pickle
 import shutil
@@ -8,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import zarr
-from servers import KEY, SECRET
+from servers import KEY, PUBLIC_HEADERS, SECRET
 from support import assert_same, run_command, values, write
 
 import zarrdirect as zd
@@ -77,14 +78,19 @@ def spellings(endpoint):
     connection = f"AccountName=me;AccountKey={ACCOUNT_KEY};BlobEndpoint={endpoint}"
     azure = {"account_name": "me", "endpoint_url": endpoint}
     nested = {"endpoint_url": endpoint, "region_name": "eu-west-3"}
+    virtual = {"s3": {"addressing_style": "virtual"}}
     return {
         "s3fs": ("s3", {"key": KEY, "secret": SECRET, "client_kwargs": nested, "default_block_size": 1}, "/eu-west-3/"),
         "s3": ("s3a", {"aws_endpoint": endpoint, "access_key_id": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}, KEY),
         "s3-anon": ("s3", {"anon": True, "endpoint_url": endpoint}, None),
         "gs-token": ("gs", {"token": SECRET, "endpoint_url": endpoint}, f"Bearer {SECRET}"),
+        "s3-virtual": ("s3", {"anon": True, "endpoint_url": endpoint, "config_kwargs": virtual}, None),
+        "gs-token-of-a-file": ("gs", {"token": f"{SECRET}\n", "endpoint_url": endpoint}, f"Bearer {SECRET}"),
         "gs-anon": ("gcs", {"token": "anon", "endpoint_url": endpoint}, None),
         "az-key": ("az", {"connection_string": connection}, "SharedKey me:"),
         "az-sas": ("abfs", {"sas_token": f"sv=1&sig={SECRET}", **azure}, f"sig={SECRET}"),
+        "az-credential": ("az", {"credential": f"?sv=1&sig={SECRET}", **azure}, f"sig={SECRET}"),
+        "az-credential-key": ("az", {"credential": ACCOUNT_KEY, **azure}, "SharedKey me:"),
         "az-anon": ("az", {"anon": True, **azure}, None),
     }
 
@@ -96,16 +102,91 @@ def test_each_provider_signs_lists_and_reads_and_shows_no_credential(server, spe
         year(server.root / f"data/{number}.zarr", DATA + number)
     server.page = 2
     server.fail("^/data/?$", 503, times=1)
+    storage |= {"headers": {"X-Tenant": "blue"}}
     dataset = zd.open(f"{scheme}://data/*.zarr", dim="time", storage_options=storage)
     assert_same(dataset["t"][::8].numpy(), np.stack([DATA[0] + number for number in range(3)]))
     for request in server.requests:
         signature = request.headers.get("authorization", "")
         assert mark in signature + request.query if mark else not signature
+        assert request.headers["x-tenant"] == "blue"
     server.fail("", 403)
     for refused in (lambda: dataset["t"][1], dataset.keys):
         with pytest.raises(PermissionError, match="403") as caught:
             refused()
         assert not any(secret in repr([caught.value, dataset]) for secret in (KEY, SECRET, ACCOUNT_KEY))
+
+
+@pytest.mark.parametrize("spelling", ["s3", "gs-token", "az-key", "az-sas"])
+def test_a_redirect_takes_no_credential_of_a_cloud_to_another_origin(server, other_server, spelling):
+    scheme, storage, _ = spellings(server.url)[spelling]
+    if scheme == "s3a":
+        encryption = {
+            "server_side_encryption": "sse-c",
+            "sse_customer_key_base64": base64.b64encode(bytes(32)).decode(),
+        }
+        storage |= {"token": "session", **encryption}
+    write(server.root / "data/a", DATA)
+    server.redirects = {"/a/": other_server.url}
+    assert_same(zd.open(f"{scheme}://data/*", storage_options=storage)[...].numpy(), DATA)
+    assert {name for request in other_server.requests for name in request.headers} <= PUBLIC_HEADERS
+    assert {request.query for request in other_server.requests} == {""}
+
+
+def test_a_request_for_a_token_is_not_redirected(server, other_server):
+    identity = {"tenant_id": "tenant", "client_id": "me", "client_secret": SECRET, "authority_host": server.url}
+    server.redirects = {"tenant": other_server.url}
+    with pytest.raises(PermissionError, match="cannot get credentials"):
+        zd.open("az://data/a", storage_options={"account_name": "me", "endpoint_url": server.url, **identity})
+    assert server.asked("tenant") and not other_server.requests
+
+
+def test_google_is_told_which_project_pays(server, monkeypatch):
+    def payers(**storage):
+        server.requests.clear()
+        zd.open("gs://data/*", storage_options={"token": SECRET, **storage})[0]
+        return {request.headers.get("x-goog-user-project") for request in server.requests}
+
+    write(server.root / "data/a", DATA)
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url.removeprefix("http://"))
+    assert payers(project="mine") == payers(requester_pays=False, project="mine") == {None}
+    assert payers(requester_pays="named", project="mine") == {"named"}
+    assert payers(requester_pays=True, project="mine") == {"mine"}
+    with pytest.raises(ValueError, match="project"):
+        payers(requester_pays=True)
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "ambient")
+    assert payers(requester_pays=True) == {"ambient"}
+
+
+def test_a_google_key_is_never_sent_as_a_token(server, monkeypatch):
+    write(server.root / "data/a", DATA)
+    fields = {"private_key": SECRET, "private_key_id": "id", "client_email": "me"}
+    (server.root / "key").write_text(json.dumps({"type": "service_account", **fields}))
+    (server.root / "quoted").write_text(json.dumps(SECRET))
+    monkeypatch.chdir(server.root)
+    for token in ["key", "quoted", server.root / "absent", "absent.json", f" {json.dumps(fields)}", f"BEGIN {SECRET}"]:
+        with pytest.raises(ValueError) as caught:
+            zd.open("gs://data/a", storage_options={"token": token, "endpoint_url": server.url})
+        assert SECRET not in str(caught.value)
+    assert not server.requests
+
+
+def test_a_profile_gives_its_settings_wherever_the_keys_are_from(server, monkeypatch):
+    def region(**storage):
+        zd.open("s3://data/a", storage_options={"endpoint_url": server.url, **storage})
+        return server.requests[-1].headers["authorization"].split("/")[2]
+
+    write(server.root / "data/a", DATA)
+    (server.root / "config").write_text("[default]\nregion = usual-1\n[profile lab]\nregion = lab-1\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(server.root / "config"))
+    keys = {"key": KEY, "secret": SECRET}
+    assert region(**keys) == "usual-1"
+    assert region(**keys, profile="lab") == "lab-1"
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert region(**keys) == "lab-1"
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "ambient-1")
+    assert region(**keys) == "ambient-1"
+    public = zd.open("s3://data/a", storage_options={"profile": "lab", "anon": True, "endpoint_url": server.url})
+    assert_same(public[...].numpy(), DATA)
 
 
 def test_an_azure_url_may_carry_its_signature(server):
@@ -117,10 +198,12 @@ def test_an_azure_url_may_carry_its_signature(server):
 
 def test_a_token_that_is_refused_is_asked_for_once_and_its_secret_not_shown(server):
     identity = {"tenant_id": "tenant", "client_id": "me", "client_secret": SECRET, "authority_host": server.url}
+    identity["headers"] = {"X-Key": "for the store"}
     server.fail("tenant", 401)
     with pytest.raises(PermissionError, match=r"cannot get credentials.*401") as caught:
         zd.open("az://data/a", storage_options={"account_name": "me", "endpoint_url": server.url, **identity})
     assert [SECRET.encode() in request.body for request in server.requests] == [True]
+    assert "x-key" not in server.requests[0].headers
     assert SECRET not in str(caught.value)
 
 

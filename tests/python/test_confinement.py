@@ -68,6 +68,43 @@ def test_reading_works_without(store, confine):
     run(store, confine)
 
 
+@pytest.mark.parametrize("overlay", [False, True], ids=["plain", "overlayfs"])
+def test_warm_files_are_read_from_the_page_cache_whoever_owns_them(store, overlay, tmp_path):
+    """`cachestat` sees nothing of another user's files, nor on overlayfs. Cold files still go past the cache."""
+    require(os.geteuid() == 0, "needs root to mount a file system and to become another user")
+    code = """
+        import os, resource, sys, faulty
+        from pathlib import Path
+        from confine import NOBODY
+
+        stored = seen = Path(sys.argv[1])
+        if sys.argv[2] == "True":
+            faulty.unshare_mounts()
+            seen = stored.parent / "overlay"
+            seen.mkdir()
+            faulty.mount_other("overlay", seen, f"lowerdir={stored}:{sys.argv[3]}")
+        import numpy, zarrdirect as zd
+
+        array = zd.open(seen, device="cpu")
+
+        def stored_reads():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+            assert array[:64].numpy()[:, -1].tolist() == list(range(64))
+            return round((resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) * 512 / (64 * 320_000))
+
+        for user in 0, NOBODY:
+            os.seteuid(user)
+            for file in stored.glob("c/*/*"):
+                file.read_bytes()
+            warm = stored_reads()
+            for file in stored.glob("c/*/*"):
+                with file.open() as chunk:
+                    os.posix_fadvise(chunk.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            print(warm, stored_reads(), stored_reads())
+    """
+    assert run_python(code, store, overlay, tmp_path).splitlines() == ["0 1 1", "0 1 1"]
+
+
 def test_one_core_means_one_thread(store):
     confine = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert run(store, confine, "print(threads().count('zarrdirect'))") == "1"

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ MANNERS = {
     "usual": {},
     "ignores-ranges": {"ranges": "none"},
     "no-suffix-ranges": {"ranges": "no-suffix"},
+    "ignores-suffix-ranges": {"ranges": "from-start"},
     "short-ranges": {"ranges": 100_000},
     "no-lengths": {"ranges": "none", "lengths": False},
     "no-validators": {"validators": False},
@@ -137,12 +139,31 @@ def test_a_body_that_breaks_off_resumes_where_it_stopped(served, server):
     ]
 
 
+def test_each_silent_connection_is_replaced(server):
+    """The stores are read at once, to wait only once."""
+
+    def read(fault, manner, pattern):
+        with contextlib.closing(Server(server.root)) as own:
+            vars(own).update(MANNERS[manner])
+            own.fail(pattern, fault, times=2)
+            storage = {"anon": True, "endpoint_url": own.url}
+            assert_same(zd.open("s3://data/*", timeout=4.5, storage_options=storage)[...].numpy(), DATA[0])
+            assert len(own.asked(pattern)) >= 3
+
+    write(server.root / "data/a", DATA[0], chunks=DATA[0].shape)
+    chunk_faults = [
+        ("stall", "usual"),
+        *(("stall-body", manner) for manner in ("usual", "ignores-ranges", "no-lengths")),
+    ]
+    cases = [(*fault, "/c/") for fault in chunk_faults] + [("stall", "usual", "^/data/?$")]
+    with ThreadPoolExecutor(len(cases)) as threads:
+        list(threads.map(lambda case: read(*case), cases))
+
+
 @pytest.mark.parametrize("fault", ["stall", "stall-body"])
-def test_one_silent_connection_is_replaced_and_a_silent_server_times_out(served, server, fault):
-    url = served("small")
-    server.fail(CHUNK, fault, times=1)
-    assert_same(zd.open(url, timeout=3)[4].numpy(), DATA[4])
-    array = zd.open(url, timeout=1)
+def test_a_server_that_stays_silent_times_out(served, server, fault):
+    array = zd.open(served("small"), timeout=1)
+    server.ranges = "none"
     server.fail(CHUNK, fault)
     with pytest.raises(TimeoutError, match=CHUNK):
         array[4]
@@ -158,13 +179,6 @@ def test_a_server_that_is_gone_is_an_error(served, server):
     server.fail("", "reset")
     with pytest.raises(OSError, match="connection failed"):
         zd.open(served("small"), storage_options={"max_attempts": 2})
-
-
-def test_a_redirect_is_followed(served, server):
-    url = served("raw")
-    (server.root / "raw" / CHUNK).rename(server.root / "moved")
-    server.fail(CHUNK, 302, headers={"Location": f"{server.url}/moved"})
-    assert_same(zd.open(url)[5, 3].numpy(), DATA[5, 3])
 
 
 def test_a_chunk_takes_one_request_and_many_are_in_flight(served, server):
@@ -238,6 +252,60 @@ def test_a_shard_rewritten_between_its_index_and_its_data_is_an_error(served, se
     server.fail(CHUNK, (server.root / "sharded" / CHUNK).touch, times=1)
     with pytest.raises(OSError, match=f"{CHUNK}: it was written to"):
         array[4]
+
+
+@pytest.mark.parametrize("layout", ["sharded", "raw"])
+def test_an_object_rewritten_during_a_read_is_an_error_without_validators_too(server, layout):
+    """The new object has the old one's length. A shard is replaced after its index, and a chunk halfway through."""
+
+    def replace():
+        (server.root / "a/c/0/0").write_bytes((server.root / "b/c/0/0").read_bytes())
+
+    rows = values((4, 10_000), "u4") + 1
+    rows[0] = 0
+    shapes = {"chunks": (1, 10_000), "shards": rows.shape} if layout == "sharded" else {"chunks": rows.shape}
+    write(server.root / "a", rows, compressors=None, **shapes)
+    write(server.root / "b", rows[::-1], compressors=None, **shapes)
+    server.validators = False
+    server.fail("c/0/0", "cut" if layout == "raw" else lambda: None, times=1)
+    server.fail("c/0/0", replace, times=1)
+    array = zd.open(f"{server.url}/a")
+    with pytest.raises(OSError, match="c/0/0: it was written to"):
+        array[...]
+    assert_same(array[...].numpy(), rows[::-1])
+
+
+@pytest.mark.parametrize("manner", ["ignores-suffix-ranges", "ignores-ranges"])
+def test_what_an_ignored_range_moves_is_avoided_or_counted(server, manner):
+    vars(server).update(MANNERS[manner])
+    shard = values((16, 1 << 18), "u1")
+    repeated(server.root / "a", shard, 2, compressors=None)
+    array = zd.open(f"{server.url}/a")
+    for row in (8, 24):
+        assert_same(array[row].numpy(), shard[8])
+    if manner == "ignores-ranges":
+        assert array.stats()["bytes_read"] > 2 * shard.nbytes
+    else:
+        assert array.stats()["bytes_read"] < 3 * shard[8].nbytes
+        assert sum(request.headers["range"].startswith("bytes=-") for request in server.asked("/c/")) == 1
+
+
+def test_a_cached_chunk_costs_no_body_where_ranges_are_ignored(served, server):
+    server.ranges = "none"
+    array = zd.open(served("v2"), cache="64MiB")
+    array[0]
+    server.requests.clear()
+    assert_same(array[0].numpy(), DATA[0])
+    assert ["if-none-match" in request.headers for request in server.asked(r"/0\.0\.")] == [True, True]
+
+
+@pytest.mark.parametrize("layout", ["small", "raw"])
+def test_an_answer_without_a_length_is_given_up_at_the_chunks_limit(served, server, layout):
+    array = zd.open(served(layout))
+    vars(server).update(MANNERS["no-lengths"])
+    os.truncate(server.root / layout / CHUNK, 24 << 20)
+    with pytest.raises(ValueError, match=f"{CHUNK}: the server does not say how long it is, and it passes the limit"):
+        array[4, 0, 0]
 
 
 def group(path, zarr_format):
@@ -393,7 +461,7 @@ def test_a_loader_gives_its_epoch_and_stops_at_a_failure(served, server, options
         list(zd.Loader(url, **settings))
 
 
-def test_https_needs_a_certificate_that_is_trusted(stores, tmp_path):
+def test_https_needs_a_certificate_that_is_trusted(stores, tmp_path, monkeypatch):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "authority.pem")
@@ -403,6 +471,13 @@ def test_https_needs_a_certificate_that_is_trusted(stores, tmp_path):
             zd.open(url)
         assert "attempts" not in str(caught.value)
         assert_same(zd.open(url, storage_options={"verify": False})[2].numpy(), DATA[2])
+        assert_same(zd.open(url, storage_options={"verify": tmp_path / "authority.pem"})[2].numpy(), DATA[2])
+        for unusable in (tmp_path / "absent.pem", stores["sharded"] / "zarr.json"):
+            with pytest.raises(ValueError, match=f"certificates .*{unusable.name}"):
+                zd.open(url, storage_options={"verify": unusable})
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "authority.pem"))
+        in_bucket = zd.open("s3://sharded", storage_options={"anon": True, "endpoint_url": server.url})
+        assert_same(in_bucket[2].numpy(), DATA[2])
         program = "import sys, zarrdirect as zd; print(zd.open(sys.argv[1])[2, 3, 4].numpy())"
         trusting = os.environ | {"SSL_CERT_FILE": str(tmp_path / "authority.pem")}
         assert float(run_python(program, url, env=trusting)) == DATA[2, 3, 4]

@@ -140,6 +140,46 @@ def test_a_dead_mount_takes_bounded_resources_and_stops_no_other(run, operation,
     """)
 
 
+@pytest.mark.parametrize("host", ["this file system", "a mount of its own"])
+def test_a_dead_mount_inside_a_store_holds_no_compute_thread_and_stops_no_other_file(run, host):
+    """The paths into the mount are cached, so that opening them goes straight to its server."""
+    run(f"""
+        import confine, shutil
+        store = stored.parent / "host/store"
+        store.parent.mkdir()
+        if {host != "this file system"}:
+            faulty.mount_other("tmpfs", store.parent)
+        shutil.copytree(stored, store / "inner")
+        shutil.copytree(stored, store / "outer")
+        confine.limit("NOFILE", 64)
+        options["threads"] = 1
+        inner, outer = (zd.open(store / name, timeout=1, **options) for name in ("inner", "outer"))
+        # One mount comes to lie inside a store that is open, and one over a whole store.
+        faulty.mount_other(mirror / "c", store / "inner/c")
+        reads(inner)
+        inject(stored / "c", "open", "stall")
+        for _ in range(3):
+            assert raised(TimeoutError, inner.read).key.startswith("c/")
+        reads(outer)
+        faulty.mount_other(mirror, store / "outer")
+        raised(TimeoutError, outer.read)
+        mend(stored / "c")
+    """)
+
+
+def test_an_idle_handle_keeps_no_drive_from_being_unmounted(run):
+    run("""
+        import shutil
+        drive = stored.parent / "drive"
+        drive.mkdir()
+        faulty.mount_other("tmpfs", drive)
+        idle = zd.open(shutil.copytree(stored, drive / "store"), **options)
+        reads(idle)
+        faulty.unmount(drive)
+        raised(FileNotFoundError, idle.read)
+    """)
+
+
 def test_ctrl_c_ends_any_wait_and_the_handle_still_works(run):
     run("""
         # A shell starts a background job with the signal ignored.

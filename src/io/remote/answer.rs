@@ -54,7 +54,13 @@ impl Identity {
 
     /// Whether a later answer would show that the object was replaced by another of the same length.
     pub fn shows_changes(&self) -> bool {
-        self.tag.is_some() || (self.modified.is_some() && !self.young)
+        // nginx makes its tags of that time in whole seconds, and the length.
+        let seconds = || Some(self.modified()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs());
+        let is_of_seconds = |tag: &str| seconds().is_some_and(|seconds| tag.contains(&format!("\"{seconds:x}-")));
+        match self.young {
+            true => self.tag().is_some_and(|tag| !is_of_seconds(tag)),
+            false => self.tag.is_some() || self.modified.is_some(),
+        }
     }
 
     /// Whether the two may be of the same content.
@@ -132,5 +138,23 @@ impl Answer {
                 drop(permit);
             }));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_was_written_this_second_is_trusted_only_if_its_tag_outlives_no_write() {
+        let trust = |tag: Option<&str>, young| {
+            let modified = Some("Thu, 02 Jan 2020 03:04:05 GMT".to_owned());
+            let identity = Identity { len: Some(16), tag: tag.map(str::to_owned), modified, young };
+            (identity.version().is_some(), identity.shows_changes())
+        };
+        assert_eq!([true, false].map(|young| trust(Some("\"5e0d5da5-10\""), young)), [(false, false), (true, true)]);
+        assert_eq!([true, false].map(|young| trust(None, young)), [(false, false), (false, true)]);
+        assert_eq!(trust(Some("\"9b2cf535f27731c974343645a3985328\""), true), (false, true));
+        assert_eq!(trust(Some("\"17\""), true), (true, true));
     }
 }

@@ -101,7 +101,7 @@ impl<'a> Attempts<'a> {
             }
             if let Some((count, failure)) = throttle.refusals().filter(|(count, _)| *count != refused) {
                 if self.started.elapsed() >= self.policy.retry_time(true) {
-                    return Err(failure.into_error(self.failures));
+                    return Err(failure.into_error(self.failures, self.started.elapsed()));
                 }
                 refused = count;
                 self.show_life();
@@ -131,7 +131,7 @@ impl<'a> Attempts<'a> {
         let asked = failure.retry_after().unwrap_or_default();
         let may_pass = is_refusal || matches!(failure, Failure::Passing(_));
         if !(may_pass && asked < left && self.policy.allows_attempt(self.failures, self.failures_outside_outages)) {
-            return Err(failure.into_error(self.failures));
+            return Err(failure.into_error(self.failures, self.started.elapsed()));
         }
         // At random within the upper half, so that requests which failed together do not return together.
         let share = 0.5 + (RandomState::new().hash_one(()) % 512) as f64 / 1024.0;

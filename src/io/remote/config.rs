@@ -140,6 +140,9 @@ impl Config {
         if endpoint.is_some_and(|url| !(url.starts_with("http://") || url.starts_with("https://"))) {
             bail!(InvalidArgument, "the endpoint must begin with http:// or https://");
         }
+        if let Some(Err(cause)) = endpoint.map(Url::parse) {
+            bail!(InvalidArgument, "the endpoint is malformed: {cause}");
+        }
         if self.origin.scheme == "http" || endpoint.is_some_and(|url| url.starts_with("http://")) {
             self.fall_back_on([("allow_http".to_owned(), "true".to_owned())]);
         }

@@ -45,14 +45,21 @@ impl Failure {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    pub fn into_error(self, attempts: u32) -> Error {
+    /// The error of a request that was given up after so many attempts, and after it had `waited` so long.
+    pub fn into_error(self, attempts: u32, waited: Duration) -> Error {
         let kind = match (&self, self.status()) {
             (Self::Lasting(error), _) => return error.clone(),
             (_, Some(401 | 403 | 407)) => ErrorKind::PermissionDenied,
             (_, Some(404)) => ErrorKind::NotFound,
             _ => ErrorKind::Io,
         };
-        Error::new(kind, if attempts > 1 { format!("{self}, after {attempts} attempts") } else { self.to_string() })
+        let effort = match (attempts, waited.as_secs()) {
+            (0 | 1, 0) => String::new(),
+            (0 | 1, seconds) => format!(", after {seconds} s"),
+            (_, 0) => format!(", after {attempts} attempts"),
+            (_, seconds) => format!(", after {attempts} attempts in {seconds} s"),
+        };
+        Error::new(kind, format!("{self}{effort}"))
     }
 }
 

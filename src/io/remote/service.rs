@@ -55,6 +55,8 @@ pub struct Service {
     /// Whether a range that counts from the end is of no use, as on Azure. Other ranges may still work.
     pub ignores_suffixes: AtomicBool,
     throttle: Throttle,
+    /// Set once another origin, to which a redirect led, has sent an object without being given credentials.
+    redirects_are_served: AtomicBool,
     /// Set once credentials were found. A failure to renew them is then a passing one.
     has_signed: AtomicBool,
 }
@@ -83,6 +85,7 @@ impl Service {
             ignores_ranges: AtomicBool::new(false),
             ignores_suffixes: AtomicBool::new(config.origin.provider == Provider::Azure),
             throttle: Throttle::default(),
+            redirects_are_served: AtomicBool::new(false),
             has_signed: AtomicBool::new(false),
             config: Arc::new(config),
         }
@@ -118,7 +121,10 @@ impl Service {
         request.headers_mut().extend(self.config.headers.clone());
         let response = signer.http.execute(request).await.map_err(|cause| self.unsent(&cause))?;
         if !matches!(response.status().as_u16(), 200 | 203 | 206) {
-            return Err(self.refusal(&signer, response).await);
+            return Err(self.doubt_absence(self.refusal(&signer, response).await));
+        }
+        if response.extensions().get::<RedirectedTo>().is_some() {
+            self.redirects_are_served.store(true, Relaxed);
         }
         // In a bucket this header is only a label on the stored bytes.
         let encoding = header(response.headers(), CONTENT_ENCODING).filter(|name| !matches!(*name, "" | "identity"));
@@ -132,6 +138,20 @@ impl Service {
             self.ignores_ranges.store(true, Relaxed);
         }
         Ok(answer)
+    }
+
+    /// Some servers answer 404 for what they forbid, and another origin lacks the caller's credentials. So its 404 means
+    /// absence only in a bucket's own words, or once it has served something, as it may have by the next attempt.
+    fn doubt_absence(&self, failure: Failure) -> Failure {
+        let has_credentials = !self.config.headers.is_empty() || self.config.origin.query.is_some();
+        match &failure {
+            Failure::Status { redirected_to: Some(_), code: None, .. }
+                if failure.is_absence() && has_credentials && !self.redirects_are_served.load(Relaxed) =>
+            {
+                Failure::Passing(failure.to_string())
+            }
+            _ => failure,
+        }
     }
 
     async fn sign(&self, signer: &Signer, path: &str, range: Option<GetRange>) -> Result<Option<HttpRequest>, Failure> {
