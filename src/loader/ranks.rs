@@ -18,12 +18,19 @@ impl Ranks {
         Ok(Self { rank, world_size })
     }
 
-    /// What is given, and for the rest what the environment says.
+    /// The pair that is given, or else the launcher's. A `world_size` of 1 needs no rank.
     pub fn find(rank: Option<u64>, world_size: Option<u64>) -> Result<Self> {
         match (rank, world_size, launcher::ranks()) {
             (Some(rank), Some(world_size), _) => Self::new(rank, world_size),
             (None, Some(1), _) | (None | Some(0), None, None) => Self::new(0, 1),
-            (_, _, Some(found)) => Self::new(rank.unwrap_or(found.0), world_size.unwrap_or(found.1)),
+            (_, _, Some(found)) if (rank.unwrap_or(found.0), world_size.unwrap_or(found.1)) == found => {
+                Self::new(found.0, found.1)
+            }
+            (_, _, Some((rank, world_size))) => bail!(
+                InvalidArgument,
+                "give both rank and world_size or neither, since the launcher says that this is rank {rank} of \
+                 {world_size}"
+            ),
             _ => bail!(InvalidArgument, "give both rank and world_size, since no launcher tells the other"),
         }
     }

@@ -1,6 +1,10 @@
 //! What the program that started this process says of its ranks.
 
-use std::{env, fs, net::IpAddr};
+mod family;
+
+use std::{env, net::IpAddr};
+
+use family::Process;
 
 /// The variables for the rank and for the number of ranks, of torchrun and Ray Train, Open MPI, MPICH and Slurm. An
 /// inner launcher comes before one that may have started it.
@@ -21,14 +25,24 @@ const LOCAL_RANKS: [(&str, &str); 5] = [
     ("SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 ];
 
-/// Wrappers around one rank, such as a shell script or `uv run`, that are looked past.
-const WRAPPERS: usize = 16;
+/// Slurm numbers the steps that have no tasks, such as a batch script or the shell of `salloc`, from here on.
+const SPECIAL_STEPS: u64 = 0xffff_fff0;
 
-/// An environment.
-struct Variables<F>(F);
+/// What a process knows of its launcher.
+struct Launch<F> {
+    variable: F,
+    /// As [`family::is_slurm_task`].
+    is_slurm_task: fn() -> Option<bool>,
+    /// As [`family::ranks_started_together`].
+    ranks_started_together: fn() -> u64,
+}
 
-fn own() -> Variables<impl Fn(&str) -> Option<String>> {
-    Variables(|name: &str| env::var(name).ok())
+fn own() -> Launch<impl Fn(&str) -> Option<String>> {
+    Launch {
+        variable: |name: &str| env::var(name).ok(),
+        is_slurm_task: family::is_slurm_task,
+        ranks_started_together: family::ranks_started_together,
+    }
 }
 
 /// The rank and the number of ranks, if a launcher has set them.
@@ -43,54 +57,91 @@ pub fn local_ranks(world_size: Option<u64>) -> usize {
 
 /// The process that started the ranks: the nearest ancestor that does not itself have this rank.
 pub fn process() -> libc::pid_t {
-    let rank = own().local().and_then(|(name, _)| Some(format!("{name}={}", env::var(name).ok()?)));
-    let parent_of_wrapper = |process: &libc::pid_t| {
-        let (rank, variables) = (rank.as_ref()?, fs::read(format!("/proc/{process}/environ")).ok()?);
-        variables.split(|&byte| byte == 0).find(|pair| *pair == rank.as_bytes())?;
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok()).filter(|&parent| parent > 0)
-    };
-    let parent = std::os::unix::process::parent_id() as libc::pid_t;
-    std::iter::successors(Some(parent), parent_of_wrapper).take(WRAPPERS).last().unwrap_or(parent)
+    let name = own().local().map(|(name, _)| name);
+    let rank = name.and_then(|name| env::var(name).ok());
+    let is_wrapper = |process: &Process| rank.is_some() && name.and_then(|name| process.variable(name)) == rank;
+    let parent = Process(std::os::unix::process::parent_id() as libc::pid_t);
+    let ancestors: Vec<Process> = parent.lineage().collect();
+    ancestors.iter().find(|process| !is_wrapper(process)).or(ancestors.last()).unwrap_or(&parent).0
 }
 
-impl<F: Fn(&str) -> Option<String>> Variables<F> {
+impl<F: Fn(&str) -> Option<String>> Launch<F> {
+    fn text(&self, name: &str) -> Option<String> {
+        (self.variable)(name)
+    }
+
     /// The number that a variable begins with. Slurm writes `8(x2)`.
     fn number(&self, name: &str) -> Option<u64> {
-        // A batch script is told the size of its allocation, but runs once.
-        let is_script = || self.0("ENVIRONMENT").as_deref() == Some("BATCH") && self.0("SLURM_STEP_ID").is_none();
-        let value = self.0(name).filter(|_| !(name.starts_with("SLURM") && is_script()))?;
-        value.trim().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+        self.text(name)?.trim().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    }
+
+    /// A variable's number, unless it counts tasks of Slurm that do not run this program.
+    fn launched(&self, name: &str) -> Option<u64> {
+        // Slurm sets the variables of PMI too. MPICH's launcher sets them along with its own.
+        let is_slurms = name.starts_with("SLURM") || name.starts_with("PMI") && self.text("MPI_LOCALNRANKS").is_none();
+        self.number(name).filter(|_| !(is_slurms && self.is_alone_in_allocation()))
+    }
+
+    /// Whether this is part of a batch script or of a shell. Those are told the size of the allocation, but run once.
+    fn is_alone_in_allocation(&self) -> bool {
+        let step = self.number("SLURM_STEP_ID").or_else(|| self.number("SLURM_STEPID"));
+        if step.is_none() && self.text("ENVIRONMENT").as_deref() == Some("BATCH") {
+            return true;
+        }
+        if self.text("SLURM_JOB_ID").is_none() || self.number("SLURM_PROCID") != Some(0) {
+            return false;
+        }
+        match step {
+            None | Some(SPECIAL_STEPS..) => true,
+            // The steps and scripts that are started from a terminal inherit its variables, so ancestors decide first.
+            Some(_) => !(self.is_slurm_task)().unwrap_or_else(|| self.text("SLURM_PTY_PORT").is_none()),
+        }
     }
 
     fn ranks(&self) -> Option<(u64, u64)> {
-        RANKS.into_iter().find_map(|(rank, world_size)| self.number(rank).zip(self.number(world_size)))
+        RANKS.into_iter().find_map(|(rank, world_size)| self.launched(rank).zip(self.launched(world_size)))
     }
 
     /// The name of the local rank's variable, and the number of local ranks.
     fn local(&self) -> Option<(&'static str, u64)> {
-        LOCAL_RANKS.into_iter().find_map(|(rank, count)| Some((rank, self.number(count)?)))
+        LOCAL_RANKS.into_iter().find_map(|(rank, count)| Some((rank, self.launched(count)?)))
     }
 
     fn local_ranks(&self, world_size: Option<u64>) -> u64 {
-        // Lightning's own launcher and `torch.multiprocessing` give no count, but ranks that meet on loopback are here.
+        // Lightning's own launchers and `torch.multiprocessing` give no count, but ranks that meet on loopback are here.
         let is_loopback = |host: String| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         let all = world_size.or(self.number("WORLD_SIZE"));
-        let here = || all.filter(|_| self.0("MASTER_ADDR").is_some_and(is_loopback));
+        let here = || all.filter(|_| self.text("MASTER_ADDR").is_some_and(is_loopback));
         // A batch script may start the ranks of its allocation itself.
-        let allotted = || Some(all?.min(self.0("SLURM_NTASKS_PER_NODE")?.parse().ok()?));
-        self.local().map(|(_, count)| count).or_else(here).or_else(allotted).unwrap_or(1).max(1)
+        let allotted = || Some(all?.min(self.number("SLURM_NTASKS_PER_NODE")?));
+        let counted = || {
+            let at_least = self.number("LOCAL_RANK")?.saturating_add(1);
+            Some(all?.min(at_least.max((self.ranks_started_together)())))
+        };
+        match self.local() {
+            // The only task that an outer launcher has on this node may have started the ranks.
+            Some((rank, 1)) if rank != "LOCAL_RANK" => counted(),
+            Some((_, count)) => Some(count),
+            None => here().or_else(|| allotted().max(counted())),
+        }
+        .unwrap_or(1)
+        .max(1)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Variables;
+    use super::Launch;
 
-    fn with(pairs: &str) -> Variables<impl Fn(&str) -> Option<String>> {
-        Variables(|name: &str| {
-            pairs.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
-        })
+    /// A process with these variables, whose relatives tell nothing.
+    fn with(pairs: &str) -> Launch<impl Fn(&str) -> Option<String>> {
+        Launch {
+            variable: |name: &str| {
+                pairs.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+            },
+            is_slurm_task: || None,
+            ranks_started_together: || 1,
+        }
     }
 
     #[test]
