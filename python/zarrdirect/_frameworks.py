@@ -2,32 +2,53 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zarrdirect._errors import InvalidError
+from zarrdirect._fields import POSITIONS
 from zarrdirect._native import Tensor
 
 FRAMEWORKS = ("torch", "jax", "cupy", "numpy", "dlpack")
 
 
+def is_jax_device(device: Any) -> bool:
+    """Whether this is one of `jax.devices()`."""
+    return hasattr(device, "platform")
+
+
 def device_name(device: Any) -> str:
     """This library's name for a device of any framework."""
-    if hasattr(device, "platform"):
+    if is_jax_device(device):
         return "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+    # PyTorch numbers the CPU too, as in Accelerate's `cpu:0`.
+    if getattr(device, "type", None) == "cpu":
+        return "cpu"
     return f"cuda:{device.id}" if hasattr(device, "compute_capability") else str(device)
 
 
-def choose(framework: str, devices: list[str]) -> str:
-    """The framework asked for, or else the first that is imported and can hold tensors on these devices."""
-    on_gpu = [device.startswith("cuda") for device in devices]
-    misfits = {"numpy": any(on_gpu), "cupy": any(device in ("cpu", "pinned") for device in devices)}
+def device_list(device: Any) -> list[Any] | None:
+    """The devices of a list, a tuple or an array such as a mesh's; and `None` for one device."""
+    if isinstance(device, list | tuple):
+        return list(device)
+    return list(device.flat) if hasattr(device, "flat") else None
+
+
+def choose(framework: str, devices: Sequence[Any]) -> str:
+    """The framework asked for, or JAX for its own devices, or else the first that is imported and can use these."""
+    names = [device_name(device) for device in devices]
+    misfits = {
+        "numpy": any(name.startswith("cuda") for name in names),
+        "cupy": any(name in ("cpu", "pinned") for name in names),
+    }
     if framework == "auto":
+        if any(map(is_jax_device, devices)):
+            return "jax"
         return next((name for name in FRAMEWORKS if sys.modules.get(name) and not misfits.get(name)), "dlpack")
     if framework not in FRAMEWORKS:
         raise InvalidError(f'framework must be "auto" or one of {FRAMEWORKS}, not {framework!r}')
     if misfits.get(framework):
-        raise InvalidError(f"{framework} cannot hold tensors on {' and '.join(devices)}")
+        raise InvalidError(f"{framework} cannot hold tensors on {' and '.join(names)}")
     return framework
 
 
@@ -40,48 +61,53 @@ def is_cpu_only(framework: str) -> bool:
     return framework == "numpy"
 
 
-def converter(framework: str) -> Callable[[Tensor], Any]:
+def finisher(
+    framework: str, names: Sequence[str], devices: Sequence[Any], is_split: bool, form: Callable[[list[Any]], Any]
+) -> Callable[[list[Tensor]], Any]:
+    """What makes a batch of each field's tensor on each device, and of the positions after them."""
+    join: Callable[[list[Any]], Any] = list
+    if framework == "jax":
+        from zarrdirect import _jax
+
+        if is_split and (targets := _jax_devices(devices)):
+            devices = targets
+            join = _jax.joiner(targets)
+        converters = [
+            _jax.converter(name, device if is_jax_device(device) else None) for name in names for device in devices
+        ]
+        converters += [_jax.converter(name, None) for name in POSITIONS]
+    else:
+        converters = [_converter(framework)] * (len(names) * len(devices) + len(POSITIONS))
+    if not is_split:
+        return lambda tensors: form([convert(tensor) for convert, tensor in zip(converters, tensors, strict=False)])
+    parts = len(devices)
+    end = len(names) * parts
+
+    def finish(tensors: list[Tensor]) -> Any:
+        values = [convert(tensor) for convert, tensor in zip(converters, tensors, strict=False)]
+        return form([join(values[start : start + parts]) for start in range(0, end, parts)] + values[end:])
+
+    return finish
+
+
+def _converter(framework: str) -> Callable[[Tensor], Any]:
     """What makes the framework's view of a tensor."""
     if framework == "dlpack":
         return lambda tensor: tensor
     if framework == "numpy":
         return Tensor.numpy
-    convert: Callable[[Tensor], Any] = importlib.import_module(
-        "jax.dlpack" if framework == "jax" else framework
-    ).from_dlpack
+    convert: Callable[[Tensor], Any] = importlib.import_module(framework).from_dlpack
     if framework == "cupy":
         return lambda tensor: convert(tensor) if tensor.device.startswith("cuda") else tensor.numpy()
     return convert
 
 
-def joiner(framework: str, devices: list[Any]) -> Callable[[list[Any]], Any]:
-    """What makes one value of a field's part on each device: a sharded array for JAX, and otherwise their list."""
-    if framework != "jax":
-        return list
-    jax = importlib.import_module("jax")
-    targets = _jax_devices(jax, devices)
-    if targets is None:
-        return list
-    mesh = jax.sharding.Mesh(targets, ("batch",))
-    split, whole = (jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes)) for axes in (["batch"], []))
-
-    def join(parts: list[Any]) -> Any:
-        if len(parts[0]) != len(parts[-1]):
-            # JAX splits an axis only evenly, so each device gets all of a last batch that does not divide.
-            return jax.device_put(jax.numpy.concatenate(jax.device_put(parts, targets[0])), whole)
-        shape = (len(parts) * len(parts[0]), *parts[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, split, jax.device_put(parts, targets))
-
-    return join
-
-
-def _jax_devices(jax: Any, devices: list[Any]) -> list[Any] | None:
+def _jax_devices(devices: Sequence[Any]) -> list[Any] | None:
     """A distinct device of JAX for each of these, if it has that many."""
-    free, targets = list(jax.local_devices()), []
+    free = list(importlib.import_module("jax").local_devices())
+    targets: list[Any] = []
     for device in devices:
-        fitting = (
-            [device] if hasattr(device, "platform") else [d for d in free if device_name(d) == device_name(device)]
-        )
+        fitting = [device] if is_jax_device(device) else [d for d in free if device_name(d) == device_name(device)]
         if not fitting or fitting[0] in targets:
             return None
         targets.append(fitting[0])
@@ -89,11 +115,27 @@ def _jax_devices(jax: Any, devices: list[Any]) -> list[Any] | None:
     return targets
 
 
-def ranks() -> tuple[int, int] | None:
-    """This process's rank and the number of ranks, if PyTorch or JAX has joined it to others."""
-    torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+def ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if PyTorch or JAX has joined it to others.
+
+    It is `None` too where the given `rank` and `world_size` settle both. One alone must agree with the framework.
+    """
+    if world_size == 1 or (rank is not None and world_size is not None):
+        return None
+    found = _joined_ranks()
+    if found and (rank not in (None, found[0]) or world_size not in (None, found[1])):
+        raise InvalidError(
+            f"give both rank and world_size or neither, since the framework says that this is rank {found[0]} of "
+            f"{found[1]}"
+        )
+    return found
+
+
+def _joined_ranks() -> tuple[int, int] | None:
+    torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
+    jax = sys.modules.get("jax")
     # Asking JAX for its process starts its back end, after which it could no longer be joined to others.
     if jax and getattr(jax.distributed, "is_initialized", bool)():
         return jax.process_index(), jax.process_count()

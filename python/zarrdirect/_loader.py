@@ -1,13 +1,15 @@
 """Feeds a trainer with batches."""
 
+import itertools
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NoReturn, Self
 
-from zarrdirect import _fields, _frameworks, _native, _source
-from zarrdirect._errors import InvalidError
+from zarrdirect import _accelerate, _callers, _fields, _frameworks, _native, _source
+from zarrdirect._errors import InvalidError, UnsupportedError
 from zarrdirect._fields import Dim, Fields
+from zarrdirect._passes import Pass, Passes
 
 
 class Loader:
@@ -42,10 +44,10 @@ class Loader:
         positions: Whether to add each sample's `"index"`, crop `"origin"` and `"padding"` flag, on the CPU. A dict
             gets those keys, and any other batch gets a dict of them as a last item.
         rank: Which rank's samples to take. The default is from `torch.distributed`, JAX or the launcher.
-        world_size: How many ranks divide the samples, with the same default.
-        framework: Whose tensors to give. `"auto"` is the first that the program has imported.
+        world_size: How many ranks divide the samples, with the same default. Give both or neither, or only a 1.
+        framework: Whose tensors to give. `"auto"` is JAX for JAX's devices, and else the first that is imported.
         progress: Whether rank 0 shows the progress of each epoch on standard error.
-        device: As for `open`; or a list of devices to split each batch among.
+        device: As for `open`; or a list or an array of devices to split each batch among.
         options: The other options of `open`.
     """
 
@@ -80,12 +82,12 @@ class Loader:
     ) -> None:
         _source.check_open_options("Loader", options)
         source = _source.settled(source, options)
-        is_split = isinstance(device, list | tuple)
-        devices = list(device) if is_split else [device or "auto"]
-        names = [_frameworks.device_name(device) for device in devices]
-        is_own = names == ["auto"] and framework != "numpy"
-        names = [_frameworks.device_name(_source.own_device(source))] if is_own else names
-        chosen = _frameworks.choose(framework, names)
+        split = _frameworks.device_list(device)
+        devices = [device or "auto"] if split is None else split
+        given_names = [_frameworks.device_name(device) for device in devices]
+        placed = [_source.own_device(source)] if given_names == ["auto"] and framework != "numpy" else devices
+        chosen = _frameworks.choose(framework, placed)
+        names = [_frameworks.device_name(device) for device in placed]
         names = ["cpu" if name == "auto" and _frameworks.is_cpu_only(chosen) else name for name in names]
         own = _source.storable(
             {
@@ -99,6 +101,8 @@ class Loader:
                 "dtype": dtype,
                 "crop": crop,
                 "stride": stride,
+                "edges": edges,
+                "gaps": gaps,
                 "indices": indices,
                 "exclude": exclude,
                 "weights": weights,
@@ -109,29 +113,26 @@ class Loader:
                 "progress": progress,
             }
         )
-        own |= ({} if edges == "shift" else {"edges": edges}) | ({} if gaps == "skip" else {"gaps": gaps})
         self._given_ranks = rank, world_size
-        found = self._found_ranks() or self._given_ranks
+        found = _frameworks.ranks(rank, world_size) or self._given_ranks
         native = {**own, "rank": found[0], "world_size": found[1], "device": names}
         self._native = _native.Loader(source, _fields.named(fields), native, options)
-        self._finish = _finisher(
-            _frameworks.converter(chosen),
-            _frameworks.joiner(chosen, devices) if is_split else None,
-            (len(self._native.names), len(devices)),
-            _fields.form(fields, self._native, positions),
-        )
+        form = _fields.form(fields, self._native, positions)
+        finish = _frameworks.finisher(chosen, self._native.names, devices, split is not None, form)
+        self._passes = Passes(self._native, finish)
         self._streams: list[Any] = []
         self._arguments = self._native.paths or source, fields, {**own, **options, "framework": chosen}
-        self._device = (
-            [_frameworks.device_name(d) for d in devices] if is_split else _frameworks.device_name(devices[0])
-        )
+        self._device = given_names[0] if split is None else given_names
+        self._flags_padding = bool(positions)
+        is_drawn = weights is not None or samples_per_epoch is not None
+        self._epochs_differ = bool(shuffle or is_drawn or (crop and stride is None))
+        self._is_made_in_worker = _callers.worker() is not None
         self.batch_size: int = operator.index(batch_size)
         """The samples of each full batch."""
 
     def __iter__(self) -> Iterator[Any]:
         """Begins the next epoch; or goes on with this one, after `load_state_dict` or `set_epoch`."""
-        self._follow_ranks()
-        return map(self._finish, self._native.iter())
+        return self._begin()[1]
 
     def __len__(self) -> int:
         """How many batches this rank has in a whole epoch."""
@@ -145,7 +146,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. If it is the one under way, that pass keeps the position."""
-        self._native.set_epoch(epoch)
+        self._passes.choose_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that have been given, as plain JSON values. Any rank's serves all."""
@@ -165,7 +166,7 @@ class Loader:
         except (AttributeError, TypeError, ValueError) as cause:
             raise InvalidError(f"this is not a loader's state: {state!r}") from cause
         self._follow_ranks()
-        self._native.load_state(text)
+        self._passes.restore(text)
 
     def stats(self) -> dict[str, Any]:
         """The work so far: `batches`, `wait_seconds`, the bytes and seconds of each stage, and what is tuned."""
@@ -173,13 +174,42 @@ class Loader:
         return stats
 
     def record_stream(self, stream: Any) -> None:
-        """Says that work on a further CUDA stream uses every later batch, as `Tensor.record_stream` does for one."""
+        """Says that work on a further CUDA stream uses every later batch. PyTorch, CuPy and JAX do not need it."""
         self._native.record_stream(stream)
         self._streams.append(stream)
 
     def close(self) -> None:
         """Stops the work in the background and frees the shuffle buffer, as dropping the loader does."""
         self._native.close()
+
+    @property
+    def sampler(self) -> Passes:
+        """What Lightning tells its epoch to, by `sampler.set_epoch`."""
+        return self._passes
+
+    @property
+    def batch_sampler(self) -> _accelerate.BatchSampler:
+        """For Accelerate's `skip_first_batches`, by which Hugging Face's Trainer resumes."""
+        return _accelerate.BatchSampler(self._begin, len(self), self.batch_size, self._passes)
+
+    @property
+    def dataset(self) -> _accelerate.Samples:
+        """For trainers that take its length: the samples of an epoch, over all ranks."""
+        return _accelerate.Samples(self.state_dict()["samples"])
+
+    prefetch_factor = None
+    """For `skip_first_batches`. A loader has no workers."""
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        """For `skip_first_batches`. A batch is whole already."""
+        return batch
+
+    def __getitem__(self, _index: object) -> NoReturn:
+        raise UnsupportedError(
+            "a Loader gives whole batches and has no samples by number: use it in the place of a DataLoader, as by "
+            "returning it from a Trainer's get_train_dataloader, or take zarrdirect.torch.Dataset or IterableDataset"
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -189,44 +219,39 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         source, fields, options = self._arguments
-        return _rebuild, (type(self), source, fields, {**options, "device": self._device}, self.state_dict())
+        options = {**options, "device": self._device}
+        return _rebuild, (type(self), source, fields, options, self._native.state(), self._passes.is_counted_outside)
 
     def __repr__(self) -> str:
         return repr(self._native)
 
-    def _found_ranks(self) -> tuple[int, int] | None:
-        """What the framework says of the ranks, but for what was given."""
-        rank, world_size = self._given_ranks
-        found = _frameworks.ranks() if None in self._given_ranks and world_size != 1 else None
-        return found and (found[0] if rank is None else rank, found[1] if world_size is None else world_size)
+    def _begin(self) -> tuple[Pass, Iterator[Any]]:
+        """The next pass, and the iterator over it."""
+        self._follow_ranks()
+        _, world_size = self._native.ranks
+        _callers.check_divided_once(world_size)
+        repeats_its_epoch = self._epochs_differ and not self._passes.is_counted_outside
+        _callers.check_worker(self._is_made_in_worker, self._given_ranks[1], repeats_its_epoch)
+        holder = self._passes.begin()
+        iterators: Iterable[_native.Batches] = holder
+        # Inside a DataLoader, the loader's last batch is not the program's.
+        if _accelerate.is_running() and not _callers.is_data_loader():
+            iterators = _accelerate.announced(holder, world_size, self.batch_size, self._flags_padding)
+        # No bytecode runs between the native iterator and its caller, where Ctrl-C would lose a batch.
+        return holder, itertools.chain.from_iterable(iterators)
 
     def _follow_ranks(self) -> None:
         # Lightning and others join the processes after the loader has been made.
-        if found := self._found_ranks():
+        if found := _frameworks.ranks(*self._given_ranks):
             self._native.set_ranks(*found)
 
 
-def _rebuild(cls: type[Loader], source: Any, fields: Fields, options: dict[str, Any], state: dict[str, Any]) -> Loader:
+def _rebuild(
+    cls: type[Loader], source: Any, fields: Fields, options: dict[str, Any], state: str, is_counted_outside: bool
+) -> Loader:
     loader = cls.__new__(cls)
     Loader.__init__(loader, source, fields, **options)
-    loader.load_state_dict(state)
+    # A copy has its position as the original does, and not as a checkpoint that a trainer would keep.
+    loader._native.load_state(state)
+    loader._passes.is_counted_outside = is_counted_outside
     return loader
-
-
-def _finisher(
-    convert: Callable[[_native.Tensor], Any],
-    join: Callable[[list[Any]], Any] | None,
-    counts: tuple[int, int],
-    form: Callable[[list[Any]], Any],
-) -> Callable[[list[_native.Tensor]], Any]:
-    """What makes a batch of the tensors of so many fields on so many devices, and of the positions after them."""
-    if join is None:
-        return lambda tensors: form([convert(tensor) for tensor in tensors])
-    fields, devices = counts
-
-    def finish(tensors: list[_native.Tensor]) -> Any:
-        values = [convert(tensor) for tensor in tensors]
-        joined = [join(values[start : start + devices]) for start in range(0, fields * devices, devices)]
-        return form(joined + values[fields * devices :])
-
-    return finish

@@ -1,16 +1,20 @@
-"""A map-style dataset, for those who keep their own `DataLoader` and sampler."""
+"""Datasets of samples, for those who keep their own `DataLoader`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from zarrdirect import _fields, _native, _source
+from zarrdirect import _callers, _fields, _frameworks, _native, _source
 from zarrdirect._errors import InvalidError
 from zarrdirect._fields import Dim, Fields
+from zarrdirect._loader import Loader
+from zarrdirect._shared_epoch import SharedEpoch
 
-__all__ = ["Dataset"]
+__all__ = ["Dataset", "IterableDataset"]
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -18,6 +22,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     It is safe in forked and spawned workers, also after the parent has read. A `DataLoader` fetches each batch in one
     call, in which a chunk is decoded once. The arguments are those of `Loader`.
+
+    Random crops are drawn from PyTorch's generator at each read, until `set_epoch` is called.
     """
 
     def __init__(
@@ -37,16 +43,15 @@ class Dataset(torch.utils.data.Dataset[Any]):
         positions: bool = False,
         **options: Any,
     ) -> None:
-        # Workers cannot use a GPU after a fork, and a DataLoader pins and moves its batches itself.
-        if str(device := options.pop("device", "cpu")) not in ("cpu", "auto"):
-            raise InvalidError(f"a Dataset gives CPU tensors; use zarrdirect.Loader for batches on {device}")
+        _take_cpu_device(options)
         _source.check_open_options("Dataset", options)
         source = _source.settled(source, options)
         own = {"dim": dim, "dtype": dtype, "crop": crop, "stride": stride, "seed": seed, "positions": positions}
-        own |= _source.storable({"indices": indices, "exclude": exclude})
-        own |= ({} if edges == "shift" else {"edges": edges}) | ({} if gaps == "skip" else {"gaps": gaps})
+        own |= _source.storable({"edges": edges, "gaps": gaps, "indices": indices, "exclude": exclude})
         self._open(source, fields, own, options)
         self._arguments = self._native.paths or source, fields, own, options
+        # Nothing but random crops depends on the epoch.
+        self._epoch = SharedEpoch() if crop and stride is None else None
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:
         alone = {"rank": 0, "world_size": 1, "device": ["cpu"]}
@@ -67,18 +72,79 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return self._read(indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch that random crops derive from, for the workers that start after this."""
+        """Makes random crops derive from `seed`, this epoch and the sample, also in workers that are running."""
         self._native.set_epoch(epoch)
+        if self._epoch is not None:
+            self._epoch.set(self._native.epoch)
 
     def _read(self, indices: Sequence[SupportsIndex]) -> list[Any]:
+        if self._epoch is None:
+            return self._read_together(indices)
+        if (epoch := self._epoch.get()) is not None:
+            self._native.set_epoch(epoch)
+            return self._read_together(indices)
+        # One draw gives a sample one box, so each of its repeats in a batch is left to a further draw.
+        samples: list[Any] = [None] * len(indices)
+        waiting = dict(enumerate(map(operator.index, indices)))
+        while waiting:
+            places = {index: place for place, index in waiting.items()}
+            self._native.set_epoch(int(torch.randint(1 << 62, (), device="cpu")))
+            for place, sample in zip(places.values(), self._read_together(list(places)), strict=True):
+                samples[place] = sample
+                del waiting[place]
+        return samples
+
+    def _read_together(self, indices: Sequence[SupportsIndex]) -> list[Any]:
         fields = [from_dlpack(tensor).unbind() for tensor in self._native.read(indices)]
         return [self._form(list(values)) for values in zip(*fields, strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_native", "_form")}
-        return state | {"_epoch": self._native.epoch}
+        return {name: value for name, value in vars(self).items() if name not in ("_native", "_form")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open(*self._arguments)
-        self.set_epoch(state["_epoch"])
+
+
+class IterableDataset(torch.utils.data.IterableDataset[Any]):
+    """All samples of each epoch of a `Loader`, one at a time, for Accelerate or Hugging Face's Trainer to divide.
+
+    It has the loader's shuffles and reads ahead on its threads, so it needs no workers. The arguments are those of
+    `Loader`, but for the ranks and the framework. `batch_size` says only how many samples are read together.
+    """
+
+    def __init__(self, source: _source.LoaderSource, fields: Fields = None, **options: Any) -> None:
+        _take_cpu_device(options)
+        for name in options.keys() & {"rank", "world_size", "framework", "drop_last", "pad"}:
+            raise TypeError(f"IterableDataset() got an unexpected keyword argument {name!r}")
+        self._loader = Loader(source, fields, world_size=1, framework="torch", device="cpu", **options)
+
+    def __len__(self) -> int:
+        return len(self._loader.dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        _, world_size = _frameworks.ranks(None, None) or (0, 1)
+        if world_size > 1 and not _callers.divides_among_ranks():
+            raise InvalidError(
+                f"each of {world_size} ranks would get all samples of this IterableDataset, since Accelerate has not "
+                "prepared its DataLoader; zarrdirect.Loader divides the samples itself"
+            )
+        return itertools.chain.from_iterable(map(_unbatched, self._loader))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass, as Accelerate does before each."""
+        self._loader.sampler.set_epoch(epoch)
+
+
+def _take_cpu_device(options: dict[str, Any]) -> None:
+    """Removes `device` from the options, and refuses any but the CPU."""
+    # Workers cannot use a GPU after a fork, and a DataLoader pins and moves its batches itself.
+    if _frameworks.device_name(device := options.pop("device", "cpu")) not in ("cpu", "auto"):
+        raise InvalidError(f"a Dataset gives CPU tensors; use zarrdirect.Loader for batches on {device}")
+
+
+def _unbatched(batch: Any) -> Iterable[Any]:
+    """The samples of a batch, each in the batch's form."""
+    if isinstance(batch, dict):
+        return (dict(zip(batch, sample, strict=True)) for sample in _unbatched(tuple(batch.values())))
+    return zip(*map(_unbatched, batch), strict=True) if isinstance(batch, tuple) else batch.unbind()

@@ -1,10 +1,7 @@
 """Runs each program in examples/."""
 
-import contextlib
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
-from training import counting
+from training import counting, kill, torchrun
 
 import zarrdirect as zd
 
@@ -44,38 +41,14 @@ def test_the_rust_example_sees_each_sample_once_across_a_resume(tmp_path):
     assert run(program, counting(tmp_path, 100, 10)) == "3 and then 4 batches, whose values sum to 4950"
 
 
-@contextlib.contextmanager
-def torchrun(folder, epochs):
-    """Starts the forecaster on two ranks that meet on loopback, and kills whatever is left of it afterwards."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={port}", EXAMPLES / "forecast.py", folder, f"--epochs={epochs}"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            yield process
-        finally:
-            kill(process)
-
-
-def kill(process):
-    if process.poll() is None:
-        # Each rank has a session of its own.
-        for rank in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
-            os.kill(int(rank), signal.SIGKILL)
-        process.kill()
-        process.wait()
-
-
 def test_the_forecaster_learns_and_is_killed_and_resumed_on_the_same_batches(tmp_path):
     run(sys.executable, EXAMPLES / "forecast.py", "--write", tmp_path)
-    with torchrun(tmp_path, epochs=1000) as process:
+    with torchrun(2, EXAMPLES / "forecast.py", tmp_path, "--epochs=1000") as process:
         before = [json.loads(process.stdout.readline()) for _ in range(2 * 15)]
         kill(process)
         before += map(json.loads, process.stdout)
     epochs = before[-1]["epoch"] + 2
-    with torchrun(tmp_path, epochs) as process:
+    with torchrun(2, EXAMPLES / "forecast.py", tmp_path, f"--epochs={epochs}") as process:
         after = list(map(json.loads, process.stdout))
         assert process.wait() == 0
 

@@ -1,5 +1,13 @@
 """Stores and helpers for the tests of the loader."""
 
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import xarray as xr
 from support import values, write
@@ -50,3 +58,31 @@ def firsts(batches):
 def flat(batches):
     """The positions of all batches of a `counting` array."""
     return [position for batch in firsts(batches) for position in batch]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def torchrun(ranks, *program, **variables):
+    """Starts a program on ranks that meet on loopback, and kills whatever is left of it afterwards."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={free_port()}", *program]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", **variables}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def kill(process):
+    """Ends a `torchrun` and its ranks."""
+    if process.poll() is None:
+        # Each rank has a session of its own.
+        for rank in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+            os.kill(int(rank), signal.SIGKILL)
+        process.kill()
+        process.wait()

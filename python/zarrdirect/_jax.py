@@ -1,0 +1,80 @@
+"""Makes the values of a batch for JAX: whole, and on no device that the program did not choose."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from zarrdirect import _jax_memory
+from zarrdirect._errors import InvalidError
+from zarrdirect._native import Tensor
+
+
+def converter(name: str, device: Any) -> Callable[[Tensor], Any]:
+    """What makes the value of the field `name`, on `device` unless that is `None`.
+
+    A jitted step runs where its committed arguments are. So any other host data stays uncommitted: an array of JAX
+    where that computes on the CPU, and a NumPy array elsewhere.
+    """
+    # Asking starts JAX, after which it could no longer be joined to other processes.
+    computes_on_cpu = functools.cache(lambda: jax.default_backend() == "cpu")
+
+    def convert(tensor: Tensor) -> Any:
+        value = _jax_memory.adopt(tensor)
+        if not isinstance(value, np.ndarray):
+            if _needs_x64(tensor.dtype):
+                # JAX has wrapped the values. A copy to the host shows whether it mattered, and waits for no step.
+                _narrowed(name, tensor.numpy())
+            return value
+        if _needs_x64(value.dtype):
+            value = _narrowed(name, value)
+        elif value.dtype.kind in "mM":
+            value = value.view(np.int64)
+        return jax.device_put(value, device) if device is not None or computes_on_cpu() else value
+
+    return convert
+
+
+def _needs_x64(dtype: np.dtype[Any]) -> bool:
+    """Whether JAX would now cut integers, dates or durations of this type to 32 bits."""
+    return dtype.itemsize == 8 and dtype.kind in "iumM" and jax.dtypes.canonicalize_dtype(np.int64) != np.int64
+
+
+def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    """The same 64-bit integers in 32 bits, which must hold them."""
+    wide = values.view(np.int64) if values.dtype.kind in "mM" else values
+    narrow = wide.astype(f"{wide.dtype.kind}4")
+    if (differs := narrow != wide).any():
+        raise InvalidError(
+            f"{name!r} holds {values[differs][0]}, which does not fit the 32 bits that JAX keeps without x64; "
+            'call jax.config.update("jax_enable_x64", True)'
+        )
+    return narrow
+
+
+def joiner(targets: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    """What makes one array of a field's part for each of these devices, sharded along its first axis."""
+    sharding: Any = jax.sharding
+    own_mesh = sharding.Mesh(targets, ("batch",))
+    program_mesh = getattr(sharding, "get_mesh", lambda: own_mesh)
+
+    @functools.cache
+    def layout(mesh: Any) -> tuple[list[Any], Any, Any]:
+        # Under `jax.set_mesh`, a computation takes only arrays on that mesh.
+        if mesh.empty or set(mesh.devices.flat) != set(targets):
+            mesh = own_mesh
+        split = sharding.NamedSharding(mesh, sharding.PartitionSpec(mesh.axis_names))
+        return list(mesh.devices.flat), split, sharding.NamedSharding(mesh, sharding.PartitionSpec())
+
+    def join(parts: list[Any]) -> Any:
+        devices, split, whole = layout(program_mesh())
+        if len(parts[0]) != len(parts[-1]):
+            # JAX splits an axis only evenly, so each device gets all of a last batch that does not divide.
+            return jax.device_put(np.concatenate(parts), whole)
+        shape = (len(parts) * len(parts[0]), *parts[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, split, jax.device_put(parts, devices))
+
+    return join
