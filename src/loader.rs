@@ -1,7 +1,7 @@
 //! Feeds a trainer with batches.
 //!
 //! What never changes is worked out when a loader is built: [`schema`] says what a sample holds, [`samples`] which
-//! there are, [`order`] when each comes, and [`strategy`] how each array is read. Then [`schedule`] starts a job for
+//! there are, given the gaps that [`time`] finds, [`order`] when each comes, and [`strategy`] how each array is read. Then [`schedule`] starts a job for
 //! each batch, through the shuffle [`buffer`] where samples share chunks, and [`prefetch`] hands them over in turn.
 
 mod batch;
@@ -29,6 +29,7 @@ mod sources;
 mod state;
 mod stats;
 mod strategy;
+mod time;
 mod view;
 
 use std::{
@@ -53,6 +54,7 @@ use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
 use strategy::{Strategy, Wishes};
+use time::TimeFacts;
 
 use crate::{
     error::{Result, bail, error},
@@ -112,10 +114,11 @@ impl Loader {
         }
         let ranks = Ranks::find(options.rank, options.world_size)?;
         let schema = Arc::new(Schema::new(&options)?);
+        let time = TimeFacts::read(&schema, options.choice.given(schema.length)?.hull(), options.gaps)?;
         let rules = SampleRules {
             length: schema.length,
             offsets: schema.offsets.clone(),
-            breaks: Vec::new(),
+            breaks: time.breaks,
             choice: options.choice,
             crop: schema.crop.clone(),
             is_shuffled: shuffle != Shuffle::Off,
@@ -128,7 +131,7 @@ impl Loader {
                 schema.length
             ));
         }
-        let fingerprint = Fingerprint::new(&schema, &rules, &samples, &[]);
+        let fingerprint = Fingerprint::new(&schema, &rules, &samples, &time.start_times);
         let version_1_rules = rules.into_version_1(options.stride.is_some_and(|strides| !strides.is_empty()));
         let wishes = Wishes { shuffle, buffer, seed, batching };
         let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None));

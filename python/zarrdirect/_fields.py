@@ -26,7 +26,8 @@ class Field:
         select: An integer, a slice or a list of positions for each of some dimensions.
         concat: A dimension to join the arrays along, instead of stacking them. One without it has one position.
         mean: Subtracted from the values: a number, a vector with a value for each variable or along `stats_dim`, or an
-            array that broadcasts against one sample after `select` and before `crop`.
+            array that broadcasts against one sample after `select` and before `crop`. One with labels (of xarray
+            or pandas, or a dict by name) is matched with the variables and the store's coordinates instead.
         std: What the values are then divided by, in the same forms. Normalised integers become float32.
         stats_dim: The dimension that a vector `mean` or `std` runs along.
         dtype: The type to cast to, last of all.

@@ -1,6 +1,10 @@
 //! What a caller asks one tensor of a batch to hold.
 
-use crate::{DataType, Dim, Index};
+use crate::{
+    DataType, Dim, Index,
+    error::{Result, bail},
+    reader::Label,
+};
 
 /// One tensor of each batch.
 ///
@@ -90,17 +94,91 @@ impl From<&str> for Field {
     }
 }
 
-/// A mean or a standard deviation: a number, a vector or an array.
-#[derive(Debug, Clone)]
+/// A mean or a standard deviation: a number, a vector or an array, or one of those for each variable.
+///
+/// Plain values apply by position. Axes that have a name or labels are matched with the store's, in any order, and may
+/// hold more than the field selects:
+///
+/// ```
+/// use zarrdirect::{Field, Statistic};
+///
+/// let mean = Statistic::array([2, 3], [5.0, 8.0, 11.0, 250.0, 265.0, 280.0])
+///     .names(0, ["u", "t"])
+///     .dim(1, "level")
+///     .coordinate(1, [500.0, 700.0, 850.0]);
+/// let field = Field::stack(["t", "u"]).select("level", vec![2, 0]).mean(mean);
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
 pub struct Statistic {
     pub(super) shape: Vec<u64>,
     pub(super) values: Vec<f64>,
+    /// What is known of the first axes.
+    pub(super) axes: Vec<AxisLabels>,
+    /// Each variable's own statistic, which then stands for all the rest.
+    pub(super) by_name: Option<Vec<(String, Statistic)>>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct AxisLabels {
+    pub name: Option<String>,
+    pub labels: Option<Vec<Label>>,
+}
+
+impl AxisLabels {
+    pub const NONE: Self = Self { name: None, labels: None };
 }
 
 impl Statistic {
     /// Values in C order, which broadcast against one sample after its selection and before its crop.
     pub fn array(shape: impl Into<Vec<u64>>, values: impl Into<Vec<f64>>) -> Self {
-        Self { shape: shape.into(), values: values.into() }
+        Self { shape: shape.into(), values: values.into(), axes: Vec::new(), by_name: None }
+    }
+
+    /// A statistic for each of the field's variables, by its name.
+    pub fn by_name<N: Into<String>, S: Into<Self>>(entries: impl IntoIterator<Item = (N, S)>) -> Self {
+        let entries = entries.into_iter().map(|(name, statistic)| (name.into(), statistic.into()));
+        Self { by_name: Some(entries.collect()), ..Self::array([0], []) }
+    }
+
+    /// Says that an axis runs along the dimension of this name.
+    pub fn dim(mut self, axis: usize, name: impl Into<String>) -> Self {
+        self.axis(axis).name = Some(name.into());
+        self
+    }
+
+    /// Labels an axis with values of a coordinate. Dates and durations are nanoseconds.
+    pub fn coordinate(mut self, axis: usize, values: impl IntoIterator<Item = f64>) -> Self {
+        self.axis(axis).labels = Some(values.into_iter().map(Label::Number).collect());
+        self
+    }
+
+    /// Labels an axis with the names of variables or channels, or with the texts of a coordinate.
+    pub fn names<S: Into<String>>(mut self, axis: usize, names: impl IntoIterator<Item = S>) -> Self {
+        self.axis(axis).labels = Some(names.into_iter().map(|name| Label::Text(name.into())).collect());
+        self
+    }
+
+    /// What is known of an axis. One beyond the shape is kept just past it, for [`Self::check`] to refuse.
+    fn axis(&mut self, axis: usize) -> &mut AxisLabels {
+        let axis = axis.min(self.shape.len());
+        self.axes.resize(self.axes.len().max(axis + 1), AxisLabels::NONE);
+        &mut self.axes[axis]
+    }
+
+    /// Checks that the values and the labels fit the shape.
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { shape, values, axes, .. } = self;
+        if shape.iter().try_fold(1u64, |count, &length| count.checked_mul(length)) != Some(values.len() as u64) {
+            bail!(InvalidArgument, "it has {} values, which make no array of shape {shape:?}", values.len());
+        }
+        let fits = |(axis, &length): (&AxisLabels, &u64)| {
+            axis.labels.as_ref().is_none_or(|labels| labels.len() as u64 == length)
+        };
+        if axes.len() > shape.len() || !axes.iter().zip(shape).all(fits) {
+            bail!(InvalidArgument, "its names or labels do not fit its shape, {shape:?}");
+        }
+        Ok(())
     }
 }
 

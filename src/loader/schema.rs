@@ -99,6 +99,7 @@ impl Schema {
             sample_dim.iter().flat_map(|(array, axis)| array.array.joined.parts_along(*axis)).collect();
         let mut store_starts: Vec<u64> = stores.iter().map(|part| part.start).collect();
         store_starts.resize(store_starts.len().max(1), 0);
+        let members = first.by_store(store_starts.len())?.unwrap_or(members);
 
         let arranged = members.iter().map(|member| member.arrange(&fields, &sizes));
         let (arranged, mut extents): (Vec<_>, Vec<_>) = arranged.collect::<Result<_>>()?;
@@ -117,7 +118,9 @@ impl Schema {
             }
             outputs.push(output);
         }
-        if !each_source {
+        if each_source {
+            ResolvedFields::check_alike(&used.iter().map(|&source| &members[source]).collect::<Vec<_>>())?;
+        } else {
             extents.truncate(1);
             for views in &mut views {
                 if views.iter().all(|view| Arc::ptr_eq(&view.array.joined, &views[0].array.joined)) {

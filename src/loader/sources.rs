@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Array, Dataset, Dim, Error, ErrorKind, Node, OpenOptions,
     error::{Result, bail, error},
+    zarr::metadata::{ArrayMetadata, Format},
 };
 
 /// The name of the one field of an array that is given no fields.
@@ -34,16 +35,30 @@ pub fn open(options: &LoaderBuilder) -> Result<(Vec<Node>, Vec<PathBuf>)> {
 pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, Field)>> {
     let Node::Dataset(group) = source else { return Ok(vec![(ARRAY_FIELD.into(), Field::default())]) };
     let mut arrays = Vec::new();
+    let mut unreadable = Vec::new();
     for (name, array) in group.arrays()? {
         match array {
-            // Text cannot be a tensor.
-            Err(error) if error.kind() == ErrorKind::Unsupported => {}
+            Err(error) if error.kind() == ErrorKind::Unsupported => unreadable.push((name, error)),
             array => arrays.push(array.and_then(|_| Named::new(source, Some(&name)))?),
         }
     }
+    let is_coordinate =
+        |name: &str, dims: &[Option<String>]| matches!(dims, [Some(only)] if name.rsplit('/').next() == Some(only));
+    for (name, error) in unreadable {
+        let metadata = group.array_metadata(&name)?;
+        let dims = &metadata.dimensions;
+        // An axis number stands for the name that it has in the widest array.
+        let by_name = |dim: &Dim| {
+            let reference = arrays.first().map(|_| widest(&arrays)).filter(|_| dims.iter().any(Option::is_some));
+            reference.and_then(|widest| Some(widest.dim(dim.find(&widest.dims)?))).unwrap_or_else(|| dim.clone())
+        };
+        let has_samples = dim.is_none_or(|dim| by_name(dim).find(dims).is_some());
+        if holds_numbers(&metadata) && has_samples && !is_coordinate(&name, dims) {
+            return Err(error.within(format_args!("{name:?} would be a field, so give `fields` to go without it")));
+        }
+    }
     let is_data = |array: &&Named| {
-        let is_coordinate = matches!(&array.dims[..], [Some(only)] if array.name.rsplit('/').next() == Some(only));
-        !is_coordinate && dim.is_none_or(|dim| array.axis(dim, widest(&arrays)).is_some())
+        !is_coordinate(&array.name, &array.dims) && dim.is_none_or(|dim| array.axis(dim, widest(&arrays)).is_some())
     };
     let fields: Vec<_> = arrays.iter().filter(is_data).map(|array| (array.name.clone(), Field::default())).collect();
     if fields.is_empty() {
@@ -52,32 +67,60 @@ pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, F
     Ok(fields)
 }
 
+/// Whether an array's elements are numbers or times, readable or not, and not text, bytes, objects or records.
+fn holds_numbers(metadata: &ArrayMetadata) -> bool {
+    let declared = metadata.document.get(if metadata.format == Format::V2 { "dtype" } else { "data_type" });
+    let Some(name) = declared.and_then(|declared| declared.get("name").unwrap_or(declared).as_str()) else {
+        return false;
+    };
+    let is_raw = name.strip_prefix('r').is_some_and(|bits| bits.parse::<u64>().is_ok());
+    !(is_raw
+        || name.trim_start_matches(['<', '>', '|', '=']).starts_with(['S', 'U', 'O', 'V', 'T'])
+        || ["string", "utf", "bytes", "binary", "struct", "object"].iter().any(|word| name.contains(word)))
+}
+
 /// An array of a source, with all that is known of its dimensions.
 #[derive(Clone)]
 pub struct Named {
     /// Its path in the source, which is empty for the source itself.
     pub name: String,
+    /// The same, but for the source itself the last part of its location.
+    pub path: String,
     pub array: Array,
     pub dims: Vec<Option<String>>,
     pub shape: Vec<u64>,
+    /// The source, if that is a group.
+    group: Option<Dataset>,
 }
 
 impl Named {
     pub fn new(source: &Node, name: Option<&str>) -> Result<Self> {
-        let (array, axes) = match (source, name) {
-            (Node::Dataset(group), Some(name)) => {
-                let array = group.array(name)?;
-                let unnamed = array.dims().iter().all(Option::is_none);
-                (array, unnamed.then(|| image_axes(group, name)).flatten())
-            }
+        let (array, group) = match (source, name) {
+            (Node::Dataset(group), Some(name)) => (group.array(name)?, Some(group.clone())),
             (Node::Array(array), Some(name)) => {
                 let cause = error!(UnknownName, "it is an array, so it holds no {name:?}; give a field without names");
                 return Err(array.blame(cause));
             }
             (_, None) => (source.clone().into_array()?, None),
         };
-        let dims = axes.filter(|axes| axes.len() == array.dims().len()).unwrap_or_else(|| array.dims().to_vec());
-        Ok(Self { name: name.unwrap_or_default().trim_matches('/').into(), shape: array.shape().to_vec(), array, dims })
+        let name = name.unwrap_or_default().trim_matches('/').to_owned();
+        let path = match group {
+            Some(_) => name.clone(),
+            None => array.joined.parts[0].source.location.to_string().rsplit('/').next().unwrap_or_default().into(),
+        };
+        Ok(Self { name, path, dims: array.dims().to_vec(), shape: array.shape().to_vec(), array, group })
+    }
+
+    /// One store's own copy of this array, which lacks the joined dimension.
+    pub fn with_copy(&self, array: Array) -> Self {
+        Self { shape: array.shape().to_vec(), array, ..self.clone() }
+    }
+
+    /// Whether the array `name` in the same group is known to hold numbers or times.
+    pub fn neighbour_holds_numbers(&self, name: &str) -> bool {
+        let parent = self.name.rsplit_once('/').map_or("", |(parent, _)| parent);
+        let metadata = self.group.as_ref().and_then(|group| group.array_metadata(&format!("{parent}/{name}")).ok());
+        metadata.is_some_and(|metadata| holds_numbers(&metadata))
     }
 
     /// The dimension of an axis, by its name if it has one.
@@ -122,14 +165,4 @@ pub fn unknown<'a>(option: &str, dim: &Dim, arrays: impl IntoIterator<Item = &'a
         }
     }
     reference.array.blame(dim.unknown(&dims).within(option))
-}
-
-/// The axes of an OME-Zarr image before version 0.5, which only the group above the array names.
-fn image_axes(group: &Dataset, path: &str) -> Option<Vec<Option<String>>> {
-    let parent = match path.trim_matches('/').rsplit_once('/') {
-        Some((parent, _)) => group.get(parent).ok()?.into_dataset().ok()?,
-        None => group.clone(),
-    };
-    let axes = parent.attributes().get("multiscales")?.get(0)?.get("axes")?.as_array()?;
-    Some(axes.iter().map(|axis| axis.get("name").unwrap_or(axis).as_str().map(String::from)).collect())
 }

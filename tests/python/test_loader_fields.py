@@ -90,6 +90,41 @@ def test_a_crop_is_the_same_box_in_every_field(era5, route, stride, options):
         assert_same(whole(batches, name), np.stack([sample(i)[..., y : y + 3, x : x + 4] for i, x, y in places]))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "rows", "columns"),
+    [
+        ({"stride": 3}, [0, 3, 6], [0, 3, 6, 7]),
+        ({"stride": 3, "edges": "drop"}, [0, 3, 6], [0, 3, 6]),
+        ({"stride": {"y": 20}}, [0, 6], [0, 4, 7]),
+        ({"stride": {}}, [0, 4, 6], [0, 4, 7]),
+    ],
+    ids=str,
+)
+def test_a_grid_ends_at_the_far_edges_unless_they_are_dropped(tmp_path, arguments, rows, columns, options):
+    scene = values((10, 11))
+    arguments = {"dim": None, "crop": {"y": 4, "x": 4}, **arguments}
+    path = write(tmp_path, scene, chunks=(4, 4), dimension_names=["y", "x"])
+    tiles = [scene[y : y + 4, x : x + 4] for y in rows for x in columns]
+    assert_same(whole(loader(path, **arguments, **options)), tiles)
+    assert len(zd.torch.Dataset(path, **arguments)) == len(tiles)
+
+
+def test_each_image_of_a_group_is_cropped_along_its_own_axes(tmp_path):
+    images = {"stack": "zyx", "colour": "yxc"}
+    multiscales = [{"axes": list(axes), "datasets": [{"path": path}]} for path, axes in images.items()]
+    group = zarr.create_group(tmp_path, zarr_format=2, attributes={"multiscales": multiscales})
+    group.create_array("stack", data=np.ones((5, 8, 8), "u1"))
+    group.create_array("colour", data=np.ones((8, 8, 3), "u1"))
+    batch = next(iter(loader(tmp_path, ("stack", "colour"), dim=None, crop={"y": 2, "x": 4})))
+    assert [tensor.shape for tensor in batch] == [(1, 5, 2, 4), (1, 2, 4, 3)]
+
+
+def test_select_takes_a_mask_of_xarray(era5):
+    source, data = era5
+    mask = xr.DataArray([5, -1, 0, -3], dims="level") >= 0
+    assert_same(whole(loader(source, Field("t", select={"level": mask}), dim="time")), data["t"][:, [0, 2]])
+
+
 def test_random_crops_reach_every_origin_and_change_with_the_epoch(tmp_path):
     batches = loader(write(tmp_path, values((200, 5, 4))), crop={1: 3, -1: 3}, batch_size=200, positions=True)
     first, second = (np.asarray(next(iter(batches))[1]["origin"]) for _ in range(2))
@@ -195,6 +230,29 @@ def test_indices_keep_their_order_and_repeats(tmp_path):
     assert sorted(flat(loader(path, indices=[5, 2, 3, 2, 4, 3], shuffle="chunks"))) == [2, 2, 3, 3, 4, 5]
 
 
+@pytest.mark.parametrize("indices", [range(1, 60, 7), range(58, -30, -4), range(-9, 9, 5), range(0, 2**70, 2**70)])
+@pytest.mark.parametrize("order", [{}, {"shuffle": "chunks", "shuffle_buffer": "3kB"}], ids=str)
+def test_a_range_gives_what_its_list_does(tmp_path, indices, order):
+    path = counting(tmp_path, 60, 4)
+    arguments = {"fields": Field(offsets=[0, 1]), "batch_size": 3, **order}
+    by_range = flat(loader(path, indices=indices, exclude=range(9, 40, 13), **arguments))
+    assert by_range == flat(loader(path, indices=list(indices), exclude=[9, 22, 35], **arguments))
+    usable = [i % 60 for i in indices if not {i % 60, i % 60 + 1} & {9, 22, 35, 60}]
+    assert sorted(by_range) == sorted(usable) if order else by_range == usable
+
+
+@pytest.mark.parametrize("option", ["indices", "exclude", "weights", "offsets", "mean"])
+def test_an_interrupt_while_an_argument_is_read_is_no_bad_argument(era5, option):
+    class Interrupting:
+        def __array__(self, *_, **__):
+            raise KeyboardInterrupt
+
+    given = {option: Interrupting()}
+    arguments = {"fields": Field("t", **given)} if option in ("offsets", "mean") else {"fields": "t", **given}
+    with pytest.raises(KeyboardInterrupt):
+        loader(era5[0], dim="time", **arguments)
+
+
 def test_a_loader_without_samples_warns_and_is_empty(tmp_path):
     with pytest.warns(RuntimeWarning, match="no samples"):
         empty = loader(counting(tmp_path, 10, 4), Field(offsets=[0, 10]), shuffle="chunks")
@@ -232,6 +290,8 @@ def test_the_source_may_be_an_open_handle(era5):
         (Field("t", select={"lev": 0}), {}, 'select: there is no dimension "lev"'),
         (Field("t", select={"level": 4}), {}, "index 4 is out of bounds"),
         (Field("t", select={"time": 0}), {}, "sample dimension"),
+        (Field("t", select={"y": slice(75, 20)}), {}, 'takes none of the 6 positions along "y"'),
+        (Field("t", select={"x": []}), {}, 'takes none of the 10 positions along "x"'),
         (Field("t", select=[0]), {}, "select must be a dict"),
         (Field(["t", "u"], mean=[1, 2, 3]), {}, r"mean has the shape \[3\].*stats_dim"),
         (Field("t", std=[1, 2], stats_dim="level"), {}, "std has 2 values, but a sample has 4"),
@@ -250,6 +310,9 @@ def test_the_source_may_be_an_open_handle(era5):
         (("t", Field("u", select={"y": slice(4)})), {"crop": {"y": 2}}, "another array has 6"),
         ("t", {"stride": 2}, "stride needs crop"),
         ("t", {"crop": {"y": 2}, "stride": {"x": 2}}, 'stride names "x", but crop does not'),
+        ("t", {"edges": "pad"}, 'edges must be one of .*"shift", "drop"'),
+        ("t", {"gaps": "fill"}, 'gaps must be one of .*"skip", "cross"'),
+        ("t", {"indices": range(0, 2**70, 5)}, "out of bounds for 18"),
         ("t", {"indices": [18]}, "indices holds 18, which is out of bounds for 18"),
         ("t", {"indices": np.ones(18, bool)}, "not a mask"),
         ("t", {"exclude": [-19]}, "exclude holds -19"),

@@ -163,13 +163,14 @@ def test_resuming_does_not_replay_the_epoch(tmp_path):
 
 @pytest.mark.parametrize("order", [*SHUFFLES, {"shuffle": True}], ids=str)
 @pytest.mark.parametrize("chunk", [1, 1000])
-def test_a_trillion_samples_cost_nothing_to_start_or_resume(tmp_path, chunk, order):
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_trillion_samples_cost_nothing_to_start_or_resume(tmp_path, step, chunk, order):
     zarr.create_array(tmp_path, shape=(10**12,), chunks=(chunk,), dtype="u1", fill_value=7)
-    arguments = {"batch_size": 4, "positions": True, "exclude": [5, 10**9], "indices": range(1, 10**12), **order}
+    arguments = {"batch_size": 4, "positions": True, "exclude": [5, 10**9], "indices": range(1, 10**12, step), **order}
     batches = loader(tmp_path, rank=1, world_size=8, **arguments)
     next(iter(batches))
     state = batches.state_dict()
-    state["stages"][0]["taken"] = 10**11
+    state["stages"][0]["taken"] = 10**10
     resumed = loader(tmp_path, rank=2, world_size=3, **arguments)
     resumed.load_state_dict(state)
     assert next(iter(resumed))[0].numpy().tolist() == [7] * 4
@@ -224,6 +225,15 @@ def test_draws_follow_their_weights(tmp_path, order):
     assert counts.sum() == 12_000
     assert not counts[weights == 0].any()
     np.testing.assert_allclose(counts, 12_000 * weights / weights.sum(), rtol=0.3)
+
+
+@pytest.mark.parametrize("order", [{}, {"shuffle": "chunks", "shuffle_buffer": "40kB"}], ids=str)
+@pytest.mark.parametrize("stride", [None, 10])
+def test_a_weight_is_a_sources_share_however_many_boxes_it_has(tmp_path, stride, order):
+    paths = [counting(tmp_path / str(length), length, 20) for length in (20, 400, 95)]
+    arguments = {"dim": None, "crop": {0: 10}, "stride": stride, "samples_per_epoch": 8000, "batch_size": 8000}
+    _, positions = next(iter(loader(paths, weights=[2, 1, 1], positions=True, **arguments, **order)))
+    np.testing.assert_allclose(np.bincount(positions["index"].numpy()) / 8000, [0.5, 0.25, 0.25], atol=0.06)
 
 
 def test_weights_go_with_the_indices_or_the_positions(tmp_path):

@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import pty
+import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -85,6 +87,43 @@ def test_data_that_fits_the_buffer_is_decoded_once_for_all_epochs(tmp_path):
     assert batches.stats()["chunks_cpu"] == 20
 
 
+def times_decoded(batches, size):
+    return batches.stats()["bytes_decoded"] / size
+
+
+def test_a_shuffle_does_not_decode_a_step_for_each_offset(tmp_path):
+    batches = loader(
+        counting(tmp_path, 300, 1, width=256), Field(offsets=range(5)), shuffle=True, shuffle_buffer="400kB"
+    )
+    list(batches)
+    assert times_decoded(batches, 300 * 1024) < 2
+
+
+@pytest.mark.parametrize("order", [{"shuffle": "uniform"}, {"indices": range(99, -1, -1)}], ids=str)
+def test_an_array_that_fits_the_buffer_is_decoded_once_beside_one_that_does_not(tmp_path, order):
+    group = zarr.create_group(tmp_path)
+    group.create_array("label", data=np.arange(10_000), chunks=(10_000,))
+    group.create_array("image", shape=(10_000, 4096), chunks=(1, 4096), dtype="u1")
+    batches = loader(tmp_path, **{"indices": range(100), "shuffle_buffer": "200kB", **order})
+    list(batches)
+    assert times_decoded(batches, 80_000) == 1
+
+
+def test_passes_side_by_side_decode_what_they_would_in_turn(tmp_path):
+    batches = loader(counting(tmp_path, 1000, 10, width=256), batch_size=20, shuffle="chunks", shuffle_buffer="250kB")
+    assert len(list(zip(batches, batches, batches, strict=True))) == 50
+    assert times_decoded(batches, 1000 * 1024) < 4
+
+
+@pytest.mark.parametrize(("chunks", "offsets"), [((16_384, 1024), None), ((32_768, 16), [0, 1])])
+def test_chunks_that_the_buffer_makes_it_decode_again_are_pointed_out(tmp_path, chunks, offsets):
+    zarr.create_array(tmp_path, shape=(32_768, 1024), chunks=chunks, dtype="i4")
+    with pytest.warns(RuntimeWarning, match=r"chunks of \[\d+, \d+\] do not fit the shuffle buffer"):
+        loader(tmp_path, Field(offsets=offsets), shuffle="chunks", shuffle_buffer="32MiB")
+    with warnings.catch_warnings(action="error"):
+        loader(tmp_path, Field(offsets=offsets), shuffle="chunks")
+
+
 def test_a_random_crop_decodes_only_the_chunks_that_it_touches(tmp_path):
     path = write(tmp_path, values((64, 64), "u1"), chunks=(4, 4))
     batches = loader(path, dim=None, crop={0: 4, 1: 4}, shuffle=True)
@@ -153,6 +192,30 @@ def test_an_interrupt_ends_the_wait_and_loses_no_batch(tmp_path, server):
             print([int(batch[0]) for batch in rest])
     """
     assert run_python(code, server.url) == "[2, 3]"
+
+
+@pytest.mark.parametrize("framework", ["numpy", "dlpack"])
+def test_an_interrupt_in_any_python_code_of_a_pass_loses_no_batch(tmp_path, framework):
+    """A signal's handler runs when Python code does, which a profile function can stand in for."""
+    batches = loader(counting(tmp_path, 40, 4), {"x": Field()}, framework=framework, device="cpu")
+    rest = iter(batches)
+    got = []
+    for calls_allowed in range(12):
+        calls = itertools.count()
+
+        def interrupt(_frame, event, _argument, calls=calls, calls_allowed=calls_allowed):
+            if event == "call" and next(calls) == calls_allowed:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            got.extend(rest)
+        except KeyboardInterrupt:
+            assert batches.state_dict()["stages"][0]["taken"] == len(got)
+        finally:
+            sys.setprofile(None)
+    assert 0 < len(got) < 40
+    assert whole([*got, *rest], "x").tolist() == list(range(40))
 
 
 def test_reading_runs_on_across_the_end_of_an_epoch(tmp_path):

@@ -98,7 +98,6 @@ fn field(given: &Value) -> PyResult<Field> {
     };
     ["offsets", "select", "concat", "mean", "std", "stats_dim", "dtype"].into_iter().try_fold(field, |field, name| {
         let value = given.getattr(name)?;
-        let statistic = || numbers(name, &value).map(|(shape, values)| Statistic::array(shape, values));
         Ok(match name {
             _ if value.is_none() => field,
             "offsets" => field.offsets(integers(name, &value)?),
@@ -106,12 +105,34 @@ fn field(given: &Value) -> PyResult<Field> {
                 .into_iter()
                 .try_fold(field, |field, (dim, index)| PyResult::Ok(field.select(dim, selection::index(&index)?)))?,
             "concat" => field.concat(arguments::dim(&value)?),
-            "mean" => field.mean(statistic()?),
-            "std" => field.std(statistic()?),
+            "mean" => field.mean(statistic(name, &value)?),
+            "std" => field.std(statistic(name, &value)?),
             "stats_dim" => field.stats_dim(arguments::dim(&value)?),
             _ => field.dtype(arguments::dtype(&value)?),
         })
     })
+}
+
+/// A mean or a deviation, with the names and labels that `zarrdirect._statistics` finds in it.
+fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
+    let labelled = |described: Value| {
+        let (values, axes): (Value, Vec<(Option<String>, Option<Value>)>) = described.extract()?;
+        let (shape, values) = numbers(option, &values)?;
+        let mut statistic = Statistic::array(shape, values);
+        for (axis, (name, labels)) in axes.into_iter().enumerate() {
+            statistic = name.into_iter().fold(statistic, |statistic, name| statistic.dim(axis, name));
+            statistic = match labels.map(|labels| (labels.extract::<Vec<f64>>(), labels)) {
+                None => statistic,
+                Some((Ok(numbers), _)) => statistic.coordinate(axis, numbers),
+                Some((_, texts)) => statistic.names(axis, texts.extract::<Vec<String>>()?),
+            };
+        }
+        Ok(statistic)
+    };
+    let described = value.py().import("zarrdirect._statistics")?.call_method1("described", (value,))?;
+    let Ok(entries) = described.cast::<PyDict>() else { return labelled(described) };
+    let entries = entries.iter().map(|(name, entry)| Ok((name.to_string(), labelled(entry)?)));
+    entries.collect::<PyResult<Vec<_>>>().map(Statistic::by_name)
 }
 
 pub fn count(option: &str, value: &Value) -> PyResult<u64> {

@@ -36,21 +36,23 @@ pub struct Arrangement<'a> {
     pub across: Option<usize>,
     /// The axis of a sample that `stats_dim` names.
     pub stats_axis: Option<usize>,
+    /// The axis of a sample that has an entry for each offset.
+    pub offsets_axis: Option<usize>,
     /// How many axes of a sample come before those of the arrays.
     leading: usize,
     parts: Vec<Part<'a>>,
 }
 
 /// One of the arrays.
-struct Part<'a> {
-    named: &'a Named,
-    roles: Vec<Role>,
+pub struct Part<'a> {
+    pub named: &'a Named,
+    pub roles: Vec<Role>,
     select: Vec<Option<Index>>,
     indices: Vec<Indices>,
     /// Which of its axes each further axis of a sample is. `None` is a joined axis that it lacks.
     kept: Vec<Option<usize>>,
     /// Its positions along `across`.
-    count: u64,
+    pub count: u64,
 }
 
 impl<'a> Part<'a> {
@@ -85,6 +87,25 @@ impl<'a> Part<'a> {
             }
         }
         Ok(Self { named, roles, select, indices, kept, count: 1 })
+    }
+
+    /// The array's axes, but for the sample axis.
+    pub fn whole_or_cropped_axes(&self) -> impl Iterator<Item = usize> {
+        (0..self.roles.len()).filter(|&axis| self.roles[axis] != Role::Sample)
+    }
+
+    /// The positions that the field takes along an axis, in their order.
+    pub fn selected(&self, axis: usize) -> Vec<u64> {
+        match self.indices[axis] {
+            Indices::Range { start, step, len, direction, .. } => {
+                (0..len).map(|place| start + step * if direction > 0 { place } else { len - 1 - place }).collect()
+            }
+            Indices::List(ref entries) => {
+                let mut selected = vec![0; entries.len()];
+                entries.iter().for_each(|&(index, place)| selected[place as usize] = index);
+                selected
+            }
+        }
     }
 
     /// Which of the kept axes `dim` is.
@@ -193,7 +214,24 @@ impl<'a> Arrangement<'a> {
                 .ok_or_else(|| error!(InvalidArgument, "stats_dim names {dim}, which is no axis of a sample"))
         });
         let across = joined.map(|axis| leading.len() + axis).or_else(|| stacked.then(|| leading.len() - 1));
-        Ok(Self { shape, uncropped, across, stats_axis: stats_axis.transpose()?, leading: leading.len(), parts })
+        Ok(Self {
+            shape,
+            uncropped,
+            across,
+            stats_axis: stats_axis.transpose()?,
+            offsets_axis: field.offsets.is_some().then_some(0),
+            leading: leading.len(),
+            parts,
+        })
+    }
+
+    pub fn parts(&self) -> &[Part<'a>] {
+        &self.parts
+    }
+
+    /// Which axis of a sample an axis of one of the arrays is, unless it is dropped.
+    pub fn place_of(&self, part: &Part, axis: usize) -> Option<usize> {
+        Some(self.leading + part.kept.iter().position(|kept| *kept == Some(axis))?)
     }
 
     pub fn arrays(&self) -> impl Iterator<Item = &Array> + Clone {
@@ -235,8 +273,8 @@ impl<'a> Arrangement<'a> {
     pub fn views(&self, steps: &[Step]) -> impl Iterator<Item = View> {
         self.parts.iter().map(|part| {
             let axes = part.roles.iter().zip(&part.indices).enumerate().map(|(axis, (&role, indices))| {
-                let step = match part.kept.iter().position(|kept| *kept == Some(axis)) {
-                    Some(place) => steps[self.leading + place],
+                let step = match self.place_of(part, axis) {
+                    Some(place) => steps[place],
                     // Without offsets there is one position along the sample axis, and any step will do.
                     None if role == Role::Sample && self.leading > 0 => steps[0],
                     None => Step::default(),

@@ -11,6 +11,7 @@ use crate::{
         sources::{Named, unknown, widest},
         view::Role,
     },
+    reader::check_alike,
 };
 
 #[derive(Clone)]
@@ -57,6 +58,35 @@ impl ResolvedFields {
         };
         let arrays = arrays.into_iter().map(|arrays| arrays.into_iter().zip(&mut roles).map(with_roles).collect());
         Ok(Self { source: source.clone(), arrays: arrays.collect::<Result<_>>()? })
+    }
+
+    /// The fields in each of the `count` stores that are joined along the sample dimension, if some array lacks that
+    /// dimension and differs between them.
+    pub fn by_store(&self, count: usize) -> Result<Option<Vec<Self>>> {
+        let mut stores = None;
+        for (field, arrays) in self.arrays.iter().enumerate().filter(|_| count > 1) {
+            for (number, (array, _)) in
+                arrays.iter().enumerate().filter(|(_, (_, roles))| !roles.contains(&Role::Sample))
+            {
+                let Some(copies) = array.array.differing_copies()? else { continue };
+                for (store, copy) in stores.get_or_insert_with(|| vec![self.clone(); count]).iter_mut().zip(copies) {
+                    store.arrays[field][number].0 = array.with_copy(copy);
+                }
+            }
+        }
+        Ok(stores)
+    }
+
+    /// Refuses separate sources in which the numbers of some variable do not mean the same.
+    pub fn check_alike(sources: &[&Self]) -> Result<()> {
+        for (field, arrays) in sources[0].arrays.iter().enumerate() {
+            for (number, (_, roles)) in arrays.iter().enumerate() {
+                let arrays: Vec<_> = sources.iter().map(|source| &source.arrays[field][number].0.array).collect();
+                let cropped: Vec<_> = (0..roles.len()).filter(|&axis| matches!(roles[axis], Role::Crop(_))).collect();
+                check_alike(&arrays, &cropped)?;
+            }
+        }
+        Ok(())
     }
 
     /// The arrays of all fields, one for each variable.

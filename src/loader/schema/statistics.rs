@@ -1,10 +1,15 @@
 //! A field's means and deviations, as one table that broadcasts against a sample.
 
+mod labelled;
+
 use std::sync::Arc;
+
+use labelled::Matcher;
 
 use super::arrangement::Arrangement;
 use crate::{
-    error::{Result, bail},
+    Join,
+    error::{Result, bail, error},
     loader::{Field, Statistic},
     plan::Normalisation,
 };
@@ -23,8 +28,26 @@ pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> 
         }
         return Ok(None);
     }
-    let mean = aligned("mean", field.mean.as_ref().unwrap_or(&0.0.into()), arranged[0])?;
-    let std = aligned("std", field.std.as_ref().unwrap_or(&1.0.into()), arranged[0])?;
+    let mut matchers: Vec<_> = arranged.iter().map(|sample| Matcher::new(sample)).collect();
+    let mut resolved = |option: &str, given: &Statistic| {
+        let mut matched =
+            matchers.iter_mut().map(|matcher| matcher.matched(given).map_err(|error| error.within(option)));
+        let Some(first) = matched.next().expect("there is a source")? else {
+            return aligned(option, given, arranged[0]);
+        };
+        let others = arranged[1..].iter().filter_map(|sample| sample.arrays().next());
+        for (array, other) in others.filter(|array| array.engine.settings.join != Join::Override).zip(matched) {
+            if other.map_err(|error| array.blame(error))?.as_ref() != Some(&first) {
+                return Err(array.blame(error!(
+                    InvalidArgument,
+                    "its labels take other entries of {option} than the first source's"
+                )));
+            }
+        }
+        Ok(first)
+    };
+    let mean = resolved("mean", field.mean.as_ref().unwrap_or(&0.0.into()))?;
+    let std = resolved("std", field.std.as_ref().unwrap_or(&1.0.into()))?;
     if std.values.contains(&0.0) {
         bail!(InvalidArgument, "std holds 0, which no value can be divided by; use 1 for what is constant");
     }
@@ -40,15 +63,14 @@ pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> 
     Ok(Some(Table { shape, values }))
 }
 
-/// The statistic with as many axes as a sample.
+/// A statistic that applies by position, with as many axes as a sample.
 fn aligned(option: &str, given: &Statistic, sample: &Arrangement) -> Result<Statistic> {
-    let (Statistic { shape, values }, target) = (given, &sample.uncropped);
-    if shape.iter().try_fold(1u64, |count, &length| count.checked_mul(length)) != Some(values.len() as u64) {
-        bail!(InvalidArgument, "{option} has {} values, which make no array of shape {shape:?}", values.len());
-    }
+    given.check().map_err(|error| error.within(option))?;
+    let Statistic { shape, values, .. } = given;
+    let target = &sample.uncropped;
     let along = |axes: &[usize], values: Vec<f64>| {
         let shape = (0..target.len()).map(|axis| if axes.contains(&axis) { target[axis] } else { 1 });
-        Ok(Statistic { shape: shape.collect(), values })
+        Ok(Statistic::array(shape.collect::<Vec<_>>(), values))
     };
     let variables = sample.counts().len() as u64;
     match (&shape[..], sample.stats_axis, sample.across) {
@@ -73,7 +95,7 @@ fn aligned(option: &str, given: &Statistic, sample: &Arrangement) -> Result<Stat
         }
         _ if broadcasts(shape, target) => {
             let shape = std::iter::repeat_n(1, target.len() - shape.len()).chain(shape.iter().copied());
-            Ok(Statistic { shape: shape.collect(), values: values.clone() })
+            Ok(Statistic::array(shape.collect::<Vec<_>>(), values.clone()))
         }
         (&[len], None, Some(across)) if len == target[across] => along(&[across], values.clone()),
         _ => bail!(
