@@ -1,8 +1,9 @@
 //! Feeds a trainer with batches.
 //!
 //! What never changes is worked out when a loader is built: [`schema`] says what a sample holds, [`samples`] which
-//! there are, given the gaps that [`time`] finds, [`order`] when each comes, and [`strategy`] how each array is read. Then [`schedule`] starts a job for
-//! each batch, through the shuffle [`buffer`] where samples share chunks, and [`prefetch`] hands them over in turn.
+//! there are, given the gaps that [`time`] finds, [`order`] when each comes, and [`strategy`] how each array is read.
+//! Then [`schedule`] starts a job for each batch, through the shuffle [`buffer`] where samples share chunks, and
+//! [`prefetch`] hands them over in turn.
 
 mod batch;
 mod batches;

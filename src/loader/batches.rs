@@ -216,7 +216,7 @@ impl Batches {
             batch.tensors().for_each(|tensor| unsafe { tensor.record_stream(stream) });
         }
         if let Some(progress) = &mut self.progress {
-            progress.advance(batch.tensors().map(Tensor::nbytes).sum(), asked.elapsed());
+            progress.advance(batch.tensors().map(Tensor::nbytes).sum(), asked.elapsed(), self.left - 1);
         }
         Ok(batch)
     }

@@ -292,7 +292,7 @@ impl LoaderBuilder {
 }
 
 /// The fewest ranges that give these numbers in this order.
-pub fn ranges(numbers: impl IntoIterator<Item = i64>) -> Vec<Range<i64>> {
+pub(super) fn ranges(numbers: impl IntoIterator<Item = i64>) -> Vec<Range<i64>> {
     let mut ranges: Vec<Range<i64>> = Vec::new();
     // No dimension reaches the largest number, so one less is as far out of bounds.
     for number in numbers.into_iter().map(|number| number.min(i64::MAX - 1)) {

@@ -33,9 +33,11 @@ impl Progress {
         Self { bar, epoch, done, batches, bytes: 0, waited: Duration::ZERO, began: now, shown: now }
     }
 
-    /// Counts a batch of so many bytes, for which the caller `waited`.
-    pub fn advance(&mut self, bytes: usize, waited: Duration) {
-        (self.done, self.bytes, self.waited) = (self.done + 1, self.bytes + bytes as u64, self.waited + waited);
+    /// Counts a batch of so many bytes, for which the caller `waited`, and after which so many are `left`.
+    pub fn advance(&mut self, bytes: usize, waited: Duration, left: u64) {
+        self.done = self.batches - left;
+        self.bytes += bytes as u64;
+        self.waited += waited;
         if self.done < self.batches && self.shown.elapsed() < if self.bar.is_some() { BAR_PERIOD } else { LOG_PERIOD } {
             return;
         }
