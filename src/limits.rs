@@ -17,6 +17,9 @@ pub const SHARD_DEPTH: usize = 8;
 /// Codecs and filters in one chain.
 pub const CODECS: usize = 32;
 
+/// Missing values of one array, or entries of a `cast_value` codec's map. Every element is compared with each.
+pub const SPECIAL_VALUES: usize = 1024;
+
 /// Groups within groups. It also ends a walk that a symbolic link leads in a circle.
 pub const GROUP_DEPTH: usize = 32;
 

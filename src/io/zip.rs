@@ -248,6 +248,10 @@ impl Object for Stored {
         .boxed()
     }
 
+    fn take_surplus(&self) -> u64 {
+        self.archive.take_surplus()
+    }
+
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
         async {
             self.archive.check_unchanged().await?;
@@ -298,6 +302,10 @@ impl Object for Inflated {
             Ok(count)
         }
         .boxed()
+    }
+
+    fn take_surplus(&self) -> u64 {
+        self.archive.take_surplus()
     }
 
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {

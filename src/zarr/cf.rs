@@ -17,6 +17,7 @@ use super::{
 use crate::{
     DataType,
     error::{Result, bail, error},
+    limits,
 };
 
 /// An array with none of these attributes makes no claim to follow the conventions.
@@ -94,6 +95,9 @@ impl Encoding {
         let stored = stored.unwrap_or(dtype);
         let mut declared = missing_fill_value(metadata, dtype)?;
         declared.extend(["_FillValue", "missing_value"].into_iter().filter_map(attribute).flat_map(numbers));
+        if declared.len() > limits::SPECIAL_VALUES {
+            bail!(Limit, "it has {} missing values, and the limit is {}", declared.len(), limits::SPECIAL_VALUES);
+        }
         let masked = declared.iter().any(|number| !number.float().is_nan());
         let mut missing = Missing::in_type(&declared, stored, unsigned.is_some());
 

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     DataType,
     error::{Result, bail, error},
+    limits,
 };
 
 /// Each type comes with whether its byte order is foreign.
@@ -157,6 +158,9 @@ impl Filter {
         }
         let direction = |name, from, to| -> Result<ValueCast> {
             let pairs: Option<Vec<[Value; 2]>> = maps.get(name).map(document::typed).transpose()?.flatten();
+            if pairs.as_ref().is_some_and(|pairs| pairs.len() > limits::SPECIAL_VALUES) {
+                bail!(Limit, "its scalar_map passes the limit of {} entries", limits::SPECIAL_VALUES);
+            }
             let parse = |dtype, value| parse_scalar(dtype, value, "scalar_map entry");
             let map = pairs
                 .iter()

@@ -57,6 +57,11 @@ def test_a_v2_fill_value_and_a_fill_attribute_are_both_missing(decoded):
     assert_same(result, np.float32([np.nan, np.nan, 2]))
 
 
+def test_too_many_missing_values_are_refused(decoded):
+    with pytest.raises(zd.Error, match="the limit is 1024"):
+        decoded(np.int16([1]), missing_value=list(range(1025)))
+
+
 def test_complex_numbers_are_not_left_packed(decoded):
     with pytest.raises(zd.Error, match="scale_factor"):
         decoded(np.complex64([1j]), scale_factor=2)

@@ -116,6 +116,13 @@ def test_inner_chunks_that_zarr_python_leaves_out_behind_a_filter_read(filter_, 
     assert_same(read(tmp_path), data)
 
 
+def test_pcodec_may_hold_rounded_floats_as_integers(tmp_path, read):
+    # What numcodecs' `PCodec` makes of the output of its `BitRound(3)`.
+    stored = bytes.fromhex("70636f210300c10401030200000032000800000808000000f017000000041800060000")
+    one_chunk(tmp_path, stored, 3, "f4", filters=[{"id": "bitround", "keepbits": 3}], compressor={"id": "pcodec"})
+    assert_same(read(tmp_path), np.float32([1, 2.5, -3]))
+
+
 CHECKSUMS = [
     numcodecs.Fletcher32(),
     *(kind(end) for kind in (numcodecs.CRC32, numcodecs.CRC32C, numcodecs.Adler32) for end in ("start", "end")),

@@ -35,6 +35,13 @@ def test_metadata_that_was_saved_on_windows_reads(tmp_path, zarr_format, encodin
     assert (array.dims, array.attrs["units"]) == (("time", "x"), "\ufffdC" if encoding == "cp1252" else "°C")
 
 
+def test_consolidated_keys_may_have_backslashes(tmp_path):
+    consolidated = weather(tmp_path, 2) / ".zmetadata"
+    consolidated.write_text(consolidated.read_text().replace("t/.z", "t\\\\.z"))
+    (tmp_path / "t/.zarray").unlink()
+    assert_same(zd.open(tmp_path)["t"].read().numpy(), DATA)
+
+
 @pytest.mark.parametrize("name", ["my data (2)", "données météo", "run[1]", "a*b?", "50% #1", "%41"])
 def test_any_folder_name_reads_by_path_url_and_glob(tmp_path, name):
     (tmp_path / name).mkdir()
