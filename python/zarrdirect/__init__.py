@@ -4,7 +4,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 from zarrdirect._diagnose import Diagnosis, diagnose
-from zarrdirect._errors import Error
+from zarrdirect._errors import (
+    CorruptError,
+    Error,
+    FailedError,
+    InvalidError,
+    NotFoundError,
+    OutOfMemoryError,
+    PermissionDeniedError,
+    SelectionError,
+    StalledError,
+    StorageError,
+    UnknownNameError,
+    UnsupportedError,
+)
 from zarrdirect._evaluator import LoaderEvaluator
 from zarrdirect._fields import Field
 from zarrdirect._loader import Loader
@@ -14,14 +27,25 @@ from zarrdirect._trace import trace
 
 __all__ = [
     "Array",
+    "CorruptError",
     "Dataset",
     "Diagnosis",
     "Error",
+    "FailedError",
     "Field",
     "Future",
+    "InvalidError",
     "Loader",
     "LoaderEvaluator",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "PermissionDeniedError",
+    "SelectionError",
+    "StalledError",
+    "StorageError",
     "Tensor",
+    "UnknownNameError",
+    "UnsupportedError",
     "__version__",
     "diagnose",
     "open",
