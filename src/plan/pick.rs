@@ -170,3 +170,26 @@ impl Read {
         self.picks.iter().any(|pick| pick.indices.len() == 0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_list_is_split_with_one_search_for_each_run_in_a_part() {
+        let twice_each: Vec<u64> = (0..20_000).map(|number| number * 7919 % 10_000).collect();
+        let indices = Indices::list(&twice_each);
+        let searches = Cell::new(0);
+        let parts = indices.split(|index| {
+            searches.set(searches.get() + 1);
+            ((index / 100) as usize, index / 100 * 100..index / 100 * 100 + 100)
+        });
+        assert_eq!((parts.len(), searches.get()), (100, 200));
+        for (number, part) in parts {
+            let start = number as u64 * 100;
+            assert_eq!(format!("{part:?}"), format!("{:?}", indices.within(start..start + 100)));
+        }
+    }
+}

@@ -13,6 +13,7 @@ use super::{
     engine::Engine,
     hierarchy::Stored,
     labels::{self, Label},
+    ome,
     surroundings::{beside_each, in_each},
     units,
 };
@@ -51,6 +52,9 @@ const PLACES: [&str; 26] = [
     "sample",
     "obs",
 ];
+
+/// Pixel sizes that differ by less than this part are the same, but for how their writers rounded them.
+const PIXEL_TOLERANCE: f64 = 1e-3;
 
 /// How arrays are read together.
 #[derive(Clone, Copy)]
@@ -95,6 +99,9 @@ pub fn check_arrays(engine: &Engine, arrays: &[Stored], relation: Relation) -> R
     let (free, bound): (Vec<_>, Vec<_>) = (0..first.shape.len()).partition(|&axis| relation.frees(first, axis));
     let named =
         |axes: &[usize]| -> Vec<&str> { axes.iter().filter_map(|&axis| first.dimensions[axis].as_deref()).collect() };
+    if let Relation::Joined(_) = relation {
+        bound.iter().try_for_each(|&axis| check_pixel_size(arrays, axis))?;
+    }
     let free_names = named(&free);
     let applies = |coordinate: &ArrayMetadata| {
         let is_apart = lacks_all(coordinate, &free_names);
@@ -168,6 +175,23 @@ fn check_lists(arrays: &[Stored], relation: Relation) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Checks the size of OME-Zarr pixels along an axis, which is that format's coordinate.
+fn check_pixel_size(arrays: &[Stored], axis: usize) -> Result<()> {
+    let sizes = arrays
+        .iter()
+        .map(|array| array.ancestors().find_map(|(group, path)| ome::pixel_size(group.attributes(), &path, axis)));
+    let difference = Difference::among(
+        sizes,
+        |(own, own_unit), (first, first_unit)| {
+            (own - first).abs() <= PIXEL_TOLERANCE * first.abs()
+                && own_unit.zip(*first_unit).is_none_or(|(a, b)| units::are_same(a, b))
+        },
+        |own, first| [own, first].map(|(size, unit)| format!("{size} {}", unit.unwrap_or("without a unit"))),
+    );
+    difference
+        .map_or(Ok(()), |difference| Err(difference.error(arrays, format_args!("the pixel size along axis {axis}"))))
 }
 
 /// Checks the array `name` beside each of the nodes, if it `applies`.

@@ -7,16 +7,34 @@ use crate::zarr::document::Object;
 /// The axes of every image before version 0.3, which does not name them.
 const IMPLIED_AXES: [&str; 5] = ["t", "c", "z", "y", "x"];
 
-/// The names of the axes of the array at `path`, by the multiscale image that lists it.
+/// The names of the axes of the array at `path`, by the multiscale image that lists it. An image that lists no levels
+/// describes the arrays directly in its group.
 pub fn axes(group: &Object, path: &str) -> Option<Vec<Option<String>>> {
-    let (image, level) = level(group, path)?;
-    let output = level.pointer("/coordinateTransformations/0/output").and_then(name_of);
-    let mut systems = items(image.get("coordinateSystems"));
-    let system = systems.find(|system| output.is_none() || name_of(system) == output);
-    match system.unwrap_or(image).get("axes") {
+    let mut unlisting = items(field(group, "multiscales")).filter(|image| image.get("datasets").is_none());
+    let declared = match level(group, path) {
+        Some((image, level)) => declared_axes(image, level),
+        None => Some(unlisting.next().filter(|_| !path.contains('/'))?.get("axes")?),
+    };
+    match declared {
         Some(axes) => Some(axes.as_array()?.iter().map(|axis| name_of(axis).map(String::from)).collect()),
         None => Some(IMPLIED_AXES.map(|name| Some(name.into())).into()),
     }
+}
+
+/// The size of a pixel of the array at `path` along an axis, with its unit if that is stated.
+pub fn pixel_size<'a>(group: &'a Object, path: &str, axis: usize) -> Option<(f64, Option<&'a str>)> {
+    let (image, level) = level(group, path)?;
+    let transforms = items(level.get("coordinateTransformations")).chain(items(image.get("coordinateTransformations")));
+    let steps = transforms.flat_map(|transform| items(transform.get("transformations")).chain([transform]));
+    let size = steps.filter_map(|step| step.get("scale")?.get(axis)?.as_f64()).reduce(|a, b| a * b)?;
+    Some((size, declared_axes(image, level).and_then(|axes| axes.get(axis)?.get("unit")?.as_str())))
+}
+
+/// From version 0.6 on, the axes are those of the coordinate system that the level's transform leads to.
+fn declared_axes<'a>(image: &'a Value, level: &Value) -> Option<&'a Value> {
+    let output = level.pointer("/coordinateTransformations/0/output").and_then(name_of);
+    let mut systems = items(image.get("coordinateSystems"));
+    systems.find(|system| output.is_none() || name_of(system) == output).unwrap_or(image).get("axes")
 }
 
 /// Whether a multiscale image lists the array at `path`.

@@ -136,10 +136,11 @@ def test_anemoi_stores_must_have_the_same_variables_and_cells(tmp_path):
     assert_refused([first, anemoi(tmp_path / "moved", {"variables": ["2t", "msl"]}, 45)], "data", "latitudes", dim=0)
 
 
-def image(path, channels, zarr_format=2, axes="tcyx"):
+def image(path, channels, zarr_format=2, axes="tcyx", pixel=0.5):
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1] * (len(axes) - 1) + [pixel]}]}
     ome = {
-        "multiscales": [{"axes": [{"name": name} for name in axes], "datasets": [{"path": "0"}]}],
-        "omero": {"channels": [{"label": label, "window": {"max": hash(path)}} for label in channels]},
+        "multiscales": [{"axes": [{"name": name} for name in axes], "datasets": [level]}],
+        "omero": {"channels": [{"label": label, "window": {"max": len(str(path))}} for label in channels]},
     }
     group = zarr.create_group(path, zarr_format=zarr_format, attributes=ome if zarr_format == 2 else {"ome": ome})
     group.create_array("0", data=values([len(channels) if name == "c" else 2 for name in axes]))
@@ -153,6 +154,12 @@ def test_images_must_have_the_same_channels_unless_they_are_joined_along_them(tm
     assert zd.open(paths, dim="c")["0"].shape == (2, 6, 2, 2)
     assert_refused(paths, "0", '"GFP", "DAPI".*"DAPI", "GFP"', dim=0)
     assert_refused([image(tmp_path / name, [name], zarr_format, "tyx") for name in ("DAPI", "GFP")], "0", "GFP", dim=0)
+
+
+def test_joined_images_must_have_pixels_of_one_size(tmp_path):
+    paths = [image(tmp_path / str(pixel), ["DAPI"], pixel=pixel) for pixel in (0.325, 0.32500002, 0.65)]
+    assert zd.open(paths[:2], dim="t")["0"].shape == (4, 1, 2, 2)
+    assert_refused(paths, "0", r"pixel size along axis 3.*it is 0\.65.*0\.325", dim="t")
 
 
 @pytest.mark.parametrize(
