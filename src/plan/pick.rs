@@ -130,12 +130,12 @@ impl Indices {
                     rest = &rest[count..];
                 }
                 runs.sort_by_key(|(number, ..)| *number);
-                let joined = |runs: &[(usize, u64, &[(u64, i64)])]| {
+                let parts = runs.chunk_by(|a, b| a.0 == b.0).map(|runs| {
                     let (number, start, _) = runs[0];
                     let entries = runs.iter().flat_map(|(.., run)| *run);
                     (number, Self::List(entries.map(|&(index, position)| (index - start, position)).collect()))
-                };
-                runs.chunk_by(|a, b| a.0 == b.0).map(joined).collect()
+                });
+                parts.collect()
             }
         }
     }

@@ -100,7 +100,7 @@ impl Dataset {
         let node = match known {
             Some(node) => node,
             None => {
-                let node = self.open_node(&self.engine, path, latch.clone())?;
+                let node = self.open_node(path, latch.clone())?;
                 lock(self.found.get()).entry(path.to_owned()).or_insert(node).clone()
             }
         };
@@ -155,12 +155,6 @@ impl Dataset {
     /// Makes later reads fail, those of the arrays taken from this group too.
     pub fn close(&self) {
         self.latch.close(&self.engine);
-    }
-
-    /// The array at `path` as `decode_cf` gives it on the CPU, whatever this handle's own options are.
-    pub(crate) fn decoded_array(&self, path: &str) -> Result<Array> {
-        let engine = Engine::new(self.engine.settings.for_coordinates())?;
-        self.open_node(&engine, path, Arc::default())?.into_array()
     }
 
     /// The metadata of the array at `path` in the first store, whether or not it can be read.
@@ -235,7 +229,7 @@ impl Dataset {
     }
 
     /// Finds the node at `path` in each store, and makes its handle.
-    fn open_node(&self, engine: &Arc<Engine>, path: &str, latch: Arc<Latch>) -> Result<Node> {
+    fn open_node(&self, path: &str, latch: Arc<Latch>) -> Result<Node> {
         let mut stored = vec![self.find_first(path)?];
         let mut lacking = None;
         if self.groups.len() > 1 {
@@ -249,9 +243,9 @@ impl Dataset {
         let lacks_dim =
             |array: &ArrayMetadata| self.dim.as_ref().is_none_or(|dim| dim.find(&array.dimensions).is_none());
         match lacking {
-            None => Node::new(engine.clone(), stored, self.dim.clone(), latch),
+            None => Node::new(self.engine.clone(), stored, self.dim.clone(), latch),
             Some(_) if stored[0].array().is_some_and(lacks_dim) => {
-                Array::new(engine.clone(), stored, lacking, None, latch).map(Node::Array)
+                Array::new(self.engine.clone(), stored, lacking, None, latch).map(Node::Array)
             }
             Some(store) => Err(store.blame(error!(Metadata, "it lacks {path:?}, which the first store has"))),
         }
