@@ -113,7 +113,8 @@ fn probed_share(file: &File, len: u64) -> io::Result<f64> {
     Ok(hits as f64 / probes as f64)
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(target_os = "linux")]
+#[cfg(test)]
 mod tests {
     use std::{io::Write, os::unix::fs::FileExt};
 
