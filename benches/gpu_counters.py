@@ -35,6 +35,8 @@ LEGACY_STREAM = 1
 LARGE_DEVICE = "cuda:0"
 SMALL_DEVICE = "cuda:1"
 MULTIPROCESSORS = {LARGE_DEVICE: 132, SMALL_DEVICE: 1}
+# The simulator can spend minutes on one wave.
+ON_THE_GPU = {"decode": "gpu", "timeout": 3600}
 BLOSC_LZ4 = {"zarr_format": 2, "compressors": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)}
 ZLIB = {"zarr_format": 2, "filters": numcodecs.Shuffle(4), "compressors": numcodecs.Zlib(4)}
 
@@ -109,7 +111,7 @@ class Bench:
 
     def count_read(self, store: Path, kernel: str, selection: Any = ..., device: str = LARGE_DEVICE) -> Counts:
         """Return the counts of a read, which must be right, and decoded on the GPU by way of `kernel`."""
-        array = zd.open(store, device=device, decode="gpu")
+        array = zd.open(store, device=device, **ON_THE_GPU)
         with counting() as counts:
             values = array[selection].numpy()
         stats = array.stats()
@@ -134,7 +136,7 @@ class Bench:
         for device, multiprocessors in MULTIPROCESSORS.items():
             cuda_sim.set("multiprocessors", multiprocessors)
             for store in chunks:
-                zd.open(store, device=device, decode="gpu").read().numpy()
+                zd.open(store, device=device, **ON_THE_GPU).read().numpy()
 
 
 def steps_zstd(bench: Bench) -> None:
@@ -202,7 +204,7 @@ def deflate(bench: Bench) -> None:
 def assembly(bench: Bench) -> None:
     values = steps(4)
     store, _ = bench.write_chunk(values, **BLOSC_LZ4)
-    array = zd.open(store, device=SMALL_DEVICE, decode="gpu")
+    array = zd.open(store, device=SMALL_DEVICE, **ON_THE_GPU)
     cases = {
         "a whole chunk": (np.s_[:], None),
         "a whole chunk, to bfloat16": (np.s_[:], "bfloat16"),
