@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 import zarr
-from race import MEAN, STD, boxes, gather_tensorstore
+from race_jobs import MEAN, STD, boxes, gather_tensorstore
 from stores import VARIABLES, YEARS
 
 import zarrdirect as zd

@@ -1,6 +1,6 @@
 """Races zarrdirect.kvikio against the real kvikIO, into host memory.
 
-    python kvikio.py DIR [--mib N] [--rounds N] [--seed N]
+    python race_kvikio.py DIR [--mib N] [--rounds N] [--seed N]
 
 It writes one file in DIR, and removes it. The jobs are one read of all of it, warm and cold, and 10,000 cold ranges
 of 4 kB. zarrdirect runs with its defaults, and kvikIO with each of several thread counts. Contenders take turns within
@@ -29,7 +29,7 @@ RANGES, RANGE_BYTES = 10_000, 4096
 
 
 def import_peer():
-    """The real package, which this file's own name would hide."""
+    """The real package, installed if need be."""
     install = Path(__file__).resolve().parents[1] / "scripts/kvikio-peer"
     folder = subprocess.run(install, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
     sys.path.insert(0, folder)
