@@ -1,0 +1,1 @@
+"""The steps that time the GPU path."""

@@ -1,0 +1,1 @@
+"""The steps that show that the GPU path is right."""
