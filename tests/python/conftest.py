@@ -8,11 +8,14 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# The tests, and the processes that they start, use the package in this checkout.
-FOLDERS = [str(ROOT / folder) for folder in ("python", "tests/python", "tests/cuda-sim")]
+# The tests, and the processes that they start, use the package in this checkout, or the one that scripts/test-gpu
+# has taken from a pack.
+PACKAGE = os.environ.get("ZARRDIRECT_TEST_PACKAGE", "python")
+FOLDERS = [str(ROOT / folder) for folder in (PACKAGE, "tests/python", "tests/cuda-sim")]
 sys.path[:0] = FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
-os.environ["JAX_PLATFORMS"] = "cpu"
+# scripts/test-gpu lets JAX choose where there is a real GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 pytest_plugins = ["servers"]
@@ -24,9 +27,20 @@ def pytest_addoption(parser):
     parser.addoption("--io", default="auto", help="how those tests read")
 
 
+def has_other_options(config):
+    return (config.getoption("device"), config.getoption("io")) != ("cpu", "auto")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Saves importing the modules whose every test would be deselected, and what they import."""
+    if has_other_options(config) and collection_path.match("test_*.py"):
+        return "options" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     """With another device or back end than the usual, only the tests that it concerns are run."""
-    if (config.getoption("device"), config.getoption("io")) != ("cpu", "auto"):
+    if has_other_options(config):
         config.hook.pytest_deselected(items=[item for item in items if "options" not in item.fixturenames])
         items[:] = [item for item in items if "options" in item.fixturenames]
 

@@ -1,7 +1,10 @@
 """What the GPU tests share. They run on a real GPU or under tests/cuda-sim; see scripts/test-gpu."""
 
 import contextlib
+import ctypes
+import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,7 +17,8 @@ from support import write
 
 import zarrdirect as zd
 
-simulated = pytest.mark.skipif(not cuda_sim.active(), reason="needs the simulator's counters or faults")
+NEEDS_SIMULATOR = "needs the simulator's counters or faults"
+simulated = pytest.mark.skipif(not cuda_sim.active(), reason=NEEDS_SIMULATOR)
 
 PRELUDE = "import sys, cuda_sim, numpy as np, zarrdirect as zd\n"
 
@@ -56,9 +60,27 @@ def setting(name):
         cuda_sim.set(name, 0)
 
 
+@functools.cache
+def real_gpus():
+    """How many GPUs the tests have, which is none under the simulator."""
+    count = ctypes.c_int()
+    if not cuda_sim.active():
+        with contextlib.suppress(OSError):
+            driver = ctypes.CDLL("libcuda.so.1")
+            if driver.cuInit(0) == 0:
+                driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
 def in_new_process(code, *arguments, **environment):
-    """Runs a program under a simulator of its own, whether or not there is a GPU, and returns what it printed."""
-    command = [ROOT / "tests/cuda-sim/run", sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
+    """Runs a program on the real GPU, or else under a simulator of its own, and returns what it printed."""
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
+    if not real_gpus():
+        command.insert(0, ROOT / "tests/cuda-sim/run")
+    elif "cuda_sim." in code or any(name.startswith("CUDA_SIM") for name in environment):
+        pytest.skip(NEEDS_SIMULATOR)
+    elif real_gpus() < 2 and re.search(r"cuda:1|set_device\(1\)", code):
+        pytest.skip("needs two GPUs")
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests/python/gpu")])
     environment = {**os.environ, "PYTHONPATH": path, **environment}
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
