@@ -68,7 +68,9 @@ def test_filters_between_any_types_decode_as_numcodecs_does(zarr_format, tmp_pat
         stays_integer = np.result_type(encoded, decoded).kind in "iu" and numcodec.codec_id != "fixedscaleoffset"
         is_large = encoded.kind in "iu" and (stays_integer or decoded.name in ("float32", "float64"))
         stored = (rng.random(length) * (np.iinfo(encoded).max if is_large else 3.5)).astype(encoded)
-        expected = numcodec.decode(stored)
+        # NumPy casts the uninitialised output of `Delta` too, and warns if that happens to hold a NaN.
+        with np.errstate(invalid="ignore"):
+            expected = numcodec.decode(stored)
         configuration = numcodec.get_config()
         if zarr_format == 2:
             fields = {"filters": [configuration]}
