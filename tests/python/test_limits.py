@@ -95,7 +95,10 @@ def test_metadata_past_a_limit_is_refused(tmp_path):
             (v3(chunk_grid=regular(1 << 25), codecs=[shard([1], BYTES)]), "the limit is 16777216"),
             (v3(shape=[1 << 40], chunk_grid=runs([[1, 1 << 40]])), "limit of 4194304 uneven chunks"),
             (v3(shape=[1 << 62] * 2, chunk_grid=regular(1, 1)), "more than 2^64 chunks"),
-            (v3(codecs=[codec("cast_value", data_type="int8", scalar_map={"decode": [[0, 0]] * 1025})]), "1024 entries"),
+            (
+                v3(codecs=[codec("cast_value", data_type="int8", scalar_map={"decode": [[0, 0]] * 1025})]),
+                "1024 entries",
+            ),
             (v3(shape=[1 << 63]), "no index can reach"),
         ],
     )
