@@ -103,11 +103,13 @@ def test_a_program_whose_write_failed_unnoticed_ends_with_status_1_and_in_good_o
         import sys, zarrdirect.kvikio as kvikio
         log = open(sys.argv[1], "w")
         log.write("flushed at exit")
+        kvikio.CuFile("/dev/full", "w").pwrite(b"dropped")
         kept = kvikio.CuFile("/dev/full", "w").pwrite(b"lost")
     """
     command = [sys.executable, "-c", textwrap.dedent(code), path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and "/dev/full: No space" in done.stderr
+    assert done.returncode == 1 and "its result: /dev/full: No space" in done.stderr
+    assert "RuntimeWarning: a transfer of a file that was never closed failed" in done.stderr
     assert path.read_text() == "flushed at exit"
 
 

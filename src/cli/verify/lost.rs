@@ -11,7 +11,7 @@ const DOCUMENTS: [&str; 3] = ["zarr.json", ".zarray", ".zgroup"];
 /// Keys that are left of a node without its metadata: its attributes, or its first chunk where that is in no folder.
 const REMAINS: [&str; 7] = [".zattrs", "0", "0.0", "0.0.0", "0.0.0.0", "0.0.0.0.0", "c.0"];
 
-/// Adds an error for each such node to the `arrays` of a store, unless they have one for it already.
+/// Lists each such node as an error among the `arrays` of a store, unless they have one for it already.
 pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()> {
     let Node::Dataset(root) = store else { return Ok(()) };
     // A store may be published with nothing but its consolidated metadata.
@@ -35,6 +35,8 @@ pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()
                 && !arrays.iter().any(|(other, array)| *other == path && array.is_err())
             {
                 let lost = error!(Metadata, "{name:?} has no zarr.json, .zarray or .zgroup, though {cause}");
+                // Reading the array would report the same loss again.
+                arrays.retain(|(other, _)| *other != path);
                 arrays.push((path.clone(), Err(group.blame(lost))));
             }
             if is_member && let Ok(Node::Dataset(inner)) = group.get(&name) {
