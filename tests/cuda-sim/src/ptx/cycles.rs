@@ -3,11 +3,12 @@
 //! A warp issues one instruction a cycle, in order, and waits for its operands. The latencies are assumed round
 //! figures, so the counts compare kernels and are no GPU's times.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::collective::Exchange;
 use super::registers::Registers;
 use super::transfer::{Direction, SECTOR, Transfer};
+use super::watch::NumberMap;
 use super::{Action, Instruction, LANES, Mask, Register, Row, Space, lanes};
 use crate::memory::Access;
 
@@ -59,7 +60,7 @@ pub struct Cycles {
     /// The latest cycle in which a warp of the running block has exited or reached a block barrier.
     pub block_clock: u64,
     /// The cycle in which each cached sector arrives.
-    arrivals: HashMap<u64, u64>,
+    arrivals: NumberMap<u64>,
     oldest_first: VecDeque<u64>,
 }
 
@@ -76,7 +77,7 @@ impl Cycles {
         &mut self,
         clock: &mut WarpClock,
         instruction: &Instruction,
-        registers: &mut Registers,
+        registers: &Registers,
         mask: Mask,
         active: Mask,
     ) {
@@ -94,7 +95,7 @@ impl Cycles {
                     Direction::Update(_, sources) => (sources, &transfer.values),
                 };
                 let cycle = clock.issue(instruction, &[&[transfer.base], sources]);
-                let arrival = self.access(transfer, &transfer.addresses(registers), active, cycle);
+                let arrival = self.access(transfer, registers, active, cycle);
                 clock.deliver(destinations, arrival);
             }
             Action::Collective(collective) => {
@@ -118,12 +119,14 @@ impl Cycles {
     }
 
     /// Counts the bank conflicts of an access that issues in `cycle`, and returns when its last value arrives.
-    fn access(&mut self, transfer: &Transfer, addresses: &Row, active: Mask, cycle: u64) -> u64 {
+    fn access(&mut self, transfer: &Transfer, registers: &Registers, active: Mask, cycle: u64) -> u64 {
+        let mut addresses = [0; LANES];
         let is_cached = transfer.access == Access::Read;
         let mut arrival = cycle;
         let mut shared_lanes: Mask = 0;
         let mut previous_sector = None;
         for lane in lanes(active) {
+            addresses[lane] = transfer.address(registers.get(transfer.base, lane));
             let sector = addresses[lane] / SECTOR;
             arrival = arrival.max(match transfer.space_of(addresses[lane]) {
                 Space::Parameter => cycle + ARITHMETIC_LATENCY,
@@ -138,7 +141,7 @@ impl Cycles {
             });
         }
         if shared_lanes.count_ones() > 1 {
-            self.bank_conflicts += bank_conflicts(transfer, addresses, shared_lanes);
+            self.bank_conflicts += bank_conflicts(transfer, &addresses, shared_lanes);
         }
         arrival
     }

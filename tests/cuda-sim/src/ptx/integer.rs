@@ -78,6 +78,10 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
             })
         }
         "fns" => each_lane(|bits, base, offset, _| nth_set_bit(bits as u32, base as u32, offset as i32).into()),
+        "bfe" if ty == unsigned && bits == 32 => each_lane(|a, start, length, _| {
+            let field = u64::from(a as u32) >> (start & 0xff).min(32);
+            field & !(u64::MAX << (length & 0xff).min(32))
+        }),
         "bfe" => each_lane(move |a, start, length, _| {
             let (field, length) = (ty.integer(a) >> (start & 0xff).min(127), (length & 0xff).min(64) as u32);
             if length == 0 { 0 } else { Type { bits: length, ..ty }.extend(field as u64) }

@@ -57,7 +57,12 @@ impl Registers {
                 self.refresh_row(register);
             }
         }
-        registers.map(|register| &self.rows[register].0)
+        // `array::map` is not inlined here, and costs more than the instruction that it serves.
+        let mut rows = [&self.rows[0].0; N];
+        for (row, register) in rows.iter_mut().zip(registers) {
+            *row = &self.rows[register].0;
+        }
+        rows
     }
 
     /// The lanes of `mask` in which a predicate is true.
@@ -109,7 +114,7 @@ impl Registers {
     #[inline(always)]
     pub fn compute(&mut self, operands: &[Register; 5], mask: Mask, function: &impl Fn(u64, u64, u64, u64) -> u64) {
         let &[destination, a, b, c, d] = operands;
-        let [a, b, c, d] = [a, b, c, d].map(|source| &self.scalars[source]);
+        let [a, b, c, d] = [&self.scalars[a], &self.scalars[b], &self.scalars[c], &self.scalars[d]];
         if mask & !(a.lanes & b.lanes & c.lanes & d.lanes) == 0 {
             self.set_scalar(destination, function(a.value, b.value, c.value, d.value), mask);
         } else {

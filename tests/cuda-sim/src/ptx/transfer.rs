@@ -73,16 +73,10 @@ impl Transfer {
 
     /// The generic address that a lane accesses, from the value of its base register.
     #[inline(always)]
-    fn address(&self, base: u64) -> u64 {
+    pub fn address(&self, base: u64) -> u64 {
         let window = self.space.window();
         let kept = if window == 0 { u64::MAX } else { u64::MAX >> (64 - Space::WINDOW_BITS) };
         (base.wrapping_add(self.offset) & kept) + window
-    }
-
-    #[inline(always)]
-    pub fn addresses(&self, registers: &mut Registers) -> Row {
-        let [bases] = registers.rows([self.base]);
-        bases.map(|base| self.address(base))
     }
 
     #[inline(always)]
@@ -166,13 +160,28 @@ impl Transfer {
             return Ok(());
         }
 
-        let addresses = self.addresses(registers);
+        let [bases] = registers.rows([self.base]);
+        let mut addresses = [0; LANES];
+        let mut strays = 0;
+        for lane in 0..LANES {
+            addresses[lane] = self.address(bases[lane]);
+            strays |= addresses[lane].wrapping_sub((lane * SIZE) as u64) ^ first;
+        }
         let mut places = [std::ptr::null_mut(); LANES];
-        for lane in lanes(mask) {
-            let address = addresses[lane];
-            places[lane] = self.locate::<SIZE>(spaces, locals, &request, address, thread(lane)).map_err(|reason| {
-                (lane, format!("{} of {SIZE} bytes at {address:#x}: {reason}", self.access.noun()))
-            })?;
+        if mask == Mask::MAX
+            && strays == 0
+            && matches!(self.space_of(first), Space::Global | Space::Shared)
+            && let Some(data) = spaces.watch.access_fresh_row::<SIZE>(&request, first, warp)
+        {
+            (0..LANES).for_each(|lane| places[lane] = data.wrapping_add(lane * SIZE));
+        } else {
+            for lane in lanes(mask) {
+                let address = addresses[lane];
+                places[lane] =
+                    self.locate::<SIZE>(spaces, locals, &request, address, thread(lane)).map_err(|reason| {
+                        (lane, format!("{} of {SIZE} bytes at {address:#x}: {reason}", self.access.noun()))
+                    })?;
+            }
         }
         for (index, &value) in values.iter().enumerate() {
             let mut loaded = [0; LANES];

@@ -91,7 +91,7 @@ impl Warp {
             if let Some(clock) = &mut self.clock
                 && let Some(cycles) = &mut spaces.cycles
             {
-                cycles.count(clock, instruction, &mut self.registers, mask, active);
+                cycles.count(clock, instruction, &self.registers, mask, active);
             }
             self.instructions += u64::from(instruction.counted);
             let mut next = position + 1;

@@ -4,6 +4,7 @@
 //! block ends, what it touched goes into the memory's shadow, against which later blocks and operations are checked.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
 use super::{LANES, Mask, Space, lanes};
@@ -29,14 +30,60 @@ fn warp_of(who: Who) -> usize {
     (if who < MAX_THREADS { who / LANES as Who } else { who - MAX_THREADS }) as usize
 }
 
+/// A bit for each of 64 bytes, of everything that an access to them is checked against. It fills one cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Flags {
+    initialised: u64,
+    allowed: [u64; 3],
+    touched: [u64; 3],
+}
+
 struct Page {
     /// An address in the page that belongs to its allocation.
     address: u64,
-    view: View,
-    touched: Touched,
+    /// The host address of the page's first byte.
+    data: *mut u8,
+    flags: [Flags; PAGE as usize / 64],
     /// Each is meaningful only where `touched` has its bit.
     cells: Box<[[u32; PAGE as usize]; 3]>,
 }
+
+impl Page {
+    fn new(address: u64, view: &View, cells: Box<[[u32; PAGE as usize]; 3]>) -> Self {
+        let [read, write, atomic] = &view.allowed;
+        let flags = std::array::from_fn(|word| Flags {
+            initialised: view.initialised[word],
+            allowed: [read[word], write[word], atomic[word]],
+            touched: [0; 3],
+        });
+        Self { address, data: view.data, flags, cells }
+    }
+
+    fn touched(&self) -> Touched {
+        std::array::from_fn(|access| std::array::from_fn(|word| self.flags[word].touched[access]))
+    }
+}
+
+/// Hashes the number of a page or a sector by one multiplication.
+#[derive(Default)]
+pub struct NumberHasher(u64);
+
+impl Hasher for NumberHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("the keys are `u64`");
+    }
+
+    fn write_u64(&mut self, number: u64) {
+        self.0 = scramble(number).rotate_left(32);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+pub type NumberMap<T> = HashMap<u64, T, BuildHasherDefault<NumberHasher>>;
 
 /// When threads last met.
 #[derive(Default)]
@@ -84,7 +131,7 @@ pub struct Watch<'a> {
     shared: Vec<(Range<u64>, Vec<u8>)>,
     pages: Vec<Page>,
     spare_cells: Vec<Box<[[u32; PAGE as usize]; 3]>>,
-    index: HashMap<u64, usize>,
+    index: NumberMap<usize>,
     cache: Box<[(u64, usize); CACHE_SLOTS]>,
     barriers: Barriers,
 }
@@ -99,7 +146,7 @@ impl<'a> Watch<'a> {
             shared: shared.collect(),
             pages: Vec::new(),
             spare_cells: Vec::new(),
-            index: HashMap::new(),
+            index: NumberMap::default(),
             cache: Box::new([NO_PAGE; _]),
             barriers: Barriers::default(),
         }
@@ -133,21 +180,21 @@ impl<'a> Watch<'a> {
     /// Hands what the block touched to the memory's shadow. `partial` says that the block goes on.
     pub fn flush(&mut self, partial: bool) {
         self.index.clear();
-        for mut page in std::mem::take(&mut self.pages) {
+        let mut kept = 0;
+        for index in 0..self.pages.len() {
+            let page = &mut self.pages[index];
             let number = page.address / PAGE;
             self.cache[slot(number)] = NO_PAGE;
-            let is_shared = Space::of_generic(page.address) == Space::Shared;
-            if is_shared && partial {
-                page.touched = [NO_BITS; 3];
-                self.index.insert(number, self.pages.len());
-                self.pages.push(page);
-                continue;
+            if Space::of_generic(page.address) != Space::Shared {
+                self.memory.record(self.actor, page.address, &page.touched(), partial);
+            } else if partial {
+                page.flags.iter_mut().for_each(|flags| flags.touched = [0; 3]);
+                self.index.insert(number, kept);
+                self.pages.swap(kept, index);
+                kept += 1;
             }
-            if !is_shared {
-                self.memory.record(self.actor, page.address, &page.touched, partial);
-            }
-            self.spare_cells.push(page.cells);
         }
+        self.spare_cells.extend(self.pages.drain(kept..).map(|page| page.cells));
         self.barriers = Barriers::default();
     }
 
@@ -168,32 +215,77 @@ impl<'a> Watch<'a> {
             };
             let cells = self.spare_cells.pop().unwrap_or_else(|| Box::new([[0; _]; 3]));
             self.index.insert(number, self.pages.len());
-            self.pages.push(Page { address, view, touched: [NO_BITS; 3], cells });
+            self.pages.push(Page::new(address, &view, cells));
         }
         self.cache[slot(number)] = (number, self.index[&number]);
         Some(self.index[&number])
     }
 
+    #[inline(always)]
+    fn page_index(&mut self, address: u64) -> Option<usize> {
+        match self.cache[slot(address / PAGE)] {
+            (number, index) if number == address / PAGE => Some(index),
+            _ => self.open(address),
+        }
+    }
+
+    /// Checks and records an access of `SIZE` bytes by every lane of a warp, each just after the lane before, and gives
+    /// the host address of the first. It does nothing unless all is well, and the block has not touched those bytes.
+    #[inline(always)]
+    pub fn access_fresh_row<const SIZE: usize>(
+        &mut self,
+        request: &Request,
+        address: u64,
+        warp: usize,
+    ) -> Option<*mut u8> {
+        let start = (address % PAGE) as usize;
+        let end = start + SIZE * LANES;
+        if end > PAGE as usize || !start.is_multiple_of(SIZE) {
+            return None;
+        }
+        let index = self.page_index(address)?;
+        let page = &mut self.pages[index];
+        let access = request.access as usize;
+        let words = start / 64..end.div_ceil(64);
+        let bits = |word: usize| {
+            u64::MAX << start.saturating_sub(64 * word) & u64::MAX >> (64 * word + 64).saturating_sub(end)
+        };
+        for word in words.clone() {
+            let Flags { initialised, allowed, touched } = &page.flags[word];
+            let unset = if request.reads { !initialised } else { 0 };
+            if (unset | !allowed[access] | touched[0] | touched[1] | touched[2]) & bits(word) != 0 {
+                return None;
+            }
+        }
+        for word in words {
+            page.flags[word].touched[access] |= bits(word);
+            page.flags[word].initialised |= bits(word);
+        }
+        let first_cell = self.barriers.now << WHO_BITS | (warp * LANES) as Who;
+        for (byte, cell) in (0..).zip(&mut page.cells[access][start..end]) {
+            *cell = first_cell + byte / SIZE as u32;
+        }
+        Some(page.data.wrapping_add(start))
+    }
+
     /// Checks and records an aligned access of `SIZE` bytes, and gives their host address.
     #[inline(always)]
     pub fn access<const SIZE: usize>(&mut self, request: &Request, address: u64, who: Who) -> Result<*mut u8, Refusal> {
-        let index = match self.cache[slot(address / PAGE)] {
-            (number, index) if number == address / PAGE => index,
-            _ => self.open(address).ok_or(Refusal::Memory)?,
-        };
+        let index = self.page_index(address).ok_or(Refusal::Memory)?;
         let (page, barriers, access) = (&mut self.pages[index], &self.barriers, request.access);
         let offset = (address % PAGE) as usize / SIZE * SIZE;
-        let (word, bits) = (offset / 64, ((1 << SIZE) - 1) << (offset % 64));
-        if !page.view.allowed[access as usize][word] & bits != 0 {
+        let flags = &mut page.flags[offset / 64];
+        let bits = ((1 << SIZE) - 1) << (offset % 64);
+        if !flags.allowed[access as usize] & bits != 0 {
             return Err(Refusal::Memory);
         }
-        if request.reads && !page.view.initialised[word] & bits != 0 {
+        if request.reads && !flags.initialised & bits != 0 {
             return Err(Refusal::Uninitialised);
         }
 
         let mut cell = [barriers.now << WHO_BITS | who; SIZE];
         for other in Access::ALL {
-            let touched = (page.touched[other as usize][word] & bits) >> (offset % 64);
+            let touched = (flags.touched[other as usize] & bits) >> (offset % 64);
             if touched == 0 {
                 continue;
             }
@@ -215,11 +307,9 @@ impl<'a> Watch<'a> {
             }
         }
         page.cells[access as usize][offset..offset + SIZE].copy_from_slice(&cell);
-        page.touched[access as usize][word] |= bits;
-        if access != Access::Read {
-            page.view.initialised[word] |= bits;
-        }
-        Ok(page.view.data.wrapping_add(offset))
+        flags.touched[access as usize] |= bits;
+        flags.initialised |= bits;
+        Ok(page.data.wrapping_add(offset))
     }
 
     #[cold]
@@ -246,8 +336,12 @@ impl<'a> Watch<'a> {
 }
 
 /// Planes of shuffled data lie a power of two apart, so the low bits alone would collide.
+fn scramble(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 fn slot(number: u64) -> usize {
-    (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_SLOTS.ilog2())) as usize
+    (scramble(number) >> (64 - CACHE_SLOTS.ilog2())) as usize
 }
 
 pub struct Request {

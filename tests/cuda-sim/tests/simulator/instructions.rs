@@ -93,6 +93,10 @@ fn integer_arithmetic_matches() {
             }),
             ("__funnelshift_r(a, b, c)", |a, b, c| (wide(b, a) >> (c & 31)) as u32),
             ("__funnelshift_lc(a, b, c)", |a, b, c| (wide(b, a) << c.min(32) >> 32) as u32),
+            ("R(\"bfe.s32\")", |a, b, c| {
+                let spare = 64 - c % 40;
+                (i64::from(a as i32) >> (b % 40)).checked_shl(spare).map_or(0, |field| field >> spare) as u32
+            }),
             ("R(\"bfe.u32\")", |a, b, c| ((u64::from(a) >> (b % 40)) & ((1 << (c % 40)) - 1)) as u32),
             (
                 "[&] { u32 r; asm(\"bfi.b32 %0, %1, %2, %3, 9;\" : \"=r\"(r) : \"r\"(a), \"r\"(b), \"r\"(c % 40)); return r; }()",
@@ -202,6 +206,36 @@ fn instructions_of_later_compilers_match() {
     });
     let reductions: Case = ("__reduce_add_sync(~0, t) + __reduce_min_sync(~0, (int)t - 7)", |_, _, _| 496 - 7);
     check_with(Compiler::Later, &words(), &[products, reductions]);
+}
+
+#[test]
+fn a_register_keeps_each_lane_s_value_as_changing_sets_of_lanes_write_it() {
+    // Words choose the lanes that take a shared value, that add their own index, and that square what they hold.
+    let body = r#"u32 v = 1, sum = 0;
+        #define WHERE(word, text, operand) asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p " text "; }" \
+            : "+r"(v) : "r"(word >> t & 1), "r"(operand))
+        for (u32 i = 0; i < 3000; i += 3) {
+            WHERE(in[i], "mov.u32 %0, %2", i);
+            WHERE(in[i + 1], "add.u32 %0, %0, %2", t);
+            WHERE(in[i + 2], "mad.lo.u32 %0, %0, %0, %2", 3);
+            if (i % 5 == 0) sum += v ^ __shfl_sync(~0, v, i);
+        }
+        out[t] = sum;"#;
+    let choose = |word: u32| [!0, 0, 1, 3, 0xf, 0xffff, 1 << 31, word][word as usize % 8];
+    let masks: Vec<_> = noise(3000).into_iter().map(choose).collect();
+    let mut values = [1_u32; 32];
+    let mut sums = [0_u32; 32];
+    for (i, &[copies, adds, squares]) in (0..).step_by(3).zip(masks.as_chunks().0) {
+        for (t, value) in (0..).zip(&mut values) {
+            *value = if copies >> t & 1 != 0 { i } else { *value };
+            *value = value.wrapping_add(t * (adds >> t & 1));
+            *value = if squares >> t & 1 != 0 { value.wrapping_pow(2).wrapping_add(3) } else { *value };
+        }
+        if i % 5 == 0 {
+            sums = std::array::from_fn(|t| sums[t].wrapping_add(values[t] ^ values[i as usize % 32]));
+        }
+    }
+    passes(|| assert_eq!(run(body, [1, 32], &masks, 32), sums));
 }
 
 #[test]

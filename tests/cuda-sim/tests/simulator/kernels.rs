@@ -47,6 +47,16 @@ fn a_missing_barrier_is_caught_even_where_the_values_come_out_right() {
 }
 
 #[test]
+fn a_row_that_a_warp_writes_at_once_remembers_each_lane() {
+    // The row starts and ends in the middle of the shadow's words.
+    let body = "__shared__ u32 a[64]; a[t + 5] = t; out[t] = a[in[t] + 5 + (t == 30 ? $ : 0)];";
+    kernel_twins("race with the write by thread 31", [1, 32], body, ["1", "0"], |t| t);
+    let body = "__shared__ u32 a[64]; a[t + 5] = 7; __syncwarp(); out[t] = a[in[t] + $];";
+    kernel_twins("uninitialised shared", [1, 32], body, ["4", "5"], |_| 7);
+    kernel_twins("uninitialised shared", [1, 32], body, ["6", "5"], |_| 7);
+}
+
+#[test]
 fn overwriting_what_other_lanes_read_needs_a_barrier() {
     let body = "out[t] = in[5]; $; if (t == 31) in[5] = 0;";
     kernel_twins("race with the read by several lanes", [1, 32], body, ["", "__syncwarp()"], |_| 5);
