@@ -116,10 +116,11 @@ fn field(given: &Value) -> PyResult<Field> {
 /// A mean or a deviation, with the names and labels that `zarrdirect._statistics` finds in it.
 fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
     let labelled = |described: Value| {
-        let (values, axes): (Value, Vec<(Option<String>, Option<Value>)>) = described.extract()?;
+        let (values, axes): (Value, Vec<Value>) = described.extract()?;
         let (shape, values) = numbers(option, &values)?;
         let mut statistic = Statistic::array(shape, values);
-        for (axis, (name, labels)) in axes.into_iter().enumerate() {
+        for (axis, known) in axes.into_iter().enumerate() {
+            let (name, labels): (Option<String>, Option<Value>) = known.extract()?;
             statistic = name.into_iter().fold(statistic, |statistic, name| statistic.dim(axis, name));
             statistic = match labels.map(|labels| (labels.extract::<Vec<f64>>(), labels)) {
                 None => statistic,

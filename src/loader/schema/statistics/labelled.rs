@@ -1,6 +1,6 @@
 //! Matches a mean or a deviation that has names and labels with a field's variables, dimensions and positions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map::Entry};
 
 use crate::{
     error::{Result, bail, error},
@@ -190,10 +190,11 @@ impl<'a> Matcher<'a> {
         let is_whole = |labels: &Vec<Label>| labels.len() as u64 == named.shape[axis];
         let group = named.name.rsplit_once('/').map_or("", |(group, _)| group);
         let Some(dim) = named.dims[axis].as_deref() else { return Ok(named.array.labels(axis)?.filter(is_whole)) };
-        if !self.known.contains_key(&(group, dim)) {
-            self.known.insert((group, dim), named.array.labels(axis)?);
-        }
-        Ok(self.known[&(group, dim)].clone().filter(is_whole))
+        let labels = match self.known.entry((group, dim)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(named.array.labels(axis)?),
+        };
+        Ok(labels.clone().filter(is_whole))
     }
 
     /// The values that the lookups of all variables lead to, with an axis of length 1 wherever they do not vary.
