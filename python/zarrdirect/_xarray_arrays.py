@@ -37,7 +37,7 @@ class GroupStore(ZarrStore):
 
     def open_store_variable(self, name: str) -> xr.Variable:
         variable: xr.Variable = super().open_store_variable(name)  # type: ignore[no-untyped-call]
-        array = indexing.LazilyIndexedArray(_Array(self.members[name]))
+        array = indexing.LazilyIndexedArray(_Array(self.members[name]))  # type: ignore[no-untyped-call]
         return xr.Variable(variable.dims, array, variable.attrs, variable.encoding)
 
 
