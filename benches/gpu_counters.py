@@ -38,7 +38,7 @@ MULTIPROCESSORS = {LARGE_DEVICE: 132, SMALL_DEVICE: 1}
 # The simulator can spend minutes on one wave.
 ON_THE_GPU = {"decode": "gpu", "timeout": 3600}
 BLOSC_LZ4 = {"zarr_format": 2, "compressors": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)}
-ZLIB = {"zarr_format": 2, "filters": numcodecs.Shuffle(4), "compressors": numcodecs.Zlib(4)}
+ZLIB = {"zarr_format": 2, "filters": numcodecs.Shuffle(4), "compressors": numcodecs.Zlib(1)}
 
 Counts = dict[str, int]
 
