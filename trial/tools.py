@@ -43,8 +43,8 @@ class Tool:
 
 def sanitizer(name: str) -> Tool:
     # Errors of driver calls are results that the library handles, such as an event that is not ready.
-    own = ["--report-api-errors=no"] if name == "memcheck" else []
-    options = (f"--tool={name}", "--print-limit=5", *own)
+    own = ["--report-api-errors", "no"] if name == "memcheck" else []
+    options = ("--tool", name, "--print-limit", "5", *own)
     return Tool("compute-sanitizer", options, "Device not supported", functools.partial(_judge_sanitizer, name))
 
 
