@@ -1,6 +1,7 @@
 """Hands tensors to the framework that the program uses, and asks it for devices and ranks."""
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,12 +80,12 @@ def finisher(
     else:
         converters = [_converter(framework)] * (len(names) * len(devices) + len(POSITIONS))
     if not is_split:
-        return lambda tensors: form([convert(tensor) for convert, tensor in zip(converters, tensors, strict=False)])
+        return lambda tensors: form(list(map(operator.call, converters, tensors)))
     parts = len(devices)
     end = len(names) * parts
 
     def finish(tensors: list[Tensor]) -> Any:
-        values = [convert(tensor) for convert, tensor in zip(converters, tensors, strict=False)]
+        values = list(map(operator.call, converters, tensors))
         return form([join(values[start : start + parts]) for start in range(0, end, parts)] + values[end:])
 
     return finish

@@ -23,7 +23,12 @@ def converter(name: str, device: Any) -> Callable[[Tensor], Any]:
     computes_on_cpu = functools.cache(lambda: jax.default_backend() == "cpu")
 
     def convert(tensor: Tensor) -> Any:
-        value = _jax_memory.adopt(tensor)
+        if tensor.dtype.itemsize >= 8 and _program_mesh() is not None:
+            # JAX narrows a GPU's tensor by a computation on that device alone, which it would refuse under a mesh.
+            with jax.set_mesh(None):
+                value = _jax_memory.adopt(tensor)
+        else:
+            value = _jax_memory.adopt(tensor)
         if not isinstance(value, np.ndarray):
             if _needs_x64(tensor.dtype):
                 # JAX has wrapped the values. A copy to the host shows whether it mattered, and waits for no step.
@@ -36,6 +41,12 @@ def converter(name: str, device: Any) -> Callable[[Tensor], Any]:
         return jax.device_put(value, device) if device is not None or computes_on_cpu() else value
 
     return convert
+
+
+def _program_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, if there is one and this version of JAX tells it."""
+    mesh = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+    return None if mesh is None or mesh.empty else mesh
 
 
 def _needs_x64(dtype: np.dtype[Any]) -> bool:
@@ -59,18 +70,17 @@ def joiner(targets: Sequence[Any]) -> Callable[[list[Any]], Any]:
     """What makes one array of a field's part for each of these devices, sharded along its first axis."""
     sharding: Any = jax.sharding
     own_mesh = sharding.Mesh(targets, ("batch",))
-    program_mesh = getattr(sharding, "get_mesh", lambda: own_mesh)
 
     @functools.cache
     def layout(mesh: Any) -> tuple[list[Any], Any, Any]:
         # Under `jax.set_mesh`, a computation takes only arrays on that mesh.
-        if mesh.empty or set(mesh.devices.flat) != set(targets):
+        if mesh is None or set(mesh.devices.flat) != set(targets):
             mesh = own_mesh
         split = sharding.NamedSharding(mesh, sharding.PartitionSpec(mesh.axis_names))
         return list(mesh.devices.flat), split, sharding.NamedSharding(mesh, sharding.PartitionSpec())
 
     def join(parts: list[Any]) -> Any:
-        devices, split, whole = layout(program_mesh())
+        devices, split, whole = layout(_program_mesh())
         if len(parts[0]) != len(parts[-1]):
             # JAX splits an axis only evenly, so each device gets all of a last batch that does not divide.
             return jax.device_put(np.concatenate(parts), whole)

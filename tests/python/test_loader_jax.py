@@ -99,5 +99,8 @@ def test_batches_among_several_devices(tmp_path):
                 assert [result.sharding.mesh for result in results(1, device=device)] == [mesh] * 3
         with jax.set_mesh(mesh):
             results(1, framework="jax")
+            # A GPU's tensors are imported so.
+            zd._jax_memory.adopt = jax.dlpack.from_dlpack
+            assert np.concatenate([batch["x"] for batch in batches(device=devices)]).tolist() == list(range(10))
     """
     run_python(code, write(tmp_path, np.arange(10)))
