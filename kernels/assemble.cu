@@ -161,14 +161,14 @@ DEVICE void store(const Task& task, const Conversion& conversion, const Axis& in
     }
 }
 
-KERNEL assemble(const Tile* tiles, u32 count, Verdict* verdicts) {
+KERNEL assemble(const Tile* tiles, u32 count, PieceStatus* pieces) {
     // No axis has fewer than two elements, so there are at most 32.
     __shared__ Axis all_axes[WARPS][LANES];
     if (warp() >= count) return;
     Tile tile = tiles[warp()];
     Task task = *global<const Task>(tile.task);
-    Verdict* verdict = verdicts + task.piece.verdict;
-    if (verdict->checksum | verdict->refused) return;
+    PieceStatus* status = pieces + task.piece.status;
+    if (status->checksum | status->refused) return;
     Conversion conversion = *global<const Conversion>(task.conversion);
     Axis* axes = all_axes[threadIdx.x / LANES];
     if (lane() < max(task.rank, 1)) axes[lane()] = global<const Axis>(task.axes)[lane()];
@@ -188,7 +188,7 @@ KERNEL assemble(const Tile* tiles, u32 count, Verdict* verdicts) {
             if (part < conversion.source_parts) {
                 load(task, conversion, inner, group, part, numbers);
                 auto stats = [&](u32 k) { return offset(&Offsets::stats, group, inner, k); };
-                if (convert(conversion, stats, group.present, numbers)) atomicOr(&verdict->out_of_range, 1);
+                if (convert(conversion, stats, group.present, numbers)) atomicOr(&status->out_of_range, 1);
             }
             // Only a cast to bool takes two passes to one part: it is true if either part is.
             bool merging = conversion.passes > conversion.output_parts;

@@ -9,6 +9,8 @@ struct CrcTables {
     u32 row[7][LANES];
     // x^(32 * (32 - lane)): the way from a lane's word to the end of its row.
     u32 to_row_end[LANES];
+    // x^(8 * 2^lane): what 2^lane bytes more do to the state.
+    u32 skips[LANES];
     u32 polynomial;
 };
 
@@ -65,17 +67,39 @@ DEVICE u32 crc(u32 state, const u8* data, u32 size, const CrcTables* tables) {
     return crc_bytes(state, data + done, size - done, polynomial);
 }
 
-// https://www.rfc-editor.org/rfc/rfc1950#section-8.2. A lane's sums fit 64 bits for sizes under 2^30.
-DEVICE u32 adler32(const u8* data, u32 size) {
-    constexpr u32 MODULUS = 65521;
+// The CRC register after `state` and so many zero bytes.
+DEVICE u32 crc_skip(u32 state, u32 bytes, const CrcTables* tables) {
+    constexpr u32 ONE = 1u << 31;
+    u32 factor = bytes >> lane() & 1 ? tables->skips[lane()] : ONE;
+#pragma unroll 1
+    for (u32 step = 1; step < LANES; step *= 2) {
+        factor = crc_multiply(factor, __shfl_xor_sync(ALL_LANES, factor, step), tables->polynomial);
+    }
+    return crc_multiply(factor, state, tables->polynomial);
+}
+
+// https://www.rfc-editor.org/rfc/rfc1950#section-8.2
+constexpr u32 ADLER_MODULUS = 65521;
+
+// The sum of some bytes, and that of each times its distance from the end of the stream.
+struct AdlerSums {
+    u32 plain, weighted;
+};
+
+// Both sums of `data`, which `following` bytes come after. A lane's sums fit 64 bits for streams under 2^29 bytes.
+DEVICE AdlerSums adler_sums(const u8* data, u32 size, u32 following) {
     u64 plain = 0, weighted = 0;
 #pragma unroll 4
     for (u32 i = lane(); i < size; i += LANES) {
         u32 byte = data[i];
         plain += byte;
-        weighted += (u64)(size - i) * byte;
+        weighted += (u64)(following + size - i) * byte;
     }
-    u32 low = from_lane(running_sum(plain % MODULUS), LANES - 1) + 1;
-    u32 high = from_lane(running_sum(weighted % MODULUS), LANES - 1) + size;
-    return high % MODULUS << 16 | low % MODULUS;
+    return {from_lane(running_sum(plain % ADLER_MODULUS), LANES - 1) % ADLER_MODULUS,
+            from_lane(running_sum(weighted % ADLER_MODULUS), LANES - 1) % ADLER_MODULUS};
+}
+
+// The checksum of a stream of `size` bytes, from the totals of its parts' sums.
+DEVICE u32 adler32(AdlerSums sums, u32 size) {
+    return (sums.weighted % ADLER_MODULUS + size) % ADLER_MODULUS << 16 | (sums.plain + 1) % ADLER_MODULUS;
 }

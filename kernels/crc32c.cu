@@ -1,5 +1,5 @@
 // Verifies the crc32c codec's checksums. A CRC is linear, so a large chunk is cut into segments, a warp each, whose
-// parts add up in its verdict.
+// parts add up in its status.
 #include "checksum.cuh"
 #include "stream.cuh"
 
@@ -17,10 +17,10 @@ struct Segment {
 };
 static_assert(sizeof(Segment) == 32, "the host's layout");
 
-KERNEL check_crc32c(const Segment* segments, u32 count, Verdict* verdicts, const CrcTables* tables) {
+KERNEL check_crc32c(const Segment* segments, u32 count, PieceStatus* pieces, const CrcTables* tables) {
     if (warp() >= count) return;
     Segment segment = segments[warp()];
     u32 state = crc(segment.initial, global<const u8>(segment.source), segment.size, tables);
     u32 part = crc_multiply(segment.to_chunk_end, state, tables->polynomial) ^ segment.residue;
-    if (lane() == 0) atomicXor(&verdicts[segment.piece].checksum, part);
+    if (lane() == 0) atomicXor(&pieces[segment.piece].checksum, part);
 }

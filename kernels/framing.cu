@@ -1,7 +1,8 @@
-// The guards on either side of nvCOMP, whose behaviour on a bad stream is undefined. One kernel checks each stream's
-// framing and fills nvCOMP's tables; the other checks what nvCOMP reports, and the checksums of what it decoded.
+// The guards on either side of nvCOMP, whose behaviour on a bad stream is undefined. It gets only streams that a CRC32C
+// has cleared. One kernel checks each stream's framing and fills nvCOMP's tables; the other checks what nvCOMP reports,
+// and the checksums of what it decoded.
 #include "checksum.cuh"
-#include "deflate.cuh"
+#include "deflate_wrapper.cuh"
 
 enum Format : u32 { ZSTD = 0, ZLIB = 1, GZIP = 2, LZ4 = 3 };
 
@@ -65,49 +66,27 @@ DEVICE bool is_plain_zstd_frame(Bytes in, u32 size) {
     }
 }
 
-// https://www.rfc-editor.org/rfc/rfc1950#section-2.2
-DEVICE bool open_zlib(Bytes in, Bytes& deflate, u32& checksum) {
-    if (in.size < 7) return false;
-    u32 method = in.data[0], flags = in.data[1];
-    deflate = {in.data + 2, in.size - 6};
-    checksum = __byte_perm(little_endian32(in.data + in.size - 4), 0, 0x0123);
-    return (method & 0x8f) == 8 && (method << 8 | flags) % 31 == 0 && (flags & 0x20) == 0;
-}
-
-// One member, with no optional field. https://www.rfc-editor.org/rfc/rfc1952#section-2.3
-DEVICE bool open_gzip(Bytes in, u32 size, Bytes& deflate, u32& checksum) {
-    if (in.size < 19) return false;
-    deflate = {in.data + 10, in.size - 18};
-    checksum = little_endian32(in.data + in.size - 8);
-    return little_endian32(in.data) == 0x00088b1f && little_endian32(in.data + in.size - 4) == size;
-}
-
 // Whether nvCOMP may have the stream. Narrows `in` to the part that nvCOMP takes.
-DEVICE bool is_well_framed(Format format, const Stream& stream, Bytes& in, u32& checksum, DeflateScratch& scratch) {
+DEVICE bool is_well_framed(Format format, const Stream& stream, Bytes& in, u32& checksum) {
     // nvCOMP's own LZ4 kernel is safe on any input.
     if (format == LZ4) return true;
     if (format == ZSTD) return is_plain_zstd_frame(in, stream.target_size);
+    if (format == ZLIB) return open_zlib(in, in, checksum);
+    // nvCOMP does not document a gzip header's optional fields.
     Bytes deflate;
-    if (!(format == ZLIB ? open_zlib(in, deflate, checksum) : open_gzip(in, stream.target_size, deflate, checksum))) {
-        return false;
-    }
-    if (format == ZLIB) in = deflate;
-    return stream.checksummed || is_whole_deflate(deflate, stream.target_size, scratch);
+    return open_gzip(in, stream.target_size, deflate, checksum) && in.data[3] == 0;
 }
 
-KERNEL frame_streams(Batch batch, Verdict* verdicts) {
-    __shared__ DeflateScratch scratch[WARPS];
+KERNEL frame_streams(Batch batch, PieceStatus* pieces) {
     u32 index = warp();
     if (index >= batch.count) return;
     Stream stream = global<const Stream>(batch.streams)[index];
-    Verdict* verdict = verdicts + stream.piece;
+    PieceStatus* status = pieces + stream.piece;
     Bytes in;
     u32 checksum = 0;
-    Found found = open_stream(stream, verdict, in);
-    if (found == COMPRESSED && !is_well_framed(batch.format, stream, in, checksum, scratch[threadIdx.x / LANES])) {
-        found = DAMAGED;
-    }
-    if (found == DAMAGED) refuse(verdict);
+    Found found = open_stream(stream, status, in);
+    if (found == COMPRESSED && !is_well_framed(batch.format, stream, in, checksum)) found = DAMAGED;
+    if (found == DAMAGED) refuse(status, MALFORMED);
 
     bool taken = found == COMPRESSED;
     u64 source = taken ? (u64)in.data : batch.stand_in;
@@ -125,14 +104,14 @@ KERNEL frame_streams(Batch batch, Verdict* verdicts) {
     global<u32>(batch.checksums)[index] = checksum;
 }
 
-KERNEL verify_streams(Batch batch, Verdict* verdicts, const CrcTables* crc32) {
+KERNEL verify_streams(Batch batch, PieceStatus* pieces, const CrcTables* crc32) {
     u32 index = warp();
     if (index >= batch.count || global<const u64>(batch.sources)[index] == batch.stand_in) return;
     Stream stream = global<const Stream>(batch.streams)[index];
     const u8* decoded = global<const u8>(stream.target);
     u32 size = stream.target_size, checksum = global<const u32>(batch.checksums)[index];
     bool good = global<const u32>(batch.statuses)[index] == 0 && global<const u64>(batch.decoded_sizes)[index] == size;
-    if (good && batch.format == ZLIB) good = adler32(decoded, size) == checksum;
+    if (good && batch.format == ZLIB) good = adler32(adler_sums(decoded, size, 0), size) == checksum;
     if (good && batch.format == GZIP) good = ~crc(~0u, decoded, size, crc32) == checksum;
-    if (!good) refuse(verdicts + stream.piece);
+    if (!good) refuse(pieces + stream.piece, MALFORMED);
 }

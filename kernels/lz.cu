@@ -4,13 +4,13 @@
 // Numeric data has short sequences: three bytes in and six out is common. A warp that takes them one at a time idles
 // most of its lanes and waits for memory once a sequence. So each lane parses the sequence that would start at its
 // own byte of a 32-byte window, the true ones are found by pointer jumping, and their output is written 32 bytes at
-// a time, a byte a lane.
+// a time, a byte a lane. Where streams are few and long, the warp only lists the sequences, and tiles.cu executes them.
 //
 // The host keeps both sizes of a stream under 2^30, so no sum here overflows.
-#include "stream.cuh"
+#include "job.cuh"
 
-// Literals, then a match. Either may be empty.
-struct Sequence {
+// A sequence as it is stored: literals, then a match. Either may be empty.
+struct Parsed {
     u32 literals_at;
     u32 literals;
     u32 match;
@@ -43,7 +43,7 @@ struct Lz4 {
     static constexpr u32 LAST_MATCH = 12;
 
     // One lane's parse, of a sequence that is not the last and whose lengths take at most one more byte each.
-    DEVICE bool parse_short(Bytes in, u32 at, Sequence& s) {
+    DEVICE bool parse_short(Bytes in, u32 at, Parsed& s) {
         if (at + 3 + LAST_LITERALS >= in.size) return false;
         u32 token = in.data[at++];
         u32 more_literals = token >= 0xf0 ? in.data[at++] : 0;
@@ -60,7 +60,7 @@ struct Lz4 {
     }
 
     // The whole warp's parse, of any sequence.
-    DEVICE bool parse(Bytes in, u32 at, Sequence& s) {
+    DEVICE bool parse(Bytes in, u32 at, Parsed& s) {
         u32 token = in.data[at++];
         s = {0, token >> 4, 0, 0, in.size};
         if (s.literals == 15 && !extend(in, at, s.literals)) return false;
@@ -88,12 +88,12 @@ struct BloscLz {
     // The first control byte always starts literals, and its top bits mean nothing.
     DEVICE u32 control(Bytes in, u32 at) { return in.data[at] & (at == 0 ? 31 : 255); }
 
-    DEVICE bool parse_literals(Bytes in, u32 at, u32 code, Sequence& s) {
+    DEVICE bool parse_literals(Bytes in, u32 at, u32 code, Parsed& s) {
         s = {at + 1, code + 1, 0, 0, at + code + 2};
         return s.next <= in.size;
     }
 
-    DEVICE bool parse_distance(Bytes in, u32 at, u32 code, Sequence& s) {
+    DEVICE bool parse_distance(Bytes in, u32 at, u32 code, Parsed& s) {
         if (at + 1 >= in.size) return false;
         u32 distance = (code & 31) << 8 | in.data[at++];
         if (distance == FAR) {
@@ -106,7 +106,7 @@ struct BloscLz {
         return true;
     }
 
-    DEVICE bool parse_short(Bytes in, u32 at, Sequence& s) {
+    DEVICE bool parse_short(Bytes in, u32 at, Parsed& s) {
         if (at + 1 >= in.size) return false;
         u32 code = control(in, at);
         if (code < 32) return parse_literals(in, at, code, s);
@@ -116,7 +116,7 @@ struct BloscLz {
         return more != 255 && parse_distance(in, at, code, s);
     }
 
-    DEVICE bool parse(Bytes in, u32 at, Sequence& s) {
+    DEVICE bool parse(Bytes in, u32 at, Parsed& s) {
         u32 code = control(in, at);
         if (code < 32) return parse_literals(in, at, code, s);
         at++;
@@ -129,7 +129,7 @@ struct BloscLz {
 };
 
 // Whether a sequence whose output ends at `end` stays inside an output of `size` bytes.
-template <typename Format> DEVICE bool fits(const Sequence& s, u32 end, u32 size) {
+template <typename Format> DEVICE bool fits(const Parsed& s, u32 end, u32 size) {
     u32 start = end - s.match;
     // A distance of zero wraps round, and fails too.
     return end <= size && (s.match == 0 || (s.distance - 1 < start && Format::allows_match(start, end, size)));
@@ -147,40 +147,13 @@ DEVICE u32 chain(u32 next) {
     return from_lane(reached, 0);
 }
 
-// Writes out[start..stop). Each lane brings the sequence whose output ends at its `end`; these never fall.
-DEVICE void expand(const u8* in, u8* out, u32 start, u32 stop, const Sequence& s, u32 end) {
-    u32 match_start = end - s.match;
-    u32 to_literal = s.literals_at + s.literals - match_start;
-#pragma unroll 1
-    for (u32 row = start; row < stop; row += LANES) {
-        u32 at = row + lane();
-        u32 owner = 0;
-#pragma unroll
-        for (u32 step = LANES / 2; step > 0; step /= 2) {
-            if (from_lane(end, owner + step - 1) <= at) owner += step;
-        }
-        bool literal = at < from_lane(match_start, owner);
-        u32 literal_at = at + from_lane(to_literal, owner);
-        u32 distance = from_lane(s.distance, owner);
-
-        // A byte that repeats one of this very row comes from the lane that holds it.
-        bool active = at < stop;
-        bool in_row = active && !literal && distance <= lane();
-        u32 byte = 0;
-        if (active && !in_row) byte = *(literal ? in + literal_at : out + (at - distance));
-        if (lanes_where(in_row)) {
-            u32 holder = in_row ? lane() - distance : lane();
-#pragma unroll
-            for (u32 round = 0; round < 5; round++) holder = from_lane(holder, holder);
-            byte = from_lane(byte, holder);
-        }
-        if (active) out[at] = byte;
-        __syncwarp();
-    }
+// The sequence whose output ends at `end`.
+DEVICE Sequence placed(const Parsed& s, u32 end) {
+    return {end, end - s.match, s.literals_at + s.literals - (end - s.match), s.distance};
 }
 
 // Writes one sequence of any length at `out`.
-DEVICE void expand_long(const u8* in, u8* out, const Sequence& s) {
+DEVICE void expand_long(const u8* in, u8* out, const Parsed& s) {
     copy(out, in + s.literals_at, s.literals);
     __syncwarp();
     // A match may overlap its own output. Each copy doubles the pattern that the next one may take.
@@ -193,27 +166,59 @@ DEVICE void expand_long(const u8* in, u8* out, const Sequence& s) {
     }
 }
 
-// Whether `in` decodes to exactly `size` bytes. Each turn of the loop consumes input, so it ends.
-template <typename Format> DEVICE bool decode(Bytes in, u8* out, u32 size) {
+// Writes the output itself.
+struct Expander {
+    const u8* in;
+    u8* out;
+
+    // The lanes of `taken` have a sequence each, whose output together is out[start..stop).
+    METHOD bool add_short(const Sequence& s, u32, u32 start, u32 stop) {
+        expand(in, out, 0, start, stop, s);
+        return true;
+    }
+
+    METHOD bool add_long(const Parsed& s, u32 start) {
+        expand_long(in, out + start, s);
+        return true;
+    }
+};
+
+// Lists the sequences, while there is room for them.
+struct Lister {
+    Sequence* sequences;
+    u32 room;
+    u32 count;
+
+    METHOD bool add_short(const Sequence& s, u32 taken, u32, u32) {
+        u32 index = count + lanes_below(taken);
+        if (taken >> lane() & 1 && index < room) sequences[index] = s;
+        count += __popc(taken);
+        return count <= room;
+    }
+
+    METHOD bool add_long(const Parsed& s, u32 start) { return add_short(placed(s, start + s.literals + s.match), 1, 0, 0); }
+};
+
+// Whether `in` decodes to exactly `size` bytes, and `sink` takes them. Each turn of the loop consumes input, so it ends.
+template <typename Format, typename Sink> DEVICE bool decode(Bytes in, Sink& sink, u32 size) {
     u32 read = 0, written = 0;
     while (read < in.size) {
-        Sequence s = {};
+        Parsed s = {};
         bool is_short = Format::parse_short(in, read + lane(), s);
         u32 next = s.next - read;
         u32 taken = chain(is_short && next < LANES ? next : lane()) & lanes_where(is_short);
         if (taken) {
             bool mine = taken >> lane() & 1;
             u32 end = written + running_sum(mine ? s.literals + s.match : 0);
-            if (lanes_where(mine && !fits<Format>(s, end, size))) return false;
-            u32 stop = from_lane(end, LANES - 1);
-            expand(in.data, out, written, stop, s, end);
             read = from_lane(s.next, 31 - __clz(taken));
+            u32 stop = from_lane(end, LANES - 1);
+            if (lanes_where(mine && !fits<Format>(s, end, size))) return false;
+            if (!sink.add_short(placed(s, end), taken, written, stop)) return false;
             written = stop;
         } else {
             if (!Format::parse(in, read, s)) return false;
             u32 end = written + s.literals + s.match;
-            if (!fits<Format>(s, end, size)) return false;
-            expand_long(in.data, out + written, s);
+            if (!fits<Format>(s, end, size) || !sink.add_long(s, written)) return false;
             read = s.next;
             written = end;
         }
@@ -221,20 +226,34 @@ template <typename Format> DEVICE bool decode(Bytes in, u8* out, u32 size) {
     return written == size;
 }
 
-template <typename Format> DEVICE void decode_streams(const Stream* streams, u32 count, Verdict* verdicts) {
+template <typename Format> DEVICE void decode_streams(const Stream* streams, u32 count, PieceStatus* pieces) {
     if (warp() >= count) return;
     Stream stream = streams[warp()];
-    Verdict* verdict = verdicts + stream.piece;
+    PieceStatus* status = pieces + stream.piece;
     Bytes in;
-    Found found = open_stream(stream, verdict, in);
+    Found found = open_stream(stream, status, in);
     if (found == STORED) return;
-    if (found == DAMAGED || !decode<Format>(in, global<u8>(stream.target), stream.target_size)) refuse(verdict);
+    Expander expander = {in.data, global<u8>(stream.target)};
+    if (found == DAMAGED || !decode<Format>(in, expander, stream.target_size)) refuse(status, MALFORMED);
 }
 
-KERNEL decode_lz4(const Stream* streams, u32 count, Verdict* verdicts) {
-    decode_streams<Lz4>(streams, count, verdicts);
+template <typename Format> DEVICE void list_streams(const Work& work) {
+    parse_job(work, [](Job& job, Bytes in) -> u32 {
+        Lister lister = {global<Sequence>(job.area), job.area_size / (u32)sizeof(Sequence), 0};
+        if (!decode<Format>(in, lister, job.stream.target_size)) return lister.count > lister.room ? NO_ROOM : MALFORMED;
+        set_only_block(job, in.data, lister.count);
+        return 0;
+    });
 }
 
-KERNEL decode_blosclz(const Stream* streams, u32 count, Verdict* verdicts) {
-    decode_streams<BloscLz>(streams, count, verdicts);
+KERNEL decode_lz4(const Stream* streams, u32 count, PieceStatus* pieces) {
+    decode_streams<Lz4>(streams, count, pieces);
 }
+
+KERNEL decode_blosclz(const Stream* streams, u32 count, PieceStatus* pieces) {
+    decode_streams<BloscLz>(streams, count, pieces);
+}
+
+KERNEL parse_lz4(Work work) { list_streams<Lz4>(work); }
+
+KERNEL parse_blosclz(Work work) { list_streams<BloscLz>(work); }

@@ -1,5 +1,5 @@
-// A compressed stream as the host lists it, and the verdict on the piece that it belongs to.
-// src/gpu/tables.rs holds the same declarations.
+// A compressed stream as the host lists it, and the status on the piece that it belongs to.
+// src/gpu/stream.rs holds the same declarations.
 #pragma once
 #include "warp.cuh"
 
@@ -18,27 +18,38 @@ struct Stream {
     u64 target;
     u32 source_size;
     u32 target_size;
-    // The index of its piece's Verdict.
+    // The index of its piece's PieceStatus.
     u32 piece;
     Container container;
     // How many streams of the container come before this one.
     u32 position;
-    // Whether a CRC32C covers the container.
-    u32 checksummed;
+    u32 unused;
 };
 static_assert(sizeof(Stream) == 40, "the host's layout");
 
 // A piece is good if the first two fields are zero. The CPU decodes any other again, and finds its values or its error.
-struct Verdict {
+struct PieceStatus {
     // The CRC32C of the stored bytes, combined with the one that they should have.
     u32 checksum;
+    // The Refusals of its streams.
     u32 refused;
     // Whether it holds a time that 64 bits of nanoseconds do not reach.
     u32 out_of_range;
 };
 
-DEVICE void refuse(Verdict* verdict) {
-    if (lane() == 0) atomicOr(&verdict->refused, 1);
+enum Refusal : u32 {
+    // It is damaged, or of a form that the kernels do not take.
+    MALFORMED = 1,
+    WRONG_CHECKSUM = 2,
+    DICTIONARY = 4,
+    // A Zstd checksum of a long frame, or of one frame among several.
+    LONG_CHECKSUM = 8,
+    // It has more blocks or sequences than there is scratch for.
+    NO_ROOM = 16,
+};
+
+DEVICE void refuse(PieceStatus* status, u32 refusal) {
+    if (lane() == 0) atomicOr(&status->refused, refusal);
 }
 
 struct Bytes {
@@ -49,9 +60,9 @@ struct Bytes {
 enum Found { DAMAGED, STORED, COMPRESSED };
 
 // Finds a stream in its container. A stream that Blosc has stored as it is, is copied to its target here.
-DEVICE Found open_stream(const Stream& stream, const Verdict* verdict, Bytes& bytes) {
+DEVICE Found open_stream(const Stream& stream, const PieceStatus* status, Bytes& bytes) {
     bytes = {global<const u8>(stream.source), stream.source_size};
-    if (verdict->checksum != 0) return DAMAGED;
+    if (status->checksum != 0) return DAMAGED;
     if (stream.container == SIZED) {
         if (bytes.size < 4 || little_endian32(bytes.data) != stream.target_size) return DAMAGED;
         bytes = {bytes.data + 4, bytes.size - 4};

@@ -15,8 +15,8 @@ struct Piece {
     Shuffle shuffle;
     u32 typesize;
     u32 items;
-    // The index of its Verdict.
-    u32 verdict;
+    // The index of its PieceStatus.
+    u32 status;
 };
 
 // Byte `at` of the unshuffled piece. This is the definition; the rest of the file is faster ways to the same bytes.

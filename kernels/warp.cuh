@@ -11,6 +11,7 @@ typedef int i32;
 typedef long long i64;
 
 #define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 
 constexpr u32 LANES = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -36,6 +37,9 @@ template <typename T> DEVICE T* global(u64 address) {
 DEVICE u32 from_lane(u32 value, u32 source) { return __shfl_sync(ALL_LANES, value, source); }
 
 DEVICE u32 lanes_where(bool condition) { return __ballot_sync(ALL_LANES, condition); }
+
+// How many of `lanes` are below this one.
+DEVICE u32 lanes_below(u32 lanes) { return __popc(lanes & ((1u << lane()) - 1)); }
 
 // The sum of `value` over this lane and those below it.
 DEVICE u32 running_sum(u32 value) {

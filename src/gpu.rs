@@ -9,6 +9,7 @@
 
 mod assemble;
 mod check;
+mod choose;
 mod contents;
 mod convert;
 mod crc;
@@ -21,24 +22,29 @@ mod fill;
 mod health;
 mod kernels;
 mod launch;
+mod nvcomp;
 mod options;
 mod pack;
-mod route;
+mod rates;
+mod read;
 mod schedule;
 mod setup;
 mod shared;
+mod sizes;
 mod slab;
 mod staged;
 mod start;
+mod stream;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod tiled;
 mod wave;
-mod ways;
+mod way;
 
+pub use choose::describe;
 pub use device::{Gpu, current_ordinal, default_ordinal};
 pub use executor::execute;
 pub use health::Outcome;
 pub use options::Options;
 pub use start::long_check;
-pub use ways::describe;

@@ -11,7 +11,7 @@ mod transfer;
 pub use budget::{Budget, Lease};
 pub use buffer::Buffer;
 pub use cache::Cache;
-pub use cuda::{CudaBuffer, Side, Usage, pass_fence, release_idle, release_idle_pinned};
+pub use cuda::{CudaBuffer, Side, Usage, has_consumer, pass_fence, release_idle, release_idle_pinned};
 pub use region::Region;
 pub use staging::staging;
 pub use transfer::{download, upload};

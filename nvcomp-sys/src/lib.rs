@@ -63,8 +63,7 @@ impl std::fmt::Display for Version {
 }
 
 /// A compressed format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Format {
     /// An LZ4 block.
     Lz4,

@@ -106,7 +106,11 @@ pub fn run(arguments: &Arguments) -> Result<Diagnosis> {
     let mut checks = vec![Check::new("driver", summary, remedy)];
 
     let nvcomp = Nvcomp::get().map(|nvcomp| format!("{} at {}", nvcomp.version(), nvcomp.path().display()));
-    checks.push(Check::new("nvCOMP", nvcomp, &format!("{install}; until then the CPU decodes Zstd, zlib and gzip")));
+    checks.push(Check::new(
+        "nvCOMP",
+        nvcomp,
+        &format!("{install}; it is optional, and used only where it measures faster than our kernels"),
+    ));
     if let Ok(driver) = &driver {
         let marks = match driver.can_mark_all_work() {
             true => Ok("memory is reused without waiting for the device".into()),

@@ -3,12 +3,15 @@
 //! Dropping either waits for all work on the device, as [`Context::synchronize`] does. So pools keep them, and drop
 //! them on a caller's thread.
 
+mod huge_pages;
+
 use std::{
     ffi::{c_int, c_uint, c_void},
     ptr::{self, NonNull},
 };
 
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+use huge_pages::HugePages;
 
 use super::{
     Context,
@@ -59,6 +62,8 @@ pub struct PinnedMemory {
     context: &'static Context,
     start: NonNull<u8>,
     len: usize,
+    /// Our own pages, if the driver has only locked them.
+    mapping: Option<HugePages>,
 }
 
 // SAFETY: it is plain memory with one owner.
@@ -68,12 +73,29 @@ unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
     pub fn new(context: &'static Context, len: usize) -> Result<Self> {
-        let (_entered, mut start) = (context.enter()?, ptr::null_mut());
+        // The driver's own allocation faults its pages in while other threads' CUDA calls wait, and they are small.
+        let mapping = HugePages::new(len);
+        let _entered = context.enter()?;
+        if let Some(mapping) = mapping {
+            let start = mapping.start();
+            // SAFETY: the context is current, and the pages stay mapped until they are unregistered.
+            let registered = unsafe {
+                call!(
+                    context.driver,
+                    cuMemHostRegister_v2(start.as_ptr().cast(), len, sys::CU_MEMHOSTREGISTER_PORTABLE)
+                )
+            };
+            // Some virtual machines and sandboxes cannot register memory.
+            if registered.is_ok() {
+                return Ok(Self { context, start, len, mapping: Some(mapping) });
+            }
+        }
+        let mut start = ptr::null_mut();
         // SAFETY: the context is current, and the call fills a pointer. It is not write-combined: the CPU reads it.
         unsafe { call!(context.driver, cuMemHostAlloc(&mut start, len.max(1), sys::CU_MEMHOSTALLOC_PORTABLE)) }
             .map_err(|error| error.within(format_args!("cannot pin {len} bytes of host memory")))?;
         let start = NonNull::new(start.cast()).ok_or_else(|| error!(Device, "cuMemHostAlloc returned no memory"))?;
-        Ok(Self { context, start, len })
+        Ok(Self { context, start, len, mapping: None })
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -87,10 +109,11 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.context.enter() {
-            // SAFETY: the allocation is ours, and whoever queues work on it keeps it until that is done.
-            unsafe { (self.context.driver.functions.cuMemFreeHost)(self.as_ptr().cast()) };
-        }
+        let Ok(_entered) = self.context.enter() else { return std::mem::forget(self.mapping.take()) };
+        let functions = &self.context.driver.functions;
+        let release = if self.mapping.is_some() { functions.cuMemHostUnregister } else { functions.cuMemFreeHost };
+        // SAFETY: the allocation is ours, and whoever queues work on it keeps it until that is done.
+        unsafe { release(self.as_ptr().cast()) };
     }
 }
 

@@ -23,6 +23,8 @@ macro_rules! counts {
             $($(#[$time_doc])* pub $seconds: f64,)+
             /// Which processor decoded the latest read to a GPU and why, and how its bytes were read.
             pub gpu_route: Option<String>,
+            /// Why the latest of `pieces_refused` was refused.
+            pub gpu_refusal: Option<&'static str>,
         }
 
         /// What one task has done, which it adds to its [`Counters`] in one go.
@@ -37,6 +39,7 @@ macro_rules! counts {
             $($count: AtomicU64,)+
             $($time: AtomicU64,)+
             gpu_route: PerProcess<Mutex<Option<String>>>,
+            gpu_refusal: PerProcess<Mutex<Option<&'static str>>>,
         }
 
         impl Stats {
@@ -46,6 +49,7 @@ macro_rules! counts {
                     $($count: self.$count + other.$count,)+
                     $($seconds: self.$seconds + other.$seconds,)+
                     gpu_route: self.gpu_route.or_else(|| other.gpu_route.clone()),
+                    gpu_refusal: self.gpu_refusal.or(other.gpu_refusal),
                 }
             }
 
@@ -74,11 +78,16 @@ macro_rules! counts {
                 *lock(self.gpu_route.get()) = Some(route);
             }
 
+            pub fn set_gpu_refusal(&self, reason: &'static str) {
+                *lock(self.gpu_refusal.get()) = Some(reason);
+            }
+
             pub fn stats(&self) -> Stats {
                 Stats {
                     $($count: self.$count.load(Relaxed),)+
                     $($seconds: self.$time.load(Relaxed) as f64 / 1e9,)+
                     gpu_route: lock(self.gpu_route.get()).clone(),
+                    gpu_refusal: *lock(self.gpu_refusal.get()),
                 }
             }
         }
@@ -110,6 +119,8 @@ counts! {
     waves,
     /// Pieces that were meant for a GPU's decoder but were odd or damaged, and went to the CPU.
     pieces_refused,
+    /// What those pieces decode to.
+    bytes_refused,
     ;
     /// Time from asking for bytes to having them, summed over requests, which overlap.
     read: read_seconds,

@@ -52,7 +52,7 @@ struct Task {
     shuffle: u32,
     typesize: u32,
     items: u32,
-    verdict: u32,
+    status: u32,
     base: [i64; 3],
     source_start: i64,
     source_end: i64,
@@ -94,8 +94,8 @@ pub struct Decoded {
     pub needed: Range<usize>,
     pub shuffle: Shuffle,
     pub typesize: usize,
-    /// The index of the verdict that must be good.
-    pub verdict: u32,
+    /// The index of the status that must be good.
+    pub status: u32,
 }
 
 /// Gathers tasks and their tiles.
@@ -138,9 +138,9 @@ impl<'a> Assembly<'a> {
     }
 
     /// Writes the one element at `address` all over `placement`, and gives how many bytes of output that is.
-    pub fn fill(&mut self, tables: &mut Tables, address: u64, verdict: u32, placement: &Placement) -> Result<usize> {
+    pub fn fill(&mut self, tables: &mut Tables, address: u64, status: u32, placement: &Placement) -> Result<usize> {
         let bytes = 0..placement.hull().end * self.destinations[placement.target as usize].conversion.from.size();
-        let from = Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, verdict };
+        let from = Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, status };
         self.add(tables, &from, placement, true)
     }
 
@@ -195,7 +195,7 @@ impl<'a> Assembly<'a> {
                 .count() as u32,
             typesize: from.typesize as u32,
             items: items as u32,
-            verdict: from.verdict,
+            status: from.status,
             base: triple(Offsets { source: placement.base.source - first, ..placement.base }),
             source_start: needed.start as i64 - first,
             source_end: needed.end as i64 - first,

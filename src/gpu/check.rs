@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use sample::{Sample, Selection};
 
 use super::{
-    decoder::Decoder,
+    decoder::{Codec, Decoder},
     device::Gpu,
     health::{Feature, Outcome},
     options::Options,
@@ -25,11 +25,13 @@ use crate::{
 /// Rows of a chunk, of 256 bytes each.
 const SHORT_ROWS: u64 = 16;
 const LONG_ROWS: u64 = 512;
+/// These make a stream of two Zstd blocks, or of enough tiles for two launches of the chase.
+const TILED_ROWS: u64 = 576;
 /// These make a Zstd frame of 2 MiB, whose sixteen blocks share tables and reach into each other.
 const FRAME_ROWS: u64 = 8192;
 
 /// Working memory of the check.
-const MEMORY: u64 = 16 << 20;
+const MEMORY: u64 = 64 << 20;
 
 /// How much of a feature is checked.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,32 +43,38 @@ pub enum Depth {
 }
 
 impl Feature {
-    /// The encodings that show it at work, each with the rows of a long check's chunks. A short check takes the first.
-    fn encodings(self) -> &'static [(&'static str, u64)] {
-        match self {
+    /// The encodings that show it at work, each with the rows of its chunks.
+    fn encodings(self, depth: Depth) -> Vec<(String, u64)> {
+        // A short check takes the first.
+        let encodings: &[(&str, u64)] = match self {
             Self::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
             Self::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
-            Self::Decoder(Decoder::Lz4 | Decoder::NvcompLz4) => {
-                &[("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS), ("lz4", LONG_ROWS)]
-            }
-            Self::Decoder(Decoder::BloscLz) => {
-                &[("blosc blosclz bitshuffle", LONG_ROWS), ("blosc blosclz shuffle", LONG_ROWS)]
-            }
-            Self::Decoder(Decoder::Zstd) => &[
-                ("blosc zstd shuffle + crc32c", LONG_ROWS),
-                ("zstd 1 + crc32c", FRAME_ROWS),
-                ("zstd 19 + crc32c", FRAME_ROWS),
-            ],
-            Self::Decoder(Decoder::Zlib) => &[("blosc zlib shuffle", LONG_ROWS), ("zlib", LONG_ROWS)],
-            Self::Decoder(Decoder::Gzip) => &[("gzip", LONG_ROWS)],
-        }
+            Self::Decoder(decoder) => match decoder.codec() {
+                Codec::Lz4 => {
+                    &[("lz4", TILED_ROWS), ("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS)]
+                }
+                Codec::BloscLz => &[("blosc blosclz bitshuffle", FRAME_ROWS / 4), ("blosc blosclz shuffle", LONG_ROWS)],
+                Codec::Zstd => &[("zstd 1", FRAME_ROWS), ("zstd 19", FRAME_ROWS), ("blosc zstd shuffle", LONG_ROWS)],
+                Codec::Zlib => &[("zlib", TILED_ROWS), ("blosc zlib shuffle", LONG_ROWS)],
+                Codec::Gzip => &[("gzip", TILED_ROWS)],
+            },
+        };
+        let short_rows = if matches!(self, Self::Decoder(Decoder::Tiled(_))) { TILED_ROWS } else { SHORT_ROWS };
+        let short = [(encodings[0].0, short_rows)];
+        let checksum = if self.is_nvcomp() { " + crc32c" } else { "" };
+        let chosen = if depth == Depth::Short { &short } else { encodings };
+        chosen.iter().map(|&(encoding, rows)| (format!("{encoding}{checksum}"), rows)).collect()
+    }
+
+    fn is_nvcomp(self) -> bool {
+        matches!(self, Self::Decoder(Decoder::Nvcomp(_)))
     }
 
     /// The features through which its check sees it.
     fn relies_on(self) -> &'static [Self] {
         match self {
             Self::Assembly => &[],
-            Self::Decoder(decoder) if decoder.needs_checksum() => &[Self::Assembly, Self::Crc32c],
+            Self::Decoder(Decoder::Nvcomp(_)) => &[Self::Assembly, Self::Crc32c],
             Self::Crc32c | Self::Decoder(_) => &[Self::Assembly],
         }
     }
@@ -81,7 +89,7 @@ pub fn run(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration)
         }
     }
     let decoder = if let Feature::Decoder(decoder) = feature { Some(decoder) } else { None };
-    if let Some(Err(cause)) = decoder.and_then(Decoder::nvcomp_format).map(|_| Nvcomp::get()) {
+    if let Some(Err(cause)) = feature.is_nvcomp().then(Nvcomp::get) {
         return Ok(Outcome::Missing(cause));
     }
     match gpu.kernels().and_then(|_| compare_encodings(gpu, feature, decoder, depth, timeout)) {
@@ -104,10 +112,9 @@ fn compare_encodings(
     depth: Depth,
     timeout: Duration,
 ) -> Result<()> {
-    let short = [(feature.encodings()[0].0, SHORT_ROWS)];
-    for &(encoding, rows) in if depth == Depth::Short { &short } else { feature.encodings() } {
-        let sample = Sample::new(encoding, rows)?;
-        let is_scattered_too = feature == Feature::Assembly || depth == Depth::Long;
+    for (encoding, rows) in feature.encodings(depth) {
+        let sample = Sample::new(&encoding, rows)?;
+        let is_scattered_too = feature == Feature::Assembly || (depth == Depth::Long && rows < FRAME_ROWS);
         for selection in [Selection::Whole].into_iter().chain(is_scattered_too.then_some(Selection::Scattered)) {
             let compare = || compare(gpu, &sample, selection, decoder, timeout);
             // A call that fails once is no reason to do without a route for good.
@@ -132,10 +139,11 @@ fn compare(
         (on_cpu.outputs[0].clone(), on_gpu.outputs[0].clone(), on_gpu.sources[0].counters.clone());
     // What an earlier check left in a reused buffer must not pass for this one's result.
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
-    let options = Options { decode: Decode::Gpu, io: Io::Pread, timeout };
+    let options = Options { decode: Decode::Auto, io: Io::Pread, timeout };
     Pending::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
-    let prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
-    Pending::start(&context.lane, timeout, prepared.run(decoder)).wait()?;
+    let mut prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
+    prepared.force(decoder);
+    Pending::start(&context.lane, timeout, prepared.run()).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }

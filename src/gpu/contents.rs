@@ -6,96 +6,128 @@ use std::{
     time::Instant,
 };
 
-use super::{decoder::Decoder, shared::Shared, slab::Slab};
+use super::{
+    shared::Shared,
+    slab::{Slab, Staging, Upload},
+};
 use crate::{
     cpu,
     error::Result,
     fetch::{Located, Place, Tally},
     memory::Buffer,
-    plan::pieces::Piece,
-    runtime::trace::{self, Track},
-    zarr::codec::Compressor,
+    plan::pieces::{Piece, PieceKind},
+    runtime::{
+        lock,
+        trace::{self, Track},
+    },
 };
 
 /// What a wave's queued work uses.
-pub struct Held {
+pub struct WaveResources {
     pub shared: Arc<Shared>,
     pub slab: Arc<Slab>,
-    /// For tables that did not fit the slab.
-    pub overflow: Mutex<Vec<Arc<Slab>>>,
+    /// Each keeps its slab too, which for tables that did not fit is another one.
+    staging: Mutex<Vec<Arc<Staging>>>,
     /// See [`crate::Tensor::begin_writes`].
     pub writes: Mutex<Vec<Arc<()>>>,
 }
 
+impl WaveResources {
+    pub fn new(shared: Arc<Shared>, slab: Slab) -> Self {
+        Self { shared, slab: Arc::new(slab), staging: Mutex::default(), writes: Mutex::default() }
+    }
+
+    /// Keeps `staging` until the wave's queued work is done.
+    pub fn keep(&self, staging: Arc<Staging>) -> Arc<Staging> {
+        lock(&self.staging).push(staging.clone());
+        staging
+    }
+
+    /// New staging for `part` of the slab, in a buffer of at least `least` bytes.
+    pub async fn stage(&self, part: Range<usize>, least: usize) -> Result<Arc<Staging>> {
+        Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.shared.blame(error))?))
+    }
+}
+
 /// Which of a piece's bytes the slab holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Holds {
-    Stored,
-    /// cuFile has passed the host by.
-    StoredOnDevice,
+    /// Its stored bytes, at these offsets. Their staging is absent if cuFile has passed the host by.
+    Stored(Range<usize>, Option<Arc<Staging>>),
     Decoded,
 }
 
-/// A piece, and its offsets in the slab.
+/// A piece, and its place in the slab.
 #[derive(Clone)]
-pub struct Part {
+pub struct StagedPiece {
     /// Its object, which has been closed.
     pub object: Arc<Located>,
     pub piece: Piece,
-    pub stored: Range<usize>,
-    pub decoded: usize,
     pub holds: Holds,
+    /// The offset of the room for its decoded bytes.
+    pub decoded: usize,
     /// Whether the GPU is to be credited with it.
     pub by_gpu: bool,
-    /// Whether it stands for its chunk in the counts.
+    /// This is true for one piece of each chunk, so that the statistics count each chunk once.
     pub counts: bool,
 }
 
-/// Something with a verdict of its own.
+/// Something with a status of its own.
 pub enum Item {
-    Piece(Part),
+    Piece(StagedPiece),
     Absent { object: Arc<Located>, chunk: usize },
     Gather { gather: usize, placement: usize },
 }
 
-impl Part {
+/// What a read leaves for its wave to do.
+#[derive(Default)]
+pub struct Filled {
+    pub items: Vec<Item>,
+    /// Parts of the slab that are too small for an upload of their own.
+    pub uploads: Vec<Upload>,
+}
+
+impl StagedPiece {
+    /// Where in the slab all of its decoded bytes lie.
+    pub fn decoded_room(&self) -> Range<usize> {
+        self.decoded..self.decoded + self.piece.decoded_bytes(&self.object.plan)
+    }
+
     /// Where in the slab the decoded bytes that are needed lie.
     pub fn needed(&self) -> Range<usize> {
-        let (first, needed) = (self.piece.decoded_range(&self.object.plan).start, &self.piece.needed);
-        self.decoded + needed.start - first..self.decoded + needed.end - first
+        let first = self.piece.decoded_range(&self.object.plan).start;
+        self.decoded + self.piece.needed.start - first..self.decoded + self.piece.needed.end - first
     }
 
-    /// Whether it is a Zstd frame with a checksum or a dictionary, or without a size. The GPU would refuse it too, but
-    /// only after its upload; and some writers make no other kind.
-    pub fn is_odd_zstd_frame(&self, slab: &Arc<Slab>) -> bool {
-        let is_zstd =
-            self.object.source.layout.codec.fast().is_some_and(|chain| chain.compressor == Some(Compressor::Zstd));
-        // SAFETY: the read has ended, and nothing writes the stored bytes after it.
-        let descriptor = || unsafe { slab.region(self.stored.clone()).as_ptr().add(4).read() };
-        is_zstd && self.stored.len() > 4 && (descriptor() & 0x07 != 0 || descriptor() & 0xe0 == 0)
-    }
-
-    /// Decodes from the pinned side of the slab to the pinned side, and keeps a copy in the cache under `key`.
+    /// Decodes `stored` into the piece's room in `staging`, and keeps a copy in the cache under `key`.
     ///
     /// # Safety
     ///
-    /// The stored bytes are there, and nothing else uses the decoded ones.
-    pub unsafe fn decode_on_cpu(&self, shared: &Shared, slab: &Arc<Slab>, key: Option<Place>) -> Result<()> {
-        let (object, len, start) = (&self.object, self.piece.decoded_bytes(&self.object.plan), Instant::now());
-        // SAFETY: the caller vouches for both.
-        let (stored, decoded) =
-            unsafe { (slab.region(self.stored.clone()), slab.region(self.decoded..self.decoded + len)) };
+    /// Nothing else uses that room.
+    pub unsafe fn decode_on_cpu(
+        &self,
+        shared: &Shared,
+        stored: &[u8],
+        staging: &Arc<Staging>,
+        key: Option<Place>,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the room.
+        let room = unsafe { staging.region(self.decoded_room()) };
         // SAFETY: as above.
-        let (stored, decoded) =
-            unsafe { (std::slice::from_raw_parts(stored.as_ptr(), stored.len()), decoded.part(0, len)) };
-        cpu::decode_piece(object, &self.piece, stored, decoded)?;
-        let (layout, elapsed) = (&object.source.layout, trace::record("decode", Track::Thread, start, len as u64));
-        if let Ok(Some(decoder)) = Decoder::of_chunks(&layout.codec, layout.chunk_bytes) {
-            shared.gpu.rates.add_cpu(decoder, len, elapsed);
+        let decoded = unsafe { room.part(0, room.len()) };
+        if self.piece.kind == PieceKind::Raw {
+            decoded.copy_from_slice(stored);
+            return Ok(());
         }
-        object.source.counters.add(Tally { bytes_decoded: len as u64, decode: elapsed, ..Tally::default() });
+        let start = Instant::now();
+        cpu::decode_piece(&self.object, &self.piece, stored, decoded)?;
+        let elapsed = trace::record("decode", Track::Thread, start, decoded.len() as u64);
+        let way = shared.way(&self.object.source);
+        way.codec.into_iter().for_each(|codec| way.rates.add_cpu(codec, decoded.len(), elapsed));
+        let tally = Tally { bytes_decoded: decoded.len() as u64, decode: elapsed, ..Tally::default() };
+        self.object.source.counters.add(tally);
         if let Some((cache, key)) = shared.context.decoded.as_ref().zip(key) {
-            cache.insert(key, Arc::new(Buffer::from_slice(decoded)?), len);
+            cache.insert(key, Arc::new(Buffer::from_slice(decoded)?), decoded.len());
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ pub const CRC32: Polynomial = Polynomial(0xedb8_8320);
 pub struct CrcTables {
     row: [[u32; 32]; 7],
     to_row_end: [u32; 32],
+    skips: [u32; 32],
     polynomial: u32,
 }
 
@@ -52,6 +53,7 @@ impl Polynomial {
                 std::array::from_fn(|value| self.multiply((value as u32) << (5 * digit), row))
             }),
             to_row_end: std::array::from_fn(|lane| self.skip(4 * (32 - lane))),
+            skips: std::array::from_fn(|lane| self.skip(1 << lane)),
             polynomial: self.0,
         }
     }

@@ -9,23 +9,32 @@ use crate::zarr::{
     codec::{ChunkCodec, Compressor},
 };
 
-/// The kernels' 32-bit sums cannot overflow on a stream that is smaller than this, stored or decoded.
-pub const STREAM_BYTES: usize = 1 << 30;
+/// The kernels' 32-bit sums and positions cannot overflow on a stream that is smaller than this, stored or decoded.
+pub const STREAM_BYTES: usize = 1 << 29;
 
-/// A way to decode streams on the GPU.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Decoder {
+/// A format of compressed streams that the GPU decodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Codec {
     Lz4,
     BloscLz,
-    NvcompLz4,
     Zstd,
     Zlib,
     Gzip,
 }
 
-impl Decoder {
-    pub const ALL: [Self; 6] = [Self::Lz4, Self::BloscLz, Self::NvcompLz4, Self::Zstd, Self::Zlib, Self::Gzip];
+/// A way to decode streams on the GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Decoder {
+    /// One warp parses a stream and writes its output, which is the least work where streams are many.
+    Lz4,
+    BloscLz,
+    /// A stream is parsed into sequences, which many warps execute: see [`super::tiled`].
+    Tiled(Codec),
+    /// nvCOMP is undefined on a damaged stream, so it takes only those that a CRC32C has cleared.
+    Nvcomp(Format),
+}
 
+impl Codec {
     pub fn of_blosc(codec: StreamCodec) -> Option<Self> {
         match codec {
             StreamCodec::BloscLz => Some(Self::BloscLz),
@@ -36,12 +45,12 @@ impl Decoder {
         }
     }
 
-    /// The decoder that a chunk's metadata leads one to expect: `None` if it is not compressed, or why there is none.
+    /// The codec that a chunk's metadata leads one to expect: `None` if it is not compressed, or why the GPU has none.
     pub fn of_chunks(codec: &ChunkCodec, chunk_bytes: usize) -> Result<Option<Self>, &'static str> {
         let chain = codec.fast().ok_or("its codecs have no GPU decoder")?;
         let whole =
             chain.crc32c || chain.shuffle.is_some() || chain.compressor.is_some_and(|kind| kind != Compressor::Blosc);
-        if whole && chunk_bytes >= STREAM_BYTES / 2 {
+        if whole && chunk_bytes >= STREAM_BYTES {
             return Err("its chunks are too large for a GPU decoder");
         }
         Ok(match chain.compressor {
@@ -55,57 +64,90 @@ impl Decoder {
         })
     }
 
-    /// Whether it may take only streams that a CRC32C has cleared. Damage inside a Zstd block can make nvCOMP give
-    /// wrong values or end the process's use of the GPU, and no kernel of ours finds it first.
-    pub fn needs_checksum(self) -> bool {
-        self == Self::Zstd
+    /// The decoder that takes any stream of this codec, with only the driver installed.
+    pub fn decoder(self) -> Decoder {
+        match self {
+            Self::Lz4 => Decoder::Lz4,
+            Self::BloscLz => Decoder::BloscLz,
+            Self::Zstd | Self::Zlib | Self::Gzip => Decoder::Tiled(self),
+        }
     }
 
-    pub fn nvcomp_format(self) -> Option<Format> {
+    /// nvCOMP's decoder, if it has one.
+    pub fn nvcomp(self) -> Option<Decoder> {
         match self {
-            Self::Lz4 | Self::BloscLz => None,
-            Self::NvcompLz4 => Some(Format::Lz4),
+            Self::Lz4 => Some(Format::Lz4),
+            Self::BloscLz => None,
             Self::Zstd => Some(Format::Zstd),
             Self::Zlib => Some(Format::Deflate),
             Self::Gzip => Some(Format::Gzip),
         }
+        .map(Decoder::Nvcomp)
     }
+}
 
-    /// How many times its output nvCOMP wants as scratch.
-    pub fn scratch_factor(self) -> usize {
-        if self == Self::Zstd { 3 } else { 0 }
+impl Decoder {
+    pub const ALL: [Self; 11] = [
+        Self::Lz4,
+        Self::BloscLz,
+        Self::Tiled(Codec::Lz4),
+        Self::Tiled(Codec::BloscLz),
+        Self::Tiled(Codec::Zstd),
+        Self::Tiled(Codec::Zlib),
+        Self::Tiled(Codec::Gzip),
+        Self::Nvcomp(Format::Lz4),
+        Self::Nvcomp(Format::Zstd),
+        Self::Nvcomp(Format::Deflate),
+        Self::Nvcomp(Format::Gzip),
+    ];
+
+    pub fn codec(self) -> Codec {
+        match self {
+            Self::Lz4 | Self::Nvcomp(Format::Lz4) => Codec::Lz4,
+            Self::BloscLz => Codec::BloscLz,
+            Self::Tiled(codec) => codec,
+            Self::Nvcomp(Format::Zstd) => Codec::Zstd,
+            Self::Nvcomp(Format::Deflate) => Codec::Zlib,
+            Self::Nvcomp(Format::Gzip) => Codec::Gzip,
+        }
     }
+}
 
-    /// About how many bytes of tables and scratch it takes to decode one piece. The real figure is asked for later.
-    pub fn scratch_bytes(self, stored: usize, decoded: usize) -> usize {
-        // A split Blosc block has up to 16 streams, and nvCOMP's Zstd takes 7 KB for each stream and each 128 KiB.
-        let own = match self {
-            Self::Zstd => (7 << 10) + decoded / 16,
-            Self::Zlib => stored,
-            _ => 0,
-        };
-        1024 + decoded / 256 + self.scratch_factor() * decoded + own
+impl fmt::Display for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Lz4 => "LZ4",
+            Self::BloscLz => "BloscLZ",
+            Self::Zstd => "Zstd",
+            Self::Zlib => "Deflate",
+            Self::Gzip => "gzip",
+        })
     }
 }
 
 impl fmt::Display for Decoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Lz4 => "the LZ4 kernel",
-            Self::BloscLz => "the BloscLZ kernel",
-            Self::NvcompLz4 => "nvCOMP's LZ4",
-            Self::Zstd => "nvCOMP's Zstd",
-            Self::Zlib => "nvCOMP's Deflate",
-            Self::Gzip => "nvCOMP's gzip",
-        })
+        match self {
+            Self::Lz4 | Self::BloscLz => write!(f, "the {} kernel", self.codec()),
+            Self::Tiled(codec) => write!(f, "the tiled {codec} decoder"),
+            Self::Nvcomp(_) => write!(f, "nvCOMP's {}", self.codec()),
+        }
     }
 }
 
 /// How much one decoder has to do.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Load {
     pub streams: usize,
     /// Decoded bytes of the largest stream, and of all.
     pub largest: usize,
     pub total: usize,
+}
+
+impl Load {
+    pub fn add(&mut self, streams: usize, each: usize) {
+        self.streams += streams;
+        self.largest = self.largest.max(each);
+        self.total += streams * each;
+    }
 }

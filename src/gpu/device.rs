@@ -1,8 +1,8 @@
 //! One GPU, ready for reads; and which one is this process's.
 
-use std::{env, time::Duration};
+use std::{env, sync::Arc, time::Duration};
 
-use super::{convert::Normalisations, health::Health, kernels::Kernels, route::Rates};
+use super::{convert::Normalisations, health::Health, kernels::Kernels, rates::Rates};
 use crate::{
     ErrorKind,
     cuda::{Context, CuFile, Driver},
@@ -42,6 +42,8 @@ pub struct Gpu {
     pub(super) normalisations: Normalisations,
     pub(super) likely_direct: bool,
     pub(super) health: Health,
+    /// Each request under way holds a clone.
+    requests: Arc<()>,
 }
 
 impl Gpu {
@@ -61,7 +63,17 @@ impl Gpu {
             normalisations: Normalisations::default(),
             likely_direct,
             health: Health::default(),
+            requests: Arc::default(),
         })
+    }
+
+    /// Counts a request as under way for as long as the result lives.
+    pub(super) fn count_request(&self) -> Arc<()> {
+        self.requests.clone()
+    }
+
+    pub(super) fn requests_under_way(&self) -> usize {
+        Arc::strong_count(&self.requests) - 1
     }
 
     pub(super) fn kernels(&self) -> Result<&Kernels> {

@@ -6,7 +6,7 @@ use crate::{
     Io,
     cuda::{Context, CuFile, CuFileHandle},
     error::{Result, error},
-    io::{Opened, sys},
+    io::{Opened, page_cache, sys},
     plan::pieces::Fusing,
     runtime::blocking,
 };
@@ -45,11 +45,10 @@ impl Direct {
         let Some(file) = object.file().filter(|_| self.required || read_bytes >= LEAST_AUTO_BYTES).cloned() else {
             return Ok(None);
         };
-        // Not the middle, which opening the file may have just brought into the cache.
-        let probe = object.len() / 4;
+        let len = object.len();
         let register = move || {
             // The page cache is faster than any drive.
-            if !self.required && sys::is_cached(&file, probe) == Some(true) {
+            if !self.required && page_cache::is_cached_blocking(&file, 0..len) == Some(true) {
                 return Ok(None);
             }
             // A descriptor of its own, since O_DIRECT would change the other one's reads too.

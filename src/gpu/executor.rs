@@ -27,6 +27,7 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
     if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
         return staged::execute(gpu, context, request, options, cause).await;
     }
+    let _counted = gpu.count_request();
     let mut prepared = Prepared::new(gpu, context, request, options)?;
     while let Some(feature) = prepared.unchecked_feature() {
         let check = blocking(move || gpu.check_once(feature, options.timeout));
@@ -34,5 +35,5 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
             prepared.choose_again()?;
         }
     }
-    prepared.run(None).await
+    prepared.run().await
 }

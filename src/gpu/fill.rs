@@ -1,17 +1,18 @@
-//! Brings the pieces of one read into a wave's slab: stored, for the GPU to decode; or decoded by the CPU.
+//! Brings a batch of one object's pieces into a wave's slab: stored, for the GPU to decode; or decoded by the CPU.
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use super::{
-    contents::{Held, Holds, Item, Part},
+    contents::{Filled, Holds, Item, StagedPiece, WaveResources},
     direct::Direct,
-    wave::{Filled, merged},
+    read::{Read, read_all},
+    slab::{Staging, Upload},
 };
 use crate::{
     cuda::{CuFileHandle, Queue},
     error::{Result, error},
     fetch::{Located, Place, Tally},
-    memory::Buffer,
+    memory::{self, Buffer},
     plan::pieces::PieceKind,
     runtime::{Tasks, blocking},
 };
@@ -19,171 +20,184 @@ use crate::{
 /// This many bytes are uploaded as soon as they are there, while the rest of the wave is still being read. Fewer wait
 /// for their neighbours, since a copy costs as much as moving some tens of kilobytes.
 const EARLY_UPLOAD_BYTES: usize = 512 << 10;
-const UPLOAD_GAP: usize = 32 << 10;
+pub const UPLOAD_GAP: usize = 32 << 10;
 
 /// Decoded bytes that make it worth calling on another thread.
 const SHARE_BYTES: usize = 512 << 10;
 
-const ODD_ZSTD: &str = "CPU: nvCOMP does not document Zstd frames with a checksum or a dictionary, or without a size";
+/// How a batch's bytes get to its room.
+pub enum Transport {
+    /// cuFile reads the stored bytes into the slab.
+    Direct(Direct, Arc<CuFileHandle>),
+    /// The stored bytes are read into staging.
+    Stored(Arc<Staging>),
+    /// The stored bytes are read into so much ordinary memory, and the CPU decodes them into staging.
+    Decoded(Arc<Staging>, usize),
+}
 
-/// One read of an object, with its room in a slab.
+/// A batch of reads of one object, with its room in a slab.
 pub struct Fill {
-    pub queue: Arc<Queue<Held>>,
+    pub queue: Arc<Queue<WaveResources>>,
     pub object: Arc<Located>,
-    pub direct: Option<(Direct, Arc<CuFileHandle>)>,
-    /// The bytes of the object that the parts need, and the aligned ones around them that are read.
-    pub wanted: Range<u64>,
-    pub aligned: Range<u64>,
-    /// The room for the bytes that are read, and for all that they decode to.
-    pub stored: Range<usize>,
-    pub decoded: Range<usize>,
-    pub parts: Vec<Part>,
+    pub transport: Transport,
+    /// The room for what is brought in.
+    pub room: Range<usize>,
+    pub reads: Vec<Read>,
+    /// Each with the index of its read. They hold decoded bytes until their stored ones are put in the slab.
+    pub pieces: Vec<(StagedPiece, usize)>,
 }
 
 impl Fill {
     pub async fn run(mut self) -> Result<Filled> {
-        let shared = self.queue.shared.clone();
-        let mut uploads = Vec::new();
-        let keys: Vec<Option<Place>> = self.parts.iter().map(|part| self.cache_key(part)).collect();
-        let hits = self.take_cached(&keys);
-        if hits < self.parts.len() {
-            let profile = self.object.source.location.store.profile();
-            let _ahead = shared.context.read_ahead(self.wanted.end - self.wanted.start, &profile).await;
-            if self.read_direct().await? {
-                self.parts.iter_mut().for_each(|part| part.holds = Holds::StoredOnDevice);
-            } else {
-                self.read_pinned().await?;
-                self.decode_on_cpu(keys).await?;
+        let mut uploads = match &self.transport {
+            Transport::Direct(direct, handle) if self.read_direct(*direct, handle).await? => {
+                self.hold_stored(None);
+                Vec::new()
             }
-        }
-        if self.parts.iter().any(|part| part.holds == Holds::Stored) {
-            uploads.push(self.stored.clone());
-        }
-        let decoded: Vec<_> = self.parts.iter().filter(|part| part.holds == Holds::Decoded).map(Part::needed).collect();
-        let mut decoded = merged(decoded, UPLOAD_GAP);
-        // With its padding, the room touches its neighbours', and they make one copy.
-        if let [only] = &mut decoded[..]
-            && self.decoded.len() <= only.len() + UPLOAD_GAP
-        {
-            *only = self.decoded.clone();
-        }
-        uploads.extend(decoded);
-
-        let bytes: usize = uploads.iter().map(Range::len).sum();
-        self.object.source.counters.add(Tally {
-            bytes_uploaded: bytes as u64,
-            cache_hits: hits as u64,
-            ..Tally::default()
-        });
+            Transport::Direct(..) => {
+                let staging = self.queue.stage(self.room.clone(), 0).await?;
+                self.read_stored(staging).await?
+            }
+            Transport::Stored(staging) => self.read_stored(staging.clone()).await?,
+            Transport::Decoded(staging, stored_bytes) => self.read_decoded(staging, *stored_bytes).await?,
+        };
+        let bytes: usize = uploads.iter().map(|upload| upload.part.len()).sum();
+        self.object.source.counters.add(Tally { bytes_uploaded: bytes as u64, ..Tally::default() });
         if bytes >= EARLY_UPLOAD_BYTES {
-            let (queue, uploads) = (self.queue.clone(), std::mem::take(&mut uploads));
-            // SAFETY: these bytes are this read's, and it has finished writing them. The queue keeps the slab.
-            let upload =
-                move || uploads.into_iter().try_for_each(|part| unsafe { queue.slab.upload(part, queue.stream()) });
-            self.object.stored().watch("the GPU", blocking(upload)).await?.map_err(|error| shared.blame(error))?;
+            let queue = self.queue.clone();
+            let uploads = std::mem::take(&mut uploads);
+            // SAFETY: these bytes are this batch's, and it has finished writing them. The queue keeps their staging.
+            let upload = move || uploads.iter().try_for_each(|upload| unsafe { upload.queue(queue.stream()) });
+            let uploaded = self.object.stored().watch("the GPU", blocking(upload)).await?;
+            uploaded.map_err(|error| self.queue.shared.blame(error))?;
         }
         finish_with(self.object).await?;
-        Ok(Filled { items: self.parts.into_iter().map(Item::Piece).collect(), uploads })
+        Ok(Filled { items: self.pieces.into_iter().map(|(piece, _)| Item::Piece(piece)).collect(), uploads })
     }
 
-    fn cache_key(&self, part: &Part) -> Option<Place> {
-        let (cache, piece) = (self.queue.shared.context.decoded.as_ref()?, &part.piece);
-        let kept = !part.by_gpu && piece.kind != PieceKind::Raw && cache.admits(piece.decoded_bytes(&self.object.plan));
-        self.object.cache_key(&piece.stored).filter(|_| kept)
+    fn hold_stored(&mut self, staging: Option<Arc<Staging>>) {
+        for (staged, read) in &mut self.pieces {
+            let Range { start, end } = self.reads[*read].offsets(&staged.piece.stored);
+            staged.holds = Holds::Stored(self.room.start + start..self.room.start + end, staging.clone());
+        }
     }
 
-    /// Takes what the handle's cache of decoded pieces holds, and says how many pieces that is.
-    fn take_cached(&mut self, keys: &[Option<Place>]) -> usize {
-        let Some(cache) = &self.queue.shared.context.decoded else { return 0 };
-        let cached = self.parts.iter_mut().zip(keys).filter_map(|(part, key)| Some((part, cache.get(key.as_ref()?)?)));
-        let copy = |(part, decoded): (&mut Part, Arc<Buffer>)| {
-            let (to, from) = (part.needed(), part.needed().start - part.decoded);
-            // SAFETY: the piece's decoded bytes are its own.
-            unsafe {
-                self.queue.slab.region(to.clone()).part(0, to.len()).copy_from_slice(&decoded[from..][..to.len()])
-            };
-            part.holds = Holds::Decoded;
-        };
-        cached.map(copy).count()
+    async fn read_stored(&mut self, staging: Arc<Staging>) -> Result<Vec<Upload>> {
+        // SAFETY: the room is this batch's, and each read has a place of its own in it.
+        unsafe {
+            read_all(&self.queue.shared.context, &self.object, &self.reads, &staging.region(self.room.clone())).await
+        }?;
+        self.hold_stored(Some(staging.clone()));
+        Ok(vec![Upload { staging, part: self.room.clone() }])
     }
 
     /// Says whether cuFile has read the bytes.
-    async fn read_direct(&self) -> Result<bool> {
-        let Some((direct, handle)) = self.direct.clone() else { return Ok(false) };
-        let (slab, offset, start) = (self.queue.slab.clone(), self.stored.start, Instant::now());
-        let (position, len) = (self.aligned.start, (self.aligned.end - self.aligned.start) as usize);
-        let read = move || {
-            slab.device().register(direct.cufile);
-            // SAFETY: the room is this read's, and no work that uses it is queued until the read has ended.
-            unsafe { handle.read(slab.device().context(), slab.address(0), offset, len, position) }
-        };
-        let outcome = self.object.stored().watch("cuFile", blocking(read)).await?.and_then(|count| {
-            match position + count as u64 {
-                end if end >= self.wanted.end => Ok(count),
-                end => Err(error!(
-                    Corrupt,
-                    "it ends at byte {end}, but had {} bytes when it was opened",
-                    self.object.stored().len()
-                )),
+    async fn read_direct(&self, direct: Direct, handle: &Arc<CuFileHandle>) -> Result<bool> {
+        let opened = self.object.stored();
+        let profile = self.object.source.location.store.profile();
+        for Read { wanted, aligned, at } in &self.reads {
+            let _ahead = self.queue.shared.context.read_ahead(wanted.end - wanted.start, &profile).await;
+            let start = Instant::now();
+            let slab = self.queue.slab.clone();
+            let handle = handle.clone();
+            let offset = self.room.start + at;
+            let Range { start: position, end } = *aligned;
+            let read = move || {
+                slab.device().register(direct.cufile);
+                // SAFETY: the room is this read's, and no work that uses it is queued until the read has ended.
+                unsafe {
+                    handle.read(slab.device().context(), slab.address(0), offset, (end - position) as usize, position)
+                }
+            };
+            let whole = |count: usize| match position + count as u64 {
+                end if end >= wanted.end => Ok(count),
+                end => Err(error!(Corrupt, "it ends at byte {end}, but had {} bytes when it was opened", opened.len())),
+            };
+            match opened.watch("cuFile", blocking(read)).await?.and_then(whole) {
+                Ok(count) => {
+                    let mut tally = Tally { bytes_cufile: count as u64, ..Tally::default() };
+                    tally.count_read(count, start);
+                    self.object.source.counters.add(tally);
+                }
+                Err(error) if direct.required => return Err(opened.blame(error)),
+                Err(_) => return Ok(false),
             }
-        });
-        match outcome {
-            Ok(count) => {
-                let mut tally = Tally { bytes_cufile: count as u64, ..Tally::default() };
-                tally.count_read(count, start);
-                self.object.source.counters.add(tally);
-                Ok(true)
-            }
-            Err(error) if direct.required => Err(self.object.stored().blame(error)),
-            Err(_) => Ok(false),
         }
+        Ok(true)
     }
 
-    async fn read_pinned(&self) -> Result<()> {
-        let (opened, start, mut tally) = (self.object.stored(), Instant::now(), Tally::default());
-        let within = |range: &Range<u64>| {
-            let offset = |position: u64| self.stored.start + (position - self.aligned.start) as usize;
-            // SAFETY: the room is this read's.
-            unsafe { self.queue.slab.region(offset(range.start)..offset(range.end)) }
-        };
-        let wanted = within(&self.wanted);
-        // SAFETY: as above.
-        if !opened.read_cached(self.wanted.start, unsafe { wanted.part(0, wanted.len()) }) {
-            opened.read_into(&self.wanted, within(&opened.aligned(&self.wanted))).await?;
+    /// Decodes the pieces on the CPU, or takes them from the handle's cache.
+    async fn read_decoded(&self, staging: &Arc<Staging>, stored_bytes: usize) -> Result<Vec<Upload>> {
+        let shared = &self.queue.shared;
+        let keyed = self.pieces.iter().map(|(staged, read)| (staged, *read, self.cache_key(staged)));
+        let missed: Vec<_> = keyed.filter(|(staged, _, key)| !self.take_cached(staged, *key, staging)).collect();
+        let hits = (self.pieces.len() - missed.len()) as u64;
+        self.object.source.counters.add(Tally { cache_hits: hits, ..Tally::default() });
+
+        if !missed.is_empty() {
+            let is_direct = !self.object.stored().aligned(&(1..1)).is_empty();
+            let memory = if is_direct {
+                memory::staging(stored_bytes)
+            } else {
+                Buffer::new(stored_bytes).map(Buffer::into_region)
+            }?;
+            let reads: Vec<Read> =
+                missed.chunk_by(|a, b| a.1 == b.1).map(|same| self.reads[same[0].1].clone()).collect();
+            // SAFETY: the memory is new, and each read has a place of its own in it.
+            unsafe { read_all(&shared.context, &self.object, &reads, &memory).await }?;
+
+            let decode = |share: Vec<(StagedPiece, Range<usize>, Option<Place>)>| {
+                let shared = shared.clone();
+                let staging = staging.clone();
+                let memory = memory.clone();
+                async move {
+                    share.into_iter().try_for_each(|(staged, stored, key)| {
+                        // SAFETY: the reads have ended, and each piece has decoded bytes of its own.
+                        unsafe { staged.decode_on_cpu(&shared, memory.slice(stored).bytes(), &staging, key) }
+                    })
+                }
+            };
+            let mut tasks = Tasks::new();
+            let mut share = Vec::new();
+            let mut share_bytes = 0;
+            for (staged, read, key) in missed {
+                if share_bytes >= SHARE_BYTES {
+                    tasks.spawn(decode(std::mem::take(&mut share)));
+                    share_bytes = 0;
+                }
+                share_bytes += staged.decoded_room().len();
+                share.push((staged.clone(), self.reads[read].offsets(&staged.piece.stored), key));
+            }
+            decode(share).await?;
+            tasks.join().await?;
         }
-        tally.count_read(wanted.len(), start);
-        self.object.source.counters.add(tally);
-        Ok(())
+
+        let needed = |(staged, _): &(StagedPiece, usize)| Upload { staging: staging.clone(), part: staged.needed() };
+        let mut uploads = Upload::merged(self.pieces.iter().map(needed).collect(), UPLOAD_GAP);
+        // With its padding, the room touches its neighbours', and they make one copy.
+        if let [only] = &mut uploads[..]
+            && self.room.len() <= only.part.len() + UPLOAD_GAP
+        {
+            only.part = self.room.clone();
+        }
+        Ok(uploads)
     }
 
-    /// Decodes the pieces that are not the GPU's, sharing much work among the threads.
-    async fn decode_on_cpu(&mut self, keys: Vec<Option<Place>>) -> Result<()> {
-        let (shared, slab) = (&self.queue.shared, &self.queue.slab);
-        let run = |share: Vec<(Part, Option<Place>)>| {
-            let (shared, slab) = (shared.clone(), slab.clone());
-            // SAFETY: the read has ended, and each piece has decoded bytes of its own.
-            async move { share.into_iter().try_for_each(|(part, key)| unsafe { part.decode_on_cpu(&shared, &slab, key) }) }
-        };
-        let (mut tasks, mut share, mut bytes) = (Tasks::new(), Vec::new(), 0);
-        for (part, key) in self.parts.iter_mut().zip(keys) {
-            if part.by_gpu && part.is_odd_zstd_frame(slab) {
-                part.by_gpu = false;
-                part.object.source.counters.set_gpu_route(ODD_ZSTD.into());
-                part.object.source.counters.add(Tally { pieces_refused: 1, ..Tally::default() });
-            }
-            if part.by_gpu || part.holds == Holds::Decoded || part.piece.kind == PieceKind::Raw {
-                continue;
-            }
-            if bytes >= SHARE_BYTES {
-                tasks.spawn(run(std::mem::take(&mut share)));
-                bytes = 0;
-            }
-            bytes += part.piece.decoded_bytes(&part.object.plan);
-            share.push((part.clone(), key));
-            part.holds = Holds::Decoded;
-        }
-        run(share).await?;
-        tasks.join().await
+    fn cache_key(&self, staged: &StagedPiece) -> Option<Place> {
+        let cache = self.queue.shared.context.decoded.as_ref()?;
+        let is_kept = staged.piece.kind != PieceKind::Raw && cache.admits(staged.decoded_room().len());
+        self.object.cache_key(&staged.piece.stored).filter(|_| is_kept)
+    }
+
+    /// Copies a piece from the handle's cache of decoded pieces, and says whether that held it.
+    fn take_cached(&self, staged: &StagedPiece, key: Option<Place>, staging: &Arc<Staging>) -> bool {
+        let cache = self.queue.shared.context.decoded.as_ref();
+        let Some(decoded) = cache.zip(key).and_then(|(cache, key)| cache.get(&key)) else { return false };
+        let needed = staged.needed();
+        let from = &decoded[needed.start - staged.decoded..][..needed.len()];
+        // SAFETY: the piece's decoded bytes are its own.
+        unsafe { staging.region(needed).part(0, from.len()).copy_from_slice(from) };
+        true
     }
 }
 

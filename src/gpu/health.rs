@@ -25,7 +25,7 @@ impl Feature {
         match self {
             Self::Assembly => 0,
             Self::Crc32c => 1,
-            Self::Decoder(decoder) => 2 + decoder as usize,
+            Self::Decoder(decoder) => 2 + Decoder::ALL.iter().take_while(|&&other| other != decoder).count(),
         }
     }
 }

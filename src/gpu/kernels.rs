@@ -29,6 +29,16 @@ pub struct Kernels {
     pub check_crc32c: Function,
     pub decode_blosclz: Function,
     pub decode_lz4: Function,
+    pub parse_lz4: Function,
+    pub parse_blosclz: Function,
+    pub zstd_walk: Function,
+    pub zstd_entropy: Function,
+    pub zstd_scan: Function,
+    pub inflate: Function,
+    pub fill_tiles: Function,
+    pub chase_words: Function,
+    pub sum_tiles: Function,
+    pub check_sums: Function,
     pub frame_streams: Function,
     pub verify_streams: Function,
     pub crc32_tables: u64,
@@ -53,11 +63,25 @@ impl Kernels {
         let crc32c = Module::load(context, include_str!("../../kernels/crc32c.ptx"))?;
         let framing = Module::load(context, include_str!("../../kernels/framing.ptx"))?;
         let lz = Module::load(context, include_str!("../../kernels/lz.ptx"))?;
+        let zstd = Module::load(context, include_str!("../../kernels/zstd.ptx"))?;
+        let inflate = Module::load(context, include_str!("../../kernels/inflate.ptx"))?;
+        let tiles = Module::load(context, include_str!("../../kernels/tiles.ptx"))?;
+        let sums = Module::load(context, include_str!("../../kernels/sums.ptx"))?;
         Ok(Self {
             assemble: assemble.function(c"assemble")?,
             check_crc32c: crc32c.function(c"check_crc32c")?,
             decode_blosclz: lz.function(c"decode_blosclz")?,
             decode_lz4: lz.function(c"decode_lz4")?,
+            parse_lz4: lz.function(c"parse_lz4")?,
+            parse_blosclz: lz.function(c"parse_blosclz")?,
+            zstd_walk: zstd.function(c"zstd_walk")?,
+            zstd_entropy: zstd.function(c"zstd_entropy")?,
+            zstd_scan: zstd.function(c"zstd_scan")?,
+            inflate: inflate.function(c"inflate")?,
+            fill_tiles: tiles.function(c"fill_tiles")?,
+            chase_words: tiles.function(c"chase_words")?,
+            sum_tiles: sums.function(c"sum_tiles")?,
+            check_sums: sums.function(c"check_sums")?,
             frame_streams: framing.function(c"frame_streams")?,
             verify_streams: framing.function(c"verify_streams")?,
             crc32_tables,

@@ -4,11 +4,12 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     assemble::{Assembly, Decoded},
-    contents::{Held, Holds, Item, Part},
-    decode::{Container, Decodes, Decoding, Stream, Timing, Verdict},
-    decoder::{Decoder, STREAM_BYTES},
+    contents::{Holds, Item, StagedPiece, WaveResources},
+    decode::{Decodes, Decoding, Timing},
+    decoder::{Codec, STREAM_BYTES},
     kernels,
-    slab::Slab,
+    slab::{Slab, Staging, Upload},
+    stream::{Container, PieceStatus, StreamDescriptor},
     tables::Tables,
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
 
 /// What can be read once the queued work is done.
 pub struct Launched {
-    verdicts: Region,
+    statuses: Region,
     /// For each item, what it adds to its array's counts if it is good.
     pub tallies: Vec<Tally>,
     pub timings: Vec<Timing>,
@@ -36,9 +37,11 @@ impl Launched {
     /// # Safety
     ///
     /// The queued work is done.
-    pub unsafe fn verdict(&self, item: usize) -> Verdict {
+    pub unsafe fn status(&self, item: usize) -> PieceStatus {
         // SAFETY: the download has ended.
-        bytemuck::pod_read_unaligned(unsafe { self.verdicts.part(item * size_of::<Verdict>(), size_of::<Verdict>()) })
+        bytemuck::pod_read_unaligned(unsafe {
+            self.statuses.part(item * size_of::<PieceStatus>(), size_of::<PieceStatus>())
+        })
     }
 }
 
@@ -47,32 +50,36 @@ struct Laid {
     tables: Tables,
     decodes: Decodes,
     tiles: (u64, u32),
-    verdicts: u64,
-    /// Room for the verdicts to come back to.
-    returned: u64,
+    statuses: u64,
     tallies: Vec<Tally>,
 }
 
 /// Queues the `uploads`, the decoding and the assembly of `items`, with tables and scratch in the slab's `free` part.
 /// It may block.
-pub fn launch(queue: &Queue<Held>, items: &[Item], uploads: Vec<Range<usize>>, free: Range<usize>) -> Result<Launched> {
+pub fn launch(
+    queue: &Queue<WaveResources>,
+    items: &[Item],
+    uploads: &[Upload],
+    free: Range<usize>,
+) -> Result<Launched> {
     let (shared, stream) = (&queue.shared, queue.stream());
-    // SAFETY: the wave's reads and decodes on the host have ended, and the queue keeps the slab.
-    uploads.into_iter().try_for_each(|part| unsafe { queue.slab.upload(part, stream) })?;
+    // SAFETY: the wave's reads and decodes on the host have ended, and the queue keeps their staging.
+    uploads.iter().try_for_each(|upload| unsafe { upload.queue(stream) })?;
 
     let (mut slab, mut free) = (queue.slab.clone(), free);
     let mut laid = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
     // Room is set aside by estimate, which tiny Blosc blocks or a frame of an unexpected codec can pass.
     while laid.tables.size() > free.len() {
         slab = Arc::new(Slab::allocate(shared.gpu.context, Slab::size_for(laid.tables.size()).next_power_of_two())?);
-        lock(&queue.overflow).push(slab.clone());
         free = 0..slab.len();
         laid = lay_out(queue, items, slab.address(0)..slab.address(free.end))?;
     }
-    let Laid { tables, decodes, tiles: (tiles, count), verdicts, returned, tallies } = laid;
+    let Laid { tables, decodes, tiles: (tiles, count), statuses, tallies } = laid;
     let written = free.start..free.start + tables.bytes().len();
-    let [from, to] = [verdicts, returned].map(|address| (address - slab.address(0)) as usize);
-    let verdict_bytes = items.len() * size_of::<Verdict>();
+    let staging = queue.keep(Staging::allocate(&slab, written.clone())?);
+    // The statuses come back to where they were uploaded from.
+    let first_status = (statuses - slab.address(0)) as usize;
+    let returned = first_status..first_status + items.len() * size_of::<PieceStatus>();
 
     let kernels = shared.gpu.kernels()?;
     for output in &shared.outputs {
@@ -81,43 +88,41 @@ pub fn launch(queue: &Queue<Held>, items: &[Item], uploads: Vec<Range<usize>>, f
     // SAFETY: nothing else uses the free part. The queue keeps every slab and tensor that the tables name, and no two
     // placements of a request write one element.
     unsafe {
-        slab.region(written.clone()).part(0, written.len()).copy_from_slice(tables.bytes());
-        slab.upload(written, stream)?;
-        let timings = decodes.launch(kernels, verdicts, stream)?;
+        staging.region(written.clone()).part(0, written.len()).copy_from_slice(tables.bytes());
+        staging.upload(written, stream)?;
+        let timings = decodes.launch(kernels, statuses, stream)?;
         // Work that the caller queued on its own buffer comes first, but need not hold up the decoding.
         shared.outputs.iter().filter_map(|output| output.free_after()).try_for_each(|event| stream.wait_for(event))?;
-        kernels::launch(stream, &kernels.assemble, count, &[&tiles, &count, &verdicts])?;
-        slab.download(from..from + verdict_bytes, to, stream)?;
-        Ok(Launched { verdicts: slab.region(to..to + verdict_bytes), tallies, timings })
+        kernels::launch(stream, &kernels.assemble, count, &[&tiles, &count, &statuses])?;
+        staging.download(returned.clone(), returned.start, stream)?;
+        Ok(Launched { statuses: staging.region(returned), tallies, timings })
     }
 }
 
-fn lay_out(queue: &Queue<Held>, items: &[Item], room: Range<u64>) -> Result<Laid> {
+fn lay_out(queue: &Queue<WaveResources>, items: &[Item], room: Range<u64>) -> Result<Laid> {
     let shared = &queue.shared;
     let assembly = Assembly::new(&shared.destinations);
     let mut work = Work {
-        held: queue,
+        wave: queue,
         tables: Tables::new(room),
         decoding: Decoding::default(),
         assembly,
         tally: Tally::default(),
     };
-    let (mut verdicts, mut tallies) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
+    let (mut statuses, mut tallies) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
     for (number, item) in (0..).zip(items) {
-        verdicts.push(if work.add(item, number)? { Verdict::default() } else { Verdict::REFUSED });
+        statuses.push(if work.add(item, number)? { PieceStatus::default() } else { PieceStatus::REFUSED });
         tallies.push(std::mem::take(&mut work.tally));
     }
     let Work { mut tables, decoding, assembly, .. } = work;
-    let decodes = decoding
-        .lay_out(&mut tables, shared.gpu.kernels()?, queue.stream(), |decoder, load| shared.choose(decoder, load))?;
+    let decodes = decoding.lay_out(&mut tables, shared.gpu.kernels()?, queue.stream())?;
     let tiles = assembly.lay_out(&mut tables);
-    let (returned, verdicts) =
-        (tables.scratch(size_of_val(&verdicts[..]), align_of::<Verdict>()), tables.push(&verdicts));
-    Ok(Laid { tables, decodes, tiles, verdicts, returned, tallies })
+    let statuses = tables.push(&statuses);
+    Ok(Laid { tables, decodes, tiles, statuses, tallies })
 }
 
 struct Work<'a> {
-    held: &'a Held,
+    wave: &'a WaveResources,
     tables: Tables,
     decoding: Decoding,
     assembly: Assembly<'a>,
@@ -125,31 +130,29 @@ struct Work<'a> {
     tally: Tally,
 }
 
-/// A piece in the slab, and the number of its verdict.
+/// A piece in the slab, and the number of its status.
 #[derive(Clone, Copy)]
 struct InSlab<'a> {
-    part: &'a Part,
-    verdict: u32,
-    checksummed: bool,
+    part: &'a StagedPiece,
+    status: u32,
 }
 
 impl Work<'_> {
     /// Says whether the GPU can try the item.
-    fn add(&mut self, item: &Item, verdict: u32) -> Result<bool> {
+    fn add(&mut self, item: &Item, status: u32) -> Result<bool> {
         match *item {
-            Item::Piece(ref part) => return self.add_part(InSlab { part, verdict, checksummed: false }),
+            Item::Piece(ref part) => return self.add_part(InSlab { part, status }),
             Item::Absent { ref object, chunk } => {
                 let fill = self.tables.push(&object.source.layout.element.fill);
                 for placement in &object.plan.placements[object.plan.chunks[chunk].placements.clone()] {
-                    self.tally.bytes_delivered +=
-                        self.assembly.fill(&mut self.tables, fill, verdict, placement)? as u64;
+                    self.tally.bytes_delivered += self.assembly.fill(&mut self.tables, fill, status, placement)? as u64;
                 }
             }
             Item::Gather { gather, placement } => {
-                let gather = &self.held.shared.gathers[gather];
+                let gather = &self.wave.shared.gathers[gather];
                 let (address, bytes) = (gather.input.as_ptr() as u64, 0..gather.input.nbytes());
                 let from =
-                    Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, verdict };
+                    Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, status };
                 self.assembly.place(&mut self.tables, &from, &gather.placements[placement])?;
             }
         }
@@ -157,55 +160,59 @@ impl Work<'_> {
     }
 
     fn add_part(&mut self, at: InSlab) -> Result<bool> {
-        let Part { piece, stored, decoded, holds, .. } = at.part;
+        let StagedPiece { piece, decoded, holds, .. } = at.part;
         match (holds, piece.kind) {
             (Holds::Decoded, _) => self.place(at, piece, *decoded, (Shuffle::None, 1)).map(|()| true),
-            (_, PieceKind::Chunk) => self.add_chunk(at),
-            _ => self.add_block(at, piece, stored.clone(), *decoded),
+            (Holds::Stored(stored, staging), PieceKind::Chunk) => self.add_chunk(at, stored.clone(), staging.as_ref()),
+            (Holds::Stored(stored, _), _) => self.add_block(at, piece, stored.clone(), *decoded),
         }
     }
 
-    fn add_chunk(&mut self, mut at: InSlab) -> Result<bool> {
-        let Part { object, piece, stored, decoded, .. } = at.part;
+    fn add_chunk(&mut self, at: InSlab, mut stored: Range<usize>, staging: Option<&Arc<Staging>>) -> Result<bool> {
+        let StagedPiece { object, piece, decoded, .. } = at.part;
         let Some(chain) = object.source.layout.codec.fast() else { return Ok(false) };
-        let (mut stored, bytes) = (stored.clone(), piece.decoded_bytes(&object.plan));
+        let bytes = piece.decoded_bytes(&object.plan);
         if chain.crc32c {
             if stored.len() <= 4 {
                 return Ok(false);
             }
-            self.decoding.check_crc32c(at.verdict, self.held.slab.address(stored.start), stored.len());
-            (stored.end, at.checksummed) = (stored.end - 4, true);
+            self.decoding.check_crc32c(at.status, self.wave.slab.address(stored.start), stored.len());
+            stored.end -= 4;
         }
         let shuffle = match chain.shuffle {
             Some(size) if !bytes.is_multiple_of(size) => return Ok(false),
             Some(size) => (Shuffle::Byte, size),
             None => (Shuffle::None, 1),
         };
-        let (decoder, container) = match chain.compressor {
+        let (codec, container) = match chain.compressor {
             None if stored.len() != bytes => return Ok(false),
             None => {
                 self.tally.bytes_decoded += bytes as u64;
                 return self.place(at, piece, stored.start, shuffle).map(|()| true);
             }
-            Some(Compressor::Blosc) => return self.add_frame(at, stored),
-            Some(Compressor::Lz4) => (Decoder::Lz4, Container::Sized),
-            Some(Compressor::Zstd) => (Decoder::Zstd, Container::Bare),
-            Some(Compressor::Zlib) => (Decoder::Zlib, Container::Bare),
-            Some(Compressor::Gzip) => (Decoder::Gzip, Container::Bare),
+            Some(Compressor::Blosc) => return staging.map_or(Ok(false), |staging| self.add_frame(at, stored, staging)),
+            Some(Compressor::Lz4) => (Codec::Lz4, Container::Sized),
+            Some(Compressor::Zstd) => (Codec::Zstd, Container::Bare),
+            Some(Compressor::Zlib) => (Codec::Zlib, Container::Bare),
+            Some(Compressor::Gzip) => (Codec::Gzip, Container::Bare),
         };
-        let fit = self.add_streams(at, decoder, container, stored, *decoded..decoded + bytes, 1);
+        let fit = self.add_streams(at, codec, container, stored, *decoded..decoded + bytes, 1);
         Ok(fit && self.place(at, piece, *decoded, shuffle).map(|()| true)?)
     }
 
     /// A whole Blosc frame, which the host has too: its table tells where the needed blocks are.
-    fn add_frame(&mut self, at: InSlab, stored: Range<usize>) -> Result<bool> {
-        let Part { object, piece, decoded, .. } = at.part;
+    fn add_frame(&mut self, at: InSlab, stored: Range<usize>, staging: &Arc<Staging>) -> Result<bool> {
+        let StagedPiece { object, piece, decoded, .. } = at.part;
         // SAFETY: the read has ended, and an upload only reads these bytes.
-        let region = unsafe { self.held.slab.region(stored.clone()) };
+        let region = unsafe { staging.region(stored.clone()) };
         // SAFETY: as above.
         let bytes = unsafe { std::slice::from_raw_parts(region.as_ptr(), region.len()) };
         let header = Header::of_chunk(bytes, bytes.len() as u64, piece.decoded_bytes(&object.plan));
         let Ok(frame) = header.and_then(|header| Frame::parse(header, bytes)) else { return Ok(false) };
+        if frame.header.blocks() > 0 {
+            let first = frame.header.block(0);
+            self.wave.shared.way(&object.source).rates.add_stream_size(first.decoded.len() / first.streams);
+        }
         let mut blocks = Vec::new();
         object.cutter(piece.chunk as usize).blosc(&frame, stored.start as u64, &mut blocks);
         for block in &blocks {
@@ -227,17 +234,17 @@ impl Work<'_> {
                 return self.place(at, piece, stored.start, (Shuffle::None, 1)).map(|()| true);
             }
         };
-        let Some(decoder) = Decoder::of_blosc(block.codec) else { return Ok(false) };
+        let Some(codec) = Codec::of_blosc(block.codec) else { return Ok(false) };
         let target = decoded..decoded + block.decoded.len();
-        let fit = self.add_streams(at, decoder, Container::BloscBlock, stored, target, block.streams);
+        let fit = self.add_streams(at, codec, Container::BloscBlock, stored, target, block.streams);
         Ok(fit && self.place(at, piece, decoded, (block.shuffle, block.typesize)).map(|()| true)?)
     }
 
-    /// Lists `count` streams that decode to equal parts of `target`, and says whether the decoder can take them.
+    /// Lists `count` streams that decode to equal parts of `target`, and says whether a decoder can take them.
     fn add_streams(
         &mut self,
         at: InSlab,
-        decoder: Decoder,
+        codec: Codec,
         container: Container,
         stored: Range<usize>,
         target: Range<usize>,
@@ -245,21 +252,20 @@ impl Work<'_> {
     ) -> bool {
         let sizes_fit =
             stored.len().max(target.len()) < STREAM_BYTES && !target.is_empty() && target.len().is_multiple_of(count);
-        // A Blosc frame names its own codec, which need not be the one that the way was chosen for.
-        if !sizes_fit || (decoder.needs_checksum() && !at.checksummed) || !self.held.shared.may_use(decoder) {
+        let Some(decoder) = self.wave.shared.decoder(&at.part.object.source, codec).filter(|_| sizes_fit) else {
             return false;
-        }
+        };
         let each = target.len() / count;
         for position in 0..count {
-            let stream = Stream {
-                source: self.held.slab.address(stored.start),
-                target: self.held.slab.address(target.start + position * each),
+            let stream = StreamDescriptor {
+                source: self.wave.slab.address(stored.start),
+                target: self.wave.slab.address(target.start + position * each),
                 source_size: stored.len() as u32,
                 target_size: each as u32,
-                piece: at.verdict,
+                piece: at.status,
                 container: container as u32,
                 position: position as u32,
-                checksummed: at.checksummed.into(),
+                unused: 0,
             };
             self.decoding.add(decoder, stream);
         }
@@ -277,8 +283,8 @@ impl Work<'_> {
     ) -> Result<()> {
         let plan = &at.part.object.plan;
         let (address, bytes, needed) =
-            (self.held.slab.address(decoded), piece.decoded_range(plan), piece.needed.clone());
-        let from = Decoded { address, bytes, needed, shuffle, typesize, verdict: at.verdict };
+            (self.wave.slab.address(decoded), piece.decoded_range(plan), piece.needed.clone());
+        let from = Decoded { address, bytes, needed, shuffle, typesize, status: at.status };
         for &placement in &piece.placements {
             self.tally.bytes_delivered +=
                 self.assembly.place(&mut self.tables, &from, &plan.placements[placement as usize])? as u64;

@@ -1,23 +1,22 @@
 //! Gives each piece its room in a wave, and starts its read.
 
-use std::{
-    collections::{HashMap, HashSet},
-    ops::Range,
-    sync::Arc,
-};
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
 use tokio::sync::Mutex;
 
 use super::{
     assemble::table_bytes,
-    contents::{Holds, Item, Part},
+    contents::{Holds, Item, StagedPiece},
     direct::{self, Direct},
-    fill::{Fill, finish_with},
-    schedule::{Waves, decoder_bytes, whole_table_bytes},
+    fill::{Fill, Transport, finish_with},
+    read::Read,
+    schedule::Waves,
+    shared::Shared,
+    sizes::whole_table_bytes,
     slab::PAGE,
     tables::SCRATCH_ALIGNMENT,
     wave::Need,
-    ways::Way,
+    way::{self, Way},
 };
 use crate::{
     cuda::CuFileHandle,
@@ -25,7 +24,6 @@ use crate::{
     fetch::{Executor, Gather, Located},
     io::Profile,
     plan::pieces::{self, Fusing, Piece, PieceKind},
-    zarr::codec::Compressor,
 };
 
 /// No core's cache has to hold what the GPU decodes, so its reads are fused up to this size.
@@ -34,9 +32,12 @@ const SPAN_BYTES: u64 = 2 << 20;
 /// Pieces are decoded to multiples of this, which the kernels' vector loads need.
 const PIECE_ALIGNMENT: usize = 32;
 
+/// One task makes short reads of an object until they are so many, or so long together. A task costs more than a row.
+const BATCH_READS: usize = 256;
+const BATCH_BYTES: usize = 512 << 10;
+
 pub struct Packer {
-    /// By the source's id.
-    ways: HashMap<u64, Way>,
+    shared: Arc<Shared>,
     direct: Option<Direct>,
     waves: Mutex<Waves>,
 }
@@ -48,8 +49,9 @@ impl Executor for Packer {
     }
 
     async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
-        let (mut pieces, closed, way) =
-            (std::mem::take(&mut located.pieces), Arc::new(located.closed()), &self.ways[&located.source.id]);
+        let mut pieces = std::mem::take(&mut located.pieces);
+        let closed = Arc::new(located.closed());
+        let way = self.shared.way(&located.source);
         for &chunk in &located.absent {
             let tables = located.plan.placements[located.plan.chunks[chunk].placements.clone()]
                 .iter()
@@ -72,25 +74,35 @@ impl Executor for Packer {
             fusing if way.on_gpu => Fusing { longest: fusing.longest.max(SPAN_BYTES), ..fusing },
             fusing => fusing,
         };
-        let spans = pieces::fuse(&mut pieces, fusing);
-        let reader = Reader { object: Arc::new(located), closed, way, direct };
+        let mut starts_read = vec![false; pieces.len()];
+        pieces::fuse(&mut pieces, fusing).into_iter().for_each(|span| starts_read[span.pieces.start] = true);
+        if let Some(largest) = pieces.iter().filter_map(blosc_stream_bytes).max() {
+            way.rates.add_stream_size(largest);
+        }
+        let decodes_on_cpu = !way.on_gpu && pieces.iter().any(|piece| piece.kind != PieceKind::Raw);
+        let stream_bytes = way.stream_bytes(&located.source.layout, located.source.layout.chunk_bytes);
+        let reader = Reader { object: Arc::new(located), closed, way, direct, decodes_on_cpu, stream_bytes };
         let mut counted = HashSet::new();
-        for span in spans {
-            let mut rest = &pieces[span.pieces];
-            while !rest.is_empty() {
-                let taken = reader.start(&mut *self.waves.lock().await, rest, |chunk| counted.insert(chunk)).await?;
-                rest = &rest[taken..];
-            }
+        let mut done = 0;
+        while done < pieces.len() {
+            let waves = &mut *self.waves.lock().await;
+            done +=
+                reader.start_batch(waves, &pieces[done..], &starts_read[done..], |chunk| counted.insert(chunk)).await?;
         }
         finish_with(reader.object).await
     }
 }
 
+/// What each stream of a Blosc block decodes to.
+fn blosc_stream_bytes(piece: &Piece) -> Option<usize> {
+    let PieceKind::Block { header, index } = piece.kind else { return None };
+    let block = header.block(index as usize);
+    Some(block.decoded.len() / block.streams)
+}
+
 impl Packer {
-    /// `ways` has one for each of the request's sources.
-    pub fn new(waves: Waves, ways: Vec<Way>, direct: Option<Direct>) -> Self {
-        let ways = waves.shared.sources.iter().map(|source| source.id).zip(ways).collect();
-        Self { ways, direct, waves: Mutex::new(waves) }
+    pub fn new(waves: Waves, direct: Option<Direct>) -> Self {
+        Self { shared: waves.shared.clone(), direct, waves: Mutex::new(waves) }
     }
 
     /// Runs the last wave, and waits for them all.
@@ -108,8 +120,7 @@ impl Packer {
     }
 
     pub async fn add_gathers(&self) -> Result<()> {
-        let shared = self.waves.lock().await.shared.clone();
-        for (gather, Gather { placements, .. }) in shared.gathers.iter().enumerate() {
+        for (gather, Gather { placements, .. }) in self.shared.gathers.iter().enumerate() {
             for (placement, tables) in placements.iter().map(whole_table_bytes).enumerate() {
                 self.add(Item::Gather { gather, placement }, tables + 64).await?;
             }
@@ -123,8 +134,7 @@ impl Packer {
         pieces: &[Piece],
         way: &Way,
     ) -> Result<Option<(Direct, Arc<CuFileHandle>)>> {
-        let is_blosc =
-            located.source.layout.codec.fast().is_some_and(|chain| chain.compressor == Some(Compressor::Blosc));
+        let is_blosc = way::is_blosc(&located.source.layout);
         let needs_host = !way.on_gpu || (is_blosc && pieces.iter().any(|piece| piece.kind == PieceKind::Chunk));
         let Some(direct) = self.direct.filter(|_| !needs_host) else { return Ok(None) };
         let mut sorted = pieces.to_vec();
@@ -140,6 +150,26 @@ struct Reader<'a> {
     closed: Arc<Located>,
     way: &'a Way,
     direct: Option<(Direct, Arc<CuFileHandle>)>,
+    /// Whether decoded bytes are brought into the slab, and not stored ones.
+    decodes_on_cpu: bool,
+    /// About what each stream of a whole chunk decodes to.
+    stream_bytes: usize,
+}
+
+/// The reads that one task will make, as pieces are added to them.
+#[derive(Default)]
+struct Batch {
+    reads: Vec<Read>,
+    /// For each piece, the index of its read.
+    piece_reads: Vec<usize>,
+    sizes: BatchSizes,
+}
+
+#[derive(Default, Clone, Copy)]
+struct BatchSizes {
+    stored: usize,
+    decoded: usize,
+    tables: usize,
 }
 
 impl Reader<'_> {
@@ -149,67 +179,105 @@ impl Reader<'_> {
         own.start - own.start % page..own.end.next_multiple_of(page)
     }
 
-    /// The room for a piece's decoded bytes. An uncompressed piece is its own.
+    /// What the offset of a read's memory must be a multiple of.
+    fn read_alignment(&self) -> usize {
+        if self.aligned(&(1..1)).is_empty() { SCRATCH_ALIGNMENT } else { PAGE }
+    }
+
+    /// The room for a piece's decoded bytes. An uncompressed piece that is brought in as it is stored needs none.
     fn decoded_bytes(&self, piece: &Piece) -> usize {
-        if piece.kind == PieceKind::Raw {
-            0
-        } else {
-            piece.decoded_bytes(&self.object.plan).next_multiple_of(PIECE_ALIGNMENT)
+        if piece.kind == PieceKind::Raw && !self.decodes_on_cpu {
+            return 0;
         }
+        piece.decoded_bytes(&self.object.plan).next_multiple_of(PIECE_ALIGNMENT)
     }
 
-    /// What a read that wants `wanted` and needs `need` does once it takes `piece` too.
-    fn with(&self, (wanted, need): (Range<u64>, Need), piece: &Piece) -> (Range<u64>, Need) {
-        let (plan, size) = (&self.object.plan, self.object.source.layout.element.dtype.size());
-        let wanted = wanted.start..wanted.end.max(piece.stored.end);
-        let (aligned, decoded) = (self.aligned(&wanted), self.decoded_bytes(piece));
+    /// About how many bytes of tables and scratch a piece takes.
+    fn table_bytes(&self, piece: &Piece) -> usize {
+        let plan = &self.object.plan;
+        let elements = piece.needed.len() / self.object.source.layout.element.dtype.size();
         let placements = piece.placements.iter().map(|&number| &plan.placements[number as usize]);
-        let placing: usize =
-            placements.map(|placement| table_bytes(placement, placement.len().min(piece.needed.len() / size))).sum();
-        let decoding = decoder_bytes(self.way, (piece.stored.end - piece.stored.start) as usize, decoded);
-        (
-            wanted,
-            Need {
-                stored: (aligned.end - aligned.start) as usize,
-                decoded: need.decoded + decoded,
-                tables: need.tables + placing + decoding,
-            },
-        )
+        let placing: usize = placements.map(|placement| table_bytes(placement, placement.len().min(elements))).sum();
+        let decoded = self.decoded_bytes(piece);
+        let streams = decoded.div_ceil(blosc_stream_bytes(piece).unwrap_or(self.stream_bytes).max(1));
+        placing + self.way.scratch_bytes(streams.max(1), (piece.stored.end - piece.stored.start) as usize, decoded)
     }
 
-    /// Starts one read of as many of `pieces` as a wave has room for, and says how many that is. `is_first` is asked
-    /// about each piece's chunk.
-    async fn start(&self, waves: &mut Waves, pieces: &[Piece], mut is_first: impl FnMut(u32) -> bool) -> Result<usize> {
-        let alignment = if self.aligned(&(1..1)).is_empty() { SCRATCH_ALIGNMENT } else { PAGE };
-        let mut read = self.with((pieces[0].stored.clone(), Need::default()), &pieces[0]);
-        let wave = waves.with_room(read.1.total(), alignment).await?;
-        let mut taken = 1;
-        while let Some(longer) = pieces.get(taken).map(|piece| self.with(read.clone(), piece))
-            && longer.1.total() <= wave.room(alignment)
-        {
-            (read, taken) = (longer, taken + 1);
+    /// The last read of `batch` and its sizes, once it takes `piece` too: in a new read, or else in its last.
+    fn with(&self, batch: &Batch, piece: &Piece, in_new_read: bool) -> (Read, BatchSizes) {
+        let (wanted, at) = match batch.reads.last().filter(|_| !in_new_read) {
+            Some(last) => (last.wanted.start..last.wanted.end.max(piece.stored.end), last.at),
+            None => (piece.stored.clone(), batch.sizes.stored.next_multiple_of(self.read_alignment())),
+        };
+        let aligned = self.aligned(&wanted);
+        let sizes = BatchSizes {
+            stored: at + (aligned.end - aligned.start) as usize,
+            decoded: batch.sizes.decoded + self.decoded_bytes(piece),
+            tables: batch.sizes.tables + self.table_bytes(piece),
+        };
+        (Read { wanted, aligned, at }, sizes)
+    }
+
+    fn need(&self, BatchSizes { stored, decoded, tables }: BatchSizes) -> Need {
+        match self.decodes_on_cpu {
+            // The stored bytes stay on the host, but count towards the budget all the same.
+            true => Need { brought: decoded, decoded: 0, tables: tables + stored },
+            false => Need { brought: stored, decoded, tables },
         }
-        let (wanted, need) = read;
-        let (aligned, [stored, decoded]) = (self.aligned(&wanted), wave.reserve(need, alignment));
-        let mut next = decoded.start;
-        let part = |piece: &Piece| {
-            let offset = |position: u64| stored.start + (position - aligned.start) as usize;
-            let (object, stored, decoded) =
-                (self.closed.clone(), offset(piece.stored.start)..offset(piece.stored.end), next);
-            next += self.decoded_bytes(piece);
-            Part {
-                object,
+    }
+
+    /// Starts one task's reads of as many of `pieces` as it and a wave have room for, and says how many that is.
+    /// `starts_read` tells which pieces are too far from the one before to share its read. `is_first` is asked about
+    /// each piece's chunk.
+    async fn start_batch(
+        &self,
+        waves: &mut Waves,
+        pieces: &[Piece],
+        starts_read: &[bool],
+        mut is_first: impl FnMut(u32) -> bool,
+    ) -> Result<usize> {
+        let alignment = if self.decodes_on_cpu { SCRATCH_ALIGNMENT } else { self.read_alignment() };
+        // cuFile's reads block, and only tasks of their own overlap them.
+        let most_reads = if self.direct.is_some() { 1 } else { BATCH_READS };
+        let mut batch = Batch::default();
+        let wave = waves.with_room(self.need(self.with(&batch, &pieces[0], true).1).total(), alignment).await?;
+        for (piece, &starts_read) in pieces.iter().zip(starts_read) {
+            let is_new = starts_read || batch.reads.is_empty();
+            let (read, sizes) = self.with(&batch, piece, is_new);
+            let is_full = is_new
+                && (batch.reads.len() >= most_reads || batch.sizes.stored.max(batch.sizes.decoded) >= BATCH_BYTES);
+            if !batch.reads.is_empty() && (is_full || self.need(sizes).total() > wave.room(alignment)) {
+                break;
+            }
+            batch.reads.truncate(batch.reads.len() - usize::from(!is_new));
+            batch.piece_reads.push(batch.reads.len());
+            batch.reads.push(read);
+            batch.sizes = sizes;
+        }
+
+        let [room, decoded] = wave.reserve(self.need(batch.sizes), alignment);
+        let transport = match self.direct.clone() {
+            Some((direct, handle)) => Transport::Direct(direct, handle),
+            None if self.decodes_on_cpu => Transport::Decoded(wave.staging_for(&room).await?, batch.sizes.stored),
+            None => Transport::Stored(wave.staging_for(&room).await?),
+        };
+        let mut next = if self.decodes_on_cpu { room.start } else { decoded.start };
+        let stage = |(piece, read): (&Piece, usize)| {
+            let staged = StagedPiece {
+                object: self.closed.clone(),
                 piece: piece.clone(),
-                stored,
-                decoded,
-                holds: Holds::Stored,
+                holds: Holds::Decoded,
+                decoded: next,
                 by_gpu: self.way.on_gpu,
                 counts: is_first(piece.chunk),
-            }
+            };
+            next += self.decoded_bytes(piece);
+            (staged, read)
         };
-        let parts = pieces[..taken].iter().map(part).collect();
-        let (queue, object, direct) = (wave.queue().clone(), self.object.clone(), self.direct.clone());
-        wave.start(Fill { queue, object, direct, wanted, aligned, stored, decoded, parts }.run());
+        let pieces: Vec<_> = pieces.iter().zip(batch.piece_reads).map(stage).collect();
+        let taken = pieces.len();
+        let queue = wave.queue().clone();
+        wave.start(Fill { queue, object: self.object.clone(), transport, room, reads: batch.reads, pieces }.run());
         Ok(taken)
     }
 }

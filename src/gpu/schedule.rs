@@ -1,82 +1,20 @@
-//! How large a request's waves are and how many run at once, within its share of the memory budget.
+//! Opens a request's waves, and limits how many run at once.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use async_task::Task;
 
 use super::{
-    assemble::table_bytes,
     shared::Shared,
+    sizes::{WAVES, slab_for},
     slab::{PAGE, Slab},
-    tables::SCRATCH_ALIGNMENT,
     wave::Wave,
-    ways::Way,
 };
 use crate::{
     ErrorKind,
     error::Result,
-    fetch::{Context, Gather, Source},
-    plan::{Placement, Plan},
     runtime::{lock, spawn, watch},
-    zarr::codec::Compressor,
 };
-
-/// Waves of one request at once: one being read, one uploaded and one decoded.
-const WAVES: usize = 3;
-
-/// The size of a slab, unless the budget is smaller or a piece is larger. It holds a thousand Blosc streams, and two
-/// or three such waves fill a large GPU.
-const SLAB_BYTES: usize = 256 << 20;
-const LEAST_SLAB_BYTES: usize = 1 << 20;
-
-/// The size of this request's slabs: its share of the budget, or less where `first` is all of it and needs less, or
-/// more where one chunk may.
-pub fn slab_bytes(
-    context: &Context,
-    sources: &[Arc<Source>],
-    ways: &[Way],
-    first: Option<&Plan>,
-    gathers: &[Gather],
-    is_all: bool,
-) -> usize {
-    let budget = context.budget.bytes() as usize;
-    let mut total: usize = gathers.iter().flat_map(|gather| &gather.placements).map(whole_table_bytes).sum();
-    let mut largest = 0;
-    for (plan, object) in first.iter().flat_map(|plan| plan.objects.iter().map(move |object| (plan, object))) {
-        let (way, chain) = (&ways[object.source as usize], sources[object.source as usize].layout.codec.fast());
-        let is_cut = chain.is_some_and(|chain| {
-            !chain.crc32c && chain.shuffle.is_none() && matches!(chain.compressor, None | Some(Compressor::Blosc))
-        });
-        for chunk in &plan.chunks[object.chunks.clone()] {
-            let placements: usize = plan.placements[chunk.placements.clone()].iter().map(whole_table_bytes).sum();
-            let need =
-                2 * (chunk.bytes + SCRATCH_ALIGNMENT) + placements + decoder_bytes(way, chunk.bytes, chunk.bytes);
-            total += need;
-            largest = largest.max(if is_cut { 0 } else { need });
-        }
-    }
-    let size = |bytes: usize| Slab::size_for(bytes + Wave::FIXED_TABLES + 2 * PAGE);
-    // A power of two, or three quarters of one, is a size that the pool does not round up.
-    let whole = |bytes: usize| {
-        [3, 2]
-            .map(|parts| (1 << bytes.max(4).ilog2()) / 2 * parts)
-            .into_iter()
-            .find(|&size| size <= bytes)
-            .unwrap_or(bytes)
-    };
-    let share = whole(budget / WAVES).clamp(LEAST_SLAB_BYTES.min(whole(budget)).max(size(0)), SLAB_BYTES);
-    let wanted = if is_all { size(total).next_power_of_two().max(LEAST_SLAB_BYTES).min(share) } else { share };
-    wanted.max(size(largest).min(whole(budget)))
-}
-
-pub fn whole_table_bytes(placement: &Placement) -> usize {
-    table_bytes(placement, placement.len())
-}
-
-/// About how many bytes of tables and scratch the decoding of one piece takes.
-pub fn decoder_bytes(way: &Way, stored: usize, decoded: usize) -> usize {
-    way.decoder.filter(|_| way.on_gpu).map_or(64, |decoder| decoder.scratch_bytes(stored, decoded))
-}
 
 /// The waves of one request.
 pub struct Waves {
@@ -107,8 +45,7 @@ impl Waves {
     /// A wave with room for `need` bytes, of which the stored ones start at a multiple of `alignment`.
     pub async fn with_room(&mut self, need: usize, alignment: usize) -> Result<&mut Wave> {
         if self.open.as_ref().is_none_or(|wave| wave.room(alignment) < need) {
-            let least = Slab::size_for(need + Wave::FIXED_TABLES + 2 * SCRATCH_ALIGNMENT);
-            let slab = self.next_slab(least).await.map_err(|error| self.shared.blame(error))?;
+            let slab = self.next_slab(slab_for(need)).await.map_err(|error| self.shared.blame(error))?;
             self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.blame(error))?);
         }
         Ok(self.open.as_mut().expect("a wave has just been opened"))

@@ -9,15 +9,17 @@ use std::{
 
 use super::{
     assemble::Destination,
+    choose::choose,
     decoder::Decoder,
     device::Gpu,
     direct::Direct,
     health::Feature,
     options::Options,
     pack::Packer,
-    schedule::{Waves, slab_bytes},
+    schedule::Waves,
     shared::Shared,
-    ways::{self, Way},
+    sizes::slab_bytes,
+    way::{self, Way},
 };
 use crate::{
     Tensor,
@@ -46,29 +48,33 @@ impl Prepared {
         let layouts = request.sources.iter().map(|source| source.layout.clone()).collect();
         let mut later_plans = Planner::new(layouts, mem::take(&mut request.reads)).peekable();
         let first_plan = later_plans.next();
-        let ways = ways::choose(gpu, &context, &request.sources, first_plan.as_ref(), options.decode)?;
+        let ways = choose(gpu, &context, &request.sources, first_plan.as_ref(), options.decode)?;
         Ok(Self { gpu, context, request, options, first_plan, later_plans, ways })
     }
 
     /// A feature that the ways use, and that has not been checked yet.
     pub fn unchecked_feature(&self) -> Option<Feature> {
         let on_gpu = self.ways.iter().zip(&self.request.sources).filter(|(way, _)| way.on_gpu);
-        let mut used = on_gpu.flat_map(|(way, source)| {
-            let races = way.decoder == Some(Decoder::Lz4) && self.gpu.rates.is_lz4_measured();
-            ways::features(&source.layout, way.decoder).chain(races.then_some(Feature::Decoder(Decoder::NvcompLz4)))
-        });
+        let mut used = on_gpu.flat_map(|(way, source)| way::features(&source.layout, way.decoder));
         used.find(|&feature| self.gpu.health.outcome(feature).is_none())
     }
 
     /// Chooses the ways again, once a feature has turned out not to work.
     pub fn choose_again(&mut self) -> Result<()> {
         let Self { gpu, context, request, first_plan, options, .. } = self;
-        self.ways = ways::choose(gpu, context, &request.sources, first_plan.as_ref(), options.decode)?;
+        self.ways = choose(gpu, context, &request.sources, first_plan.as_ref(), options.decode)?;
         Ok(())
     }
 
-    /// Runs the request. `on_trial` is the decoder that the self-check is testing, if this is its request.
-    pub async fn run(self, on_trial: Option<Decoder>) -> Result<()> {
+    /// Gives the work to the GPU, and any streams to `decoder`, whatever is known of it. This is for the self-check.
+    pub fn force(&mut self, decoder: Option<Decoder>) {
+        for way in &mut self.ways {
+            way.on_gpu = true;
+            way.decoder = decoder;
+        }
+    }
+
+    pub async fn run(self) -> Result<()> {
         let Self { gpu, context, request, options, first_plan, mut later_plans, ways } = self;
         let Request { sources, outputs, targets, gathers, .. } = request;
         let name = sources
@@ -93,11 +99,11 @@ impl Prepared {
             destinations,
             gathers,
             sources: sources.clone(),
-            on_trial,
+            ways: sources.iter().map(|source| source.id).zip(ways).collect(),
             _normalisations,
             leases,
         };
-        let packer = Arc::new(Packer::new(Waves::new(shared, slab_bytes), ways, direct));
+        let packer = Arc::new(Packer::new(Waves::new(shared, slab_bytes), direct));
         packer.add_gathers().await?;
         fetch::run_plans(context, sources, first_plan.into_iter().chain(later_plans), packer.clone()).await?;
         packer.finish().await

@@ -1,12 +1,16 @@
 //! What the waves of one request share.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
 
 use super::{
     assemble::Destination,
-    decoder::{Decoder, Load},
+    decoder::{Codec, Decoder},
     device::Gpu,
     health::Feature,
+    way::Way,
 };
 use crate::{
     Tensor,
@@ -25,26 +29,23 @@ pub struct Shared {
     pub destinations: Vec<Destination>,
     pub gathers: Vec<Gather>,
     pub sources: Vec<Arc<Source>>,
-    /// The decoder that the self-check is testing.
-    pub on_trial: Option<Decoder>,
+    /// By the source's id.
+    pub ways: HashMap<u64, Way>,
     pub _normalisations: Vec<Arc<CudaBuffer>>,
     /// One for each wave that may exist at once.
     pub leases: Mutex<Vec<Lease>>,
 }
 
 impl Shared {
-    /// Whether a decoder has passed its check, or the streams are the check's own.
-    pub fn may_use(&self, decoder: Decoder) -> bool {
-        self.on_trial.is_some() || self.gpu.health.has_passed(Feature::Decoder(decoder))
+    pub fn way(&self, source: &Source) -> &Way {
+        &self.ways[&source.id]
     }
 
-    /// The decoder for a wave's streams of the format of `decoder`.
-    pub fn choose(&self, decoder: Decoder, load: Load) -> Decoder {
-        match (decoder, self.on_trial) {
-            (Decoder::Lz4, Some(tested)) => tested,
-            (Decoder::Lz4, None) if self.may_use(Decoder::NvcompLz4) => self.gpu.rates.faster_lz4(load),
-            _ => decoder,
-        }
+    /// The decoder for a source's streams of `codec`. A Blosc frame names its own, which need not be the metadata's.
+    pub fn decoder(&self, source: &Source, codec: Codec) -> Option<Decoder> {
+        let chosen = self.way(source).decoder.filter(|decoder| decoder.codec() == codec);
+        chosen
+            .or_else(|| Some(codec.decoder()).filter(|&decoder| self.gpu.health.has_passed(Feature::Decoder(decoder))))
     }
 
     /// Counts what belongs to no one array.

@@ -1,8 +1,7 @@
-//! The working memory of one wave.
+//! The working memory of one wave: a slab on the device, and pinned staging for the parts of it that the host touches.
 
 use std::{ops::Range, sync::Arc};
 
-use super::tables::SCRATCH_ALIGNMENT;
 use crate::{
     cuda::{Context, Stream},
     error::Result,
@@ -13,82 +12,146 @@ use crate::{
 /// What O_DIRECT and GPUDirect Storage need of addresses, offsets and lengths.
 pub const PAGE: usize = 4096;
 
-/// Pinned memory, and as much device memory: what is at an offset of one is copied to the same offset of the other.
-pub struct Slab {
-    pinned: CudaBuffer,
-    device: CudaBuffer,
-    /// The bytes of `pinned` before its first page.
-    skew: usize,
+/// A buffer for a task: an idle one, or else a new one, allocated on a thread that may block.
+async fn buffer(context: &'static Context, side: Side, len: usize) -> Result<CudaBuffer> {
+    match CudaBuffer::reuse(context, side, len) {
+        Some(buffer) => Ok(buffer),
+        None => blocking(move || CudaBuffer::new(context, side, len)).await?,
+    }
 }
 
+/// Device memory for stored bytes, decoded bytes, tables and scratch.
+pub struct Slab(CudaBuffer);
+
 impl Slab {
-    /// A slab that takes `size` bytes on each side, of which a page is lost to alignment. It may block.
-    pub fn allocate(context: &'static Context, size: usize) -> Result<Self> {
-        let device = CudaBuffer::new(context, Side::Device, size)?;
-        Ok(Self::from_parts(CudaBuffer::new(context, Side::Pinned, size)?, device))
-    }
-
-    /// As [`Self::allocate`], for a task.
+    /// `size` is one that [`Self::size_for`] gives.
     pub async fn new(context: &'static Context, size: usize) -> Result<Self> {
-        match [Side::Pinned, Side::Device].map(|side| CudaBuffer::reuse(context, side, size)) {
-            [Some(pinned), Some(device)] => return Ok(Self::from_parts(pinned, device)),
-            partial => drop(partial),
-        }
-        blocking(move || Self::allocate(context, size)).await?
+        buffer(context, Side::Device, size).await.map(Self)
     }
 
-    fn from_parts(pinned: CudaBuffer, device: CudaBuffer) -> Self {
-        Self { skew: pinned.start().align_offset(PAGE), pinned, device }
+    /// As [`Self::new`], on a thread that may block.
+    pub fn allocate(context: &'static Context, size: usize) -> Result<Self> {
+        CudaBuffer::new(context, Side::Device, size).map(Self)
     }
 
-    /// The least size whose slab has `len` bytes to use.
+    /// The least size of a slab with `len` bytes.
     pub fn size_for(len: usize) -> usize {
-        len.next_multiple_of(PAGE) + PAGE
+        len.next_multiple_of(PAGE)
     }
 
-    /// The bytes that can be used.
     pub fn len(&self) -> usize {
-        (self.device.len() - PAGE) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT
+        self.0.len()
     }
 
     pub fn device(&self) -> &CudaBuffer {
-        &self.device
+        &self.0
     }
 
     pub fn address(&self, offset: usize) -> u64 {
-        self.device.address() + offset as u64
+        self.0.address() + offset as u64
+    }
+}
+
+/// Pinned memory that stands for a range of a slab. Its methods take offsets in the slab, and one that is a multiple of
+/// a page is on a page of the host too.
+pub struct Staging {
+    slab: Arc<Slab>,
+    pinned: CudaBuffer,
+    covers: Range<usize>,
+    /// The offset in `pinned` of the first byte that is covered.
+    skew: usize,
+}
+
+impl Staging {
+    /// Staging for at least `part`, in a buffer of at least `least` bytes.
+    pub async fn new(slab: &Arc<Slab>, part: Range<usize>, least: usize) -> Result<Arc<Self>> {
+        let pinned = buffer(slab.0.context(), Side::Pinned, Self::size_for(part.len()).max(least)).await?;
+        Ok(Self::from_buffer(slab, pinned, part.start))
     }
 
-    /// Part of the pinned side.
-    ///
+    /// As [`Self::new`], on a thread that may block.
+    pub fn allocate(slab: &Arc<Slab>, part: Range<usize>) -> Result<Arc<Self>> {
+        let pinned = CudaBuffer::new(slab.0.context(), Side::Pinned, Self::size_for(part.len()).next_power_of_two())?;
+        Ok(Self::from_buffer(slab, pinned, part.start))
+    }
+
+    /// The buffer that covers `len` bytes at any offset.
+    pub fn size_for(len: usize) -> usize {
+        len + PAGE
+    }
+
+    fn from_buffer(slab: &Arc<Slab>, pinned: CudaBuffer, start: usize) -> Arc<Self> {
+        let skew = start.wrapping_sub(pinned.start().addr()) % PAGE;
+        let covers = start..slab.len().min(start + pinned.len() - PAGE);
+        Arc::new(Self { slab: slab.clone(), pinned, covers, skew })
+    }
+
+    pub fn covers(&self) -> &Range<usize> {
+        &self.covers
+    }
+
+    /// The host's address of `part`.
+    fn host(&self, part: &Range<usize>) -> *mut u8 {
+        assert!(self.covers.start <= part.start && part.start <= part.end && part.end <= self.covers.end);
+        self.pinned.start().wrapping_add(self.skew + part.start - self.covers.start)
+    }
+
     /// # Safety
     ///
     /// Nothing else, a queued copy included, writes these bytes while they are used, or reads them while they are
     /// written.
     pub unsafe fn region(self: &Arc<Self>, part: Range<usize>) -> Region {
-        // SAFETY: the slab keeps its memory valid, and the caller keeps the users apart.
-        unsafe { Region::new(self.pinned.start().add(self.skew), self.len(), self.clone()) }.slice(part)
+        // SAFETY: the clone keeps the memory valid, and the caller keeps the users apart.
+        unsafe { Region::new(self.host(&part), part.len(), self.clone()) }
     }
 
     /// Queues a copy of `part` to the device.
     ///
     /// # Safety
     ///
-    /// The slab outlives the copy, and nothing else uses the device's part or writes the host's meanwhile.
+    /// This outlives the copy, and nothing else uses the device's part or writes the host's meanwhile.
     pub unsafe fn upload(&self, part: Range<usize>, stream: &Stream) -> Result<()> {
-        assert!(part.end <= self.len());
-        // SAFETY: the part is in bounds, and the caller promises the rest.
-        unsafe { stream.upload(self.address(part.start), self.pinned.start().add(self.skew + part.start), part.len()) }
+        // SAFETY: the part is in bounds on both sides, and the caller promises the rest.
+        unsafe { stream.upload(self.slab.address(part.start), self.host(&part), part.len()) }
     }
 
-    /// Queues a copy of `part` of the device side, to the offset `to` of the pinned side.
+    /// Queues a copy of `part` of the device to the host's bytes at the offset `to`.
     ///
     /// # Safety
     ///
-    /// The slab outlives the copy, and nothing else uses the host's part meanwhile.
+    /// This outlives the copy, and nothing else uses the host's part meanwhile.
     pub unsafe fn download(&self, part: Range<usize>, to: usize, stream: &Stream) -> Result<()> {
-        assert!(part.end <= self.len() && to + part.len() <= self.len());
+        assert!(part.end <= self.slab.len());
         // SAFETY: both parts are in bounds, and the caller promises the rest.
-        unsafe { stream.download(self.pinned.start().add(self.skew + to), self.address(part.start), part.len()) }
+        unsafe { stream.download(self.host(&(to..to + part.len())), self.slab.address(part.start), part.len()) }
+    }
+}
+
+/// Bytes of a slab that are ready in their staging.
+#[derive(Clone)]
+pub struct Upload {
+    pub staging: Arc<Staging>,
+    pub part: Range<usize>,
+}
+
+impl Upload {
+    /// Sorts uploads, and joins those of one staging that are at most `gap` apart.
+    pub fn merged(mut uploads: Vec<Self>, gap: usize) -> Vec<Self> {
+        uploads.retain(|upload| !upload.part.is_empty());
+        uploads.sort_unstable_by_key(|upload| upload.part.start);
+        uploads.dedup_by(|next, last| {
+            let joins = Arc::ptr_eq(&next.staging, &last.staging) && next.part.start <= last.part.end + gap;
+            last.part.end = if joins { last.part.end.max(next.part.end) } else { last.part.end };
+            joins
+        });
+        uploads
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Staging::upload`].
+    pub unsafe fn queue(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.staging.upload(self.part.clone(), stream) }
     }
 }

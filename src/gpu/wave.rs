@@ -1,22 +1,20 @@
 //! A wave: the pieces that share one slab, one stream and one set of launches.
 //!
-//! Stored bytes fill the slab from below and decoded bytes from above; tables and nvCOMP's scratch take the middle.
-//! Each piece has its two places on both sides of the slab. So whichever processor decodes it, and even if the CPU
-//! must redo what the GPU refused, it needs no more memory.
+//! What the host brings in fills the slab from below, and what the GPU decodes fills it from above; tables and scratch
+//! take the middle. Only what is brought in has pinned staging, which is taken from the pool a few megabytes at a time.
 
-use std::{
-    ops::Range,
-    sync::{Arc, Mutex},
-    time::Instant,
-};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use async_task::Task;
 
 use super::{
-    contents::{Held, Holds, Item, Part},
+    contents::{Filled, Holds, Item, StagedPiece, WaveResources},
+    decode::Timing,
+    fill::UPLOAD_GAP,
     launch::{Launched, launch},
     shared::Shared,
-    slab::Slab,
+    sizes::FIXED_TABLES,
+    slab::{Slab, Staging, Upload},
     tables::SCRATCH_ALIGNMENT,
 };
 use crate::{
@@ -31,76 +29,86 @@ use crate::{
     },
 };
 
-/// What a read leaves for its wave to do.
-#[derive(Default)]
-pub struct Filled {
-    pub items: Vec<Item>,
-    /// Parts of the slab that are too small for an upload of their own.
-    pub uploads: Vec<Range<usize>>,
-}
+/// The size of the staging that short reads share. Pinning more at once would stall other threads' CUDA calls longer.
+const STAGING_BYTES: usize = 4 << 20;
 
 /// Bytes of a slab that something takes.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Need {
-    pub stored: usize,
+    /// What comes from the host or from cuFile.
+    pub brought: usize,
+    /// What the GPU decodes to.
     pub decoded: usize,
-    /// An estimate.
+    /// An estimate, with scratch.
     pub tables: usize,
 }
 
 impl Need {
     pub fn total(self) -> usize {
-        self.stored + self.decoded + self.tables
+        self.brought + self.decoded + self.tables
     }
 }
 
 /// A wave that is being filled.
 pub struct Wave {
-    queue: Arc<Queue<Held>>,
+    queue: Arc<Queue<WaveResources>>,
     free: Range<usize>,
-    /// Bytes of `free` that are set aside for tables.
-    tables: usize,
+    /// Bytes of `free` that are set aside: for tables and scratch, and for host memory that has no twin in the slab.
+    set_aside: usize,
+    /// The staging that the next short reads go into.
+    staging: Option<Arc<Staging>>,
     known: Filled,
     reads: Vec<Task<Result<Filled>>>,
 }
 
 impl Wave {
-    /// Tables that every wave has, however few its pieces.
-    pub const FIXED_TABLES: usize = 8 << 10;
-
     /// It may block.
     pub fn new(shared: Arc<Shared>, slab: Slab) -> Result<Self> {
-        let (context, free) = (shared.gpu.context, 0..slab.len());
-        let queue = Queue::new(
-            context,
-            Held { shared, slab: Arc::new(slab), overflow: Mutex::default(), writes: Mutex::default() },
-        )?;
         Ok(Self {
-            queue: Arc::new(queue),
-            free,
-            tables: Self::FIXED_TABLES,
+            free: 0..slab.len(),
+            queue: Arc::new(Queue::new(shared.gpu.context, WaveResources::new(shared, slab))?),
+            set_aside: FIXED_TABLES,
+            staging: None,
             known: Filled::default(),
             reads: Vec::new(),
         })
     }
 
-    pub fn queue(&self) -> &Arc<Queue<Held>> {
+    pub fn queue(&self) -> &Arc<Queue<WaveResources>> {
         &self.queue
     }
 
-    /// The most that a [`Need`] may total, where its stored bytes start at a multiple of `alignment`.
+    /// The most that a [`Need`] may total, where what is brought in starts at a multiple of `alignment`.
     pub fn room(&self, alignment: usize) -> usize {
-        (self.free.end - self.tables)
-            .saturating_sub(self.free.start.next_multiple_of(alignment) + 2 * SCRATCH_ALIGNMENT)
+        self.free
+            .end
+            .saturating_sub(self.set_aside + self.free.start.next_multiple_of(alignment) + 2 * SCRATCH_ALIGNMENT)
     }
 
-    /// Takes what there is [`Self::room`] for, and gives the places of the stored and of the decoded bytes.
+    /// Takes what there is [`Self::room`] for, and gives the places of what is brought in and of what is decoded.
     pub fn reserve(&mut self, need: Need, alignment: usize) -> [Range<usize>; 2] {
         let start = self.free.start.next_multiple_of(alignment);
-        let stored = start..(start + need.stored).next_multiple_of(SCRATCH_ALIGNMENT);
+        let brought = start..(start + need.brought).next_multiple_of(SCRATCH_ALIGNMENT);
         let decoded = self.free.end - need.decoded.next_multiple_of(SCRATCH_ALIGNMENT)..self.free.end;
-        (self.free, self.tables) = (stored.end..decoded.start, self.tables + need.tables);
-        [stored, decoded]
+        self.free = brought.end..decoded.start;
+        self.set_aside += need.tables;
+        [brought, decoded]
+    }
+
+    /// Staging for the room that was reserved last.
+    pub async fn staging_for(&mut self, room: &Range<usize>) -> Result<Arc<Staging>> {
+        let unused = self.staging.as_ref().map_or(0, |staging| staging.covers().end.saturating_sub(room.start));
+        if let Some(staging) = self.staging.as_ref().filter(|_| unused >= room.len()) {
+            return Ok(staging.clone());
+        }
+        self.set_aside += unused;
+        // In a large slab a long read gets staging of its own size, and so does the last of the room.
+        let slab_len = self.queue.slab.len();
+        let is_shared =
+            slab_len <= STAGING_BYTES || (room.len() < STAGING_BYTES / 4 && self.room(1) >= STAGING_BYTES / 2);
+        let staging = self.queue.stage(room.clone(), if is_shared { STAGING_BYTES.min(slab_len) } else { 0 });
+        let staging = watch(&self.queue.shared.name, "", "pinned memory", staging).await?;
+        Ok(self.staging.insert(staging).clone())
     }
 
     /// Adds something that needs no reading.
@@ -122,26 +130,36 @@ impl Wave {
             filled.uploads.extend(uploads);
         }
         let queue = Arc::into_inner(queue).ok_or_else(|| error!(Internal, "a read outlived its wave"))?;
-        queue.shared.count(Tally { waves: 1, ..Tally::default() });
-        let (queue, refused) = pass(queue, filled, free.clone()).await?;
-        if refused.is_empty() {
-            return Ok(());
-        }
-        let (queue, redone) = redo(queue, refused).await?;
-        match pass(queue, redone, free).await?.1.first() {
-            Some(part) => {
-                Err(part.object.blame(part.piece.chunk as usize, error!(Internal, "the GPU refused it decoded")))
+        let shared = queue.shared.clone();
+        shared.count(Tally { waves: 1, ..Tally::default() });
+        let (queue, refused, timings) = pass(queue, filled, free.clone()).await?;
+        let start = Instant::now();
+        if !refused.is_empty() {
+            let (queue, redone) = redo(queue, refused).await?;
+            if let Some(StagedPiece { object, piece, .. }) = pass(queue, redone, free).await?.1.first() {
+                return Err(object.blame(piece.chunk as usize, error!(Internal, "the GPU refused it decoded")));
             }
-            None => Ok(()),
         }
+        // What the CPU had to do again counts against the decoder, which spent next to no time on it.
+        let redoing = start.elapsed();
+        for timing in timings {
+            let elapsed = timing.elapsed().map_err(|error| shared.blame(error))?;
+            shared.count(Tally { gpu_decode: elapsed, ..Tally::default() });
+            let mut arrays: Vec<_> = shared.ways.values().filter(|way| way.decoder == Some(timing.decoder)).collect();
+            // Joined stores share their rates.
+            arrays.sort_unstable_by_key(|way| Arc::as_ptr(&way.rates));
+            arrays.dedup_by_key(|way| Arc::as_ptr(&way.rates));
+            arrays.iter().for_each(|way| way.rates.add_gpu(timing.decoder, timing.load, elapsed + redoing));
+        }
+        Ok(())
     }
 }
 
 /// Runs `work`, which queues something and may block, and waits until the queue has done it.
 async fn run_queued<T: Send + 'static>(
-    queue: Queue<Held>,
-    work: impl FnOnce(&Queue<Held>) -> Result<T> + Send + 'static,
-) -> Result<(Queue<Held>, T)> {
+    queue: Queue<WaveResources>,
+    work: impl FnOnce(&Queue<WaveResources>) -> Result<T> + Send + 'static,
+) -> Result<(Queue<WaveResources>, T)> {
     let shared = queue.shared.clone();
     let run = async move {
         let (queue, result) = blocking(move || work(&queue).map(|result| (queue, result))).await??;
@@ -150,82 +168,104 @@ async fn run_queued<T: Send + 'static>(
     watch(&shared.name, "", "the GPU", run).await.map_err(|error| shared.blame(error))
 }
 
-/// Decodes and places what the GPU can, and gives the rest.
-async fn pass(queue: Queue<Held>, filled: Filled, free: Range<usize>) -> Result<(Queue<Held>, Vec<Part>)> {
+/// Decodes and places what the GPU can, and gives the rest, and how long each decoder took.
+async fn pass(
+    queue: Queue<WaveResources>,
+    filled: Filled,
+    free: Range<usize>,
+) -> Result<(Queue<WaveResources>, Vec<StagedPiece>, Vec<Timing>)> {
     let Filled { items, uploads } = filled;
-    let work =
-        move |queue: &Queue<Held>| launch(queue, &items, merged(uploads, 0), free).map(|launched| (items, launched));
+    let work = move |queue: &Queue<WaveResources>| {
+        launch(queue, &items, &Upload::merged(uploads, 0), free).map(|launched| (items, launched))
+    };
     let start = Instant::now();
     let (queue, (items, mut launched)): (_, (_, Launched)) = run_queued(queue, work).await?;
     trace::record("GPU wave", Track::Overlapping, start, 0);
-    let (shared, mut refused) = (&queue.shared, Vec::new());
+    let mut refused = Vec::new();
     for (number, (item, mut tally)) in items.into_iter().zip(std::mem::take(&mut launched.tallies)).enumerate() {
         // SAFETY: the queue is done.
-        let verdict = unsafe { launched.verdict(number) };
+        let status = unsafe { launched.status(number) };
         let (object, chunk) = match item {
-            Item::Piece(part) if !verdict.is_placed() => {
-                refused.push(part);
+            Item::Piece(staged) if let Some(reason) = status.refusal() => {
+                let bytes_refused = staged.decoded_room().len() as u64;
+                staged.object.source.counters.add(Tally { pieces_refused: 1, bytes_refused, ..Tally::default() });
+                staged.object.source.counters.set_gpu_refusal(reason);
+                refused.push(staged);
                 continue;
             }
-            Item::Piece(Part { object, piece, by_gpu, counts, .. }) => {
+            Item::Piece(StagedPiece { object, piece, by_gpu, counts, .. }) => {
                 *(if by_gpu { &mut tally.chunks_gpu } else { &mut tally.chunks_cpu }) = counts.into();
                 (object, piece.chunk as usize)
             }
             Item::Absent { object, chunk } => (object, chunk),
-            Item::Gather { .. } if verdict.has_time_out_of_range() => return Err(cpu::convert::time_out_of_range()),
+            Item::Gather { .. } if status.has_time_out_of_range() => return Err(cpu::convert::time_out_of_range()),
             Item::Gather { .. } => continue,
         };
-        if verdict.has_time_out_of_range() {
+        if status.has_time_out_of_range() {
             return Err(object.blame(chunk, cpu::convert::time_out_of_range()));
         }
         object.source.counters.add(tally);
     }
-    for timing in &launched.timings {
-        let elapsed = timing.elapsed()?;
-        shared.count(Tally { gpu_decode: elapsed, ..Tally::default() });
-        // A refused stream takes no time, and would flatter its decoder.
-        if refused.is_empty() {
-            shared.gpu.rates.add_gpu(timing.decoder, timing.load, elapsed);
-        }
-    }
-    Ok((queue, refused))
+    Ok((queue, refused, launched.timings))
 }
 
-/// Decodes refused pieces on the CPU, which finds their values or says exactly what is wrong.
-async fn redo(mut queue: Queue<Held>, parts: Vec<Part>) -> Result<(Queue<Held>, Filled)> {
-    let on_device = parts.iter().filter(|part| part.holds == Holds::StoredOnDevice);
-    let on_device = merged(on_device.map(|part| part.stored.clone()).collect(), 0);
-    if !on_device.is_empty() {
-        let download = move |queue: &Queue<Held>| {
-            // SAFETY: the queue keeps the slab, and nothing else uses the pinned side of these bytes.
-            on_device
-                .into_iter()
-                .try_for_each(|part| unsafe { queue.slab.download(part.clone(), part.start, queue.stream()) })
-        };
-        queue = run_queued(queue, download).await?.0;
-    }
-    let (mut tasks, mut filled) = (Tasks::new(), Filled::default());
-    for mut part in parts {
-        part.object.source.counters.add(Tally { pieces_refused: 1, ..Tally::default() });
-        let (own, shared, slab) = (part.clone(), queue.shared.clone(), queue.slab.clone());
-        // SAFETY: the queue is idle, and each piece has decoded bytes of its own.
-        tasks.spawn(async move { unsafe { own.decode_on_cpu(&shared, &slab, None) } });
-        (part.holds, part.by_gpu) = (Holds::Decoded, false);
-        filled.uploads.push(part.needed());
-        filled.items.push(Item::Piece(part));
-    }
-    tasks.join().await?;
-    Ok((queue, filled))
-}
-
-/// Sorts ranges, and joins those that are at most `gap` apart.
-pub fn merged(mut ranges: Vec<Range<usize>>, gap: usize) -> Vec<Range<usize>> {
-    ranges.retain(|range| !range.is_empty());
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, last| {
-        let joins = next.start <= last.end + gap;
+/// Staging for `parts` of a wave's slab, in which near ones share a buffer.
+async fn stage_all(queue: &Queue<WaveResources>, mut parts: Vec<Range<usize>>) -> Result<Vec<Arc<Staging>>> {
+    parts.sort_unstable_by_key(|part| part.start);
+    parts.dedup_by(|next, last| {
+        let joins = next.start <= last.end + UPLOAD_GAP;
         last.end = if joins { last.end.max(next.end) } else { last.end };
         joins
     });
-    ranges
+    let mut all = Vec::new();
+    for part in parts {
+        all.push(queue.stage(part, 0).await?);
+    }
+    Ok(all)
+}
+
+/// Which of the results of [`stage_all`] covers one of its parts.
+fn covering(all: &[Arc<Staging>], part: &Range<usize>) -> Arc<Staging> {
+    all[all.partition_point(|staging| staging.covers().start <= part.start) - 1].clone()
+}
+
+/// Decodes refused pieces on the CPU, which finds their values or says exactly what is wrong.
+async fn redo(mut queue: Queue<WaveResources>, pieces: Vec<StagedPiece>) -> Result<(Queue<WaveResources>, Filled)> {
+    let only_on_device = |staged: &StagedPiece| match &staged.holds {
+        Holds::Stored(stored, None) => Some(stored.clone()),
+        _ => None,
+    };
+    let on_device: Vec<Range<usize>> = pieces.iter().filter_map(only_on_device).collect();
+    let downloaded = stage_all(&queue, on_device.clone()).await?;
+    if !on_device.is_empty() {
+        let downloaded = downloaded.clone();
+        let download = move |queue: &Queue<WaveResources>| {
+            // SAFETY: the queue keeps the staging, which is new.
+            let one = |part: Range<usize>| unsafe {
+                covering(&downloaded, &part).download(part.clone(), part.start, queue.stream())
+            };
+            on_device.into_iter().try_for_each(one)
+        };
+        queue = run_queued(queue, download).await?.0;
+    }
+    let rooms = stage_all(&queue, pieces.iter().map(StagedPiece::decoded_room).collect()).await?;
+    let mut tasks = Tasks::new();
+    let mut filled = Filled::default();
+    for mut staged in pieces {
+        let Holds::Stored(stored, source) = std::mem::replace(&mut staged.holds, Holds::Decoded) else {
+            return Err(error!(Internal, "the GPU refused a piece that the CPU had decoded"));
+        };
+        let source = source.unwrap_or_else(|| covering(&downloaded, &stored));
+        let staging = covering(&rooms, &staged.decoded_room());
+        staged.by_gpu = false;
+        filled.uploads.push(Upload { staging: staging.clone(), part: staged.needed() });
+        filled.items.push(Item::Piece(staged.clone()));
+        let shared = queue.shared.clone();
+        // SAFETY: the queue is idle, and each piece has decoded bytes of its own.
+        tasks.spawn(
+            async move { unsafe { staged.decode_on_cpu(&shared, source.region(stored).bytes(), &staging, None) } },
+        );
+    }
+    tasks.join().await?;
+    Ok((queue, filled))
 }

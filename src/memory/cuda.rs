@@ -11,7 +11,7 @@ use std::{
 };
 
 use pool::{Block, Pool, Reuse};
-pub use pool::{Side, pass_fence, release_idle, release_idle_pinned};
+pub use pool::{Side, has_consumer, pass_fence, release_idle, release_idle_pinned};
 use smallvec::SmallVec;
 
 use crate::{
@@ -123,6 +123,7 @@ impl CudaBuffer {
             usages.push(usage);
         }
         drop(usages);
+        Pool::with(self.context, self.side, |pool| pool.has_consumer = true);
         // A fenced consumer may be capturing a graph on another thread, which marking would break.
         if usage != Usage::Fenced {
             pool::mark_if_due(self.context, self.side);

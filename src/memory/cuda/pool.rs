@@ -125,6 +125,8 @@ pub(super) struct Pool {
     fenced_released: u64,
     /// Whether a wait for readers timed out, and no block with readers has come since.
     gave_up: bool,
+    /// Whether any buffer has been handed to another library.
+    pub has_consumer: bool,
 }
 
 impl Pool {
@@ -271,6 +273,11 @@ pub fn pass_fence(context: &Context, passed: u64) -> u64 {
         }
         pool.fenced_released + pool.fenced.len() as u64
     })
+}
+
+/// Whether another library has taken a buffer on this device, and so is likely to compute there.
+pub fn has_consumer(context: &Context) -> bool {
+    Pool::with(context, Side::Device, |pool| pool.has_consumer)
 }
 
 /// Gives all idle device and pinned memory back to the driver, if this is a caller's thread. It does not start CUDA.

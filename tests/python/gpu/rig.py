@@ -33,10 +33,10 @@ def one_chunk(path, size, codec):
     return path / "0"
 
 
-def outcome(array):
+def outcome(array, selection=None):
     """The bytes that an array reads as, or its error."""
     try:
-        return array.read().numpy().tobytes()
+        return array.read(selection).numpy().tobytes()
     except zd.Error as error:
         return error
 

@@ -9,7 +9,7 @@ import pytest
 from rig import in_new_process
 from support import require, values, write
 
-DATA = values((6, 30_000))
+DATA = np.repeat(values((6, 600)), 50, axis=1)
 
 PROGRAM = """
     import os, time, warnings
@@ -33,9 +33,9 @@ def run(tmp_path_factory):
     """Runs code that has `open_array` and `attempt`, under a simulator of its own."""
     folder = tmp_path_factory.mktemp("faults")
     np.save(folder / "expected.npy", DATA)
-    write(folder / "blosc", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Blosc())
-    checked_zstd = {"filters": [numcodecs.Zstd()], "compressors": numcodecs.CRC32C(location="end")}
-    write(folder / "zstd", DATA, chunks=(1, 30_000), zarr_format=2, **checked_zstd)
+    # Its streams are too short to be tiled.
+    write(folder / "blosc", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Blosc(blocksize=8192))
+    write(folder / "zstd", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Zstd())
     return lambda code, **environment: in_new_process(dedent(PROGRAM) + dedent(code), folder, **environment)
 
 
@@ -103,21 +103,20 @@ def test_the_oldest_driver_takes_the_kernels(run):
     assert run('print(attempt(open_array("blosc")))', CUDA_SIM="driver_version=12000,compute_capability=70") == "right"
 
 
-@pytest.mark.parametrize("missing", ["libnvcomp.so.5,libnvcomp.so.6", "nvcompBatchedZstdDecompressAsync"])
-def test_without_nvcomp_the_gpu_still_decodes_blosc_and_the_cpu_zstd(missing, run):
+def test_with_only_the_driver_the_gpu_decodes_every_codec(run):
     code = """
         warnings.simplefilter("error")
         for array in map(open_array, ["blosc", "zstd"]):
-            print(attempt(array), array.stats()["chunks_gpu"], array.stats()["gpu_route"])
+            print(attempt(array), array.stats()["chunks_gpu"])
     """
-    blosc, zstd = run(code, CUDA_SIM_MISSING=f"{missing},libcufile.so.0").splitlines()
-    assert blosc.startswith("right 6 GPU") and zstd.startswith("right 0 CPU: no usable nvCOMP")
+    assert run(code, CUDA_SIM_MISSING="libnvcomp.so.5,libnvcomp.so.6,libcufile.so.0") == "right 6\nright 6"
 
 
-def test_an_nvcomp_older_than_5_3_is_not_used(run):
-    code = 'array = open_array("zstd"); print(attempt(array), array.stats()["gpu_route"])'
-    printed = run(code, CUDA_SIM="nvcomp5_version=5200", CUDA_SIM_MISSING="libnvcomp.so.6")
-    assert printed.startswith("right CPU") and "nvCOMP 5.2.0 is not supported" in printed
+def test_an_nvcomp_older_than_5_3_is_not_used(tmp_path):
+    checks = doctor(tmp_path, CUDA_SIM="nvcomp5_version=5200,compute_capability=60", CUDA_SIM_MISSING="libnvcomp.so.6")[
+        0
+    ]
+    assert "nvCOMP 5.2.0 is not supported" in checks["nvCOMP"]["detail"]
 
 
 def test_a_decoder_runs_only_once_a_read_needs_it(run):
@@ -127,7 +126,7 @@ def test_a_decoder_runs_only_once_a_read_needs_it(run):
         ran = [name for name, count in cuda_sim.report().items() if name.startswith("launches.") and count]
         print(*(name.removeprefix("launches.") for name in ran), cuda_sim.get("nvcomp_calls") > 0)
     """
-    faults = "kernel.decode_blosclz:700,kernel.check_crc32c:700,kernel.frame_streams:700"
+    faults = "kernel.decode_blosclz:700,kernel.check_crc32c:700,kernel.zstd_walk:700"
     assert run(code, CUDA_SIM_FAIL=faults) == "assemble decode_lz4 False"
 
 
@@ -140,8 +139,8 @@ def test_a_self_check_that_kills_the_context_says_so_and_promises_no_fall_back(r
 @pytest.mark.parametrize(
     ("environment", "switched_off", "still_on"),
     [
-        ({"CUDA_SIM_FAIL": "nvcompBatchedZstdDecompressAsync:1000"}, "nvCOMP's Zstd", 6),
-        ({"CUDA_SIM_FAIL": "nvcomp_stream:0"}, "nvCOMP's Zstd", 6),
+        # Assembly's check makes two launches, and the decoder's is tried twice.
+        ({"CUDA_SIM_FAIL": "cuLaunchKernel:701:2:2"}, "the tiled Zstd decoder", 6),
         ({"CUDA_SIM": "compute_capability=60"}, "the assemble kernel", 0),
         ({"CUDA_SIM_FAIL": "cuModuleLoadDataEx:222"}, "the assemble kernel", 0),
     ],
@@ -421,23 +420,17 @@ def doctor(tmp_path, *options, **environment):
     return {check["name"]: check for check in json.loads(report)["checks"]}, status, opened > 0
 
 
-def test_doctor_checks_every_route(tmp_path):
-    checks, status, _ = doctor(tmp_path, "--io=cufile")
+def test_doctor_checks_every_route_and_finds_an_nvcomp_that_misreads_only_zstd_frames_of_many_blocks(tmp_path):
+    checks, status, _ = doctor(tmp_path, "--io=cufile", CUDA_SIM="nvcomp_largest=1000000")
+    assert status == 1 and checks.pop("cuda:0 nvCOMP's Zstd")["status"] == "failed"
     on_gpu = [name for name in checks if name.startswith("cuda:0 ")]
-    assert status == 0 and len(on_gpu) == 8 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
+    assert len(on_gpu) == 12 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
     assert all(checks[name]["status"] == "ok" for name in [*on_gpu, "driver", "nvCOMP", "GPUDirect Storage"])
 
 
-def test_doctor_finds_an_nvcomp_that_misreads_only_zstd_frames_of_many_blocks(tmp_path):
-    checks, status, _ = doctor(tmp_path, CUDA_SIM="nvcomp_largest=1000000")
-    assert status == 1 and [name for name in checks if checks[name]["status"] == "failed"] == ["cuda:0 nvCOMP's Zstd"]
-
-
-def test_doctor_gives_a_remedy_for_what_is_missing_and_fails_for_what_is_broken(tmp_path):
+def test_doctor_gives_a_remedy_for_what_is_missing(tmp_path):
     missing = "nvcompGetProperties,cuCtxRecordEvent"
     checks, status, opened = doctor(tmp_path, CUDA_SIM="gds=0,driver_version=13000", CUDA_SIM_MISSING=missing)
     assert status == 0 and "zarrdirect[cu13]" in checks["nvCOMP"]["remedy"] and "555" in checks["hand-over"]["remedy"]
     assert not opened and "--io cufile" in checks["GPUDirect Storage"]["detail"]
     assert checks["GPUDirect Storage"]["status"] == checks["cuda:0 nvCOMP's Zstd"]["status"] == "missing"
-    checks, status, _ = doctor(tmp_path, CUDA_SIM_FAIL="nvcompBatchedGzipDecompressAsync:1000")
-    assert status == 1 and [name for name in checks if checks[name]["status"] == "failed"] == ["cuda:0 nvCOMP's gzip"]

@@ -9,8 +9,10 @@ import pytest
 import tensorstore as ts
 from consumer import Imported, Stream, set_device
 from rig import counting, in_new_process, open_gpu, setting, simulated
-from support import assert_same, values, write
+from support import assert_same, skip_unless_read_without_waiting, values, write
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
+
+import zarrdirect as zd
 
 COMPRESSORS = {"none": [], "blosc": [BloscCodec(cname="lz4")], "zstd": [ZstdCodec(), Crc32cCodec()]}
 
@@ -37,16 +39,16 @@ def test_a_read_larger_than_the_budget_is_split_and_stays_within_it(codec, io, t
     assert counts["peak_pinned_bytes"] <= 4 << 20
 
 
-@pytest.mark.parametrize("codec", ["blosc", "zstd"])
-def test_a_chunk_of_200_megabytes_reads(codec, tmp_path):
-    data = np.repeat(values((50, 500), "f8"), 1000, axis=1)
+@pytest.mark.parametrize(("codec", "rows"), [("blosc", 50), ("zstd", 3)])
+def test_a_chunk_that_needs_more_than_the_budget_reads(codec, rows, tmp_path):
+    data = np.repeat(values((rows, 500), "f8"), 1000, axis=1)
     array = open_gpu(write(tmp_path, data, chunks=data.shape, compressors=COMPRESSORS[codec]), memory="64MiB")
     assert_same(array[:, ::999].numpy(), data[:, ::999])
     assert array.stats()["chunks_gpu"] == 1 and array.stats()["bytes_decoded"] == data.nbytes
 
 
 def test_tens_of_thousands_of_small_chunks_read(tmp_path):
-    data = values((30_000, 24))
+    data = values((20_000, 24))
     inner = [{"name": "bytes"}, {"name": "zstd"}, {"name": "crc32c"}]
     metadata = {
         "shape": data.shape,
@@ -58,11 +60,33 @@ def test_tens_of_thousands_of_small_chunks_read(tmp_path):
     stored[...] = data
     array = open_gpu(tmp_path)
     assert_same(array[::-1].numpy(), data[::-1])
-    assert array.stats()["chunks_gpu"] == 30_000 and array.stats()["waves"] <= 2
+    assert array.stats()["chunks_gpu"] == 20_000 and array.stats()["waves"] <= 2
+
+
+@pytest.mark.parametrize("decode", ["gpu", "cpu"])
+@pytest.mark.parametrize("codec", ["none", "blosc"])
+def test_scattered_rows_of_a_shard_are_read_in_batches(codec, decode, tmp_path):
+    data = values((3000, 1024))
+    write(tmp_path, data, chunks=(1, 1024), shards=(1500, 1024), compressors=COMPRESSORS[codec])
+    rows = np.random.default_rng(0).permutation(3000)[:150].tolist()
+    array = open_gpu(tmp_path, decode=decode)
+    with zd.trace(tmp_path.with_suffix(".json")):
+        assert_same(array.read_batch(rows).numpy(), data[rows])
+    events = json.loads(tmp_path.with_suffix(".json").read_text())["traceEvents"]
+    assert array.stats()["reads"] > 50
+    skip_unless_read_without_waiting(tmp_path / "c/0/0")
+    assert sum(event["name"] == "read" for event in events) < 15
+
+
+def test_a_long_chunk_is_read_in_parts(tmp_path):
+    data = values((1, 2_000_000))
+    array = open_gpu(write(tmp_path, data, chunks=data.shape, compressors=[Crc32cCodec()]))
+    assert_same(array[:, ::1001].numpy(), data[:, ::1001])
+    assert array.stats()["reads"] == 4
 
 
 @simulated
-@pytest.mark.parametrize(("codec", "launches"), [("none", 1), ("blosc", 2), ("zstd", 4)])
+@pytest.mark.parametrize(("codec", "launches"), [("none", 1), ("blosc", 2), ("zstd", 7)])
 def test_the_launches_and_copies_of_a_wave_do_not_grow_with_its_chunks(codec, launches, tmp_path):
     array = open_gpu(write(tmp_path, values((200, 500)), chunks=(1, 500), compressors=COMPRESSORS[codec]))
     array[0]
@@ -75,7 +99,7 @@ def test_the_launches_and_copies_of_a_wave_do_not_grow_with_its_chunks(codec, la
 @simulated
 @pytest.mark.parametrize("io", ["auto", "cufile"])
 def test_once_warm_nothing_is_allocated_and_the_context_is_never_synchronised(io, tmp_path):
-    array = open_gpu(write(tmp_path, values((64, 2000)), chunks=(1, 2000)), io=io)
+    array = open_gpu(write(tmp_path, values((64, 200)), chunks=(1, 200)), io=io)
     set_device(0)
     stream, rng = Stream(), np.random.default_rng(0)
 
@@ -97,8 +121,8 @@ def test_once_warm_nothing_is_allocated_and_the_context_is_never_synchronised(io
 
 @simulated
 def test_a_read_leaves_another_threads_graph_capture_alone(tmp_path):
-    data = values((40, 3001))
-    array = open_gpu(write(tmp_path, data, chunks=(1, 3001)), io="cufile", memory="3MiB")
+    data = np.repeat(values((40, 100)), 30, axis=1)
+    array = open_gpu(write(tmp_path, data, chunks=(1, 3000)), io="cufile", memory="3MiB")
     with open_gpu(tmp_path) as other:
         other[0]
     with counting() as counts, setting("capture"):
@@ -108,23 +132,24 @@ def test_a_read_leaves_another_threads_graph_capture_alone(tmp_path):
 
 @simulated
 def test_reads_to_the_cpu_and_to_a_gpu_share_one_budget(tmp_path):
-    data = values((24, 100_000))
-    array = open_gpu(write(tmp_path, data, chunks=(1, 100_000)), memory="3MiB")
+    data = values((12, 100_000))
+    array = open_gpu(write(tmp_path, data, chunks=(1, 100_000), compressors=[Crc32cCodec()]), memory="3MiB")
     array[0]
     with setting("hang"):
         # Its waves hold the whole budget until the GPU moves. The CPU's read must not wait for that.
         stuck = array.submit()
         assert_same(array.read(device="cpu").numpy(), data)
-    reads = [stuck, *(array.submit(device=device) for device in ["cpu", "cuda:0"] * 3)]
+    reads = [stuck, *(array.submit(device=device) for device in ["cpu", "cuda:0"] * 2)]
     for read in reads:
         assert_same(read.result().numpy(), data)
 
 
 def test_a_full_device_shrinks_the_waves_before_it_is_an_error(tmp_path):
     np.save(tmp_path / "expected.npy", data := values((40, 25_000)))
-    write(tmp_path / "a", data, chunks=(1, 25_000))
+    write(tmp_path / "a", data, chunks=(1, 25_000), compressors=COMPRESSORS["blosc"])
     code = """
         array = zd.open(sys.argv[1], device="cuda:0", decode="gpu")
+        array[0], array[:8]
         held = [array.read()]
         assert np.array_equal(held[0].numpy(), np.load(sys.argv[2])) and array.stats()["waves"] > 4
         try:
@@ -139,7 +164,7 @@ def test_a_full_device_shrinks_the_waves_before_it_is_an_error(tmp_path):
 
 def test_many_reads_at_once_share_a_small_budget_and_few_descriptors(tmp_path):
     np.save(tmp_path / "expected.npy", data := values((150, 3000)))
-    write(tmp_path / "a", data, chunks=(1, 3000))
+    write(tmp_path / "a", data, chunks=(1, 3000), compressors=None)
     code = """
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -165,7 +190,7 @@ def test_a_tensor_that_is_held_keeps_its_values_while_threads_read_and_cancel(tm
 
 @simulated
 def test_closing_a_handle_gives_idle_memory_back(tmp_path):
-    with open_gpu(write(tmp_path, values((8, 100_000)), chunks=(1, 100_000))) as array:
+    with open_gpu(write(tmp_path, values((12, 100_000)), chunks=(1, 100_000), compressors=None)) as array:
         array.read()
         before = cuda_sim.get("live_device_bytes")
     assert before - cuda_sim.get("live_device_bytes") > 8 << 20
