@@ -94,26 +94,42 @@ struct States {
     u32 literals, offset, match;
 };
 
-DEVICE u32 next_entry(const u32* table, u32 entry, u32 bits) {
-    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(table) + fse::base_offset(entry) + 4 * bits);
+// Shared memory by its 32-bit address. Pointers would put 64-bit arithmetic into the loop below.
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <u32 OFFSET = 0> DEVICE u32 load_shared(u32 address) {
+    u32 word;
+    asm volatile("ld.shared.u32 %0, [%1+%2];" : "=r"(word) : "r"(address), "n"(OFFSET) : "memory");
+    return word;
 }
 
 // One lane notes `count` sequences, whose bits end at `position` in the window. It gives the position after them.
 DEVICE u32 follow_states(States& states, u32 position, u32 count, SequencesScratch& scratch) {
     auto [literals, offset, match] = states;
+    u32 window = shared_address(scratch.window);
+    u32 literals_table = shared_address(scratch.table(LITERAL_LENGTHS));
+    u32 offset_table = shared_address(scratch.table(OFFSETS));
+    u32 match_table = shared_address(scratch.table(MATCH_LENGTHS));
 #pragma unroll 4
     for (u32 i = 0; i < count; i++) {
         u32 below_literals = offset + match;
         u32 end = position;
         position -= fse::all_bits(below_literals + literals);
-        u32 bits = bits_at(scratch.window, position);
+        u32 word = window + position / 32 * 4;
+        u32 low = load_shared(word);
+        u32 high = load_shared<4>(word);
+        // What does not depend on those two words is done while they load.
         scratch.notes[i] = make_uint4(literals, offset, match, end);
+        u32 offset_base = offset_table + fse::base_offset(offset);
+        u32 match_base = match_table + fse::base_offset(match);
+        u32 literals_base = literals_table + fse::base_offset(literals);
+        u32 bits = __funnelshift_r(low, high, position);
         u32 offset_bits = bit_field(bits, 0, offset);
         u32 match_bits = bit_field(bits, offset, match);
         u32 literals_bits = bit_field(bits, below_literals, literals);
-        offset = next_entry(scratch.table(OFFSETS), offset, offset_bits);
-        match = next_entry(scratch.table(MATCH_LENGTHS), match, match_bits);
-        literals = next_entry(scratch.table(LITERAL_LENGTHS), literals, literals_bits);
+        offset = load_shared(offset_base + 4 * offset_bits);
+        match = load_shared(match_base + 4 * match_bits);
+        literals = load_shared(literals_base + 4 * literals_bits);
     }
     states = {literals, offset, match};
     return position;
