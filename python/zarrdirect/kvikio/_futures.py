@@ -65,8 +65,10 @@ class IOFuture:
 
     __slots__ = ("__weakref__", "_file", "_operation")
 
-    def __init__(self, operation: Operation, file: object) -> None:
-        self._operation = operation
+    def __init__(
+        self, transfer: _native.RawTransfer, write: bool, *, on_stream: bool = False, file: object = None
+    ) -> None:
+        self._operation = Operation(transfer, write, on_stream)
         # A file waits for its writes when it is dropped, which it need not while their futures are held.
         self._file = file
 
@@ -84,14 +86,14 @@ class IOFuture:
 class IOFutureStream:
     """A read or a write that is queued on a CUDA stream. It goes on even if this object is dropped."""
 
-    __slots__ = ("_future",)
+    __slots__ = ("_count",)
 
-    def __init__(self, future: IOFuture) -> None:
-        self._future = future
+    def __init__(self, count: IOFuture) -> None:
+        self._count = count
 
     def check_bytes_done(self) -> int:
         """Waits until the stream has passed the transfer, and gives the number of bytes or raises its error."""
-        return self._future.get()
+        return self._count.get()
 
 
 class _Unclaimed:

@@ -90,8 +90,9 @@ class Handle:
         return call(self._open_file().run, *request)
 
     def _start(self, request: Request, write: bool = False) -> IOFuture:
-        return self._track(Operation(call(self._open_file().start, *request), write))
+        return self._track(call(self._open_file().start, *request), write)
 
-    def _track(self, operation: Operation) -> IOFuture:
-        self._operations.add(operation)
-        return IOFuture(operation, self)
+    def _track(self, transfer: _native.RawTransfer, write: bool, on_stream: bool = False) -> IOFuture:
+        future = IOFuture(transfer, write, on_stream=on_stream, file=self)
+        self._operations.add(future._operation)
+        return future

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
-from zarrdirect.kvikio._futures import IOFuture, IOFutureStream, Operation
+from zarrdirect.kvikio._futures import IOFuture, IOFutureStream
 from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
 from zarrdirect.kvikio.utils import kvikio_deprecation_notice
 
@@ -151,7 +151,7 @@ class CuFile(Handle):
 
     def _queue(self, request: Request, write: bool, stream: Any) -> IOFutureStream:
         transfer = call(self._open_file().start_on_stream, *request, stream)
-        return IOFutureStream(self._track(Operation(transfer, write, on_stream=True)))
+        return IOFutureStream(self._track(transfer, write, on_stream=True))
 
     def _request(self, buf: Any, write: bool, size: int | None, file_offset: int, task_size: int | None) -> Request:
         return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
