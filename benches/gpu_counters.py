@@ -133,6 +133,8 @@ class Bench:
         """Use each decoder on each device, since the first use runs a self-check that is not to be counted."""
         values = steps(1)[:, :8]
         chunks = [self.write_chunk(values, **codecs)[0] for codecs in ({}, BLOSC_LZ4, ZLIB)]
+        # Its streams are long enough to be tiled.
+        chunks.append(self.write_chunk(steps(1)[:, :64], **BLOSC_LZ4)[0])
         for device, multiprocessors in MULTIPROCESSORS.items():
             cuda_sim.set("multiprocessors", multiprocessors)
             for store in chunks:
