@@ -195,7 +195,7 @@ def test_descriptors_and_futures_do_not_pile_up(path):
     for _ in range(20):
         round_trip()
     assert len(os.listdir("/proc/self/fd")) <= before
-    assert kvikio.cufile.Operation not in map(type, gc.get_objects())
+    assert kvikio._futures.Operation not in map(type, gc.get_objects())
 
 
 def test_files_and_monitors_work_in_a_forked_child(path):
