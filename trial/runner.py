@@ -102,7 +102,7 @@ class Runner:
                 env=self._environment(entry),
                 process_group=0,
             )
-        ending = _wait(process, seconds)
+        ending = wait_for_step(process, seconds)
         checks = _saved_checks(results)
         if ending:
             checks.append(Check("the process", Status.FAILED, ending))
@@ -133,7 +133,7 @@ def _without_checks(entry: Entry, status: Status, reason: str) -> StepResult:
     return StepResult(entry.name, status, checks=[Check("the step itself", status, reason)])
 
 
-def _wait(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:
+def wait_for_step(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:
     """Waits for a step, ends whatever it has started, and says what was wrong with how it ended."""
 
     def send(number: signal.Signals) -> None:

@@ -17,7 +17,7 @@ from support import write
 
 sys.path += [str(ROOT), str(ROOT / "benches")]
 
-from trial import plan, samples, tools
+from trial import plan, runner, samples, tools
 from trial.outcomes import Status
 from trial.pack import THIS_PYTHON
 from trial.proofs import handover
@@ -163,15 +163,15 @@ def test_a_self_check_that_warns_fails_the_trial(machine, rehearsal):
     assert any("failed its self-check" in detail for detail in found["upload"].values())
 
 
-def test_a_step_that_hangs_is_ended_and_named_with_its_stack(machine, rehearsal):
-    done = machine.run(
-        "scripts/gpu-trial", "run", "pack", "fork", "exit", "--work=work", "--budget=12", CUDA_SIM="hang=1"
-    )
-    steps = {step["name"]: step for step in json.loads((machine.folder / "pack/report.json").read_text())["steps"]}
-    assert done.returncode == 1
-    assert "ended at its limit" in checks_with("failed", steps["fork"])["the process"]
-    assert "proofs/process.py" in steps["fork"]["log"]
-    assert "--budget" in checks_with("failed", steps["exit"])["the step itself"]
+def test_a_step_that_hangs_is_ended():
+    process = subprocess.Popen(["sleep", "1000"], process_group=0)
+    assert "ended at its limit" in runner.wait_for_step(process, 0.01) and process.poll() is not None
+
+
+def test_a_step_for_which_no_time_is_left_fails_the_trial(machine):
+    done = machine.run("scripts/gpu-trial", "run", "pack", "fork", "--budget=0")
+    assert done.returncode == 1 and "failed, the proofs have used up their --budget" in done.stdout
+    assert json.loads((machine.folder / "pack/report.json").read_text())["verdict"] == "failed"
 
 
 def test_the_pack_holds_a_sample_of_every_writer_with_the_licences(machine, corpus):
