@@ -128,6 +128,16 @@ pub enum Allocation {
 }
 
 impl Context {
+    /// The device's free bytes, and all that it has.
+    pub fn free_and_total_memory(&self) -> Result<(usize, usize)> {
+        let _entered = self.enter()?;
+        let mut free = 0;
+        let mut total = 0;
+        // SAFETY: the context is current, and the call fills two numbers.
+        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok((free, total))
+    }
+
     /// The addresses of the allocation on this device that holds `address`.
     pub fn allocation_around(&self, address: u64) -> Result<std::ops::Range<u64>> {
         let (_entered, mut start, mut len) = (self.enter()?, 0, 0);

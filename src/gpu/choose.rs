@@ -44,7 +44,8 @@ pub fn describe(layout: &Layout, decode: Decode) -> String {
 /// The way that the layout, the caller and the device allow. It is on the GPU wherever that can be.
 fn allowed(gpu: &Gpu, source: &Source, decode: Decode) -> Result<Way> {
     let rates = gpu.rates.of(source);
-    let mut way = Way { codec: None, on_gpu: true, decoder: None, reason: NOT_COMPRESSED.into(), rates };
+    let mut way =
+        Way { codec: None, on_gpu: true, decoder: None, contender: None, reason: NOT_COMPRESSED.into(), rates };
     match gpu_codec(&source.layout, decode) {
         Err(reason) => way.use_cpu(reason.into()),
         Ok(codec) => way.codec = codec,
@@ -98,8 +99,12 @@ pub fn choose(
             .map(|decoder| (Route::Gpu(decoder), sizes::rounds_of_waves(context, decoder, load)))
             .collect();
         routes.extend((decode == Decode::Auto).then_some((Route::Cpu, 1)));
+        let is_contested =
+            |&decoder: &Decoder| demand.is_measured() && routes.iter().any(|entry| entry.0 == Route::Gpu(decoder));
+        let contender = codec.nvcomp().filter(|_| !is_cached).filter(is_contested);
         let route = if is_cached { Route::Cpu } else { demand.choose(&routes) };
         for way in ways.iter_mut().filter(|way| takes_codec(way)) {
+            way.contender = contender;
             match route {
                 Route::Gpu(decoder) => way.use_decoder(decoder),
                 Route::Cpu if is_cached => way.use_cpu("the cache of decoded pieces is in host memory".into()),

@@ -30,11 +30,19 @@ pub struct WaveResources {
     staging: Mutex<Vec<Arc<Staging>>>,
     /// See [`crate::Tensor::begin_writes`].
     pub writes: Mutex<Vec<Arc<()>>>,
+    /// Last, so that the wave counts until its slab is back in the pool.
+    _counted: Arc<()>,
 }
 
 impl WaveResources {
     pub fn new(shared: Arc<Shared>, slab: Slab) -> Self {
-        Self { shared, slab: Arc::new(slab), staging: Mutex::default(), writes: Mutex::default() }
+        Self {
+            _counted: shared.gpu.count_wave(),
+            shared,
+            slab: Arc::new(slab),
+            staging: Mutex::default(),
+            writes: Mutex::default(),
+        }
     }
 
     /// Keeps `staging` until the wave's queued work is done.

@@ -44,6 +44,10 @@ pub struct Gpu {
     pub(super) health: Health,
     /// Each request under way holds a clone.
     requests: Arc<()>,
+    /// So does each wave.
+    waves: Arc<()>,
+    /// Held by the request that waits for a self-check, so that the others take no blocking thread for that.
+    pub(super) checking: tokio::sync::Mutex<()>,
 }
 
 impl Gpu {
@@ -64,6 +68,8 @@ impl Gpu {
             likely_direct,
             health: Health::default(),
             requests: Arc::default(),
+            waves: Arc::default(),
+            checking: Default::default(),
         })
     }
 
@@ -74,6 +80,15 @@ impl Gpu {
 
     pub(super) fn requests_under_way(&self) -> usize {
         Arc::strong_count(&self.requests) - 1
+    }
+
+    /// Counts a wave for as long as the result lives.
+    pub(super) fn count_wave(&self) -> Arc<()> {
+        self.waves.clone()
+    }
+
+    pub(super) fn has_waves(&self) -> bool {
+        Arc::strong_count(&self.waves) > 1
     }
 
     pub(super) fn kernels(&self) -> Result<&Kernels> {

@@ -30,7 +30,10 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
     let _counted = gpu.count_request();
     let mut prepared = Prepared::new(gpu, context, request, options)?;
     while let Some(feature) = prepared.unchecked_feature() {
-        let check = blocking(move || gpu.check_once(feature, options.timeout));
+        let check = async {
+            let _turn = gpu.checking.lock().await;
+            blocking(move || gpu.check_once(feature, options.timeout)).await
+        };
         if !matches!(watch(&format!("cuda:{ordinal}"), "", "its self-check", check).await??, Outcome::Passed) {
             prepared.choose_again()?;
         }

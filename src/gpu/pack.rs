@@ -21,7 +21,7 @@ use super::{
 use crate::{
     cuda::CuFileHandle,
     error::Result,
-    fetch::{Executor, Gather, Located},
+    fetch::{Executor, Gather, Located, Source},
     io::Profile,
     plan::pieces::{self, Fusing, Piece, PieceKind},
 };
@@ -64,11 +64,6 @@ impl Executor for Packer {
             return Ok(());
         }
         let direct = self.open_direct(&located, &pieces, way).await?;
-        located.source.counters.set_gpu_route(format!(
-            "{}; read {}",
-            way.describe(),
-            if direct.is_some() { "by cuFile" } else { "into pinned memory" }
-        ));
         let fusing = match located.source.location.store.profile().fusing {
             _ if direct.is_some() => direct::FUSING,
             fusing if way.on_gpu => Fusing { longest: fusing.longest.max(SPAN_BYTES), ..fusing },
@@ -79,17 +74,25 @@ impl Executor for Packer {
         if let Some(largest) = pieces.iter().filter_map(blosc_stream_bytes).max() {
             way.rates.add_stream_size(largest);
         }
-        let decodes_on_cpu = !way.on_gpu && pieces.iter().any(|piece| piece.kind != PieceKind::Raw);
-        let stream_bytes = way.stream_bytes(&located.source.layout, located.source.layout.chunk_bytes);
-        let reader = Reader { object: Arc::new(located), closed, way, direct, decodes_on_cpu, stream_bytes };
+        let object = Arc::new(located);
+        let mut reader = Reader::new(object.clone(), closed.clone(), way.clone(), direct, &pieces);
         let mut counted = HashSet::new();
         let mut done = 0;
         while done < pieces.len() {
             let waves = &mut *self.waves.lock().await;
-            done +=
-                reader.start_batch(waves, &pieces[done..], &starts_read[done..], |chunk| counted.insert(chunk)).await?;
+            let is_first = |chunk| counted.insert(chunk);
+            match reader.start_batch(waves, &pieces[done..], &starts_read[done..], is_first).await? {
+                Ok(taken) => done += taken,
+                Err(_) if reader.way.decoder.is_some() => {
+                    let mut way = way.clone();
+                    way.use_cpu("the device has no room for a decoder's scratch".into());
+                    reader = Reader::new(object.clone(), closed.clone(), way, None, &pieces);
+                }
+                Err(no_room) => return Err(no_room),
+            }
         }
-        finish_with(reader.object).await
+        drop(reader);
+        finish_with(object).await
     }
 }
 
@@ -113,7 +116,7 @@ impl Packer {
     /// Adds something that takes only tables.
     async fn add(&self, item: Item, tables: usize) -> Result<()> {
         let mut waves = self.waves.lock().await;
-        let wave = waves.with_room(tables, 1).await?;
+        let wave = waves.with_room(tables, 1).await??;
         wave.reserve(Need { tables, ..Need::default() }, 1);
         wave.add(item);
         Ok(())
@@ -145,10 +148,10 @@ impl Packer {
 }
 
 /// Starts the reads of one object.
-struct Reader<'a> {
+struct Reader {
     object: Arc<Located>,
     closed: Arc<Located>,
-    way: &'a Way,
+    way: Way,
     direct: Option<(Direct, Arc<CuFileHandle>)>,
     /// Whether decoded bytes are brought into the slab, and not stored ones.
     decodes_on_cpu: bool,
@@ -172,7 +175,23 @@ struct BatchSizes {
     tables: usize,
 }
 
-impl Reader<'_> {
+impl Reader {
+    /// It also notes the route in the array's statistics.
+    fn new(
+        object: Arc<Located>,
+        closed: Arc<Located>,
+        way: Way,
+        direct: Option<(Direct, Arc<CuFileHandle>)>,
+        pieces: &[Piece],
+    ) -> Self {
+        let Source { layout, counters, .. } = &*object.source;
+        let transport = if direct.is_some() { "by cuFile" } else { "into pinned memory" };
+        counters.set_gpu_route(format!("{}; read {transport}", way.describe()));
+        let decodes_on_cpu = !way.on_gpu && pieces.iter().any(|piece| piece.kind != PieceKind::Raw);
+        let stream_bytes = way.stream_bytes(layout, layout.chunk_bytes);
+        Self { object, closed, way, direct, decodes_on_cpu, stream_bytes }
+    }
+
     fn aligned(&self, wanted: &Range<u64>) -> Range<u64> {
         let own = self.object.stored().aligned(wanted);
         let page = if self.direct.is_some() { PAGE as u64 } else { 1 };
@@ -228,19 +247,22 @@ impl Reader<'_> {
 
     /// Starts one task's reads of as many of `pieces` as it and a wave have room for, and says how many that is.
     /// `starts_read` tells which pieces are too far from the one before to share its read. `is_first` is asked about
-    /// each piece's chunk.
+    /// each piece's chunk. The inner error is that the device has no room for the first.
     async fn start_batch(
         &self,
         waves: &mut Waves,
         pieces: &[Piece],
         starts_read: &[bool],
         mut is_first: impl FnMut(u32) -> bool,
-    ) -> Result<usize> {
+    ) -> Result<Result<usize>> {
         let alignment = if self.decodes_on_cpu { SCRATCH_ALIGNMENT } else { self.read_alignment() };
         // cuFile's reads block, and only tasks of their own overlap them.
         let most_reads = if self.direct.is_some() { 1 } else { BATCH_READS };
         let mut batch = Batch::default();
-        let wave = waves.with_room(self.need(self.with(&batch, &pieces[0], true).1).total(), alignment).await?;
+        let wave = match waves.with_room(self.need(self.with(&batch, &pieces[0], true).1).total(), alignment).await? {
+            Ok(wave) => wave,
+            Err(no_room) => return Ok(Err(no_room)),
+        };
         for (piece, &starts_read) in pieces.iter().zip(starts_read) {
             let is_new = starts_read || batch.reads.is_empty();
             let (read, sizes) = self.with(&batch, piece, is_new);
@@ -278,6 +300,6 @@ impl Reader<'_> {
         let taken = pieces.len();
         let queue = wave.queue().clone();
         wave.start(Fill { queue, object: self.object.clone(), transport, room, reads: batch.reads, pieces }.run());
-        Ok(taken)
+        Ok(Ok(taken))
     }
 }

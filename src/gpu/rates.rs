@@ -190,6 +190,11 @@ impl Demand {
         })
     }
 
+    /// Whether this is enough work to be measured, and so to try a loser on.
+    pub fn is_measured(&self) -> bool {
+        self.load().total >= LEAST_MEASURED_BYTES
+    }
+
     /// The seconds that a route adds to the reading. `rounds` is how many of its waves must run one after another.
     fn predict(&self, route: Route, rounds: usize) -> f64 {
         let mut chain: f64 = 0.0;
@@ -225,7 +230,7 @@ impl Demand {
         let may_win = |route| !matches!(route, Route::Gpu(Decoder::Nvcomp(_))) || first.scale(route).is_some();
         let best = times.iter().filter(|(route, _)| may_win(*route)).min_by(|a, b| a.1.total_cmp(&b.1));
         let &(winner, winning_time) = best.expect("the CPU or a decoder of ours is among the routes");
-        if self.load().total < LEAST_MEASURED_BYTES {
+        if !self.is_measured() {
             return winner;
         }
         let records = &mut lock(&first.measured).records;

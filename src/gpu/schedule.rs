@@ -1,6 +1,11 @@
 //! Opens a request's waves, and limits how many run at once.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use async_task::Task;
 
@@ -13,8 +18,13 @@ use super::{
 use crate::{
     ErrorKind,
     error::Result,
-    runtime::{lock, spawn, watch},
+    runtime::{blocking, lock, spawn, watch},
 };
+
+/// On a full device, how long a request waits for the slab of another's wave, and how often it looks. That wave may in
+/// turn be waiting for a descriptor of this request's.
+const TURN_TIMEOUT: Duration = Duration::from_millis(500);
+const TURN_TICK: Duration = Duration::from_millis(1);
 
 /// The waves of one request.
 pub struct Waves {
@@ -42,16 +52,22 @@ impl Waves {
         Ok(())
     }
 
-    /// A wave with room for `need` bytes, of which the stored ones start at a multiple of `alignment`.
-    pub async fn with_room(&mut self, need: usize, alignment: usize) -> Result<&mut Wave> {
+    /// A wave with room for `need` bytes, of which those that are brought in start at a multiple of `alignment`. The inner
+    /// error is that the device has no such room, after which a smaller need may be tried. The outer one ends the request.
+    pub async fn with_room(&mut self, need: usize, alignment: usize) -> Result<Result<&mut Wave>> {
         if self.open.as_ref().is_none_or(|wave| wave.room(alignment) < need) {
-            let slab = self.next_slab(slab_for(need)).await.map_err(|error| self.shared.blame(error))?;
+            let slab = match self.next_slab(slab_for(need)).await? {
+                Ok(slab) => slab,
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(Err(self.shared.blame(error))),
+                Err(error) => return Err(self.shared.blame(error)),
+            };
             self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.blame(error))?);
         }
-        Ok(self.open.as_mut().expect("a wave has just been opened"))
+        Ok(Ok(self.open.as_mut().expect("a wave has just been opened")))
     }
 
-    async fn next_slab(&mut self, least: usize) -> Result<Slab> {
+    /// The outer error is an earlier wave's, and the inner one the allocation's.
+    async fn next_slab(&mut self, least: usize) -> Result<Result<Slab>> {
         self.drain_to(usize::MAX).await?;
         let leases = {
             let mut leases = lock(&self.shared.leases);
@@ -61,17 +77,23 @@ impl Waves {
         };
         let was_alone = std::mem::replace(&mut self.alone, least > self.slab_bytes);
         self.drain_to(if was_alone || self.alone { 0 } else { leases - 1 }).await?;
+        // The model needs the memory more. Fewer waves, smaller ones and taking turns with other reads are only slower.
+        let began = Instant::now();
+        let gpu = self.shared.gpu;
         loop {
             let size = self.slab_bytes.max(least);
-            match watch(&self.shared.name, "", "GPU memory", Slab::new(self.shared.gpu.context, size)).await {
-                // The model needs the memory more. Fewer waves, and then smaller ones, are only slower.
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && !self.running.is_empty() => {
-                    self.drain_to(self.running.len() - 1).await?
-                }
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && size > least => {
-                    self.slab_bytes = (size / 2).next_multiple_of(PAGE).min(size - PAGE)
-                }
-                slab => return slab,
+            let may_wait = gpu.has_waves() && began.elapsed() < TURN_TIMEOUT;
+            let is_last_resort = self.running.is_empty() && size == least && !may_wait;
+            match watch(&self.shared.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => {}
+                slab => return Ok(slab),
+            }
+            if !self.running.is_empty() {
+                self.drain_to(self.running.len() - 1).await?;
+            } else if may_wait {
+                blocking(|| thread::sleep(TURN_TICK)).await?;
+            } else {
+                self.slab_bytes = (size / 2).next_multiple_of(PAGE).min(size - PAGE);
             }
         }
     }

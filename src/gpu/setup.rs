@@ -54,8 +54,10 @@ impl Prepared {
 
     /// A feature that the ways use, and that has not been checked yet.
     pub fn unchecked_feature(&self) -> Option<Feature> {
-        let on_gpu = self.ways.iter().zip(&self.request.sources).filter(|(way, _)| way.on_gpu);
-        let mut used = on_gpu.flat_map(|(way, source)| way::features(&source.layout, way.decoder));
+        let mut used = self.ways.iter().zip(&self.request.sources).flat_map(|(way, source)| {
+            let chosen = way.on_gpu.then_some(way.decoder);
+            chosen.into_iter().chain(way.contender.map(Some)).flat_map(|decoder| way::features(&source.layout, decoder))
+        });
         used.find(|&feature| self.gpu.health.outcome(feature).is_none())
     }
 

@@ -33,6 +33,11 @@ fn whole(bytes: usize) -> usize {
     [3 * half, 2 * half].into_iter().find(|&size| size <= bytes).unwrap_or(bytes)
 }
 
+/// `bytes` rounded up to one of four steps to each doubling, so that requests of similar sizes share their slabs.
+fn rounded_up(bytes: usize) -> usize {
+    bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(PAGE))
+}
+
 /// The least slab in which pieces may take `bytes`.
 pub fn slab_for(bytes: usize) -> usize {
     Slab::size_for(bytes + FIXED_TABLES + 2 * PAGE)
@@ -81,7 +86,7 @@ pub fn slab_bytes(
         }
     }
     let full = full_slab(context, decoded, total);
-    let wanted = if is_all { slab_for(total).next_power_of_two().max(LEAST_SLAB_BYTES).min(full) } else { full };
+    let wanted = if is_all { rounded_up(slab_for(total)).max(LEAST_SLAB_BYTES).min(full) } else { full };
     wanted.max(slab_for(largest).min(whole(context.budget.bytes() as usize)))
 }
 

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     cuda::{Context, Stream},
-    error::Result,
+    error::{Result, bail},
     memory::{CudaBuffer, Region, Side},
     runtime::blocking,
 };
@@ -12,24 +12,31 @@ use crate::{
 /// What O_DIRECT and GPUDirect Storage need of addresses, offsets and lengths.
 pub const PAGE: usize = 4096;
 
-/// A buffer for a task: an idle one, or else a new one, allocated on a thread that may block.
-async fn buffer(context: &'static Context, side: Side, len: usize) -> Result<CudaBuffer> {
-    match CudaBuffer::reuse(context, side, len) {
-        Some(buffer) => Ok(buffer),
-        None => blocking(move || CudaBuffer::new(context, side, len)).await?,
-    }
-}
+/// The part of a device that waves leave free while they can, for batches and for the model; and the most bytes.
+const HEADROOM_SHARE: usize = 32;
+const MOST_HEADROOM: usize = 1 << 30;
 
 /// Device memory for stored bytes, decoded bytes, tables and scratch.
 pub struct Slab(CudaBuffer);
 
 impl Slab {
+    /// An idle slab, or else a new one. That fails if it would take the device's headroom, unless it `is_last_resort`.
     /// `size` is one that [`Self::size_for`] gives.
-    pub async fn new(context: &'static Context, size: usize) -> Result<Self> {
-        buffer(context, Side::Device, size).await.map(Self)
+    pub async fn new(context: &'static Context, size: usize, is_last_resort: bool) -> Result<Self> {
+        if let Some(idle) = CudaBuffer::reuse(context, Side::Device, size) {
+            return Ok(Self(idle));
+        }
+        let allocate = move || {
+            let (free, total) = context.free_and_total_memory()?;
+            if !is_last_resort && free < size + (total / HEADROOM_SHARE).min(MOST_HEADROOM) {
+                bail!(OutOfMemory, "cuda:{} has only {free} bytes free", context.ordinal());
+            }
+            Self::allocate(context, size)
+        };
+        blocking(allocate).await?
     }
 
-    /// As [`Self::new`], on a thread that may block.
+    /// A slab at any cost, on a thread that may block.
     pub fn allocate(context: &'static Context, size: usize) -> Result<Self> {
         CudaBuffer::new(context, Side::Device, size).map(Self)
     }
@@ -65,7 +72,12 @@ pub struct Staging {
 impl Staging {
     /// Staging for at least `part`, in a buffer of at least `least` bytes.
     pub async fn new(slab: &Arc<Slab>, part: Range<usize>, least: usize) -> Result<Arc<Self>> {
-        let pinned = buffer(slab.0.context(), Side::Pinned, Self::size_for(part.len()).max(least)).await?;
+        let context = slab.0.context();
+        let size = Self::size_for(part.len()).max(least);
+        let pinned = match CudaBuffer::reuse(context, Side::Pinned, size) {
+            Some(idle) => idle,
+            None => blocking(move || CudaBuffer::new(context, Side::Pinned, size)).await??,
+        };
         Ok(Self::from_buffer(slab, pinned, part.start))
     }
 

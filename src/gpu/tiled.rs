@@ -83,7 +83,7 @@ impl Scratch {
             // A run of literals is a sequence of its own.
             Codec::BloscLz => (1, (size / 2 + 2) * SEQUENCE_BYTES, LEAST_TILED_LZ_BYTES),
             // Only a stream that is nearly all matches of three bytes needs more, or one of very short blocks.
-            Codec::Zstd => (8 + size / 4096, 4 * size + size / 64 + 512, ZSTD_BLOCK_BYTES + 1),
+            Codec::Zstd => (8 + size / 4096, 4 * size + size / 4 + size / 64 + 512, ZSTD_BLOCK_BYTES + 1),
             Codec::Zlib | Codec::Gzip => (1, (size / 3 + 1) * SEQUENCE_BYTES + size, LEAST_TILED_LZ_BYTES),
         };
         let (tiles, word_bytes) = if size >= least_tiled { (size.div_ceil(TILE_BYTES), 4 * size) } else { (1, 0) };

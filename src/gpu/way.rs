@@ -24,6 +24,9 @@ pub struct Way {
     pub on_gpu: bool,
     /// The GPU's decoder, if it is to use one.
     pub decoder: Option<Decoder>,
+    /// nvCOMP's decoder, if later requests like this one will try it. Its first launch loads code, which may wait for the
+    /// whole device, so that is done now, while the caller waits for a first batch, and not in the middle of training.
+    pub contender: Option<Decoder>,
     pub reason: String,
     pub rates: Arc<ArrayRates>,
 }

@@ -21,9 +21,6 @@ use crate::{
     runtime::lock,
 };
 
-/// The idle bytes that a pool keeps when it must allocate anyway: a handle's waves, and a few batches.
-const IDLE_BYTES: usize = 1 << 30;
-
 /// Another library's work that uses a buffer, and may still be queued when the buffer is dropped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
@@ -54,13 +51,12 @@ impl CudaBuffer {
         let capacity = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
         let idle = |most: usize| Pool::with(context, side, |pool| pool.take(capacity, most));
         let allocate = || {
-            pool::free_beyond(context, side, IDLE_BYTES);
+            pool::trim(context);
             Block::new(context, side, capacity)
         };
         let block = match idle(capacity.saturating_add(capacity / 4)).map_or_else(allocate, Ok) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                Pool::with(context, side, Pool::abandon_fences);
-                pool::free_all(context, side);
+                pool::make_room(context, side);
                 idle(usize::MAX).map_or_else(|| Block::new(context, side, capacity), Ok)?
             }
             block => block?,

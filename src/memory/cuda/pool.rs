@@ -47,6 +47,11 @@ const LEAST_PENDING_BLOCKS: usize = 4;
 const PENDING_TIMEOUT: Duration = Duration::from_secs(2);
 const PENDING_TICK: Duration = Duration::from_micros(500);
 
+/// The idle bytes that a pool keeps when it must allocate anyway. Blocks that were used this recently stay too, since
+/// freeing waits for the device, and the next read's waves would only allocate them again.
+const IDLE_BYTES: usize = 1 << 30;
+const RECENT: Duration = Duration::from_secs(10);
+
 /// Where a buffer is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {
@@ -153,18 +158,19 @@ impl Pool {
     }
 
     /// Stops waiting for the consumer's word: the fenced blocks now count as used on any stream.
-    pub fn abandon_fences(&mut self) {
+    fn abandon_fences(&mut self) {
         self.fenced_released += self.fenced.len() as u64;
         self.unmarked.extend(self.fenced.drain(..));
     }
 
-    /// Removes the blocks that have been idle longest, until `keep` bytes are left.
-    fn evict(&mut self, keep: usize) -> Vec<Idle> {
+    /// Removes the blocks that have been idle longest, until `keep` bytes or only those of the last `recent` are left.
+    fn evict(&mut self, keep: usize, recent: Duration) -> Vec<Idle> {
         let mut bytes: usize = self.idle.iter().map(|(capacity, blocks)| capacity * blocks.len()).sum();
         let mut evicted = Vec::new();
         while bytes > keep
             && let Some(blocks) =
                 self.idle.values_mut().filter(|blocks| !blocks.is_empty()).min_by_key(|blocks| blocks[0].since)
+            && blocks[0].since.elapsed() >= recent
         {
             bytes -= blocks[0].block.capacity();
             evicted.extend(blocks.pop_front());
@@ -229,17 +235,31 @@ fn mark(context: &'static Context, side: Side, least: Amount) {
 }
 
 /// On a caller's thread, frees every block but the fenced ones. It gives the number of bytes.
-pub(super) fn free_all(context: &'static Context, side: Side) -> usize {
+fn free_all(context: &'static Context, side: Side) -> usize {
     mark(context, side, Amount { blocks: 1, bytes: 1 });
-    free_beyond(context, side, 0)
+    free(context, side, 0, Duration::ZERO)
 }
 
-/// On a caller's thread, frees the idle blocks beyond `keep` bytes. It gives the number of bytes freed.
-pub(super) fn free_beyond(context: &'static Context, side: Side, keep: usize) -> usize {
+/// On a caller's thread, frees every block, since an allocation has failed.
+pub(super) fn make_room(context: &'static Context, side: Side) {
+    if may_disturb(context) {
+        Pool::with(context, side, Pool::abandon_fences);
+        free_all(context, side);
+    }
+}
+
+/// On a caller's thread, frees what has long been idle beyond the limit. Waves allocate their staging in the background,
+/// so this looks at both sides.
+pub(super) fn trim(context: &'static Context) {
+    [Side::Device, Side::Pinned].into_iter().for_each(|side| _ = free(context, side, IDLE_BYTES, RECENT));
+}
+
+/// On a caller's thread, frees the blocks that [`Pool::evict`] gives, and gives their bytes.
+fn free(context: &'static Context, side: Side, keep: usize, recent: Duration) -> usize {
     if !may_disturb(context) {
         return 0;
     }
-    let evicted = Pool::with(context, side, |pool| pool.evict(keep));
+    let evicted = Pool::with(context, side, |pool| pool.evict(keep, recent));
     // Freeing waits for its own device in every driver so far, but does not promise to.
     if evicted.iter().any(|idle| !idle.is_free()) {
         readers_of(context, side).into_iter().flatten().for_each(|reader| _ = reader.synchronize());

@@ -1,6 +1,5 @@
 """Each decoder takes what it should, agrees with the CPU, and is safe on anything else."""
 
-
 import numcodecs
 import numpy as np
 import pytest
@@ -137,14 +136,22 @@ def test_info_says_which_way_an_array_would_take(codec, route, tmp_path):
     assert route in run_command("info", tmp_path).stdout
 
 
+@simulated
 def test_the_gpu_decodes_nearly_all_of_the_corpus_that_it_is_meant_to(corpus):
     decoded = {}
-    for line in (corpus / "expected.tsv").read_text().splitlines()[1:]:
-        try:
-            array = open_gpu(corpus / line.split("\t")[0])
-        except zd.Error:
-            continue
-        if isinstance(array, zd.Array) and np.prod(array.shape) < 200_000 and not isinstance(outcome(array), zd.Error):
-            stats = array.stats()
-            decoded.setdefault((stats["gpu_route"] or "")[:3], []).append(stats["chunks_cpu"] == 0)
-    assert sum(decoded["GPU"]) > max(0.97 * len(decoded["GPU"]), 5 * len(decoded["CPU"]))
+    with counting() as counts:
+        for line in (corpus / "expected.tsv").read_text().splitlines()[1:]:
+            try:
+                array = open_gpu(corpus / line.split("\t")[0])
+            except zd.Error:
+                continue
+            is_small = isinstance(array, zd.Array) and np.prod(array.shape) < 200_000
+            if is_small and not isinstance(outcome(array), zd.Error) and (route := array.stats()["gpu_route"]):
+                decoded.setdefault(route, []).append(array.stats()["chunks_cpu"] == 0)
+
+    def by(words):
+        return [all_on_gpu for route, arrays in decoded.items() if words in route for all_on_gpu in arrays]
+
+    assert sum(by("GPU: ")) > max(0.97 * len(by("GPU: ")), 5 * len(by("CPU: ")))
+    assert all(by(codec) and all(by(codec)) for codec in ("tiled Zstd", "tiled Deflate", "tiled gzip"))
+    assert counts["nvcomp_calls"] == 0

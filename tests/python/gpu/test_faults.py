@@ -34,7 +34,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     np.save(folder / "expected.npy", DATA)
     # Its streams are too short to be tiled.
-    write(folder / "blosc", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Blosc(blocksize=8192))
+    write(folder / "blosc", DATA, chunks=(1, 6000), zarr_format=2, compressors=numcodecs.Blosc())
     write(folder / "zstd", DATA, chunks=(1, 30_000), zarr_format=2, compressors=numcodecs.Zstd())
     return lambda code, **environment: in_new_process(dedent(PROGRAM) + dedent(code), folder, **environment)
 
@@ -109,7 +109,7 @@ def test_with_only_the_driver_the_gpu_decodes_every_codec(run):
         for array in map(open_array, ["blosc", "zstd"]):
             print(attempt(array), array.stats()["chunks_gpu"])
     """
-    assert run(code, CUDA_SIM_MISSING="libnvcomp.so.5,libnvcomp.so.6,libcufile.so.0") == "right 6\nright 6"
+    assert run(code, CUDA_SIM_MISSING="libnvcomp.so.5,libnvcomp.so.6,libcufile.so.0") == "right 30\nright 6"
 
 
 def test_an_nvcomp_older_than_5_3_is_not_used(tmp_path):
@@ -140,7 +140,7 @@ def test_a_self_check_that_kills_the_context_says_so_and_promises_no_fall_back(r
     ("environment", "switched_off", "still_on"),
     [
         # Assembly's check makes two launches, and the decoder's is tried twice.
-        ({"CUDA_SIM_FAIL": "cuLaunchKernel:701:2:2"}, "the tiled Zstd decoder", 6),
+        ({"CUDA_SIM_FAIL": "cuLaunchKernel:701:2:2"}, "the tiled Zstd decoder", 30),
         ({"CUDA_SIM": "compute_capability=60"}, "the assemble kernel", 0),
         ({"CUDA_SIM_FAIL": "cuModuleLoadDataEx:222"}, "the assemble kernel", 0),
     ],

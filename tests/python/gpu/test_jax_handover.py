@@ -59,4 +59,7 @@ def test_a_full_device_takes_back_what_no_fence_has_passed(tmp_path):
         held = [array.read() for _ in range(3)]
         print(all(np.array_equal(tensor.numpy(), expected) for tensor in held))
     """
-    assert in_new_process(START + code, write(tmp_path, values((8, 100_000)), chunks=(1, 100_000))) == "True"
+    assert (
+        in_new_process(START + code, write(tmp_path, values((8, 100_000)), chunks=(1, 100_000), compressors=None))
+        == "True"
+    )

@@ -162,6 +162,35 @@ def test_a_full_device_shrinks_the_waves_before_it_is_an_error(tmp_path):
     assert in_new_process(code, tmp_path / "a", tmp_path / "expected.npy", CUDA_SIM="memory=7000000") == "True True"
 
 
+def test_reads_take_turns_on_a_full_device_and_the_cpu_decodes_what_has_no_room(tmp_path):
+    np.save(tmp_path / "expected.npy", data := np.repeat(values((8, 50)), 1000, axis=1))
+    write(tmp_path / "rows", data, chunks=(1, 50_000))
+    write(tmp_path / "whole", data, chunks=data.shape)
+    code = """
+        expected = np.load(sys.argv[1] + "/expected.npy")
+        rows, whole = (zd.open(f"{sys.argv[1]}/{name}", device="cuda:0", decode="gpu") for name in ("rows", "whole"))
+        with zd.open(sys.argv[1] + "/rows", device="cuda:0", decode="gpu") as first:
+            first[0]
+        # One row's scratch takes 2 MB, and that of the whole 16.
+        cuda_sim.set("memory", cuda_sim.get("live_device_bytes") + 5_000_000)
+        reads = [rows.submit((row, slice(None, None, 100))) for row in range(8)]
+        assert np.array_equal([read.result().numpy() for read in reads], expected[:, ::100])
+        rows.close()
+        assert np.array_equal(whole[:, ::100].numpy(), expected[:, ::100])
+        print(whole.stats()["gpu_route"])
+    """
+    assert in_new_process(code, tmp_path).startswith("CPU: the device has no room")
+
+
+def test_hundreds_of_first_reads_wait_for_one_self_check(tmp_path):
+    code = """
+        array = zd.open(sys.argv[1], device="cuda:0", decode="gpu")
+        reads = [array.submit() for _ in range(600)]
+        print(sum(read.result().numpy().sum() for read in reads))
+    """
+    assert in_new_process(code, write(tmp_path, np.ones(2, "i4"))) == "1200"
+
+
 def test_many_reads_at_once_share_a_small_budget_and_few_descriptors(tmp_path):
     np.save(tmp_path / "expected.npy", data := values((150, 3000)))
     write(tmp_path / "a", data, chunks=(1, 3000), compressors=None)
