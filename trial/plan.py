@@ -82,11 +82,7 @@ STEPS = [
         simulated=Simulated.COUNTS,
         needs="machine",
     ),
-    _measurement("race-reads", "races:reads", 100),
-    _measurement("race-decoders", "races:decoders", 60),
-    _measurement("race-epochs", "races:epochs", 70),
-    _measurement("torch-trainer", "trainer:in_torch", 45),
-    _measurement("jax-trainer", "trainer:in_jax", 50),
+    # The quick ones come first, so that a slow peer cannot use up their time.
     _measurement("first-read", "latency:first_read", 20),
     dataclasses.replace(
         _measurement("first-read-uncached", "latency:first_read", 30),
@@ -94,6 +90,11 @@ STEPS = [
         environment={"CUDA_CACHE_DISABLE": "1"},
     ),
     _measurement("pinning", "latency:launch_while_pinning", 20),
+    _measurement("race-reads", "races:reads", 100),
+    _measurement("race-decoders", "races:decoders", 60),
+    _measurement("race-epochs", "races:epochs", 70),
+    _measurement("torch-trainer", "trainer:in_torch", 45),
+    _measurement("jax-trainer", "trainer:in_jax", 50),
     dataclasses.replace(_measurement("profile", "profile:launch_each_kernel", 45), tool=tools.PROFILER),
     # Some versions of cuFile hang or close descriptor 0, so all that opens it comes last.
     Entry("default-io", "proofs.cufile:read_by_default", 30),
