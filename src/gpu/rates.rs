@@ -143,9 +143,12 @@ impl ArrayRates {
 /// The rates of the arrays that are read to one device.
 pub struct Rates {
     multiprocessors: u32,
-    /// By the address of an array's counters, which its joined stores share and which the `Weak` keeps from reuse.
-    arrays: Mutex<HashMap<usize, (Weak<Counters>, Arc<ArrayRates>)>>,
+    /// By the address of an array's counters, which its joined stores share.
+    arrays: Mutex<HashMap<usize, Entry>>,
 }
+
+/// The `Weak` keeps the address from being reused.
+type Entry = (Weak<Counters>, Arc<ArrayRates>);
 
 impl Rates {
     pub fn new(multiprocessors: u32) -> Self {

@@ -261,10 +261,10 @@ async fn redo(mut queue: Queue<WaveResources>, pieces: Vec<StagedPiece>) -> Resu
         filled.uploads.push(Upload { staging: staging.clone(), part: staged.needed() });
         filled.items.push(Item::Piece(staged.clone()));
         let shared = queue.shared.clone();
-        // SAFETY: the queue is idle, and each piece has decoded bytes of its own.
-        tasks.spawn(
-            async move { unsafe { staged.decode_on_cpu(&shared, source.region(stored).bytes(), &staging, None) } },
-        );
+        tasks.spawn(async move {
+            // SAFETY: the queue is idle, and each piece has decoded bytes of its own.
+            unsafe { staged.decode_on_cpu(&shared, source.region(stored).bytes(), &staging, None) }
+        });
     }
     tasks.join().await?;
     Ok((queue, filled))
