@@ -1,10 +1,8 @@
 """Which loaders a state resumes, what it survives, and the states of version 1."""
 
-import enum
 import itertools
 import json
 import pickle
-import pkgutil
 import shutil
 import subprocess
 import sys
@@ -177,13 +175,4 @@ def test_a_distributed_checkpoint_holds_any_state_whole(root, tmp_path):
 def test_the_released_interface_orders_and_states_are_kept(shared):
     command = [sys.executable, shared / "released/released.py", "check", shared / "released/9833769.json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    *failures, summary = done.stdout.splitlines() or [done.stderr]
-
-    def is_pythons_own(failure):
-        """Python 3.11 gives every enum another signature than the later Python that made the record does."""
-        name, _, complaint = failure.partition(" ")
-        is_signature = complaint == "takes other arguments" and sys.version_info < (3, 12)
-        return is_signature and isinstance(pkgutil.resolve_name("zarrdirect" + name), enum.EnumType)
-
-    assert [failure for failure in failures if not is_pythons_own(failure)] == []
-    assert summary.endswith(f" passed, {len(failures)} failed"), summary
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from zarrdirect import _errors, _native
+from zarrdirect.kvikio._enums import LookedUpByValue
 from zarrdirect.kvikio._errors import left_out
 
 
-class CompatMode(enum.IntEnum):
+class CompatMode(LookedUpByValue, enum.IntEnum):
     """Whether device memory does without cuFile."""
 
     OFF = 0
@@ -23,14 +24,14 @@ class CompatMode(enum.IntEnum):
     """It uses cuFile where GPUDirect Storage is proven to work."""
 
 
-class RemoteIOBackend(enum.IntEnum):
+class RemoteIOBackend(LookedUpByValue, enum.IntEnum):
     """kvikIO's ways to drive requests. Here both mean the one way, with many requests in flight."""
 
     EASY_THREADPOOL = 0
     MULTI_POLL = 1
 
 
-class RemoteReactorDispatch(enum.IntEnum):
+class RemoteReactorDispatch(LookedUpByValue, enum.IntEnum):
     """kvikIO's ways to spread requests over its reactors, of which there are none here."""
 
     PER_CHUNK = 0

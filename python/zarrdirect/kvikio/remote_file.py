@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from zarrdirect import _errors, _native
 from zarrdirect._native import shown_url
 from zarrdirect.kvikio import defaults
+from zarrdirect.kvikio._enums import LookedUpByValue
 from zarrdirect.kvikio._errors import PermissionDeniedError, call, left_out
 from zarrdirect.kvikio._futures import IOFuture
 from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
@@ -26,7 +27,7 @@ _S3_VARIABLES = {
 }
 
 
-class RemoteEndpointType(enum.Enum):
+class RemoteEndpointType(LookedUpByValue, enum.Enum):
     """The kinds of server and of access. `AUTO` stands for the first of the others that fits a URL."""
 
     AUTO = 0
@@ -101,8 +102,8 @@ class RemoteFile(Handle):
     """A file on a server, which one of the `open` methods gives.
 
     Each of those takes `nbytes`, the file's size. With it, no request is made before the first read. The settings
-    `http_max_attempts` and `http_status_codes` are those at the time of opening. A file that changes on the server
-    is an error, and not a mix of two contents, provided that the server sends an ETag or a Last-Modified.
+    `http_max_attempts` and `http_status_codes` are those at the time of opening. No read gives a mix of two contents.
+    A file that changes between two reads is an error too, if its length, ETag or Last-Modified shows that.
     """
 
     def __init__(self, url: str, kind: RemoteEndpointType, nbytes: int | None, options: dict[str, Any]) -> None:
