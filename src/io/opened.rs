@@ -60,6 +60,12 @@ impl Opened {
         Some(Self { object: store.recall(&key)?, store: store.clone(), key, on_surplus: None })
     }
 
+    /// See [`Object::recording_reads`].
+    pub fn recording_reads(&self) -> Option<Self> {
+        let object = self.object.recording_reads()?;
+        Some(Self { store: self.store.clone(), key: self.key.clone(), object, on_surplus: None })
+    }
+
     /// Calls `report` with each count of [`Object::take_surplus`], starting with that of the opening.
     pub fn reporting_surplus(self, report: impl Fn(u64) + Send + Sync + 'static) -> Self {
         let opened = Self { on_surplus: Some(Box::new(report)), ..self };

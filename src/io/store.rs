@@ -69,6 +69,11 @@ pub trait Object: Send + Sync {
     /// Whether the object was written to since it was opened, so that its reads may not belong together.
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>>;
 
+    /// The same content for one group of reads, if [`Self::has_changed`] can judge those only from a record of them.
+    fn recording_reads(&self) -> Option<Box<dyn Object>> {
+        None
+    }
+
     /// Whether a recalled object is still the same. It finds out by starting `reads`, which are about to be made.
     fn confirm(&self, _reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
         Box::pin(async { Ok(!self.has_changed().await?) })

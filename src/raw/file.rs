@@ -24,6 +24,7 @@ use crate::{
         Direction,
         backend::Backend,
         page_cache,
+        remote::shown,
         sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
     memory::{Buffer, Region, staging},
@@ -68,7 +69,8 @@ impl RawFile {
     /// Opens `path` with the `flags` of `open(2)`. For device memory, `io` is [`Io::CuFile`] to insist on cuFile,
     /// [`Io::Auto`] to use it where it is proven direct, and anything else to do without.
     pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
-        let name = path.display().to_string();
+        // A URL is no file, but is easily given for one.
+        let name = shown(&path.to_string_lossy());
         let (medium, status, file) = call(&name, "it to open", timeout, move || {
             let open = || {
                 // The file is emptied below, once the earlier transfers through other handles have ended.

@@ -44,8 +44,18 @@ impl RemoteFile {
         self.opened.get().get_or_try_init(open).await
     }
 
-    pub(super) async fn read(&self, span: Span, into: Region) -> Result<()> {
-        let opened = self.opened().await?;
+    /// Opens the object for one transfer, if its server's headers cannot show a change. The transfer then reads from
+    /// that, and checks at its end that what it read belongs together.
+    pub(super) async fn open_recording(&self) -> Result<Option<Opened>> {
+        Ok(self.opened().await?.recording_reads())
+    }
+
+    /// Fills `into`, from the `recording` of its transfer if that has one.
+    pub(super) async fn read(&self, recording: Option<&Opened>, span: Span, into: Region) -> Result<()> {
+        let opened = match recording {
+            Some(recording) => recording,
+            None => self.opened().await?,
+        };
         if span.end() > opened.len() {
             bail!(InvalidArgument, "cannot read {}+{} bytes into a {} bytes file", span.offset, span.len, opened.len());
         }

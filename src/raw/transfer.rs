@@ -24,7 +24,7 @@ use super::{
 use crate::{
     Device,
     error::{Result, bail},
-    io::{Direction, sys},
+    io::{Direction, Opened, sys},
     memory::{Budget, Lease, Region},
     runtime::{Pending, PerProcess, Tasks, lock, watch, yield_now},
     tensor::Borrowed,
@@ -102,10 +102,14 @@ impl Transfer {
                 Storage::Local(file) if tuning.is_direct(direction, len) => file.direct().await?,
                 _ => None,
             };
+            let recording = match &storage {
+                Storage::Remote(object) if len > 0 => object.open_recording().await?,
+                _ => None,
+            };
             let batches = Mutex::new(Batches::new(spans, batch_bytes));
             let cold = AtomicBool::new(direct.is_some());
             let operation = counted.clone();
-            let work = Work { storage, direction, region, batches, direct, device, cold, operation, turn };
+            let work = Work { storage, direction, region, batches, direct, recording, device, cold, operation, turn };
             Arc::new(work).run(tuning.tasks.max(lane().threads()).clamp(TASKS.0, TASKS.1)).await?;
             unfinished.disarm();
             counted.end(true);
@@ -188,6 +192,8 @@ struct Work {
     region: Region,
     batches: Mutex<Batches>,
     direct: Option<Arc<File>>,
+    /// See [`super::RemoteFile::open_recording`].
+    recording: Option<Opened>,
     device: Option<OnDevice>,
     /// Set by the first read that the page cache cannot serve. The others then go straight to a back end.
     cold: AtomicBool,
@@ -210,8 +216,12 @@ impl Work {
         {
             tasks.spawn(self.clone().task(batch));
         }
-        self.task(first).await?;
-        tasks.join().await
+        self.clone().task(first).await?;
+        tasks.join().await?;
+        match &self.recording {
+            Some(recording) => recording.check_unchanged().await,
+            None => Ok(()),
+        }
     }
 
     fn take(&self) -> Option<Batch> {
@@ -291,7 +301,7 @@ impl Work {
                 file.read(self.direct.as_ref(), span.offset, memory, target).await
             }
             (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), span.offset, memory).await,
-            (Storage::Remote(object), Direction::Read) => object.read(span, memory).await,
+            (Storage::Remote(object), Direction::Read) => object.read(self.recording.as_ref(), span, memory).await,
             (Storage::Remote(_), Direction::Write) => bail!(Unsupported, "a remote file cannot be written to"),
         }
     }

@@ -1,7 +1,9 @@
 """zarrdirect.kvikio's `RemoteFile` against servers that misbehave."""
 
+import itertools
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from servers import KEY, SECRET
 from support import assert_same, run_python
 
 import zarrdirect.kvikio as kvikio
+from zarrdirect.kvikio.numpy import fromfile
 
 DATA = np.random.default_rng(0).integers(0, 256, 20 << 20, "u1")
 
@@ -88,6 +91,24 @@ def test_a_file_that_changes_is_an_error(url, tmp_path):
         file.read(bytearray(9), file_offset=5)
 
 
+@pytest.mark.parametrize("how", ["resumed", "ranges"])
+def test_no_read_mixes_two_contents_where_the_server_does_not_show_a_change(server, url, tmp_path, how):
+    def replace():
+        DATA[::-1].tofile(tmp_path / "new")
+        (tmp_path / "new").replace(tmp_path / "data")
+
+    server.validators = False
+    file, out = kvikio.RemoteFile.open_http(url), np.zeros(1000, "u1")
+    server.fail("data", "cut" if how == "resumed" else lambda: None, times=1)
+    server.fail("data", replace, times=1)
+    with pytest.raises(RuntimeError, match="written to"):
+        file.read_ranges(out, *(([0], 1000) if how == "resumed" else ([500, 1 << 22], 500)))
+    server.requests.clear()
+    file.read(out)
+    assert_same(out, DATA[::-1][:1000])
+    assert len(server.requests) == 1
+
+
 def test_a_remote_file_is_read_in_a_forked_child(url):
     code = """
         import os, sys, zarrdirect.kvikio as kvikio
@@ -126,6 +147,14 @@ def test_credentials_are_sent_and_never_shown(server, url):
     assert not any(secret in text for text in shown for secret in (SECRET, KEY, "TOKEN"))
     with pytest.raises(ValueError, match="AWS_SECRET_ACCESS_KEY"):
         kvikio.RemoteFile.open_s3_url(url, **s3 | {"aws_secret_access_key": None})
+
+
+def test_a_url_that_is_given_as_a_local_file_shows_no_credential():
+    url = f"http://me:{SECRET}@127.0.0.1:1/data?signature={SECRET}"
+    for path, open_file in itertools.product([url, Path(url)], [kvikio.CuFile, kvikio.Mmap, fromfile]):
+        with pytest.raises(FileNotFoundError) as caught:
+            open_file(path)
+        assert SECRET not in f"{caught.value!r} {vars(caught.value)}"
 
 
 def test_the_environments_token_goes_only_with_temporary_keys(server, tmp_path, monkeypatch):

@@ -244,6 +244,15 @@ impl Object for RemoteObject {
         try_join_all(checks).map(|same| Ok(same?.contains(&false))).boxed()
     }
 
+    fn recording_reads(&self) -> Option<Box<dyn Object>> {
+        if self.0.identity.shows_changes() {
+            return None;
+        }
+        let object = Self::new(self.0.target.afresh(), self.0.identity.clone(), true);
+        lock(&object.0.held).clone_from(&lock(&self.0.held));
+        Some(Box::new(object))
+    }
+
     fn confirm(&self, reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
         Network::run(|pulse| self.0.clone().confirm(reads, pulse)).boxed()
     }

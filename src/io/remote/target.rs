@@ -52,6 +52,11 @@ impl Target {
         Self { service, path, surplus: AtomicU64::new(0), answers_used: AtomicU64::new(0) }
     }
 
+    /// The same object, with counts of its own.
+    pub fn afresh(&self) -> Self {
+        Self::new(self.service.clone(), self.path.clone())
+    }
+
     pub async fn permit(&self, queue: Queue<'_>, pulse: &Pulse) -> Permit {
         pulse.permit(queue, self.patience()).await
     }
