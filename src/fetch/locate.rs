@@ -274,6 +274,10 @@ impl Located {
             if self.source.missing == Missing::Error {
                 return Err(self.blame(chunk, error!(NotFound, "the chunk is absent, and missing=\"error\"")));
             }
+            if !self.source.layout.element.states_fill {
+                let cause = error!(Metadata, "the chunk is absent, and the array's \"fill_value\" is null or missing");
+                return Err(self.blame(chunk, cause));
+            }
             found.absent.extend(chunks);
             return Ok(());
         };

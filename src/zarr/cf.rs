@@ -153,10 +153,8 @@ impl Missing {
                 Number::Float(float) => (!float.is_nan()).then_some(Self { float, integer: None }),
             }
         };
-        let mut missing: Vec<Self> = declared.iter().filter_map(held).collect();
-        if stored == DataType::Float64 && missing.iter().any(|missing| missing.float == netcdf::DOUBLE_FILL.0) {
-            missing.push(Self { float: netcdf::DOUBLE_FILL.1, integer: None });
-        }
+        let unrounded = declared.iter().filter_map(|number| netcdf::unrounded_fill(number.float())).map(Number::Float);
+        let mut missing: Vec<Self> = declared.iter().copied().chain(unrounded).filter_map(|it| held(&it)).collect();
         missing.sort_by(|a, b| a.float.total_cmp(&b.float).then(a.integer.cmp(&b.integer)));
         missing.dedup();
         missing

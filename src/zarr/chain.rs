@@ -99,6 +99,10 @@ pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<
                 levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
                 codecs = document::field(&shard.configuration, "codecs")?.clone();
             }
+            // A shard that is decoded whole fills in for its absent chunks unseen.
+            _ if !element.states_fill && rest.iter().any(|codec| codec.name == SHARDING) => {
+                bail!(Metadata, "its \"fill_value\" is null or missing, and its shards need one")
+            }
             _ => return chunk_codec(rest, order, element, input).map(|codec| (levels, codec)),
         }
     }

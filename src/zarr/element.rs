@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     DataType, TimeUnit,
-    error::{Error, Result, error},
+    error::{Error, Result, bail, error},
 };
 
 #[derive(Debug, Clone)]
@@ -28,6 +28,8 @@ pub struct Element {
     pub narrow: Option<Narrow>,
     /// The fill value, as a `dtype`.
     pub fill: Scalar,
+    /// Whether the metadata gives that value. A null one does not in v3, where zarrita.js has written NaN so.
+    pub states_fill: bool,
     /// The stored type and its fill value, for zarrs' codecs.
     pub stored: (zarrs_array::DataType, FillValue),
 }
@@ -38,16 +40,17 @@ impl Element {
             document::field(&metadata.document, if metadata.format == Format::V2 { "dtype" } else { "data_type" })?;
         let name = declared.as_str().or_else(|| declared.get("name")?.as_str()).unwrap_or_default();
         let fill = metadata.document.get("fill_value").map_or(Value::Null, document::standard);
+        let states_fill = metadata.format == Format::V2 || !fill.is_null();
         if let Some((narrow, dtype)) = Narrow::from_name(name) {
-            return Self::narrow(name, narrow, dtype, &fill);
+            return Ok(Self { states_fill, ..Self::narrow(name, narrow, dtype, &fill)? });
         }
         let (dtype, foreign) = match metadata.format {
-            Format::V2 => DataType::from_typestr(name).ok_or_else(|| not_a_number(declared))?,
+            Format::V2 => v2_type(declared, name)?,
             Format::V3 => (v3_type(declared)?, false),
         };
         let fill = parse_scalar(dtype, &fill, "fill value")?;
         let stored = (zarrs_type(dtype), FillValue::new(fill[..dtype.size()].to_vec()));
-        Ok(Self { dtype, foreign, narrow: None, fill, stored })
+        Ok(Self { dtype, foreign, narrow: None, fill, states_fill, stored })
     }
 
     fn narrow(name: &str, narrow: Narrow, dtype: DataType, declared: &Value) -> Result<Self> {
@@ -71,6 +74,7 @@ impl Element {
             foreign: false,
             narrow: Some(narrow),
             fill: scalar(&narrow.widen(&fill)),
+            states_fill: true,
             stored: (stored, FillValue::new(fill)),
         })
     }
@@ -78,6 +82,17 @@ impl Element {
 
 fn not_a_number(declared: &Value) -> Error {
     error!(Unsupported, "the data type {} is not a number, so no tensor can hold it", document::excerpt(declared))
+}
+
+/// The type that a v2 `dtype` names, and whether it has the other byte order.
+fn v2_type(declared: &Value, name: &str) -> Result<(DataType, bool)> {
+    let (dtype, foreign) = DataType::from_typestr(name).ok_or_else(|| not_a_number(declared))?;
+    // TensorStore's name for bfloat16 has no byte order, and means little-endian.
+    if dtype.size() > 1 && dtype != DataType::BFloat16 && !name.starts_with(['<', '>']) {
+        let usual = dtype.typestr();
+        bail!(Metadata, "the \"dtype\" {name:?} has no byte order; it must start with < or >, as {usual:?} does");
+    }
+    Ok((dtype, foreign))
 }
 
 /// The type that a v3 `data_type` names.

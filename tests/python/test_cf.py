@@ -30,7 +30,9 @@ def decoded(tmp_path, options):
         ("f4", "-9999.", [-9999], [0], {}),
         ("f4", 1e300, [], [np.inf], {}),
         ("f4", "-Infinity", [-np.inf], [np.inf], {}),
-        # netCDF-C writes its default fill value in six digits.
+        # netCDF-C writes fill values in six digits.
+        ("f4", -3.40282e38, [-3.40282e38, np.finfo("f4").min], [-3.4e38, np.finfo("f4").max], {}),
+        ("f8", 1.79769e308, [np.finfo("f8").max], [1.7976e308], {}),
         ("f8", 9.96921e36, [9.96921e36, 9.969209968386869e36], [9.9692e36], {}),
         ("i2", -9999.0, [-9999], [0], {}),
         ("i2", [0.5, 1e20], [], [0, 1, 32767], {}),

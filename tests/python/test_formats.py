@@ -110,8 +110,6 @@ def test_extra_keys_in_a_codec_do_no_harm_and_blosc_lz4_is_not_lz4(codec, extra,
 @pytest.mark.parametrize(
     ("dtype", "declared", "expected"),
     [
-        ("f4", None, 0),
-        ("f4", ..., 0),
         ("f4", float("nan"), np.nan),
         ("f8", float("-inf"), -np.inf),
         ("f2", "Infinity", np.inf),
@@ -126,7 +124,7 @@ def test_extra_keys_in_a_codec_do_no_harm_and_blosc_lz4_is_not_lz4(codec, extra,
 )
 def test_odd_fill_values_read(zarr_format, dtype, declared, expected, tmp_path, read):
     zarr.create_array(tmp_path, shape=(3,), dtype=dtype, zarr_format=zarr_format)
-    edit_metadata(tmp_path, lambda m: m.pop("fill_value") if declared is ... else m.update(fill_value=declared))
+    edit_metadata(tmp_path, lambda m: m.update(fill_value=declared))
     assert_same(read(tmp_path), np.full(3, expected, dtype))
 
 

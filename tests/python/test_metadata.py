@@ -76,6 +76,7 @@ V3_ERRORS = [
     ({"codecs": [named("scale_offset", add_offset=1), LITTLE]}, "add_offset"),
     ({"codecs": [shard(chunk_shape=[4, 5])]}, "does not divide"),
     ({"codecs": [shard(chunk_shape=[0, 5])]}, "does not divide"),
+    ({"codecs": [shard(), "crc32c"], "fill_value": None}, '"fill_value" is null'),
     ({"codecs": [shard(codecs=[])]}, "from array to bytes"),
     ({"codecs": [shard(index_location="middle")]}, "middle"),
     ({"codecs": [shard(index_at="start")]}, "index_at"),
@@ -89,6 +90,7 @@ V2_ERRORS = [
     ({"zarr_format": 3}, "zarr_format"),
     ({"chunks": [6]}, "does not fit"),
     ({"dtype": "<i3"}, "<i3"),
+    *(({"dtype": name}, "no byte order") for name in ("i4", "|i4", "=f4", "int32", "M8[s]")),
     ({"order": "K"}, '"K"'),
     ({"order": ...}, '"order" is missing'),
     ({"compressor": ...}, '"compressor" is missing'),
@@ -159,6 +161,20 @@ def test_a_fill_value_is_one_of_its_type_or_is_refused(dtype, declared, expected
             zd.open(tmp_path)
     else:
         assert_same(zd.open(tmp_path, device="cpu")[0, 0].numpy(), expected)
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {}, {"shards": (4,)}], ids=["v2", "v3", "sharded"])
+@pytest.mark.parametrize("is_null", [True, False], ids=["null", "missing"])
+def test_without_a_fill_value_an_absent_chunk_is_zero_only_in_v2(layout, is_null, tmp_path, options):
+    zarr.create_array(tmp_path, shape=(4,), chunks=(2,), dtype="f4", fill_value=np.nan, **layout)[:2] = [1, 2]
+    edit_metadata(tmp_path, lambda m: m.update(fill_value=None) if is_null else m.pop("fill_value"))
+    array = zd.open(tmp_path, **options)
+    assert array[:2].numpy().tolist() == [1, 2]
+    if "zarr_format" in layout:
+        assert array[:].numpy().tolist() == [1, 2, 0, 0]
+    else:
+        with pytest.raises(ValueError, match=r'absent.*"fill_value" is null or missing'):
+            array[:]
 
 
 @pytest.mark.parametrize("consolidated", [False, True])
