@@ -38,14 +38,17 @@ pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, F
     let mut unreadable = Vec::new();
     for (name, array) in group.arrays()? {
         match array {
-            Err(error) if error.kind() == ErrorKind::Unsupported => unreadable.push((name, error)),
+            // Stores need not agree on an array that is no field.
+            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Metadata) => {
+                unreadable.push((name, error));
+            }
             array => arrays.push(array.and_then(|_| Named::new(source, Some(&name)))?),
         }
     }
     let is_coordinate =
         |name: &str, dims: &[Option<String>]| matches!(dims, [Some(only)] if name.rsplit('/').next() == Some(only));
     for (name, error) in unreadable {
-        let metadata = group.array_metadata(&name)?;
+        let Ok(metadata) = group.array_metadata(&name) else { return Err(error) };
         let dims = &metadata.dimensions;
         // An axis number stands for the name that it has in the widest array.
         let by_name = |dim: &Dim| {

@@ -53,6 +53,13 @@ const PLACES: [&str; 26] = [
     "obs",
 ];
 
+/// Words in the names of scalar coordinates that say when a store was written, and nothing about its values.
+const WRITTEN: [&str; 8] =
+    ["created", "creation", "modified", "updated", "processed", "ingested", "ingestion", "downloaded"];
+
+/// Scalar coordinates that name the period of a store, and so differ between stores that follow one another in time.
+const PERIODS: [&str; 4] = ["year", "month", "day", "date"];
+
 /// Pixel sizes that differ by less than this part are the same, but for how their writers rounded them.
 const PIXEL_TOLERANCE: f64 = 1e-3;
 
@@ -110,7 +117,9 @@ pub fn check_arrays(engine: &Engine, arrays: &[Stored], relation: Relation) -> R
     let groups = arrays.iter().filter_map(|array| Some(array.ancestors().next()?.0));
     let mut names: BTreeSet<&str> = arrays.iter().chain(groups).flat_map(|node| auxiliary(node.attributes())).collect();
     names.extend(named(&bound));
-    names.into_iter().try_for_each(|name| check_coordinate(engine, arrays, name, applies))?;
+    for name in names {
+        check_coordinate(engine, arrays, name, |found| applies(found) && !dates_store(name, found, &free_names))?;
+    }
 
     // anemoi marks no coordinates. Its cells are the last of several axes.
     if matches!(relation, Relation::Joined(axis) if axis + 1 < first.shape.len()) && labels::is_of_anemoi(&arrays[0]) {
@@ -136,7 +145,7 @@ pub fn check_groups(engine: &Engine, groups: &[Stored], arrays: &[(&str, &ArrayM
     let listed: BTreeSet<&str> = attributes.flat_map(auxiliary).collect();
     for (name, array) in arrays {
         if (listed.contains(name) || array.dimensions == [Some(name.to_string())]) && lacks_all(array, &[joined]) {
-            check_coordinate(engine, groups, name, |_| true)?;
+            check_coordinate(engine, groups, name, |found| !dates_store(name, found, &[joined]))?;
         }
     }
     Ok(())
@@ -255,6 +264,14 @@ fn auxiliary(attributes: &Object) -> impl Iterator<Item = &str> {
 /// Whether a coordinate is known to have none of these dimensions.
 fn lacks_all(coordinate: &ArrayMetadata, names: &[&str]) -> bool {
     coordinate.dimensions.iter().all(|name| name.as_deref().is_some_and(|name| !names.contains(&name)))
+}
+
+/// Whether the coordinate `name` only says when its store was written, or which part of the `joined` time it holds.
+fn dates_store(name: &str, coordinate: &ArrayMetadata, joined: &[&str]) -> bool {
+    let name = name.to_lowercase();
+    let is_along_time = joined.iter().any(|dim| dim.to_lowercase().contains("time"));
+    coordinate.shape.is_empty()
+        && (name.split('_').any(|word| WRITTEN.contains(&word)) || (is_along_time && PERIODS.contains(&name.as_str())))
 }
 
 /// Whether a coordinate describes its source as a whole, or is one of time or of horizontal position.

@@ -75,6 +75,17 @@ def test_coordinates_that_differ_are_refused_with_both_sides(tmp_path, zarr_form
     assert_refused(paths, "t", words)
 
 
+def test_scalar_coordinates_that_only_date_their_stores_may_differ(tmp_path, zarr_format):
+    days = np.array(["2024-01-01", "2024-01-02"], "M8[ns]")
+    stores = [grid(creation_time=day, date_created=str(day), year=year) for year, day in enumerate(days, 2019)]
+    paths = saved(tmp_path, *stores, zarr_format=zarr_format)
+    assert zd.open(paths, dim="time")["t"].shape == zd.open([path / "t" for path in paths], dim="time").shape
+    with pytest.raises(ValueError, match="lacks the joined dimension"):
+        zd.open(paths, dim="time")["year"].read()
+    assert_refused(paths, "t", '"year"', dim="y")
+    assert_refused(saved(tmp_path / "runs", *(grid(reference_time=day) for day in days)), "t", "reference_time")
+
+
 def test_all_of_a_large_auxiliary_coordinate_is_compared(tmp_path):
     lat = np.zeros((1100, 1000), "f4")
     moved = lat.copy()

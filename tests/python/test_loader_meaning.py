@@ -189,6 +189,16 @@ def test_default_fields_lose_no_array_of_numbers(tmp_path, zarr_format, fault, d
         loader(tmp_path, dim=dim)
 
 
+def test_default_fields_need_no_agreement_on_arrays_that_they_leave_out(tmp_path):
+    first = xr.Dataset({"t": ("time", [1, 2])}, {"time": [0, 1], "expver": ("time", ["0001", "0005"])})
+    first.to_zarr(tmp_path / "0.zarr")
+    xr.Dataset({"t": ("time", [3, 4])}, {"time": [2.0, 3.0]}).to_zarr(tmp_path / "1.zarr")
+    assert whole(list(loader(tmp_path / "*.zarr", dim="time")), "t").tolist() == [1, 2, 3, 4]
+    first.assign(t=first.t / 2).to_zarr(tmp_path / "2.zarr")
+    with pytest.raises(zd.Error, match=r'"t" would be a field.*float64'):
+        loader(tmp_path / "*.zarr", dim="time")
+
+
 @pytest.mark.parametrize("dim", ["time", 0])
 @pytest.mark.parametrize(
     "route",
