@@ -145,6 +145,12 @@ impl MetadataGuard {
         Ok(None)
     }
 
+    /// Whether a remote document that has no version is, by its time, the one that last agreed.
+    fn predates_last_look(&self, document: &Opened) -> bool {
+        let is_old = document.modified().is_some_and(|time| seconds(time) <= self.agreed_until.load(Relaxed));
+        is_old && document.version().is_none() && !self.is_unconfirmed() && !self.has_newer_object()
+    }
+
     fn agreed(&self) -> &Mutex<Option<Version>> {
         self.agreed.get_or(|| Mutex::new(if let Provenance::Own(version) = self.provenance { version } else { None }))
     }
@@ -168,9 +174,16 @@ impl MetadataGuard {
         opened: Opened,
         expected: &ArrayMetadata,
     ) -> Result<Option<Error>> {
+        let keeps_attributes = self.predates_last_look(&opened);
         let content = documents::read_opened(&opened).await;
         drop(opened);
-        let mut current = current_node(location, content, expected).await;
+        let mut current = match content {
+            // A v2 array's attributes would take a second request.
+            Ok(content) if keeps_attributes && expected.format == Format::V2 && content == expected.document => {
+                return Ok(None);
+            }
+            content => current_node(location, content, expected).await,
+        };
         for pause in REREAD_PAUSES {
             if !current.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Metadata | ErrorKind::Corrupt)) {
                 break;

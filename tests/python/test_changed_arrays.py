@@ -1,8 +1,11 @@
 """Arrays that vanish, are rewritten or grow under a handle, and consolidated metadata that is stale."""
 
+import functools
+import http.server
 import json
 import os
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -108,6 +111,29 @@ def test_a_remote_array_is_looked_at_once_for_a_read_with_absent_chunks_and_else
     assert not server.asked("zarr.json")
     assert not array[4:].numpy().any()
     assert len(server.asked("zarr.json")) == 1
+
+
+def test_a_look_at_a_v2_array_is_one_request_on_a_server_that_gives_only_times(tmp_path):
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(self.path)
+
+    put(tmp_path / "g", 2, np.zeros((4, 4), "f4"))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            array = zd.open(f"http://127.0.0.1:{server.server_port}/g/a")
+            asked.clear()
+            assert not array[:].numpy().any()
+            assert [path for path in asked if "/.z" in path] == ["/g/a/.zarray"]
+            put(tmp_path / "g", 2, np.zeros((4, 4), "f4"), attributes={"scale_factor": 3.0})
+            os.utime(tmp_path / "g/a/.zarray", (time.time() + 1000,) * 2)
+            with pytest.raises(ValueError, match="scale_factor"):
+                array[:]
+        finally:
+            server.shutdown()
 
 
 def test_a_remote_chunk_that_is_newer_than_the_handle_causes_one_look(server):
