@@ -38,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     contents.add_argument("--peers", action="store_true", help="pack the larger peers instead, for `run --peers`")
 
     groups = (
-        textwrap.fill(f"{name}: {' '.join(steps)}", subsequent_indent="    ") for name, steps in plan.GROUPS.items()
+        textwrap.fill(f"{name}: {' '.join(steps)}", subsequent_indent="    ", break_on_hyphens=False)
+        for name, steps in plan.GROUPS.items()
     )
     runner = commands.add_parser(
         "run",
