@@ -2,11 +2,12 @@
 
 mod cadence;
 mod scale;
+mod spelled;
 
 use std::ops::Range;
 
 use cadence::{Cadence, Precision};
-use scale::{TimeScale, spells_a_date};
+use scale::TimeScale;
 use serde_json::Value;
 
 use super::{
@@ -16,7 +17,10 @@ use super::{
 use crate::{
     Array, DataType, Error, ErrorKind,
     error::{Result, error},
-    reader::engine::{Engine, Settings},
+    reader::{
+        Label,
+        engine::{Engine, Settings},
+    },
     runtime::warn,
 };
 
@@ -28,6 +32,9 @@ const LEAST_JUDGED: u64 = 256;
 
 /// This many equal steps in a row are a step of their own, and not gaps.
 const OWN_STEPS: u64 = 4;
+
+/// A dimension with one of these words in its name is time, also where its coordinate has no units.
+const TIME_WORDS: [&str; 7] = ["time", "times", "timestamp", "date", "dates", "datetime", "year"];
 
 /// What the time coordinate says about a loader's samples. Without one, both lists are empty.
 #[derive(Default)]
@@ -45,12 +52,19 @@ impl TimeFacts {
         let is_window = !matches!(&schema.offsets[..], [only] if only.end - only.start == 1);
         let needs_breaks = is_window && gaps == Gaps::Skip;
         let facts = || {
-            let Some(timeline) = Timeline::open(dim)? else { return Ok(Self::default()) };
-            let breaks = if needs_breaks { timeline.breaks(schema.reach(positions.clone()))? } else { Vec::new() };
-            if gaps == Gaps::Skip {
-                timeline.warn_of_repeats(schema.reach(positions.clone()));
+            let used = schema.reach(positions);
+            let timeline = Timeline::open(dim)?;
+            let may_be_spelled = timeline.as_ref().map_or_else(|| is_named_as_time(dim), Timeline::may_be_spelled);
+            let spelled = if needs_breaks && may_be_spelled { spelled_breaks(dim)? } else { None };
+            let breaks = match (spelled, &timeline) {
+                (None, Some(timeline)) if needs_breaks => timeline.breaks(used.clone())?,
+                (spelled, _) => spelled.unwrap_or_default(),
+            };
+            if let (Some(timeline), Gaps::Skip) = (&timeline, gaps) {
+                timeline.warn_of_repeats(used);
             }
-            Ok::<_, Error>(Self { breaks, start_times: timeline.stores.iter().map(|store| store.first).collect() })
+            let start_times = timeline.iter().flat_map(|timeline| &timeline.stores).map(|store| store.first).collect();
+            Ok::<_, Error>(Self { breaks, start_times })
         };
         facts().or_else(|error| match error.kind() {
             ErrorKind::Interrupted => Err(error),
@@ -88,9 +102,6 @@ impl Timeline {
         let mut precision = Precision { rounding: 0.0, in_seconds: stores.iter().all(|store| store.scale.in_seconds) };
         for (store, read) in stores.iter_mut().zip(reads) {
             let &[first, last] = read.result()?.as_slice::<f64>()? else { continue };
-            if !store.scale.in_seconds && spells_a_date(first) {
-                return Ok(None);
-            }
             store.first = store.scale.time(first);
             store.last = store.scale.time(last);
             let epsilon =
@@ -101,6 +112,12 @@ impl Timeline {
             precision.rounding = precision.rounding.max(rounding);
         }
         Ok(Some(Self { stores, precision }))
+    }
+
+    /// Whether the coordinate has no units, and begins with a number whose digits are a date.
+    fn may_be_spelled(&self) -> bool {
+        let first = self.stores.iter().map(|store| store.first).find(|first| !first.is_nan());
+        !self.precision.in_seconds && first.is_some_and(|first| spelled::seconds(&Label::Number(first)).is_some())
     }
 
     /// The stores that hold any of these positions.
@@ -201,9 +218,24 @@ impl Timeline {
     }
 }
 
+/// Reads the dimension's labels, and finds their breaks if they spell dates.
+fn spelled_breaks(SampleDimension { array: data, axis }: &SampleDimension) -> Result<Option<Vec<u64>>> {
+    let times = data.array.joined_labels(*axis)?.and_then(|labels| spelled::times(&labels));
+    let breaks = |times: Vec<f64>| {
+        let cadence = Cadence::of(&times, Precision { rounding: 0.0, in_seconds: true });
+        cadence.map(|cadence| cadence.breaks(&times).collect()).unwrap_or_default()
+    };
+    Ok(times.map(breaks))
+}
+
+fn is_named_as_time(dim: &SampleDimension) -> bool {
+    dim.label().to_lowercase().split('_').any(|word| TIME_WORDS.contains(&word))
+}
+
 /// The first array beside the data that holds a time for each position: the dimension's own coordinate, an auxiliary
 /// one, or anemoi's `dates`. Its first and last times are not yet read.
-fn find_coordinate(SampleDimension { array: data, axis }: &SampleDimension) -> Result<Option<Vec<StoreTimes>>> {
+fn find_coordinate(sample_dim: &SampleDimension) -> Result<Option<Vec<StoreTimes>>> {
+    let SampleDimension { array: data, axis } = sample_dim;
     let dim = data.dims[*axis].as_deref();
     let auxiliary =
         data.array.joined.metadata.attributes.get("coordinates").and_then(Value::as_str).unwrap_or_default();
@@ -213,7 +245,7 @@ fn find_coordinate(SampleDimension { array: data, axis }: &SampleDimension) -> R
         .is_some_and(|group| ["variables", "name_to_index"].iter().any(|name| group.contains_key(*name)));
     let engine = Engine::new(Settings { decode_cf: false, ..data.array.engine.settings.for_coordinates() })?;
     for name in dim.into_iter().chain(auxiliary.split_whitespace()).chain(is_of_anemoi.then_some("dates")) {
-        let named_as_time = Some(name) == dim && name.to_lowercase().split('_').any(|word| word == "time");
+        let named_as_time = Some(name) == dim && is_named_as_time(sample_dim);
         let scale_of = |array: &Array| {
             let runs_along = matches!(array.dims(), [own] if own.is_none() || dim.is_none() || own.as_deref() == dim);
             TimeScale::new(&array.joined.metadata, array.dtype(), named_as_time).filter(|_| runs_along)

@@ -180,6 +180,14 @@ impl Array {
         agreement::read_labels(&self.engine, &first[0], axis)
     }
 
+    /// Reads the labels along an axis, store after store where it is the joined one. Each of those must have them.
+    pub(crate) fn joined_labels(&self, axis: usize) -> Result<Option<Vec<Label>>> {
+        let stores = self.copies.stored[..self.joined.parts_along(axis).count()].to_vec();
+        let stores = surroundings::with_parents(&self.engine, stores)?;
+        let each = stores.iter().map(|store| agreement::read_labels(&self.engine, store, axis));
+        Ok(each.collect::<Result<Option<Vec<_>>>>()?.map(|each| each.concat()))
+    }
+
     /// A handle for an array of one store, which is closed with this one.
     fn alone(&self, stored: Stored, engine: &Arc<Engine>) -> Result<Self> {
         Self::new(engine.clone(), vec![stored], None, None, self.latch.child())

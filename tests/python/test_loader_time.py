@@ -89,12 +89,21 @@ JITTER = np.random.default_rng(0).normal(0, 0.001, 40)
         pytest.param([(np.delete(np.arange(40) / 30 + JITTER, 9), {"units": "s"})], [8], id="jitter"),
         pytest.param([([0, 1, 2, 4, 5], {})], [2], id="no units"),
         pytest.param([([20200129, 20200130, 20200131, 20200201], {})], [], id="digits of dates"),
+        pytest.param([([20200227, 20200228], {}), ([20200301, 20200302], {})], [1], id="digits without a leap day"),
+        pytest.param([([2019123112, 2019123118, 2020010100, 2020010112], {})], [2], id="digits of hours"),
+        pytest.param([([2019364, 2019365, 2020001, 2020003], {})], [2], id="digits of days of the year"),
+        pytest.param([([20200131, 20200131.5, 20200201, 20200202], {"units": "day as %Y%m%d.%f"})], [2], id="CDO"),
+        pytest.param([(np.delete(1701010000 + 60 * np.arange(9), 4), {})], [3], id="seconds that begin like a date"),
+        pytest.param([(["2019-11", "2019-12"], {}), (["2020-01", "2020-03"], {})], [2], id="text"),
+        pytest.param([([f"2020-01-31 23:59:0{s}" for s in (0.5, 1.0, 1.5, 2.5)], {})], [2], id="text with fractions"),
+        pytest.param([([f"2020-03-29T0{h}:00:00+0{1 + h // 2}:00" for h in (0, 1, 3)], {})], [], id="summer time"),
+        pytest.param([(["dawn", "noon", "dusk"], {})], [], id="text that is no date"),
         pytest.param([([0, 3, 4, 11, 16, 18, 27], HOURS)], [], id="irregular"),
         pytest.param([([0, 3, 4, 11], HOURS), ([9, 14, 16, 25], HOURS)], [3], id="irregular with an overlap"),
         pytest.param([([5, 5, 5, 6, 6, 6], HOURS)], [], id="rows of a table"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*overlaps")
+@pytest.mark.filterwarnings("ignore:.*overlaps", "ignore::zarr.errors.UnstableSpecificationWarning")
 def test_only_windows_across_a_break_in_time_are_left_out(tmp_path, stores, expected):
     assert left_out(series(tmp_path, *stores)) == expected
 
@@ -130,6 +139,11 @@ def test_times_may_be_an_auxiliary_coordinate_or_anemois_dates_but_no_other_numb
     assert left_out(auxiliary, dim="step") == [2]
     assert left_out(series(tmp_path / "b", store, name="dates", group_attributes={"variables": ["2t"]})) == [2]
     assert left_out(series(tmp_path / "c", ([0, 1, 2, 4, 5], {}), dim="station", name="station"), dim="station") == []
+
+
+@pytest.mark.parametrize("dim", ["year", "timestamp", "Date"])
+def test_other_names_of_time_need_no_units(tmp_path, dim):
+    assert left_out(series(tmp_path, ([1990, 1991, 1992, 1994], {}), dim=dim, name=dim), dim=dim) == [2]
 
 
 def test_a_break_is_found_anywhere_in_a_long_coordinate(tmp_path):

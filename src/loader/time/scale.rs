@@ -65,19 +65,6 @@ impl TimeScale {
     }
 }
 
-/// Whether a number without units spells a date, such as 202001 or 2020013118, whose differences are no durations.
-pub fn spells_a_date(value: f64) -> bool {
-    let digits = format!("{:.0}", value.floor());
-    let field = |at: std::ops::Range<usize>| digits.get(at).and_then(|text| text.parse::<u32>().ok()).unwrap_or(0);
-    let is_year = (1700..2400).contains(&field(0..4));
-    is_year
-        && match digits.len() {
-            7 => (1..=366).contains(&field(4..7)),
-            6 | 8 | 10 | 12 | 14 => (1..=12).contains(&field(4..6)),
-            _ => false,
-        }
-}
-
 /// Seconds in a unit of time, where a year has so many days.
 fn seconds_in(unit: &str, year: f64) -> Option<f64> {
     let unit = unit.trim().to_lowercase();
