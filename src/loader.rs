@@ -184,7 +184,7 @@ impl Loader {
     pub fn state_dict(&self) -> LoaderState {
         self.core.control.read(|control| {
             let scheme = &control.strategy().order.scheme;
-            LoaderState::new(&self.identity(), scheme, &control.cursor, control.version_1_strategy().is_some())
+            LoaderState::new(&self.identity(), scheme, &control.cursor, control.version_1.is_some())
         })
     }
 
@@ -197,7 +197,7 @@ impl Loader {
         let Resumption { scheme, mut cursor, version_1_samples } = state.resume(&self.identity())?;
         let strategy = |samples| Arc::new(Strategy::new(self.core.schema.clone(), samples, self.wishes, Some(&scheme)));
         let known = [self.core.control.read(|control| control.usual.clone()), self.fresh.clone()];
-        let version_1 = version_1_samples.map(|samples| (cursor.epoch, strategy(Arc::new(samples))));
+        let version_1 = version_1_samples.map(|samples| strategy(Arc::new(samples)));
         let usual = match known.into_iter().find(|known| known.order.scheme == scheme) {
             _ if version_1.is_some() => self.fresh.clone(),
             Some(known) => known,
@@ -206,9 +206,9 @@ impl Loader {
         self.core.control.update(|control| {
             let before = control.strategy().clone();
             control.usual = usual;
-            control.version_1 = version_1;
             cursor.hand_to(control.cursor.ranks);
             control.move_to(cursor);
+            control.version_1 = version_1;
             control.ticket += u64::from(!Arc::ptr_eq(&before, control.strategy()));
         });
         Ok(())

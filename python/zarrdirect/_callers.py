@@ -34,11 +34,10 @@ def divides_among_ranks() -> bool:
     return any(frame.f_code.co_qualname.startswith(DIVIDERS) for frame in _frames("accelerate.data_loader"))
 
 
-def lightning_epoch() -> int | None:
-    """The `current_epoch` of Lightning, if its training loop is calling."""
+def lightning_loop() -> Any:
+    """The training loop of Lightning, if it is calling."""
     frames = _frames("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-    loop = next((frame.f_locals.get("self") for frame in frames), None)
-    return getattr(getattr(loop, "trainer", None), "current_epoch", None)
+    return next((frame.f_locals.get("self") for frame in frames), None)
 
 
 def check_divided_once(world_size: int) -> None:

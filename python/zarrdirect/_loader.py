@@ -137,7 +137,7 @@ class Loader:
     def __len__(self) -> int:
         """How many batches this rank has in a whole epoch."""
         self._follow_ranks()
-        return self._native.batches()
+        return self._passes.resumed_length or self._native.batches()
 
     @property
     def epoch(self) -> int:
@@ -220,7 +220,7 @@ class Loader:
     def __reduce__(self) -> tuple[Any, ...]:
         source, fields, options = self._arguments
         options = {**options, "device": self._device}
-        return _rebuild, (type(self), source, fields, options, self._native.state(), self._passes.is_counted_outside)
+        return _rebuild, (type(self), source, fields, options, self.state_dict(), self._passes.is_counted_outside)
 
     def __repr__(self) -> str:
         return repr(self._native)
@@ -247,11 +247,17 @@ class Loader:
 
 
 def _rebuild(
-    cls: type[Loader], source: Any, fields: Fields, options: dict[str, Any], state: str, is_counted_outside: bool
+    cls: type[Loader],
+    source: Any,
+    fields: Fields,
+    options: dict[str, Any],
+    state: dict[str, Any],
+    is_counted_outside: bool = False,
 ) -> Loader:
+    """Unpickles a loader. Stored pickles name this function and its arguments, so those may only grow."""
     loader = cls.__new__(cls)
     Loader.__init__(loader, source, fields, **options)
     # A copy has its position as the original does, and not as a checkpoint that a trainer would keep.
-    loader._native.load_state(state)
+    loader._native.load_state(json.dumps(state))
     loader._passes.is_counted_outside = is_counted_outside
     return loader

@@ -50,8 +50,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         own |= _source.storable({"edges": edges, "gaps": gaps, "indices": indices, "exclude": exclude})
         self._open(source, fields, own, options)
         self._arguments = self._native.paths or source, fields, own, options
-        # Nothing but random crops depends on the epoch.
-        self._epoch = SharedEpoch() if crop and stride is None else None
+        self._epoch = _shared_epoch(own, None)
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:
         alone = {"rank": 0, "world_size": 1, "device": ["cpu"]}
@@ -104,6 +103,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open(*self._arguments)
+        # Pickles from before workers shared the epoch hold its number, which is 0 unless it was set.
+        if isinstance(epoch := state["_epoch"], int):
+            self._epoch = _shared_epoch(self._arguments[2], epoch or None)
 
 
 class IterableDataset(torch.utils.data.IterableDataset[Any]):
@@ -134,6 +136,11 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass, as Accelerate does before each."""
         self._loader.sampler.set_epoch(epoch)
+
+
+def _shared_epoch(own: Mapping[str, Any], epoch: int | None) -> SharedEpoch | None:
+    """The epoch of a dataset with these arguments, if it has random crops. Nothing else depends on the epoch."""
+    return SharedEpoch(epoch) if own["crop"] and own["stride"] is None else None
 
 
 def _take_cpu_device(options: dict[str, Any]) -> None:

@@ -45,9 +45,10 @@ pub struct Batches {
 impl Batches {
     pub(super) fn new(core: Arc<Core>) -> Self {
         let (strategy, cursor, ticket) = core.control.update(|control| {
-            if !std::mem::replace(&mut control.resumes, false) {
-                control.cursor = control.cursor.next_epoch();
+            if !control.resumes {
+                control.move_to(control.cursor.next_epoch());
             }
+            control.resumes = false;
             control.ticket += 1;
             (control.strategy().clone(), control.cursor.clone(), control.ticket)
         });

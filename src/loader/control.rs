@@ -52,8 +52,8 @@ impl PassQueue {
 pub struct Control {
     /// The strategy of every epoch but that of `version_1`.
     pub usual: Arc<Strategy>,
-    /// The epoch of a version 1 state, with a strategy that has the samples and the order that it was saved for.
-    pub version_1: Option<(u64, Arc<Strategy>)>,
+    /// The samples and the order that a version 1 state was saved for, until the cursor leaves its epoch.
+    pub version_1: Option<Arc<Strategy>>,
     pub cursor: Cursor,
     /// Whether the next iterator goes on from the cursor, instead of beginning the next epoch.
     pub resumes: bool,
@@ -65,19 +65,17 @@ pub struct Control {
 }
 
 impl Control {
-    /// The strategy of a version 1 state, if the cursor is in its epoch.
-    pub fn version_1_strategy(&self) -> Option<&Arc<Strategy>> {
-        self.version_1.as_ref().filter(|(epoch, _)| *epoch == self.cursor.epoch).map(|(_, strategy)| strategy)
-    }
-
     /// The strategy of the cursor's epoch.
     pub fn strategy(&self) -> &Arc<Strategy> {
-        self.version_1_strategy().unwrap_or(&self.usual)
+        self.version_1.as_ref().unwrap_or(&self.usual)
     }
 
     /// Makes the next iterator go on from `cursor`.
     pub fn move_to(&mut self, cursor: Cursor) {
         self.ticket += u64::from(cursor != self.cursor);
+        if cursor.epoch != self.cursor.epoch {
+            self.version_1 = None;
+        }
         self.cursor = cursor;
         self.resumes = true;
     }

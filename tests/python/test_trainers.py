@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate import Accelerator, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
+from test_loader_state import RELEASED, make, places, write_stores
 from torch.utils.data import DataLoader
 from training import counting, firsts
 from wrapped import Wrapped
@@ -96,6 +97,18 @@ def test_lightning_trains_on_the_loaders_epochs_from_any_checkpoint(store, tmp_p
         assert fit(model, resume=checkpoints[step], **options) == expected[step:], step
 
 
+def test_lightning_resumes_a_model_that_asks_for_its_number_of_steps(store, tmp_path):
+    class Scheduled(Recorder):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 12
+            return super().configure_optimizers()
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
+    unbroken = fit(Scheduled(lambda: shuffled(store)), saver)
+    for step in 2, 4, 6:
+        assert fit(Scheduled(lambda: shuffled(store)), resume=tmp_path / f"step={step}.ckpt") == unbroken[step:], step
+
+
 def test_lightning_resumes_a_run_of_so_many_steps_twice(store, tmp_path):
     def run(folder, resume=None, **every):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / folder, "{step}", save_top_k=-1, **every)
@@ -140,6 +153,70 @@ def test_a_state_that_is_ahead_of_the_trainer_finishes_its_epoch(store):
     batches = iter(resumed)
     resumed.sampler.set_epoch(1)
     assert firsts(batches) == firsts(rest)
+
+
+class Placer(Recorder):
+    """Records the places of each epoch's samples."""
+
+    def training_step(self, batch):
+        self.steps.append((self.current_epoch, *places([batch])))
+        return 0 * self.weight
+
+    def epoch(self, number):
+        return [batch for epoch, batch in self.steps if epoch == number]
+
+
+@pytest.mark.filterwarnings("ignore:.*overlaps")
+@pytest.mark.parametrize("case", [RELEASED[0], RELEASED[2], RELEASED[3]], ids=["longer", "shorter", "chunks"])
+@pytest.mark.parametrize("state_epoch", ["next", "earlier", "spent"])
+def test_lightning_finishes_the_epoch_of_a_version_1_state_and_then_takes_whole_epochs(
+    store, tmp_path, case, state_epoch
+):
+    root = write_stores(tmp_path)
+    state = case["state"]
+    rest = case["rest"]
+    if state_epoch == "spent":
+        state = state | {"epoch": 1, "stages": [state["stages"][0] | {"taken": 1000}]}
+        rest = []
+    elif state_epoch == "next" and state["epoch"] == 0:
+        saved = make(root, **case["arguments"])
+        saved.load_state_dict(state := state | {"epoch": 1})
+        rest = places(saved)
+    # A release of version 1 counted its own passes: one ahead of Lightning, and from the start after some resumes.
+    epoch = state["epoch"] + 1 if state_epoch == "earlier" else 0
+    step = case["len"] * (epoch + 1) - len(rest)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "old", every_n_train_steps=step)
+    fit(Recorder(lambda: DataLoader(range(case["len"]))), saver, max_steps=step)
+    checkpoint = torch.load(tmp_path / "old.ckpt", weights_only=False)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]
+    torch.save(checkpoint, tmp_path / "old.ckpt")
+
+    fresh = make(root, **case["arguments"])
+    model = Placer(lambda: make(root, **case["arguments"]), lambda: shuffled(store))
+    fit(model, resume=tmp_path / "old.ckpt", max_steps=step + len(rest) + 2 * len(fresh))
+    assert model.epoch(epoch) == rest
+    assert len(model.epoch(epoch + 1)) == len(fresh)
+    fresh.set_epoch(epoch + 2)
+    assert model.epoch(epoch + 2) == places(fresh)
+    assert len(model.validations) >= 2 + bool(rest)
+    if "shuffle" in case["arguments"]:
+        fresh.set_epoch(state["epoch"])
+        assert model.epoch(epoch + 1) != places(fresh), "the state's order has come again"
+
+
+@pytest.mark.parametrize(("before", "after", "step"), [(1, 2, 6), (2, 1, 6), (2, 1, 8)])
+def test_lightning_gives_the_rest_of_an_epoch_on_another_number_of_ranks(store, tmp_path, before, after, step):
+    def first_rank(world_size):
+        return shuffled(store, batch_size=1, rank=0, world_size=world_size)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "old", every_n_train_steps=step)
+    fit(Recorder(lambda: first_rank(before)), saver, max_steps=step)
+    checkpoint = torch.load(tmp_path / "old.ckpt", weights_only=False)
+    plain = first_rank(after)
+    plain.load_state_dict(*checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"])
+    model = Recorder(lambda: first_rank(after), lambda: shuffled(store))
+    assert fit(model, resume=tmp_path / "old.ckpt") == [batch for _ in range(3) for batch in firsts(plain)]
+    assert len(model.validations) == 2 + (step < len(first_rank(before)))
 
 
 def test_gradient_accumulation_steps_on_the_last_batch(store):
