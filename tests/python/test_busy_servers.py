@@ -45,8 +45,9 @@ def test_a_server_that_stays_down_is_asked_less_and_less_and_named_in_the_error(
     server.fail("/c/", 503)
     with pytest.raises(OSError, match="503"):
         array[...]
-    # Each refusal takes one of 1,024 places away, and the last one rests. Each chunk alone would try eight times.
-    assert len(server.asked("/c/")) < 1024 + 50
+    # Each refusal takes one of 1,024 places away, and the last one rests. On a busy machine a slow answer is asked for
+    # again too. Each chunk alone would try eight times.
+    assert len(server.asked("/c/")) < 5 * CHUNKS
     server.heal()
     assert_same(array[...].numpy(), DATA)
 

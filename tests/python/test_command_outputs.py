@@ -164,7 +164,7 @@ def test_a_forked_child_leaves_its_parents_trace_alone(tmp_path):
         (f"read a -o {URL}", "cannot write"),
         (f"bench --crop {URL},4", "--crop"),
         (f"doctor {URL}", "No such file"),
-        (f"info {URL.replace('//', '/')}", "no store"),
+        (f"info {URL.replace('//', '/')}", "one slash"),
         (f"info {URL.removeprefix('http://')}", "no store"),
         (f"info a --storage-option key=dummy secret={SECRET}", "--storage-option NAME=VALUE"),
         (f"info a --storage-option secret {SECRET}", "--storage-option NAME=VALUE"),
