@@ -149,8 +149,8 @@ impl Tensor {
     /// What `jax.numpy.asarray` calls for a tensor on a GPU. By the array interface it would not keep the tensor alive.
     #[getter]
     fn __jax_array__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        if !matches!(this.get().0.device(), Device::Cuda(_)) {
-            return Err(PyAttributeError::new_err("a tensor in host memory has no __jax_array__"));
+        if !matches!(this.get().0.device(), Device::Cuda(_)) || cuda::imported(this.py(), "jax")?.is_none() {
+            return Err(PyAttributeError::new_err("only a tensor on a GPU has __jax_array__, once JAX is imported"));
         }
         let from_dlpack = this.py().import("jax.dlpack")?.getattr("from_dlpack")?;
         this.py().import("functools")?.call_method1("partial", (from_dlpack, this))

@@ -3,6 +3,9 @@
 //! Every prediction starts from an estimate for an H100 that no hardware has confirmed. Real waves then scale it, for
 //! each array apart, since the time depends on how the values compress.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Weak},
@@ -34,11 +37,20 @@ const LEAST_MEASURED_BYTES: usize = 1 << 20;
 const FIRST_RETRY_FACTOR: f64 = 8.0;
 const LAST_RETRY_FACTOR: f64 = 256.0;
 
+/// nvCOMP is not tried where it should take so many times as long as the winner, as on a few large frames.
+const HOPELESS: f64 = 8.0;
+
 /// Who decodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Route {
     Cpu,
     Gpu(Decoder),
+}
+
+impl Route {
+    fn is_nvcomp(self) -> bool {
+        matches!(self, Self::Gpu(Decoder::Nvcomp(_)))
+    }
 }
 
 impl Decoder {
@@ -230,7 +242,7 @@ impl Demand {
         let times: Vec<(Route, f64)> =
             routes.iter().map(|&(route, rounds)| (route, self.predict(route, rounds))).collect();
         // nvCOMP is used only where it has measured faster.
-        let may_win = |route| !matches!(route, Route::Gpu(Decoder::Nvcomp(_))) || first.scale(route).is_some();
+        let may_win = |route: Route| !route.is_nvcomp() || first.scale(route).is_some();
         let best = times.iter().filter(|(route, _)| may_win(*route)).min_by(|a, b| a.1.total_cmp(&b.1));
         let &(winner, winning_time) = best.expect("the CPU or a decoder of ours is among the routes");
         if !self.is_measured() {
@@ -245,6 +257,9 @@ impl Demand {
         }
         let mut chosen = winner;
         for &(route, time) in times.iter().filter(|(route, _)| *route != winner) {
+            if route.is_nvcomp() && time > HOPELESS * winning_time {
+                continue;
+            }
             let record = records.entry(route).or_default();
             record.passed_over += winning_time;
             let factor = (FIRST_RETRY_FACTOR * 2f64.powi(record.retries)).min(LAST_RETRY_FACTOR);
@@ -257,111 +272,5 @@ impl Demand {
             }
         }
         chosen
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const ZSTD: Route = Route::Gpu(Decoder::Tiled(Codec::Zstd));
-    const NVCOMP: Route = Route::Gpu(Decoder::Nvcomp(Format::Zstd));
-
-    /// A request to an H100 beside sixteen cores, for an array of its own.
-    fn demand(codec: Codec, streams: usize, each: usize) -> Demand {
-        let arrays = vec![(
-            Rates::new(132).of_counters(&Arc::default()),
-            Load { streams, largest: each, total: streams * each },
-        )];
-        Demand { codec, arrays, threads: 16, requests: 1, is_shared: false }
-    }
-
-    fn choose(demand: &Demand, routes: &[Route]) -> Route {
-        demand.choose(&routes.iter().map(|&route| (route, 1)).collect::<Vec<_>>())
-    }
-
-    /// The routes of 1,000 requests, each of which takes `milliseconds(route, number)`.
-    fn run(demand: &Demand, routes: &[Route], milliseconds: impl Fn(Route, usize) -> u64) -> Vec<Route> {
-        let (rates, load) = &demand.arrays[0];
-        let request = |number| {
-            let route = choose(demand, routes);
-            let time = Duration::from_millis(milliseconds(route, number));
-            match route {
-                Route::Cpu => rates.add_cpu(demand.codec, load.total, time * demand.threads as u32),
-                Route::Gpu(decoder) => rates.add_gpu(decoder, *load, time),
-            }
-            route
-        };
-        (0..1000).map(request).collect()
-    }
-
-    fn count(routes: &[Route], route: Route) -> usize {
-        routes.iter().filter(|&&other| other == route).count()
-    }
-
-    #[test]
-    fn a_few_large_zstd_frames_go_to_the_gpu_and_a_few_large_deflate_streams_stay_on_the_cpu() {
-        assert_eq!(choose(&demand(Codec::Zstd, 4, 13 << 20), &[Route::Cpu, ZSTD]), ZSTD);
-        let deflate = Route::Gpu(Codec::Zlib.decoder());
-        assert_eq!(choose(&demand(Codec::Zlib, 4, 13 << 20), &[Route::Cpu, deflate]), Route::Cpu);
-        assert_eq!(choose(&demand(Codec::Zlib, 4000, 64 << 10), &[Route::Cpu, deflate]), deflate);
-    }
-
-    #[test]
-    fn lz4_is_tiled_where_its_streams_are_few() {
-        let routes = [Decoder::Lz4, Decoder::Tiled(Codec::Lz4)].map(Route::Gpu);
-        assert_eq!(choose(&demand(Codec::Lz4, 100, 128 << 10), &routes), routes[1]);
-        assert_eq!(choose(&demand(Codec::Lz4, 4000, 128 << 10), &routes), routes[0]);
-    }
-
-    #[test]
-    fn prefetching_favours_the_gpu_and_a_trainer_on_it_favours_the_cpu() {
-        let alone = demand(Codec::Zstd, 64, 128 << 10);
-        assert_eq!(choose(&alone, &[Route::Cpu, ZSTD]), Route::Cpu);
-        let prefetched = Demand { requests: 16, threads: 24, ..alone };
-        assert_eq!(choose(&prefetched, &[Route::Cpu, ZSTD]), ZSTD);
-        assert_eq!(choose(&Demand { is_shared: true, ..prefetched }, &[Route::Cpu, ZSTD]), Route::Cpu);
-    }
-
-    #[test]
-    fn the_route_that_measures_fastest_takes_nearly_every_request_and_the_others_are_still_tried() {
-        let routes = [Route::Cpu, ZSTD, NVCOMP];
-        for winner in routes {
-            let taken =
-                run(&demand(Codec::Zstd, 1000, 64 << 10), &routes, |route, _| if route == winner { 4 } else { 6 });
-            assert!(count(&taken[100..], winner) > 880, "{winner:?} took {}", count(&taken[100..], winner));
-            assert!(routes.iter().all(|&route| count(&taken[100..], route) > 0));
-            assert_eq!(taken[0], ZSTD);
-        }
-    }
-
-    #[test]
-    fn one_wave_that_waited_behind_the_trainer_does_not_shut_the_gpu_out() {
-        for slow in [0, 50] {
-            let time = |route, number| {
-                if route == Route::Cpu {
-                    6
-                } else if number == slow {
-                    2000
-                } else {
-                    2
-                }
-            };
-            let taken = run(&demand(Codec::Zstd, 1000, 64 << 10), &[Route::Cpu, ZSTD], time);
-            assert!(count(&taken, ZSTD) > 980);
-        }
-    }
-
-    #[test]
-    fn each_array_has_rates_of_its_own() {
-        let rates = Rates::new(132);
-        let counters: [Arc<Counters>; 2] = Default::default();
-        let load = Load { streams: 1000, largest: 64 << 10, total: 1000 << 16 };
-        rates.of_counters(&counters[0]).add_gpu(Codec::Zstd.decoder(), load, Duration::from_secs(1));
-        let route = |counters| {
-            let arrays = vec![(rates.of_counters(counters), load)];
-            choose(&Demand { arrays, ..demand(Codec::Zstd, 1, 1) }, &[Route::Cpu, ZSTD])
-        };
-        assert_eq!(counters.each_ref().map(route), [Route::Cpu, ZSTD]);
     }
 }
