@@ -90,7 +90,7 @@ def test_a_loader_notices_a_change_in_one_of_its_stores(tmp_path, shuffle, optio
     put(groups[1], data=DATA.astype("i4"))
     assert_same(handle[:4].numpy(), DATA)
     with pytest.raises(ValueError, match="rewritten") as raised:
-        list(zd.Loader(handle, shuffle=shuffle))
+        list(zd.Loader(handle, shuffle=shuffle, framework="dlpack"))
     assert raised.value.store == str(groups[1])
 
 

@@ -7,6 +7,7 @@ import gzip
 import os
 import zlib
 
+import cuda_sim
 import numcodecs
 import numpy as np
 import pytest
@@ -212,8 +213,10 @@ def test_one_frame_is_decoded_by_many_warps_in_few_launches_and_only_its_stored_
     one_chunk(tmp_path, len(data), numcodecs.Zstd()).write_bytes(stored := zstd(data))
     with open_gpu(write(tmp_path / "first", values(9))) as first:
         first.read()
+    before = cuda_sim.report()
     with counting() as counts:
         tensor = open_gpu(tmp_path).read()
     assert tensor.numpy().tobytes() == data
     assert (counts["launches.chase_words"], counts["launches"], counts["nvcomp_calls"]) == (3, 9, 0)
-    assert counts["peak_pinned_bytes"] < len(stored) + (5 << 20) < counts["peak_device_bytes"] / 3
+    pinned, on_device = (counts[f"peak_{side}_bytes"] - before[f"live_{side}_bytes"] for side in ("pinned", "device"))
+    assert pinned < len(stored) + (5 << 20) < on_device / 3
