@@ -28,6 +28,9 @@ const SEQUENCE_BYTES: usize = 16;
 /// The most bytes of a Zstd block.
 pub const ZSTD_BLOCK_BYTES: usize = 128 << 10;
 
+/// A stream of shorter blocks goes to the CPU. libzstd splits none so far by itself.
+const LEAST_MEAN_ZSTD_BLOCK: usize = 1 << 10;
+
 /// An LZ4 or BloscLZ stream that is shorter than this gains nothing from tiles.
 pub const LEAST_TILED_LZ_BYTES: usize = 32 << 10;
 
@@ -82,8 +85,11 @@ impl Scratch {
             Codec::Lz4 => (1, (size / 4 + 1) * SEQUENCE_BYTES, LEAST_TILED_LZ_BYTES),
             // A run of literals is a sequence of its own.
             Codec::BloscLz => (1, (size / 2 + 2) * SEQUENCE_BYTES, LEAST_TILED_LZ_BYTES),
-            // Only a stream that is nearly all matches of three bytes needs more, or one of very short blocks.
-            Codec::Zstd => (8 + size / 4096, 4 * size + size / 4 + size / 64 + 512, ZSTD_BLOCK_BYTES + 1),
+            // A match has three bytes or more. Each block adds a last sequence, and pads its literals.
+            Codec::Zstd => {
+                let most_blocks = 8 + size / LEAST_MEAN_ZSTD_BLOCK;
+                (most_blocks, (size / 3 + 2 * most_blocks) * SEQUENCE_BYTES, ZSTD_BLOCK_BYTES + 1)
+            }
             Codec::Zlib | Codec::Gzip => (1, (size / 3 + 1) * SEQUENCE_BYTES + size, LEAST_TILED_LZ_BYTES),
         };
         let (tiles, word_bytes) = if size >= least_tiled { (size.div_ceil(TILE_BYTES), 4 * size) } else { (1, 0) };

@@ -90,6 +90,12 @@ def test_a_long_window_reaches_back_over_many_blocks(level, tmp_path):
     assert_the_gpu_decodes(tmp_path, numcodecs.Zstd(), [stored], data)
 
 
+def test_a_frame_of_nothing_but_the_shortest_matches_decodes(tmp_path):
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 256, (600, 3), "u1")[rng.integers(0, 600, 20_000)].tobytes()
+    assert_the_gpu_decodes(tmp_path, numcodecs.Zstd(), [zstd(data, 19, min_match=3)], data)
+
+
 def block(kind, size, content, last=False):
     return (size << 3 | kind << 1 | last).to_bytes(3, "little") + content
 
@@ -137,7 +143,7 @@ def test_gzips_optional_fields_are_passed_over(tmp_path):
 DATA = repetitive(np.random.default_rng(1), 5000) * 220
 DECLINED = {
     "checksum": ("zstd", lambda: zstd(DATA, write_checksum=True)),
-    "more blocks": ("zstd", lambda: zstd(DATA, flush_every=1000)),
+    "more blocks": ("zstd", lambda: zstd(DATA, flush_every=500)),
     "several gzip members": ("deflate", lambda: gzip.compress(DATA[:99]) + gzip.compress(DATA[99:])),
 }
 
