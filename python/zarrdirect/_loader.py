@@ -174,7 +174,7 @@ class Loader:
         return stats
 
     def record_stream(self, stream: Any) -> None:
-        """Says that work on a further CUDA stream uses every later batch. PyTorch, CuPy and JAX do not need it."""
+        """Says that work on a further CUDA stream uses every later batch. No library that takes a batch needs it."""
         self._native.record_stream(stream)
         self._streams.append(stream)
 
