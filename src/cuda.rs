@@ -25,5 +25,5 @@ pub use library::add_package_folders;
 pub use memory::{Allocation, DeviceMemory, PinnedMemory};
 pub use module::{Argument, Function, Module};
 pub use nvcomp::Nvcomp;
-pub use queue::Queue;
+pub use queue::GuardedStream;
 pub use stream::{Event, ForeignStream, Stream};

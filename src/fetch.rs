@@ -12,12 +12,12 @@ mod underway;
 
 use std::{ops::Range, sync::Arc};
 
-pub use context::{Context, Place};
+pub use context::{Context, RangeKey};
 pub use guard::{MetadataGuard, Provenance};
 pub use guarded::Guards;
-pub use locate::Located;
+pub use locate::ObjectPieces;
 pub use request::{Gather, Request, Source, Target};
-pub use stats::{Counters, Stats, Tally};
+pub use stats::{Counters, LocalStats, Stats};
 use underway::{Underway, most_placements};
 
 use crate::{
@@ -45,7 +45,7 @@ pub trait Executor: Send + Sync + 'static {
     }
 
     /// Does all that one object contributes to the outputs.
-    fn execute(self: Arc<Self>, located: Located) -> impl Future<Output = Result<()>> + Send;
+    fn execute(self: Arc<Self>, located: ObjectPieces) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// Plans `reads`, and gives each object that they touch to `executor`.
@@ -73,7 +73,7 @@ pub async fn run_plans<E: Executor>(
         let plan = Arc::new(plan);
         for group in groups(&plan) {
             let (context, _, executor) = &*shared;
-            let most = most_placements(context.lane.threads(), is_remote || executor.reads_wait());
+            let most = most_placements(context.quota.threads(), is_remote || executor.reads_wait());
             let left = underway.add(group.len(), plan.placements_of(&group), most);
             let (shared, plan) = (shared.clone(), plan.clone());
             tasks.spawn(async move {
@@ -85,7 +85,8 @@ pub async fn run_plans<E: Executor>(
                         let source = &sources[plan.objects[number].source as usize];
                         let whole_frames = executor.whole_frames(&source.location.store.profile());
                         let work = async {
-                            let located = Located::new(context, source.clone(), plan, number, whole_frames).await?;
+                            let located =
+                                ObjectPieces::new(context, source.clone(), plan, number, whole_frames).await?;
                             executor.clone().execute(located).await
                         };
                         match (work.await, &source.guard) {

@@ -54,7 +54,7 @@ pub use state::LoaderState;
 use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
-use strategy::{Strategy, Wishes};
+use strategy::{SamplingOptions, Strategy};
 use time::TimeFacts;
 
 use crate::{
@@ -85,7 +85,7 @@ use crate::{
 /// Its work stops when it and its iterators are dropped.
 pub struct Loader {
     core: Arc<Core>,
-    wishes: Wishes,
+    wishes: SamplingOptions,
     /// The strategy that the loader has without any state.
     fresh: Arc<Strategy>,
     fingerprint: Fingerprint,
@@ -134,7 +134,7 @@ impl Loader {
         }
         let fingerprint = Fingerprint::new(&schema, &rules, &samples, &time.start_times);
         let version_1_rules = rules.into_version_1(options.stride.is_some_and(|strides| !strides.is_empty()));
-        let wishes = Wishes { shuffle, buffer, seed, batching };
+        let wishes = SamplingOptions { shuffle, buffer, seed, batching };
         let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None));
         fresh.warning.iter().cloned().for_each(warn);
         let control = ForkSafe::new(Control {
@@ -281,7 +281,7 @@ impl Loader {
         let ranks = Ranks::new(rank, world_size)?;
         let engine = &self.core.schema.engine;
         if engine.settings.threads.is_none() {
-            engine.context().lane.narrow(machine::core_share_among(launcher::local_ranks(Some(world_size))));
+            engine.context().quota.narrow(machine::core_share_among(launcher::local_ranks(Some(world_size))));
         }
         self.core.control.update(|control| {
             control.ticket += u64::from(ranks != control.cursor.ranks);

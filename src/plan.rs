@@ -15,7 +15,7 @@ mod selection;
 
 pub use conversion::{Conversion, Normalisation, same_bits};
 pub use grouping::{ObjectRead, Plan};
-pub use pick::{Indices, Pick, Read};
+pub use pick::{AxisSelection, Indices, Read};
 pub use placement::{Axis, Offsets, Placement};
 pub use planner::Planner;
 pub use selection::{Index, Selection};

@@ -1,6 +1,6 @@
 //! Plain bytes between a file and a caller's memory, which is what `zarrdirect.kvikio` offers.
 //!
-//! A [`Transfer`] is a job like any Zarr read, on the same threads, back ends and pools. Its [`Span`]s of the file lie
+//! A [`Transfer`] is a job like any Zarr read, on the same threads, back ends and pools. Its [`FileRange`]s of the file lie
 //! end to end in memory. They are cut into batches, and a few tasks each move one batch at a time: straight to or from
 //! host memory, and by cuFile or a pinned buffer for a device. Transfers of the same bytes keep their `order`, and
 //! those that are `streamed` keep to a caller's CUDA stream instead.
@@ -20,24 +20,24 @@ mod transfer;
 
 use std::{sync::Arc, time::Duration};
 
-pub use batches::Span;
+pub use batches::FileRange;
 pub use device::{RegisteredMemory, cufile_properties, prefers_cufile};
 pub use file::RawFile;
 pub use remote::RemoteFile;
 pub use settings::{Storage, Tuning};
 pub use streamed::start_on_stream;
-pub use totals::{Route, Tally, Totals};
+pub use totals::{Route, Totals, TransferCount};
 pub use transfer::{Transfer, Underway};
 
 use crate::{
     error::Result,
-    runtime::{Lane, Pending, PerProcess, blocking, watch},
+    runtime::{JobHandle, PerProcess, ThreadQuota, blocking, named_wait},
 };
 
 /// All transfers together may use this rank's share of the cores.
-fn lane() -> &'static Arc<Lane> {
-    static LANE: PerProcess<Arc<Lane>> = PerProcess::new();
-    LANE.get_or(|| Lane::new(None))
+fn quota() -> &'static Arc<ThreadQuota> {
+    static LANE: PerProcess<Arc<ThreadQuota>> = PerProcess::new();
+    LANE.get_or(|| ThreadQuota::new(None))
 }
 
 /// Makes the process's exit status 1, whatever it exits with. It is for a write that turns out lost during the exit.
@@ -62,6 +62,6 @@ fn call<T: Send + 'static>(
 ) -> Result<T> {
     let name = name.to_owned();
     let work =
-        async move { watch(&name, "", what, blocking(call)).await.flatten().map_err(|error| error.at(&name, "")) };
-    Pending::start_here(lane(), timeout, work).wait()
+        async move { named_wait(&name, "", what, blocking(call)).await.flatten().map_err(|error| error.at(&name, "")) };
+    JobHandle::start_here(quota(), timeout, work).wait()
 }

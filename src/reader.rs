@@ -6,6 +6,7 @@
 mod agreement;
 mod array;
 mod binding;
+mod close_flag;
 mod compare;
 mod copies;
 mod dataset;
@@ -13,7 +14,6 @@ pub(crate) mod engine;
 mod hierarchy;
 mod join;
 mod labels;
-mod latch;
 pub mod objects;
 mod ome;
 mod open;

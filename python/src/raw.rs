@@ -11,7 +11,8 @@ use pyo3::{buffer::PyBuffer, prelude::*};
 use zarrdirect::internal::{
     Borrowed,
     raw::{
-        self, Direction, RawFile, RegisteredMemory, RemoteFile, Route, Span, Storage, Tally, Totals, Tuning, Underway,
+        self, Direction, FileRange, RawFile, RegisteredMemory, RemoteFile, Route, Storage, Totals, TransferCount,
+        Tuning, Underway,
     },
 };
 
@@ -195,7 +196,7 @@ impl File {
     ) -> PyResult<Transfer> {
         let file = self.local()?.clone();
         let handle = stream_handle(stream)?;
-        let span = Span { offset: span.0, len: span.1 };
+        let span = FileRange { offset: span.0, len: span.1 };
         let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
         let direction = memory.direction;
         // SAFETY: whoever names a stream by its handle vouches for it.
@@ -221,10 +222,10 @@ impl File {
         settings: &Settings,
     ) -> PyResult<impl FnOnce(bool) -> zarrdirect::Result<raw::Transfer> + Send + use<>> {
         let spans = match spans {
-            Spans::One(offset, len) => vec![Span { offset, len }],
+            Spans::One(offset, len) => vec![FileRange { offset, len }],
             Spans::Many(pairs) => {
                 let numbers = pairs.to_vec(memory.py())?;
-                numbers.as_chunks().0.iter().map(|&[offset, len]| Span { offset, len: len as usize }).collect()
+                numbers.as_chunks().0.iter().map(|&[offset, len]| FileRange { offset, len: len as usize }).collect()
             }
         };
         let (borrowed, direction) = (memory.borrowed.take().ok_or_else(used_up)?, memory.direction);
@@ -304,7 +305,8 @@ fn cufile_properties<'py>(py: Python<'py>, settings: &Settings) -> PyResult<Boun
 #[pyfunction]
 fn transfer_totals() -> (u128, [[[u64; 5]; 2]; 4]) {
     let Totals { tallies, busy } = Totals::now();
-    let numbers =
-        |tally: Tally| [tally.count, tally.failed, tally.requested, tally.moved, tally.duration.as_nanos() as u64];
+    let numbers = |tally: TransferCount| {
+        [tally.count, tally.failed, tally.requested, tally.moved, tally.duration.as_nanos() as u64]
+    };
     (busy.as_nanos(), tallies.map(|route| route.map(numbers)))
 }

@@ -22,7 +22,7 @@ use crate::{
     io::sys,
     loader::random::{Key, Permutation},
     reader::engine::Engine,
-    runtime::{BLOCKING_THREADS, Pending, blocking, machine, watch},
+    runtime::{BLOCKING_THREADS, JobHandle, blocking, machine, named_wait},
 };
 
 /// What the offset and the length of a direct read must be multiples of.
@@ -55,7 +55,7 @@ pub struct Block<'a, F> {
 }
 
 impl<F> Block<'_, F> {
-    pub fn blame(&self, error: impl Into<Error>) -> Error {
+    pub fn with_location(&self, error: impl Into<Error>) -> Error {
         error.into().at(self.name, "")
     }
 }
@@ -128,13 +128,13 @@ impl<F: Send + Sync + 'static> Blocks<F> {
     {
         let blocks = Arc::new(self);
         Box::new(move |deadline: Instant| {
-            let run = |lane: &L| {
-                let (blocks, lane) = (blocks.clone(), lane.clone());
+            let run = |quota: &L| {
+                let (blocks, quota) = (blocks.clone(), quota.clone());
                 async move {
                     let (mut bytes, name) = (0, if let [(_, name)] = &blocks.files[..] { name } else { "storage" });
                     loop {
                         let end = deadline.min(Instant::now() + TURN);
-                        bytes += watch(name, "", "a read", turn(blocks.clone(), lane.clone(), end)).await?;
+                        bytes += named_wait(name, "", "a read", turn(blocks.clone(), quota.clone(), end)).await?;
                         if Instant::now() >= deadline || blocks.next.load(Relaxed) >= blocks.order.len() {
                             return Ok(bytes);
                         }
@@ -143,7 +143,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
             };
             blocks.next.store(0, Relaxed);
             let pass = try_join_all(lanes.iter().map(run));
-            let counts = Pending::start(&engine.context().lane, engine.settings.timeout, pass).wait()?;
+            let counts = JobHandle::start(&engine.context().quota, engine.settings.timeout, pass).wait()?;
             Ok(Pass::of(counts.into_iter().sum()))
         })
     }
@@ -154,7 +154,8 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         end: Instant,
         read: impl Fn(&Block<F>) -> Result<usize> + Send + 'static,
     ) -> Result<u64> {
-        let read = move |block: Block<F>| read(&block).map(|count| count as u64).map_err(|error| block.blame(error));
+        let read =
+            move |block: Block<F>| read(&block).map(|count| count as u64).map_err(|error| block.with_location(error));
         blocking(move || self.take(1, end).map(read).sum()).await?
     }
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Stats,
     error::{Result, bail},
-    runtime::Pending,
+    runtime::JobHandle,
 };
 
 pub fn trials(survey: Option<&Survey>) -> Result<[Trial<'_>; 2]> {
@@ -22,7 +22,7 @@ pub fn trials(survey: Option<&Survey>) -> Result<[Trial<'_>; 2]> {
 
 fn replay(survey: &Survey, assemble: bool, deadline: Instant) -> Result<Stats> {
     let (engine, work) = (&survey.workload.array.engine, survey.replay.clone().run(assemble, deadline));
-    Pending::start(&engine.context().lane, engine.settings.timeout, work).wait()
+    JobHandle::start(&engine.context().quota, engine.settings.timeout, work).wait()
 }
 
 fn decode(survey: &Survey) -> Result<Work<'_>> {

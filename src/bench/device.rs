@@ -14,13 +14,13 @@ use super::{
 };
 use crate::{
     Decode, Device, Io, Tensor,
-    cuda::{Context, CuFile, Driver, Queue},
+    cuda::{Context, CuFile, Driver, GuardedStream},
     error::{Result, bail, error},
     fetch::Gather,
     memory::{CudaBuffer, Side},
     plan::Planner,
     reader::engine::Engine,
-    runtime::{Pending, blocking, machine},
+    runtime::{JobHandle, blocking, machine},
 };
 
 /// The most bytes of one copy to a device: about a wave's, and enough to hide the cost of starting it.
@@ -114,12 +114,12 @@ fn read<'a>(
     options: &Options,
 ) -> Result<Work<'a>> {
     let blocks = Blocks::open(engine, files, true, options, |file| cufile.register_file(gpus[0], file))?;
-    let lane = |&context| {
+    let quota = |&context| {
         let buffer = CudaBuffer::new(context, Side::Device, options.block_size as usize)?;
         buffer.register(cufile);
         Ok(Arc::new(buffer))
     };
-    let lanes = gpus.iter().cycle().take(lanes).map(lane).collect::<Result<Vec<_>>>()?;
+    let lanes = gpus.iter().cycle().take(lanes).map(quota).collect::<Result<Vec<_>>>()?;
     Ok(blocks.work(engine, lanes, |blocks, into, end| {
         // SAFETY: the buffer is this lane's, and no block is larger.
         blocks.on_thread(end, move |block| unsafe {
@@ -133,7 +133,7 @@ fn upload<'a>(engine: &'a Engine, gpus: &[&'static Context], len: usize) -> Resu
         let (from, to) = (CudaBuffer::new(context, Side::Pinned, len)?, CudaBuffer::new(context, Side::Device, len)?);
         // SAFETY: the pinned buffer has this size, and nothing uses it yet.
         unsafe { from.start().write_bytes(1, len) };
-        Queue::new(context, (from, to))
+        GuardedStream::new(context, (from, to))
     };
     let queues = gpus.iter().map(queue).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |_| {
@@ -188,7 +188,7 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
             request.gathers.push(Gather { input, placements: placements.collect(), counters: Default::default() });
             Ok(engine.start(request, false))
         };
-        let finish = |started: Pending<_>| started.wait().map(drop);
+        let finish = |started: JobHandle<_>| started.wait().map(drop);
         let batches = survey.each_batch(IN_FLIGHT * chunks.len(), deadline, start, finish)?.len();
         Ok(Pass::of(batches as u64 * workload.batch_bytes()))
     }))

@@ -19,7 +19,7 @@ use crate::{
     error::{Error, Result, bail},
     io::{page_cache, sys},
     reader::engine::Engine,
-    runtime::{blocking, watch},
+    runtime::{blocking, named_wait},
 };
 
 /// The most of the files that the page cache may hold when a pass that is called cold begins.
@@ -65,7 +65,7 @@ async fn on_path<T: Send + 'static>(
     call: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
     let name = path.display().to_string();
-    let result = watch(&name, "", "the file system", blocking(move || call(&path))).await?;
+    let result = named_wait(&name, "", "the file system", blocking(move || call(&path))).await?;
     result.map_err(|cause| Error::from(cause).at(&name, ""))
 }
 

@@ -48,7 +48,7 @@ impl Sample {
         let sample = Self::create(parent).map_err(|cause| {
             Error::from(cause).within("cannot write a sample store here").at(&parent.display().to_string(), "")
         })?;
-        let blame = |error: Error| error.at(&sample.path.display().to_string(), "");
+        let with_location = |error: Error| error.at(&sample.path.display().to_string(), "");
         let (steps, step) = shape(bytes);
         let (shape, chunks) = ([steps as usize, step[0], step[1], step[2]], [1, step[0], step[1], step[2]]);
         let compressor = json!({"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0});
@@ -58,9 +58,9 @@ impl Sample {
         });
         let attributes = json!({"_ARRAY_DIMENSIONS": ["time", "level", "latitude", "longitude"]});
         for (name, document) in [(".zarray", metadata), (".zattrs", attributes)] {
-            fs::write(sample.path.join(name), document.to_string()).map_err(|cause| blame(cause.into()))?;
+            fs::write(sample.path.join(name), document.to_string()).map_err(|cause| with_location(cause.into()))?;
         }
-        sample.write_steps(steps, step, seed, progress).map_err(blame)?;
+        sample.write_steps(steps, step, seed, progress).map_err(with_location)?;
         Ok(sample)
     }
 

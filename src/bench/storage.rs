@@ -97,7 +97,7 @@ async fn through_backend(
     for block in blocks.take(1, end) {
         // With the end just past the start, a short read of a file's last block is not followed by an unaligned one.
         let read = backend.read(block.file, block.offset, block.offset + 1, into.slice(0..block.len));
-        bytes += read.await.map_err(|error| block.blame(error))? as u64;
+        bytes += read.await.map_err(|error| block.with_location(error))? as u64;
     }
     Ok(bytes)
 }
@@ -144,8 +144,8 @@ mod ring {
             for done in ring.completion() {
                 let slot = done.user_data() as usize;
                 let block = reading[slot].take().expect("a read completes once");
-                let count =
-                    u64::try_from(done.result()).map_err(|_| block.blame(io::Error::from_raw_os_error(-done.result())));
+                let count = u64::try_from(done.result())
+                    .map_err(|_| block.with_location(io::Error::from_raw_os_error(-done.result())));
                 result = result.and_then(|bytes| Ok(bytes + count?));
                 free.push(slot);
             }

@@ -72,7 +72,7 @@ impl Subject {
             Node::Dataset(group) => {
                 let size = |(_, array): &(String, Result<Array>)| array.as_ref().ok().map(Array::bytes);
                 let Some((name, array)) = group.arrays()?.into_iter().rev().max_by_key(size) else {
-                    return Err(group.blame(error!(InvalidArgument, "the group holds no arrays")));
+                    return Err(group.with_location(error!(InvalidArgument, "the group holds no arrays")));
                 };
                 (Path::new(&within).join(name).display().to_string(), array?)
             }

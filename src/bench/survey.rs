@@ -20,11 +20,11 @@ use crate::{
     Device,
     cpu::{Held, Replay},
     error::{Result, error},
-    fetch::{self, Context, Executor, Located, Request, Tally},
+    fetch::{self, Context, Executor, LocalStats, ObjectPieces, Request},
     io::Profile,
     memory::Buffer,
-    plan::pieces::{self, PieceKind, Span},
-    runtime::{Pending, Tasks, interrupted, lock, yield_now},
+    plan::pieces::{self, CoalescedRead, PieceKind},
+    runtime::{JobHandle, Tasks, interrupted, lock, yield_now},
 };
 
 /// A workload is cut to the batches that are read in this time, so that a run on slow storage ends soon too.
@@ -163,7 +163,7 @@ pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
             }
             let before = array.stats().bytes_read;
             let start = |batch| Ok(start_reads(workload, &mut workload.request(batch)?.0, None));
-            survey.each_batch(IN_FLIGHT, deadline, start, Pending::wait)?;
+            survey.each_batch(IN_FLIGHT, deadline, start, JobHandle::wait)?;
             Ok(Pass::of(array.stats().bytes_read - before))
         });
         (survey.totals.read > 0).then_some(work).ok_or_else(|| error!(Unsupported, "none of the chunks is stored"))
@@ -173,11 +173,11 @@ pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
 }
 
 /// Starts the reads of a request, which are taken out of it.
-fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mutex<Notes>>>) -> Pending<()> {
+fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mutex<Notes>>>) -> JobHandle<()> {
     let (engine, reads) = (&workload.array.engine, std::mem::take(&mut request.reads));
     let (context, sources) = (engine.context().clone(), request.sources.clone());
     let reader = Arc::new(Reader { context: context.clone(), notes });
-    Pending::start(&engine.context().lane, engine.settings.timeout, fetch::run(context, sources, reads, reader))
+    JobHandle::start(&engine.context().quota, engine.settings.timeout, fetch::run(context, sources, reads, reader))
 }
 
 /// An executor that only reads.
@@ -191,13 +191,13 @@ impl Executor for Reader {
         profile.whole_frames
     }
 
-    async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
-        let spans = pieces::fuse(&mut located.pieces, located.source.location.store.profile().fusing);
+    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
+        let spans = pieces::fuse(&mut located.pieces, located.source.location.store.profile().coalescing);
         if spans.is_empty() {
             return Ok(());
         }
         self.notes.iter().for_each(|notes| lock(notes).add(&located, &spans));
-        let (runners, closed) = (spans.len().div_ceil(8).min(self.context.lane.threads()), Arc::new(located.closed()));
+        let (runners, closed) = (spans.len().div_ceil(8).min(self.context.quota.threads()), Arc::new(located.closed()));
         let object = Arc::new(ObjectReads { reader: self, located, closed, spans, next: AtomicUsize::new(0) });
         let mut tasks = Tasks::new();
         (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
@@ -207,7 +207,7 @@ impl Executor for Reader {
 }
 
 impl Notes {
-    fn add(&mut self, located: &Located, spans: &[Span]) {
+    fn add(&mut self, located: &ObjectPieces, spans: &[CoalescedRead]) {
         let totals = &mut self.totals;
         totals.read += spans.iter().map(|span| span.stored.end - span.stored.start).sum::<u64>();
         for piece in &located.pieces {
@@ -224,10 +224,10 @@ impl Notes {
 
 struct ObjectReads {
     reader: Arc<Reader>,
-    located: Located,
+    located: ObjectPieces,
     /// The object without its descriptor, for the spans that are held.
-    closed: Arc<Located>,
-    spans: Vec<Span>,
+    closed: Arc<ObjectPieces>,
+    spans: Vec<CoalescedRead>,
     next: AtomicUsize,
 }
 
@@ -235,7 +235,8 @@ impl ObjectReads {
     /// Reads what the page cache holds here and now, and has the rest under way, as the CPU executor does.
     async fn run(self: Arc<Self>) -> Result<()> {
         let (Reader { context, notes }, profile) = (&*self.reader, self.located.source.location.store.profile());
-        let (mut tasks, mut tally, mut buffer, mut yielded_at) = (Tasks::new(), Tally::default(), Buffer::default(), 0);
+        let (mut tasks, mut tally, mut buffer, mut yielded_at) =
+            (Tasks::new(), LocalStats::default(), Buffer::default(), 0);
         while let Some(span) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
             let (len, start) = (span.stored.end - span.stored.start, Instant::now());
             if notes.is_none()
@@ -259,7 +260,7 @@ impl ObjectReads {
         tasks.join().await
     }
 
-    async fn read(&self, span: Span) -> Result<()> {
+    async fn read(&self, span: CoalescedRead) -> Result<()> {
         let bytes = self.located.read(span.stored.clone()).await?;
         if let Some(mut notes) = self.reader.notes.as_deref().map(lock).filter(|notes| notes.held_bytes < HELD_BYTES) {
             notes.held_bytes += bytes.len() as u64;

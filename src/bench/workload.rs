@@ -41,12 +41,16 @@ impl Workload {
     pub fn new(array: &Array, options: &Options) -> Result<Self> {
         let (shape, chunks, dtype) = (array.shape(), array.chunks(), options.dtype.unwrap_or(array.dtype()));
         if shape.is_empty() || shape.contains(&0) {
-            return Err(array.blame(error!(InvalidArgument, "an array of shape {shape:?} has no samples to read")));
+            return Err(
+                array.with_location(error!(InvalidArgument, "an array of shape {shape:?} has no samples to read"))
+            );
         }
         let dim = options.open.dim.clone().unwrap_or(Dim::Axis(0));
-        let axis = dim.find(array.dims()).ok_or_else(|| array.blame(dim.unknown(array.dims())))?;
+        let axis = dim.find(array.dims()).ok_or_else(|| array.with_location(dim.unknown(array.dims())))?;
         let sample_shape = match options.pattern {
-            Pattern::Crops => crop(shape, &chunks, options.crop.as_deref()).map_err(|error| array.blame(error))?,
+            Pattern::Crops => {
+                crop(shape, &chunks, options.crop.as_deref()).map_err(|error| array.with_location(error))?
+            }
             _ => position(shape, axis, dtype),
         };
         let sample_bytes = bytes_of(&sample_shape, dtype);

@@ -19,7 +19,7 @@ use crate::{
     gpu::{self, Outcome},
     io::{backend::Backend, sys},
     memory::{Buffer, CudaBuffer, Side},
-    runtime::{Lane, Pending, blocking, interrupted, machine, watch},
+    runtime::{JobHandle, ThreadQuota, blocking, interrupted, machine, named_wait},
 };
 
 /// How long any one probe may take.
@@ -85,7 +85,12 @@ impl Check {
 
 /// Runs a probe that may block for ever, as a broken driver or a dead mount can make it.
 fn probe<T: Send + 'static>(name: &'static str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    Pending::start(&Lane::new(None), TIMEOUT, watch(name, "", "an answer", async { blocking(work).await? })).wait()
+    JobHandle::start(
+        &ThreadQuota::new(None),
+        TIMEOUT,
+        named_wait(name, "", "an answer", async { blocking(work).await? }),
+    )
+    .wait()
 }
 
 pub fn run(arguments: &Arguments) -> Result<Diagnosis> {

@@ -20,7 +20,7 @@ use crate::{
     Array, DataType, Selection, Stats, Tensor,
     error::Result,
     fetch::Request,
-    plan::{Indices, Pick, Read},
+    plan::{AxisSelection, Indices, Read},
     runtime::interrupted,
 };
 
@@ -60,7 +60,7 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
     let array = arguments.store.open()?.into_array()?;
     let (dtype, device) = (arguments.dtype.unwrap_or(array.dtype()), array.engine.device(None)?);
     let selection = arguments.selection.clone().unwrap_or_default();
-    let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.blame(error))?;
+    let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.with_location(error))?;
     let bytes = Tensor::bytes_of(&shape, dtype)? as u64;
 
     let mut file = output.map(|output| NpyFile::create(output, &shape, dtype)).transpose()?;
@@ -91,7 +91,7 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
 }
 
 /// Cuts a selection of `bytes` at chunk borders of its first long dimension, where it rises along that dimension.
-fn slabs(array: &Array, picks: Vec<Pick>, bytes: u64) -> Box<dyn Iterator<Item = Vec<Pick>>> {
+fn slabs(array: &Array, picks: Vec<AxisSelection>, bytes: u64) -> Box<dyn Iterator<Item = Vec<AxisSelection>>> {
     let axis = picks.iter().position(|pick| pick.indices.len() > 1).filter(|_| bytes > SLAB_BYTES);
     let Some((axis, &Indices::Range { start, step, len, direction: 1, .. })) =
         axis.map(|axis| (axis, &picks[axis].indices))

@@ -25,11 +25,11 @@ use super::{
 };
 use crate::{
     error::Result,
-    fetch::{self, Context, Executor, Gather, Located, Request, Tally},
+    fetch::{self, Context, Executor, Gather, LocalStats, ObjectPieces, Request},
     io::{Bytes, CachedRead, MOST_CACHED_READS, Profile},
     plan::{
         Placement,
-        pieces::{self, Piece, PieceKind, Span},
+        pieces::{self, CoalescedRead, Piece, PieceKind},
     },
     runtime::{Tasks, yield_now},
 };
@@ -116,17 +116,17 @@ impl Cpu {
                 writer.write(&view, placement, 0..placement.len(), &mut scratch.tiles)
             })
         })?;
-        gather.counters.add(Tally { assemble: start.elapsed(), ..Tally::default() });
+        gather.counters.add(LocalStats { assemble: start.elapsed(), ..LocalStats::default() });
         Ok(())
     }
 
-    fn pieces<'a>(&'a self, located: &'a Located) -> Pieces<'a> {
+    fn pieces<'a>(&'a self, located: &'a ObjectPieces) -> Pieces<'a> {
         Pieces { context: &self.context, located, writers: &self.writers }
     }
 
     /// Writes what needs no reading: absent chunks, and pieces in the cache, which leave the list.
-    async fn write_known(&self, located: &mut Located) -> Result<()> {
-        let (mut tally, mut turn) = (Tally::default(), Turn::default());
+    async fn write_known(&self, located: &mut ObjectPieces) -> Result<()> {
+        let (mut tally, mut turn) = (LocalStats::default(), Turn::default());
         for &chunk in &located.absent {
             scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut tally))?;
             turn.pass(tally.bytes_delivered).await;
@@ -155,18 +155,18 @@ impl Executor for Cpu {
     }
 
     fn reads_wait(&self) -> bool {
-        self.context.lane.is_cold()
+        self.context.quota.is_cold()
     }
 
-    async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
+    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
         self.write_known(&mut located).await?;
         if located.pieces.is_empty() {
             return Ok(());
         }
         let profile = located.source.location.store.profile();
-        let spans = pieces::fuse(&mut located.pieces, profile.fusing);
+        let spans = pieces::fuse(&mut located.pieces, profile.coalescing);
         let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
-        let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.lane.threads());
+        let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.quota.threads());
         let is_raw = located.pieces[0].kind == PieceKind::Raw;
         let stride = if is_raw { (SHARE_BYTES * spans.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS) } else { 1 };
         let object = Arc::new(ObjectWork { cpu: self, located, profile, spans, stride, next: AtomicUsize::new(0) });
@@ -181,9 +181,9 @@ impl Executor for Cpu {
 /// The spans of one object, which each of its runners takes the next of.
 struct ObjectWork {
     cpu: Arc<Cpu>,
-    located: Located,
+    located: ObjectPieces,
     profile: Profile,
-    spans: Vec<Span>,
+    spans: Vec<CoalescedRead>,
     /// How many spans a runner takes at a time. Uncompressed ones may then share a system call.
     stride: usize,
     next: AtomicUsize,
@@ -192,7 +192,7 @@ struct ObjectWork {
 impl ObjectWork {
     async fn run(self: Arc<Self>) -> Result<()> {
         let (mut tasks, mut tally, mut turn, context) =
-            (Tasks::new(), Tally::default(), Turn::default(), &self.cpu.context);
+            (Tasks::new(), LocalStats::default(), Turn::default(), &self.cpu.context);
         let mut waits = self.profile.remote;
         while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
             turn.pass(tally.bytes_decoded).await;
@@ -210,7 +210,7 @@ impl ObjectWork {
                     continue;
                 }
                 waits = true;
-                context.lane.note_read(waits);
+                context.quota.note_read(waits);
                 let (ahead, object, span) = (context.read_ahead(len, &self.profile).await, self.clone(), span.clone());
                 tasks.spawn(async move {
                     let _held = (memory, ahead);
@@ -222,7 +222,7 @@ impl ObjectWork {
             }
         }
         if tally.reads > 0 {
-            context.lane.note_read(waits);
+            context.quota.note_read(waits);
         }
         self.located.source.counters.add(tally);
         tasks.join().await
@@ -233,7 +233,7 @@ impl ObjectWork {
     }
 
     /// The most memory that decoding a span takes, besides its stored bytes.
-    fn scratch_bytes(&self, span: &Span) -> u64 {
+    fn scratch_bytes(&self, span: &CoalescedRead) -> u64 {
         let fast = self.located.source.layout.codec.fast();
         let copies = |piece: &Piece| match (piece.kind, fast) {
             (PieceKind::Raw, _) => 0,
@@ -248,7 +248,7 @@ impl ObjectWork {
     }
 
     /// For each span that can go from the page cache straight to its output, whether it did.
-    fn read_in_place(&self, spans: &[Span], tally: &mut Tally) -> [Option<bool>; MOST_CACHED_READS] {
+    fn read_in_place(&self, spans: &[CoalescedRead], tally: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
         let (mut outcomes, mut reads) = ([None; MOST_CACHED_READS], SmallVec::<[_; MOST_CACHED_READS]>::new());
         for (span, outcome) in spans.iter().zip(&mut outcomes) {
             if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()]
@@ -272,7 +272,7 @@ impl ObjectWork {
     }
 
     /// Does a span that is one large chunk if it can be read as it is decoded, and says whether it did.
-    fn run_in_parts(&self, span: &Span, tally: &mut Tally) -> bool {
+    fn run_in_parts(&self, span: &CoalescedRead, tally: &mut LocalStats) -> bool {
         let [piece] = &self.located.pieces[span.pieces.clone()] else { return false };
         span.stored.end - span.stored.start > IN_PARTS_BYTES
             && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, tally))
@@ -281,9 +281,9 @@ impl ObjectWork {
     /// Does the span if the page cache holds it, and says whether it did.
     fn run_cached(
         &self,
-        span: &Span,
+        span: &CoalescedRead,
         Scratch { staging, decoder, tiles }: &mut Scratch,
-        tally: &mut Tally,
+        tally: &mut LocalStats,
     ) -> Result<bool> {
         let (staging, start) = (staging.first((span.stored.end - span.stored.start) as usize)?, Instant::now());
         if !self.located.stored().read_cached(span.stored.start, staging) {
@@ -295,13 +295,15 @@ impl ObjectWork {
     }
 
     /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.
-    async fn run_waiting(self: Arc<Self>, span: Span) -> Result<()> {
+    async fn run_waiting(self: Arc<Self>, span: CoalescedRead) -> Result<()> {
         let bytes = self.located.read(span.stored.clone()).await?;
         let pieces = &self.located.pieces[span.pieces.clone()];
         // A large Blosc frame is read whole where it has a checksum, and its blocks still decode alone.
         let blocks = match pieces {
             [piece] if self.cpu.context.decoded.is_none() && piece.decoded_bytes(&self.located.plan) > KEPT_BYTES => {
-                self.pieces().blocks(piece, &bytes).map_err(|error| self.located.blame(piece.chunk as usize, error))?
+                self.pieces()
+                    .blocks(piece, &bytes)
+                    .map_err(|error| self.located.with_location(piece.chunk as usize, error))?
             }
             _ => None,
         };
@@ -323,7 +325,7 @@ impl ObjectWork {
 
     /// Does pieces whose `bytes`, from `start` on, have been read.
     fn run_read(&self, pieces: &[Piece], start: u64, bytes: &Bytes) -> Result<()> {
-        let mut tally = Tally::default();
+        let mut tally = LocalStats::default();
         scratch::with(|Scratch { decoder, tiles, .. }| {
             self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut tally)
         })?;

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    fetch::{Context, Located, Tally},
+    fetch::{Context, LocalStats, ObjectPieces},
     memory::Buffer,
     plan::pieces::{Piece, PieceKind},
     runtime::trace::{self, Track},
@@ -25,14 +25,14 @@ use crate::{
 };
 
 /// Decodes all of a Blosc block or a chunk into `output`, which has its size. An error names the chunk.
-pub fn decode_piece(located: &Located, piece: &Piece, stored: &[u8], output: &mut [u8]) -> Result<()> {
+pub fn decode_piece(located: &ObjectPieces, piece: &Piece, stored: &[u8], output: &mut [u8]) -> Result<()> {
     let decoded = super::scratch::with(|scratch| decode_into(&mut scratch.decoder, located, piece, stored, output));
-    decoded.map_err(|error| located.blame(piece.chunk as usize, error))
+    decoded.map_err(|error| located.with_location(piece.chunk as usize, error))
 }
 
 fn decode_into(
     decoder: &mut Decoder,
-    located: &Located,
+    located: &ObjectPieces,
     piece: &Piece,
     stored: &[u8],
     output: &mut [u8],
@@ -49,8 +49,8 @@ fn in_pairs(
     pieces: &[Piece],
     (start, bytes): (u64, &[u8]),
     decoder: &mut Decoder,
-    tally: &mut Tally,
-    mut run: impl FnMut(&Piece, &[u8], &mut Decoder, &mut Tally) -> Result<()>,
+    tally: &mut LocalStats,
+    mut run: impl FnMut(&Piece, &[u8], &mut Decoder, &mut LocalStats) -> Result<()>,
 ) -> Result<()> {
     let stored = |piece: &Piece| &bytes[(piece.stored.start - start) as usize..(piece.stored.end - start) as usize];
     let frame = |piece: &Piece| {
@@ -80,7 +80,7 @@ fn in_pairs(
 #[derive(Clone, Copy)]
 pub struct Pieces<'a> {
     pub context: &'a Context,
-    pub located: &'a Located,
+    pub located: &'a ObjectPieces,
     /// One for each of the request's targets.
     pub writers: &'a [Writer],
 }
@@ -110,7 +110,7 @@ impl<'a> Pieces<'a> {
         (start, bytes): (u64, &[u8]),
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut Tally,
+        tally: &mut LocalStats,
     ) -> Result<()> {
         in_pairs(pieces, (start, bytes), decoder, tally, |piece, stored, decoder, tally| {
             self.run(piece, stored, decoder, tiles, tally)
@@ -123,7 +123,7 @@ impl<'a> Pieces<'a> {
         stored: &[u8],
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut Tally,
+        tally: &mut LocalStats,
     ) -> Result<()> {
         let keyed = |cache| Some((cache, self.located.cache_key(&piece.stored)?));
         let result = match self.context.decoded.as_ref().and_then(keyed) {
@@ -135,12 +135,12 @@ impl<'a> Pieces<'a> {
             }
             _ => self.decode_needed(piece, stored, decoder, tiles, tally),
         };
-        result.map_err(|error| self.located.blame(piece.chunk as usize, error))
+        result.map_err(|error| self.located.with_location(piece.chunk as usize, error))
     }
 
     /// Decodes a chunk that is one Zstd frame straight from the page cache to its place, and says whether it did.
     /// Its stored bytes then pass through the core's cache a block at a time, and never through memory.
-    pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, tally: &mut Tally) -> bool {
+    pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, tally: &mut LocalStats) -> bool {
         const ZSTD: FastChain = FastChain { shuffle: None, compressor: Some(Compressor::Zstd), crc32c: false };
         let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
@@ -174,7 +174,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// Writes a piece from all of its decoded bytes.
-    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
         self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, tally)
     }
 
@@ -202,7 +202,7 @@ impl<'a> Pieces<'a> {
         stored: &[u8],
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut Tally,
+        tally: &mut LocalStats,
     ) -> Result<()> {
         if let Some(blocks) = self.blocks(piece, stored)? {
             return in_pairs(&blocks, (0, stored), decoder, tally, |block, stored, decoder, tally| {
@@ -253,7 +253,7 @@ impl<'a> Pieces<'a> {
         piece: &Piece,
         stored: &[u8],
         decoder: &mut Decoder,
-        tally: &mut Tally,
+        tally: &mut LocalStats,
     ) -> Result<Arc<Buffer>> {
         let (mut decoded, start) = (Buffer::new(self.decoded(piece).len())?, Instant::now());
         decode_into(decoder, self.located, piece, stored, &mut decoded)?;
@@ -262,7 +262,7 @@ impl<'a> Pieces<'a> {
         Ok(Arc::new(decoded))
     }
 
-    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
         let (start, needed) = (Instant::now(), piece.needed.start / view.size()..piece.needed.end / view.size());
         for &number in &piece.placements {
             let placement = &self.located.plan.placements[number as usize];
@@ -275,7 +275,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// Writes the fill value to the places of an absent chunk.
-    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, tally: &mut Tally) -> Result<()> {
+    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
         let layout = &self.located.source.layout;
         let mut value = layout.element.fill;
         // The writers expect the chunk's byte order.
@@ -283,6 +283,6 @@ impl<'a> Pieces<'a> {
             value.chunks_mut(layout.element.dtype.component().size()).for_each(<[u8]>::reverse);
         }
         let (piece, view) = (self.located.cutter(chunk).whole(0..0), View::constant(value, self.size()));
-        self.assemble(&piece, &view, tiles, tally).map_err(|error| self.located.blame(chunk, error))
+        self.assemble(&piece, &view, tiles, tally).map_err(|error| self.located.with_location(chunk, error))
     }
 }

@@ -13,7 +13,7 @@ use super::{Isa, assemble::Writer, piece::Pieces, scratch};
 use crate::{
     Stats,
     error::Result,
-    fetch::{Context, Counters, Located, Request, Tally},
+    fetch::{Context, Counters, LocalStats, ObjectPieces, Request},
     io::Bytes,
     plan::pieces::{Piece, PieceKind},
     runtime::{Tasks, yield_now},
@@ -21,7 +21,7 @@ use crate::{
 
 /// Stored bytes of an object, and the pieces in them.
 pub struct Held {
-    pub object: Arc<Located>,
+    pub object: Arc<ObjectPieces>,
     /// Where in the object `bytes` begin.
     pub start: u64,
     pub bytes: Bytes,
@@ -60,8 +60,8 @@ impl Replay {
             let (context, mut cut) = (&self.context, Vec::new());
             let pieces = Pieces { context, located: &held.object, writers: &writers };
             for piece in &held.pieces {
-                let blame = |error| held.object.blame(piece.chunk as usize, error);
-                match pieces.blocks(piece, held.of(piece)).map_err(blame)? {
+                let with_location = |error| held.object.with_location(piece.chunk as usize, error);
+                match pieces.blocks(piece, held.of(piece)).map_err(with_location)? {
                     Some(blocks) => cut.extend(blocks.into_iter().map(|block| moved(block, piece.stored.start))),
                     // Such a piece is read straight into its place.
                     None if piece.kind == PieceKind::Raw && pieces.in_place(piece).is_some() => {}
@@ -82,7 +82,7 @@ impl Replay {
 
     /// How many threads have work.
     pub fn threads(&self) -> usize {
-        self.context.lane.threads().min(self.work.len())
+        self.context.quota.threads().min(self.work.len())
     }
 
     /// Goes through the pieces once, or until `deadline`. It must be awaited within a job, one call at a time.
@@ -97,9 +97,9 @@ impl Replay {
         Ok(counters.stats())
     }
 
-    async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<Tally> {
+    async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<LocalStats> {
         const TURN_BYTES: u64 = 2 << 20;
-        let (mut tally, mut yielded_at) = (Tally::default(), 0);
+        let (mut tally, mut yielded_at) = (LocalStats::default(), 0);
         while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
             let pieces = Pieces { context: &self.context, located: &held.object, writers };
             let (list, stored) = (if assemble { &held.pieces } else { unplaced }, (held.start, &held.bytes[..]));

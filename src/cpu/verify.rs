@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{chunk, scratch};
 use crate::{
     error::{Error, Result},
-    fetch::{Context, Located, Source, Tally},
+    fetch::{Context, LocalStats, ObjectPieces, Source},
     memory::Buffer,
-    plan::{Indices, Pick, Planner, Read, pieces::PieceKind},
+    plan::{AxisSelection, Indices, Planner, Read, pieces::PieceKind},
     runtime::yield_now,
 };
 
@@ -16,10 +16,10 @@ pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> 
     let layout = &source.layout;
     let picks = layout
         .object_extent(object)
-        .map(|extent| Pick::new(Indices::range(extent.start, extent.end - extent.start, 1)));
+        .map(|extent| AxisSelection::new(Indices::range(extent.start, extent.end - extent.start, 1)));
     let mut faults = Vec::new();
     for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks.collect(), 0)]) {
-        let located = Located::new(&context, source.clone(), Arc::new(plan), 0, u64::MAX).await?;
+        let located = ObjectPieces::new(&context, source.clone(), Arc::new(plan), 0, u64::MAX).await?;
         for piece in &located.pieces {
             let len = piece.decoded_bytes(&located.plan);
             let _memory = context.budget.lease(piece.stored.end - piece.stored.start + len as u64).await;
@@ -29,15 +29,16 @@ pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> 
                     chunk::decode(&mut scratch.decoder, layout, object, &stored, &mut Buffer::new(len)?)
                 }),
             });
-            faults.extend(checked.err().map(|error| located.blame(piece.chunk as usize, error)));
+            faults.extend(checked.err().map(|error| located.with_location(piece.chunk as usize, error)));
             yield_now().await;
         }
         if let Some(opened) = located.opened.as_ref().filter(|_| faults.is_empty()) {
             opened.check_unchanged().await?;
         }
-        source
-            .counters
-            .add(Tally { chunks_cpu: (located.plan.chunks.len() - located.absent.len()) as u64, ..Tally::default() });
+        source.counters.add(LocalStats {
+            chunks_cpu: (located.plan.chunks.len() - located.absent.len()) as u64,
+            ..LocalStats::default()
+        });
     }
     Ok(faults)
 }

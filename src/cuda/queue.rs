@@ -31,9 +31,9 @@ fn poll_interval(waited: Duration) -> Duration {
 }
 
 /// A stream that has no other user, and a `T` that outlives all the work queued on it.
-pub struct Queue<T: Send + 'static>(Option<(Stream, T)>);
+pub struct GuardedStream<T: Send + 'static>(Option<(Stream, T)>);
 
-impl<T: Send + 'static> Queue<T> {
+impl<T: Send + 'static> GuardedStream<T> {
     pub fn new(context: &'static Context, used: T) -> Result<Self> {
         context.check_usable()?;
         let idle = lock(&context.idle_streams).pop();
@@ -72,7 +72,7 @@ impl<T: Send + 'static> Queue<T> {
     }
 }
 
-impl<T: Send + 'static> Deref for Queue<T> {
+impl<T: Send + 'static> Deref for GuardedStream<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -80,7 +80,7 @@ impl<T: Send + 'static> Deref for Queue<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for Queue<T> {
+impl<T: Send + 'static> Drop for GuardedStream<T> {
     fn drop(&mut self) {
         let Some((stream, used)) = self.0.take() else { return };
         let context = stream.context();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     io::{Profile, Version},
     memory::{Budget, Buffer, Cache, Lease},
-    runtime::Lane,
+    runtime::ThreadQuota,
     zarr::{blosc::Frame, shard::ShardIndex},
 };
 
@@ -21,7 +21,7 @@ const AHEAD_READS: (u64, u64) = (256, 1024);
 
 /// Something at a byte offset of one version of a stored object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct RangeKey {
     pub source: u64,
     pub object: u64,
     pub version: Version,
@@ -30,21 +30,21 @@ pub struct Place {
 }
 
 pub struct Context {
-    pub lane: Arc<Lane>,
+    pub quota: Arc<ThreadQuota>,
     /// Working memory on the host. A wave's pinned memory is part of it, and has as much beside it on the device.
     pub budget: Budget,
     ahead: Budget,
-    pub(super) indexes: Cache<Place, Arc<ShardIndex>>,
-    pub(super) frames: Cache<Place, Arc<Frame>>,
+    pub(super) indexes: Cache<RangeKey, Arc<ShardIndex>>,
+    pub(super) frames: Cache<RangeKey, Arc<Frame>>,
     /// Decoded pieces, if the caller asked to keep any.
-    pub decoded: Option<Cache<Place, Arc<Buffer>>>,
+    pub decoded: Option<Cache<RangeKey, Arc<Buffer>>>,
 }
 
 impl Context {
     pub fn new(threads: Option<usize>, memory: u64, cache: u64) -> Self {
         let tables = TABLE_BYTES.min(memory / 8);
         Self {
-            lane: Lane::new(threads),
+            quota: ThreadQuota::new(threads),
             budget: Budget::new(memory),
             ahead: Budget::new(AHEAD_BYTES),
             indexes: Cache::new(tables),
@@ -56,7 +56,7 @@ impl Context {
     /// Waits for a place among the reads in flight. However large they are, two fit for each thread; and a remote
     /// store, whose latency only many requests can hide, is bound by their number and by the budget alone.
     pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
-        let (least, most) = (AHEAD_BYTES / AHEAD_READS.0, AHEAD_BYTES / (2 * self.lane.threads() as u64));
+        let (least, most) = (AHEAD_BYTES / AHEAD_READS.0, AHEAD_BYTES / (2 * self.quota.threads() as u64));
         self.ahead.lease(if profile.remote { AHEAD_BYTES / AHEAD_READS.1 } else { bytes.max(least).min(most) }).await
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     error::{Result, error},
-    io::{Intent, Opened, Version, location::Location},
+    io::{OpenHint, Opened, Version, location::Location},
     limits,
     runtime::blocking,
     zarr::document::{self, Object},
@@ -22,8 +22,8 @@ pub struct Document {
 
 /// Opens the document called `name` at `location`, unless it is absent.
 pub async fn open(location: &Location, name: &str) -> Result<Option<Opened>> {
-    let intent = Intent { most_bytes: Some(limits::METADATA_BYTES), ..Intent::default() };
-    Opened::new(&location.store, location.key(name), intent).await
+    let hint = OpenHint { most_bytes: Some(limits::METADATA_BYTES), ..OpenHint::default() };
+    Opened::new(&location.store, location.key(name), hint).await
 }
 
 /// The document called `name` at `location`, or `None` if it is absent.
@@ -40,9 +40,9 @@ pub async fn read_opened(opened: &Opened) -> Result<Object> {
     let bytes = opened.read(0..opened.len()).await?;
     let parsed = match bytes.len() {
         ..=QUICK_DOCUMENT_BYTES => document::parse(&bytes),
-        _ => opened.watch("it to be parsed", blocking(move || document::parse(&bytes))).await.flatten(),
+        _ => opened.named_wait("it to be parsed", blocking(move || document::parse(&bytes))).await.flatten(),
     };
-    parsed.map_err(|error| opened.blame(error))
+    parsed.map_err(|error| opened.with_location(error))
 }
 
 /// Refuses a document past the limit before it is read.
@@ -51,5 +51,9 @@ pub fn check_size(opened: &Opened) -> Result<()> {
         return Ok(());
     }
     let limit = limits::METADATA_BYTES >> 20;
-    Err(opened.blame(error!(Limit, "it has {} bytes, past the limit of {limit} MiB for metadata", opened.len())))
+    Err(opened.with_location(error!(
+        Limit,
+        "it has {} bytes, past the limit of {limit} MiB for metadata",
+        opened.len()
+    )))
 }

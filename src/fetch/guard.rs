@@ -164,7 +164,7 @@ impl MetadataGuard {
         } else {
             return Ok(None);
         };
-        Ok(Some(location.blame(cause)))
+        Ok(Some(location.with_location(cause)))
     }
 
     async fn compare(
@@ -193,7 +193,7 @@ impl MetadataGuard {
                 current = current_node(location, document.map(|document| document.content), expected).await;
             }
         }
-        let change = match current.map_err(|error| location.blame(error))? {
+        let change = match current.map_err(|error| location.with_location(error))? {
             Node::Array(current) => change(expected, &current),
             Node::Group { .. } => Some("it is now a group".into()),
         };
@@ -208,7 +208,7 @@ impl MetadataGuard {
                  {change}; open it again, after zarr.consolidate_metadata if that is stale"
             ),
         };
-        Ok(Some(location.blame(cause)))
+        Ok(Some(location.with_location(cause)))
     }
 }
 

@@ -4,11 +4,11 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 
-use super::{Context, Source, Tally, context::Place};
+use super::{Context, LocalStats, Source, context::RangeKey};
 use crate::{
     Missing,
     error::{Error, Result, bail, error},
-    io::{Bytes, Caching, FirstRead, Intent, Opened},
+    io::{Bytes, Caching, FirstRead, OpenHint, Opened},
     limits,
     plan::{
         ObjectRead, Plan,
@@ -40,7 +40,7 @@ const SMALL_INDEX: u64 = 64 << 10;
 const TINY_INDEX: u64 = 2 << 10;
 
 /// What one object contributes to a plan.
-pub struct Located {
+pub struct ObjectPieces {
     pub source: Arc<Source>,
     pub plan: Arc<Plan>,
     /// Which of the plan's objects.
@@ -62,7 +62,7 @@ struct Found {
     frames: Vec<(usize, Range<u64>)>,
 }
 
-impl Located {
+impl ObjectPieces {
     /// Finds the pieces of the plan's object of this `number`. See [`super::Executor::whole_frames`].
     pub async fn new(
         context: &Context,
@@ -81,7 +81,7 @@ impl Located {
                 located.find(context, whole_frames).await?
             }
         };
-        located.source.counters.add(Tally { chunks_absent: found.absent.len() as u64, ..Tally::default() });
+        located.source.counters.add(LocalStats { chunks_absent: found.absent.len() as u64, ..LocalStats::default() });
         Ok(Self { pieces: found.pieces, absent: found.absent, ..located })
     }
 
@@ -106,7 +106,7 @@ impl Located {
 
     /// Names one of the plan's chunks in an error.
     #[cold]
-    pub fn blame(&self, chunk: usize, error: Error) -> Error {
+    pub fn with_location(&self, chunk: usize, error: Error) -> Error {
         let Source { layout, location, .. } = &*self.source;
         let error = if layout.shards.is_empty() {
             error
@@ -114,15 +114,15 @@ impl Located {
             error.within(format_args!("inner chunk {}", self.plan.chunks[chunk].inner))
         };
         match &self.opened {
-            Some(opened) => opened.blame(error),
+            Some(opened) => opened.with_location(error),
             None => error.at(location.store.name(), &location.key(&layout.key(self.object().object))),
         }
     }
 
     /// The cache key of these stored bytes, if the object has a version to tell its contents apart by.
-    pub fn cache_key(&self, stored: &Range<u64>) -> Option<Place> {
+    pub fn cache_key(&self, stored: &Range<u64>) -> Option<RangeKey> {
         let version = self.stored().version()?;
-        Some(Place {
+        Some(RangeKey {
             source: self.source.id,
             object: self.object().object,
             version,
@@ -133,7 +133,7 @@ impl Located {
 
     /// Reads part of the object, and counts the read.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        let (start, mut tally) = (Instant::now(), Tally::default());
+        let (start, mut tally) = (Instant::now(), LocalStats::default());
         let bytes = self.stored().read(range).await?;
         tally.count_read(bytes.len(), start);
         self.source.counters.add(tally);
@@ -146,7 +146,7 @@ impl Located {
             return opened;
         }
         let counters = self.source.counters.clone();
-        opened.reporting_surplus(move |bytes_read| counters.add(Tally { bytes_read, ..Tally::default() }))
+        opened.reporting_surplus(move |bytes_read| counters.add(LocalStats { bytes_read, ..LocalStats::default() }))
     }
 
     async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
@@ -187,7 +187,7 @@ impl Located {
         };
         let mut unread: Vec<_> =
             found.iter().flat_map(|found| &found.pieces).filter(|piece| !is_decoded(piece)).cloned().collect();
-        let reads = fuse(&mut unread, profile.fusing).into_iter().map(|span| span.stored).collect();
+        let reads = fuse(&mut unread, profile.coalescing).into_iter().map(|span| span.stored).collect();
         if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
@@ -216,11 +216,11 @@ impl Located {
             _ => Caching::Always,
         };
         let most_bytes = layout.shards.is_empty().then(|| limits::stored_bytes(layout.chunk_bytes));
-        let intent = Intent { first, caching, most_bytes };
+        let hint = OpenHint { first, caching, most_bytes };
         let object = self.object().object;
-        match Opened::new(&location.store, location.key(&layout.key(object)), intent).await? {
+        match Opened::new(&location.store, location.key(&layout.key(object)), hint).await? {
             None if let Some(key) = layout.second_key(object) => {
-                Opened::new(&location.store, location.key(&key), intent).await
+                Opened::new(&location.store, location.key(&key), hint).await
             }
             opened => Ok(opened),
         }
@@ -241,14 +241,15 @@ impl Located {
             if depth == layout.shards.len() {
                 return self.place(chunks, Some(stored), whole_frames, found);
             }
-            let index = self.index(context, depth, &stored).await.map_err(|error| self.stored().blame(error))?;
+            let index =
+                self.index(context, depth, &stored).await.map_err(|error| self.stored().with_location(error))?;
             let entry = |chunk: usize| layout.entry(self.plan.chunks[chunk].inner, depth);
             found.pieces.reserve(chunks.len());
             let mut first = chunks.start;
             while first < chunks.end {
                 let same =
                     first..(first + 1..chunks.end).find(|&next| entry(next) != entry(first)).unwrap_or(chunks.end);
-                match index.get(entry(first)).map_err(|error| self.blame(first, error))? {
+                match index.get(entry(first)).map_err(|error| self.with_location(first, error))? {
                     Some(inner) if depth + 1 < layout.shards.len() => {
                         self.descend(context, same.clone(), inner, depth + 1, whole_frames, found).await?;
                     }
@@ -272,17 +273,18 @@ impl Located {
         let chunk = chunks.start;
         let Some(stored) = stored else {
             if self.source.missing == Missing::Error {
-                return Err(self.blame(chunk, error!(NotFound, "the chunk is absent, and missing=\"error\"")));
+                return Err(self.with_location(chunk, error!(NotFound, "the chunk is absent, and missing=\"error\"")));
             }
             if !self.source.layout.element.states_fill {
                 let cause = error!(Metadata, "the chunk is absent, and the array's \"fill_value\" is null or missing");
-                return Err(self.blame(chunk, cause));
+                return Err(self.with_location(chunk, cause));
             }
             found.absent.extend(chunks);
             return Ok(());
         };
         let (size, fast) = (stored.end - stored.start, self.source.layout.codec.fast());
-        check_size(size, self.plan.chunks[chunk].bytes, fast == Some(RAW)).map_err(|error| self.blame(chunk, error))?;
+        check_size(size, self.plan.chunks[chunk].bytes, fast == Some(RAW))
+            .map_err(|error| self.with_location(chunk, error))?;
         match fast {
             Some(RAW) => self.cutter(chunk).raw(stored.start, &mut found.pieces),
             Some(BLOSC) if size > whole_frames => found.frames.push((chunk, stored)),
@@ -317,7 +319,7 @@ impl Located {
     fn is_worth_keeping(&self, context: &Context, level: &ShardLevel, stored: &Bytes) -> bool {
         let is_scanned = self.plan.is_of_a_large_request && self.object().chunks.len() as u64 >= level.entries;
         let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
-        self.source.location.store.profile().remote || !(is_scanned || is_at_hand && context.indexes.is_past_a_trifle())
+        self.source.location.store.profile().remote || !(is_scanned || is_at_hand && context.indexes.exceeds_fraction())
     }
 
     async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
@@ -325,14 +327,14 @@ impl Located {
         if let Some(frame) = key.and_then(|key| context.frames.get(&key)) {
             return Ok(frame);
         }
-        let blame = |error| self.blame(chunk, error);
+        let with_location = |error| self.with_location(chunk, error);
         let mut head = self.read(stored.start..stored.end.min(stored.start + FRAME_HEAD)).await?;
         let header =
-            Header::of_chunk(&head, stored.end - stored.start, self.plan.chunks[chunk].bytes).map_err(blame)?;
+            Header::of_chunk(&head, stored.end - stored.start, self.plan.chunks[chunk].bytes).map_err(with_location)?;
         if header.table_end() > head.len() {
             head = self.read(stored.start..stored.start + header.table_end() as u64).await?;
         }
-        let frame = Arc::new(Frame::parse(header, &head).map_err(blame)?);
+        let frame = Arc::new(Frame::parse(header, &head).map_err(with_location)?);
         key.into_iter().for_each(|key| context.frames.insert(key, frame.clone(), frame.size()));
         Ok(frame)
     }

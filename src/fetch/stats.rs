@@ -29,7 +29,7 @@ macro_rules! counts {
 
         /// What one task has done, which it adds to its [`Counters`] in one go.
         #[derive(Debug, Default)]
-        pub struct Tally {
+        pub struct LocalStats {
             $(pub $count: u64,)+
             $(pub $time: Duration,)+
         }
@@ -64,7 +64,7 @@ macro_rules! counts {
         }
 
         impl Counters {
-            pub fn add(&self, tally: Tally) {
+            pub fn add(&self, tally: LocalStats) {
                 let add = |counter: &AtomicU64, amount| {
                     if amount > 0 {
                         counter.fetch_add(amount, Relaxed);
@@ -132,7 +132,7 @@ counts! {
     gpu_decode: gpu_decode_seconds,
 }
 
-impl Tally {
+impl LocalStats {
     /// Counts a read of `bytes` that began at `start` and has just ended, for which a task waited.
     pub fn count_read(&mut self, bytes: usize, start: Instant) {
         self.count_reads_on(Track::Overlapping, 1, bytes, start);

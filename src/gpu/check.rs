@@ -15,11 +15,11 @@ use super::{
 };
 use crate::{
     Decode, ErrorKind, Io, Tensor, cpu,
-    cuda::{Nvcomp, Queue},
+    cuda::{GuardedStream, Nvcomp},
     error::{Result, bail, error},
     fetch::Context,
     memory::Side,
-    runtime::Pending,
+    runtime::JobHandle,
 };
 
 /// Rows of a chunk, of 256 bytes each.
@@ -96,7 +96,7 @@ pub fn run(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration)
         Ok(()) => Ok(Outcome::Passed),
         Err(cause) if matches!(cause.kind(), ErrorKind::Device | ErrorKind::Corrupt) => {
             // After a sticky error every call fails, and no other route can take the feature's place.
-            match Queue::new(gpu.context, ()).and_then(|queue| queue.stream().is_idle()) {
+            match GuardedStream::new(gpu.context, ()).and_then(|queue| queue.stream().is_idle()) {
                 Ok(_) => Ok(Outcome::Failed(cause)),
                 Err(_) => Err(error!(Device, "the GPU failed during the self-check of {feature}: {cause}")),
             }
@@ -140,10 +140,10 @@ fn compare(
     // What an earlier check left in a reused buffer must not pass for this one's result.
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Auto, io: Io::Pread, timeout };
-    Pending::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
+    JobHandle::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
     let mut prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
     prepared.force(decoder);
-    Pending::start(&context.lane, timeout, prepared.run()).wait()?;
+    JobHandle::start(&context.lane, timeout, prepared.run()).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }

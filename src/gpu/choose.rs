@@ -9,7 +9,7 @@ use super::{
     rates::{Demand, Route},
     sizes,
     tiled::LEAST_TILED_LZ_BYTES,
-    way::{self, Way},
+    way::{self, DecodeRoute},
 };
 use crate::{
     Decode,
@@ -42,10 +42,10 @@ pub fn describe(layout: &Layout, decode: Decode) -> String {
 }
 
 /// The way that the layout, the caller and the device allow. It is on the GPU wherever that can be.
-fn allowed(gpu: &Gpu, source: &Source, decode: Decode) -> Result<Way> {
+fn allowed(gpu: &Gpu, source: &Source, decode: Decode) -> Result<DecodeRoute> {
     let rates = gpu.rates.of(source);
     let mut way =
-        Way { codec: None, on_gpu: true, decoder: None, contender: None, reason: NOT_COMPRESSED.into(), rates };
+        DecodeRoute { codec: None, on_gpu: true, decoder: None, contender: None, reason: NOT_COMPRESSED.into(), rates };
     match gpu_codec(&source.layout, decode) {
         Err(reason) => way.use_cpu(reason.into()),
         Ok(codec) => way.codec = codec,
@@ -77,8 +77,9 @@ pub fn choose(
     sources: &[Arc<Source>],
     plan: Option<&Plan>,
     decode: Decode,
-) -> Result<Vec<Way>> {
-    let allowed = |source: &Arc<Source>| allowed(gpu, source, decode).map_err(|error| source.location.blame(error));
+) -> Result<Vec<DecodeRoute>> {
+    let allowed =
+        |source: &Arc<Source>| allowed(gpu, source, decode).map_err(|error| source.location.with_location(error));
     let mut ways = sources.iter().map(allowed).collect::<Result<Vec<_>>>()?;
     let Some(plan) = plan else { return Ok(ways) };
     // Arrays of one codec share their waves' launches, so they go one way.
@@ -91,7 +92,7 @@ pub fn choose(
             is_shared: memory::has_consumer(gpu.context),
         };
         let load = demand.load();
-        let takes_codec = |way: &Way| way.on_gpu && way.codec == Some(codec);
+        let takes_codec = |way: &DecodeRoute| way.on_gpu && way.codec == Some(codec);
         let all_checksummed =
             ways.iter().zip(sources).all(|(way, source)| !takes_codec(way) || way::has_checksum(&source.layout));
         let is_cached = decode == Decode::Auto && context.decoded.is_some();
@@ -129,11 +130,11 @@ fn decoders(gpu: &Gpu, codec: Codec, load: Load, is_checksummed: bool) -> impl I
 }
 
 /// About what there is to decode of each codec, by the index of the source.
-fn loads(plan: &Plan, sources: &[Arc<Source>], ways: &[Way]) -> BTreeMap<Codec, BTreeMap<usize, Load>> {
+fn loads(plan: &Plan, sources: &[Arc<Source>], ways: &[DecodeRoute]) -> BTreeMap<Codec, BTreeMap<usize, Load>> {
     let mut loads: BTreeMap<Codec, BTreeMap<usize, Load>> = BTreeMap::new();
     for object in &plan.objects {
         let source = object.source as usize;
-        let way @ Way { codec: Some(codec), on_gpu: true, .. } = &ways[source] else { continue };
+        let way @ DecodeRoute { codec: Some(codec), on_gpu: true, .. } = &ways[source] else { continue };
         let layout = &sources[source].layout;
         let usual = way.stream_bytes(layout, layout.chunk_bytes);
         let load = loads.entry(*codec).or_default().entry(source).or_default();

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     cpu,
     error::Result,
-    fetch::{Located, Place, Tally},
+    fetch::{LocalStats, ObjectPieces, RangeKey},
     memory::Buffer,
     plan::pieces::{Piece, PieceKind},
     runtime::{
@@ -53,7 +53,7 @@ impl WaveResources {
 
     /// New staging for `part` of the slab, in a buffer of at least `least` bytes.
     pub async fn stage(&self, part: Range<usize>, least: usize) -> Result<Arc<Staging>> {
-        Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.shared.blame(error))?))
+        Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.shared.with_location(error))?))
     }
 }
 
@@ -69,7 +69,7 @@ pub enum Holds {
 #[derive(Clone)]
 pub struct StagedPiece {
     /// Its object, which has been closed.
-    pub object: Arc<Located>,
+    pub object: Arc<ObjectPieces>,
     pub piece: Piece,
     pub holds: Holds,
     /// The offset of the room for its decoded bytes.
@@ -83,7 +83,7 @@ pub struct StagedPiece {
 /// Something with a status of its own.
 pub enum Item {
     Piece(StagedPiece),
-    Absent { object: Arc<Located>, chunk: usize },
+    Absent { object: Arc<ObjectPieces>, chunk: usize },
     Gather { gather: usize, placement: usize },
 }
 
@@ -117,7 +117,7 @@ impl StagedPiece {
         shared: &Shared,
         stored: &[u8],
         staging: &Arc<Staging>,
-        key: Option<Place>,
+        key: Option<RangeKey>,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the room.
         let room = unsafe { staging.region(self.decoded_room()) };
@@ -132,7 +132,7 @@ impl StagedPiece {
         let elapsed = trace::record("decode", Track::Thread, start, decoded.len() as u64);
         let way = shared.way(&self.object.source);
         way.codec.into_iter().for_each(|codec| way.rates.add_cpu(codec, decoded.len(), elapsed));
-        let tally = Tally { bytes_decoded: decoded.len() as u64, decode: elapsed, ..Tally::default() };
+        let tally = LocalStats { bytes_decoded: decoded.len() as u64, decode: elapsed, ..LocalStats::default() };
         self.object.source.counters.add(tally);
         if let Some((cache, key)) = shared.context.decoded.as_ref().zip(key) {
             cache.insert(key, Arc::new(Buffer::from_slice(decoded)?), decoded.len());

@@ -7,12 +7,12 @@ use crate::{
     cuda::{Context, CuFile, CuFileHandle},
     error::{Result, error},
     io::{Opened, page_cache, sys},
-    plan::pieces::Fusing,
+    plan::pieces::CoalesceLimits,
     runtime::blocking,
 };
 
 /// A call of cuFile costs about a millisecond, which is worth some megabytes.
-pub const FUSING: Fusing = Fusing { gap: 256 << 10, longest: 16 << 20 };
+pub const FUSING: CoalesceLimits = CoalesceLimits { gap: 256 << 10, longest: 16 << 20 };
 
 /// With `io="auto"`, shorter reads go through pinned memory.
 const LEAST_AUTO_BYTES: u64 = 1 << 20;
@@ -56,8 +56,8 @@ impl Direct {
             sys::set_direct(&own, true);
             self.cufile.register_file(self.context, own).map(|handle| Some(Arc::new(handle)))
         };
-        match object.watch("cuFile to open it", blocking(register)).await? {
-            Err(cause) if self.required => Err(object.blame(error!(Device, "{cause}; use io=\"auto\""))),
+        match object.named_wait("cuFile to open it", blocking(register)).await? {
+            Err(cause) if self.required => Err(object.with_location(error!(Device, "{cause}; use io=\"auto\""))),
             handle => Ok(handle.unwrap_or(None)),
         }
     }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     error::Result,
     fetch::{Context, Request},
-    runtime::{blocking, watch},
+    runtime::{blocking, named_wait},
 };
 
 /// Runs a request whose outputs are on the GPU of this ordinal. It must be awaited within a job.
@@ -20,8 +20,13 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
     let gpu = match Gpu::started(ordinal) {
         Some(gpu) => gpu,
         None => {
-            watch(&format!("cuda:{ordinal}"), "", "it to start", blocking(move || Gpu::start(ordinal, options.timeout)))
-                .await??
+            named_wait(
+                &format!("cuda:{ordinal}"),
+                "",
+                "it to start",
+                blocking(move || Gpu::start(ordinal, options.timeout)),
+            )
+            .await??
         }
     };
     if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
@@ -34,7 +39,7 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
             let _turn = gpu.checking.lock().await;
             blocking(move || gpu.check_once(feature, options.timeout)).await
         };
-        if !matches!(watch(&format!("cuda:{ordinal}"), "", "its self-check", check).await??, Outcome::Passed) {
+        if !matches!(named_wait(&format!("cuda:{ordinal}"), "", "its self-check", check).await??, Outcome::Passed) {
             prepared.choose_again()?;
         }
     }

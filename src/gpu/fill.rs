@@ -9,9 +9,9 @@ use super::{
     slab::{Staging, Upload},
 };
 use crate::{
-    cuda::{CuFileHandle, Queue},
+    cuda::{CuFileHandle, GuardedStream},
     error::{Result, error},
-    fetch::{Located, Place, Tally},
+    fetch::{LocalStats, ObjectPieces, RangeKey},
     memory::{self, Buffer},
     plan::pieces::PieceKind,
     runtime::{Tasks, blocking},
@@ -37,8 +37,8 @@ pub enum Transport {
 
 /// A batch of reads of one object, with its room in a slab.
 pub struct Fill {
-    pub queue: Arc<Queue<WaveResources>>,
-    pub object: Arc<Located>,
+    pub queue: Arc<GuardedStream<WaveResources>>,
+    pub object: Arc<ObjectPieces>,
     pub transport: Transport,
     /// The room for what is brought in.
     pub room: Range<usize>,
@@ -62,14 +62,14 @@ impl Fill {
             Transport::Decoded(staging, stored_bytes) => self.read_decoded(staging, *stored_bytes).await?,
         };
         let bytes: usize = uploads.iter().map(|upload| upload.part.len()).sum();
-        self.object.source.counters.add(Tally { bytes_uploaded: bytes as u64, ..Tally::default() });
+        self.object.source.counters.add(LocalStats { bytes_uploaded: bytes as u64, ..LocalStats::default() });
         if bytes >= EARLY_UPLOAD_BYTES {
             let queue = self.queue.clone();
             let uploads = std::mem::take(&mut uploads);
             // SAFETY: these bytes are this batch's, and it has finished writing them. The queue keeps their staging.
             let upload = move || uploads.iter().try_for_each(|upload| unsafe { upload.queue(queue.stream()) });
-            let uploaded = self.object.stored().watch("the GPU", blocking(upload)).await?;
-            uploaded.map_err(|error| self.queue.shared.blame(error))?;
+            let uploaded = self.object.stored().named_wait("the GPU", blocking(upload)).await?;
+            uploaded.map_err(|error| self.queue.shared.with_location(error))?;
         }
         finish_with(self.object).await?;
         Ok(Filled { items: self.pieces.into_iter().map(|(piece, _)| Item::Piece(piece)).collect(), uploads })
@@ -113,13 +113,13 @@ impl Fill {
                 end if end >= wanted.end => Ok(count),
                 end => Err(error!(Corrupt, "it ends at byte {end}, but had {} bytes when it was opened", opened.len())),
             };
-            match opened.watch("cuFile", blocking(read)).await?.and_then(whole) {
+            match opened.named_wait("cuFile", blocking(read)).await?.and_then(whole) {
                 Ok(count) => {
-                    let mut tally = Tally { bytes_cufile: count as u64, ..Tally::default() };
+                    let mut tally = LocalStats { bytes_cufile: count as u64, ..LocalStats::default() };
                     tally.count_read(count, start);
                     self.object.source.counters.add(tally);
                 }
-                Err(error) if direct.required => return Err(opened.blame(error)),
+                Err(error) if direct.required => return Err(opened.with_location(error)),
                 Err(_) => return Ok(false),
             }
         }
@@ -132,7 +132,7 @@ impl Fill {
         let keyed = self.pieces.iter().map(|(staged, read)| (staged, *read, self.cache_key(staged)));
         let missed: Vec<_> = keyed.filter(|(staged, _, key)| !self.take_cached(staged, *key, staging)).collect();
         let hits = (self.pieces.len() - missed.len()) as u64;
-        self.object.source.counters.add(Tally { cache_hits: hits, ..Tally::default() });
+        self.object.source.counters.add(LocalStats { cache_hits: hits, ..LocalStats::default() });
 
         if !missed.is_empty() {
             let is_direct = !self.object.stored().aligned(&(1..1)).is_empty();
@@ -146,7 +146,7 @@ impl Fill {
             // SAFETY: the memory is new, and each read has a place of its own in it.
             unsafe { read_all(&shared.context, &self.object, &reads, &memory).await }?;
 
-            let decode = |share: Vec<(StagedPiece, Range<usize>, Option<Place>)>| {
+            let decode = |share: Vec<(StagedPiece, Range<usize>, Option<RangeKey>)>| {
                 let shared = shared.clone();
                 let staging = staging.clone();
                 let memory = memory.clone();
@@ -183,14 +183,14 @@ impl Fill {
         Ok(uploads)
     }
 
-    fn cache_key(&self, staged: &StagedPiece) -> Option<Place> {
+    fn cache_key(&self, staged: &StagedPiece) -> Option<RangeKey> {
         let cache = self.queue.shared.context.decoded.as_ref()?;
         let is_kept = staged.piece.kind != PieceKind::Raw && cache.admits(staged.decoded_room().len());
         self.object.cache_key(&staged.piece.stored).filter(|_| is_kept)
     }
 
     /// Copies a piece from the handle's cache of decoded pieces, and says whether that held it.
-    fn take_cached(&self, staged: &StagedPiece, key: Option<Place>, staging: &Arc<Staging>) -> bool {
+    fn take_cached(&self, staged: &StagedPiece, key: Option<RangeKey>, staging: &Arc<Staging>) -> bool {
         let cache = self.queue.shared.context.decoded.as_ref();
         let Some(decoded) = cache.zip(key).and_then(|(cache, key)| cache.get(&key)) else { return false };
         let needed = staged.needed();
@@ -202,7 +202,7 @@ impl Fill {
 }
 
 /// Lets go of an object. Whoever is last makes sure that all of its reads were of one version.
-pub async fn finish_with(object: Arc<Located>) -> Result<()> {
+pub async fn finish_with(object: Arc<ObjectPieces>) -> Result<()> {
     match Arc::into_inner(object) {
         Some(object) => object.stored().check_unchanged().await,
         None => Ok(()),

@@ -13,9 +13,9 @@ use super::{
     tables::Tables,
 };
 use crate::{
-    cuda::Queue,
+    cuda::GuardedStream,
     error::Result,
-    fetch::Tally,
+    fetch::LocalStats,
     memory::Region,
     plan::pieces::{Piece, PieceKind},
     runtime::lock,
@@ -29,7 +29,7 @@ use crate::{
 pub struct Launched {
     statuses: Region,
     /// For each item, what it adds to its array's counts if it is good.
-    pub tallies: Vec<Tally>,
+    pub tallies: Vec<LocalStats>,
     pub timings: Vec<Timing>,
 }
 
@@ -51,13 +51,13 @@ struct Laid {
     decodes: Decodes,
     tiles: (u64, u32),
     statuses: u64,
-    tallies: Vec<Tally>,
+    tallies: Vec<LocalStats>,
 }
 
 /// Queues the `uploads`, the decoding and the assembly of `items`, with tables and scratch in the slab's `free` part.
 /// It may block.
 pub fn launch(
-    queue: &Queue<WaveResources>,
+    queue: &GuardedStream<WaveResources>,
     items: &[Item],
     uploads: &[Upload],
     free: Range<usize>,
@@ -99,7 +99,7 @@ pub fn launch(
     }
 }
 
-fn lay_out(queue: &Queue<WaveResources>, items: &[Item], room: Range<u64>) -> Result<Laid> {
+fn lay_out(queue: &GuardedStream<WaveResources>, items: &[Item], room: Range<u64>) -> Result<Laid> {
     let shared = &queue.shared;
     let assembly = Assembly::new(&shared.destinations);
     let mut work = Work {
@@ -107,7 +107,7 @@ fn lay_out(queue: &Queue<WaveResources>, items: &[Item], room: Range<u64>) -> Re
         tables: Tables::new(room),
         decoding: Decoding::default(),
         assembly,
-        tally: Tally::default(),
+        tally: LocalStats::default(),
     };
     let (mut statuses, mut tallies) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
     for (number, item) in (0..).zip(items) {
@@ -127,7 +127,7 @@ struct Work<'a> {
     decoding: Decoding,
     assembly: Assembly<'a>,
     /// Of the item at hand.
-    tally: Tally,
+    tally: LocalStats,
 }
 
 /// A piece in the slab, and the number of its status.

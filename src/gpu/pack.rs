@@ -16,14 +16,14 @@ use super::{
     slab::PAGE,
     tables::SCRATCH_ALIGNMENT,
     wave::Need,
-    way::{self, Way},
+    way::{self, DecodeRoute},
 };
 use crate::{
     cuda::CuFileHandle,
     error::Result,
-    fetch::{Executor, Gather, Located, Source},
+    fetch::{Executor, Gather, ObjectPieces, Source},
     io::Profile,
-    plan::pieces::{self, Fusing, Piece, PieceKind},
+    plan::pieces::{self, CoalesceLimits, Piece, PieceKind},
 };
 
 /// No core's cache has to hold what the GPU decodes, so its reads are fused up to this size.
@@ -48,7 +48,7 @@ impl Executor for Packer {
         if self.direct.is_some_and(|direct| direct.required) && !profile.remote { 0 } else { profile.whole_frames }
     }
 
-    async fn execute(self: Arc<Self>, mut located: Located) -> Result<()> {
+    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
         let mut pieces = std::mem::take(&mut located.pieces);
         let closed = Arc::new(located.closed());
         let way = self.shared.way(&located.source);
@@ -64,13 +64,13 @@ impl Executor for Packer {
             return Ok(());
         }
         let direct = self.open_direct(&located, &pieces, way).await?;
-        let fusing = match located.source.location.store.profile().fusing {
+        let coalescing = match located.source.location.store.profile().coalescing {
             _ if direct.is_some() => direct::FUSING,
-            fusing if way.on_gpu => Fusing { longest: fusing.longest.max(SPAN_BYTES), ..fusing },
-            fusing => fusing,
+            coalescing if way.on_gpu => CoalesceLimits { longest: coalescing.longest.max(SPAN_BYTES), ..coalescing },
+            coalescing => coalescing,
         };
         let mut starts_read = vec![false; pieces.len()];
-        pieces::fuse(&mut pieces, fusing).into_iter().for_each(|span| starts_read[span.pieces.start] = true);
+        pieces::fuse(&mut pieces, coalescing).into_iter().for_each(|span| starts_read[span.pieces.start] = true);
         if let Some(largest) = pieces.iter().filter_map(blosc_stream_bytes).max() {
             way.rates.add_stream_size(largest);
         }
@@ -133,9 +133,9 @@ impl Packer {
 
     async fn open_direct(
         &self,
-        located: &Located,
+        located: &ObjectPieces,
         pieces: &[Piece],
-        way: &Way,
+        way: &DecodeRoute,
     ) -> Result<Option<(Direct, Arc<CuFileHandle>)>> {
         let is_blosc = way::is_blosc(&located.source.layout);
         let needs_host = !way.on_gpu || (is_blosc && pieces.iter().any(|piece| piece.kind == PieceKind::Chunk));
@@ -149,9 +149,9 @@ impl Packer {
 
 /// Starts the reads of one object.
 struct Reader {
-    object: Arc<Located>,
-    closed: Arc<Located>,
-    way: Way,
+    object: Arc<ObjectPieces>,
+    closed: Arc<ObjectPieces>,
+    way: DecodeRoute,
     direct: Option<(Direct, Arc<CuFileHandle>)>,
     /// Whether decoded bytes are brought into the slab, and not stored ones.
     decodes_on_cpu: bool,
@@ -178,9 +178,9 @@ struct BatchSizes {
 impl Reader {
     /// It also notes the route in the array's statistics.
     fn new(
-        object: Arc<Located>,
-        closed: Arc<Located>,
-        way: Way,
+        object: Arc<ObjectPieces>,
+        closed: Arc<ObjectPieces>,
+        way: DecodeRoute,
         direct: Option<(Direct, Arc<CuFileHandle>)>,
         pieces: &[Piece],
     ) -> Self {

@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 
 use crate::{
     error::Result,
-    fetch::{Context, Located, Tally},
+    fetch::{Context, LocalStats, ObjectPieces},
     io::{CachedRead, MOST_CACHED_READS},
     memory::Region,
     runtime::Tasks,
@@ -50,7 +50,7 @@ impl Read {
 /// Nothing else uses `memory`, and the reads' places in it do not overlap.
 pub async unsafe fn read_all(
     context: &Arc<Context>,
-    object: &Arc<Located>,
+    object: &Arc<ObjectPieces>,
     reads: &[Read],
     memory: &Region,
 ) -> Result<()> {
@@ -71,7 +71,7 @@ pub async unsafe fn read_all(
 }
 
 /// As [`read_all`], in this task. What the page cache holds takes one system call for many reads.
-async unsafe fn read_here(context: &Context, object: &Located, reads: &[Read], memory: &Region) -> Result<()> {
+async unsafe fn read_here(context: &Context, object: &ObjectPieces, reads: &[Read], memory: &Region) -> Result<()> {
     let opened = object.stored();
     let mut waiting = Vec::new();
     for group in reads.chunks(MOST_CACHED_READS) {
@@ -85,7 +85,7 @@ async unsafe fn read_here(context: &Context, object: &Located, reads: &[Read], m
         let mut cached: Vec<CachedRead> = group.iter().map(cached_read).collect();
         opened.read_each_cached(&mut cached);
         let done = cached.iter().filter(|read| read.is_done);
-        let mut tally = Tally::default();
+        let mut tally = LocalStats::default();
         tally.count_cached_reads(done.clone().count(), done.map(|read| read.into.len()).sum(), start);
         object.source.counters.add(tally);
         waiting.extend(group.iter().zip(&cached).filter(|(_, cached)| !cached.is_done).map(|(read, _)| read));
@@ -96,7 +96,7 @@ async unsafe fn read_here(context: &Context, object: &Located, reads: &[Read], m
         let _ahead = context.read_ahead(len, &profile).await;
         let start = Instant::now();
         opened.read_into(&read.wanted, memory.slice(read.offsets(&opened.aligned(&read.wanted)))).await?;
-        let mut tally = Tally::default();
+        let mut tally = LocalStats::default();
         tally.count_read(len as usize, start);
         object.source.counters.add(tally);
         Result::Ok(())

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     ErrorKind,
     error::Result,
-    runtime::{blocking, lock, spawn, watch},
+    runtime::{blocking, lock, named_wait, spawn},
 };
 
 /// On a full device, how long a request waits for the slab of another's wave, and how often it looks. That wave may in
@@ -58,10 +58,12 @@ impl Waves {
         if self.open.as_ref().is_none_or(|wave| wave.room(alignment) < need) {
             let slab = match self.next_slab(slab_for(need)).await? {
                 Ok(slab) => slab,
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(Err(self.shared.blame(error))),
-                Err(error) => return Err(self.shared.blame(error)),
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    return Ok(Err(self.shared.with_location(error)));
+                }
+                Err(error) => return Err(self.shared.with_location(error)),
             };
-            self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.blame(error))?);
+            self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.with_location(error))?);
         }
         Ok(Ok(self.open.as_mut().expect("a wave has just been opened")))
     }
@@ -84,7 +86,7 @@ impl Waves {
             let size = self.slab_bytes.max(least);
             let may_wait = gpu.has_waves() && began.elapsed() < TURN_TIMEOUT;
             let is_last_resort = self.running.is_empty() && size == least && !may_wait;
-            match watch(&self.shared.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
+            match named_wait(&self.shared.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => {}
                 slab => return Ok(slab),
             }

@@ -19,7 +19,7 @@ use super::{
     schedule::Waves,
     shared::Shared,
     sizes::slab_bytes,
-    way::{self, Way},
+    way::{self, DecodeRoute},
 };
 use crate::{
     Tensor,
@@ -27,7 +27,7 @@ use crate::{
     fetch::{self, Context, Request, Target},
     memory::CudaBuffer,
     plan::{Plan, Planner},
-    runtime::{blocking, watch},
+    runtime::{blocking, named_wait},
 };
 
 /// A request with its first plan made, and with the way of each source chosen by that plan.
@@ -39,7 +39,7 @@ pub(super) struct Prepared {
     options: Options,
     first_plan: Option<Plan>,
     later_plans: Peekable<Planner>,
-    ways: Vec<Way>,
+    ways: Vec<DecodeRoute>,
 }
 
 impl Prepared {
@@ -82,14 +82,17 @@ impl Prepared {
         let name = sources
             .first()
             .map_or_else(|| format!("cuda:{}", gpu.context.ordinal()), |source| source.location.store.name().into());
-        let blame = |error: Error| error.at(&name, "");
+        let with_location = |error: Error| error.at(&name, "");
         let is_one_plan = later_plans.peek().is_none();
         let slab_bytes = slab_bytes(&context, &sources, &ways, first_plan.as_ref(), &gathers, is_one_plan);
-        let direct = watch(&name, "", "cuFile to start", Direct::choose(gpu.context, options.io, gpu.likely_direct))
-            .await
-            .map_err(blame)?;
+        let direct =
+            named_wait(&name, "", "cuFile to start", Direct::choose(gpu.context, options.io, gpu.likely_direct))
+                .await
+                .map_err(with_location)?;
         let (destinations, _normalisations) =
-            watch(&name, "", "the GPU", destinations(gpu, &outputs, targets, options.timeout)).await.map_err(blame)?;
+            named_wait(&name, "", "the GPU", destinations(gpu, &outputs, targets, options.timeout))
+                .await
+                .map_err(with_location)?;
 
         // With one slab of its own a request can always go on, so it never waits for one while it holds descriptors.
         let leases = Mutex::new(vec![context.budget.reserve(slab_bytes as u64).await]);

@@ -10,12 +10,12 @@ use super::{
     decoder::{Codec, Decoder},
     device::Gpu,
     health::Feature,
-    way::Way,
+    way::DecodeRoute,
 };
 use crate::{
     Tensor,
     error::Error,
-    fetch::{Context, Gather, Source, Tally},
+    fetch::{Context, Gather, LocalStats, Source},
     memory::{CudaBuffer, Lease},
 };
 
@@ -30,14 +30,14 @@ pub struct Shared {
     pub gathers: Vec<Gather>,
     pub sources: Vec<Arc<Source>>,
     /// By the source's id.
-    pub ways: HashMap<u64, Way>,
+    pub ways: HashMap<u64, DecodeRoute>,
     pub _normalisations: Vec<Arc<CudaBuffer>>,
     /// One for each wave that may exist at once.
     pub leases: Mutex<Vec<Lease>>,
 }
 
 impl Shared {
-    pub fn way(&self, source: &Source) -> &Way {
+    pub fn way(&self, source: &Source) -> &DecodeRoute {
         &self.ways[&source.id]
     }
 
@@ -49,13 +49,13 @@ impl Shared {
     }
 
     /// Counts what belongs to no one array.
-    pub fn count(&self, tally: Tally) {
+    pub fn count(&self, tally: LocalStats) {
         if let Some(source) = self.sources.first() {
             source.counters.add(tally);
         }
     }
 
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn with_location(&self, error: Error) -> Error {
         error.at(&self.name, "")
     }
 }

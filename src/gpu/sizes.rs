@@ -8,7 +8,7 @@ use super::{
     decoder::{Decoder, Load},
     slab::{PAGE, Slab},
     tables::SCRATCH_ALIGNMENT,
-    way::Way,
+    way::DecodeRoute,
 };
 use crate::{
     fetch::{Context, Gather, Source},
@@ -61,7 +61,7 @@ pub fn rounds_of_waves(context: &Context, decoder: Decoder, load: Load) -> usize
 pub fn slab_bytes(
     context: &Context,
     sources: &[Arc<Source>],
-    ways: &[Way],
+    ways: &[DecodeRoute],
     first: Option<&Plan>,
     gathers: &[Gather],
     is_all: bool,

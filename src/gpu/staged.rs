@@ -7,7 +7,7 @@ use crate::{
     Decode, Tensor, cpu,
     error::{Error, Result, bail},
     fetch::{Context, Request},
-    runtime::{blocking, watch},
+    runtime::{blocking, named_wait},
 };
 
 /// Runs a request on a device whose assemble kernel is unusable for `cause`.
@@ -35,5 +35,5 @@ pub async fn execute(
     let upload = move || {
         outputs.iter().zip(staging).try_for_each(|(output, host)| output.upload(host.as_bytes()?, options.timeout))
     };
-    watch(&name, "", "an upload", blocking(upload)).await?
+    named_wait(&name, "", "an upload", blocking(upload)).await?
 }

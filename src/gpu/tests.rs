@@ -12,7 +12,7 @@ use crate::{
     fetch::{Context, Gather, Request, Target},
     memory::Side,
     plan::{Axis, Conversion, Normalisation, Offsets, Placement},
-    runtime::Pending,
+    runtime::JobHandle,
     zarr::cf::{Encoding, Missing, Time},
 };
 
@@ -62,7 +62,7 @@ fn gather(
     let work = async move {
         if gpu { execute(0, context, request, options).await } else { cpu::execute(context, request).await }
     };
-    Pending::start(&lane, TIMEOUT, work).wait()?;
+    JobHandle::start(&lane, TIMEOUT, work).wait()?;
     outputs.iter().map(Tensor::to_host).collect()
 }
 

@@ -19,13 +19,12 @@ use super::{
 };
 use crate::{
     cpu,
-    cuda::Queue,
+    cuda::GuardedStream,
     error::{Result, error},
-    fetch::Tally,
+    fetch::LocalStats,
     runtime::{
-        Tasks, blocking, spawn,
+        Tasks, blocking, named_wait, spawn,
         trace::{self, Track},
-        watch,
     },
 };
 
@@ -51,7 +50,7 @@ impl Need {
 
 /// A wave that is being filled.
 pub struct Wave {
-    queue: Arc<Queue<WaveResources>>,
+    queue: Arc<GuardedStream<WaveResources>>,
     free: Range<usize>,
     /// Bytes of `free` that are set aside: for tables and scratch, and for host memory that has no twin in the slab.
     set_aside: usize,
@@ -66,7 +65,7 @@ impl Wave {
     pub fn new(shared: Arc<Shared>, slab: Slab) -> Result<Self> {
         Ok(Self {
             free: 0..slab.len(),
-            queue: Arc::new(Queue::new(shared.gpu.context, WaveResources::new(shared, slab))?),
+            queue: Arc::new(GuardedStream::new(shared.gpu.context, WaveResources::new(shared, slab))?),
             set_aside: FIXED_TABLES,
             staging: None,
             known: Filled::default(),
@@ -74,7 +73,7 @@ impl Wave {
         })
     }
 
-    pub fn queue(&self) -> &Arc<Queue<WaveResources>> {
+    pub fn queue(&self) -> &Arc<GuardedStream<WaveResources>> {
         &self.queue
     }
 
@@ -107,7 +106,7 @@ impl Wave {
         let is_shared =
             slab_len <= STAGING_BYTES || (room.len() < STAGING_BYTES / 4 && self.room(1) >= STAGING_BYTES / 2);
         let staging = self.queue.stage(room.clone(), if is_shared { STAGING_BYTES.min(slab_len) } else { 0 });
-        let staging = watch(&self.queue.shared.name, "", "pinned memory", staging).await?;
+        let staging = named_wait(&self.queue.shared.name, "", "pinned memory", staging).await?;
         Ok(self.staging.insert(staging).clone())
     }
 
@@ -131,20 +130,20 @@ impl Wave {
         }
         let queue = Arc::into_inner(queue).ok_or_else(|| error!(Internal, "a read outlived its wave"))?;
         let shared = queue.shared.clone();
-        shared.count(Tally { waves: 1, ..Tally::default() });
+        shared.count(LocalStats { waves: 1, ..LocalStats::default() });
         let (queue, refused, timings) = pass(queue, filled, free.clone()).await?;
         let start = Instant::now();
         if !refused.is_empty() {
             let (queue, redone) = redo(queue, refused).await?;
             if let Some(StagedPiece { object, piece, .. }) = pass(queue, redone, free).await?.1.first() {
-                return Err(object.blame(piece.chunk as usize, error!(Internal, "the GPU refused it decoded")));
+                return Err(object.with_location(piece.chunk as usize, error!(Internal, "the GPU refused it decoded")));
             }
         }
         // What the CPU had to do again counts against the decoder, which spent next to no time on it.
         let redoing = start.elapsed();
         for timing in timings {
-            let elapsed = timing.elapsed().map_err(|error| shared.blame(error))?;
-            shared.count(Tally { gpu_decode: elapsed, ..Tally::default() });
+            let elapsed = timing.elapsed().map_err(|error| shared.with_location(error))?;
+            shared.count(LocalStats { gpu_decode: elapsed, ..LocalStats::default() });
             let mut arrays: Vec<_> = shared.ways.values().filter(|way| way.decoder == Some(timing.decoder)).collect();
             // Joined stores share their rates.
             arrays.sort_unstable_by_key(|way| Arc::as_ptr(&way.rates));
@@ -157,25 +156,25 @@ impl Wave {
 
 /// Runs `work`, which queues something and may block, and waits until the queue has done it.
 async fn run_queued<T: Send + 'static>(
-    queue: Queue<WaveResources>,
-    work: impl FnOnce(&Queue<WaveResources>) -> Result<T> + Send + 'static,
-) -> Result<(Queue<WaveResources>, T)> {
+    queue: GuardedStream<WaveResources>,
+    work: impl FnOnce(&GuardedStream<WaveResources>) -> Result<T> + Send + 'static,
+) -> Result<(GuardedStream<WaveResources>, T)> {
     let shared = queue.shared.clone();
     let run = async move {
         let (queue, result) = blocking(move || work(&queue).map(|result| (queue, result))).await??;
         Ok((queue.finish().await?, result))
     };
-    watch(&shared.name, "", "the GPU", run).await.map_err(|error| shared.blame(error))
+    named_wait(&shared.name, "", "the GPU", run).await.map_err(|error| shared.with_location(error))
 }
 
 /// Decodes and places what the GPU can, and gives the rest, and how long each decoder took.
 async fn pass(
-    queue: Queue<WaveResources>,
+    queue: GuardedStream<WaveResources>,
     filled: Filled,
     free: Range<usize>,
-) -> Result<(Queue<WaveResources>, Vec<StagedPiece>, Vec<Timing>)> {
+) -> Result<(GuardedStream<WaveResources>, Vec<StagedPiece>, Vec<Timing>)> {
     let Filled { items, uploads } = filled;
-    let work = move |queue: &Queue<WaveResources>| {
+    let work = move |queue: &GuardedStream<WaveResources>| {
         launch(queue, &items, &Upload::merged(uploads, 0), free).map(|launched| (items, launched))
     };
     let start = Instant::now();
@@ -188,7 +187,11 @@ async fn pass(
         let (object, chunk) = match item {
             Item::Piece(staged) if let Some(reason) = status.refusal() => {
                 let bytes_refused = staged.decoded_room().len() as u64;
-                staged.object.source.counters.add(Tally { pieces_refused: 1, bytes_refused, ..Tally::default() });
+                staged.object.source.counters.add(LocalStats {
+                    pieces_refused: 1,
+                    bytes_refused,
+                    ..LocalStats::default()
+                });
                 staged.object.source.counters.set_gpu_refusal(reason);
                 refused.push(staged);
                 continue;
@@ -202,7 +205,7 @@ async fn pass(
             Item::Gather { .. } => continue,
         };
         if status.has_time_out_of_range() {
-            return Err(object.blame(chunk, cpu::convert::time_out_of_range()));
+            return Err(object.with_location(chunk, cpu::convert::time_out_of_range()));
         }
         object.source.counters.add(tally);
     }
@@ -210,7 +213,7 @@ async fn pass(
 }
 
 /// Staging for `parts` of a wave's slab, in which near ones share a buffer.
-async fn stage_all(queue: &Queue<WaveResources>, mut parts: Vec<Range<usize>>) -> Result<Vec<Arc<Staging>>> {
+async fn stage_all(queue: &GuardedStream<WaveResources>, mut parts: Vec<Range<usize>>) -> Result<Vec<Arc<Staging>>> {
     parts.sort_unstable_by_key(|part| part.start);
     parts.dedup_by(|next, last| {
         let joins = next.start <= last.end + UPLOAD_GAP;
@@ -230,7 +233,10 @@ fn covering(all: &[Arc<Staging>], part: &Range<usize>) -> Arc<Staging> {
 }
 
 /// Decodes refused pieces on the CPU, which finds their values or says exactly what is wrong.
-async fn redo(mut queue: Queue<WaveResources>, pieces: Vec<StagedPiece>) -> Result<(Queue<WaveResources>, Filled)> {
+async fn redo(
+    mut queue: GuardedStream<WaveResources>,
+    pieces: Vec<StagedPiece>,
+) -> Result<(GuardedStream<WaveResources>, Filled)> {
     let only_on_device = |staged: &StagedPiece| match &staged.holds {
         Holds::Stored(stored, None) => Some(stored.clone()),
         _ => None,
@@ -239,7 +245,7 @@ async fn redo(mut queue: Queue<WaveResources>, pieces: Vec<StagedPiece>) -> Resu
     let downloaded = stage_all(&queue, on_device.clone()).await?;
     if !on_device.is_empty() {
         let downloaded = downloaded.clone();
-        let download = move |queue: &Queue<WaveResources>| {
+        let download = move |queue: &GuardedStream<WaveResources>| {
             // SAFETY: the queue keeps the staging, which is new.
             let one = |part: Range<usize>| unsafe {
                 covering(&downloaded, &part).download(part.clone(), part.start, queue.stream())

@@ -17,7 +17,7 @@ const BLOSC_STREAM_BYTES: usize = 128 << 10;
 const PLAIN_TABLE_BYTES: usize = 64;
 
 #[derive(Clone)]
-pub struct Way {
+pub struct DecodeRoute {
     /// The codec that the metadata leads one to expect, if the chunks are compressed and the GPU could decode them.
     pub codec: Option<Codec>,
     /// Whether stored bytes go to the GPU, and not bytes that the CPU has decoded.
@@ -31,7 +31,7 @@ pub struct Way {
     pub rates: Arc<ArrayRates>,
 }
 
-impl Way {
+impl DecodeRoute {
     pub fn use_decoder(&mut self, decoder: Decoder) {
         self.decoder = Some(decoder);
         self.reason = takes_streams(decoder);

@@ -20,7 +20,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::{
-    CachedRead, Caching, Intent, Object, Profile, Store, Version,
+    CachedRead, Caching, Object, OpenHint, Profile, Store, Version,
     backend::Backend,
     mount::{Lookup, MountedFolder},
     page_cache,
@@ -201,14 +201,14 @@ impl LocalStore {
         Ok((blocking(move || folder.open_anywhere(&key, place)).await??, turn))
     }
 
-    async fn open_file(&self, key: &str, intent: Intent) -> Result<Option<LocalFile>> {
+    async fn open_file(&self, key: &str, hint: OpenHint) -> Result<Option<LocalFile>> {
         let (Some((descriptor, status)), turn) = self.open_described(key).await? else { return Ok(None) };
         check_regular(&status)?;
         let medium = descriptor.medium;
         let descriptor = Arc::new(descriptor);
         let direct = medium != Medium::Memory
             && status.len() >= DIRECT_BYTES
-            && bypasses_cache(&descriptor, status.len(), intent.caching).await?
+            && bypasses_cache(&descriptor, status.len(), hint.caching).await?
             && sys::set_direct(descriptor.file(), true);
         Ok(Some(LocalFile {
             file: descriptor.file().clone(),
@@ -290,8 +290,8 @@ impl Store for LocalStore {
         Profile::LOCAL
     }
 
-    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
-        async move { Ok(self.open_file(key, intent).await?.map(|file| Box::new(file) as Box<dyn Object>)) }.boxed()
+    fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+        async move { Ok(self.open_file(key, hint).await?.map(|file| Box::new(file) as Box<dyn Object>)) }.boxed()
     }
 
     fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {

@@ -12,7 +12,7 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    FirstRead, Intent, Opened, Store,
+    FirstRead, OpenHint, Opened, Store,
     local::{Folder, LocalStore},
     remote::{self, Remote},
     zip::ZipStore,
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     ErrorKind, Io,
     error::{Error, Result, bail, error},
-    runtime::{blocking, watch},
+    runtime::{blocking, named_wait},
 };
 
 /// Remote archives whose directories are read at once.
@@ -53,7 +53,9 @@ impl Location {
     /// The names of the folders directly in this place, or `None` if its store cannot list.
     pub async fn folders(&self) -> Result<Option<Vec<String>>> {
         let Self { store, prefix } = self;
-        watch(store.name(), prefix, "a listing", store.folders(prefix)).await.map_err(|error| self.blame(error))
+        named_wait(store.name(), prefix, "a listing", store.folders(prefix))
+            .await
+            .map_err(|error| self.with_location(error))
     }
 
     /// Whether a listing of the folder above shows this place.
@@ -65,7 +67,7 @@ impl Location {
     }
 
     /// Names this place in an error.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn with_location(&self, error: Error) -> Error {
         error.at(self.store.name(), self.prefix.trim_end_matches('/'))
     }
 }
@@ -84,7 +86,7 @@ pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(Pa
         return resolve_url(&url, remote).await;
     }
     let name = source.display().to_string();
-    let found = watch(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
+    let found = named_wait(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
     let mut places = Vec::new();
     for Found { path, file, folder } in found.flatten().map_err(|error| error.at(&name, ""))? {
         let location = match file {
@@ -248,8 +250,8 @@ async fn within_archive(outer: Arc<dyn Store>, key: &str, name: &str, inside: &s
 }
 
 async fn begins_as_json(store: &Arc<dyn Store>, key: &str) -> bool {
-    let intent = Intent { first: FirstRead::Prefix(SNIFFED_BYTES), ..Intent::default() };
-    let Ok(Some(file)) = Opened::new(store, key.to_owned(), intent).await else { return false };
+    let hint = OpenHint { first: FirstRead::Prefix(SNIFFED_BYTES), ..OpenHint::default() };
+    let Ok(Some(file)) = Opened::new(store, key.to_owned(), hint).await else { return false };
     let start = file.read(0..file.len().min(SNIFFED_BYTES)).await;
     start.is_ok_and(|start| start.iter().find(|byte| byte.is_ascii_graphic()) == Some(&b'{'))
 }

@@ -6,11 +6,11 @@ use std::{
     time::SystemTime,
 };
 
-use super::{CachedRead, Intent, Object, Store, Version};
+use super::{CachedRead, Object, OpenHint, Store, Version};
 use crate::{
     error::{Error, Result, error},
     memory::{Buffer, Region, staging},
-    runtime::watch,
+    runtime::named_wait,
 };
 
 pub struct Opened {
@@ -45,8 +45,8 @@ impl Deref for Bytes {
 
 impl Opened {
     /// The object under `key`, or `None` if it is truly absent.
-    pub async fn new(store: &Arc<dyn Store>, key: String, intent: Intent) -> Result<Option<Self>> {
-        let object = watch(store.name(), &key, "it to open", store.open(&key, intent)).await;
+    pub async fn new(store: &Arc<dyn Store>, key: String, hint: OpenHint) -> Result<Option<Self>> {
+        let object = named_wait(store.name(), &key, "it to open", store.open(&key, hint)).await;
         let object = object.map_err(|error| error.at(store.name(), &key))?;
         Ok(object.map(|object| Self { store: store.clone(), key, object, on_surplus: None }))
     }
@@ -89,7 +89,7 @@ impl Opened {
 
     /// See [`Object::confirm`].
     pub async fn confirm(&self, reads: Vec<Range<u64>>) -> Result<bool> {
-        self.watch("a read", self.object.confirm(reads)).await.map_err(|error| self.blame(error))
+        self.named_wait("a read", self.object.confirm(reads)).await.map_err(|error| self.with_location(error))
     }
 
     pub fn len(&self) -> u64 {
@@ -101,7 +101,7 @@ impl Opened {
     }
 
     /// Names this object in an error.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn with_location(&self, error: Error) -> Error {
         error.at(self.store.name(), &self.key)
     }
 
@@ -111,8 +111,8 @@ impl Opened {
     }
 
     /// Awaits something that concerns this object, which a timeout names with `what`.
-    pub async fn watch<T>(&self, what: &'static str, future: impl Future<Output = T>) -> T {
-        watch(self.store.name(), &self.key, what, future).await
+    pub async fn named_wait<T>(&self, what: &'static str, future: impl Future<Output = T>) -> T {
+        named_wait(self.store.name(), &self.key, what, future).await
     }
 
     /// See [`Object::read_cached`].
@@ -135,11 +135,11 @@ impl Opened {
     /// Reads [`Self::aligned`] of `range` into a page-aligned region of that size. All of `range` arrives.
     pub async fn read_into(&self, range: &Range<u64>, into: Region) -> Result<()> {
         let start = self.aligned(range).start;
-        let count = self.watch("a read", self.object.read_into(start, into)).await;
+        let count = self.named_wait("a read", self.object.read_into(start, into)).await;
         self.report_surplus();
-        match start + count.map_err(|error| self.blame(error))? as u64 {
+        match start + count.map_err(|error| self.with_location(error))? as u64 {
             end if end >= range.end => Ok(()),
-            end => Err(self.blame(error!(
+            end => Err(self.with_location(error!(
                 Corrupt,
                 "it ends at byte {end}, but had {} bytes when it was opened",
                 self.len()
@@ -152,7 +152,7 @@ impl Opened {
         let aligned = self.aligned(&range);
         let len = (aligned.end - aligned.start) as usize;
         let memory = if self.object.alignment() > 1 { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
-        let memory = memory.map_err(|error| self.blame(error))?;
+        let memory = memory.map_err(|error| self.with_location(error))?;
         let wanted = memory.slice((range.start - aligned.start) as usize..(range.end - aligned.start) as usize);
         // SAFETY: nothing else has the memory yet.
         let was_cached = range.is_empty() || self.read_cached(range.start, unsafe { wanted.part(0, wanted.len()) });
@@ -164,12 +164,12 @@ impl Opened {
 
     /// Fails if the object was written to since it was opened.
     pub async fn check_unchanged(&self) -> Result<()> {
-        let has_changed = self.watch("its status", self.object.has_changed()).await;
+        let has_changed = self.named_wait("its status", self.object.has_changed()).await;
         self.report_surplus();
         match has_changed {
             Ok(false) => Ok(()),
-            Ok(true) => Err(self.blame(error!(Io, "it was written to while it was being read"))),
-            Err(error) => Err(self.blame(error)),
+            Ok(true) => Err(self.with_location(error!(Io, "it was written to while it was being read"))),
+            Err(error) => Err(self.with_location(error)),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{ops::Range, time::SystemTime};
 
 use futures_util::future::BoxFuture;
 
-use crate::{error::Result, memory::Region, plan::pieces::Fusing};
+use crate::{error::Result, memory::Region, plan::pieces::CoalesceLimits};
 
 /// Objects under `/`-separated keys. No method blocks its thread.
 pub trait Store: Send + Sync {
@@ -14,7 +14,7 @@ pub trait Store: Send + Sync {
     fn profile(&self) -> Profile;
 
     /// The object under `key`, or `None` if it is truly absent. Any other failure is an error.
-    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>>;
+    fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>>;
 
     /// The object under `key` as it was when last opened, where opening is slow and that is remembered. It may have
     /// changed since: a read then fails, and nothing known of it may be used until a read or [`Object::confirm`] holds.
@@ -102,7 +102,7 @@ impl Version {
 
 /// How an object is about to be used.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Intent {
+pub struct OpenHint {
     pub first: FirstRead,
     pub caching: Caching,
     /// The longest that the object may be, if that is known. An answer without a length is given up there.
@@ -135,7 +135,7 @@ pub enum FirstRead {
 /// How a kind of storage likes to be read.
 #[derive(Debug, Clone, Copy)]
 pub struct Profile {
-    pub fusing: Fusing,
+    pub coalescing: CoalesceLimits,
     /// A Blosc frame of up to this size is read whole, since fetching its table first would cost more.
     pub whole_frames: u64,
     /// Whether each request is so slow that consolidated metadata is preferred to each node's own.
@@ -145,5 +145,5 @@ pub struct Profile {
 impl Profile {
     /// A system call costs about as much as copying a page, and a span should stay in a core's L2 cache.
     pub const LOCAL: Self =
-        Self { fusing: Fusing { gap: 4096, longest: 256 << 10 }, whole_frames: 256 << 10, remote: false };
+        Self { coalescing: CoalesceLimits { gap: 4096, longest: 256 << 10 }, whole_frames: 256 << 10, remote: false };
 }

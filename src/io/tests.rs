@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 
 use super::{
-    Caching, Direction, Intent, Opened, Store,
+    Caching, Direction, OpenHint, Opened, Store,
     backend::Backend,
     local::{Folder, LocalStore},
     location::natural_order,
@@ -14,7 +14,7 @@ use crate::testing::skip;
 use crate::{
     ErrorKind, Io, Result,
     memory::{Buffer, Region},
-    runtime::{Lane, Pending},
+    runtime::{JobHandle, ThreadQuota},
 };
 
 fn backends() -> impl Iterator<Item = Io> {
@@ -24,7 +24,7 @@ fn backends() -> impl Iterator<Item = Io> {
 /// Runs `test` on a store in `folder` for each back end, through the page cache and past it.
 fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
     folder: &Path,
-    test: impl Fn(Arc<dyn Store>, Intent) -> F,
+    test: impl Fn(Arc<dyn Store>, OpenHint) -> F,
 ) {
     for io in backends() {
         if let Err(reason) = Backend::choose(io) {
@@ -35,8 +35,8 @@ fn on_every_backend<F: Future<Output = Result<()>> + Send + 'static>(
         for caching in [Caching::Always, Caching::WhenReused, Caching::Never] {
             fs::read_dir(folder).unwrap().for_each(|entry| evict(&entry.unwrap().path()));
             let store = Arc::new(LocalStore::new(Folder::probe(folder), "store".into(), io));
-            let work = test(store, Intent { caching, ..Intent::default() });
-            let outcome = Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait();
+            let work = test(store, OpenHint { caching, ..OpenHint::default() });
+            let outcome = JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), work).wait();
             outcome.unwrap_or_else(|error| panic!("io={io}, {caching:?}: {error}"));
         }
     }
@@ -63,8 +63,8 @@ fn many_unaligned_ranges_in_flight_all_arrive() {
     const LEN: u64 = 1_000_003;
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("chunk"), content(LEN as usize)).unwrap();
-    on_every_backend(folder.path(), |store, intent| async move {
-        let (object, expected) = (Opened::new(&store, "chunk".into(), intent).await?.unwrap(), content(LEN as usize));
+    on_every_backend(folder.path(), |store, hint| async move {
+        let (object, expected) = (Opened::new(&store, "chunk".into(), hint).await?.unwrap(), content(LEN as usize));
         let scattered = (0..700).map(|number| number * 1409..number * 1409 + number * 7 % 9000);
         let ranges: Vec<_> = scattered.chain([0..LEN, LEN - 1..LEN, LEN..LEN]).collect();
         for (range, bytes) in
@@ -108,7 +108,7 @@ fn what_is_written_at_an_offset_lands_there() {
         // SAFETY: the buffer is only read.
         let from = unsafe { Region::new(bytes.start(), bytes.size(), bytes.clone()) };
         let work = async move { backend.transfer(Direction::Write, &file, 3, u64::MAX, from).await };
-        assert_eq!(Pending::start(&Lane::new(None), Duration::from_secs(60), work).wait().unwrap(), 70_001);
+        assert_eq!(JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), work).wait().unwrap(), 70_001);
         assert!(fs::read(path).unwrap() == [&[0; 3], &bytes[..]].concat(), "{backend:?}");
     }
 }
@@ -119,8 +119,9 @@ fn what_is_written_at_an_offset_lands_there() {
 fn a_read_that_fails_gives_its_errno_and_one_that_never_ends_holds_up_no_other() {
     let read = |backend: Backend, file: fs::File, timeout| {
         let (file, into) = (Arc::new(file), Buffer::new(64).unwrap().into_region());
-        let work = async move { crate::runtime::watch("file", "", "a read", backend.read(&file, 0, 64, into)).await };
-        Pending::start(&Lane::new(None), Duration::from_millis(timeout), work).wait()
+        let work =
+            async move { crate::runtime::named_wait("file", "", "a read", backend.read(&file, 0, 64, into)).await };
+        JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(timeout), work).wait()
     };
     for backend in backends().filter_map(|io| Backend::choose(io).ok()) {
         let (silent, _writer) = std::io::pipe().unwrap();
@@ -146,10 +147,10 @@ fn a_bulk_read_passes_the_page_cache_by_until_the_file_is_read_again() {
     }
     let store: Arc<dyn Store> = Arc::new(LocalStore::new(Folder::probe(folder.path()), "store".into(), Io::Auto));
     let is_direct = || {
-        let (store, intent) = (store.clone(), Intent { caching: Caching::WhenReused, ..Intent::default() });
+        let (store, hint) = (store.clone(), OpenHint { caching: Caching::WhenReused, ..OpenHint::default() });
         let open =
-            async move { Ok(Opened::new(&store, "chunk".into(), intent).await?.unwrap().aligned(&(1..2)) != (1..2)) };
-        Pending::start(&Lane::new(None), Duration::from_secs(60), open).wait().unwrap()
+            async move { Ok(Opened::new(&store, "chunk".into(), hint).await?.unwrap().aligned(&(1..2)) != (1..2)) };
+        JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), open).wait().unwrap()
     };
     // The page that marks the file arrives in the background, and on fast storage even during the first opening.
     let first_is_direct = (0..20).any(|_| {
@@ -163,12 +164,12 @@ fn a_bulk_read_passes_the_page_cache_by_until_the_file_is_read_again() {
 #[test]
 fn a_file_cut_while_it_is_open_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
-    on_every_backend(folder.path(), |store, intent| {
+    on_every_backend(folder.path(), |store, hint| {
         let path = folder.path().join("chunk");
         fs::write(&path, content(600_000)).unwrap();
         evict(&path);
         async move {
-            let object = Opened::new(&store, "chunk".into(), intent).await?.unwrap();
+            let object = Opened::new(&store, "chunk".into(), hint).await?.unwrap();
             fs::File::options().write(true).open(&path)?.set_len(300_001)?;
             let error = object.read(0..600_000).await.err().unwrap();
             assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("chunk")));
@@ -186,15 +187,15 @@ fn only_a_key_with_nothing_in_its_place_is_absent() {
     symlink("nowhere", folder.path().join("dangling")).unwrap();
     symlink("file", folder.path().join("link")).unwrap();
     assert!(std::process::Command::new("mkfifo").arg(folder.path().join("fifo")).status().unwrap().success());
-    on_every_backend(folder.path(), |store, intent| async move {
+    on_every_backend(folder.path(), |store, hint| async move {
         for key in ["file", "link"] {
-            assert!(Opened::new(&store, key.into(), intent).await?.is_some(), "{key}");
+            assert!(Opened::new(&store, key.into(), hint).await?.is_some(), "{key}");
         }
         for key in ["absent", "folder/absent", "absent/absent"] {
-            assert!(Opened::new(&store, key.into(), intent).await?.is_none(), "{key}");
+            assert!(Opened::new(&store, key.into(), hint).await?.is_none(), "{key}");
         }
         for key in ["folder", "fifo", "dangling", "dangling/chunk", "file/chunk"] {
-            assert_eq!(Opened::new(&store, key.into(), intent).await.err().unwrap().key(), Some(key));
+            assert_eq!(Opened::new(&store, key.into(), hint).await.err().unwrap().key(), Some(key));
         }
         Ok(())
     });

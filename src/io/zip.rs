@@ -23,7 +23,7 @@ use rc_zip::{
 
 use tokio::sync::OnceCell;
 
-use super::{FirstRead, Intent, Object, Opened, Profile, Store, Version};
+use super::{FirstRead, Object, OpenHint, Opened, Profile, Store, Version};
 use crate::{
     error::{Error, Result, bail, error},
     limits,
@@ -147,8 +147,8 @@ impl ZipStore {
 }
 
 async fn open(outer: &Arc<dyn Store>, key: &str) -> Result<Opened> {
-    let intent = Intent { first: FirstRead::Unknown, ..Intent::default() };
-    Opened::new(outer, key.to_owned(), intent).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
+    let hint = OpenHint { first: FirstRead::Unknown, ..OpenHint::default() };
+    Opened::new(outer, key.to_owned(), hint).await?.ok_or_else(|| error!(NotFound, "the archive does not exist"))
 }
 
 fn inflate(stored: &[u8], len: u64, checksum: u32) -> Result<Buffer> {
@@ -168,7 +168,7 @@ impl Store for ZipStore {
         self.outer.profile()
     }
 
-    fn open<'a>(&'a self, key: &'a str, _: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+    fn open<'a>(&'a self, key: &'a str, _: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
         async move {
             let Some(entry) = self.members.get(key) else { return Ok(None) };
             self.open_member(entry).await.map(Some).map_err(|error| error.within(format_args!("member {key}")))

@@ -20,13 +20,13 @@ use crate::{
     error::Result,
     fetch::{Gather, Request, Target},
     plan::{Axis, Conversion, Offsets, Placement},
-    runtime::Pending,
+    runtime::JobHandle,
     tensor::Borrowed,
 };
 
 /// The job that fills one slot.
 pub struct Load {
-    pub job: Pending<()>,
+    pub job: JobHandle<()>,
     /// It has no permits, and is closed once the tile is there.
     filled: Arc<Semaphore>,
 }
@@ -319,7 +319,7 @@ impl Shelf {
         let (engine, filled) = (&schema.engine, Arc::new(Semaphore::new(0)));
         let (execution, signal) = (engine.execute(request), filled.clone());
         let work = async move { execution.await.map(|()| signal.close()) };
-        Ok(Load { job: Pending::start_among_peers(&engine.context().lane, engine.settings.timeout, work), filled })
+        Ok(Load { job: JobHandle::start_among_peers(&engine.context().quota, engine.settings.timeout, work), filled })
     }
 }
 

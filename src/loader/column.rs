@@ -8,7 +8,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{
-    ranges::{Cuts, merged},
+    ranges::{AxisTiling, merged},
     schema::Schema,
     view::{Bounds, Role, View},
 };
@@ -37,7 +37,7 @@ pub struct Column {
     /// The array's axes, in the order that a tile has them.
     pub axes: Vec<usize>,
     /// For each member, how each axis is cut. One that samples take whole is not.
-    pub cuts: Vec<Vec<Option<Cuts>>>,
+    pub cuts: Vec<Vec<Option<AxisTiling>>>,
     /// Every offset that a variable reads at, in rising order.
     pub offsets: Vec<Range<i64>>,
     /// The most positions of a tile along the sample axis, if the array has one.
@@ -121,7 +121,7 @@ impl Column {
                     } else {
                         0
                     };
-                    Some(Cuts::new([(0, length), ((length - skipped) % length, length)]))
+                    Some(AxisTiling::new([(0, length), ((length - skipped) % length, length)]))
                 }
             });
             cuts.collect()
@@ -131,8 +131,8 @@ impl Column {
         for form in &mut self.forms {
             let elements = schema.views[form.variable].iter().zip(&self.cuts).map(|(view, cuts)| {
                 let along = view.axes.iter().zip(cuts);
-                let lengths =
-                    along.map(|(axis, cuts)| axis.indices.len().min(cuts.as_ref().map_or(u64::MAX, Cuts::longest)));
+                let lengths = along
+                    .map(|(axis, cuts)| axis.indices.len().min(cuts.as_ref().map_or(u64::MAX, AxisTiling::longest)));
                 lengths.fold(1, u64::saturating_mul)
             });
             let elements = elements.max().unwrap_or(0).min(u64::MAX >> 8);
@@ -201,7 +201,7 @@ impl Column {
     }
 
     /// The cuts of the sample axis, if no other is cut. A tile's key is then its first position, and 0.
-    pub fn whole_rows(&self, schema: &Schema) -> Option<&Cuts> {
+    pub fn whole_rows(&self, schema: &Schema) -> Option<&AxisTiling> {
         let cuts = &self.cuts[0];
         cuts[self.view(schema, 0).sample_axis()?].as_ref().filter(|_| cuts.iter().flatten().count() == 1)
     }
@@ -229,8 +229,8 @@ impl Column {
 pub type TileKey = SmallVec<[u64; 4]>;
 
 /// Cells of at most `most` positions along an axis, which keep to each store's chunks where those are short enough.
-pub fn cuts_along(view: &View, axis: usize, most: u64) -> Cuts {
-    Cuts::new(
+pub fn cuts_along(view: &View, axis: usize, most: u64) -> AxisTiling {
+    AxisTiling::new(
         piece_lengths(view, axis)
             .map(|(start, length)| (start, if length <= most { most / length * length } else { most })),
     )

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Device,
     error::{Result, bail},
-    runtime::{Lane, Pending, interrupted, lock, yield_now},
+    runtime::{JobHandle, ThreadQuota, interrupted, lock, yield_now},
 };
 
 /// How often a wait looks for an interrupt.
@@ -42,7 +42,7 @@ const MADE_UNANNOUNCED: usize = 8;
 /// Dropping it stops all of its work.
 pub struct Prefetch {
     // First, so that the scheduler has stopped before the rest is dropped.
-    driver: Pending<()>,
+    driver: JobHandle<()>,
     shared: Arc<Shared>,
     scheduler: Arc<Mutex<Scheduler>>,
     strategy: Arc<Strategy>,
@@ -89,7 +89,7 @@ impl Prefetch {
         let shared = Arc::new(Shared { queue, on_batch: Condvar::new(), on_room: Notify::new() });
         let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers, alone)));
         let work = drive(shared.clone(), scheduler.clone());
-        let driver = Pending::start(&engine.context().lane, engine.settings.timeout, work).borrowing(true);
+        let driver = JobHandle::start(&engine.context().quota, engine.settings.timeout, work).borrowing(true);
         Self { driver, shared, scheduler, strategy, head: None, ready: Default::default(), cursor, depth }
     }
 
@@ -153,12 +153,12 @@ impl Prefetch {
         };
         let head = self.head.insert(head);
         waited |= !head.job.has_ended();
-        let (lane, mut on_latency) = (&self.strategy.schema.engine.context().lane, Duration::ZERO);
+        let (quota, mut on_latency) = (&self.strategy.schema.engine.context().quota, Duration::ZERO);
         for load in head.loads.iter().filter(|load| !load.is_filled()) {
-            on_latency += wait(&load.job, lane)?;
+            on_latency += wait(&load.job, quota)?;
             load.job.result()?;
         }
-        on_latency += wait(&head.job, lane)?;
+        on_latency += wait(&head.job, quota)?;
         let Made { batches, took } = head.job.take()?;
         (self.head, self.ready) = (None, batches.into_iter());
         Ok((waited.then_some(on_latency), took))
@@ -191,10 +191,10 @@ impl Drop for Prefetch {
 }
 
 /// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
-fn wait<T>(job: &Pending<T>, lane: &Lane) -> Result<Duration> {
+fn wait<T>(job: &JobHandle<T>, quota: &ThreadQuota) -> Result<Duration> {
     let (mut latent, mut unchecked) = (Duration::ZERO, Duration::ZERO);
     while !job.is_done() {
-        let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && lane.has_room());
+        let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && quota.has_room());
         job.ends_within(LOOK);
         let waited = start.elapsed();
         (latent, unchecked) = (latent + waited * u32::from(is_latent), unchecked + waited);

@@ -73,7 +73,7 @@ impl Permutation {
         while !outside.is_empty() {
             for group in outside.chunks(TOGETHER) {
                 let numbers: [u64; TOGETHER] =
-                    std::array::from_fn(|lane| group.get(lane).map_or(0, |&index| places[index]));
+                    std::array::from_fn(|quota| group.get(quota).map_or(0, |&index| places[index]));
                 let numbers = self.network(numbers, 0..self.rounds(), u64::wrapping_add);
                 group.iter().zip(numbers).for_each(|(&index, number)| places[index] = number);
             }
@@ -121,7 +121,7 @@ impl Permutation {
                 *half = join(*half, self.key.with(other << 8 | round).0) & mask;
             }
         }
-        std::array::from_fn(|lane| highs[lane] << low_bits | lows[lane])
+        std::array::from_fn(|quota| highs[quota] << low_bits | lows[quota])
     }
 }
 

@@ -72,9 +72,9 @@ pub fn merged<T: Ord + Copy>(ranges: impl IntoIterator<Item = Range<T>>) -> Vec<
 
 /// A dimension cut into cells: in sections, each with its start and the length of its cells. The last has no end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cuts(Vec<(u64, u64)>);
+pub struct AxisTiling(Vec<(u64, u64)>);
 
-impl Cuts {
+impl AxisTiling {
     /// The first section starts at 0, and no length is 0. Of sections with one start, the last counts.
     pub fn new(sections: impl IntoIterator<Item = (u64, u64)>) -> Self {
         let mut kept: Vec<(u64, u64)> = Vec::new();
@@ -151,7 +151,7 @@ mod tests {
         #[test]
         fn cells_are_counted_once(sections in vec((0..12u64, 1..6u64), 1..5), parts in vec((0..50u64, 0..14u64), 0..6)) {
             let starts = sections.iter().scan(0, |start, &(len, step)| Some((std::mem::replace(start, *start + len), step)));
-            let (cuts, ranges) = (Cuts::new(starts), merged(parts.iter().map(|&(start, len)| start..start + len)));
+            let (cuts, ranges) = (AxisTiling::new(starts), merged(parts.iter().map(|&(start, len)| start..start + len)));
             let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| cuts.cell(index).start).collect();
             prop_assert!(cuts.is_valid());
             prop_assert_eq!(cuts.count(ranges), cells.len() as u64);

@@ -14,7 +14,7 @@ use super::{
     order::{Cursor, Walk},
     strategy::Strategy,
 };
-use crate::{Device, error::Result, fetch::Request, runtime::Pending};
+use crate::{Device, error::Result, fetch::Request, runtime::JobHandle};
 
 /// Before the caller begins an epoch, at most this part of it is started, since it may be the one that never comes. A
 /// caller who has had several epochs is allowed this part of all but one of them.
@@ -38,7 +38,7 @@ pub struct Scheduled {
     pub batches: usize,
     /// The tiles that it waits for. An error of theirs is its own.
     pub loads: Vec<Arc<Load>>,
-    pub job: Pending<Made>,
+    pub job: JobHandle<Made>,
 }
 
 /// What the job gives.
@@ -261,11 +261,11 @@ fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Re
         }
         try_join_all(executions).await.map(|_| Made { batches, took: started.elapsed() })
     });
-    let (lane, timeout) = (&engine.context().lane, engine.settings.timeout);
+    let (quota, timeout) = (&engine.context().quota, engine.settings.timeout);
     let job = match is_tiny.then(|| (&mut work).now_or_never()).flatten() {
-        Some(made) => Pending::finished(lane, made?),
-        None if bytes <= SMALL_BATCH_BYTES => Pending::start_among_peers(lane, timeout, work),
-        None => Pending::start(lane, timeout, work),
+        Some(made) => JobHandle::finished(quota, made?),
+        None if bytes <= SMALL_BATCH_BYTES => JobHandle::start_among_peers(quota, timeout, work),
+        None => JobHandle::start(quota, timeout, work),
     };
     // A cancelled gather must have stopped reading its slots before the buffer serves another scheduler.
     Ok(Scheduled { batches: count, loads, job: job.borrowing(true) })

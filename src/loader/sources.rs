@@ -65,7 +65,7 @@ pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, F
     };
     let fields: Vec<_> = arrays.iter().filter(is_data).map(|array| (array.name.clone(), Field::default())).collect();
     if fields.is_empty() {
-        return Err(group.blame(error!(InvalidArgument, "it has no array to take samples from; give `fields`")));
+        return Err(group.with_location(error!(InvalidArgument, "it has no array to take samples from; give `fields`")));
     }
     Ok(fields)
 }
@@ -102,7 +102,7 @@ impl Named {
             (Node::Dataset(group), Some(name)) => (group.array(name)?, Some(group.clone())),
             (Node::Array(array), Some(name)) => {
                 let cause = error!(UnknownName, "it is an array, so it holds no {name:?}; give a field without names");
-                return Err(array.blame(cause));
+                return Err(array.with_location(cause));
             }
             (_, None) => (source.clone().into_array()?, None),
         };
@@ -167,5 +167,5 @@ pub fn unknown<'a>(option: &str, dim: &Dim, arrays: impl IntoIterator<Item = &'a
             dims.push(name.clone());
         }
     }
-    reference.array.blame(dim.unknown(&dims).within(option))
+    reference.array.with_location(dim.unknown(&dims).within(option))
 }

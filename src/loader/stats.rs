@@ -91,7 +91,7 @@ impl Meter {
             },
             buffer_bytes: strategy.buffer_bytes(),
             depth: self.depth,
-            threads: strategy.schema.engine.context().lane.threads(),
+            threads: strategy.schema.engine.context().quota.threads(),
             stages: Stats { bytes_delivered: self.bytes, ..total(&self.arrays).since(&self.before) },
         }
     }

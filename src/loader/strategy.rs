@@ -57,7 +57,7 @@ pub struct Strategy {
 
 /// The arguments that a strategy depends on.
 #[derive(Debug, Clone, Copy)]
-pub struct Wishes {
+pub struct SamplingOptions {
     pub shuffle: Shuffle,
     pub buffer: u64,
     pub seed: u64,
@@ -66,7 +66,7 @@ pub struct Wishes {
 
 impl Strategy {
     /// `saved` is the order of a state that is being resumed.
-    pub fn new(schema: Arc<Schema>, samples: Arc<Samples>, wishes: Wishes, saved: Option<&Scheme>) -> Self {
+    pub fn new(schema: Arc<Schema>, samples: Arc<Samples>, wishes: SamplingOptions, saved: Option<&Scheme>) -> Self {
         let mut columns = Column::all(&schema);
         shorten_tiles(&schema, &mut columns, wishes.buffer);
         let costs: Vec<Cost> = columns.iter().map(|column| Cost::new(&schema, &samples, column)).collect();

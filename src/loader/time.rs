@@ -191,7 +191,7 @@ impl Timeline {
     fn other_step(&self, store: &StoreTimes, cadence: Cadence) -> Error {
         let unit = if self.precision.in_seconds { " s" } else { "" };
         let mean = (store.last - store.first) / (store.positions.end - store.positions.start - 1) as f64;
-        store.array.blame(error!(
+        store.array.with_location(error!(
             InvalidArgument,
             "its mean step is {mean}{unit}, but the other stores' is {}{unit}, so an offset would mean another \
              duration in it; keep to stores of one step with `indices`",
@@ -273,7 +273,7 @@ fn find_coordinate(sample_dim: &SampleDimension) -> Result<Option<Vec<StoreTimes
                 None => {
                     let cause =
                         error!(Metadata, "its store lacks {name:?} with a time for each position, which the first has");
-                    return Err(part.source.location.blame(cause));
+                    return Err(part.source.location.with_location(cause));
                 }
             }
             start += length;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::samples::Sample;
 use crate::{
     Array,
-    plan::{Indices, Pick, Read},
+    plan::{AxisSelection, Indices, Read},
     zarr::grid::Cells,
 };
 
@@ -101,7 +101,7 @@ impl View {
             let positions: Vec<u64> =
                 samples.iter().map(|sample| sample.position.wrapping_add_signed(span.offsets.start)).collect();
             let mut read = self.read(&bounds, start);
-            read.picks[0] = Pick { indices: Indices::list(&positions), output_step: elements, stats_step: 0 };
+            read.picks[0] = AxisSelection { indices: Indices::list(&positions), output_step: elements, stats_step: 0 };
             read
         };
         spans.iter().all(|span| span.offsets.end - span.offsets.start == 1).then(|| spans.iter().map(read).collect())
@@ -109,7 +109,7 @@ impl View {
 
     /// The read of a box into a batch, where its first element goes to `start`.
     pub fn read(&self, bounds: &Bounds, start: Step) -> Read {
-        let picks = self.axes.iter().zip(bounds).map(|(axis, range)| Pick {
+        let picks = self.axes.iter().zip(bounds).map(|(axis, range)| AxisSelection {
             indices: part(&axis.indices, range),
             output_step: axis.step.output,
             stats_step: axis.step.stats,

@@ -31,7 +31,7 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     }
 
     /// Whether it holds more than a small part of what it may.
-    pub fn is_past_a_trifle(&self) -> bool {
+    pub fn exceeds_fraction(&self) -> bool {
         lock(&self.state).1 > self.limit / TRIFLE_SHARE
     }
 

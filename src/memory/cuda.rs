@@ -33,7 +33,7 @@ pub enum Usage {
 }
 
 /// Uninitialised bytes of device or pinned memory, aligned to 256. Our own work on them must be done before they are
-/// dropped, which a [`Queue`](crate::cuda::Queue) sees to.
+/// dropped, which a [`GuardedStream`](crate::cuda::Queue) sees to.
 pub struct CudaBuffer {
     context: &'static Context,
     side: Side,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{CudaBuffer, Side};
 use crate::{
-    cuda::{Context, Event, Queue},
+    cuda::{Context, Event, GuardedStream},
     error::Result,
 };
 
@@ -18,8 +18,8 @@ struct Used<T> {
     _owner: T,
 }
 
-fn queue<T: Send>(context: &'static Context, len: usize, owner: T) -> Result<Queue<Used<T>>> {
-    Queue::new(
+fn queue<T: Send>(context: &'static Context, len: usize, owner: T) -> Result<GuardedStream<Used<T>>> {
+    GuardedStream::new(
         context,
         Used { pinned: CudaBuffer::new(context, Side::Pinned, len.min(STEP).next_power_of_two())?, _owner: owner },
     )

@@ -18,12 +18,12 @@ pub struct Read {
     /// The entry of the normalisation table at position 0 of every pick.
     pub stats: i64,
     /// One for each dimension of the array.
-    pub picks: SmallVec<[Pick; 4]>,
+    pub picks: SmallVec<[AxisSelection; 4]>,
 }
 
 /// The indices taken along one dimension. Each has a *position*: its place in the order that was asked for.
 #[derive(Debug, Clone)]
-pub struct Pick {
+pub struct AxisSelection {
     pub indices: Indices,
     /// Elements of the output between one position and the next.
     pub output_step: i64,
@@ -141,7 +141,7 @@ impl Indices {
     }
 }
 
-impl Pick {
+impl AxisSelection {
     #[inline]
     pub fn new(indices: Indices) -> Self {
         Self { indices, output_step: 0, stats_step: 0 }
@@ -157,7 +157,7 @@ impl Pick {
 impl Read {
     /// A read that fills the output in C order from element `output` on.
     #[inline]
-    pub fn dense(mut picks: SmallVec<[Pick; 4]>, output: i64) -> Self {
+    pub fn dense(mut picks: SmallVec<[AxisSelection; 4]>, output: i64) -> Self {
         let mut step = 1;
         for pick in picks.iter_mut().rev() {
             pick.output_step = step;

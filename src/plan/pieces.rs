@@ -37,7 +37,7 @@ pub enum PieceKind {
 
 /// One read of a stored object, and the pieces in it.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Span {
+pub struct CoalescedRead {
     pub stored: Range<u64>,
     /// A range of the list that was fused.
     pub pieces: Range<usize>,
@@ -45,7 +45,7 @@ pub struct Span {
 
 /// When two reads are better as one.
 #[derive(Debug, Clone, Copy)]
-pub struct Fusing {
+pub struct CoalesceLimits {
     /// The most unwanted bytes between two pieces of a span.
     pub gap: u64,
     /// A span grows no longer than this by fusing.
@@ -152,20 +152,20 @@ impl Cutter<'_> {
 }
 
 /// Sorts pieces by where they are stored, and fuses those that are near each other into one read.
-pub fn fuse(pieces: &mut [Piece], fusing: Fusing) -> Vec<Span> {
+pub fn fuse(pieces: &mut [Piece], coalescing: CoalesceLimits) -> Vec<CoalescedRead> {
     if !pieces.is_sorted_by_key(|piece| piece.stored.start) {
         pieces.sort_unstable_by_key(|piece| piece.stored.start);
     }
-    let mut spans: Vec<Span> = Vec::with_capacity(pieces.len());
+    let mut spans: Vec<CoalescedRead> = Vec::with_capacity(pieces.len());
     for (number, Piece { stored, .. }) in pieces.iter().enumerate() {
         match spans.last_mut() {
             Some(span)
-                if stored.start <= span.stored.end + fusing.gap
-                    && stored.end <= span.stored.end.max(span.stored.start + fusing.longest) =>
+                if stored.start <= span.stored.end + coalescing.gap
+                    && stored.end <= span.stored.end.max(span.stored.start + coalescing.longest) =>
             {
                 (span.stored.end, span.pieces.end) = (span.stored.end.max(stored.end), number + 1);
             }
-            _ => spans.push(Span { stored: stored.clone(), pieces: number..number + 1 }),
+            _ => spans.push(CoalescedRead { stored: stored.clone(), pieces: number..number + 1 }),
         }
     }
     spans
@@ -188,7 +188,7 @@ mod tests {
                 chunk: 0, kind: PieceKind::Raw, stored: start..start + len, needed: 0..0, placements: SmallVec::new(),
             };
             let mut pieces: Vec<Piece> = ranges.into_iter().map(piece).collect();
-            let spans = fuse(&mut pieces, Fusing { gap, longest });
+            let spans = fuse(&mut pieces, CoalesceLimits { gap, longest });
             prop_assert!(spans.iter().flat_map(|span| span.pieces.clone()).eq(0..pieces.len()));
             for span in spans {
                 let members = &pieces[span.pieces];

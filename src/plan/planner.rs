@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{
-    Axis, Indices, Offsets, Pick, Placement, Plan, Read,
+    Axis, AxisSelection, Indices, Offsets, Placement, Plan, Read,
     grouping::{Cut, Grouping, Pattern},
 };
 use crate::zarr::{Address, Layout, grid::Cells};
@@ -40,7 +40,7 @@ struct Segment {
 
 impl Segment {
     #[inline]
-    fn new(layout: &Layout, axis: usize, pick: &Pick, first: u64) -> Self {
+    fn new(layout: &Layout, axis: usize, pick: &AxisSelection, first: u64) -> Self {
         let (cell, chunk, count);
         match pick.indices {
             Indices::Range { start, step, len, .. } => {
@@ -61,7 +61,7 @@ impl Segment {
 
     /// The first element and the axis, where neighbours in the chunk are `stride` elements apart.
     #[inline]
-    fn place(&self, pick: &Pick, stride: i64) -> (Offsets, Axis) {
+    fn place(&self, pick: &AxisSelection, stride: i64) -> (Offsets, Axis) {
         let len = (self.entries.end - self.entries.start) as usize;
         let at = |index: u64, position| pick.offsets((index - self.chunk.start) as i64 * stride, position);
         match pick.indices {
@@ -100,7 +100,7 @@ impl Planner {
     /// Makes plans of about so many `placements`, which take less memory. No object is in more plans for it.
     pub fn in_plans_of(self, placements: usize) -> Self {
         // No two placements can then share an object, so there is no gain in grouping more.
-        let is_range = |pick: &Pick| matches!(pick.indices, Indices::Range { .. });
+        let is_range = |pick: &AxisSelection| matches!(pick.indices, Indices::Range { .. });
         let is_lone = matches!(&self.reads[..], [read]
             if self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range));
         Self { most: if is_lone { placements } else { self.most }, enough: placements, ..self }
@@ -111,7 +111,7 @@ impl Planner {
         while let Some(read) = self.reads.get(self.current) {
             let layout = &self.layouts[read.source as usize];
             if self.started {
-                let has_more = |(segment, pick): (&Segment, &Pick)| segment.entries.end < pick.indices.len();
+                let has_more = |(segment, pick): (&Segment, &AxisSelection)| segment.entries.end < pick.indices.len();
                 let Some(axis) = self.segments.iter().zip(&read.picks).rposition(has_more) else {
                     (self.current, self.started) = (self.current + 1, false);
                     continue;
@@ -156,7 +156,7 @@ impl Planner {
     /// Whether each index of the first dimension is a chunk, and no other dimension is cut.
     fn is_row_by_row(&self) -> bool {
         let read = &self.reads[self.current];
-        let is_uncut = |(segment, pick): (&Segment, &Pick)| segment.entries == (0..pick.indices.len());
+        let is_uncut = |(segment, pick): (&Segment, &AxisSelection)| segment.entries == (0..pick.indices.len());
         self.layouts[read.source as usize].grid.first() == Some(&Cells::Regular(1))
             && read.picks[0].indices.len() > 1
             && self.segments.iter().zip(&read.picks).skip(1).all(is_uncut)

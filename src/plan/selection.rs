@@ -7,7 +7,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Indices, Pick};
+use super::{AxisSelection, Indices};
 use crate::error::{Error, Result, bail, error};
 
 /// What is taken along one dimension. Negative numbers count from the end, as in NumPy.
@@ -63,7 +63,7 @@ impl Selection {
     }
 
     /// The positions along each dimension of `shape`, with no place in an output yet; and the shape of the result.
-    pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(PerAxis<Pick>, PerAxis<u64>)> {
+    pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(PerAxis<AxisSelection>, PerAxis<u64>)> {
         let named = self.0.iter().filter(|index| **index != Index::Ellipsis).count();
         if self.0.len() - named > 1 {
             bail!(Selection, "a selection can hold only one ellipsis");
@@ -80,7 +80,7 @@ impl Selection {
             if !matches!(index, Index::At(_)) {
                 result.push(indices.len());
             }
-            picks.push(Pick::new(indices));
+            picks.push(AxisSelection::new(indices));
         }
         Ok((picks, result))
     }

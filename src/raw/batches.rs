@@ -9,14 +9,14 @@ const MOST_SPANS: usize = 32;
 
 /// A run of bytes in a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Span {
+pub struct FileRange {
     /// Where it starts.
     pub offset: u64,
     /// How many bytes it has.
     pub len: usize,
 }
 
-impl Span {
+impl FileRange {
     pub(super) fn end(&self) -> u64 {
         self.offset + self.len as u64
     }
@@ -26,12 +26,12 @@ impl Span {
 #[derive(Debug)]
 pub struct Batch {
     pub memory: Range<usize>,
-    pub spans: SmallVec<[Span; 1]>,
+    pub spans: SmallVec<[FileRange; 1]>,
 }
 
 impl Batch {
     /// Each span, with its place counted from the start of the batch.
-    pub fn places(&self) -> impl Iterator<Item = (Span, Range<usize>)> {
+    pub fn places(&self) -> impl Iterator<Item = (FileRange, Range<usize>)> {
         self.spans.iter().scan(0, |end, &span| {
             *end += span.len;
             Some((span, *end - span.len..*end))
@@ -42,13 +42,13 @@ impl Batch {
 /// Batches of at most `bytes`. Neighbours in the file are joined. A longer span is cut at the file's multiples of
 /// `bytes`, so that its inner parts suit direct I/O wherever it starts.
 pub struct Batches {
-    spans: VecDeque<Span>,
+    spans: VecDeque<FileRange>,
     bytes: usize,
     done: usize,
 }
 
 impl Batches {
-    pub fn new(mut spans: Vec<Span>, bytes: usize) -> Self {
+    pub fn new(mut spans: Vec<FileRange>, bytes: usize) -> Self {
         spans.retain(|span| span.len > 0);
         Self { spans: spans.into(), bytes, done: 0 }
     }
@@ -62,7 +62,7 @@ impl Iterator for Batches {
     type Item = Batch;
 
     fn next(&mut self) -> Option<Batch> {
-        let (start, mut spans) = (self.done, SmallVec::<[Span; 1]>::new());
+        let (start, mut spans) = (self.done, SmallVec::<[FileRange; 1]>::new());
         while spans.len() < MOST_SPANS
             && let Some(rest) = self.spans.front_mut()
         {
@@ -73,10 +73,10 @@ impl Iterator for Batches {
             }
             match spans.last_mut() {
                 Some(last) if last.end() == rest.offset => last.len += len,
-                _ => spans.push(Span { offset: rest.offset, len }),
+                _ => spans.push(FileRange { offset: rest.offset, len }),
             }
             self.done += len;
-            *rest = Span { offset: rest.offset + len as u64, len: rest.len - len };
+            *rest = FileRange { offset: rest.offset + len as u64, len: rest.len - len };
             self.spans.pop_front_if(|rest| rest.len == 0);
         }
         (self.done > start).then_some(Batch { memory: start..self.done, spans })
@@ -94,7 +94,7 @@ mod tests {
 
         #[test]
         fn batches_put_each_byte_in_its_place_once(spans in vec((0..60u64, 0..40usize), 0..80), bytes in 1..2000usize) {
-            let spans: Vec<Span> = spans.into_iter().map(|(offset, len)| Span { offset, len }).collect();
+            let spans: Vec<FileRange> = spans.into_iter().map(|(offset, len)| FileRange { offset, len }).collect();
             let expected: Vec<u64> = spans.iter().flat_map(|span| span.offset..span.end()).collect();
             let mut placed = Vec::new();
             for batch in Batches::new(spans, bytes) {
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_long_span_is_cut_at_multiples_of_the_batch_size() {
-        let batches = Batches::new(vec![Span { offset: 7, len: 30 }], 10);
+        let batches = Batches::new(vec![FileRange { offset: 7, len: 30 }], 10);
         assert_eq!(batches.map(|batch| batch.spans[0].offset).collect::<Vec<_>>(), [7, 10, 20, 30]);
     }
 }

@@ -10,15 +10,15 @@ use std::{
     time::Duration,
 };
 
-use super::{RawFile, Span, Storage, Tuning, batches::Batch, call, file::check_complete};
+use super::{FileRange, RawFile, Storage, Tuning, batches::Batch, call, file::check_complete};
 use crate::{
     Device, ErrorKind, Io,
-    cuda::{Context, CuFile, CuFileHandle, CuFileProperties, Queue, Registration},
+    cuda::{Context, CuFile, CuFileHandle, CuFileProperties, GuardedStream, Registration},
     error::{Error, Result, bail, error},
     gpu::default_ordinal,
     io::{Direction, page_cache},
     memory::{CudaBuffer, Region, Side},
-    runtime::{PerProcess, blocking, lock, watch},
+    runtime::{PerProcess, blocking, lock, named_wait},
     tensor::Borrowed,
 };
 
@@ -73,16 +73,16 @@ impl OnDevice {
         storage: &Storage,
         direction: Direction,
         memory: Borrowed,
-        spans: &[Span],
+        spans: &[FileRange],
         tuning: &Tuning,
     ) -> Result<Option<Self>> {
         let Device::Cuda(ordinal) = memory.device else { return Ok(None) };
         let (name, context) = (storage.name(), Context::get(ordinal)?);
         if let Some(event) = memory.free_after() {
             // cuFile is on no stream, so the host has to wait.
-            let queue = Queue::new(context, ())?;
+            let queue = GuardedStream::new(context, ())?;
             queue.stream().wait_for(event)?;
-            watch(name, "", "the work that is queued on the buffer's stream", queue.finish()).await?;
+            named_wait(name, "", "the work that is queued on the buffer's stream", queue.finish()).await?;
         }
         let (address, least_bytes) = (memory.region.as_ptr() as u64, tuning.cufile_bytes);
         let (Storage::Local(file), Some(long)) = (storage, spans.iter().find(|span| span.len >= least_bytes)) else {
@@ -98,7 +98,7 @@ impl OnDevice {
                 && page_cache::is_cached_blocking(&file.file, bytes) == Some(true);
             if cached { Ok(None) } else { handle(context, &file) }
         };
-        let handle = watch(name, "", "cuFile to open it", blocking(open)).await.flatten();
+        let handle = named_wait(name, "", "cuFile to open it", blocking(open)).await.flatten();
         let cufile = handle.map_err(|error| error.at(name, ""))?.map(|handle| {
             let registered = RegisteredMemory::around(address);
             ByCuFile { handle, registered, least_bytes, required, refused: AtomicBool::new(false) }
@@ -127,7 +127,7 @@ impl OnDevice {
                 check_complete(direction, span, span.offset + count as u64)
             })
         };
-        match watch(name, "", "cuFile", blocking(transfer)).await? {
+        match named_wait(name, "", "cuFile", blocking(transfer)).await? {
             // cuFile refuses by a code of its own or by an errno. A real fault of the file shows again without it.
             Err(error) if !by.required && (error.kind() == ErrorKind::Device || error.raw_os_error().is_some()) => {
                 by.refused.store(true, Relaxed);
@@ -145,7 +145,7 @@ impl OnDevice {
     /// Copies `pinned` to `device` for a read, and back for a write.
     pub async fn copy(&self, name: &str, direction: Direction, pinned: Region, device: Region) -> Result<()> {
         let (host, address, len) = (pinned.as_ptr().expose_provenance(), device.as_ptr() as u64, device.len());
-        let queue = Queue::new(self.context, (pinned, device))?;
+        let queue = GuardedStream::new(self.context, (pinned, device))?;
         // SAFETY: the queue keeps both regions, which are of one size and are this batch's alone.
         unsafe {
             match direction {
@@ -153,7 +153,7 @@ impl OnDevice {
                 Direction::Write => queue.stream().download(host as *mut u8, address, len),
             }
         }?;
-        watch(name, "", "a copy on the GPU", queue.finish()).await.map(drop)
+        named_wait(name, "", "a copy on the GPU", queue.finish()).await.map(drop)
     }
 }
 
@@ -163,7 +163,7 @@ pub(super) async fn pinned(context: &'static Context, name: &str, len: usize) ->
     let allocate = move || CudaBuffer::new(context, Side::Pinned, capacity);
     let buffer = match CudaBuffer::reuse(context, Side::Pinned, capacity) {
         Some(buffer) => buffer,
-        None => watch(name, "", "pinned memory", blocking(allocate)).await??,
+        None => named_wait(name, "", "pinned memory", blocking(allocate)).await??,
     };
     // SAFETY: the region is the only way to the buffer.
     Ok(unsafe { Region::new(buffer.start(), len, Arc::new(buffer)) })

@@ -13,8 +13,9 @@ use std::{
 };
 
 use super::{
-    Route, Span, call, lane, mapping,
+    FileRange, Route, call, mapping,
     order::{self, Access, Space},
+    quota,
 };
 use crate::{
     Device, Io,
@@ -28,7 +29,7 @@ use crate::{
         sys::{self, DIRECT_ALIGNMENT, FOLIO, Medium},
     },
     memory::{Buffer, Region, staging},
-    runtime::{Pending, PerProcess, blocking, watch, yield_now},
+    runtime::{JobHandle, PerProcess, blocking, named_wait, yield_now},
     tensor::Borrowed,
 };
 
@@ -137,10 +138,10 @@ impl RawFile {
         let file = self.file.clone();
         let work = async move {
             order::wait_for_all(&name, access).await;
-            let result = watch(&name, "", what, blocking(move || call(&file))).await?;
+            let result = named_wait(&name, "", what, blocking(move || call(&file))).await?;
             result.map_err(|cause| Error::from(cause).at(&name, ""))
         };
-        Pending::start_here(lane(), timeout, work).wait()
+        JobHandle::start_here(quota(), timeout, work).wait()
     }
 
     fn space(&self) -> Space {
@@ -148,10 +149,10 @@ impl RawFile {
     }
 
     /// The bytes of the file that a transfer of `spans` depends on.
-    pub(super) fn access(&self, direction: Direction, spans: &[Span]) -> Access {
+    pub(super) fn access(&self, direction: Direction, spans: &[FileRange]) -> Access {
         let used = || spans.iter().filter(|span| span.len > 0);
         let start = used().map(|span| span.offset).min().unwrap_or(0);
-        let end = used().map(Span::end).max().unwrap_or(0);
+        let end = used().map(FileRange::end).max().unwrap_or(0);
         // A read that would pass the end of the file also needs any write further on, which moves that end.
         let end = if direction == Direction::Read && end > self.first_len { u64::MAX } else { end };
         Access { space: self.space(), bytes: start..end, is_write: direction == Direction::Write }
@@ -238,7 +239,7 @@ impl RawFile {
             return Ok(known.clone());
         }
         let this = self.clone();
-        watch(&self.name, "", "it to open", blocking(move || this.open_direct())).await
+        named_wait(&self.name, "", "it to open", blocking(move || this.open_direct())).await
     }
 
     /// Fills `into` from `offset`, by `direct` if there is one.
@@ -344,7 +345,7 @@ fn is_taken(result: Result<()>) -> Result<bool> {
 }
 
 /// Fails unless a request for `span` that moved bytes up to `reached` moved them all.
-pub(super) fn check_complete(direction: Direction, span: Span, reached: u64) -> Result<()> {
+pub(super) fn check_complete(direction: Direction, span: FileRange, reached: u64) -> Result<()> {
     match direction {
         _ if reached >= span.end() => Ok(()),
         Direction::Read => bail!(Io, "the read passes the end of the file (EOF): there is no byte {reached}"),
@@ -353,7 +354,7 @@ pub(super) fn check_complete(direction: Direction, span: Span, reached: u64) -> 
 }
 
 async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
-    let span = Span { offset, len: memory.len() };
+    let span = FileRange { offset, len: memory.len() };
     let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
     let count = backend.transfer(direction, file, offset, span.end(), memory).await?;
     check_complete(direction, span, offset + count as u64)
@@ -364,7 +365,7 @@ fn is_aligned(memory: &Region) -> bool {
 }
 
 async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
-    let (span, head) = (Span { offset, len: into.len() }, (offset % DIRECT_ALIGNMENT as u64) as usize);
+    let (span, head) = (FileRange { offset, len: into.len() }, (offset % DIRECT_ALIGNMENT as u64) as usize);
     let (start, fits) = (offset - head as u64, head == 0 && is_aligned(into));
     let target = if fits { into.clone() } else { staging((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
     let count = Backend::choose(io)?.read(file, start, span.end(), target.clone()).await?;
@@ -377,7 +378,7 @@ async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Re
 }
 
 async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -> Result<()> {
-    let span = Span { offset, len: from.len() };
+    let span = FileRange { offset, len: from.len() };
     if !is_aligned(&from) {
         let bounce = staging(span.len)?;
         // SAFETY: the bounce buffer is this call's alone, and nothing changes what is being written.

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     io::Direction,
-    runtime::{PerProcess, generation, lock, watch},
+    runtime::{PerProcess, generation, lock, named_wait},
 };
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
@@ -176,8 +176,10 @@ async fn wait_for_earlier(name: &str, accesses: &[Access], number: u64, runner: 
         let _ = match runner {
             // A job that only queues behind another has not stalled, however long that one takes.
             Runner::Job => changed.await,
-            Runner::Stream => watch(name, "", "an earlier transfer on a CUDA stream", changed).await,
-            Runner::Abandoned => watch(name, "", "storage to answer an earlier transfer that failed", changed).await,
+            Runner::Stream => named_wait(name, "", "an earlier transfer on a CUDA stream", changed).await,
+            Runner::Abandoned => {
+                named_wait(name, "", "storage to answer an earlier transfer that failed", changed).await
+            }
         };
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::OnceCell;
 
-use super::{Span, lane};
+use super::{FileRange, quota};
 use crate::{
     error::{Result, bail},
     io::{
@@ -12,7 +12,7 @@ use crate::{
         remote::{Remote, StorageOptions, shown},
     },
     memory::Region,
-    runtime::{Pending, PerProcess},
+    runtime::{JobHandle, PerProcess},
 };
 
 /// One object, which each process opens when it first needs it.
@@ -36,7 +36,7 @@ impl RemoteFile {
     /// How many bytes the object had when it was opened.
     pub fn size(self: &Arc<Self>) -> Result<u64> {
         let this = self.clone();
-        Pending::start(lane(), self.timeout, async move { Ok(this.opened().await?.len()) }).wait()
+        JobHandle::start(quota(), self.timeout, async move { Ok(this.opened().await?.len()) }).wait()
     }
 
     async fn opened(&self) -> Result<&Opened> {
@@ -51,7 +51,7 @@ impl RemoteFile {
     }
 
     /// Fills `into`, from the `recording` of its transfer if that has one.
-    pub(super) async fn read(&self, recording: Option<&Opened>, span: Span, into: Region) -> Result<()> {
+    pub(super) async fn read(&self, recording: Option<&Opened>, span: FileRange, into: Region) -> Result<()> {
         let opened = match recording {
             Some(recording) => recording,
             None => self.opened().await?,

@@ -24,13 +24,13 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    RawFile, Span, Storage, Transfer, Tuning,
+    FileRange, RawFile, Storage, Transfer, Tuning,
     batches::Batches,
     block_on::{TICK, block_on},
     device::{default_context, pinned},
     file::Target,
-    lane,
     order::{Access, Runner, Turn},
+    quota,
     totals::Operation,
     transfer::{Underway, check_bounds},
 };
@@ -40,7 +40,7 @@ use crate::{
     error::{Error, Result, bail, error},
     io::Direction,
     memory::Region,
-    runtime::{Pending, PerProcess, bug, generation, interrupted, is_exiting, lock},
+    runtime::{JobHandle, PerProcess, bug, generation, interrupted, is_exiting, lock},
     tensor::Borrowed,
 };
 
@@ -56,7 +56,7 @@ const SETTLE: Duration = Duration::from_millis(250);
 pub unsafe fn start_on_stream(
     file: Arc<RawFile>,
     direction: Direction,
-    span: Span,
+    span: FileRange,
     (memory, start): (Borrowed, usize),
     tuning: Tuning,
     stream: usize,
@@ -104,7 +104,7 @@ fn context_of(memory: &Borrowed, stream: ForeignStream) -> Result<Option<&'stati
 struct Request {
     file: Arc<RawFile>,
     direction: Direction,
-    span: Span,
+    span: FileRange,
     region: Region,
     on_device: bool,
     tuning: Tuning,
@@ -176,7 +176,7 @@ impl StreamTransfer {
                 if tuning.is_direct(direction, span.len) { file.direct().await } else { Ok(None) }
             }
         };
-        let direct = Pending::start_here(lane(), tuning.timeout, prepare).wait()?;
+        let direct = JobHandle::start_here(quota(), tuning.timeout, prepare).wait()?;
 
         let state = StreamState::of(context, stream);
         let mut last = lock(&state.last);
@@ -188,7 +188,7 @@ impl StreamTransfer {
             None if on_device => {
                 let name = file.name.clone();
                 let allocate = async move { pinned(context, &name, room.next_power_of_two()).await };
-                let region = Pending::start(lane(), tuning.timeout, allocate).wait()?;
+                let region = JobHandle::start(quota(), tuning.timeout, allocate).wait()?;
                 Some(Arc::new(Staging { region, is_lost: AtomicBool::new(false) }))
             }
             None => None,
@@ -267,7 +267,7 @@ impl Shared {
         queued.and_then(|()| queue.mark())
     }
 
-    fn queue_part(self: &Arc<Self>, queue: &CallerStream, span: Span, place: Range<usize>) -> Result<()> {
+    fn queue_part(self: &Arc<Self>, queue: &CallerStream, span: FileRange, place: Range<usize>) -> Result<()> {
         let memory = self.request.region.slice(place);
         let launch = |host: Region| {
             let shared = self.clone();
@@ -290,7 +290,7 @@ impl Shared {
     }
 
     /// The host function of one part.
-    fn run_part(&self, span: Span, host: &Region) {
+    fn run_part(&self, span: FileRange, host: &Region) {
         let is_lost = || self.staging.as_ref().is_some_and(|staging| staging.is_lost.load(Relaxed));
         if is_lost() {
             self.fail(error!(Timeout, "storage has not answered an earlier transfer on the same stream"));
@@ -307,10 +307,10 @@ impl Shared {
         }
     }
 
-    fn move_part(&self, span: Span, host: &Region) -> Result<()> {
+    fn move_part(&self, span: FileRange, host: &Region) -> Result<()> {
         let Request { ref file, direction, tuning, on_device, .. } = self.request;
         let turn = lock(&self.turn).clone().ok_or_else(|| error!(Interrupted, "the transfer was cancelled"))?;
-        let request = async |span: Span, memory: Region| match direction {
+        let request = async |span: FileRange, memory: Region| match direction {
             Direction::Read if on_device => file.read(self.direct.as_ref(), span.offset, memory, Target::Ours).await,
             Direction::Read => {
                 file.read(self.direct.as_ref(), span.offset, memory.keeping(turn.clone()), Target::Callers).await

@@ -30,7 +30,7 @@ pub enum Route {
 
 /// Transfers that have ended.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
+pub struct TransferCount {
     /// How many there were.
     pub count: u64,
     /// How many of them failed or were cancelled.
@@ -47,7 +47,7 @@ pub struct Tally {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Totals {
     /// By [`Route`], reads and then writes.
-    pub tallies: [[Tally; 2]; 4],
+    pub tallies: [[TransferCount; 2]; 4],
     /// The time in which any transfer was under way.
     pub busy: Duration,
 }

@@ -13,12 +13,12 @@ use std::{
 use futures_util::future::try_join_all;
 
 use super::{
-    Route, Span, Storage, Tuning,
+    FileRange, Route, Storage, Tuning,
     batches::{Batch, Batches},
     device::OnDevice,
     file::Target,
-    lane,
     order::{Access, Runner, Turn},
+    quota,
     totals::Operation,
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     error::{Result, bail},
     io::{Direction, Opened, sys},
     memory::{Budget, Lease, Region},
-    runtime::{Pending, PerProcess, Tasks, lock, watch, yield_now},
+    runtime::{JobHandle, PerProcess, Tasks, lock, named_wait, yield_now},
     tensor::Borrowed,
 };
 
@@ -56,7 +56,7 @@ type Kept = (Region, Arc<Turn>);
 
 /// A transfer that runs as a job. Dropping it cancels it.
 pub struct Transfer {
-    job: Pending<usize>,
+    job: JobHandle<usize>,
     operation: Arc<Operation>,
     /// Alive while any request refers to the caller's memory.
     memory: Weak<Kept>,
@@ -68,7 +68,7 @@ impl Transfer {
     pub fn start(
         storage: Storage,
         direction: Direction,
-        spans: Vec<Span>,
+        spans: Vec<FileRange>,
         (memory, start): (Borrowed, usize),
         tuning: Tuning,
         waiting: bool,
@@ -110,13 +110,13 @@ impl Transfer {
             let cold = AtomicBool::new(direct.is_some());
             let operation = counted.clone();
             let work = Work { storage, direction, region, batches, direct, recording, device, cold, operation, turn };
-            Arc::new(work).run(tuning.tasks.max(lane().threads()).clamp(TASKS.0, TASKS.1)).await?;
+            Arc::new(work).run(tuning.tasks.max(quota().threads()).clamp(TASKS.0, TASKS.1)).await?;
             unfinished.disarm();
             counted.end(true);
             Ok(len)
         };
-        let start = if waiting && on_host { Pending::start_here } else { Pending::start };
-        Ok(Self { job: start(lane(), tuning.timeout, work).borrowing(true), operation, memory: tracked })
+        let start = if waiting && on_host { JobHandle::start_here } else { JobHandle::start };
+        Ok(Self { job: start(quota(), tuning.timeout, work).borrowing(true), operation, memory: tracked })
     }
 
     /// As [`Underway::result`], but an interrupt cancels the transfer.
@@ -169,7 +169,7 @@ fn settle(operation: &Operation, memory: &Weak<Kept>) {
 }
 
 /// The bytes of all spans, if a file can have them and they fit into `room` bytes after the first `start`.
-pub(super) fn check_bounds(spans: &[Span], start: usize, room: usize) -> Result<usize> {
+pub(super) fn check_bounds(spans: &[FileRange], start: usize, room: usize) -> Result<usize> {
     let len: u128 = spans.iter().map(|span| span.len as u128).sum();
     if start as u128 + len > room as u128 {
         let place = if start > 0 { format!(" from its byte {start} on") } else { String::new() };
@@ -282,7 +282,7 @@ impl Work {
             false => None,
         };
         let what = if self.direction == Direction::Read { "a read" } else { "a write" };
-        watch(self.storage.name(), "", what, try_join_all(requests)).await.map(drop)
+        named_wait(self.storage.name(), "", what, try_join_all(requests)).await.map(drop)
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
@@ -294,7 +294,7 @@ impl Work {
         done
     }
 
-    async fn request(&self, span: Span, memory: Region) -> Result<()> {
+    async fn request(&self, span: FileRange, memory: Region) -> Result<()> {
         match (&self.storage, self.direction) {
             (Storage::Local(file), Direction::Read) => {
                 let target = if self.device.is_some() { Target::Ours } else { Target::Callers };

@@ -11,7 +11,7 @@ use std::{
 use super::{
     compare::{self, Difference},
     engine::Engine,
-    hierarchy::Stored,
+    hierarchy::StoredNode,
     labels::{self, Label},
     ome,
     surroundings::{beside_each, in_each},
@@ -84,7 +84,7 @@ impl Relation<'_> {
 }
 
 /// Checks the same array of several stores. Each comes with its group, if it has one.
-pub fn check_arrays(engine: &Engine, arrays: &[Stored], relation: Relation) -> Result<()> {
+pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) -> Result<()> {
     let Some(first) = arrays[0].array().filter(|_| arrays.len() > 1 && engine.settings.join == Join::Exact) else {
         return Ok(());
     };
@@ -131,7 +131,12 @@ pub fn check_arrays(engine: &Engine, arrays: &[Stored], relation: Relation) -> R
 }
 
 /// Checks the coordinates among the first group's `arrays`, so that stores which disagree are refused as they are opened.
-pub fn check_groups(engine: &Engine, groups: &[Stored], arrays: &[(&str, &ArrayMetadata)], dim: &Dim) -> Result<()> {
+pub fn check_groups(
+    engine: &Engine,
+    groups: &[StoredNode],
+    arrays: &[(&str, &ArrayMetadata)],
+    dim: &Dim,
+) -> Result<()> {
     if groups.len() == 1 || engine.settings.join == Join::Override {
         return Ok(());
     }
@@ -152,7 +157,7 @@ pub fn check_groups(engine: &Engine, groups: &[Stored], arrays: &[(&str, &ArrayM
 }
 
 /// Reads the labels along an axis of an array that comes with its group.
-pub fn read_labels(engine: &Engine, node: &Stored, axis: usize) -> Result<Option<Vec<Label>>> {
+pub fn read_labels(engine: &Engine, node: &StoredNode, axis: usize) -> Result<Option<Vec<Label>>> {
     let Some(array) = node.array() else { return Ok(None) };
     let mut coordinate = match &array.dimensions[axis] {
         Some(name) => beside_each(engine, std::slice::from_ref(node), name)?.swap_remove(0),
@@ -168,7 +173,7 @@ pub fn read_labels(engine: &Engine, node: &Stored, axis: usize) -> Result<Option
 }
 
 /// Checks the labels that attributes list.
-fn check_lists(arrays: &[Stored], relation: Relation) -> Result<()> {
+fn check_lists(arrays: &[StoredNode], relation: Relation) -> Result<()> {
     let lists: Vec<_> = arrays.iter().map(labels::lists).collect();
     let mut binding = BTreeSet::new();
     for (array, lists) in arrays.iter().zip(&lists).filter_map(|(array, lists)| Some((array.array()?, lists))) {
@@ -187,7 +192,7 @@ fn check_lists(arrays: &[Stored], relation: Relation) -> Result<()> {
 }
 
 /// Checks the size of OME-Zarr pixels along an axis, which is that format's coordinate.
-fn check_pixel_size(arrays: &[Stored], axis: usize) -> Result<()> {
+fn check_pixel_size(arrays: &[StoredNode], axis: usize) -> Result<()> {
     let sizes = arrays
         .iter()
         .map(|array| array.ancestors().find_map(|(group, path)| ome::pixel_size(group.attributes(), &path, axis)));
@@ -206,7 +211,7 @@ fn check_pixel_size(arrays: &[Stored], axis: usize) -> Result<()> {
 /// Checks the array `name` beside each of the nodes, if it `applies`.
 fn check_coordinate(
     engine: &Engine,
-    nodes: &[Stored],
+    nodes: &[StoredNode],
     name: &str,
     applies: impl Fn(&ArrayMetadata) -> bool,
 ) -> Result<()> {
@@ -222,8 +227,9 @@ fn check_coordinate(
     }
     let subject = format!("the coordinate {name:?}");
     let find = |nodes| beside_each(engine, nodes, name).map_err(|error| compare::not_comparable(error, &subject));
-    let is_irrelevant =
-        |found: &[Option<Stored>]| found.iter().flatten().find_map(Stored::array).is_some_and(|it| !applies(it));
+    let is_irrelevant = |found: &[Option<StoredNode>]| {
+        found.iter().flatten().find_map(StoredNode::array).is_some_and(|it| !applies(it))
+    };
     let mut found = find(&nodes[..1])?;
     if !is_irrelevant(&found) {
         found.extend(find(&nodes[1..])?);
@@ -236,11 +242,16 @@ fn check_coordinate(
 }
 
 /// Checks that the arrays which were `found` for the nodes, and which `subject` names, hold the same everywhere.
-fn check_found(engine: &Engine, nodes: &[Stored], subject: impl Display, found: Vec<Option<Stored>>) -> Result<()> {
+fn check_found(
+    engine: &Engine,
+    nodes: &[StoredNode],
+    subject: impl Display,
+    found: Vec<Option<StoredNode>>,
+) -> Result<()> {
     if let Some(difference) = Difference::of_presence(found.iter().map(Option::is_some)) {
         return Err(difference.error(nodes, subject));
     }
-    let mut found: Vec<Stored> = found.into_iter().flatten().collect();
+    let mut found: Vec<StoredNode> = found.into_iter().flatten().collect();
     found.dedup_by_key(|array| array.location.to_string());
     if found.len() < 2 {
         return Ok(());

@@ -5,12 +5,12 @@ use std::{fmt, sync::Arc};
 use super::{
     Binding, Label,
     agreement::{self, Relation},
+    close_flag::CloseFlag,
     compare,
     copies::Copies,
     engine::Engine,
-    hierarchy::Stored,
+    hierarchy::StoredNode,
     join::Joined,
-    latch::Latch,
     surroundings,
 };
 use crate::{
@@ -32,7 +32,7 @@ pub struct Array {
     pub(crate) engine: Arc<Engine>,
     pub(crate) joined: Arc<Joined>,
     pub(crate) copies: Arc<Copies>,
-    pub(crate) latch: Arc<Latch>,
+    pub(crate) close_flag: Arc<CloseFlag>,
 }
 
 impl Array {
@@ -40,10 +40,10 @@ impl Array {
     /// to be joined along, it is read from the first store.
     pub(super) fn new(
         engine: Arc<Engine>,
-        mut stored: Vec<Stored>,
+        mut stored: Vec<StoredNode>,
         lacking: Option<Location>,
         dim: Option<&Dim>,
-        latch: Arc<Latch>,
+        close_flag: Arc<CloseFlag>,
     ) -> Result<Self> {
         let axis = dim.zip(stored[0].array()).and_then(|(dim, array)| dim.find(&array.dimensions));
         if let Some(axis) = axis.filter(|_| stored.len() > 1) {
@@ -52,7 +52,7 @@ impl Array {
         }
         let stored = surroundings::with_time_units(&engine, stored)?;
         let joined = Joined::new(&engine, if axis.is_some() { &stored } else { &stored[..1] }, dim)?;
-        Ok(Self { engine, joined: Arc::new(joined), copies: Arc::new(Copies::new(stored, lacking)), latch })
+        Ok(Self { engine, joined: Arc::new(joined), copies: Arc::new(Copies::new(stored, lacking)), close_flag })
     }
 
     /// The length of each dimension.
@@ -92,7 +92,7 @@ impl Array {
 
     /// Makes later reads fail. Tensors that were read stay valid, and reads under way go on.
     pub fn close(&self) {
-        self.latch.close(&self.engine);
+        self.close_flag.close(&self.engine);
     }
 
     /// The layout in the first store.
@@ -106,8 +106,8 @@ impl Array {
     }
 
     /// Names this array in an error.
-    pub(crate) fn blame(&self, error: crate::Error) -> crate::Error {
-        self.joined.parts[0].source.location.blame(error)
+    pub(crate) fn with_location(&self, error: crate::Error) -> crate::Error {
+        self.joined.parts[0].source.location.with_location(error)
     }
 
     /// Prepares to add reads of this array to a request, for its output numbered `output`, of type `to`.
@@ -117,7 +117,7 @@ impl Array {
         to: DataType,
         normalise: Option<Arc<Normalisation>>,
     ) -> Result<Binding<'_>> {
-        self.latch.check().map_err(|error| self.blame(error))?;
+        self.close_flag.check().map_err(|error| self.with_location(error))?;
         if self.copies.stored.len() > self.joined.parts.len()
             && let Some(difference) = self.copies.difference(&self.engine)?
         {
@@ -134,7 +134,7 @@ impl Array {
         }
         let stored = &self.copies.stored;
         if let Some(store) = &self.copies.lacking {
-            return Err(store.blame(error!(
+            return Err(store.with_location(error!(
                 Metadata,
                 "it has no {}, of which the other stores have their own", stored[0].location
             )));
@@ -146,9 +146,10 @@ impl Array {
         check_alike(&copies.iter().collect::<Vec<_>>(), &[])?;
         if let Some(other) = copies.iter().find(|other| other.dtype() != copies[0].dtype()) {
             let (own, first) = (other.dtype(), copies[0].dtype());
-            return Err(
-                other.blame(error!(Metadata, "its data type is {own}, and that of {} is {first}", stored[0].location))
-            );
+            return Err(other.with_location(error!(
+                Metadata,
+                "its data type is {own}, and that of {} is {first}", stored[0].location
+            )));
         }
         Ok(Some(copies))
     }
@@ -189,8 +190,8 @@ impl Array {
     }
 
     /// A handle for an array of one store, which is closed with this one.
-    fn alone(&self, stored: Stored, engine: &Arc<Engine>) -> Result<Self> {
-        Self::new(engine.clone(), vec![stored], None, None, self.latch.child())
+    fn alone(&self, stored: StoredNode, engine: &Arc<Engine>) -> Result<Self> {
+        Self::new(engine.clone(), vec![stored], None, None, self.close_flag.child())
     }
 }
 

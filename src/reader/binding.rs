@@ -83,7 +83,7 @@ impl<'a> Binding<'a> {
         let (from, swap) = (part.source.layout.element.dtype, part.source.layout.codec.swap);
         let conversion =
             Conversion { from, swap, cf: part.encoding.clone(), normalise: self.normalise.clone(), to: self.to };
-        conversion.check().map_err(|error| part.source.location.blame(error))?;
+        conversion.check().map_err(|error| part.source.location.with_location(error))?;
         request.targets.push(Target { output: self.output, conversion });
         // Bindings of one array share their source, and so share each chunk's decoding.
         let earlier = &request.sources[..*self.earlier_sources.get_or_insert(request.sources.len())];

@@ -5,7 +5,7 @@ use std::{fmt::Display, ops::Range, sync::Arc};
 use super::{
     Binding,
     engine::{Engine, Settings},
-    hierarchy::{NODES_AT_ONCE, Stored},
+    hierarchy::{NODES_AT_ONCE, StoredNode},
     join::{Joined, array_metadata},
     labels::Label,
     surroundings::in_each,
@@ -16,8 +16,8 @@ use crate::{
     error::{Error, Result, bail, error},
     fetch::Request,
     limits,
-    plan::{Indices, Pick, Read},
-    runtime::Pending,
+    plan::{AxisSelection, Indices, Read},
+    runtime::JobHandle,
     zarr::{cf, metadata::ArrayMetadata},
 };
 
@@ -59,9 +59,9 @@ impl Difference {
     }
 
     /// The error for this difference among `nodes`, in what `subject` names.
-    pub fn error(&self, nodes: &[Stored], subject: impl Display) -> Error {
+    pub fn error(&self, nodes: &[StoredNode], subject: impl Display) -> Error {
         let Self { store, reference, own, expected } = self;
-        nodes[*store].location.blame(error!(
+        nodes[*store].location.with_location(error!(
             Metadata,
             "{subject} differs from that of {}: it is {own}, and that one is {expected}; join=\"override\" takes the \
              first store's for all",
@@ -87,7 +87,7 @@ fn excerpt(list: &[impl Display], start: usize, position: impl std::fmt::Debug) 
 }
 
 /// The first array whose stated units are not those of the others. Times are left to their encodings.
-pub fn units_difference(arrays: &[Stored]) -> Option<Difference> {
+pub fn units_difference(arrays: &[StoredNode]) -> Option<Difference> {
     let stated = |array| Some((units::stated(array)?, units::are_of_time(array)));
     Difference::among(
         arrays.iter().map(|array| array.array().and_then(stated)),
@@ -97,7 +97,7 @@ pub fn units_difference(arrays: &[Stored]) -> Option<Difference> {
 }
 
 /// The first array whose shape, dimensions or units are not those of the others.
-pub fn form_difference(arrays: &[Stored]) -> Result<Option<Difference>> {
+pub fn form_difference(arrays: &[StoredNode]) -> Result<Option<Difference>> {
     let metadata = arrays.iter().map(array_metadata).collect::<Result<Vec<_>>>()?;
     let shapes = Difference::among(metadata.iter().map(|array| Some(&array.shape)), PartialEq::eq, |own, expected| {
         [own, expected].map(|shape| format!("of shape {shape:?}"))
@@ -113,7 +113,7 @@ pub fn form_difference(arrays: &[Stored]) -> Result<Option<Difference>> {
 
 /// Reads the arrays, and gives the first that does not hold what the first of all does. Arrays that cannot be compared
 /// are an error.
-pub fn read_difference(engine: &Engine, arrays: &[Stored]) -> Result<Option<Difference>> {
+pub fn read_difference(engine: &Engine, arrays: &[StoredNode]) -> Result<Option<Difference>> {
     if let Some(difference) = form_difference(arrays)? {
         return Ok(Some(difference));
     }
@@ -124,7 +124,7 @@ pub fn read_difference(engine: &Engine, arrays: &[Stored]) -> Result<Option<Diff
 }
 
 /// Reads a one-dimensional array of numbers or of text, unless it cannot be decoded.
-pub fn read_labels(engine: &Engine, array: &Stored) -> Result<Option<Vec<Label>>> {
+pub fn read_labels(engine: &Engine, array: &StoredNode) -> Result<Option<Vec<Label>>> {
     let numbers = match Numbers::new(engine, std::slice::from_ref(array), true) {
         Err(error) if error.kind() == ErrorKind::Unsupported => return engine.wait(texts::read_texts(array.clone())),
         numbers => numbers?,
@@ -141,14 +141,14 @@ struct Numbers {
 }
 
 impl Numbers {
-    fn new(engine: &Engine, arrays: &[Stored], decode_cf: bool) -> Result<Self> {
+    fn new(engine: &Engine, arrays: &[StoredNode], decode_cf: bool) -> Result<Self> {
         let engine = Engine::new(Settings { decode_cf, cache: 0, ..engine.settings.for_coordinates() })?;
         let arrays = arrays.chunks(1).map(|array| Joined::new(&engine, array, None)).collect::<Result<_>>()?;
         Ok(Self { engine, arrays })
     }
 
     /// The numbers as they are stored if they mean the same everywhere, which serves any calendar; else decoded.
-    fn comparable(engine: &Engine, arrays: &[Stored]) -> Result<Self> {
+    fn comparable(engine: &Engine, arrays: &[StoredNode]) -> Result<Self> {
         let stored = Self::new(engine, arrays, false)?;
         let first = &stored.arrays[0];
         let means_the_same = |other: &Joined| {
@@ -158,10 +158,11 @@ impl Numbers {
         if stored.arrays.iter().all(means_the_same) { Ok(stored) } else { Self::new(engine, arrays, true) }
     }
 
-    fn start_read(&self, store: usize, block: &[Range<u64>], dtype: DataType) -> Result<Pending<Vec<Tensor>>> {
+    fn start_read(&self, store: usize, block: &[Range<u64>], dtype: DataType) -> Result<JobHandle<Vec<Tensor>>> {
         let mut request = Request::default();
         let shape: Vec<u64> = block.iter().map(|range| range.end - range.start).collect();
-        let picks = block.iter().zip(&shape).map(|(range, &length)| Pick::new(Indices::range(range.start, length, 1)));
+        let picks =
+            block.iter().zip(&shape).map(|(range, &length)| AxisSelection::new(Indices::range(range.start, length, 1)));
         Binding::new(&self.arrays[store], 0, dtype, None).add(&mut request, Read::dense(picks.collect(), 0))?;
         request.outputs.push(self.engine.allocate(Device::Cpu, shape, dtype)?);
         Ok(self.engine.start(request, false))
@@ -256,7 +257,7 @@ fn block_difference(
 }
 
 /// Compares arrays of text by their texts, and any others that no tensor can hold by their stored bytes.
-fn undecoded_difference(engine: &Engine, arrays: &[Stored]) -> Result<Option<Difference>> {
+fn undecoded_difference(engine: &Engine, arrays: &[StoredNode]) -> Result<Option<Difference>> {
     let expected = engine.wait(texts::read_texts(arrays[0].clone()))?;
     let mut undecoded = vec![arrays[0].clone()];
     for (number, some) in arrays[1..].chunks(NODES_AT_ONCE).enumerate() {
@@ -289,7 +290,7 @@ fn undecoded_difference(engine: &Engine, arrays: &[Stored]) -> Result<Option<Dif
             || encoding.any(|name| metadata.attributes.get(name) != first.attributes.get(name))
         {
             let cause = error!(Metadata, "it cannot be decoded, and is not stored as {} is", arrays[0].location);
-            return Err(other.location.blame(cause));
+            return Err(other.location.with_location(cause));
         }
     }
     Ok(None)

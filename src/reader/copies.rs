@@ -5,20 +5,20 @@ use std::sync::OnceLock;
 use super::{
     compare::{self, Difference},
     engine::Engine,
-    hierarchy::Stored,
+    hierarchy::StoredNode,
 };
 use crate::{Join, error::Result, io::location::Location};
 
 pub struct Copies {
     /// The array in each store that has it.
-    pub stored: Vec<Stored>,
+    pub stored: Vec<StoredNode>,
     /// The first store that does not.
     pub lacking: Option<Location>,
     difference: OnceLock<Option<Difference>>,
 }
 
 impl Copies {
-    pub fn new(stored: Vec<Stored>, lacking: Option<Location>) -> Self {
+    pub fn new(stored: Vec<StoredNode>, lacking: Option<Location>) -> Self {
         Self { stored, lacking, difference: OnceLock::new() }
     }
 

@@ -10,10 +10,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Array, agreement,
+    close_flag::CloseFlag,
     engine::Engine,
-    hierarchy::{NODES_AT_ONCE, Stored, is_path},
+    hierarchy::{NODES_AT_ONCE, StoredNode, is_path},
     join::array_metadata,
-    latch::Latch,
     ome,
 };
 use crate::{
@@ -46,30 +46,37 @@ pub enum Node {
 pub struct Dataset {
     pub(crate) engine: Arc<Engine>,
     /// The group in each store.
-    pub(super) groups: Arc<[Stored]>,
+    pub(super) groups: Arc<[StoredNode]>,
     pub(crate) dim: Option<Dim>,
-    latch: Arc<Latch>,
+    close_flag: Arc<CloseFlag>,
     /// The nodes found so far, so that an array keeps its counters and cached tables.
     found: Arc<PerProcess<Mutex<HashMap<String, Node>>>>,
 }
 
 impl Node {
     /// The node that these are, in each of the stores to join.
-    pub(super) fn new(engine: Arc<Engine>, stored: Vec<Stored>, dim: Option<Dim>, latch: Arc<Latch>) -> Result<Self> {
+    pub(super) fn new(
+        engine: Arc<Engine>,
+        stored: Vec<StoredNode>,
+        dim: Option<Dim>,
+        close_flag: Arc<CloseFlag>,
+    ) -> Result<Self> {
         if stored[0].array().is_some() {
-            return Array::new(engine, stored, None, dim.as_ref(), latch).map(Self::Array);
+            return Array::new(engine, stored, None, dim.as_ref(), close_flag).map(Self::Array);
         }
         if let Some(array) = stored.iter().find(|other| other.array().is_some()) {
-            return Err(array.location.blame(error!(Metadata, "it is an array, but in the first store it is a group")));
+            return Err(array
+                .location
+                .with_location(error!(Metadata, "it is an array, but in the first store it is a group")));
         }
-        Ok(Self::Dataset(Dataset { engine, groups: stored.into(), dim, latch, found: Arc::default() }))
+        Ok(Self::Dataset(Dataset { engine, groups: stored.into(), dim, close_flag, found: Arc::default() }))
     }
 
     /// The array that this must be.
     pub fn into_array(self) -> Result<Array> {
         match self {
             Self::Array(array) => Ok(array),
-            Self::Dataset(group) => Err(group.blame(error!(
+            Self::Dataset(group) => Err(group.with_location(error!(
                 InvalidArgument,
                 "it is a group, not an array; choose one of {}",
                 group.listing("")
@@ -81,7 +88,7 @@ impl Node {
     pub fn into_dataset(self) -> Result<Dataset> {
         match self {
             Self::Dataset(group) => Ok(group),
-            Self::Array(array) => Err(array.blame(error!(InvalidArgument, "it is an array, not a group"))),
+            Self::Array(array) => Err(array.with_location(error!(InvalidArgument, "it is an array, not a group"))),
         }
     }
 }
@@ -95,18 +102,18 @@ impl Dataset {
     /// The array or group at a `/`-separated path below this group.
     pub fn get(&self, path: &str) -> Result<Node> {
         self.check_open()?;
-        let (path, latch) = (path.trim_matches('/'), self.latch.child());
+        let (path, close_flag) = (path.trim_matches('/'), self.close_flag.child());
         let known = lock(self.found.get()).get(path).cloned();
         let node = match known {
             Some(node) => node,
             None => {
-                let node = self.open_node(path, latch.clone())?;
+                let node = self.open_node(path, close_flag.clone())?;
                 lock(self.found.get()).entry(path.to_owned()).or_insert(node).clone()
             }
         };
         Ok(match node {
-            Node::Array(array) => Node::Array(Array { latch, ..array }),
-            Node::Dataset(group) => Node::Dataset(Self { latch, ..group }),
+            Node::Array(array) => Node::Array(Array { close_flag, ..array }),
+            Node::Dataset(group) => Node::Dataset(Self { close_flag, ..group }),
         })
     }
 
@@ -134,9 +141,9 @@ impl Dataset {
                 2 => metadata::Node::from_v2_array(document, document::parse(attributes)?),
                 _ => metadata::Node::from_v3(document),
             });
-            let node = node.map_err(|error| location.blame(error))?;
-            let stored = vec![Stored::new(location, node, Provenance::Copy)];
-            let node = Node::new(self.engine.clone(), stored, None, self.latch.child())?;
+            let node = node.map_err(|error| location.with_location(error))?;
+            let stored = vec![StoredNode::new(location, node, Provenance::Copy)];
+            let node = Node::new(self.engine.clone(), stored, None, self.close_flag.child())?;
             lock(self.found.get()).entry(path.to_owned()).or_insert(node);
         }
         self.array(path)
@@ -154,7 +161,7 @@ impl Dataset {
 
     /// Makes later reads fail, those of the arrays taken from this group too.
     pub fn close(&self) {
-        self.latch.close(&self.engine);
+        self.close_flag.close(&self.engine);
     }
 
     /// The metadata of the array at `path` in the first store, whether or not it can be read.
@@ -175,7 +182,7 @@ impl Dataset {
             let mut names: Vec<_> = arrays.iter().flat_map(|(_, array)| array.dimensions.clone()).collect();
             names.sort();
             names.dedup();
-            return Err(self.blame(dim.unknown(&names)));
+            return Err(self.with_location(dim.unknown(&names)));
         }
         agreement::check_groups(&self.engine, &self.groups, &arrays, dim)
     }
@@ -184,16 +191,16 @@ impl Dataset {
         self.groups[0].attributes()
     }
 
-    pub(crate) fn blame(&self, error: crate::Error) -> crate::Error {
-        self.groups[0].location.blame(error)
+    pub(crate) fn with_location(&self, error: crate::Error) -> crate::Error {
+        self.groups[0].location.with_location(error)
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
-        self.latch.check().map_err(|error| self.blame(error))
+        self.close_flag.check().map_err(|error| self.with_location(error))
     }
 
     /// The nodes directly in the first store's group.
-    fn children(&self) -> Result<Vec<(String, Result<Stored>)>> {
+    fn children(&self) -> Result<Vec<(String, Result<StoredNode>)>> {
         self.check_open()?;
         let group = self.groups[0].clone();
         self.engine.wait(async move { group.children().await })
@@ -205,7 +212,7 @@ impl Dataset {
         let (mut arrays, mut groups) = (Vec::new(), vec![(String::new(), self.clone())]);
         while let Some((prefix, group)) = groups.pop() {
             if prefix.matches('/').count() > limits::GROUP_DEPTH {
-                return Err(group.blame(error!(
+                return Err(group.with_location(error!(
                     Limit,
                     "groups are nested past the limit of {} levels",
                     limits::GROUP_DEPTH
@@ -214,7 +221,10 @@ impl Dataset {
             for path in ome::listed_paths(group.attributes()) {
                 if matches!(group.contains(path), Ok(false)) {
                     let lost = error!(NotFound, "the OME-Zarr metadata of its group lists it, but it has no metadata");
-                    arrays.push((format!("{prefix}{path}"), Err(group.groups[0].location.child(path).blame(lost))));
+                    arrays.push((
+                        format!("{prefix}{path}"),
+                        Err(group.groups[0].location.child(path).with_location(lost)),
+                    ));
                 }
             }
             for name in group.keys()? {
@@ -229,7 +239,7 @@ impl Dataset {
     }
 
     /// Finds the node at `path` in each store, and makes its handle.
-    fn open_node(&self, path: &str, latch: Arc<Latch>) -> Result<Node> {
+    fn open_node(&self, path: &str, close_flag: Arc<CloseFlag>) -> Result<Node> {
         let mut stored = vec![self.find_first(path)?];
         let mut lacking = None;
         if self.groups.len() > 1 {
@@ -243,16 +253,16 @@ impl Dataset {
         let lacks_dim =
             |array: &ArrayMetadata| self.dim.as_ref().is_none_or(|dim| dim.find(&array.dimensions).is_none());
         match lacking {
-            None => Node::new(self.engine.clone(), stored, self.dim.clone(), latch),
+            None => Node::new(self.engine.clone(), stored, self.dim.clone(), close_flag),
             Some(_) if stored[0].array().is_some_and(lacks_dim) => {
-                Array::new(self.engine.clone(), stored, lacking, None, latch).map(Node::Array)
+                Array::new(self.engine.clone(), stored, lacking, None, close_flag).map(Node::Array)
             }
-            Some(store) => Err(store.blame(error!(Metadata, "it lacks {path:?}, which the first store has"))),
+            Some(store) => Err(store.with_location(error!(Metadata, "it lacks {path:?}, which the first store has"))),
         }
     }
 
     /// The node at `path` in the first store.
-    fn find_first(&self, path: &str) -> Result<Stored> {
+    fn find_first(&self, path: &str) -> Result<StoredNode> {
         if !is_path(path) {
             bail!(UnknownName, "{path:?} is not the name of an array or a group");
         }
@@ -266,7 +276,7 @@ impl Dataset {
     }
 
     /// The node at `path` in each of these stores, where it has one.
-    fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<Stored>>> {
+    fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<StoredNode>>> {
         let (groups, path) = (self.groups.clone(), path.to_owned());
         self.engine.wait(async move {
             stream::iter(stores).map(|store| groups[store].child(&path)).buffered(NODES_AT_ONCE).try_collect().await
@@ -274,7 +284,7 @@ impl Dataset {
     }
 
     fn unknown(&self, name: &str) -> crate::Error {
-        self.blame(error!(UnknownName, "there is no array or group {name:?}; there are {}", self.listing(name)))
+        self.with_location(error!(UnknownName, "there is no array or group {name:?}; there are {}", self.listing(name)))
     }
 
     /// The names in this group but for `absent`, for an error. No member's metadata is read for it.

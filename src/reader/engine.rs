@@ -20,7 +20,7 @@ use crate::{
     limits,
     memory::Side,
     runtime::{
-        Pending, PerProcess, is_background, launcher, lock, machine,
+        JobHandle, PerProcess, is_background, launcher, lock, machine,
         trace::{self, Track},
     },
 };
@@ -172,20 +172,20 @@ impl Engine {
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
-    pub fn start(&self, request: Request, waiting: bool) -> Pending<Vec<Tensor>> {
-        let (outputs, lane, timeout) = (request.outputs.clone(), &self.context().lane, self.settings.timeout);
+    pub fn start(&self, request: Request, waiting: bool) -> JobHandle<Vec<Tensor>> {
+        let (outputs, quota, timeout) = (request.outputs.clone(), &self.context().quota, self.settings.timeout);
         let mut layouts = request.sources.iter().map(|source| &source.layout);
         let quick = gpu_of(&request).is_none()
             && layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
         let (borrows, execution) = (outputs.iter().any(Tensor::is_borrowed), self.execute(request));
         let work = async move { execution.await.map(|()| outputs) };
-        let start = if waiting && quick { Pending::start_here } else { Pending::start };
-        start(lane, timeout, work).borrowing(borrows)
+        let start = if waiting && quick { JobHandle::start_here } else { JobHandle::start };
+        start(quota, timeout, work).borrowing(borrows)
     }
 
     /// Does work that only reads metadata, within the handle's timeout.
     pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        Pending::start_here(&self.context().lane, self.settings.timeout, work).wait()
+        JobHandle::start_here(&self.context().quota, self.settings.timeout, work).wait()
     }
 }
 

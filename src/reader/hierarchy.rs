@@ -35,7 +35,7 @@ type Inherited = Option<(Arc<Consolidated>, usize)>;
 
 /// A node of one store.
 #[derive(Clone)]
-pub struct Stored {
+pub struct StoredNode {
     pub location: Location,
     /// The node, with what it inherits from its surroundings.
     pub node: Arc<Node>,
@@ -43,7 +43,7 @@ pub struct Stored {
     written: Arc<Node>,
     provenance: Provenance,
     /// The nearest group above, if that is known, and this node's path below it.
-    parent: Option<Arc<(Stored, String)>>,
+    parent: Option<Arc<(StoredNode, String)>>,
     /// The source that named this node, until the group above it has been looked for.
     pub source: Option<PathBuf>,
     /// The arrays of a group that name their bounds, once they have been looked for.
@@ -57,7 +57,7 @@ pub fn is_path(path: &str) -> bool {
     !path.contains('\0') && !path.split('/').any(|name| matches!(name, "" | "." | ".."))
 }
 
-impl Stored {
+impl StoredNode {
     pub fn new(location: Location, node: Node, provenance: Provenance) -> Self {
         let node = Arc::new(node);
         Self {
@@ -85,7 +85,8 @@ impl Stored {
             0 => String::new(),
             count => format!("; it holds the folders {:?}", &folders[..count.min(8)]),
         };
-        Err(location.blame(error!(NotFound, "it is not a Zarr store: it has no zarr.json, .zarray or .zgroup{hint}")))
+        Err(location
+            .with_location(error!(NotFound, "it is not a Zarr store: it has no zarr.json, .zarray or .zgroup{hint}")))
     }
 
     /// The metadata, if this is an array.
@@ -204,21 +205,27 @@ impl Stored {
 
     /// The node that the documents at `location` describe, if it has any.
     pub async fn from_store(location: Location, inherited: Inherited) -> Result<Option<Self>> {
-        let blame = |name| {
+        let with_location = |name| {
             let location = &location;
             move |error: Error| error.at(location.store.name(), &location.key(name))
         };
         let mut documents = Documents::new(&location).await;
         let (node, version, own) = if let Some(Document { mut content, version }) = documents.take("zarr.json").await? {
             let own = metadata::take_consolidated_v3(&mut content);
-            (Node::from_v3(content).map_err(blame("zarr.json"))?, version, own)
+            (Node::from_v3(content).map_err(with_location("zarr.json"))?, version, own)
         } else if let Some(Document { content, version }) = documents.take(".zarray").await? {
-            (Node::from_v2_array(content, documents.attributes().await?).map_err(blame(".zarray"))?, version, None)
+            (
+                Node::from_v2_array(content, documents.attributes().await?).map_err(with_location(".zarray"))?,
+                version,
+                None,
+            )
         } else {
             let own = documents.take(".zmetadata").await?.map(|document| document.content);
             // Its chunks are in other files, and would all seem absent.
             if own.as_ref().is_some_and(|own| own.contains_key("record_size")) {
-                return Err(location.blame(error!(Unsupported, "a kerchunk reference set in Parquet cannot be read")));
+                return Err(
+                    location.with_location(error!(Unsupported, "a kerchunk reference set in Parquet cannot be read"))
+                );
             }
             let own = own.map(metadata::consolidated_v2);
             let attributes = match (documents.take(".zgroup").await?, &own) {
@@ -243,7 +250,7 @@ impl Stored {
             (.., Some(_)) => Ok(Node::Group { attributes: attributes() }),
             _ => return Ok(None),
         };
-        let node = node.map_err(|error| location.blame(error.within("its consolidated metadata")))?;
+        let node = node.map_err(|error| location.with_location(error.within("its consolidated metadata")))?;
         Ok(Some(Self { consolidated: self.consolidated.clone(), ..Self::new(location, node, Provenance::Copy) }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{engine::Engine, hierarchy::Stored};
+use super::{engine::Engine, hierarchy::StoredNode};
 use crate::{
     DataType, Dim, Join,
     error::{Result, bail, error},
@@ -42,16 +42,22 @@ pub struct Part {
 
 impl Joined {
     /// Joins `arrays` along `dim`. There is one array, or each has that dimension.
-    pub fn new(engine: &Engine, arrays: &[Stored], dim: Option<&Dim>) -> Result<Self> {
+    pub fn new(engine: &Engine, arrays: &[StoredNode], dim: Option<&Dim>) -> Result<Self> {
         Self::counting_in(Arc::default(), engine, arrays, dim)
     }
 
     /// As [`Self::new`], for an array whose work adds to `counters`.
-    pub fn counting_in(counters: Arc<Counters>, engine: &Engine, arrays: &[Stored], dim: Option<&Dim>) -> Result<Self> {
+    pub fn counting_in(
+        counters: Arc<Counters>,
+        engine: &Engine,
+        arrays: &[StoredNode],
+        dim: Option<&Dim>,
+    ) -> Result<Self> {
         let first = array_metadata(&arrays[0])?;
         let axis = dim.and_then(|dim| dim.find(&first.dimensions)).unwrap_or(0);
-        let layouts =
-            arrays.iter().map(|array| Layout::new(array_metadata(array)?).map_err(|error| array.location.blame(error)));
+        let layouts = arrays
+            .iter()
+            .map(|array| Layout::new(array_metadata(array)?).map_err(|error| array.location.with_location(error)));
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let outgrows_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
 
@@ -59,9 +65,9 @@ impl Joined {
         let mut length = 0u64;
         let mut dtype = None;
         for (array, layout) in arrays.iter().zip(layouts) {
-            let (metadata, blame) = (array_metadata(array)?, |error| array.location.blame(error));
+            let (metadata, with_location) = (array_metadata(array)?, |error| array.location.with_location(error));
             let (encoding, meaning) = match Encoding::new(metadata, layout.element.dtype) {
-                encoding if engine.settings.decode_cf => (encoding.map_err(blame)?.map(Arc::new), Ok(None)),
+                encoding if engine.settings.decode_cf => (encoding.map_err(with_location)?.map(Arc::new), Ok(None)),
                 _ if !cf::ATTRIBUTES.iter().any(|name| metadata.attributes.contains_key(*name)) => (None, Ok(None)),
                 encoding => (
                     None,
@@ -72,15 +78,14 @@ impl Joined {
             let own = encoding.as_ref().map_or(layout.element.dtype, |encoding| encoding.decoded);
             let agreed = check_shape(first, metadata, axis)
                 .and_then(|()| common_type(dtype.unwrap_or(own), own, engine.settings.decode_cf));
-            dtype =
-                Some(agreed.map_err(|error| {
-                    blame(error.within(format_args!("it cannot be joined to {}", arrays[0].location)))
-                })?);
+            dtype = Some(agreed.map_err(|error| {
+                with_location(error.within(format_args!("it cannot be joined to {}", arrays[0].location)))
+            })?);
 
             let (start, own_length) = (length, layout.shape.get(axis).copied().unwrap_or(0));
             length = (length + own_length <= i64::MAX as u64)
                 .then_some(length + own_length)
-                .ok_or_else(|| blame(error!(Limit, "the joined array is too long")))?;
+                .ok_or_else(|| with_location(error!(Limit, "the joined array is too long")))?;
             let source = Source {
                 missing: engine.settings.missing,
                 outgrows_cache,
@@ -125,7 +130,7 @@ impl Part {
         if self.meaning == first.meaning {
             return Ok(());
         }
-        Err(self.source.location.blame(error!(
+        Err(self.source.location.with_location(error!(
             Metadata,
             "its encoding {} differs from that of {}, {}, so their stored numbers cannot be read together; open with \
              decode_cf=True",
@@ -144,11 +149,11 @@ impl Part {
     }
 }
 
-pub fn array_metadata(stored: &Stored) -> Result<&ArrayMetadata> {
+pub fn array_metadata(stored: &StoredNode) -> Result<&ArrayMetadata> {
     match &*stored.node {
         Node::Array(metadata) => Ok(metadata),
         Node::Group { .. } => {
-            Err(stored.location.blame(error!(Metadata, "it is a group, but in the first store it is an array")))
+            Err(stored.location.with_location(error!(Metadata, "it is a group, but in the first store it is an array")))
         }
     }
 }

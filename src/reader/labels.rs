@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde_json::Value;
 
-use super::{hierarchy::Stored, ome, surroundings::optional_child};
+use super::{hierarchy::StoredNode, ome, surroundings::optional_child};
 use crate::{
     error::Result,
     zarr::{document::Object, metadata::ArrayMetadata},
@@ -56,7 +56,7 @@ pub struct LabelList {
 }
 
 /// The lists that an array's attributes and those of its groups hold for it, by their names.
-pub fn lists(node: &Stored) -> BTreeMap<&'static str, LabelList> {
+pub fn lists(node: &StoredNode) -> BTreeMap<&'static str, LabelList> {
     let mut lists = BTreeMap::new();
     let Some(array) = node.array() else { return lists };
     let mut add = |name, labels: Option<Vec<Label>>| {
@@ -87,7 +87,7 @@ pub fn lists(node: &Stored) -> BTreeMap<&'static str, LabelList> {
 }
 
 /// Whether the array is in a group that anemoi wrote.
-pub fn is_of_anemoi(node: &Stored) -> bool {
+pub fn is_of_anemoi(node: &StoredNode) -> bool {
     let names_variables =
         |attributes: &Object| attributes.contains_key("variables") || attributes.contains_key("name_to_index");
     node.ancestors().next().is_some_and(|(group, _)| names_variables(group.attributes()))
@@ -117,13 +117,13 @@ fn numbered_names(attributes: &Object) -> Option<Vec<Label>> {
 }
 
 /// The AnnData group whose matrix of cells by genes this array is, or is a part of.
-pub fn matrix_owner(node: &Stored) -> Option<&Stored> {
+pub fn matrix_owner(node: &StoredNode) -> Option<&StoredNode> {
     let is_matrix = |path: &str| path == "X" || path.starts_with("X/") || path.starts_with("layers/");
     node.ancestors().find(|(_, path)| is_matrix(path)).map(|(group, _)| group)
 }
 
 /// The array that names the rows of the table `obs` or `var`, beside an AnnData matrix.
-pub async fn find_index(node: Stored, table: &str) -> Result<Option<Stored>> {
+pub async fn find_index(node: StoredNode, table: &str) -> Result<Option<StoredNode>> {
     let Some(owner) = matrix_owner(&node) else { return Ok(None) };
     let Some(table) = optional_child(owner, table).await? else { return Ok(None) };
     let name = table.attributes().get("_index").and_then(Value::as_str).unwrap_or("_index");
@@ -131,21 +131,21 @@ pub async fn find_index(node: Stored, table: &str) -> Result<Option<Stored>> {
 }
 
 /// The path, within its group, of the array that names the codes of an AnnData categorical.
-pub fn categories_path(node: &Stored) -> Option<&str> {
+pub fn categories_path(node: &StoredNode) -> Option<&str> {
     let (_, name) = node.ancestors().next()?;
     // Before version 0.8, an attribute of the codes gives it.
     if name == "codes" { Some("categories") } else { node.attributes().get("categories")?.as_str() }
 }
 
 /// The array at [`categories_path`].
-pub async fn find_categories(node: Stored) -> Result<Option<Stored>> {
+pub async fn find_categories(node: StoredNode) -> Result<Option<StoredNode>> {
     let parent = node.ancestors().next();
     let Some((path, (group, _))) = categories_path(&node).zip(parent) else { return Ok(None) };
     find_column(group, path).await
 }
 
 /// The array of a column of a table. A nullable column is a group with its `values`.
-async fn find_column(group: &Stored, path: &str) -> Result<Option<Stored>> {
+async fn find_column(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
     match optional_child(group, path).await? {
         Some(column) if column.array().is_none() => {
             Ok(Some(optional_child(&column, "values").await?.unwrap_or(column)))

@@ -4,7 +4,7 @@ use super::{Dataset, hierarchy::is_path};
 use crate::{
     error::{Result, bail, error},
     fetch::documents,
-    io::{FirstRead, Intent, Opened},
+    io::{FirstRead, OpenHint, Opened},
     limits,
 };
 
@@ -23,8 +23,8 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         _ => FirstRead::Unknown,
     };
     dataset.engine.wait(async move {
-        let intent = Intent { first, most_bytes: is_document.then_some(limits::METADATA_BYTES), ..Intent::default() };
-        let Some(opened) = Opened::new(&store, key, intent).await? else {
+        let hint = OpenHint { first, most_bytes: is_document.then_some(limits::METADATA_BYTES), ..OpenHint::default() };
+        let Some(opened) = Opened::new(&store, key, hint).await? else {
             return Ok(None);
         };
         let end = end.unwrap_or(u64::MAX).min(opened.len());
@@ -36,7 +36,7 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
                 documents::read_opened(&opened).await?;
             }
         } else if end.saturating_sub(start) > limits::CHUNK_BYTES {
-            return Err(opened.blame(error!(
+            return Err(opened.with_location(error!(
                 Limit,
                 "it is past the limit of {} GiB for a chunk",
                 limits::CHUNK_BYTES >> 30

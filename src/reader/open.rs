@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::{
     Node,
     engine::{Engine, Settings},
-    hierarchy::{NODES_AT_ONCE, Stored},
+    hierarchy::{NODES_AT_ONCE, StoredNode},
     surroundings,
 };
 use crate::{
@@ -184,7 +184,8 @@ impl OpenOptions {
             bail!(InvalidArgument, "there are {} stores; give `dim`, the dimension to join them along", roots.len());
         }
         if let (Some(dim), Some(array)) = (&self.dim, roots[0].array()) {
-            dim.find(&array.dimensions).ok_or_else(|| roots[0].location.blame(dim.unknown(&array.dimensions)))?;
+            dim.find(&array.dimensions)
+                .ok_or_else(|| roots[0].location.with_location(dim.unknown(&array.dimensions)))?;
         }
         let node = Node::new(engine, roots, self.dim.clone(), Arc::default())?;
         if let (Some(dim), Node::Dataset(dataset)) = (&self.dim, &node) {
@@ -203,20 +204,20 @@ impl OpenOptions {
 }
 
 /// Each store that the sources stand for, with the absolute source that names it alone.
-fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>)> {
+fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<StoredNode>)> {
     if sources.0.is_empty() {
         bail!(InvalidArgument, "the list of sources is empty");
     }
     let io = engine.settings.io;
     let remote = engine.remote().clone();
-    let (paths, roots): (_, Vec<Stored>) = engine.wait(async move {
+    let (paths, roots): (_, Vec<StoredNode>) = engine.wait(async move {
         let places: Vec<_> = stream::iter(sources.0)
             .map(|source| location::resolve(source, io, &remote))
             .buffered(NODES_AT_ONCE)
             .try_concat()
             .await?;
         let paths = places.iter().map(|(path, _)| path.clone()).collect();
-        let roots = stream::iter(places).map(|(path, location)| Stored::root(path, location));
+        let roots = stream::iter(places).map(|(path, location)| StoredNode::root(path, location));
         Ok((paths, roots.buffered(NODES_AT_ONCE).try_collect().await?))
     })?;
     // Only its group names the axes of an OME-Zarr image in Zarr v2. A lone remote array is spared that round trip.
@@ -224,7 +225,7 @@ fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<Stored>
         array.format == Format::V2 && array.shape.len() > 1 && array.dimensions.iter().all(Option::is_none)
     };
     let is_lone_and_remote = roots.len() == 1 && roots[0].location.store.profile().remote;
-    if !is_lone_and_remote && roots.iter().filter_map(Stored::array).any(lacks_names) {
+    if !is_lone_and_remote && roots.iter().filter_map(StoredNode::array).any(lacks_names) {
         return Ok((paths, surroundings::with_parents(engine, roots)?));
     }
     Ok((paths, roots))

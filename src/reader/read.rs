@@ -8,7 +8,7 @@ use crate::{
     error::{Result, bail},
     fetch::Request,
     plan::Read,
-    runtime::{Pending, generation},
+    runtime::{JobHandle, generation},
     tensor::Borrowed,
 };
 
@@ -90,7 +90,7 @@ impl<'a> ReadBuilder<'a> {
     pub fn start(self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
         let (engine, dtype) = (&self.array.engine, self.dtype.unwrap_or(self.array.dtype()));
         let mut request = Request { reads: Vec::with_capacity(self.selections.len()), ..Request::default() };
-        let shape = self.add_reads(&mut request, dtype).map_err(|error| self.array.blame(error))?;
+        let shape = self.add_reads(&mut request, dtype).map_err(|error| self.array.with_location(error))?;
         request.outputs.push(match out {
             None => engine.allocate(engine.device(self.device)?, shape, dtype)?,
             Some(out) => {
@@ -134,7 +134,7 @@ impl<'a> ReadBuilder<'a> {
 }
 
 /// A read that runs in the background. Dropping it cancels the read.
-pub struct PendingRead(Pending<Vec<Tensor>>, Option<Lent>);
+pub struct PendingRead(JobHandle<Vec<Tensor>>, Option<Lent>);
 
 /// A caller's memory on a GPU, to which queued kernels may still write after the job has failed or been dropped.
 struct Lent {

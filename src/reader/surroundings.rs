@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     engine::Engine,
-    hierarchy::{NODES_AT_ONCE, Stored, is_path},
+    hierarchy::{NODES_AT_ONCE, StoredNode, is_path},
 };
 use crate::{
     ErrorKind, Io,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The nodes, with the group above each array that a source named directly, where it lies in one.
-pub fn with_parents(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> {
+pub fn with_parents(engine: &Engine, nodes: Vec<StoredNode>) -> Result<Vec<StoredNode>> {
     if nodes.iter().all(|node| node.source.is_none() || node.array().is_none()) {
         return Ok(nodes);
     }
@@ -31,7 +31,7 @@ pub fn with_parents(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> 
         let groups = stream::iter(sources.clone()).map(|source| open_group(source, io, &remote));
         let groups: Vec<_> = groups.buffered(NODES_AT_ONCE).try_collect().await?;
         let groups: HashMap<_, _> = sources.into_iter().zip(groups).collect();
-        let adopt = |(node, parent): (Stored, Option<(PathBuf, String)>)| match parent {
+        let adopt = |(node, parent): (StoredNode, Option<(PathBuf, String)>)| match parent {
             Some((source, name)) if let Some(group) = &groups[&source] => node.within(group, &name),
             _ => node,
         };
@@ -40,12 +40,12 @@ pub fn with_parents(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> 
 }
 
 /// The group at `source`, if there is one that may be read. The caller did not ask for it, so it need not exist.
-async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<Stored>> {
+async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<StoredNode>> {
     let opened = async {
         let Ok([(_, location)]) = <[_; 1]>::try_from(location::resolve(source.clone(), io, remote).await?) else {
             return Ok(None);
         };
-        Stored::from_store(location, None).await
+        StoredNode::from_store(location, None).await
     };
     let group = match opened.await {
         Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout | ErrorKind::Io) => {
@@ -64,7 +64,7 @@ async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<S
 }
 
 /// For each node, the array `name` in its group or in the nearest group above that has one. A group is its own.
-pub fn beside_each(engine: &Engine, nodes: &[Stored], name: &str) -> Result<Vec<Option<Stored>>> {
+pub fn beside_each(engine: &Engine, nodes: &[StoredNode], name: &str) -> Result<Vec<Option<StoredNode>>> {
     let name = name.to_owned();
     in_each(engine, nodes, move |node| {
         let name = name.clone();
@@ -84,14 +84,14 @@ pub fn beside_each(engine: &Engine, nodes: &[Stored], name: &str) -> Result<Vec<
 /// Runs `find` for several nodes at once.
 pub fn in_each<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
     engine: &Engine,
-    nodes: &[Stored],
-    find: impl FnMut(Stored) -> F + Send + 'static,
+    nodes: &[StoredNode],
+    find: impl FnMut(StoredNode) -> F + Send + 'static,
 ) -> Result<Vec<T>> {
     engine.wait(stream::iter(nodes.to_vec()).map(find).buffered(NODES_AT_ONCE).try_collect())
 }
 
 /// The node at a `path` that metadata gave, which may be no path at all. Some buckets refuse a key that they lack.
-pub async fn optional_child(group: &Stored, path: &str) -> Result<Option<Stored>> {
+pub async fn optional_child(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
     if !is_path(path) {
         return Ok(None);
     }
@@ -107,8 +107,8 @@ fn may_be_time_bounds(array: &ArrayMetadata) -> bool {
 }
 
 /// The nodes, with the units and calendar of its coordinate in each array of time bounds.
-pub fn with_time_units(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored>> {
-    if !nodes.iter().filter_map(Stored::array).any(may_be_time_bounds) {
+pub fn with_time_units(engine: &Engine, nodes: Vec<StoredNode>) -> Result<Vec<StoredNode>> {
+    if !nodes.iter().filter_map(StoredNode::array).any(may_be_time_bounds) {
         return Ok(nodes);
     }
     in_each(engine, &with_parents(engine, nodes)?, |node| async move {
@@ -119,7 +119,7 @@ pub fn with_time_units(engine: &Engine, nodes: Vec<Stored>) -> Result<Vec<Stored
     })
 }
 
-async fn as_time_bounds(node: &Stored) -> Result<Option<ArrayMetadata>> {
+async fn as_time_bounds(node: &StoredNode) -> Result<Option<ArrayMetadata>> {
     let array = node.array().filter(|array| may_be_time_bounds(array));
     let parent = node.ancestors().next();
     let Some((array, (group, name))) = array.zip(parent) else { return Ok(None) };
@@ -129,7 +129,7 @@ async fn as_time_bounds(node: &Stored) -> Result<Option<ArrayMetadata>> {
     let likely: Vec<&str> = stem.into_iter().chain(dimensions).collect();
     for coordinate in likely {
         let coordinate = optional_child(group, coordinate).await?;
-        if let Some(bounds) = cf::as_time_bounds(&name, array, coordinate.as_ref().and_then(Stored::array)) {
+        if let Some(bounds) = cf::as_time_bounds(&name, array, coordinate.as_ref().and_then(StoredNode::array)) {
             return Ok(Some(bounds));
         }
     }
@@ -137,7 +137,7 @@ async fn as_time_bounds(node: &Stored) -> Result<Option<ArrayMetadata>> {
 }
 
 /// The arrays of a group that name their bounds, as far as it can be listed. They are looked for once.
-async fn bounded_arrays(group: &Stored) -> Result<Arc<[ArrayMetadata]>> {
+async fn bounded_arrays(group: &StoredNode) -> Result<Arc<[ArrayMetadata]>> {
     if let Some(known) = group.bounded_arrays.get() {
         return Ok(known.clone());
     }

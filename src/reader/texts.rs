@@ -5,11 +5,11 @@ use std::{
     ops::Range,
 };
 
-use super::{hierarchy::Stored, join::array_metadata, labels::Label};
+use super::{hierarchy::StoredNode, join::array_metadata, labels::Label};
 use crate::{
     cpu,
     error::{Result, bail},
-    io::{Intent, Opened},
+    io::{OpenHint, Opened},
     limits,
     zarr::{
         Layout,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The texts of an array, or `None` unless it is one of text that can be decoded within the limits.
-pub async fn read_texts(stored: Stored) -> Result<Option<Vec<Label>>> {
+pub async fn read_texts(stored: StoredNode) -> Result<Option<Vec<Label>>> {
     let Some(text) = Text::new(array_metadata(&stored)?) else { return Ok(None) };
     let layout = &text.layout;
     let length = layout.shape.first().copied().unwrap_or(1);
@@ -63,7 +63,7 @@ fn decode(text: &Text, chunk: Option<&[u8]>, count: usize) -> Option<Vec<String>
 }
 
 /// A digest of the stored bytes of an array of any type. Under the same metadata, the same bytes hold the same values.
-pub async fn digest_stored(stored: Stored) -> Result<u64> {
+pub async fn digest_stored(stored: StoredNode) -> Result<u64> {
     let layout = text::object_layout(array_metadata(&stored)?)?;
     let objects = layout.objects.iter().product();
     if objects > limits::TEXT_CHUNKS {
@@ -81,10 +81,10 @@ pub async fn digest_stored(stored: Stored) -> Result<u64> {
     Ok(digest.finish())
 }
 
-async fn open(stored: &Stored, layout: &Layout, object: u64) -> Result<Option<Opened>> {
+async fn open(stored: &StoredNode, layout: &Layout, object: u64) -> Result<Option<Opened>> {
     let location = &stored.location;
-    let intent = Intent { most_bytes: Some(limits::CHUNK_BYTES), ..Intent::default() };
-    let open = |key: String| Opened::new(&location.store, location.key(&key), intent);
+    let hint = OpenHint { most_bytes: Some(limits::CHUNK_BYTES), ..OpenHint::default() };
+    let open = |key: String| Opened::new(&location.store, location.key(&key), hint);
     match open(layout.key(object)).await? {
         None if let Some(key) = layout.second_key(object) => open(key).await,
         opened => Ok(opened),

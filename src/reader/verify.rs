@@ -7,7 +7,7 @@ use crate::{
     ErrorKind, cpu,
     error::{Error, Result},
     fetch::{Guards, Source},
-    runtime::{Pending, interrupted},
+    runtime::{JobHandle, interrupted},
 };
 
 /// Objects under way at once, for each thread.
@@ -34,11 +34,11 @@ impl Array {
         let mut under_way = VecDeque::new();
         loop {
             for (source, object, bytes) in
-                objects.by_ref().take((OBJECTS_A_THREAD * context.lane.threads()).saturating_sub(under_way.len()))
+                objects.by_ref().take((OBJECTS_A_THREAD * context.quota.threads()).saturating_sub(under_way.len()))
             {
                 under_way.push_back((
                     bytes,
-                    Pending::start(&context.lane, timeout, cpu::verify(context.clone(), source, object)),
+                    JobHandle::start(&context.quota, timeout, cpu::verify(context.clone(), source, object)),
                 ));
             }
             let Some((bytes, job)) = under_way.pop_front() else { break };

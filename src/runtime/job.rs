@@ -18,9 +18,9 @@ use std::{
 use async_task::Task;
 
 use super::{
-    Lane, PerProcess, lock,
-    pool::{Errand, Pool, Ticket},
-    stillness::Stillness,
+    PerProcess, ThreadQuota, lock,
+    pool::{Pool, TaskKind, Ticket},
+    stall_timer::StallTimer,
 };
 use crate::error::{Error, Result, error};
 
@@ -60,7 +60,7 @@ pub(super) struct Job {
     /// Whether the job is in [`WATCHED`].
     watched: AtomicBool,
     /// Its own, and the pool's.
-    pub stillness: Mutex<[Stillness; 2]>,
+    pub stall_timer: Mutex<[StallTimer; 2]>,
 }
 
 impl Drop for Job {
@@ -77,10 +77,10 @@ fn next_id() -> u64 {
 }
 
 impl Job {
-    pub fn new(lane: Arc<Lane>, is_peer: bool, timeout: Duration, now: Instant) -> Arc<Self> {
+    pub fn new(quota: Arc<ThreadQuota>, is_peer: bool, timeout: Duration, now: Instant) -> Arc<Self> {
         Arc::new(Self {
             pool: Pool::get(),
-            ticket: Ticket { job: next_id(), lane, is_peer },
+            ticket: Ticket { job: next_id(), quota, is_peer },
             timeout,
             root: Mutex::new(None),
             kept: Mutex::default(),
@@ -91,13 +91,13 @@ impl Job {
             progress: AtomicU64::new(0),
             waits: Mutex::default(),
             watched: AtomicBool::new(false),
-            stillness: Mutex::new([now; 2].map(Stillness::new)),
+            stall_timer: Mutex::new([now; 2].map(StallTimer::new)),
         })
     }
 
     /// A job that has succeeded before anyone could wait for it, which saves the system call that wakes those who do.
-    pub fn finished(lane: Arc<Lane>) -> Arc<Self> {
-        let job = Self::new(lane, false, Duration::MAX, Instant::now());
+    pub fn finished(quota: Arc<ThreadQuota>) -> Arc<Self> {
+        let job = Self::new(quota, false, Duration::MAX, Instant::now());
         *lock(&job.outcome) = Some(Ok(()));
         job.ended.store(true, Ordering::SeqCst);
         job
@@ -106,7 +106,7 @@ impl Job {
     /// Starts the job's first task. See [`Self::spawn`].
     pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
         let mut slot = lock(&self.root);
-        *slot = (!self.has_ended()).then(|| self.spawn(root, Errand::Fetching, wake));
+        *slot = (!self.has_ended()).then(|| self.spawn(root, TaskKind::Fetching, wake));
     }
 
     /// Settles the job, unless it is settled already. Its tasks are dropped, and give back all that they hold.
@@ -139,7 +139,7 @@ impl Job {
     fn spawn<T: Send + 'static>(
         self: &Arc<Self>,
         future: impl Future<Output = Result<T>> + Send + 'static,
-        errand: Errand,
+        kind: TaskKind,
         wake: bool,
     ) -> Task<Result<T>> {
         let job = self.clone();
@@ -148,9 +148,9 @@ impl Job {
             poll_fn(|context| job.supervise(|| future.as_mut().poll(context))).await
         };
         let job = self.clone();
-        let resume = move |task| job.pool.push(&job.ticket, task, errand, true, true);
+        let resume = move |task| job.pool.push(&job.ticket, task, kind, true, true);
         let (runnable, task) = async_task::spawn(supervised, resume);
-        self.pool.push(&self.ticket, runnable, errand, false, wake);
+        self.pool.push(&self.ticket, runnable, kind, false, wake);
         task
     }
 
@@ -191,12 +191,12 @@ fn current() -> Arc<Job> {
 
 /// Starts a task of the current job. Dropping the handle cancels it, and its error ends the whole job.
 pub fn spawn<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Task<Result<T>> {
-    current().spawn(future, Errand::Fetching, true)
+    current().spawn(future, TaskKind::Fetching, true)
 }
 
 /// As [`spawn`], for work that only computes, and so lets the tasks that fetch go first.
 pub(super) fn spawn_computing(work: impl FnOnce() -> Result<()> + Send + 'static) -> Task<Result<()>> {
-    current().spawn(async move { work() }, Errand::Computing, true)
+    current().spawn(async move { work() }, TaskKind::Computing, true)
 }
 
 /// Keeps `value` for the rest of the current job, if there is one. It is let go before the job's caller goes on.
@@ -207,7 +207,7 @@ pub fn keep_until_job_ends(value: Arc<dyn Send + Sync>) {
 }
 
 /// Awaits something outside the pool. If it takes too long, the job's timeout names `store`, `key` and `what`.
-pub async fn watch<T>(store: &str, key: &str, what: &'static str, future: impl Future<Output = T>) -> T {
+pub async fn named_wait<T>(store: &str, key: &str, what: &'static str, future: impl Future<Output = T>) -> T {
     struct Entry(Arc<Job>, u64);
     impl Drop for Entry {
         fn drop(&mut self) {

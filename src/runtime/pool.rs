@@ -42,14 +42,14 @@ thread_local! {
 
 /// A limit on how many threads a group of jobs, such as those of one handle, may occupy together.
 #[derive(Debug)]
-pub struct Lane {
+pub struct ThreadQuota {
     threads: AtomicUsize,
     /// Changed only under the pool's lock.
     running: AtomicUsize,
     is_cold: AtomicBool,
 }
 
-impl Lane {
+impl ThreadQuota {
     /// A lane of `threads` threads, for which the pool grows if it must, or of this rank's share of the cores.
     pub fn new(threads: Option<usize>) -> Arc<Self> {
         let pool = Pool::get();
@@ -92,13 +92,13 @@ impl Lane {
 #[derive(Clone)]
 pub(super) struct Ticket {
     pub job: u64,
-    pub lane: Arc<Lane>,
+    pub quota: Arc<ThreadQuota>,
     pub is_peer: bool,
 }
 
 /// What a task does, in the order in which they run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Errand {
+pub(super) enum TaskKind {
     /// It finds and reads stored bytes, and computes much only if those are at hand.
     Fetching,
     Computing,
@@ -106,7 +106,7 @@ pub(super) enum Errand {
 
 /// The runnable tasks of one job that have one errand.
 struct Queue {
-    errand: Errand,
+    kind: TaskKind,
     ticket: Ticket,
     tasks: VecDeque<Runnable>,
 }
@@ -132,24 +132,24 @@ struct State {
 }
 
 impl State {
-    fn find(&self, errand: Errand, job: u64) -> Result<usize, usize> {
-        self.queues.binary_search_by_key(&(errand, job), |queue| (queue.errand, queue.ticket.job))
+    fn find(&self, kind: TaskKind, job: u64) -> Result<usize, usize> {
+        self.queues.binary_search_by_key(&(kind, job), |queue| (queue.kind, queue.ticket.job))
     }
 
     fn first_runnable(&self) -> Option<usize> {
         if self.running >= self.seats {
             return None;
         }
-        let has_room = |queue: &Queue| queue.ticket.lane.has_room();
+        let has_room = |queue: &Queue| queue.ticket.quota.has_room();
         let first = self.queues.iter().position(has_room)?;
-        let computing = self.queues.partition_point(|queue| queue.errand == Errand::Fetching);
+        let computing = self.queues.partition_point(|queue| queue.kind == TaskKind::Fetching);
         let Some(other) = (first < computing).then(|| self.queues.range(computing..).position(has_room)).flatten()
         else {
             return Some(first);
         };
         // Fetching passes older work only of its own lane, and not for ever.
         let [fetching, waiting] = [first, computing + other].map(|index| &self.queues[index].ticket);
-        let passes = Arc::ptr_eq(&fetching.lane, &waiting.lane) && self.fetches < FETCHES_IN_A_ROW;
+        let passes = Arc::ptr_eq(&fetching.quota, &waiting.quota) && self.fetches < FETCHES_IN_A_ROW;
         Some(if passes || fetching.job < waiting.job { first } else { computing + other })
     }
 
@@ -160,20 +160,20 @@ impl State {
         let mut peers = tickets.take_while(|ticket| ticket.is_peer);
         Some(
             first
-                + peers.position(|ticket| ticket.lane.has_room() && !self.occupied.contains(&ticket.job)).unwrap_or(0),
+                + peers.position(|ticket| ticket.quota.has_room() && !self.occupied.contains(&ticket.job)).unwrap_or(0),
         )
     }
 
     fn take(&mut self, index: usize) -> (Runnable, Ticket) {
         let queue = &mut self.queues[index];
         let taken = (queue.tasks.pop_front().expect("no queue is empty"), queue.ticket.clone());
-        self.fetches = if queue.errand == Errand::Fetching { self.fetches + 1 } else { 0 };
+        self.fetches = if queue.kind == TaskKind::Fetching { self.fetches + 1 } else { 0 };
         if queue.tasks.is_empty() {
             self.queues.remove(index);
         }
         self.running += 1;
         self.occupied.push(taken.1.job);
-        taken.1.lane.running.fetch_add(1, Relaxed);
+        taken.1.quota.running.fetch_add(1, Relaxed);
         taken
     }
 }
@@ -223,11 +223,11 @@ impl Pool {
 
     /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
     /// With `wake` false, the caller must go on to [`Self::help`].
-    pub fn push(&'static self, ticket: &Ticket, task: Runnable, errand: Errand, resumed: bool, wake: bool) {
-        let errand = if ticket.lane.is_cold() { errand } else { Errand::Computing };
+    pub fn push(&'static self, ticket: &Ticket, task: Runnable, kind: TaskKind, resumed: bool, wake: bool) {
+        let kind = if ticket.quota.is_cold() { kind } else { TaskKind::Computing };
         let mut state = lock(&self.state);
-        let index = state.find(errand, ticket.job).unwrap_or_else(|index| {
-            state.queues.insert(index, Queue { errand, ticket: ticket.clone(), tasks: VecDeque::new() });
+        let index = state.find(kind, ticket.job).unwrap_or_else(|index| {
+            state.queues.insert(index, Queue { kind, ticket: ticket.clone(), tasks: VecDeque::new() });
             index
         });
         let tasks = &mut state.queues[index].tasks;
@@ -245,8 +245,8 @@ impl Pool {
     pub fn help(&'static self, job: u64, until: Instant, done: impl Fn() -> bool) {
         let mut state = lock(&self.state);
         while state.running < state.seats && !done() && Instant::now() < until {
-            let own = state.find(Errand::Fetching, job).or_else(|_| state.find(Errand::Computing, job)).ok();
-            if let Some(index) = own.filter(|&index| state.queues[index].ticket.lane.has_room()) {
+            let own = state.find(TaskKind::Fetching, job).or_else(|_| state.find(TaskKind::Computing, job)).ok();
+            if let Some(index) = own.filter(|&index| state.queues[index].ticket.quota.has_room()) {
                 state = self.run(state, index);
                 continue;
             }
@@ -295,7 +295,7 @@ impl Pool {
     }
 
     fn run(&'static self, mut state: MutexGuard<'static, State>, index: usize) -> MutexGuard<'static, State> {
-        let (task, Ticket { job, lane, .. }) = state.take(index);
+        let (task, Ticket { job, quota, .. }) = state.take(index);
         SEATED.set(true);
         self.offer(state);
         task.run();
@@ -305,7 +305,7 @@ impl Pool {
         state.running -= 1;
         let place = state.occupied.iter().position(|&occupied| occupied == job).expect("it was added");
         state.occupied.swap_remove(place);
-        lane.running.fetch_sub(1, Relaxed);
+        quota.running.fetch_sub(1, Relaxed);
         state
     }
 
@@ -363,30 +363,31 @@ mod tests {
 
     #[test]
     fn fetching_passes_only_its_own_lane_and_only_so_often() {
-        let lanes = [(); 2].map(|()| Arc::new(Lane { threads: 8.into(), running: 0.into(), is_cold: true.into() }));
-        let taken = |(job, lane): (u64, usize), fetches| {
-            let queue = |errand, job, lane: usize| Queue {
-                errand,
-                ticket: Ticket { job, lane: lanes[lane].clone(), is_peer: false },
+        let lanes =
+            [(); 2].map(|()| Arc::new(ThreadQuota { threads: 8.into(), running: 0.into(), is_cold: true.into() }));
+        let taken = |(job, quota): (u64, usize), fetches| {
+            let queue = |kind, job, quota: usize| Queue {
+                kind,
+                ticket: Ticket { job, quota: lanes[quota].clone(), is_peer: false },
                 tasks: [].into(),
             };
-            let queues = [queue(Errand::Fetching, 5, 0), queue(Errand::Computing, job, lane)].into();
+            let queues = [queue(TaskKind::Fetching, 5, 0), queue(TaskKind::Computing, job, quota)].into();
             let state = State { queues, seats: 8, fetches, ..State::default() };
-            state.queues[state.best_runnable().unwrap()].errand
+            state.queues[state.best_runnable().unwrap()].kind
         };
-        assert_eq!(taken((4, 0), 0), Errand::Fetching);
-        assert_eq!(taken((4, 0), FETCHES_IN_A_ROW), Errand::Computing);
-        assert_eq!(taken((4, 1), 0), Errand::Computing);
-        assert_eq!(taken((6, 1), FETCHES_IN_A_ROW), Errand::Fetching);
+        assert_eq!(taken((4, 0), 0), TaskKind::Fetching);
+        assert_eq!(taken((4, 0), FETCHES_IN_A_ROW), TaskKind::Computing);
+        assert_eq!(taken((4, 1), 0), TaskKind::Computing);
+        assert_eq!(taken((6, 1), FETCHES_IN_A_ROW), TaskKind::Fetching);
     }
 
     #[test]
     fn a_thread_passes_over_an_occupied_job_only_for_a_free_peer() {
         let best = |peers: [bool; 3], occupied: &[u64]| {
-            let lane = Arc::new(Lane { threads: 8.into(), running: 0.into(), is_cold: false.into() });
+            let quota = Arc::new(ThreadQuota { threads: 8.into(), running: 0.into(), is_cold: false.into() });
             let queue = |(job, is_peer)| Queue {
-                errand: Errand::Computing,
-                ticket: Ticket { job, lane: lane.clone(), is_peer },
+                kind: TaskKind::Computing,
+                ticket: Ticket { job, quota: quota.clone(), is_peer },
                 tasks: [].into(),
             };
             let queues = (0..).zip(peers).map(queue).collect();

@@ -31,7 +31,7 @@ pub(super) fn check(job: &Job) {
             // Its tasks are about to be dropped, which may set others free.
             job.pool.show_life();
         }
-        queues_behind_a_wait |= Arc::ptr_eq(&other.ticket.lane, &job.ticket.lane) && other.longest_wait().is_some();
+        queues_behind_a_wait |= Arc::ptr_eq(&other.ticket.quota, &job.ticket.quota) && other.longest_wait().is_some();
     }
     if let Err(cause) = job.pool.ensure_thread() {
         return job.end(Err(error!(Limit, "cannot start a thread: {cause}")));
@@ -45,7 +45,7 @@ pub(super) fn check(job: &Job) {
 
 /// How long the job, and the pool as a whole, have stood still.
 fn look(job: &Job) -> (Duration, Duration) {
-    let ([own, pool], now) = (&mut *lock(&job.stillness), Instant::now());
+    let ([own, pool], now) = (&mut *lock(&job.stall_timer), Instant::now());
     (own.look(job.progress(), now), pool.look(job.pool.polls(), now))
 }
 

@@ -12,7 +12,7 @@ use std::{
 use super::{Borrowed, Memory, Tensor, borrowed::check_contiguous};
 use crate::{
     DataType, Device,
-    cuda::{Allocation, Context, Driver, Event, ForeignStream, Queue},
+    cuda::{Allocation, Context, Driver, Event, ForeignStream, GuardedStream},
     error::{Result, bail},
     memory::{self, Buffer, CudaBuffer, Side, Usage},
     runtime::interrupted,
@@ -49,7 +49,7 @@ impl Tensor {
             return Self::from_bytes(self.as_bytes()?, self.shape.clone(), self.dtype);
         };
         let copy = Self::on_cuda(context, Side::Device, self.shape.clone(), self.dtype)?;
-        let queue = Queue::new(context, [self.clone(), copy.clone()])?;
+        let queue = GuardedStream::new(context, [self.clone(), copy.clone()])?;
         // SAFETY: the queue keeps both tensors, which are of one size, and the copy is new.
         unsafe { queue.stream().copy(copy.as_ptr() as u64, self.as_ptr() as u64, self.nbytes()) }?;
         queue.wait(COPY_TIMEOUT).map(|()| copy)
@@ -200,7 +200,7 @@ impl Borrowed {
     /// it must make wait for the owner's work, as DLPack's producers do. The read writes after that.
     pub fn on_stream<E>(ordinal: u32, lend: impl FnOnce(usize) -> Result<Self, E>) -> Result<Result<Self, E>> {
         let context = Context::get(ordinal)?;
-        let queue = Queue::new(context, ())?;
+        let queue = GuardedStream::new(context, ())?;
         let mut lent = context.make_current(|| lend(queue.stream().handle()))?;
         if let Ok(borrowed) = &mut lent {
             borrowed.turns.free_after = Some(queue.stream().mark()?);

@@ -37,7 +37,7 @@ pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()
                 let lost = error!(Metadata, "{name:?} has no zarr.json, .zarray or .zgroup, though {cause}");
                 // Reading the array would report the same loss again.
                 arrays.retain(|(other, _)| *other != path);
-                arrays.push((path.clone(), Err(group.blame(lost))));
+                arrays.push((path.clone(), Err(group.with_location(lost))));
             }
             if is_member && let Ok(Node::Dataset(inner)) = group.get(&name) {
                 groups.push((format!("{path}/"), inner));

@@ -9,9 +9,9 @@ use crate::{
     DataType, Tensor,
     error::{Result, bail, error},
     fetch::{Request, Source, Target},
-    io::{Intent, Object, Profile, Store, Version, location::Location},
+    io::{Object, OpenHint, Profile, Store, Version, location::Location},
     memory::Region,
-    plan::{Conversion, Indices, Normalisation, Pick, Read},
+    plan::{AxisSelection, Conversion, Indices, Normalisation, Read},
     zarr::{Layout, metadata::Node},
 };
 
@@ -93,7 +93,7 @@ impl Sample {
             }
         };
         let output = allocate(indices.iter().map(Indices::len).collect(), conversion.to)?;
-        let mut read = Read::dense(indices.into_iter().map(Pick::new).collect(), 0);
+        let mut read = Read::dense(indices.into_iter().map(AxisSelection::new).collect(), 0);
         read.picks[1].stats_step = conversion.normalise.is_some().into();
         let source = Source::new(Location { store: self.store.clone(), prefix: String::new() }, self.layout.clone());
         let targets = vec![Target { output: 0, conversion }];
@@ -185,7 +185,7 @@ impl Store for Chunks {
         Profile::LOCAL
     }
 
-    fn open<'a>(&'a self, key: &'a str, _: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+    fn open<'a>(&'a self, key: &'a str, _: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
         let chunk = self
             .chunks
             .iter()

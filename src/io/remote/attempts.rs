@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{
     failure::Failure,
-    network::Pulse,
+    network::Heartbeat,
     policy::{Policy, backoff},
     throttle::Throttle,
 };
@@ -28,7 +28,7 @@ const FRESH_STARTS: u32 = 32;
 pub struct Attempts<'a> {
     policy: &'a Policy,
     throttle: &'a Throttle,
-    pulse: &'a Pulse,
+    heartbeat: &'a Heartbeat,
     failures: u32,
     failures_outside_outages: u32,
     /// The pauses since the last fresh start, and when that was.
@@ -42,12 +42,12 @@ pub struct Attempts<'a> {
 }
 
 impl<'a> Attempts<'a> {
-    pub fn new(policy: &'a Policy, throttle: &'a Throttle, pulse: &'a Pulse) -> Self {
+    pub fn new(policy: &'a Policy, throttle: &'a Throttle, heartbeat: &'a Heartbeat) -> Self {
         let now = Instant::now();
         Self {
             policy,
             throttle,
-            pulse,
+            heartbeat,
             failures: 0,
             failures_outside_outages: 0,
             pauses: 0,
@@ -111,7 +111,7 @@ impl<'a> Attempts<'a> {
 
     fn show_life(&mut self) {
         self.alive = Instant::now();
-        self.pulse.beat();
+        self.heartbeat.beat();
     }
 
     /// Pauses before the next attempt, or gives up with the failure as the error.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     error::{Result, bail, error},
     io::Store,
-    runtime::watch,
+    runtime::named_wait,
 };
 
 /// Folders that are listed at once.
@@ -72,7 +72,7 @@ async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Resul
         }
         let stores: Vec<_> = folders.drain(..).map(|path| origin.at(&path)).collect();
         let list = |store: RemoteStore| async move {
-            let listing = watch(store.name(), "", "a listing", store.list("")).await?;
+            let listing = named_wait(store.name(), "", "a listing", store.list("")).await?;
             listing.map(|listing| (store, listing)).ok_or_else(|| error!(Unsupported, "it cannot be listed"))
         };
         let listings: Vec<_> = stream::iter(stores).map(list).buffered(LISTINGS).try_collect().await?;

@@ -110,7 +110,7 @@ impl Network {
 
     /// Runs `work` on the network's threads. Dropping the future cancels it.
     pub async fn run<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-        work: impl FnOnce(Pulse) -> F,
+        work: impl FnOnce(Heartbeat) -> F,
     ) -> Result<T> {
         struct Cancel<T>(JoinHandle<T>);
         impl<T> Drop for Cancel<T> {
@@ -119,10 +119,10 @@ impl Network {
             }
         }
         let network = Self::get()?;
-        let pulse = Pulse { network, job: Arc::new((AtomicWaker::new(), Mutex::new(Instant::now()))) };
-        let mut task = Cancel(network.runtime.spawn(work(pulse.clone())));
+        let heartbeat = Heartbeat { network, job: Arc::new((AtomicWaker::new(), Mutex::new(Instant::now()))) };
+        let mut task = Cancel(network.runtime.spawn(work(heartbeat.clone())));
         let joined = poll_fn(|context| {
-            pulse.job.0.register(context.waker());
+            heartbeat.job.0.register(context.waker());
             Pin::new(&mut task.0).poll(context)
         });
         joined.await.map_err(|cause| match cause.try_into_panic() {
@@ -154,13 +154,13 @@ impl Network {
 
 /// Tells the job that waits for a request that the request is alive. Waking a job's task counts as its progress.
 #[derive(Clone)]
-pub struct Pulse {
+pub struct Heartbeat {
     network: &'static Network,
     /// The task, and when it was last woken.
     job: Arc<(AtomicWaker, Mutex<Instant>)>,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn beat(&self) {
         self.network.moved.fetch_add(1, Relaxed);
         self.wake();

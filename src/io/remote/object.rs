@@ -18,12 +18,12 @@ use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 use super::{
     answer::{Answer, Identity},
-    network::{Network, Permit, Pulse, Queue},
+    network::{Heartbeat, Network, Permit, Queue},
     target::{PART_BYTES, SKIPPED_BYTES, Target},
 };
 use crate::{
     error::Result,
-    io::{FirstRead, Intent, Object, Version},
+    io::{FirstRead, Object, OpenHint, Version},
     limits,
     memory::{Buffer, Region},
     runtime::lock,
@@ -69,14 +69,14 @@ impl RemoteObject {
     }
 
     /// The object as it is now, or `None` if it is absent. `checks_reads` says that [`Object::has_changed`] will be asked.
-    pub async fn open(target: Target, intent: Intent, checks_reads: bool) -> Result<Option<Self>> {
-        let first = intent.first;
-        Network::run(|pulse| async move {
-            let permit = target.permit(target.service.early_queue(), &pulse).await;
-            let Some(answer) = target.first(first, &pulse).await? else { return Ok(None) };
+    pub async fn open(target: Target, hint: OpenHint, checks_reads: bool) -> Result<Option<Self>> {
+        let first = hint.first;
+        Network::run(|heartbeat| async move {
+            let permit = target.permit(target.service.early_queue(), &heartbeat).await;
+            let Some(answer) = target.first(first, &heartbeat).await? else { return Ok(None) };
             let Some(len) = answer.identity.len else {
-                let limit = intent.most_bytes.unwrap_or(u64::MAX).min(limits::UNSIZED_BYTES);
-                let measured = target.measure(answer, UNSIZED_KEPT_BYTES, limit, &pulse).await?;
+                let limit = hint.most_bytes.unwrap_or(u64::MAX).min(limits::UNSIZED_BYTES);
+                let measured = target.measure(answer, UNSIZED_KEPT_BYTES, limit, &heartbeat).await?;
                 let Some((identity, bytes)) = measured else { return Ok(None) };
                 let object = Self::new(target, identity, checks_reads);
                 *lock(&object.0.held) =
@@ -97,7 +97,7 @@ impl RemoteObject {
             let buffer = Arc::new(Buffer::new((wanted.end - wanted.start) as usize)?);
             // SAFETY: the buffer is not read until it has been filled.
             let into = unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) };
-            match (object.0.fill(Some(answer), wanted.start, &into, &pulse).await?, first) {
+            match (object.0.fill(Some(answer), wanted.start, &into, &heartbeat).await?, first) {
                 (Some(answer), FirstRead::PrefixThenRest(count)) if !answer.rest.is_empty() => {
                     object.0.keep(vec![Early { asked: wanted.end..count + PART_BYTES, answer, permit }]);
                 }
@@ -140,12 +140,18 @@ impl Shared {
     }
 
     /// Fills `into` from `offset`, starting with `answer` if that holds the first byte. Gives back the last answer.
-    async fn fill(&self, answer: Option<Answer>, offset: u64, into: &Region, pulse: &Pulse) -> Result<Option<Answer>> {
+    async fn fill(
+        &self,
+        answer: Option<Answer>,
+        offset: u64,
+        into: &Region,
+        heartbeat: &Heartbeat,
+    ) -> Result<Option<Answer>> {
         let range = offset..offset + into.len() as u64;
         // SAFETY: the region is this read's alone.
         let copy =
             |at: u64, bytes: &[u8]| unsafe { into.part((at - offset) as usize, bytes.len()) }.copy_from_slice(bytes);
-        let last = self.target.receive(&self.identity, answer, range.clone(), copy, pulse).await?;
+        let last = self.target.receive(&self.identity, answer, range.clone(), copy, heartbeat).await?;
         if let Some(record) = self.record.as_ref().filter(|_| !range.is_empty()) {
             // SAFETY: the read is over, and the region is still this read's alone.
             let hash = xxh64(unsafe { into.bytes() }, 0);
@@ -155,40 +161,40 @@ impl Shared {
     }
 
     /// Whether a range reads as it did before.
-    async fn still_has(self: Arc<Self>, digest: Digest, pulse: Pulse) -> Result<bool> {
-        let permit = self.target.permit(Queue::Reads, &pulse).await;
+    async fn still_has(self: Arc<Self>, digest: Digest, heartbeat: Heartbeat) -> Result<bool> {
+        let permit = self.target.permit(Queue::Reads, &heartbeat).await;
         let mut hasher = Xxh64::new(0);
         let hash = |_, bytes: &[u8]| hasher.update(bytes);
-        if let Some(last) = self.target.receive(&self.identity, None, digest.range.clone(), hash, &pulse).await? {
+        if let Some(last) = self.target.receive(&self.identity, None, digest.range.clone(), hash, &heartbeat).await? {
             last.release(permit);
         }
         self.target.surplus.fetch_add(digest.range.end - digest.range.start, Relaxed);
         Ok(hasher.digest() == digest.hash)
     }
 
-    async fn read_part(self: Arc<Self>, offset: u64, into: Region, pulse: Pulse) -> Result<()> {
+    async fn read_part(self: Arc<Self>, offset: u64, into: Region, heartbeat: Heartbeat) -> Result<()> {
         let serves = |early: &mut Early| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
         let early = lock(&self.early).extract_if(.., serves).next();
         let (answer, permit) = match early {
             Some(Early { answer, permit, .. }) => (Some(answer), permit),
-            None => (None, self.target.permit(Queue::Reads, &pulse).await),
+            None => (None, self.target.permit(Queue::Reads, &heartbeat).await),
         };
-        if let Some(last) = self.fill(answer, offset, &into, &pulse).await? {
+        if let Some(last) = self.fill(answer, offset, &into, &heartbeat).await? {
             last.release(permit);
         }
         Ok(())
     }
 
-    async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, pulse: Pulse) -> Result<bool> {
+    async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, heartbeat: Heartbeat) -> Result<bool> {
         let queue = self.target.service.early_queue();
-        let first = self.target.permit(queue, &pulse).await;
+        let first = self.target.permit(queue, &heartbeat).await;
         if reads.is_empty() {
-            return self.target.is_unchanged(&self.identity, first, &pulse).await;
+            return self.target.is_unchanged(&self.identity, first, &heartbeat).await;
         }
         // To wait for a second connection while holding one could be to wait for ever.
-        let permits = [first].into_iter().chain(std::iter::from_fn(|| pulse.spare_permit(queue)));
+        let permits = [first].into_iter().chain(std::iter::from_fn(|| heartbeat.spare_permit(queue)));
         let ask = async |(asked, permit): (Range<u64>, Permit)| -> Result<_> {
-            let answer = self.target.ask(&self.identity, asked.clone(), &pulse).await?;
+            let answer = self.target.ask(&self.identity, asked.clone(), &heartbeat).await?;
             Ok(answer.map(|answer| Early { asked, answer, permit }))
         };
         let asking: Vec<_> = reads.into_iter().zip(permits).map(ask).collect();
@@ -227,7 +233,7 @@ impl Object for RemoteObject {
             let step = if split { PART_BYTES as usize } else { count.max(1) };
             let parts = (held..count).step_by(step).map(|start| {
                 let (shared, part) = (self.0.clone(), into.slice(start..count.min(start + step)));
-                Network::run(move |pulse| shared.read_part(offset + start as u64, part, pulse))
+                Network::run(move |heartbeat| shared.read_part(offset + start as u64, part, heartbeat))
             });
             try_join_all(parts).await.map(|_| count)
         }
@@ -240,7 +246,8 @@ impl Object for RemoteObject {
             Some(record) if self.0.target.answers_used.load(Relaxed) > 1 => std::mem::take(&mut *lock(record)),
             _ => return std::future::ready(Ok(false)).boxed(),
         };
-        let checks = digests.into_iter().map(|digest| Network::run(|pulse| self.0.clone().still_has(digest, pulse)));
+        let checks =
+            digests.into_iter().map(|digest| Network::run(|heartbeat| self.0.clone().still_has(digest, heartbeat)));
         try_join_all(checks).map(|same| Ok(same?.contains(&false))).boxed()
     }
 
@@ -254,6 +261,6 @@ impl Object for RemoteObject {
     }
 
     fn confirm(&self, reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
-        Network::run(|pulse| self.0.clone().confirm(reads, pulse)).boxed()
+        Network::run(|heartbeat| self.0.clone().confirm(reads, heartbeat)).boxed()
     }
 }

@@ -27,7 +27,7 @@ use super::{
     config::Config,
     failure::{Failure, causes},
     headers::{header, retry_after},
-    network::{Network, Pulse, Queue, early_places},
+    network::{Heartbeat, Network, Queue, early_places},
     redirect::{BadRedirect, RedirectedTo},
     signer::{Signer, Unlisted},
     throttle::Throttle,
@@ -91,8 +91,8 @@ impl Service {
         }
     }
 
-    pub fn attempts<'a>(&'a self, pulse: &'a Pulse) -> Attempts<'a> {
-        Attempts::new(&self.config.policy, &self.throttle, pulse)
+    pub fn attempts<'a>(&'a self, heartbeat: &'a Heartbeat) -> Attempts<'a> {
+        Attempts::new(&self.config.policy, &self.throttle, heartbeat)
     }
 
     pub fn early_queue(&self) -> Queue<'_> {
@@ -180,14 +180,14 @@ impl Service {
     /// What is directly under `prefix`, which is empty or ends in `/`; or `None` for a plain server.
     pub async fn list(self: &Arc<Self>, prefix: String) -> Result<Option<Listing>> {
         let service = self.clone();
-        Network::run(|pulse| async move { service.list_pages(&prefix, &pulse).await }).await
+        Network::run(|heartbeat| async move { service.list_pages(&prefix, &heartbeat).await }).await
     }
 
-    async fn list_pages(&self, prefix: &str, pulse: &Pulse) -> Result<Option<Listing>> {
-        let _permit = pulse.permit(Queue::Reads, self.config.policy.patience()).await;
+    async fn list_pages(&self, prefix: &str, heartbeat: &Heartbeat) -> Result<Option<Listing>> {
+        let _permit = heartbeat.permit(Queue::Reads, self.config.policy.patience()).await;
         let mut listing = Listing::default();
         let mut token = None;
-        let mut attempts = self.attempts(pulse);
+        let mut attempts = self.attempts(heartbeat);
         loop {
             let page = match attempts.make(|| self.list_page(prefix, token.clone())).await {
                 Ok(Some(page)) => page,
@@ -205,8 +205,8 @@ impl Service {
                 next if next == token => bail!(Io, "the server gives the same page of a listing for ever"),
                 next => token = next,
             }
-            attempts = self.attempts(pulse);
-            pulse.beat();
+            attempts = self.attempts(heartbeat);
+            heartbeat.beat();
         }
     }
 

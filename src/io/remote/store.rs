@@ -19,19 +19,19 @@ use super::{
 };
 use crate::{
     error::{Result, error},
-    io::{FirstRead, Intent, Object, Opened, Profile, Store},
+    io::{FirstRead, Object, OpenHint, Opened, Profile, Store},
     memory::Cache,
-    plan::pieces::Fusing,
+    plan::pieces::CoalesceLimits,
     runtime::{PerProcess, blocking},
 };
 
 /// A request costs about as much processor time as receiving the gap does, and less time than the whole frame.
 const PROFILE: Profile =
-    Profile { fusing: Fusing { gap: 64 << 10, longest: PART_BYTES }, whole_frames: 1 << 20, remote: true };
+    Profile { coalescing: CoalesceLimits { gap: 64 << 10, longest: PART_BYTES }, whole_frames: 1 << 20, remote: true };
 
 /// For a server that sends an object from its start, whatever is asked for.
 const WITHOUT_RANGES: Profile =
-    Profile { fusing: Fusing { gap: 64 << 20, longest: 64 << 20 }, whole_frames: 64 << 20, remote: true };
+    Profile { coalescing: CoalesceLimits { gap: 64 << 20, longest: 64 << 20 }, whole_frames: 64 << 20, remote: true };
 
 /// Bytes that a store spends on remembering the objects that are read in part: enough for some 50,000.
 const KNOWN_BYTES: u64 = 16 << 20;
@@ -58,7 +58,7 @@ impl Remote {
     /// Opens the one object at `url`, which must exist.
     pub async fn object(&self, url: &str) -> Result<Opened> {
         let store: Arc<dyn Store> = Arc::new(RemoteStore { checks_reads: false, ..self.store(url).await? });
-        let opened = Opened::new(&store, String::new(), Intent { first: FirstRead::Unknown, ..Intent::default() });
+        let opened = Opened::new(&store, String::new(), OpenHint { first: FirstRead::Unknown, ..OpenHint::default() });
         opened.await?.ok_or_else(|| error!(NotFound, "the server answered 404 Not Found").at(store.name(), ""))
     }
 
@@ -122,10 +122,10 @@ impl Store for RemoteStore {
         if self.service.ignores_ranges.load(Relaxed) { WITHOUT_RANGES } else { PROFILE }
     }
 
-    fn open<'a>(&'a self, key: &'a str, intent: Intent) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
+    fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
         async move {
-            let object = RemoteObject::open(self.target(key), intent, self.checks_reads).await?;
-            if intent.first != FirstRead::Whole {
+            let object = RemoteObject::open(self.target(key), hint, self.checks_reads).await?;
+            if hint.first != FirstRead::Whole {
                 match object.as_ref().filter(|object| object.version().is_some() && object.len() > 0) {
                     Some(object) => self.known().insert(key.to_owned(), object.identity().clone(), key.len() + 128),
                     None => self.known().remove(&key.to_owned()),

@@ -16,7 +16,7 @@ use super::{
     answer::{Answer, Identity},
     attempts::{Attempts, hedged},
     failure::Failure,
-    network::{Permit, Pulse, Queue},
+    network::{Heartbeat, Permit, Queue},
     service::Service,
 };
 use crate::{
@@ -57,8 +57,8 @@ impl Target {
         Self::new(self.service.clone(), self.path.clone())
     }
 
-    pub async fn permit(&self, queue: Queue<'_>, pulse: &Pulse) -> Permit {
-        pulse.permit(queue, self.patience()).await
+    pub async fn permit(&self, queue: Queue<'_>, heartbeat: &Heartbeat) -> Permit {
+        heartbeat.permit(queue, self.patience()).await
     }
 
     pub fn patience(&self) -> Duration {
@@ -66,7 +66,7 @@ impl Target {
     }
 
     /// The answer to the first request, or `None` if the object is absent.
-    pub async fn first(&self, first: FirstRead, pulse: &Pulse) -> Result<Option<Answer>> {
+    pub async fn first(&self, first: FirstRead, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
         let service = &*self.service;
         let mut range = match first {
             FirstRead::Whole => None,
@@ -75,7 +75,7 @@ impl Target {
             FirstRead::Suffix(count @ 1..) if !service.ignores_suffixes.load(Relaxed) => Some(GetRange::Suffix(count)),
             _ => Some(GetRange::Bounded(PROBE)),
         };
-        let mut attempts = service.attempts(pulse);
+        let mut attempts = service.attempts(heartbeat);
         loop {
             match (attempts.make(|| service.get(&self.path, range.clone(), None)).await, &range) {
                 (Ok(answer), Some(GetRange::Suffix(count)))
@@ -85,7 +85,7 @@ impl Target {
                     range = Some(GetRange::Bounded(PROBE));
                 }
                 (Ok(answer), _) => {
-                    pulse.beat();
+                    heartbeat.beat();
                     return Ok(Some(answer));
                 }
                 (Err(failure), _) if failure.is_absence() => return Ok(None),
@@ -100,8 +100,8 @@ impl Target {
     }
 
     /// Whether the object is still that of `identity`. No server need send more than a byte to say so.
-    pub async fn is_unchanged(&self, identity: &Identity, permit: Permit, pulse: &Pulse) -> Result<bool> {
-        let mut attempts = self.service.attempts(pulse);
+    pub async fn is_unchanged(&self, identity: &Identity, permit: Permit, heartbeat: &Heartbeat) -> Result<bool> {
+        let mut attempts = self.service.attempts(heartbeat);
         loop {
             match attempts.make(|| self.service.get(&self.path, Some(GetRange::Bounded(PROBE)), identity.tag())).await {
                 Ok(answer) => {
@@ -117,8 +117,8 @@ impl Target {
     }
 
     /// An answer that holds the start of `range`, or `None` if the object is no longer that of `identity`.
-    pub async fn ask(&self, identity: &Identity, range: Range<u64>, pulse: &Pulse) -> Result<Option<Answer>> {
-        self.ask_within(identity, range, &mut self.service.attempts(pulse), pulse).await
+    pub async fn ask(&self, identity: &Identity, range: Range<u64>, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
+        self.ask_within(identity, range, &mut self.service.attempts(heartbeat), heartbeat).await
     }
 
     async fn ask_within(
@@ -126,13 +126,13 @@ impl Target {
         identity: &Identity,
         range: Range<u64>,
         attempts: &mut Attempts<'_>,
-        pulse: &Pulse,
+        heartbeat: &Heartbeat,
     ) -> Result<Option<Answer>> {
         loop {
             match attempts.make(|| self.ask_once(identity, range.clone())).await {
                 Ok(answer) => {
                     if attempts.is_first() {
-                        pulse.beat();
+                        heartbeat.beat();
                     }
                     return Ok(answer);
                 }
@@ -180,15 +180,17 @@ impl Target {
         mut answer: Option<Answer>,
         mut wanted: Range<u64>,
         mut sink: impl FnMut(u64, &[u8]),
-        pulse: &Pulse,
+        heartbeat: &Heartbeat,
     ) -> Result<Option<Answer>> {
         let changed = || error!(Io, "it was written to while it was being read");
-        let mut attempts = self.service.attempts(pulse);
+        let mut attempts = self.service.attempts(heartbeat);
         let mut replacements = 0;
         while !wanted.is_empty() {
             let mut current = match answer.take().filter(|answer| answer.rest.contains(&wanted.start)) {
                 Some(answer) => answer,
-                None => self.ask_within(identity, wanted.clone(), &mut attempts, pulse).await?.ok_or_else(changed)?,
+                None => {
+                    self.ask_within(identity, wanted.clone(), &mut attempts, heartbeat).await?.ok_or_else(changed)?
+                }
             };
             let failure = loop {
                 if wanted.is_empty() || current.rest.is_empty() {
@@ -208,7 +210,7 @@ impl Target {
                 let Some(bytes) = current.take(wanted.end) else {
                     break Some(Failure::Passing("the server's answer was cut short".into()));
                 };
-                pulse.beat();
+                heartbeat.beat();
                 // A server that ignores `Range` starts before what is wanted.
                 let (skipped, new) = bytes.split_at((wanted.start - start).min(bytes.len() as u64) as usize);
                 self.surplus.fetch_add(skipped.len() as u64, Relaxed);
@@ -217,7 +219,7 @@ impl Target {
                     self.answers_used.fetch_add(u64::from(!current.is_used), Relaxed);
                     current.is_used = true;
                     wanted.start = current.rest.start;
-                    attempts = self.service.attempts(pulse);
+                    attempts = self.service.attempts(heartbeat);
                     replacements = 0;
                 }
             };
@@ -239,10 +241,10 @@ impl Target {
         mut answer: Answer,
         keep: u64,
         limit: u64,
-        pulse: &Pulse,
+        heartbeat: &Heartbeat,
     ) -> Result<Option<(Identity, Option<Vec<u8>>)>> {
         let mut kept = Vec::new();
-        let mut attempts = self.service.attempts(pulse);
+        let mut attempts = self.service.attempts(heartbeat);
         let mut replacements = 0;
         loop {
             let again = || self.service.get(&self.path, None, None);
@@ -256,7 +258,7 @@ impl Target {
                 Err(failure) => {
                     self.surplus.fetch_add(answer.rest.start, Relaxed);
                     attempts.after(failure).await?;
-                    let Some(other) = self.first(FirstRead::Whole, pulse).await? else { return Ok(None) };
+                    let Some(other) = self.first(FirstRead::Whole, heartbeat).await? else { return Ok(None) };
                     answer = other;
                     continue;
                 }
@@ -267,7 +269,7 @@ impl Target {
             if answer.rest.start > limit {
                 bail!(Limit, "the server does not say how long it is, and it passes the limit of {limit} bytes");
             }
-            pulse.beat();
+            heartbeat.beat();
             if answer.rest.start <= keep {
                 kept.extend_from_slice(&bytes);
             }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::loader::{
     progressions::Progression,
     random::{Key, Permutation},
-    ranges::Cuts,
+    ranges::AxisTiling,
     samples::Samples,
 };
 
@@ -18,7 +18,7 @@ use crate::loader::{
 #[serde(rename_all = "lowercase")]
 pub enum RunRule {
     /// Those whose positions lie in one cell.
-    Cells(Cuts),
+    Cells(AxisTiling),
     /// This many, one after another.
     Samples(u64),
 }
@@ -55,7 +55,7 @@ impl Runs {
         runs
     }
 
-    fn cut(&mut self, samples: &Samples, cuts: &Cuts, boxes: u64) {
+    fn cut(&mut self, samples: &Samples, cuts: &AxisTiling, boxes: u64) {
         // The cell of the run that is not yet pushed, and its positions so far.
         let mut open = 0..0;
         let mut held = 0;

@@ -6,7 +6,7 @@ use super::*;
 use crate::loader::{
     crop::{Crop, Point},
     progressions::Progression,
-    ranges::Cuts,
+    ranges::AxisTiling,
     samples::{Choice, SampleRules},
 };
 
@@ -21,7 +21,7 @@ fn samples(choice: &Choice, boxes: u64) -> Arc<Samples> {
 
 fn schemes() -> impl Strategy<Value = Scheme> {
     let cells =
-        (1..9u64, 0..LENGTH, 1..9u64).prop_map(|(a, border, b)| RunRule::Cells(Cuts::new([(0, a), (border, b)])));
+        (1..9u64, 0..LENGTH, 1..9u64).prop_map(|(a, border, b)| RunRule::Cells(AxisTiling::new([(0, a), (border, b)])));
     let runs = prop_oneof![3 => cells, 1 => (1..9u64).prop_map(RunRule::Samples)];
     let chunks = (runs, 1..24u64).prop_map(|(runs, window)| Scheme::Chunks(Grouping { runs, window }));
     prop_oneof![1 => Just(Scheme::Sequential), 1 => Just(Scheme::Uniform), 4 => chunks]
@@ -86,7 +86,7 @@ proptest! {
         choice in choices(), chunk in 1..9u64, window in 1..24u64, seed: u64, world_size in 1..5u64,
     ) {
         let (samples, batching) = (samples(&choice, 1), Batching { size: 1, drop_last: false, pad: false });
-        let scheme = Scheme::Chunks(Grouping { runs: RunRule::Cells(Cuts::new([(0, chunk)])), window });
+        let scheme = Scheme::Chunks(Grouping { runs: RunRule::Cells(AxisTiling::new([(0, chunk)])), window });
         let (order, mut decoded) = (Arc::new(Order::new(samples.clone(), scheme, None, seed, batching)), 0);
         for rank in 0..world_size {
             let (mut walk, mut start) = (Walk::new(order.clone(), &Cursor::start(0, Ranks { rank, world_size })), 0);

@@ -71,9 +71,9 @@ impl<'a> Part<'a> {
         let (mut indices, mut kept) = (Vec::new(), Vec::new());
         for (axis, (index, &length)) in select.iter().zip(&named.shape).enumerate() {
             let taken = index.as_ref().unwrap_or(&Index::Ellipsis).resolve(axis, length);
-            let taken = taken.map_err(|error| named.array.blame(error.within("select")))?;
+            let taken = taken.map_err(|error| named.array.with_location(error.within("select")))?;
             if taken.len() == 0 && length > 0 {
-                return Err(named.array.blame(error!(
+                return Err(named.array.with_location(error!(
                     Selection,
                     "select takes none of the {length} positions along {}; it counts positions, not coordinates",
                     named.dim(axis)
@@ -140,7 +140,7 @@ impl<'a> Part<'a> {
             return Err(self
                 .named
                 .array
-                .blame(error!(InvalidArgument, "it has {length} positions along {dim}, {cause}")));
+                .with_location(error!(InvalidArgument, "it has {length} positions along {dim}, {cause}")));
         }
         Ok(())
     }
@@ -201,7 +201,7 @@ impl<'a> Arrangement<'a> {
             return Err(part
                 .named
                 .array
-                .blame(error!(InvalidArgument, "it cannot be {verb} {:?}: {cause}", first.named.name)));
+                .with_location(error!(InvalidArgument, "it cannot be {verb} {:?}: {cause}", first.named.name)));
         }
         let stats_axis = field.stats_dim.as_ref().map(|dim| {
             let place = if field.concat.as_ref() == Some(dim) {
@@ -307,7 +307,7 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &Node) -> Resu
                 return Err(part
                     .named
                     .array
-                    .blame(error!(InvalidArgument, "its axes do not line up with the others' at {dim}")));
+                    .with_location(error!(InvalidArgument, "its axes do not line up with the others' at {dim}")));
             }
         }
     }

@@ -37,7 +37,7 @@ impl Output {
                 other.shape,
                 first.shape
             );
-            return Err(other.arrays().next().expect("a field has an array").blame(cause));
+            return Err(other.arrays().next().expect("a field has an array").with_location(cause));
         }
         let used: Vec<_> = used.iter().map(|&member| arranged[member]).collect();
         let table = statistics::table(field, &used)?;
@@ -58,7 +58,7 @@ impl Output {
                 None if field.dtype.is_none() => check_unrounded(array.dtype(), dtype),
                 _ => Ok(()),
             });
-            checked.map_err(|error| array.blame(error))?;
+            checked.map_err(|error| array.with_location(error))?;
         }
         let elements = (Tensor::bytes_of(&first.shape, dtype)? / dtype.size()) as i64;
         let mut steps = vec![Step::default(); first.shape.len()];

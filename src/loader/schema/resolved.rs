@@ -48,7 +48,7 @@ impl ResolvedFields {
                 Some(axis) if axis == joined.axis => {}
                 Some(axis) => {
                     let cause = error!(InvalidArgument, "its sample dimension is axis {axis}; give `dim` by name");
-                    return Err(array.array.blame(cause));
+                    return Err(array.array.with_location(cause));
                 }
             }
             if array.shape == array.array.shape() {
@@ -104,7 +104,7 @@ impl ResolvedFields {
         let mut extents = vec![None; crop.len()];
         let arranged = fields.iter().zip(&self.arrays).map(|((name, field), arrays)| {
             let arrangement = Arrangement::new(field, arrays, &self.source, crop, &mut extents);
-            arrangement.map_err(|error| arrays[0].0.array.blame(error).within(format_args!("field {name:?}")))
+            arrangement.map_err(|error| arrays[0].0.array.with_location(error).within(format_args!("field {name:?}")))
         });
         let arranged = arranged.collect::<Result<_>>()?;
         let extents = extents.into_iter().collect::<Option<_>>();
@@ -119,7 +119,7 @@ impl ResolvedFields {
         let mut lengths = self.with_role(Role::Sample).map(|(array, axis)| (array, array.shape[axis]));
         let (first, length) = lengths.next().expect("some array has the sample dimension");
         let Some((other, theirs)) = lengths.find(|(_, theirs)| *theirs != length) else { return Ok(length) };
-        Err(other.array.blame(error!(
+        Err(other.array.with_location(error!(
             InvalidArgument,
             "it has {theirs} positions along the sample dimension, but {:?} has {length}", first.name
         )))

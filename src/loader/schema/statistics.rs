@@ -37,8 +37,8 @@ pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> 
         };
         let others = arranged[1..].iter().filter_map(|sample| sample.arrays().next());
         for (array, other) in others.filter(|array| array.engine.settings.join != Join::Override).zip(matched) {
-            if other.map_err(|error| array.blame(error))?.as_ref() != Some(&first) {
-                return Err(array.blame(error!(
+            if other.map_err(|error| array.with_location(error))?.as_ref() != Some(&first) {
+                return Err(array.with_location(error!(
                     InvalidArgument,
                     "its labels take other entries of {option} than the first source's"
                 )));

@@ -7,7 +7,7 @@ use crate::loader::{
     column::Column,
     order::{Grouping, RunRule},
     progressions::{Progression, Progressions},
-    ranges::{Cuts, merged},
+    ranges::{AxisTiling, merged},
     samples::Samples,
     schema::Schema,
     view::Role,
@@ -104,7 +104,7 @@ impl<'a> Cost<'a> {
     pub fn rows_in_runs(&self, samples: &Samples, run_length: u64) -> f64 {
         let read = self.rows_alone().0;
         let Some(rows) = self.column.rows.filter(|_| read > 1.0) else { return read };
-        let distinct = cells_read(&samples.positions, &self.column.offsets, &Cuts::new([(0, 1)])) as f64;
+        let distinct = cells_read(&samples.positions, &self.column.offsets, &AxisTiling::new([(0, 1)])) as f64;
         let in_a_run = self.along(run_length, true) as f64 * rows as f64 / run_length as f64;
         // The random boxes of neighbouring samples lie apart, so together they may need all the tiles of a position.
         let spread = if self.is_grid { 1.0 } else { self.across(u64::MAX, false) as f64 / self.across_alone() };
@@ -191,7 +191,7 @@ impl<'a> Cost<'a> {
 }
 
 /// How many of the cells of `cuts` are read from these positions, at these offsets.
-fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &Cuts) -> u64 {
+fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &AxisTiling) -> u64 {
     let read = |range: Range<u64>| {
         offsets
             .iter()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 const ABSENCE: Duration = Duration::from_secs(1);
 
 /// How long a counter has been seen to stand still.
-pub(super) struct Stillness {
+pub(super) struct StallTimer {
     count: u64,
     since: Instant,
     looked: Instant,
@@ -14,7 +14,7 @@ pub(super) struct Stillness {
     excused: bool,
 }
 
-impl Stillness {
+impl StallTimer {
     pub fn new(now: Instant) -> Self {
         Self { count: 0, since: now, looked: now, excused: false }
     }
@@ -35,9 +35,9 @@ mod tests {
     #[test]
     fn one_absence_restarts_the_clock_and_progress_excuses_another() {
         let start = Instant::now();
-        let mut stillness = Stillness::new(start);
+        let mut stall_timer = StallTimer::new(start);
         let looks = [(0, 1), (0, 100), (0, 101), (0, 200), (1, 201), (1, 300)];
-        let seen = looks.map(|(count, at)| stillness.look(count, start + Duration::from_secs(at)).as_secs());
+        let seen = looks.map(|(count, at)| stall_timer.look(count, start + Duration::from_secs(at)).as_secs());
         assert_eq!(seen, [1, 0, 1, 100, 0, 0]);
     }
 }

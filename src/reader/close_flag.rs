@@ -13,12 +13,12 @@ use crate::{
 
 /// Whether a handle, or one that it came from, has been closed.
 #[derive(Default)]
-pub struct Latch {
+pub struct CloseFlag {
     closed: AtomicBool,
-    parent: Option<Arc<Latch>>,
+    parent: Option<Arc<CloseFlag>>,
 }
 
-impl Latch {
+impl CloseFlag {
     pub fn child(self: &Arc<Self>) -> Arc<Self> {
         Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
     }

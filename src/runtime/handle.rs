@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    Lane, generation, is_exiting,
+    ThreadQuota, generation, is_exiting,
     job::{Job, cancelled},
     lock,
     stall::{self, TICK},
@@ -52,7 +52,7 @@ enum Start {
 }
 
 /// A job that gives a `T`. Dropping it cancels the job.
-pub struct Pending<T> {
+pub struct JobHandle<T> {
     job: Arc<Job>,
     value: Arc<Mutex<Option<T>>>,
     generation: u64,
@@ -60,45 +60,49 @@ pub struct Pending<T> {
     borrows: bool,
 }
 
-impl<T: Send + 'static> Pending<T> {
+impl<T: Send + 'static> JobHandle<T> {
     /// Starts a job in the background. It fails once it has made no progress for `timeout`.
-    pub fn start(lane: &Arc<Lane>, timeout: Duration, work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self::new(lane, timeout, work, Start::InBackground)
+    pub fn start(
+        quota: &Arc<ThreadQuota>,
+        timeout: Duration,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Self {
+        Self::new(quota, timeout, work, Start::InBackground)
     }
 
     /// As [`Self::start`], for one of many like jobs, which threads had better take one each.
     pub fn start_among_peers(
-        lane: &Arc<Lane>,
+        quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(lane, timeout, work, Start::AmongPeers)
+        Self::new(quota, timeout, work, Start::AmongPeers)
     }
 
     /// Starts a job and works on it for a moment on this thread. Every poll of it must be short, and keep clear of
     /// zarrs' codecs and of CUDA.
     pub fn start_here(
-        lane: &Arc<Lane>,
+        quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(lane, timeout, work, Start::Here)
+        Self::new(quota, timeout, work, Start::Here)
     }
 
     /// A job whose work has been done already.
-    pub fn finished(lane: &Arc<Lane>, value: T) -> Self {
-        let job = Job::finished(lane.clone());
+    pub fn finished(quota: &Arc<ThreadQuota>, value: T) -> Self {
+        let job = Job::finished(quota.clone());
         Self { job, value: Arc::new(Mutex::new(Some(value))), generation: generation(), borrows: false }
     }
 
     fn new(
-        lane: &Arc<Lane>,
+        quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
         start: Start,
     ) -> Self {
         let (now, here) = (Instant::now(), start == Start::Here);
-        let job = Job::new(lane.clone(), start == Start::AmongPeers, timeout, now);
+        let job = Job::new(quota.clone(), start == Start::AmongPeers, timeout, now);
         let value = Arc::new(Mutex::new(None));
         if is_exiting() {
             job.end(Err(error!(Interrupted, "the process is exiting")));
@@ -118,7 +122,7 @@ impl<T: Send + 'static> Pending<T> {
     }
 }
 
-impl<T> Pending<T> {
+impl<T> JobHandle<T> {
     /// Makes a failed or cancelled job let its running polls finish before the caller goes on.
     pub fn borrowing(mut self, borrows: bool) -> Self {
         self.borrows = borrows;
@@ -212,7 +216,7 @@ impl<T> Pending<T> {
     }
 }
 
-impl<T> Drop for Pending<T> {
+impl<T> Drop for JobHandle<T> {
     fn drop(&mut self) {
         if self.generation != generation() {
             // The job's locks and threads are the parent's.
@@ -230,7 +234,7 @@ mod tests {
     use super::*;
     use crate::{
         ErrorKind,
-        runtime::{Tasks, blocking, watch},
+        runtime::{Tasks, blocking, named_wait},
     };
 
     const PATIENT: Duration = Duration::from_secs(60);
@@ -238,7 +242,8 @@ mod tests {
     #[test]
     fn a_young_job_starts_its_reads_before_an_old_one_decodes_only_while_reads_wait() {
         for (waits, expected) in [(false, ["decode", "read"]), (true, ["read", "decode"])] {
-            let (lane, order, (go, gate)) = (Lane::new(Some(1)), Arc::new(Mutex::new(Vec::new())), mpsc::channel());
+            let (quota, order, (go, gate)) =
+                (ThreadQuota::new(Some(1)), Arc::new(Mutex::new(Vec::new())), mpsc::channel());
             let note = |what| {
                 let order = order.clone();
                 move || {
@@ -247,8 +252,8 @@ mod tests {
                 }
             };
             let (decode, read, (began, beginning)) = (note("decode"), note("read"), mpsc::channel());
-            lane.note_read(waits);
-            let old = Pending::start(&lane, Duration::from_secs(60), async move {
+            quota.note_read(waits);
+            let old = JobHandle::start(&quota, Duration::from_secs(60), async move {
                 let mut tasks = Tasks::new();
                 tasks.compute(decode);
                 began.send(()).unwrap();
@@ -256,7 +261,7 @@ mod tests {
                 tasks.join().await
             });
             beginning.recv().unwrap();
-            let young = Pending::start(&lane, Duration::from_secs(60), async move { read() });
+            let young = JobHandle::start(&quota, Duration::from_secs(60), async move { read() });
             go.send(()).unwrap();
             old.wait().and(young.wait()).unwrap();
             assert_eq!(*lock(&order), expected);
@@ -266,8 +271,8 @@ mod tests {
     #[test]
     fn a_wait_that_never_ends_times_out_by_name() {
         let (_keep, never) = mpsc::channel::<()>();
-        let work = async { watch("store", "0.1", "a read", blocking(move || never.recv().ok())).await };
-        let error = Pending::start(&Lane::new(None), Duration::from_millis(100), work).wait().unwrap_err();
+        let work = async { named_wait("store", "0.1", "a read", blocking(move || never.recv().ok())).await };
+        let error = JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(100), work).wait().unwrap_err();
         assert_eq!((error.kind(), error.key()), (ErrorKind::Timeout, Some("0.1")));
     }
 
@@ -279,7 +284,7 @@ mod tests {
             tasks.spawn(async { panic!("boom") });
             tasks.join().await
         };
-        let error = Pending::start_here(&Lane::new(None), PATIENT, work).wait().unwrap_err();
+        let error = JobHandle::start_here(&ThreadQuota::new(None), PATIENT, work).wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Internal);
         assert!(error.to_string().contains("boom"));
     }
@@ -295,7 +300,7 @@ mod tests {
             });
             tasks.join().await
         };
-        let job = Pending::start(&Lane::new(None), PATIENT, work);
+        let job = JobHandle::start(&ThreadQuota::new(None), PATIENT, work);
         assert_eq!(interruptible(|| true, || job.wait()).unwrap_err().kind(), ErrorKind::Interrupted);
         assert_eq!(released.recv_timeout(PATIENT), Err(mpsc::RecvTimeoutError::Disconnected));
     }
@@ -310,7 +315,7 @@ mod tests {
             send.send(()).unwrap();
             tasks.join().await
         };
-        Pending::start(&Lane::new(None), PATIENT, work).wait().unwrap();
+        JobHandle::start(&ThreadQuota::new(None), PATIENT, work).wait().unwrap();
     }
 
     #[test]
@@ -327,7 +332,7 @@ mod tests {
             }
             tasks.join().await
         };
-        let _wide = Lane::new(Some(4));
-        Pending::start_here(&Lane::new(Some(1)), PATIENT, work).wait().unwrap();
+        let _wide = ThreadQuota::new(Some(4));
+        JobHandle::start_here(&ThreadQuota::new(Some(1)), PATIENT, work).wait().unwrap();
     }
 }
