@@ -67,7 +67,8 @@ pub async fn run_plans<E: Executor>(
     executor: Arc<E>,
 ) -> Result<()> {
     let is_remote = sources.iter().any(|source| source.location.store.profile().remote);
-    let (mut tasks, shared) = (Tasks::new(), Arc::new((context, sources, executor)));
+    let mut tasks = Tasks::new();
+    let shared = Arc::new((context, sources, executor));
     let mut underway = Underway::default();
     for plan in plans {
         let plan = Arc::new(plan);
@@ -75,11 +76,13 @@ pub async fn run_plans<E: Executor>(
             let (context, _, executor) = &*shared;
             let most = most_placements(context.quota.threads(), is_remote || executor.reads_wait());
             let left = underway.add(group.len(), plan.placements_of(&group), most);
-            let (shared, plan) = (shared.clone(), plan.clone());
+            let shared = shared.clone();
+            let plan = plan.clone();
             tasks.spawn(async move {
                 let mut waiting = Tasks::new();
                 for number in group.clone() {
-                    let (shared, plan) = (shared.clone(), plan.clone());
+                    let shared = shared.clone();
+                    let plan = plan.clone();
                     let object = async move {
                         let (context, sources, executor) = &*shared;
                         let source = &sources[plan.objects[number].source as usize];
@@ -108,7 +111,8 @@ pub async fn run_plans<E: Executor>(
 fn groups(plan: &Plan) -> impl Iterator<Item = Range<usize>> + Send {
     let mut next = 0;
     std::iter::from_fn(move || {
-        let (first, mut bytes) = (next, 0);
+        let first = next;
+        let mut bytes = 0;
         while let Some(object) = plan.objects.get(next) {
             bytes += plan.chunks[object.chunks.clone()].iter().map(|chunk| chunk.bytes).sum::<usize>() + OBJECT_BYTES;
             if bytes > GROUP_BYTES && next > first {

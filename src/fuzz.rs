@@ -45,7 +45,8 @@ pub fn shard(input: &[u8]) {
     let layout = layout(&shape, &shape, json!({"name": "sharding_indexed", "configuration": configuration}));
 
     // As a shard within another, it does not begin at 0.
-    let (level, shard) = (&layout.shards[0], 1000..1000 + stored.len() as u64);
+    let level = &layout.shards[0];
+    let shard = 1000..1000 + stored.len() as u64;
     let Ok(range) = level.index_range(&shard) else { return assert!(stored.len() < 16 * entries + 4) };
     let mut bytes = stored[(range.start - shard.start) as usize..(range.end - shard.start) as usize].to_vec();
     let (numbers, sum) = bytes.split_at_mut(16 * entries);
@@ -53,7 +54,8 @@ pub fn shard(input: &[u8]) {
     if checksum && mend {
         sum.copy_from_slice(&expected);
     }
-    let (intact, index) = (!checksum || *sum == expected, level.parse_index(&bytes, &shard));
+    let intact = !checksum || *sum == expected;
+    let index = level.parse_index(&bytes, &shard);
     assert_eq!(index.as_ref().err().map(|error| error.kind()), (!intact).then_some(ErrorKind::Corrupt));
     let Ok(index) = index else { return };
     let packed = level.parse_index(&bytes, &shard).expect("it was parsed before").packed();
@@ -61,7 +63,8 @@ pub fn shard(input: &[u8]) {
         |at: usize| u128::from(if big { u64::from_be_bytes } else { u64::from_le_bytes }(bytes.as_chunks().0[at]));
     for entry in 0..entries {
         let [offset, size] = if transposed { [entry, entries + entry] } else { [2 * entry, 2 * entry + 1] }.map(number);
-        let (start, end) = (u128::from(shard.start) + offset, u128::from(shard.start) + offset + size);
+        let start = u128::from(shard.start) + offset;
+        let end = u128::from(shard.start) + offset + size;
         let data = if at_start { range.end..shard.end } else { shard.start..range.start };
         let expected = match offset & size == u64::MAX.into() {
             true => Some(None),
@@ -79,12 +82,14 @@ pub fn selection(input: &[u8]) {
     let shape = [if rows > 200 { i64::MAX as u64 >> (rows - 201) } else { rows.into() }, u64::from(columns % 16)];
     let chunks = [u64::from(chunk_rows % 16) + 1, u64::from(chunk_columns % 8) + 8];
     let Ok((picks, _)) = selection.resolve(&shape) else { return };
-    let (height, width) = (picks[0].indices.len(), picks[1].indices.len());
+    let height = picks[0].indices.len();
+    let width = picks[1].indices.len();
     if height.max(1).saturating_mul(width.max(1)) > PLANNED_ELEMENTS {
         return;
     }
     let mut indices = selection.0.to_vec();
-    let (ellipsis, all) = (indices.iter().position(|index| *index == Index::Ellipsis), Index::from(..));
+    let ellipsis = indices.iter().position(|index| *index == Index::Ellipsis);
+    let all = Index::from(..);
     indices.retain(|index| *index != Index::Ellipsis);
     while indices.len() < 2 {
         indices.insert(ellipsis.unwrap_or(indices.len()), all.clone());
@@ -93,7 +98,8 @@ pub fn selection(input: &[u8]) {
     let expected: Vec<_> =
         rows.iter().flat_map(|&row| columns.iter().map(move |&column| Some([row, column]))).collect();
 
-    let (layout, mut landed) = (Arc::new(layout(&shape, &chunks, json!("bytes"))), vec![None; expected.len()]);
+    let layout = Arc::new(layout(&shape, &chunks, json!("bytes")));
+    let mut landed = vec![None; expected.len()];
     for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks, 0)]) {
         for object in &plan.objects {
             let cell = layout.object_cell(object.object);
@@ -117,7 +123,8 @@ fn positions(index: &Index, length: u64) -> Vec<u64> {
         Index::At(index) => vec![from_start(index)],
         Index::List(ref list) => list.iter().copied().map(from_start).collect(),
         Index::Slice { start, stop, step } => {
-            let (start, stop) = (start.map(from_start), stop.map(from_start));
+            let start = start.map(from_start);
+            let stop = stop.map(from_start);
             let first = if step > 0 { start.unwrap_or(0).max(0) } else { start.unwrap_or(length).min(length - 1) };
             let is_before_stop = |at: i128| stop.is_none_or(|stop| if step > 0 { at < stop } else { at > stop });
             let steps = std::iter::successors(Some(first), |at| Some(at + i128::from(step)));

@@ -31,7 +31,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 /// The text from the start of each branch of `{a, b::{c, d}}` on. A plain path is its own one branch.
 fn branches(tree: &str) -> Vec<&str> {
-    let (mut branches, mut depth) = (Vec::new(), 0);
+    let mut branches = Vec::new();
+    let mut depth = 0;
     for (at, character) in tree.char_indices() {
         depth += i32::from(character == '{') - i32::from(character == '}');
         match (depth, character) {
@@ -81,7 +82,8 @@ fn circles(root: &Path, folder: &Path) -> Vec<String> {
     let absolute: Vec<&str> = ["crate"].into_iter().chain(from_crate).collect();
     let mut uses = BTreeSet::new();
     for path in sources(folder).iter().filter(|path| !path.ends_with("lib.rs")) {
-        let ((child, depth), code) = (child_of(folder, path), code(path));
+        let (child, depth) = child_of(folder, path);
+        let code = code(path);
         let names = [imports(&code, &vec!["super"; depth]), imports(&code, &absolute)].concat();
         uses.extend(names.iter().map(|name| (child.clone(), origin(&module, name).to_owned())));
     }

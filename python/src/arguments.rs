@@ -78,7 +78,8 @@ pub fn sources(value: &Bound<'_, PyAny>) -> PyResult<Sources> {
 /// A mapping as names and texts. One nested in it, such as fsspec's `client_kwargs`, gives names with dots.
 pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String)>> {
     let refused = || invalid(format!("storage_options must be a mapping, not {}", given.get_type()));
-    let (py, mut options) = (given.py(), Vec::new());
+    let py = given.py();
+    let mut options = Vec::new();
     for item in given.cast::<PyMapping>().map_err(|_| refused())?.items()? {
         let (name, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
         if value.is_instance_of::<PyDict>() && name.eq("token")? {

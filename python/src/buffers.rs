@@ -93,7 +93,8 @@ fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrow
     if array.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
         return Err(invalid("the buffer holds references to Python objects"));
     }
-    let (len, owner) = (array.getattr("nbytes")?.extract()?, Held::new(array));
+    let len = array.getattr("nbytes")?.extract()?;
+    let owner = Held::new(array);
     // SAFETY: as in `from_numpy`. Read-only memory is only looked at.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, None, owner) })
 }
@@ -120,7 +121,8 @@ unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>, purpos
 }
 
 fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
-    let (interface, dtype) = (array.getattr("__array_interface__")?, array.getattr("dtype")?);
+    let interface = array.getattr("__array_interface__")?;
+    let dtype = array.getattr("dtype")?;
     let (address, read_only): (usize, bool) = interface.get_item("data")?.extract()?;
     if read_only {
         return Err(invalid(READ_ONLY));
@@ -136,7 +138,8 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
             return Err(invalid(format!("the buffer holds {dtype}, which is no number in this machine's byte order")));
         }
     };
-    let (len, shape) = (array.getattr("nbytes")?.extract()?, array.getattr("shape")?.extract()?);
+    let len = array.getattr("nbytes")?.extract()?;
+    let shape = array.getattr("shape")?.extract()?;
     let owner = Held::new(array);
     // SAFETY: a writeable contiguous array spans `nbytes`, and NumPy does not resize one that is referred to.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })

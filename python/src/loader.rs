@@ -70,7 +70,8 @@ impl Loader {
     }
 
     fn read(&self, numbers: &Bound<'_, PyAny>) -> PyResult<Vec<Tensor>> {
-        let (py, numbers) = (numbers.py(), numbers.try_iter()?.map(|number| number?.extract()));
+        let py = numbers.py();
+        let numbers = numbers.try_iter()?.map(|number| number?.extract());
         let numbers = numbers.collect::<PyResult<Vec<i64>>>()?;
         detached(py, || self.0.read(&numbers).map(|batch| flatten(&batch)))
     }

@@ -8,7 +8,9 @@ use crate::{arguments, calls::detached, dataset::handle, recipe::Recipe};
 #[pyfunction]
 #[pyo3(signature = (source, options, path=""))]
 pub fn open(source: &Bound<'_, PyAny>, options: &Bound<'_, PyDict>, path: &str) -> PyResult<Py<PyAny>> {
-    let (py, sources, opener) = (source.py(), arguments::sources(source)?, arguments::open_options(options)?);
+    let py = source.py();
+    let sources = arguments::sources(source)?;
+    let opener = arguments::open_options(options)?;
     let (node, sources) = detached(py, || {
         let (root, sources) = opener.open_resolving(sources)?;
         Ok((if path.is_empty() { root } else { root.into_dataset()?.get(path)? }, sources))

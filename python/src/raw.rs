@@ -91,7 +91,9 @@ impl Memory {
 
     /// Registers that allocation with cuFile, if transfers under `io` use it.
     fn register(&mut self, io: &Bound<'_, PyAny>, settings: &Settings) -> PyResult<Option<Registration>> {
-        let (py, io, memory) = (io.py(), parsed(io)?, self.borrowed.take().ok_or_else(used_up)?);
+        let py = io.py();
+        let io = parsed(io)?;
+        let memory = self.borrowed.take().ok_or_else(used_up)?;
         detached(py, || RegisteredMemory::new(memory, io, settings.0.timeout))
             .map(|kept| kept.map(|kept| Registration { _kept: kept }))
     }
@@ -122,7 +124,9 @@ struct File(Storage);
 impl File {
     #[staticmethod]
     fn open(path: PathBuf, flags: i32, io: &Bound<'_, PyAny>, mapped: bool, settings: &Settings) -> PyResult<Self> {
-        let (py, io, route) = (io.py(), parsed(io)?, if mapped { Route::Mapped } else { Route::Posix });
+        let py = io.py();
+        let io = parsed(io)?;
+        let route = if mapped { Route::Mapped } else { Route::Posix };
         let file = detached(py, || RawFile::open(path, flags, io, route, settings.0.timeout))?;
         Ok(Self(Storage::Local(Arc::new(file))))
     }
@@ -169,7 +173,8 @@ impl File {
 
     /// Moves `spans`, which lie end to end in `memory` from its byte `start` on, and gives the number of bytes.
     fn run(&self, memory: PyRefMut<'_, Memory>, start: usize, spans: Spans, settings: &Settings) -> PyResult<usize> {
-        let (py, begin) = (memory.py(), self.prepare(memory, start, spans, settings)?);
+        let py = memory.py();
+        let begin = self.prepare(memory, start, spans, settings)?;
         detached(py, || begin(true)?.wait())
     }
 
@@ -228,8 +233,10 @@ impl File {
                 numbers.as_chunks().0.iter().map(|&[offset, len]| FileRange { offset, len: len as usize }).collect()
             }
         };
-        let (borrowed, direction) = (memory.borrowed.take().ok_or_else(used_up)?, memory.direction);
-        let (storage, tuning) = (self.0.clone(), settings.0);
+        let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
+        let direction = memory.direction;
+        let storage = self.0.clone();
+        let tuning = settings.0;
         Ok(move |waiting| raw::Transfer::start(storage, direction, spans, (borrowed, start), tuning, waiting))
     }
 }
@@ -291,7 +298,8 @@ fn release_pinned(py: Python<'_>) -> usize {
 
 #[pyfunction]
 fn prefers_cufile(io: &Bound<'_, PyAny>, settings: &Settings) -> PyResult<bool> {
-    let (py, io) = (io.py(), parsed(io)?);
+    let py = io.py();
+    let io = parsed(io)?;
     detached(py, || raw::prefers_cufile(io, settings.0.timeout))
 }
 

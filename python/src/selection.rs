@@ -29,7 +29,8 @@ pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
 
 /// An empty list with room for as many items as `values` has. A `range` may have more than any memory holds.
 fn room_for<T>(values: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
-    let (mut items, is_range) = (Vec::new(), values.is_instance_of::<PyRange>());
+    let mut items = Vec::new();
+    let is_range = values.is_instance_of::<PyRange>();
     let refused = |_| exception(Error::new(ErrorKind::OutOfMemory, "no memory holds so many indices"));
     items.try_reserve_exact(values.len().unwrap_or(if is_range { usize::MAX } else { 0 })).map_err(refused)?;
     Ok(items)
@@ -66,7 +67,9 @@ pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
             // In a slice, a boolean is a number.
             (!part.is_none()).then(|| part.extract().or_else(|_| integer(&part)).or_else(huge)).transpose()
         };
-        let (start, stop, step) = (part(intern!(py, "start"))?, part(intern!(py, "stop"))?, part(intern!(py, "step"))?);
+        let start = part(intern!(py, "start"))?;
+        let stop = part(intern!(py, "stop"))?;
+        let step = part(intern!(py, "step"))?;
         return Ok(Index::Slice { start, stop, step: step.unwrap_or(1) });
     }
     if value.is_instance_of::<PyEllipsis>() {

@@ -129,9 +129,11 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         let blocks = Arc::new(self);
         Box::new(move |deadline: Instant| {
             let run = |quota: &L| {
-                let (blocks, quota) = (blocks.clone(), quota.clone());
+                let blocks = blocks.clone();
+                let quota = quota.clone();
                 async move {
-                    let (mut bytes, name) = (0, if let [(_, name)] = &blocks.files[..] { name } else { "storage" });
+                    let mut bytes = 0;
+                    let name = if let [(_, name)] = &blocks.files[..] { name } else { "storage" };
                     loop {
                         let end = deadline.min(Instant::now() + TURN);
                         bytes += named_wait(name, "", "a read", turn(blocks.clone(), quota.clone(), end)).await?;

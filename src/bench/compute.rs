@@ -15,13 +15,14 @@ use crate::{
 
 pub fn trials(survey: Option<&Survey>) -> Result<[Trial<'_>; 2]> {
     let trial = |stage, counts, work| Trial { stage, method: "CPU".into(), counts, cache: None, work };
-    let (decode, assemble) =
-        (or_reason(needed(survey).and_then(decode))?, or_reason(needed(survey).and_then(assemble))?);
+    let decode = or_reason(needed(survey).and_then(decode))?;
+    let assemble = or_reason(needed(survey).and_then(assemble))?;
     Ok([trial(Stage::CpuDecode, Counted::Decoded, decode), trial(Stage::CpuAssembly, Counted::Delivered, assemble)])
 }
 
 fn replay(survey: &Survey, assemble: bool, deadline: Instant) -> Result<Stats> {
-    let (engine, work) = (&survey.workload.array.engine, survey.replay.clone().run(assemble, deadline));
+    let engine = &survey.workload.array.engine;
+    let work = survey.replay.clone().run(assemble, deadline);
     JobHandle::start(&engine.context().quota, engine.settings.timeout, work).wait()
 }
 

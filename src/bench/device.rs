@@ -130,7 +130,8 @@ fn read<'a>(
 
 fn upload<'a>(engine: &'a Engine, gpus: &[&'static Context], len: usize) -> Result<Work<'a>> {
     let queue = |&context| {
-        let (from, to) = (CudaBuffer::new(context, Side::Pinned, len)?, CudaBuffer::new(context, Side::Device, len)?);
+        let from = CudaBuffer::new(context, Side::Pinned, len)?;
+        let to = CudaBuffer::new(context, Side::Device, len)?;
         // SAFETY: the pinned buffer has this size, and nothing uses it yet.
         unsafe { from.start().write_bytes(1, len) };
         GuardedStream::new(context, (from, to))
@@ -152,7 +153,8 @@ fn decode<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
     if !survey.replay.decodes() {
         bail!(Unsupported, "no chunk needs decoding");
     }
-    let (mut read, count) = (pipeline::work(survey, devices, Some(Decode::Gpu), 1, Cache::Warm)?, devices.len());
+    let mut read = pipeline::work(survey, devices, Some(Decode::Gpu), 1, Cache::Warm)?;
+    let count = devices.len();
     Ok(Box::new(move |deadline| {
         let Pass { stats: Some([before, after]), latencies, .. } = read(deadline)? else {
             bail!(Internal, "the pipeline gave no counts");
@@ -167,8 +169,10 @@ fn decode<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
 
 /// Makes each batch out of one decoded chunk that is on the device already, and stands for all of them.
 fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
-    let (workload, array) = (&survey.workload, &survey.workload.array);
-    let (engine, dtype) = (&array.engine, array.layout().element.dtype);
+    let workload = &survey.workload;
+    let array = &survey.workload.array;
+    let engine = &array.engine;
+    let dtype = array.layout().element.dtype;
     let layouts = array.joined.parts.iter().map(|part| &part.source.layout);
     if layouts.clone().any(|layout| layout.element.dtype != dtype) {
         bail!(Unsupported, "the stores hold different types");
@@ -181,7 +185,8 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
     let chunks = devices.iter().map(chunk).collect::<Result<Vec<Tensor>>>()?;
     Ok(Box::new(move |deadline: Instant| {
         let start = |batch| {
-            let ((mut request, shape), input) = (workload.request(batch)?, chunks[batch % chunks.len()].clone());
+            let (mut request, shape) = workload.request(batch)?;
+            let input = chunks[batch % chunks.len()].clone();
             let layouts = request.sources.iter().map(|source| source.layout.clone()).collect();
             let placements = Planner::new(layouts, std::mem::take(&mut request.reads)).flat_map(|plan| plan.placements);
             request.outputs.push(engine.allocate(input.device(), shape, workload.dtype)?);

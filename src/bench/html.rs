@@ -64,7 +64,8 @@ impl Report {
             let scale = ratio(figure.ceiling, figure.bytes_per_second);
             figure.repeats.iter().map(|rate| rate * scale).collect::<Vec<_>>()
         };
-        let (most, whole) = (1.1 * self.scale(), self.best(Stage::Pipeline));
+        let most = 1.1 * self.scale();
+        let whole = self.best(Stage::Pipeline);
         write!(
             f,
             r#"<h2>Each stage alone</h2><p class="note">A bar is the stage's ceiling: the delivered bytes a second "#
@@ -139,11 +140,14 @@ fn flow_chart(f: &mut Formatter, pipeline: &Pipeline) -> fmt::Result {
 fn latency_chart(f: &mut Formatter, latency: &Latency) -> fmt::Result {
     /// The top and the foot of the bars, in pixels.
     const PLOT: (f64, f64) = (40.0, 170.0);
-    let (bins, most) = (latency.histogram.len() as f64, latency.histogram.iter().copied().max().unwrap_or(0) as f64);
+    let bins = latency.histogram.len() as f64;
+    let most = latency.histogram.iter().copied().max().unwrap_or(0) as f64;
     writeln!(f, r#"<h2>Batch latency</h2><svg height="195" role="img" aria-label="Batches by their latency">"#)?;
     for (bin, &count) in latency.histogram.iter().enumerate().filter(|(_, count)| **count > 0) {
         let height = (ratio(count as f64, most) * (PLOT.1 - PLOT.0)).max(2.0);
-        let (x, y, width) = (percent(bin as f64, bins), PLOT.1 - height, percent(0.85, bins));
+        let x = percent(bin as f64, bins);
+        let y = PLOT.1 - height;
+        let width = percent(0.85, bins);
         writeln!(f, r#"<rect x="{x}" y="{y:.1}" width="{width}" height="{height:.1}"><title>{count}</title></rect>"#)?;
     }
     for (name, seconds, y) in [("median", latency.median_seconds, 32), ("99th percentile", latency.p99_seconds, 14)] {

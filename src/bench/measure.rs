@@ -98,7 +98,8 @@ pub fn run(
             Ok(()) => {}
         }
     }
-    let (mut done, mut skipped) = (Vec::new(), Vec::new());
+    let mut done = Vec::new();
+    let mut skipped = Vec::new();
     for (measured, _, work) in running {
         match work {
             Ok(_) => done.push(measured),
@@ -121,13 +122,17 @@ impl Measured {
             work(Instant::now() + LONG)?;
         }
         work(Instant::now() + if needs_all { LONG } else { duration / 8 })?;
-        let (began, mut timed, mut bytes, mut seconds) = (Instant::now(), Duration::ZERO, 0, 0.0);
+        let began = Instant::now();
+        let mut timed = Duration::ZERO;
+        let mut bytes = 0;
+        let mut seconds = 0.0;
         while timed.is_zero() || (timed < duration && began.elapsed() < duration * OVERHEAD) {
             interrupted()?;
             if cache == Some(Cache::Cold) {
                 files.evict()?;
             }
-            let (cpu, start) = (cpu_seconds(), Instant::now());
+            let cpu = cpu_seconds();
+            let start = Instant::now();
             let pass = work(start + (duration - timed))?;
             let wall = trace::record(self.stage.label(), Track::Thread, start, pass.bytes);
             self.cpu_seconds += cpu_seconds() - cpu;

@@ -35,7 +35,8 @@ pub fn work<'a>(
     in_flight: usize,
     cache: Cache,
 ) -> Result<Work<'a>> {
-    let (workload, array) = (&survey.workload, &survey.workload.array);
+    let workload = &survey.workload;
+    let array = &survey.workload.array;
     let twin = |&device| {
         let settings = array.engine.settings.clone();
         let engine = Engine::new(Settings { device, decode: decode.unwrap_or(settings.decode), ..settings })?;
@@ -62,10 +63,12 @@ pub fn summarise(measured: &[Measured], survey: &Survey) -> Option<Pipeline> {
         measured.passes.iter().flat_map(|pass| &pass.stats).map(|[before, after]| count(after) - count(before)).sum()
     };
     let latencies: Vec<f64> = measured.passes.iter().flat_map(|pass| pass.latencies.iter().copied()).collect();
-    let (stored_bytes, decoded_bytes) = (sum(|stats| stats.bytes_read), sum(|stats| stats.bytes_decoded));
+    let stored_bytes = sum(|stats| stats.bytes_read);
+    let decoded_bytes = sum(|stats| stats.bytes_decoded);
     let delivered_bytes: u64 = measured.passes.iter().map(|pass| pass.bytes).sum();
 
-    let (workload, totals) = (&survey.workload, &survey.totals);
+    let workload = &survey.workload;
+    let totals = &survey.totals;
     let wanted =
         (delivered_bytes / workload.dtype.size() as u64) as f64 * workload.array.layout().element.dtype.size() as f64;
     let compression_ratio = ratio(totals.decoded as f64, totals.stored as f64);

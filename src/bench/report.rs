@@ -243,7 +243,8 @@ impl Latency {
     /// Of at least one time.
     pub fn of(mut seconds: Vec<f64>) -> Self {
         let median_seconds = median(&mut seconds);
-        let (max_seconds, mut histogram) = (seconds[seconds.len() - 1], vec![0; Self::BINS]);
+        let max_seconds = seconds[seconds.len() - 1];
+        let mut histogram = vec![0; Self::BINS];
         for time in &seconds {
             histogram[((ratio(*time, max_seconds) * Self::BINS as f64) as usize).min(Self::BINS - 1)] += 1;
         }

@@ -50,7 +50,8 @@ impl Sample {
         })?;
         let with_location = |error: Error| error.at(&sample.path.display().to_string(), "");
         let (steps, step) = shape(bytes);
-        let (shape, chunks) = ([steps as usize, step[0], step[1], step[2]], [1, step[0], step[1], step[2]]);
+        let shape = [steps as usize, step[0], step[1], step[2]];
+        let chunks = [1, step[0], step[1], step[2]];
         let compressor = json!({"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0});
         let metadata = json!({
             "zarr_format": 2, "shape": shape, "chunks": chunks, "dtype": if cfg!(target_endian = "little") { "<f4" } else { ">f4" },
@@ -77,7 +78,8 @@ impl Sample {
     fn write_steps(&self, steps: u64, step: [usize; 3], seed: u64, progress: impl Fn(f64)) -> Result<()> {
         let next = AtomicU64::new(0);
         let write = || {
-            let (mut values, mut stored) = (vec![0.0; step.iter().product()], Vec::new());
+            let mut values = vec![0.0; step.iter().product()];
+            let mut stored = Vec::new();
             let written = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
                 .take_while(|&time| time < steps)
                 .try_for_each(|time| {
@@ -135,7 +137,8 @@ fn fill(values: &mut [f32], [_, rows, columns]: [usize; 3], key: Key) {
     };
     for (level, plane) in values.chunks_mut(rows * columns).enumerate() {
         let mut wave = |len: usize, number: usize| -> Vec<f32> {
-            let (phase, turns) = (draw().below(628) as f32 / 100.0, 2.3f32.powi(number as i32));
+            let phase = draw().below(628) as f32 / 100.0;
+            let turns = 2.3f32.powi(number as i32);
             (0..len).map(|at| (phase + std::f32::consts::TAU * turns * at as f32 / len as f32).sin()).collect()
         };
         let waves: [_; WAVES] = std::array::from_fn(|number| (wave(rows, number), wave(columns, number)));
@@ -158,7 +161,8 @@ fn fill(values: &mut [f32], [_, rows, columns]: [usize; 3], key: Key) {
 fn compress(values: &[f32], stored: &mut Vec<u8>) -> Result<()> {
     let bytes = size_of_val(values);
     stored.resize(bytes + blosc_src::BLOSC_MAX_OVERHEAD as usize, 0);
-    let (from, to) = (values.as_ptr().cast(), stored.as_mut_ptr().cast());
+    let from = values.as_ptr().cast();
+    let to = stored.as_mut_ptr().cast();
     // SAFETY: both buffers have the sizes given, and this form of the call shares no state.
     match unsafe {
         blosc_src::blosc_compress_ctx(5, 1, size_of::<f32>(), bytes, from, to, stored.len(), c"lz4".as_ptr(), 0, 1)

@@ -118,8 +118,10 @@ mod ring {
 
     fn drive(blocks: &Blocks<Arc<File>>, buffers: &Arc<[Region]>, end: Instant) -> Result<u64> {
         let mut ring = IoUring::new(buffers.len() as u32)?;
-        let (mut todo, mut free) = (blocks.take(buffers.len(), end).fuse(), Vec::from_iter(0..buffers.len()));
-        let (mut reading, mut result) = (Vec::from_iter(buffers.iter().map(|_| None)), Ok(0));
+        let mut todo = blocks.take(buffers.len(), end).fuse();
+        let mut free = Vec::from_iter(0..buffers.len());
+        let mut reading = Vec::from_iter(buffers.iter().map(|_| None));
+        let mut result = Ok(0);
         loop {
             // Each read is submitted alone, as in fio. The drive would idle while a whole queue of them is prepared.
             let next = free.last().filter(|_| result.is_ok()).and_then(|&slot| Some((slot, todo.next()?)));

@@ -65,7 +65,8 @@ impl Subject {
 
     /// The array that is asked for, or else the store's largest.
     fn open(path: &Path, options: &Options) -> Result<Self> {
-        let (root, within) = (options.open.open(path)?, options.array.clone().unwrap_or_default());
+        let root = options.open.open(path)?;
+        let within = options.array.clone().unwrap_or_default();
         let node = if options.array.is_some() { root.into_dataset()?.get(&within)? } else { root };
         let (name, array) = match node {
             Node::Array(array) => (within, array),
@@ -84,7 +85,8 @@ impl Subject {
         let Some(array) = &self.array else {
             return Described { kind: Kind::File, path: self.path.display().to_string(), array: None };
         };
-        let (codec, parts) = (&array.layout().codec, &array.joined.parts);
+        let codec = &array.layout().codec;
+        let parts = &array.joined.parts;
         // A store's own name holds no credentials, which its URL may.
         let store = parts[0].source.location.store.as_ref();
         Described {

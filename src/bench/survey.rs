@@ -71,8 +71,11 @@ struct Notes {
 
 impl Survey {
     pub fn new(workload: &Arc<Workload>) -> Result<Self> {
-        let (engine, notes) = (&workload.array.engine, Arc::new(Mutex::new(Notes::default())));
-        let (start, mut replay, mut batches) = (Instant::now(), Replay::new(engine.context().clone()), 0);
+        let engine = &workload.array.engine;
+        let notes = Arc::new(Mutex::new(Notes::default()));
+        let start = Instant::now();
+        let mut replay = Replay::new(engine.context().clone());
+        let mut batches = 0;
         while batches == 0 || (batches < workload.batches.len() && start.elapsed() < SURVEY_TIME) {
             interrupted()?;
             let (mut request, shape) = workload.request(batches)?;
@@ -114,7 +117,8 @@ impl Survey {
         mut start: impl FnMut(usize) -> Result<P>,
         mut finish: impl FnMut(P) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (mut under_way, mut results) = (VecDeque::new(), Vec::new());
+        let mut under_way = VecDeque::new();
+        let mut results = Vec::new();
         for batch in 0..self.batches {
             if under_way.len() == in_flight {
                 results.push(finish(under_way.pop_front().expect("some are under way"))?);
@@ -156,7 +160,8 @@ fn local_files(objects: Vec<(String, String, u64)>) -> Vec<Extent> {
 /// The stage of the store's own reads.
 pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
     let work = needed(survey).and_then(|survey| {
-        let (workload, array) = (&survey.workload, &survey.workload.array);
+        let workload = &survey.workload;
+        let array = &survey.workload.array;
         let work: Work = Box::new(move |deadline| {
             if cache == Cache::Cold {
                 array.engine.context().clear();
@@ -168,14 +173,17 @@ pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
         });
         (survey.totals.read > 0).then_some(work).ok_or_else(|| error!(Unsupported, "none of the chunks is stored"))
     });
-    let (stage, method) = (Stage::StoreReads, "as planned".into());
+    let stage = Stage::StoreReads;
+    let method = "as planned".into();
     Ok(Trial { stage, method, counts: Counted::Stored, cache: Some(cache), work: or_reason(work)? })
 }
 
 /// Starts the reads of a request, which are taken out of it.
 fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mutex<Notes>>>) -> JobHandle<()> {
-    let (engine, reads) = (&workload.array.engine, std::mem::take(&mut request.reads));
-    let (context, sources) = (engine.context().clone(), request.sources.clone());
+    let engine = &workload.array.engine;
+    let reads = std::mem::take(&mut request.reads);
+    let context = engine.context().clone();
+    let sources = request.sources.clone();
     let reader = Arc::new(Reader { context: context.clone(), notes });
     JobHandle::start(&engine.context().quota, engine.settings.timeout, fetch::run(context, sources, reads, reader))
 }
@@ -197,7 +205,8 @@ impl Executor for Reader {
             return Ok(());
         }
         self.notes.iter().for_each(|notes| lock(notes).add(&located, &spans));
-        let (runners, closed) = (spans.len().div_ceil(8).min(self.context.quota.threads()), Arc::new(located.closed()));
+        let runners = spans.len().div_ceil(8).min(self.context.quota.threads());
+        let closed = Arc::new(located.closed());
         let object = Arc::new(ObjectReads { reader: self, located, closed, spans, next: AtomicUsize::new(0) });
         let mut tasks = Tasks::new();
         (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
@@ -216,7 +225,8 @@ impl Notes {
             totals.has_blosc_blocks |= matches!(piece.kind, PieceKind::Block { .. });
         }
         if self.seen.insert((located.source.id, located.object().object)) {
-            let (store, object) = (&located.source.location.store, located.stored());
+            let store = &located.source.location.store;
+            let object = located.stored();
             self.objects.push((store.name().to_owned(), object.key().to_owned(), object.len()));
         }
     }
@@ -234,11 +244,15 @@ struct ObjectReads {
 impl ObjectReads {
     /// Reads what the page cache holds here and now, and has the rest under way, as the CPU executor does.
     async fn run(self: Arc<Self>) -> Result<()> {
-        let (Reader { context, notes }, profile) = (&*self.reader, self.located.source.location.store.profile());
-        let (mut tasks, mut tally, mut buffer, mut yielded_at) =
-            (Tasks::new(), LocalStats::default(), Buffer::default(), 0);
+        let Reader { context, notes } = &*self.reader;
+        let profile = self.located.source.location.store.profile();
+        let mut tasks = Tasks::new();
+        let mut tally = LocalStats::default();
+        let mut buffer = Buffer::default();
+        let mut yielded_at = 0;
         while let Some(span) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
-            let (len, start) = (span.stored.end - span.stored.start, Instant::now());
+            let len = span.stored.end - span.stored.start;
+            let start = Instant::now();
             if notes.is_none()
                 && len <= TURN_BYTES
                 && self.located.stored().read_cached(span.stored.start, buffer.first(len as usize)?)
@@ -250,7 +264,9 @@ impl ObjectReads {
                 }
                 continue;
             }
-            let (ahead, object, span) = (context.read_ahead(len, &profile).await, self.clone(), span.clone());
+            let ahead = context.read_ahead(len, &profile).await;
+            let object = self.clone();
+            let span = span.clone();
             tasks.spawn(async move {
                 let _ahead = ahead;
                 object.read(span).await

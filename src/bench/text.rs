@@ -14,7 +14,8 @@ const SCALE: f64 = 2.5;
 /// Three significant digits, in the decimal unit that suits.
 pub fn bytes(count: f64) -> String {
     let power = (0..5).find(|&power| count < 999.5 * 1000f64.powi(power)).unwrap_or(5);
-    let (number, unit) = (count / 1000f64.powi(power), ["B", "kB", "MB", "GB", "TB", "PB"][power as usize]);
+    let number = count / 1000f64.powi(power);
+    let unit = ["B", "kB", "MB", "GB", "TB", "PB"][power as usize];
     format!("{} {unit}", if power == 0 { format!("{number:.0}") } else { significant(number) })
 }
 
@@ -49,7 +50,8 @@ impl Report {
             let name = if array.name.is_empty() { String::new() } else { format!("{}: ", array.name) };
             let shards =
                 array.shards.as_ref().map(|shards| format!(" in shards of {}", lengths(shards))).unwrap_or_default();
-            let (shape, chunks) = (lengths(&array.shape), lengths(&array.chunks));
+            let shape = lengths(&array.shape);
+            let chunks = lengths(&array.chunks);
             lines.push((
                 "array",
                 format!("{name}{shape} {}, chunks of {chunks}{shards}, {}", array.dtype, array.codecs),
@@ -115,7 +117,8 @@ impl Pipeline {
 
     /// The other figures, each under its heading.
     pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
-        let (median, p99) = (time(self.latency.median_seconds), time(self.latency.p99_seconds));
+        let median = time(self.latency.median_seconds);
+        let p99 = time(self.latency.p99_seconds);
         let mut facts = vec![
             (
                 "compression",

@@ -116,7 +116,8 @@ fn limit_and_remedy(report: &Report) -> Verdict {
         (true, true) => " with the cores' other work",
         (true, false) => " with the GPU's other work",
     };
-    let (allowed, delivered) = (rate(ceiling), rate(whole.ceiling));
+    let allowed = rate(ceiling);
+    let delivered = rate(whole.ceiling);
     let finding = if whole.ceiling <= NOISE * ceiling {
         format!(
             "The limiting stage is {stage}, which{sharing} allows {allowed} where the pipeline delivers {delivered}"
@@ -172,7 +173,8 @@ fn name(stage: Stage) -> &'static str {
 ///
 /// Stages on different resources overlap. Those on one resource take turns, so their times add up.
 fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<Limit<'a>> {
-    let (to_gpu, by_gpu) = (!report.machine.gpus.is_empty(), pipeline.gpu_share >= 0.5);
+    let to_gpu = !report.machine.gpus.is_empty();
+    let by_gpu = pipeline.gpu_share >= 0.5;
     let by_cufile = pipeline.cufile_bytes > pipeline.stored_bytes / 2;
     let is_copy = report.settings.cache == Cache::Warm && report.best(Stage::StorageToHost).is_some();
     // Reading takes the cores that decode too: some of their time, or all of it for a copy from the page cache.
@@ -247,7 +249,8 @@ fn remedy_for_decoding(report: &Report, limit: &Figure, ceiling: f64) -> String 
 
 /// Advice for work on the CPU that allows `ceiling`.
 fn more_cores(report: &Report, ceiling: f64) -> String {
-    let (threads, devices) = (report.settings.threads, report.settings.devices.len());
+    let threads = report.settings.threads;
+    let devices = report.settings.devices.len();
     if threads < report.machine.cores {
         return format!("use more threads, since {threads} of {} cores decode", report.machine.cores);
     }
@@ -283,7 +286,9 @@ mod tests {
     /// The example, cold and on two cores, with only these stages and their ceilings in GB/s.
     fn report(ceilings: &[(Stage, f64)], change: impl FnOnce(&mut Report, &mut Pipeline)) -> Verdict {
         let figure = |&(stage, ceiling): &(Stage, f64)| {
-            let (ceiling, method, repeats) = (ceiling * 1e9, String::new(), Vec::new());
+            let ceiling = ceiling * 1e9;
+            let method = String::new();
+            let repeats = Vec::new();
             Figure {
                 stage,
                 method,
@@ -349,7 +354,8 @@ mod tests {
 
     #[test]
     fn the_remedy_follows_the_cause() {
-        let (decoding, storage) = (on_cpu(8.0, 1.0, 50.0), on_cpu(1.0, 50.0, 50.0));
+        let decoding = on_cpu(8.0, 1.0, 50.0);
+        let storage = on_cpu(1.0, 50.0, 50.0);
         let wasteful = |blocks| {
             move |_: &mut Report, pipeline: &mut Pipeline| {
                 (pipeline.decode_amplification, pipeline.by_blosc_blocks) = (9.0, blocks)

@@ -39,7 +39,9 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(array: &Array, options: &Options) -> Result<Self> {
-        let (shape, chunks, dtype) = (array.shape(), array.chunks(), options.dtype.unwrap_or(array.dtype()));
+        let shape = array.shape();
+        let chunks = array.chunks();
+        let dtype = options.dtype.unwrap_or(array.dtype());
         if shape.is_empty() || shape.contains(&0) {
             return Err(
                 array.with_location(error!(InvalidArgument, "an array of shape {shape:?} has no samples to read"))
@@ -72,7 +74,8 @@ impl Workload {
         let batch_size = options.batch_size.unwrap_or(usual).min(available).min(SAMPLES);
         let count = (options.size / sample_bytes).min(available).clamp(batch_size, SAMPLES) / batch_size * batch_size;
 
-        let (key, order) = (Key::new(options.seed), Permutation::new(Key::new(options.seed), shape[axis]));
+        let key = Key::new(options.seed);
+        let order = Permutation::new(Key::new(options.seed), shape[axis]);
         let at = |place| boxed(&sample_shape, |own| if own == axis { place } else { 0 });
         let samples: Vec<Selection> = match options.pattern {
             Pattern::Sequential => (0..count).map(at).collect(),

@@ -157,7 +157,9 @@ pub fn run(arguments: &Arguments) -> Result<Diagnosis> {
     interrupted()?;
 
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let (os, arch, memory) = (std::env::consts::OS, std::env::consts::ARCH, BinaryBytes(machine::memory()));
+    let os = std::env::consts::OS;
+    let arch = std::env::consts::ARCH;
+    let memory = BinaryBytes(machine::memory());
     let system = format!("{os} {} {arch}, {} cores, {memory}", kernel.trim(), machine::cores());
     Ok(Diagnosis { zarrdirect: env!("CARGO_PKG_VERSION"), system, checks })
 }
@@ -176,7 +178,8 @@ fn check_device(ordinal: u32, install: &str, checks: &mut Vec<Check>) {
             ));
         }
     };
-    let ((major, minor), memory) = (device.compute_capability, BinaryBytes(device.memory as u64));
+    let (major, minor) = device.compute_capability;
+    let memory = BinaryBytes(device.memory as u64);
     let detail = format!(
         "{}, compute capability {major}.{minor}, {} multiprocessors, {memory}",
         device.name, device.multiprocessors
@@ -227,7 +230,8 @@ fn read_by_cufile(ordinal: u32, path: &Path) -> Result<String> {
     let library = format!("cuFile {} at {}", cufile.version(), cufile.path().display());
     let read = || {
         cufile.check_direct()?;
-        let (file, buffer) = (File::open(path)?, CudaBuffer::new(context, Side::Device, 1 << 20)?);
+        let file = File::open(path)?;
+        let buffer = CudaBuffer::new(context, Side::Device, 1 << 20)?;
         sys::set_direct(&file, true);
         buffer.register(cufile);
         // SAFETY: the buffer is new, and larger than the read.

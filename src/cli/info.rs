@@ -107,7 +107,8 @@ fn route(array: &Array) -> Result<String> {
 }
 
 fn warnings(layout: &Layout) -> Vec<String> {
-    let (fast, size) = (layout.codec.fast(), DecimalBytes(layout.chunk_bytes as u64));
+    let fast = layout.codec.fast();
+    let size = DecimalBytes(layout.chunk_bytes as u64);
     let one_stream = fast.is_none_or(|fast| fast.compressor.is_some_and(|compressor| compressor != Compressor::Blosc));
     let many_files = layout.objects.iter().product::<u64>() > 1000;
     let mut warnings = Vec::new();

@@ -58,7 +58,8 @@ pub struct Outcome {
 
 pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
     let array = arguments.store.open()?.into_array()?;
-    let (dtype, device) = (arguments.dtype.unwrap_or(array.dtype()), array.engine.device(None)?);
+    let dtype = arguments.dtype.unwrap_or(array.dtype());
+    let device = array.engine.device(None)?;
     let selection = arguments.selection.clone().unwrap_or_default();
     let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.with_location(error))?;
     let bytes = Tensor::bytes_of(&shape, dtype)? as u64;
@@ -69,7 +70,8 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
     let mut reading = Duration::ZERO;
     for slab in slabs(&array, picks.to_vec(), bytes) {
         interrupted()?;
-        let (start, mut request) = (Instant::now(), Request::default());
+        let start = Instant::now();
+        let mut request = Request::default();
         request.outputs.push(array.engine.allocate(
             device,
             slab.iter().map(|pick| pick.indices.len()).collect(),
@@ -85,8 +87,11 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
         bar.inc(values.len() as u64);
     }
     file.map(NpyFile::finish).transpose()?;
-    let (seconds, crc32c) = (reading.as_secs_f64(), format!("{:08x}", checksum.finalize()));
-    let (dtype, device, bytes_per_second) = (dtype.to_string(), device.to_string(), bytes as f64 / seconds);
+    let seconds = reading.as_secs_f64();
+    let crc32c = format!("{:08x}", checksum.finalize());
+    let dtype = dtype.to_string();
+    let device = device.to_string();
+    let bytes_per_second = bytes as f64 / seconds;
     Ok(Outcome { shape: shape.to_vec(), dtype, device, bytes, seconds, bytes_per_second, crc32c, stats: array.stats() })
 }
 
@@ -101,7 +106,8 @@ fn slabs(array: &Array, picks: Vec<AxisSelection>, bytes: u64) -> Box<dyn Iterat
     let thickness = (SLAB_BYTES / (bytes / len)).max(1).saturating_mul(step).next_multiple_of(array.chunks()[axis]);
     Box::new((start / thickness..=(start + (len - 1) * step) / thickness).map(move |number| {
         let before = |edge: u64| edge.saturating_sub(start).div_ceil(step).min(len);
-        let (first, mut slab) = (before(number * thickness), picks.clone());
+        let first = before(number * thickness);
+        let mut slab = picks.clone();
         slab[axis].indices =
             Indices::range(start + first * step, before((number + 1) * thickness) - first, step as i64);
         slab
@@ -113,7 +119,8 @@ impl Report for Outcome {}
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, device, seconds, crc32c, stats, .. } = self;
-        let (bytes, rate) = (DecimalBytes(self.bytes), DecimalBytes(self.bytes_per_second as u64));
+        let bytes = DecimalBytes(self.bytes);
+        let rate = DecimalBytes(self.bytes_per_second as u64);
         writeln!(f, "{dtype} {} on {device}: {bytes} in {seconds:.3} s, {rate}/s", report::shape(&self.shape))?;
         writeln!(
             f,

@@ -108,7 +108,8 @@ impl Writer {
     /// No two placements given to the writers of one region may hold the same output element, and nothing else may
     /// use the region meanwhile.
     pub unsafe fn new(isa: Isa, output: Region, conversion: &Conversion) -> Self {
-        let (size, normalises) = (conversion.to.size(), conversion.normalise.is_some());
+        let size = conversion.to.size();
+        let normalises = conversion.normalise.is_some();
         Self { isa, output, size, converter: Converter::new(isa, conversion), normalises }
     }
 
@@ -200,7 +201,8 @@ impl Writer {
         {
             let first = along.at(across.at(base, 0), 0);
             let rows = (0..across.len).map(|index| {
-                let (at, coming) = (first + step * index, first + step * (index + ahead));
+                let at = first + step * index;
+                let coming = first + step * (index + ahead);
                 if index + ahead < across.len {
                     copy::prefetch(self.output.as_ptr().wrapping_add(coming.output as usize * self.size), bytes);
                 }
@@ -318,8 +320,8 @@ impl Writer {
                 move || transpose_low(rows, columns),
             );
         }
-        let (mut moved, ahead) =
-            (along.start as i64 * step, (step * (PLACES_AHEAD / corners.len() * N) as i64) as isize);
+        let mut moved = along.start as i64 * step;
+        let ahead = (step * (PLACES_AHEAD / corners.len() * N) as i64) as isize;
         for column in 0..along.len.min(BAND_WIDTH) {
             for (corner, columns) in corners.iter().zip(&*planes) {
                 // SAFETY: as in `scatter`.
@@ -334,7 +336,8 @@ impl Writer {
     /// Loads and converts a row of at most a tile.
     #[inline]
     fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], tiles: &mut RowTiles) -> Result<()> {
-        let (first, step) = (row.at(base, 0), row.step());
+        let first = row.at(base, 0);
+        let step = row.step();
         let load = |into: &mut [u8]| match step {
             Some(Offsets { source: 1, .. }) => view.copy(self.isa, first.source as usize, into, Stores::Cached),
             Some(step) => view.gather(|index| (first + step * index).source as usize, into),

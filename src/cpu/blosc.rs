@@ -109,15 +109,18 @@ pub fn view<'a>(
     size: usize,
     needed: &Range<usize>,
 ) -> Result<View<'a>> {
-    let (len, first) = (block.decoded.len(), block.decoded.start / size);
-    let (elements, needed) = (len / size, needed.start / size - first..needed.end / size - first);
+    let len = block.decoded.len();
+    let first = block.decoded.start / size;
+    let elements = len / size;
+    let needed = needed.start / size - first..needed.end / size - first;
     if block.shuffle != Shuffle::None && block.typesize != size {
         let mut whole = std::mem::take(&mut decoder.chunk);
         self::block(decoder, block, stored, whole.first(len)?)?;
         decoder.chunk = whole;
         return Ok(View::plain(&decoder.chunk[..len], size, first));
     }
-    let (isa, Decoder { state, streams, planes, .. }) = (decoder.state.isa, decoder);
+    let isa = decoder.state.isa;
+    let Decoder { state, streams, planes, .. } = decoder;
     let streams = streams.first(len)?;
     match block.shuffle {
         Shuffle::None => Ok(View::plain(joined(state, block, stored, streams, needed.end * size)?, size, first)),
@@ -137,7 +140,8 @@ pub fn view<'a>(
             Ok(View::shuffled(joined(state, block, stored, streams, len - elements + needed.end)?, size, first))
         }
         Shuffle::Bit => {
-            let (streams, planes) = (joined(state, block, stored, streams, len)?, planes.first(len)?);
+            let streams = joined(state, block, stored, streams, len)?;
+            let planes = planes.first(len)?;
             for (rows, plane) in streams.chunks(elements).zip(planes.chunks_mut(elements)) {
                 unshuffle::bits(isa, rows, needed.start / 8..needed.end.div_ceil(8), plane);
             }
@@ -148,7 +152,9 @@ pub fn view<'a>(
 
 /// Decodes all of a block into `output`.
 pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [u8]) -> Result<()> {
-    let (isa, Decoder { state, streams, planes, .. }, len) = (decoder.state.isa, decoder, output.len());
+    let isa = decoder.state.isa;
+    let Decoder { state, streams, planes, .. } = decoder;
+    let len = output.len();
     let payloads = block.split(stored)?;
     if block.shuffle == Shuffle::None {
         return concatenate(state, block, &payloads, output, len);
@@ -156,7 +162,8 @@ pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [
     let mut shuffled = streams.first(len)?;
     concatenate(state, block, &payloads, shuffled, len)?;
     if block.shuffle == Shuffle::Bit {
-        let (planes, elements) = (planes.first(len)?, len / block.typesize);
+        let planes = planes.first(len)?;
+        let elements = len / block.typesize;
         for (rows, plane) in shuffled.chunks(elements).zip(planes.chunks_mut(elements)).take(block.typesize) {
             unshuffle::bits(isa, rows, 0..elements / 8, plane);
         }
@@ -169,7 +176,8 @@ pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [
 
 /// Decodes a whole frame into the start of `output`, and gives its size.
 pub fn frame(decoder: &mut Decoder, stored: &[u8], output: &mut [u8]) -> Result<usize> {
-    let (header, room) = (Header::parse(stored, stored.len() as u64)?, output.len());
+    let header = Header::parse(stored, stored.len() as u64)?;
+    let room = output.len();
     let too_large = || error!(Corrupt, "it decodes to {} bytes, more than the {room} expected", header.decoded());
     let output = output.get_mut(..header.decoded()).ok_or_else(too_large)?;
     if header.is_memcpy() {

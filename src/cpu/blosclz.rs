@@ -10,7 +10,8 @@ const NEAR: usize = 8191;
 
 /// Decodes a stream, and gives its size; or `None` if it is corrupt or does not fit.
 pub fn decode(input: &[u8], output: &mut [u8]) -> Option<usize> {
-    let (mut read, mut written) = (0, 0);
+    let mut read = 0;
+    let mut written = 0;
     let next = |read: &mut usize| {
         *read += 1;
         input.get(*read - 1).copied().map(usize::from)

@@ -44,7 +44,8 @@ pub fn swap(size: usize) -> Kernel {
 /// The kernels of a cast, each with the size of the elements that it gives.
 pub fn kernels(from: T, to: T) -> Vec<(Kernel, usize)> {
     let step = |kernel, gives: T| vec![(kernel, gives.size())];
-    let (real_from, real_to) = (from.component(), to.component());
+    let real_from = from.component();
+    let real_to = to.component();
     match (from, to) {
         _ if same_bits(from, to) => Vec::new(),
         (T::Complex64, T::Complex128) => step(kernel!(|value: f32| f64::from(value)), to),
@@ -126,7 +127,8 @@ fn to_odd_float32(from: T) -> Kernel {
         ((size >> lost | u64::from(size.trailing_zeros() < lost)) << lost) as f32
     }
     fn float(value: f64) -> u32 {
-        let (nearest, back) = ((value as f32).to_bits(), f64::from(value as f32));
+        let nearest = (value as f32).to_bits();
+        let back = f64::from(value as f32);
         if back == value || value.is_nan() { nearest } else { (nearest - u32::from(back.abs() > value.abs())) | 1 }
     }
     match from {

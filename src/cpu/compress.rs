@@ -56,7 +56,8 @@ impl Decompressors {
 
     /// The same, for a frame of `len` bytes that `read` gives in parts.
     pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::Read, output: &mut [u8]) -> Option<usize> {
-        let (isa, decoder) = (self.isa, self.own_zstd_decoder()?);
+        let isa = self.isa;
+        let decoder = self.own_zstd_decoder()?;
         isa.vectorise(
             #[inline(always)]
             // SAFETY: only a vector set has a decoder, and every one has the instructions.
@@ -66,7 +67,8 @@ impl Decompressors {
 
     /// Fills each output from its frame of one block, or declines. Together they decode as fast as a large frame does.
     pub(super) fn own_zstd_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
-        let (isa, decoder) = (self.isa, self.own_zstd_decoder()?);
+        let isa = self.isa;
+        let decoder = self.own_zstd_decoder()?;
         isa.vectorise(
             #[inline(always)]
             // SAFETY: as above.
@@ -91,9 +93,12 @@ impl Decompressors {
         let inflater = self.deflate.as_mut().ok_or_else(|| error!(OutOfMemory, "cannot allocate a Deflate decoder"))?;
         let gzip = input.first() == Some(&0x1f);
         let decode = if gzip { deflate::libdeflate_gzip_decompress_ex } else { deflate::libdeflate_zlib_decompress_ex };
-        let (name, mut total) = (if gzip { "gzip" } else { "zlib" }, 0);
+        let name = if gzip { "gzip" } else { "zlib" };
+        let mut total = 0;
         loop {
-            let (mut read, mut written, rest) = (0, 0, &mut output[total..]);
+            let mut read = 0;
+            let mut written = 0;
+            let rest = &mut output[total..];
             // SAFETY: each pointer comes with the length of its slice.
             let status = unsafe {
                 decode(
@@ -136,7 +141,8 @@ pub fn lz4<'a>(isa: Isa, blocks: &mut dyn Iterator<Item = (&'a [u8], &'a mut [u8
 }
 
 pub(super) fn liblz4(input: &[u8], output: &mut [u8]) -> Option<()> {
-    let (size, capacity) = (input.len().try_into().ok()?, output.len().try_into().ok()?);
+    let size = input.len().try_into().ok()?;
+    let capacity = output.len().try_into().ok()?;
     // SAFETY: each pointer comes with the length of its slice, and the function is safe on any input.
     let written =
         unsafe { lz4_sys::LZ4_decompress_safe(input.as_ptr().cast(), output.as_mut_ptr().cast(), size, capacity) };

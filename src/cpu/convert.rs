@@ -125,11 +125,14 @@ impl Converter {
 
 /// Converts any number of elements, which all use the first entry of a normalisation table.
 pub fn convert(isa: Isa, conversion: &Conversion, input: &[u8]) -> Result<Buffer> {
-    let (from, to, converter) = (conversion.from.size(), conversion.to.size(), Converter::new(isa, conversion));
+    let from = conversion.from.size();
+    let to = conversion.to.size();
+    let converter = Converter::new(isa, conversion);
     if !input.len().is_multiple_of(from) {
         bail!(Corrupt, "its {} bytes are no whole number of {} values", input.len(), conversion.from);
     }
-    let (mut output, mut spare) = (Buffer::new(input.len() / from * to)?, [Tile::boxed(), Tile::boxed()]);
+    let mut output = Buffer::new(input.len() / from * to)?;
+    let mut spare = [Tile::boxed(), Tile::boxed()];
     for (input, output) in input.chunks(TILE * from).zip(output.chunks_mut(TILE * to)) {
         converter.run(input.len() / from, input, output, Entries::Same(0), &mut spare)?;
     }
@@ -242,14 +245,18 @@ fn normalise<F>(
 ) where
     F: Pod + Sub<Output = F> + Div<Output = F>,
 {
-    let (mean, std, count) = (&tables.mean[..], &tables.std[..], input.len() / size_of::<F>());
+    let mean = &tables.mean[..];
+    let std = &tables.std[..];
+    let count = input.len() / size_of::<F>();
     match entries {
         Entries::Same(entry) => {
-            let (mean, std) = (cast(mean[entry]), cast(std[entry]));
+            let mean = cast(mean[entry]);
+            let std = cast(std[entry]);
             map(isa, input, output, |_, value: F| (value - mean) / std);
         }
         Entries::From(first) => {
-            let (mean, std) = (&mean[first..][..count], &std[first..][..count]);
+            let mean = &mean[first..][..count];
+            let std = &std[first..][..count];
             map(isa, input, output, |index, value: F| (value - cast(mean[index])) / cast(std[index]));
         }
         Entries::Each(entries) => {
@@ -309,7 +316,10 @@ mod tests {
             numbers in vec(-9..9i16, 1..200), first in 0..50usize, listed: bool,
         ) {
             let Value::Object(attributes) = attributes else { unreachable!() };
-            let (format, shape, dimensions, document) = (Format::V3, Vec::new(), Vec::new(), Default::default());
+            let format = Format::V3;
+            let shape = Vec::new();
+            let dimensions = Vec::new();
+            let document = Default::default();
             let metadata = ArrayMetadata { format, shape, dimensions, attributes, document };
             let cf = Encoding::new(&metadata, DataType::Int16).unwrap().map(Arc::new);
             let table: Vec<f64> = (1..300).map(|entry| f64::from(entry).sqrt()).collect();
@@ -319,7 +329,8 @@ mod tests {
             let list: Vec<usize> = (first..first + numbers.len()).rev().collect();
             let entries = if listed { Entries::Each(&list) } else { Entries::From(first) };
             let mut results = Isa::available().map(|isa| {
-                let (mut output, mut spare) = (vec![0; 8 * numbers.len()], [Tile::boxed(), Tile::boxed()]);
+                let mut output = vec![0; 8 * numbers.len()];
+                let mut spare = [Tile::boxed(), Tile::boxed()];
                 let input = bytemuck::cast_slice(&numbers);
                 Converter::new(isa, &conversion).run(numbers.len(), input, &mut output, entries, &mut spare).unwrap();
                 values(DataType::Float64, &output)

@@ -10,7 +10,8 @@ pub const OVERRUN: usize = 2 * VECTOR;
 
 /// For each distance up to a vector, the byte of the source that each byte of a match repeats.
 static PATTERNS: Patterns = {
-    let (mut patterns, mut index) = ([[0; VECTOR]; VECTOR + 1], VECTOR);
+    let mut patterns = [[0; VECTOR]; VECTOR + 1];
+    let mut index = VECTOR;
     while index < VECTOR * (VECTOR + 1) {
         patterns[index / VECTOR][index % VECTOR] = (index % VECTOR % (index / VECTOR)) as u8;
         index += 1;
@@ -124,7 +125,8 @@ pub fn repeat(bytes: &mut [u8], period: usize) {
 /// Asks for the cache lines of `len` bytes that are about to be used.
 #[inline(always)]
 pub fn prefetch(start: *const u8, len: usize) {
-    let (mut line, end) = (start.map_addr(|address| address & !63), start.wrapping_add(len));
+    let mut line = start.map_addr(|address| address & !63);
+    let end = start.wrapping_add(len);
     while line < end {
         prefetch_line(line);
         line = line.wrapping_add(64);

@@ -61,7 +61,9 @@ pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
     let writers =
         targets.iter().map(|target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) });
     let cpu = Arc::new(Cpu { context: context.clone(), writers: writers.collect() });
-    let (mut tasks, mut here, mut room) = (Tasks::new(), Vec::new(), SHARE_BYTES);
+    let mut tasks = Tasks::new();
+    let mut here = Vec::new();
+    let mut room = SHARE_BYTES;
     for (gather, share, bytes) in gathers.into_iter().flat_map(shares) {
         // A small batch is one task.
         if let Some(left) = room.checked_sub(bytes) {
@@ -79,8 +81,12 @@ pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
 
 /// A gather's placements in shares, each with its bytes.
 fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
-    let (gather, mut shares, mut first, mut bytes) = (Arc::new(gather), Vec::new(), 0, 0);
-    let (size, count) = (gather.input.dtype().size(), gather.placements.len());
+    let gather = Arc::new(gather);
+    let mut shares = Vec::new();
+    let mut first = 0;
+    let mut bytes = 0;
+    let size = gather.input.dtype().size();
+    let count = gather.placements.len();
     for (number, placement) in gather.placements.iter().enumerate() {
         bytes += placement.len() * size;
         if bytes >= SHARE_BYTES || number + 1 == count {
@@ -110,7 +116,8 @@ impl Cpu {
                         (coming.len() * size).min(GATHER_AHEAD_BYTES),
                     );
                 }
-                let (hull, writer) = (placement.hull(), &self.writers[placement.target as usize]);
+                let hull = placement.hull();
+                let writer = &self.writers[placement.target as usize];
                 // SAFETY: whoever asks for a gather keeps writers away from those parts, if not from the rest.
                 let view = View::plain(unsafe { input.read(hull.start * size, hull.len() * size) }, size, hull.start);
                 writer.write(&view, placement, 0..placement.len(), &mut scratch.tiles)
@@ -126,7 +133,8 @@ impl Cpu {
 
     /// Writes what needs no reading: absent chunks, and pieces in the cache, which leave the list.
     async fn write_known(&self, located: &mut ObjectPieces) -> Result<()> {
-        let (mut tally, mut turn) = (LocalStats::default(), Turn::default());
+        let mut tally = LocalStats::default();
+        let mut turn = Turn::default();
         for &chunk in &located.absent {
             scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut tally))?;
             turn.pass(tally.bytes_delivered).await;
@@ -191,8 +199,10 @@ struct ObjectWork {
 
 impl ObjectWork {
     async fn run(self: Arc<Self>) -> Result<()> {
-        let (mut tasks, mut tally, mut turn, context) =
-            (Tasks::new(), LocalStats::default(), Turn::default(), &self.cpu.context);
+        let mut tasks = Tasks::new();
+        let mut tally = LocalStats::default();
+        let mut turn = Turn::default();
+        let context = &self.cpu.context;
         let mut waits = self.profile.remote;
         while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
             turn.pass(tally.bytes_decoded).await;
@@ -211,7 +221,9 @@ impl ObjectWork {
                 }
                 waits = true;
                 context.quota.note_read(waits);
-                let (ahead, object, span) = (context.read_ahead(len, &self.profile).await, self.clone(), span.clone());
+                let ahead = context.read_ahead(len, &self.profile).await;
+                let object = self.clone();
+                let span = span.clone();
                 tasks.spawn(async move {
                     let _held = (memory, ahead);
                     object.run_waiting(span).await
@@ -249,7 +261,8 @@ impl ObjectWork {
 
     /// For each span that can go from the page cache straight to its output, whether it did.
     fn read_in_place(&self, spans: &[CoalescedRead], tally: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
-        let (mut outcomes, mut reads) = ([None; MOST_CACHED_READS], SmallVec::<[_; MOST_CACHED_READS]>::new());
+        let mut outcomes = [None; MOST_CACHED_READS];
+        let mut reads = SmallVec::<[_; MOST_CACHED_READS]>::new();
         for (span, outcome) in spans.iter().zip(&mut outcomes) {
             if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()]
                 && let Some(into) = self.pieces().in_place(piece)
@@ -285,7 +298,8 @@ impl ObjectWork {
         Scratch { staging, decoder, tiles }: &mut Scratch,
         tally: &mut LocalStats,
     ) -> Result<bool> {
-        let (staging, start) = (staging.first((span.stored.end - span.stored.start) as usize)?, Instant::now());
+        let staging = staging.first((span.stored.end - span.stored.start) as usize)?;
+        let start = Instant::now();
         if !self.located.stored().read_cached(span.stored.start, staging) {
             return Ok(false);
         }
@@ -308,11 +322,15 @@ impl ObjectWork {
             _ => None,
         };
         let (pieces, start) = blocks.as_deref().map_or((pieces, span.stored.start), |blocks| (blocks, 0));
-        let (mut tasks, mut first, mut share) = (Tasks::new(), 0, 0);
+        let mut tasks = Tasks::new();
+        let mut first = 0;
+        let mut share = 0;
         for (number, piece) in pieces.iter().enumerate() {
             share += piece.decoded_bytes(&self.located.plan);
             if share >= if number + 1 < pieces.len() { 4 * SHARE_BYTES } else { AT_ONCE_BYTES } {
-                let (object, pieces, bytes) = (self.clone(), pieces[first..=number].to_vec(), bytes.clone());
+                let object = self.clone();
+                let pieces = pieces[first..=number].to_vec();
+                let bytes = bytes.clone();
                 tasks.compute(move || object.run_read(&pieces, start, &bytes));
                 (first, share) = (number + 1, 0);
             }

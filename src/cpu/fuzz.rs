@@ -48,10 +48,17 @@ pub fn blosc(input: &[u8]) {
 
 fn encode_frame(data: &[u8], [a, b, c]: [u8; 3]) -> Vec<u8> {
     let codec = [c"blosclz", c"lz4", c"lz4hc", c"snappy", c"zlib", c"zstd"][usize::from(a % 6)];
-    let (shuffle, level, typesize, block) = (a / 6 % 3, a / 18 % 10, usize::from(b % 24) + 1, usize::from(c) * 8);
+    let shuffle = a / 6 % 3;
+    let level = a / 18 % 10;
+    let typesize = usize::from(b % 24) + 1;
+    let block = usize::from(c) * 8;
     let mut frame = vec![0u8; data.len() + HEADER_BYTES];
-    let (from, to, room) = (data.as_ptr().cast(), frame.as_mut_ptr().cast(), frame.len());
-    let (level, shuffle, codec) = (level.into(), shuffle.into(), codec.as_ptr());
+    let from = data.as_ptr().cast();
+    let to = frame.as_mut_ptr().cast();
+    let room = frame.len();
+    let level = level.into();
+    let shuffle = shuffle.into();
+    let codec = codec.as_ptr();
     // SAFETY: each pointer comes with the length of its buffer.
     let size =
         unsafe { blosc_src::blosc_compress_ctx(level, shuffle, typesize, data.len(), from, to, room, codec, block, 1) };
@@ -61,7 +68,9 @@ fn encode_frame(data: &[u8], [a, b, c]: [u8; 3]) -> Vec<u8> {
 /// Decodes a frame whole, and a part of each of its blocks.
 fn frame(stored: &[u8], [size, first, count]: [u8; 3]) -> Option<Vec<u8>> {
     let header = Header::parse(stored, stored.len() as u64).ok().filter(|header| header.decoded() <= LARGEST)?;
-    let (table, mut decoder, size) = (Frame::parse(header, stored).ok()?, Decoder::default(), 1 << (size % 5));
+    let table = Frame::parse(header, stored).ok()?;
+    let mut decoder = Decoder::default();
+    let size = 1 << (size % 5);
     let whole = decoded(header.decoded(), |output| blosc::frame(&mut decoder, stored, output).ok());
     for (index, block) in (0..header.blocks()).map(|index| (index, header.block(index))) {
         if block.decoded.start % size == 0 && block.decoded.end % size == 0 {
@@ -91,7 +100,8 @@ fn lz4(block: &[u8], size: usize, needed: usize) {
         |isa| decoded(size, |output| compress::lz4(isa, &mut iter::once((block, output, size))).ok().map(|()| size));
     let ours = alone(Isa::best());
     assert_agree(ours.as_deref(), decoded(size, |output| compress::liblz4(block, output).map(|()| size)).as_deref());
-    let (mut all, mut part) = (vec![0; size], vec![0; size]);
+    let mut all = vec![0; size];
+    let mut part = vec![0; size];
     let pair = [(block, &mut part[..], needed), (block, &mut all[..], size)];
     assert_eq!(compress::lz4(Isa::best(), &mut pair.into_iter()).is_ok(), ours.is_some());
     assert!(ours.is_none_or(|ours| all == ours && part[..needed] == ours[..needed]));
@@ -117,7 +127,8 @@ pub fn zstd(input: &[u8]) {
         assert_eq!(size, Ok(ours.len()));
         return assert_agree(Some(&ours), Some(&theirs[..ours.len()]));
     }
-    let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(payload.len())));
+    let mut encoder = CCtx::create();
+    let mut frame = Vec::with_capacity(zstd_safe::compress_bound(payload.len()));
     // A small window makes several blocks of a small payload.
     let sizes = [CParameter::CompressionLevel(i32::from(a % 24) - 4), CParameter::WindowLog(10 + u32::from(b % 4))];
     for parameter in

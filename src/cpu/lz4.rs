@@ -16,9 +16,11 @@ const EXTENDED: usize = 15;
 
 /// For each token, the bytes that its sequence gives if that is short, and else 0.
 static GIVES: [u8; 256] = {
-    let (mut gives, mut token) = ([0; 256], 0);
+    let mut gives = [0; 256];
+    let mut token = 0;
     while token < gives.len() {
-        let (literals, count) = (token >> 4, (token & 15) + MIN_MATCH);
+        let literals = token >> 4;
+        let count = (token & 15) + MIN_MATCH;
         gives[token] = if literals < EXTENDED && count <= VECTOR { (literals + count) as u8 } else { 0 };
         token += 1;
     }
@@ -55,7 +57,8 @@ impl<'a> Stream<'a> {
         let token = usize::from(*self.input.get(self.read)?);
         self.read += 1;
         let count = self.length(token >> 4)?;
-        let (from, to) = (&self.input[self.read..], &mut self.output[self.written..]);
+        let from = &self.input[self.read..];
+        let to = &mut self.output[self.written..];
         if count + OVERRUN <= from.len().min(to.len()) {
             // SAFETY: both have room for the overrun.
             unsafe { copy::literals(from.as_ptr(), to.as_mut_ptr(), count) };
@@ -134,14 +137,16 @@ unsafe fn take_turns<const N: usize>(
     inputs: &mut [*const u8; N],
     counts: &mut [usize; N],
 ) -> Option<usize> {
-    let (mut from, mut written) = (*inputs, *counts);
+    let mut from = *inputs;
+    let mut written = *counts;
     let stopped = 'turns: {
         for _ in 0..turns {
             for index in 0..N {
                 // SAFETY: the caller's, and the distance is checked.
                 unsafe {
                     let token = *from[index];
-                    let (literals, gives) = (usize::from(token >> 4), usize::from(GIVES[usize::from(token)]));
+                    let literals = usize::from(token >> 4);
+                    let gives = usize::from(GIVES[usize::from(token)]);
                     let distance =
                         usize::from(u16::from_le_bytes(from[index].add(1 + literals).cast::<[u8; 2]>().read()));
                     let place = written[index] + literals;

@@ -62,7 +62,8 @@ fn in_pairs(
         if let [first, second] = two
             && let Some(((a, a_size), (b, b_size))) = frame(first).zip(frame(second))
         {
-            let (mut room, began) = (std::mem::take(&mut decoder.pair), Instant::now());
+            let mut room = std::mem::take(&mut decoder.pair);
+            let began = Instant::now();
             let expanded = blosc::expand_pair(&mut decoder.state, [a, b], [a_size, b_size], &mut room);
             tally.time_decode(0, began);
             for (piece, stored) in two.iter().zip(expanded.unwrap_or([stored(first), stored(second)])) {
@@ -146,7 +147,9 @@ impl<'a> Pieces<'a> {
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
         let has_end = || self.located.stored().read_cached(piece.stored.end - 1, &mut [0]);
         let Some(output) = suits.then(|| self.in_place(piece)).flatten().filter(|_| has_end()) else { return false };
-        let (len, start, mut reading) = (piece.stored.end - piece.stored.start, Instant::now(), Duration::ZERO);
+        let len = piece.stored.end - piece.stored.start;
+        let start = Instant::now();
+        let mut reading = Duration::ZERO;
         let read = &mut |at: usize, into: &mut [u8]| {
             let start = Instant::now();
             let done = self.located.stored().read_cached(piece.stored.start + at as u64, into);
@@ -185,7 +188,8 @@ impl<'a> Pieces<'a> {
         else {
             return Ok(None);
         };
-        let (stored, cutter) = (chunk::verified(fast, stored)?, self.located.cutter(piece.chunk as usize));
+        let stored = chunk::verified(fast, stored)?;
+        let cutter = self.located.cutter(piece.chunk as usize);
         let header = Header::of_chunk(stored, stored.len() as u64, self.decoded(piece).len())?;
         if !cutter.has_whole_elements(&header) {
             return Ok(None);
@@ -209,8 +213,10 @@ impl<'a> Pieces<'a> {
                 self.decode_needed(block, stored, decoder, tiles, tally)
             });
         }
-        let (layout, size, len, start) =
-            (&self.located.source.layout, self.size(), self.decoded(piece).len(), Instant::now());
+        let layout = &self.located.source.layout;
+        let size = self.size();
+        let len = self.decoded(piece).len();
+        let start = Instant::now();
         tally.bytes_decoded += len as u64;
         let mut whole = Buffer::default();
         let view = match (piece.kind, layout.codec.fast()) {
@@ -255,7 +261,8 @@ impl<'a> Pieces<'a> {
         decoder: &mut Decoder,
         tally: &mut LocalStats,
     ) -> Result<Arc<Buffer>> {
-        let (mut decoded, start) = (Buffer::new(self.decoded(piece).len())?, Instant::now());
+        let mut decoded = Buffer::new(self.decoded(piece).len())?;
+        let start = Instant::now();
         decode_into(decoder, self.located, piece, stored, &mut decoded)?;
         tally.time_decode(decoded.size(), start);
         tally.bytes_decoded += decoded.size() as u64;
@@ -263,10 +270,12 @@ impl<'a> Pieces<'a> {
     }
 
     fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
-        let (start, needed) = (Instant::now(), piece.needed.start / view.size()..piece.needed.end / view.size());
+        let start = Instant::now();
+        let needed = piece.needed.start / view.size()..piece.needed.end / view.size();
         for &number in &piece.placements {
             let placement = &self.located.plan.placements[number as usize];
-            let (writer, numbers) = (&self.writers[placement.target as usize], placement.within(&needed));
+            let writer = &self.writers[placement.target as usize];
+            let numbers = placement.within(&needed);
             tally.bytes_delivered += (numbers.len() * writer.size()) as u64;
             writer.write(view, placement, numbers, tiles)?;
         }
@@ -282,7 +291,8 @@ impl<'a> Pieces<'a> {
         if layout.codec.swap {
             value.chunks_mut(layout.element.dtype.component().size()).for_each(<[u8]>::reverse);
         }
-        let (piece, view) = (self.located.cutter(chunk).whole(0..0), View::constant(value, self.size()));
+        let piece = self.located.cutter(chunk).whole(0..0);
+        let view = View::constant(value, self.size());
         self.assemble(&piece, &view, tiles, tally).map_err(|error| self.located.with_location(chunk, error))
     }
 }

@@ -57,7 +57,8 @@ impl Replay {
             })
             .collect();
         for held in spans {
-            let (context, mut cut) = (&self.context, Vec::new());
+            let context = &self.context;
+            let mut cut = Vec::new();
             let pieces = Pieces { context, located: &held.object, writers: &writers };
             for piece in &held.pieces {
                 let with_location = |error| held.object.with_location(piece.chunk as usize, error);
@@ -87,10 +88,12 @@ impl Replay {
 
     /// Goes through the pieces once, or until `deadline`. It must be awaited within a job, one call at a time.
     pub async fn run(self: Arc<Self>, assemble: bool, deadline: Instant) -> Result<Stats> {
-        let (counters, mut tasks) = (Arc::<Counters>::default(), Tasks::new());
+        let counters = Arc::<Counters>::default();
+        let mut tasks = Tasks::new();
         self.next.store(0, Relaxed);
         for _ in 0..self.threads() {
-            let (replay, counters) = (self.clone(), counters.clone());
+            let replay = self.clone();
+            let counters = counters.clone();
             tasks.spawn(async move { replay.take_turns(assemble, deadline).await.map(|tally| counters.add(tally)) });
         }
         tasks.join().await?;
@@ -99,10 +102,12 @@ impl Replay {
 
     async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<LocalStats> {
         const TURN_BYTES: u64 = 2 << 20;
-        let (mut tally, mut yielded_at) = (LocalStats::default(), 0);
+        let mut tally = LocalStats::default();
+        let mut yielded_at = 0;
         while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
             let pieces = Pieces { context: &self.context, located: &held.object, writers };
-            let (list, stored) = (if assemble { &held.pieces } else { unplaced }, (held.start, &held.bytes[..]));
+            let list = if assemble { &held.pieces } else { unplaced };
+            let stored = (held.start, &held.bytes[..]);
             scratch::with(|scratch| {
                 pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.tiles, &mut tally)
             })?;

@@ -167,7 +167,8 @@ mod tests {
 
         #[test]
         fn every_instruction_set_puts_each_bit_back(row in 1..200usize, skipped in 0..40usize, data in vec(any::<u8>(), 1600)) {
-            let (rows, groups) = (&data[..8 * row], skipped.min(row)..row);
+            let rows = &data[..8 * row];
+            let groups = skipped.min(row)..row;
             let byte = |element: usize| (0..8).map(|bit| (rows[bit * row + element / 8] >> (element % 8) & 1) << bit).sum();
             let expected: Vec<u8> = (8 * groups.start..8 * row).map(byte).collect();
             for isa in Isa::available() {

@@ -66,14 +66,18 @@ impl Decoder {
         self.clear();
         self.start_frame(0);
         let mut header = Some(number(input, 3)?);
-        let (mut output, mut at, mut checksum) = (Output::new(output), head.len() - input.len(), None);
+        let mut output = Output::new(output);
+        let mut at = head.len() - input.len();
+        let mut checksum = None;
         while header.is_some() {
             let mut blocks = [None, None];
             for (lane, block) in blocks.iter_mut().enumerate() {
                 let Some(own) = header.take() else { break };
-                let (kind, size) = (own >> 1 & 3, Some(own >> 3).filter(|&size| size <= largest_block)?);
+                let kind = own >> 1 & 3;
+                let size = Some(own >> 3).filter(|&size| size <= largest_block)?;
                 // What follows a block comes with it: the next header, or the frame's checksum.
-                let (stored, is_last) = (if kind == 1 { 1 } else { size }, own & 1 == 1);
+                let stored = if kind == 1 { 1 } else { size };
+                let is_last = own & 1 == 1;
                 let following = if is_last { frame.checksum_bytes } else { 3 };
                 let bytes = &mut self.sequences.room(lane)[..stored + following];
                 (bytes.len() <= len - at && read(at, bytes)).then_some(())?;
@@ -117,8 +121,10 @@ impl Decoder {
     pub unsafe fn decode_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
         const LAST_AND_COMPRESSED: usize = 0b101;
         let parse = |mut input| {
-            let (frame, header) = (Header::parse(&mut input)?, number(&mut input, 3)?);
-            let (block, checksum) = (take(&mut input, header >> 3)?, number(&mut input, frame.checksum_bytes)?);
+            let frame = Header::parse(&mut input)?;
+            let header = number(&mut input, 3)?;
+            let block = take(&mut input, header >> 3)?;
+            let checksum = number(&mut input, frame.checksum_bytes)?;
             (header & 7 == LAST_AND_COMPRESSED && block.len() <= frame.largest_block && input.is_empty())
                 .then_some((frame, block, checksum))
         };
@@ -132,7 +138,8 @@ impl Decoder {
         self.sequences.decode(|| ())?;
         self.literals.decode(self.sequences.stored())?;
         for (lane, ((frame, _, checksum), bytes)) in frames.into_iter().zip(outputs).enumerate() {
-            let (len, mut output) = (bytes.len().checked_sub(OVERRUN)?, Output::new(bytes));
+            let len = bytes.len().checked_sub(OVERRUN)?;
+            let mut output = Output::new(bytes);
             output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?;
             (output.written().len() == len
                 && len <= frame.largest_block

@@ -30,7 +30,8 @@ impl Driver {
             // SAFETY: the call fills an integer.
             unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
         };
-        let (mut name, mut memory) = ([0u8; 256], 0);
+        let mut name = [0u8; 256];
+        let mut memory = 0;
         // SAFETY: the calls fill an integer, and a buffer of the stated length.
         unsafe {
             call!(self, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
@@ -82,7 +83,8 @@ impl Context {
     }
 
     pub(super) fn retain(driver: &'static Driver, ordinal: u32) -> Result<Self> {
-        let (device, mut handle) = (driver.device(ordinal)?, ptr::null_mut());
+        let device = driver.device(ordinal)?;
+        let mut handle = ptr::null_mut();
         // SAFETY: the call fills a handle.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
         super::guard_exit();

@@ -306,7 +306,8 @@ impl CuFile {
 
     /// Maps long-lived memory for storage to write to. Without this, cuFile copies through a buffer of its own.
     pub fn register_memory(&'static self, memory: Arc<DeviceMemory>) -> Result<Registration> {
-        let (context, start) = (memory.context(), memory.address());
+        let context = memory.context();
+        let start = memory.address();
         // SAFETY: these are the addresses of `memory`.
         unsafe { self.register_range(context, start..start + memory.len() as u64, memory) }
     }
@@ -322,7 +323,8 @@ impl CuFile {
         addresses: Range<u64>,
         owner: Arc<dyn Send + Sync>,
     ) -> Result<Registration> {
-        let (_entered, Range { start, end }) = (context.enter()?, addresses);
+        let _entered = context.enter()?;
+        let Range { start, end } = addresses;
         // SAFETY: the memory stays allocated for as long as it is registered.
         unsafe { (self.functions.buffer_register)(start as _, (end - start) as usize, 0) }
             .check("cuFileBufRegister")?;
@@ -394,7 +396,8 @@ impl CuFileHandle {
     ) -> Result<usize> {
         let mut done = 0;
         while done < len {
-            let (file_offset, offset) = ((position + done as u64) as i64, (offset + done) as i64);
+            let file_offset = (position + done as u64) as i64;
+            let offset = (offset + done) as i64;
             // SAFETY: the caller vouches for the range, of which this is the rest.
             match unsafe { call(self.handle, base as _, len - done, file_offset, offset) } {
                 0 => break,

@@ -28,7 +28,8 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     pub fn new(context: &'static Context, len: usize) -> Result<Self> {
-        let (_entered, mut address) = (context.enter()?, 0);
+        let _entered = context.enter()?;
+        let mut address = 0;
         // SAFETY: the context is current, and the call fills an address.
         unsafe { call!(context.driver, cuMemAlloc_v2(&mut address, len.max(1))) }
             .map_err(|error| error.within(format_args!("cannot allocate {len} bytes on cuda:{}", context.ordinal())))?;
@@ -140,7 +141,9 @@ impl Context {
 
     /// The addresses of the allocation on this device that holds `address`.
     pub fn allocation_around(&self, address: u64) -> Result<std::ops::Range<u64>> {
-        let (_entered, mut start, mut len) = (self.enter()?, 0, 0);
+        let _entered = self.enter()?;
+        let mut start = 0;
+        let mut len = 0;
         // SAFETY: the context is current, and the call fills two numbers.
         unsafe { call!(self.driver, cuMemGetAddressRange_v2(&mut start, &mut len, address)) }?;
         Ok(start..start + len as u64)

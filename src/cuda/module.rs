@@ -34,7 +34,9 @@ impl Module {
     /// Compiles and loads `ptx`, which waits for all work on the device. The driver caches the result on disk.
     pub fn load(context: &'static Context, ptx: &str) -> Result<Self> {
         let ptx = CString::new(ptx).map_err(|_| error!(Internal, "the PTX holds a zero byte"))?;
-        let (_entered, mut handle, mut log) = (context.enter()?, ptr::null_mut(), [0u8; 1024]);
+        let _entered = context.enter()?;
+        let mut handle = ptr::null_mut();
+        let mut log = [0u8; 1024];
         let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
         // SAFETY: the context is current, the text ends in a zero, and each option has its value.
@@ -50,7 +52,8 @@ impl Module {
     }
 
     pub fn function(&self, name: &CStr) -> Result<Function> {
-        let (_entered, mut handle) = (self.context.enter()?, ptr::null_mut());
+        let _entered = self.context.enter()?;
+        let mut handle = ptr::null_mut();
         // SAFETY: the module is loaded, and the call fills a handle.
         unsafe { call!(self.context.driver, cuModuleGetFunction(&mut handle, self.handle, name.as_ptr())) }?;
         Ok(Function(handle))
@@ -74,7 +77,8 @@ impl Stream {
         let _entered = self.context.enter()?;
         let mut pointers: SmallVec<[*mut c_void; 8]> =
             arguments.iter().map(|&argument| ptr::from_ref(argument).cast_mut().cast()).collect();
-        let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+        let pointers = pointers.as_mut_ptr();
+        let extra = ptr::null_mut();
         // SAFETY: the caller vouches for the function and its arguments, which the driver only reads.
         unsafe {
             call!(

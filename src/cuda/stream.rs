@@ -49,8 +49,11 @@ impl ForeignStream {
 impl Stream {
     /// A stream of the highest priority, so that a model's long kernels do not starve the decoding of its next batch.
     pub fn new(context: &'static Context) -> Result<Self> {
-        let (_entered, mut handle) = (context.enter()?, ptr::null_mut());
-        let (mut least, mut greatest, flags) = (0, 0, CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let _entered = context.enter()?;
+        let mut handle = ptr::null_mut();
+        let mut least = 0;
+        let mut greatest = 0;
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is current, and the calls fill their results.
         unsafe {
             call!(context.driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
@@ -168,7 +171,8 @@ impl Event {
     }
 
     fn create(context: &'static Context, flags: CUevent_flags) -> Result<Self> {
-        let (_entered, mut handle) = (context.enter()?, ptr::null_mut());
+        let _entered = context.enter()?;
+        let mut handle = ptr::null_mut();
         // SAFETY: the context is current, and the call fills a handle.
         unsafe { call!(context.driver, cuEventCreate(&mut handle, flags as u32)) }?;
         Ok(Self { context, handle })
@@ -182,7 +186,8 @@ impl Event {
 
     /// Fails if the stream is another device's, or is capturing a graph: the event would become part of that.
     pub fn record_foreign(&self, stream: ForeignStream) -> Result<()> {
-        let (_entered, stream) = (self.context.enter()?, stream.handle() as CUstream);
+        let _entered = self.context.enter()?;
+        let stream = stream.handle() as CUstream;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: whoever made `stream` vouches for it.
         unsafe { call!(self.context.driver, cuStreamIsCapturing(stream, &mut status)) }?;
@@ -202,7 +207,8 @@ impl Event {
 
     /// The device's time between two timed events that are done.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let (_entered, mut milliseconds) = (self.context.enter()?, 0.0);
+        let _entered = self.context.enter()?;
+        let mut milliseconds = 0.0;
         // SAFETY: both handles are alive, and the call fills a number.
         unsafe { call!(self.context.driver, cuEventElapsedTime(&mut milliseconds, earlier.handle, self.handle)) }?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1000.0).unwrap_or_default())

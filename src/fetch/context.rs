@@ -56,7 +56,8 @@ impl Context {
     /// Waits for a place among the reads in flight. However large they are, two fit for each thread; and a remote
     /// store, whose latency only many requests can hide, is bound by their number and by the budget alone.
     pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
-        let (least, most) = (AHEAD_BYTES / AHEAD_READS.0, AHEAD_BYTES / (2 * self.quota.threads() as u64));
+        let least = AHEAD_BYTES / AHEAD_READS.0;
+        let most = AHEAD_BYTES / (2 * self.quota.threads() as u64);
         self.ahead.lease(if profile.remote { AHEAD_BYTES / AHEAD_READS.1 } else { bytes.max(least).min(most) }).await
     }
 

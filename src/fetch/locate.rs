@@ -91,7 +91,8 @@ impl ObjectPieces {
 
     /// The same object without its descriptor or its pieces, for work that outlasts the reading.
     pub fn closed(&self) -> Self {
-        let (source, plan) = (self.source.clone(), self.plan.clone());
+        let source = self.source.clone();
+        let plan = self.plan.clone();
         Self { source, plan, number: self.number, opened: None, pieces: Vec::new(), absent: Vec::new() }
     }
 
@@ -133,7 +134,8 @@ impl ObjectPieces {
 
     /// Reads part of the object, and counts the read.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        let (start, mut tally) = (Instant::now(), LocalStats::default());
+        let start = Instant::now();
+        let mut tally = LocalStats::default();
         let bytes = self.stored().read(range).await?;
         tally.count_read(bytes.len(), start);
         self.source.counters.add(tally);
@@ -150,7 +152,8 @@ impl ObjectPieces {
     }
 
     async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
-        let (mut found, chunks) = (Found::default(), self.object().chunks.clone());
+        let mut found = Found::default();
+        let chunks = self.object().chunks.clone();
         match &self.opened {
             None => self.place(chunks, None, whole_frames, &mut found)?,
             Some(opened) => self.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
@@ -171,7 +174,8 @@ impl ObjectPieces {
     /// Finds the pieces of a remote object as it was last seen, and gives them if the answers to their own reads show
     /// that it is still the same. A cached index so costs no request, and is never used stale.
     async fn find_as_recalled(&mut self, context: &Context, whole_frames: u64) -> Result<Option<Found>> {
-        let (Source { layout, location, .. }, profile) = (&*self.source, self.source.location.store.profile());
+        let Source { layout, location, .. } = &*self.source;
+        let profile = self.source.location.store.profile();
         if profile.remote {
             let recalled = Opened::recall(&location.store, location.key(&layout.key(self.object().object)));
             self.opened = recalled.map(|opened| self.counting_surplus(opened));
@@ -197,8 +201,8 @@ impl ObjectPieces {
             self.plan.chunks[self.object().chunks.clone()].iter().flat_map(|chunk| chunk.placements.clone());
         let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
         let wanted = elements * layout.element.dtype.size();
-        let (is_cut, takes_most) =
-            (layout.chunk_bytes as u64 > whole_frames, wanted >= layout.chunk_bytes - layout.chunk_bytes / SPARE_SHARE);
+        let is_cut = layout.chunk_bytes as u64 > whole_frames;
+        let takes_most = wanted >= layout.chunk_bytes - layout.chunk_bytes / SPARE_SHARE;
         let first = match (layout.shards.first(), layout.codec.fast()) {
             (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
             (Some(level), _) => FirstRead::Suffix(level.index_bytes),
@@ -282,7 +286,8 @@ impl ObjectPieces {
             found.absent.extend(chunks);
             return Ok(());
         };
-        let (size, fast) = (stored.end - stored.start, self.source.layout.codec.fast());
+        let size = stored.end - stored.start;
+        let fast = self.source.layout.codec.fast();
         check_size(size, self.plan.chunks[chunk].bytes, fast == Some(RAW))
             .map_err(|error| self.with_location(chunk, error))?;
         match fast {
@@ -294,7 +299,8 @@ impl ObjectPieces {
     }
 
     async fn index(&self, context: &Context, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
-        let (level, key) = (&self.source.layout.shards[depth], self.cache_key(shard));
+        let level = &self.source.layout.shards[depth];
+        let key = self.cache_key(shard);
         if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
             return Ok(index);
         }

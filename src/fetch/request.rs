@@ -62,9 +62,11 @@ impl Request {
         if requests.len() == 1 {
             return requests.remove(0);
         }
-        let (mut all, mut numbers) = (Self::default(), HashMap::default());
+        let mut all = Self::default();
+        let mut numbers = HashMap::default();
         for request in requests {
-            let (outputs, targets) = (all.outputs.len(), all.targets.len() as u32);
+            let outputs = all.outputs.len();
+            let targets = all.targets.len() as u32;
             let number = |source: Arc<Source>| {
                 *numbers.entry(source.id).or_insert_with(|| {
                     all.sources.push(source);

@@ -146,7 +146,8 @@ impl<'a> Assembly<'a> {
 
     fn add(&mut self, tables: &mut Tables, from: &Decoded, placement: &Placement, fill: bool) -> Result<usize> {
         let destination = &self.destinations[placement.target as usize];
-        let (source, output) = (destination.conversion.from, destination.conversion.to);
+        let source = destination.conversion.from;
+        let output = destination.conversion.to;
         let needed = from.needed.start / source.size()..from.needed.end / source.size();
         let elements = placement.within(&needed);
         if elements.is_empty() {

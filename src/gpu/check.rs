@@ -135,15 +135,16 @@ fn compare(
     let context = Arc::new(Context::new(None, MEMORY, 0));
     let on_cpu = sample.request(selection, Tensor::on_host)?;
     let on_gpu = sample.request(selection, |shape, dtype| Tensor::on_cuda(gpu.context, Side::Device, shape, dtype))?;
-    let (expected, found, counters) =
-        (on_cpu.outputs[0].clone(), on_gpu.outputs[0].clone(), on_gpu.sources[0].counters.clone());
+    let expected = on_cpu.outputs[0].clone();
+    let found = on_gpu.outputs[0].clone();
+    let counters = on_gpu.sources[0].counters.clone();
     // What an earlier check left in a reused buffer must not pass for this one's result.
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Auto, io: Io::Pread, timeout };
-    JobHandle::start(&context.lane, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
+    JobHandle::start(&context.quota, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
     let mut prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
     prepared.force(decoder);
-    JobHandle::start(&context.lane, timeout, prepared.run()).wait()?;
+    JobHandle::start(&context.quota, timeout, prepared.run()).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }

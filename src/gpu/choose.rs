@@ -87,7 +87,7 @@ pub fn choose(
         let demand = Demand {
             codec,
             arrays: loads.iter().map(|(&source, &load)| (ways[source].rates.clone(), load)).collect(),
-            threads: context.lane.threads(),
+            threads: context.quota.threads(),
             requests: gpu.requests_under_way().max(1),
             is_shared: memory::has_consumer(gpu.context),
         };

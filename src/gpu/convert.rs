@@ -73,8 +73,10 @@ struct Entry {
 
 /// Writes a conversion's tables, and gives their address. `normalisation` is that of [`Normalisations::get`].
 pub fn lay_out(tables: &mut Tables, conversion: &Conversion, normalisation: u64, of_fill_value: bool) -> u64 {
-    let (from, to) = (conversion.from, conversion.to);
-    let (mut steps, mut dtype) = (Steps(Vec::new()), from.component());
+    let from = conversion.from;
+    let to = conversion.to;
+    let mut steps = Steps(Vec::new());
+    let mut dtype = from.component();
     if conversion.swap && !of_fill_value {
         steps.push(SwapBytes, unused_bits(dtype));
     }

@@ -32,7 +32,8 @@ impl Polynomial {
 
     /// What a register is multiplied by when this many zero bytes follow.
     pub fn skip(self, mut bytes: usize) -> u32 {
-        let (mut result, mut square) = (Self::ONE, Self::ONE >> 8);
+        let mut result = Self::ONE;
+        let mut square = Self::ONE >> 8;
         while bytes > 0 {
             result = if bytes & 1 != 0 { self.multiply(result, square) } else { result };
             square = self.multiply(square, square);

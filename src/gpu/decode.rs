@@ -88,11 +88,13 @@ impl Decoding {
     pub fn check_crc32c(&mut self, piece: u32, source: u64, len: usize) {
         // From the end, so that each segment's factor follows from the one before.
         let factor = if len > SEGMENT_BYTES { CRC32C.skip(SEGMENT_BYTES) } else { 0 };
-        let (mut end, mut to_chunk_end) = (len, CRC32C.skip(0));
+        let mut end = len;
+        let mut to_chunk_end = CRC32C.skip(0);
         while end > 0 {
             let start = end.saturating_sub(SEGMENT_BYTES);
             let (initial, residue) = if start == 0 { (!0, CRC32C.residue()) } else { (0, 0) };
-            let (source, size) = (source + start as u64, (end - start) as u32);
+            let source = source + start as u64;
+            let size = (end - start) as u32;
             self.segments.push(Segment { source, size, piece, initial, to_chunk_end, residue, unused: 0 });
             (end, to_chunk_end) = (start, CRC32C.multiply(to_chunk_end, factor));
         }

@@ -62,11 +62,13 @@ pub fn launch(
     uploads: &[Upload],
     free: Range<usize>,
 ) -> Result<Launched> {
-    let (shared, stream) = (&queue.shared, queue.stream());
+    let shared = &queue.shared;
+    let stream = queue.stream();
     // SAFETY: the wave's reads and decodes on the host have ended, and the queue keeps their staging.
     uploads.iter().try_for_each(|upload| unsafe { upload.queue(stream) })?;
 
-    let (mut slab, mut free) = (queue.slab.clone(), free);
+    let mut slab = queue.slab.clone();
+    let mut free = free;
     let mut laid = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
     // Room is set aside by estimate, which tiny Blosc blocks or a frame of an unexpected codec can pass.
     while laid.tables.size() > free.len() {
@@ -109,7 +111,8 @@ fn lay_out(queue: &GuardedStream<WaveResources>, items: &[Item], room: Range<u64
         assembly,
         tally: LocalStats::default(),
     };
-    let (mut statuses, mut tallies) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
+    let mut statuses = Vec::with_capacity(items.len());
+    let mut tallies = Vec::with_capacity(items.len());
     for (number, item) in (0..).zip(items) {
         statuses.push(if work.add(item, number)? { PieceStatus::default() } else { PieceStatus::REFUSED });
         tallies.push(std::mem::take(&mut work.tally));
@@ -150,7 +153,8 @@ impl Work<'_> {
             }
             Item::Gather { gather, placement } => {
                 let gather = &self.wave.shared.gathers[gather];
-                let (address, bytes) = (gather.input.as_ptr() as u64, 0..gather.input.nbytes());
+                let address = gather.input.as_ptr() as u64;
+                let bytes = 0..gather.input.nbytes();
                 let from =
                     Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, status };
                 self.assembly.place(&mut self.tables, &from, &gather.placements[placement])?;
@@ -282,8 +286,9 @@ impl Work<'_> {
         (shuffle, typesize): (Shuffle, usize),
     ) -> Result<()> {
         let plan = &at.part.object.plan;
-        let (address, bytes, needed) =
-            (self.wave.slab.address(decoded), piece.decoded_range(plan), piece.needed.clone());
+        let address = self.wave.slab.address(decoded);
+        let bytes = piece.decoded_range(plan);
+        let needed = piece.needed.clone();
         let from = Decoded { address, bytes, needed, shuffle, typesize, status: at.status };
         for &placement in &piece.placements {
             self.tally.bytes_delivered +=

@@ -121,9 +121,11 @@ async fn destinations(
     targets: Vec<Target>,
     timeout: Duration,
 ) -> Result<(Vec<Destination>, Vec<Arc<CudaBuffer>>)> {
-    let (mut destinations, mut tables) = (Vec::with_capacity(targets.len()), Vec::new());
+    let mut destinations = Vec::with_capacity(targets.len());
+    let mut tables = Vec::new();
     for Target { output, conversion } in targets {
-        let (address, dtype) = (outputs[output].as_ptr() as u64, conversion.normalised_in());
+        let address = outputs[output].as_ptr() as u64;
+        let dtype = conversion.normalised_in();
         if !address.is_multiple_of(conversion.to.component().size() as u64) {
             return Err(error!(InvalidArgument, "`out` is not aligned for {}, as a GPU needs", conversion.to));
         }

@@ -50,19 +50,22 @@ fn gather(
         let tensor = Tensor::on_cuda(cuda::Context::get(0)?, Side::Device, shape, dtype)?;
         tensor.upload(bytes, TIMEOUT).map(|()| tensor)
     };
-    let (mut request, mut placements) = (Request::default(), Vec::new());
+    let mut request = Request::default();
+    let mut placements = Vec::new();
     for (output, (conversion, placement)) in targets.iter().cloned().enumerate() {
         request.outputs.push(tensor(&vec![0; len as usize * conversion.to.size()], conversion.to)?);
         request.targets.push(Target { output, conversion });
         placements.push(Placement { target: output as u32, ..placement });
     }
     request.gathers.push(Gather { input: tensor(input, from)?, placements, counters: Default::default() });
-    let (context, outputs) = (Arc::new(Context::new(None, 64 << 20, 0)), request.outputs.clone());
-    let (lane, options) = (context.lane.clone(), Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT });
+    let context = Arc::new(Context::new(None, 64 << 20, 0));
+    let outputs = request.outputs.clone();
+    let quota = context.quota.clone();
+    let options = Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT };
     let work = async move {
         if gpu { execute(0, context, request, options).await } else { cpu::execute(context, request).await }
     };
-    JobHandle::start(&lane, TIMEOUT, work).wait()?;
+    JobHandle::start(&quota, TIMEOUT, work).wait()?;
     outputs.iter().map(Tensor::to_host).collect()
 }
 
@@ -112,8 +115,8 @@ fn awkward(dtype: DataType) -> Vec<u8> {
     };
     let noise = (1..=128u64)
         .flat_map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(index as u32).to_le_bytes());
-    let (floats, integers) =
-        (floats.flat_map(f64::to_ne_bytes).collect(), integers.flat_map(i64::to_ne_bytes).collect());
+    let floats = floats.flat_map(f64::to_ne_bytes).collect();
+    let integers = integers.flat_map(i64::to_ne_bytes).collect();
     [cast(DataType::Float64, floats), cast(DataType::Int64, integers), noise.collect()].concat()
 }
 
@@ -229,10 +232,8 @@ fn any_box_lands_where_it_does_on_the_cpu() {
                 let spans: Vec<i64> = axes.iter().map(|&(len, step, _)| len as i64 * step).collect();
                 for (number, &(len, step, [listed, reversed, by_stats])) in axes.iter().enumerate() {
                     let faster = if transposed { &axes[..number] } else { &axes[number + 1..] };
-                    let (source, output) = (
-                        spans[number + 1..].iter().product::<i64>(),
-                        faster.iter().map(|axis| axis.0 as i64).product::<i64>(),
-                    );
+                    let source = spans[number + 1..].iter().product::<i64>();
+                    let output = faster.iter().map(|axis| axis.0 as i64).product::<i64>();
                     let step = Offsets {
                         source: source * step,
                         output: if reversed { -output } else { output },

@@ -312,7 +312,8 @@ impl LocalFile {
     }
 
     async fn read(&self, offset: u64, into: Region) -> Result<usize> {
-        let (backend, into) = (Backend::choose(self.io)?, into.keeping(self.descriptor.clone()));
+        let backend = Backend::choose(self.io)?;
+        let into = into.keeping(self.descriptor.clone());
         if !self.direct && !self.cold.swap(true, Relaxed) {
             // This also clears O_NONBLOCK, under which io_uring would refuse to wait.
             sys::set_direct(&self.file, false);
@@ -366,7 +367,8 @@ impl Object for LocalFile {
 
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
         async {
-            let (file, descriptor) = (self.file.clone(), self.descriptor.clone());
+            let file = self.file.clone();
+            let descriptor = self.descriptor.clone();
             let now = if !self.medium.has_server() {
                 file.metadata()?
             } else {

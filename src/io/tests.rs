@@ -64,7 +64,8 @@ fn many_unaligned_ranges_in_flight_all_arrive() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("chunk"), content(LEN as usize)).unwrap();
     on_every_backend(folder.path(), |store, hint| async move {
-        let (object, expected) = (Opened::new(&store, "chunk".into(), hint).await?.unwrap(), content(LEN as usize));
+        let object = Opened::new(&store, "chunk".into(), hint).await?.unwrap();
+        let expected = content(LEN as usize);
         let scattered = (0..700).map(|number| number * 1409..number * 1409 + number * 7 % 9000);
         let ranges: Vec<_> = scattered.chain([0..LEN, LEN - 1..LEN, LEN..LEN]).collect();
         for (range, bytes) in
@@ -80,7 +81,8 @@ fn many_unaligned_ranges_in_flight_all_arrive() {
 #[cfg(target_os = "linux")]
 fn scattered_reads_share_a_call_and_only_those_that_arrive_whole_are_done() {
     let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
-    let (path, expected) = (folder.path().join("shard"), content(100_000));
+    let path = folder.path().join("shard");
+    let expected = content(100_000);
     fs::write(&path, &expected).unwrap();
     let file = fs::File::open(&path).unwrap();
     if Backend::uring().is_err() || !super::sys::read_cached(&file, 0, &mut [0]) {
@@ -103,7 +105,8 @@ fn scattered_reads_share_a_call_and_only_those_that_arrive_whole_are_done() {
 fn what_is_written_at_an_offset_lands_there() {
     let folder = tempfile::tempdir().unwrap();
     for backend in backends().filter_map(|io| Backend::choose(io).ok()) {
-        let (path, bytes) = (folder.path().join("out"), Arc::new(Buffer::from_slice(&content(70_001)).unwrap()));
+        let path = folder.path().join("out");
+        let bytes = Arc::new(Buffer::from_slice(&content(70_001)).unwrap());
         let file = Arc::new(fs::File::create(&path).unwrap());
         // SAFETY: the buffer is only read.
         let from = unsafe { Region::new(bytes.start(), bytes.size(), bytes.clone()) };
@@ -118,7 +121,8 @@ fn what_is_written_at_an_offset_lands_there() {
 #[cfg(target_os = "linux")]
 fn a_read_that_fails_gives_its_errno_and_one_that_never_ends_holds_up_no_other() {
     let read = |backend: Backend, file: fs::File, timeout| {
-        let (file, into) = (Arc::new(file), Buffer::new(64).unwrap().into_region());
+        let file = Arc::new(file);
+        let into = Buffer::new(64).unwrap().into_region();
         let work =
             async move { crate::runtime::named_wait("file", "", "a read", backend.read(&file, 0, 64, into)).await };
         JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(timeout), work).wait()
@@ -147,7 +151,8 @@ fn a_bulk_read_passes_the_page_cache_by_until_the_file_is_read_again() {
     }
     let store: Arc<dyn Store> = Arc::new(LocalStore::new(Folder::probe(folder.path()), "store".into(), Io::Auto));
     let is_direct = || {
-        let (store, hint) = (store.clone(), OpenHint { caching: Caching::WhenReused, ..OpenHint::default() });
+        let store = store.clone();
+        let hint = OpenHint { caching: Caching::WhenReused, ..OpenHint::default() };
         let open =
             async move { Ok(Opened::new(&store, "chunk".into(), hint).await?.unwrap().aligned(&(1..2)) != (1..2)) };
         JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), open).wait().unwrap()

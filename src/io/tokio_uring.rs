@@ -35,7 +35,8 @@ impl Driver {
     }
 
     fn start() -> io::Result<Self> {
-        let ((requests, inbox), (report, started)) = (mpsc::unbounded_channel(), std::sync::mpsc::channel());
+        let (requests, inbox) = mpsc::unbounded_channel();
+        let (report, started) = std::sync::mpsc::channel();
         thread::Builder::new().name("zarrdirect-tokio-uring".into()).spawn(move || {
             let mut builder = tokio_uring::builder();
             builder.entries(ENTRIES).uring_builder(tokio_uring::uring_builder().dontfork());
@@ -81,7 +82,8 @@ impl Duplicates {
 }
 
 async fn serve(mut inbox: mpsc::UnboundedReceiver<Request>) {
-    let (mut duplicates, places) = (Duplicates::default(), Arc::new(Semaphore::new(ENTRIES as usize)));
+    let mut duplicates = Duplicates::default();
+    let places = Arc::new(Semaphore::new(ENTRIES as usize));
     while let Some(Request { direction, file, offset, memory, done }) = inbox.recv().await {
         let place = places.clone().acquire_owned().await;
         if done.is_closed() {

@@ -40,7 +40,9 @@ pub struct Ring {
 
 impl Request {
     fn entry(&self) -> squeue::Entry {
-        let (file, start, len) = (Fd(self.file.as_raw_fd()), self.memory.as_ptr(), self.memory.len() as u32);
+        let file = Fd(self.file.as_raw_fd());
+        let start = self.memory.as_ptr();
+        let len = self.memory.len() as u32;
         match self.direction {
             Direction::Read => opcode::Read::new(file, start, len).offset(self.offset).build(),
             Direction::Write => opcode::Write::new(file, start, len).offset(self.offset).build(),
@@ -96,7 +98,8 @@ impl Ring {
         let _ = uring.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
         let listen =
             opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32).build().user_data(DOORBELL);
-        let (mut requests, mut rung) = (VecDeque::new(), true);
+        let mut requests = VecDeque::new();
+        let mut rung = true;
         loop {
             if std::mem::take(&mut rung) {
                 // Cleared before the inbox is emptied, so that no later request goes unannounced.

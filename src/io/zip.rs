@@ -128,7 +128,8 @@ impl ZipStore {
                 Ok(Box::new(Stored { archive, start: stored.start, len, crc, is_damaged: self.is_damaged.clone() }))
             }
             Method::Deflate => {
-                let (len, crc32) = (entry.uncompressed_size, entry.crc32);
+                let len = entry.uncompressed_size;
+                let crc32 = entry.crc32;
                 if len > limits::CHUNK_BYTES {
                     bail!(Limit, "it inflates to {len} bytes, past the limit of {} GiB", limits::CHUNK_BYTES >> 30);
                 }
@@ -238,7 +239,8 @@ impl Object for Stored {
     }
 
     fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
-        let (start, count) = (self.start + offset, self.len.saturating_sub(offset).min(into.len() as u64));
+        let start = self.start + offset;
+        let count = self.len.saturating_sub(offset).min(into.len() as u64);
         async move {
             let into = into.slice(0..count as usize);
             self.archive.read_into(&(start..start + count), into.clone()).await?;
@@ -274,7 +276,9 @@ struct Inflated {
 
 impl Inflated {
     async fn inflate(&self) -> Result<Buffer> {
-        let (stored, len, crc32) = (self.archive.read(self.stored.clone()).await?, self.len, self.crc32);
+        let stored = self.archive.read(self.stored.clone()).await?;
+        let len = self.len;
+        let crc32 = self.crc32;
         blocking(move || inflate(&stored, len, crc32)).await?
     }
 }

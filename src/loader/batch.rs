@@ -85,7 +85,8 @@ impl std::ops::Index<&str> for Batch {
 
 impl Positions {
     pub(super) fn new(samples: &[Sample]) -> Result<Self> {
-        let (count, cropped) = (samples.len() as u64, samples.first().map_or(0, |sample| sample.origin.len() as u64));
+        let count = samples.len() as u64;
+        let cropped = samples.first().map_or(0, |sample| sample.origin.len() as u64);
         let index: Vec<u64> = samples.iter().map(|sample| sample.position).collect();
         let origin: Vec<u64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();
         let padding: Vec<u8> = samples.iter().map(|sample| sample.padding.into()).collect();

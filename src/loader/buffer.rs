@@ -164,8 +164,10 @@ impl Buffer {
         let schema = &*strategy.schema;
         for (shelf, (column, _)) in self.shelves.iter_mut().zip(&strategy.held) {
             for &(number, form_number) in &column.readers {
-                let (variable, form) = (&schema.variables[number], &column.forms[form_number]);
-                let (output, target) = (&schema.outputs[variable.output], request.targets.len() as u32);
+                let variable = &schema.variables[number];
+                let form = &column.forms[form_number];
+                let output = &schema.outputs[variable.output];
+                let target = request.targets.len() as u32;
                 let normalise = output.normalise.clone().filter(|_| !form.is_final);
                 let conversion = Conversion { normalise, ..Conversion::cast(form.dtype, output.dtype) };
                 request.targets.push(Target { output: variable.output, conversion });
@@ -316,8 +318,10 @@ impl Shelf {
             let memory = unsafe { Borrowed::new(address, bytes, arena.device(), None, Arc::new(arena.clone())) };
             request.outputs.push(Tensor::borrow(memory, vec![form.stride], form.dtype)?);
         }
-        let (engine, filled) = (&schema.engine, Arc::new(Semaphore::new(0)));
-        let (execution, signal) = (engine.execute(request), filled.clone());
+        let engine = &schema.engine;
+        let filled = Arc::new(Semaphore::new(0));
+        let execution = engine.execute(request);
+        let signal = filled.clone();
         let work = async move { execution.await.map(|()| signal.close()) };
         Ok(Load { job: JobHandle::start_among_peers(&engine.context().quota, engine.settings.timeout, work), filled })
     }
@@ -345,11 +349,13 @@ fn placement(
     part: &Bounds,
     start: Step,
 ) -> Placement {
-    let (strides, is_late) = (column.strides(tile), i64::from(!form.is_final));
+    let strides = column.strides(tile);
+    let is_late = i64::from(!form.is_final);
     let base = Offsets { source: slot as i64 * form.stride as i64, output: start.output, stats: start.stats * is_late };
     let mut placement = Placement { base, ..Placement::default() };
     for &axis in &column.axes {
-        let (Step { output, stats }, source) = (view.axes[axis].step, strides[axis]);
+        let Step { output, stats } = view.axes[axis].step;
+        let source = strides[axis];
         placement.base.source += (part[axis].start - tile[axis].start) as i64 * source;
         let step = Offsets { source, output, stats: stats * is_late };
         placement.push(Axis::Strided { len: (part[axis].end - part[axis].start) as usize, step });

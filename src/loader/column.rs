@@ -75,7 +75,8 @@ impl Column {
         let view = &schema.views[variables[0]][0];
         let stored = view.array.dtype();
         let is_uniform = schema.views[variables[0]].iter().all(|view| view.array.dtype() == stored);
-        let (mut forms, mut readers) = (Vec::<Form>::new(), Vec::new());
+        let mut forms = Vec::<Form>::new();
+        let mut readers = Vec::new();
         for &number in variables {
             let variable = &schema.variables[number];
             let output = &schema.outputs[variable.output];
@@ -217,7 +218,8 @@ impl Column {
     /// Elements between neighbours along each axis of the array, within a tile of these bounds.
     #[inline]
     pub fn strides(&self, tile: &Bounds) -> SmallVec<[i64; 6]> {
-        let (mut strides, mut stride) = (SmallVec::from_elem(0, tile.len()), 1);
+        let mut strides = SmallVec::from_elem(0, tile.len());
+        let mut stride = 1;
         for &axis in self.axes.iter().rev() {
             strides[axis] = stride;
             stride *= (tile[axis].end - tile[axis].start) as i64;

@@ -61,7 +61,8 @@ impl Depth {
     pub fn new(batch_bytes: u64, memory: u64) -> Self {
         let most = (memory / MEMORY_SHARE / batch_bytes.max(1)).clamp(1, MOST_BATCHES);
         let least = (FIRST_BYTES / batch_bytes.max(1)).clamp(FIRST_BATCHES.0, FIRST_BATCHES.1).min(most) as usize;
-        let (round, quickest) = (Vec::new(), (f64::INFINITY, least));
+        let round = Vec::new();
+        let quickest = (f64::INFINITY, least);
         Self {
             batches: least,
             least,
@@ -200,7 +201,8 @@ mod tests {
 
     #[test]
     fn a_hiccup_deepens_the_queue_and_a_long_calm_undoes_that() {
-        let (ready, hiccup) = (Visit::Ready { with_plenty: true }, OUTRUN);
+        let ready = Visit::Ready { with_plenty: true };
+        let hiccup = OUTRUN;
         assert_eq!(after([ready, hiccup]), 2, "one batch that is ready shows nothing");
         assert_eq!(after([ready, ready, hiccup]), 3);
         assert_eq!(after([ready, ready, hiccup].into_iter().chain([ready; 1000])), 2);

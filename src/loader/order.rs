@@ -191,10 +191,12 @@ impl Walk {
 
     fn fill(&mut self, slot: u64, mixed: bool) -> Sample {
         let window = self.order.groups.is_some().then(|| self.window(slot));
-        let (order, key) = (&*self.order, |purpose| self.order.key(self.epoch, purpose));
+        let order = &*self.order;
+        let key = |purpose| self.order.key(self.epoch, purpose);
         let samples = &order.samples;
         if samples.draws.is_some() {
-            let (all, own) = (0..samples.len(), key(Purpose::Samples).with(slot));
+            let all = 0..samples.len();
+            let own = key(Purpose::Samples).with(slot);
             let number = match order.groups.as_ref().zip(window) {
                 None => samples.draw(all, own),
                 // A window draws its runs, each as likely as its samples together, and a slot draws from one of them.
@@ -223,7 +225,8 @@ impl Walk {
             let section = share::section_of(self.order.samples.per_epoch(), self.sections, slot);
             let window = match &self.tape {
                 Some(tape) => {
-                    let (first, last) = (tape.place(section.start).0, tape.place(section.end - 1).0);
+                    let first = tape.place(section.start).0;
+                    let last = tape.place(section.end - 1).0;
                     let places = window_among(last + 1 - first, *most, tape.place(slot).0 - first);
                     tape.start(first + places.start)..tape.start(first + places.end)
                 }
@@ -241,7 +244,8 @@ impl Walk {
 
 /// Which of a section's `count` runs share a window with run number `run`.
 fn window_among(count: u64, most: u64, run: u64) -> Range<u64> {
-    let (mut start, mut len) = (0, (most / FIRST_WINDOW_SHARE).max(2));
+    let mut start = 0;
+    let mut len = (most / FIRST_WINDOW_SHARE).max(2);
     // A small window would leave a smaller one to follow it, were there fewer runs than this.
     while len < most && (count - start) / 2 >= len {
         if run < start + len {

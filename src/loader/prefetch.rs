@@ -95,7 +95,8 @@ impl Prefetch {
 
     /// Stops, and gives up the buffers if they can serve `strategy`.
     pub fn into_buffers(self, strategy: &Arc<Strategy>) -> Vec<Buffer> {
-        let (scheduler, is_same) = (self.scheduler.clone(), Arc::ptr_eq(&self.strategy, strategy));
+        let scheduler = self.scheduler.clone();
+        let is_same = Arc::ptr_eq(&self.strategy, strategy);
         drop(self);
         if is_same { lock(&scheduler).take_buffers() } else { Vec::new() }
     }
@@ -153,7 +154,8 @@ impl Prefetch {
         };
         let head = self.head.insert(head);
         waited |= !head.job.has_ended();
-        let (quota, mut on_latency) = (&self.strategy.schema.engine.context().quota, Duration::ZERO);
+        let quota = &self.strategy.schema.engine.context().quota;
+        let mut on_latency = Duration::ZERO;
         for load in head.loads.iter().filter(|load| !load.is_filled()) {
             on_latency += wait(&load.job, quota)?;
             load.job.result()?;
@@ -192,9 +194,11 @@ impl Drop for Prefetch {
 
 /// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
 fn wait<T>(job: &JobHandle<T>, quota: &ThreadQuota) -> Result<Duration> {
-    let (mut latent, mut unchecked) = (Duration::ZERO, Duration::ZERO);
+    let mut latent = Duration::ZERO;
+    let mut unchecked = Duration::ZERO;
     while !job.is_done() {
-        let (start, is_latent) = (Instant::now(), job.is_waiting_outside() && quota.has_room());
+        let start = Instant::now();
+        let is_latent = job.is_waiting_outside() && quota.has_room();
         job.ends_within(LOOK);
         let waited = start.elapsed();
         (latent, unchecked) = (latent + waited * u32::from(is_latent), unchecked + waited);
@@ -220,7 +224,8 @@ async fn drive(shared: Arc<Shared>, scheduler: Arc<Mutex<Scheduler>>) -> Result<
             shared.on_room.notified().await;
             continue;
         };
-        let (failed, is_made) = (batch.is_err(), batch.as_ref().is_ok_and(|batch| batch.job.has_ended()));
+        let failed = batch.is_err();
+        let is_made = batch.as_ref().is_ok_and(|batch| batch.job.has_ended());
         {
             let mut queue = lock(&shared.queue);
             queue.batches.push_back(batch);

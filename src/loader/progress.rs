@@ -43,7 +43,8 @@ impl Progress {
         }
         self.shown = Instant::now();
         let seconds = self.began.elapsed().as_secs_f64().max(f64::MIN_POSITIVE);
-        let (rate, share) = (HumanBytes((self.bytes as f64 / seconds) as u64), self.waited.as_secs_f64() / seconds);
+        let rate = HumanBytes((self.bytes as f64 / seconds) as u64);
+        let share = self.waited.as_secs_f64() / seconds;
         let figures = format!("{rate}/s, waiting {:.0}% of the time", 100.0 * share);
         match &self.bar {
             Some(bar) => {

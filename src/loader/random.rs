@@ -112,8 +112,10 @@ impl Permutation {
         join: impl Fn(u64, u64) -> u64,
     ) -> [u64; N] {
         let low_bits = self.bits / 2;
-        let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
-        let (mut lows, mut highs) = (numbers.map(|number| number & low_mask), numbers.map(|number| number >> low_bits));
+        let low_mask = (1 << low_bits) - 1;
+        let high_mask = (1 << (self.bits - low_bits)) - 1;
+        let mut lows = numbers.map(|number| number & low_mask);
+        let mut highs = numbers.map(|number| number >> low_bits);
         for round in rounds {
             let (changed, other, mask) =
                 if round % 2 == 0 { (&mut highs, &lows, high_mask) } else { (&mut lows, &highs, low_mask) };
@@ -140,7 +142,8 @@ mod tests {
 
     #[test]
     fn every_order_of_five_is_about_as_likely() {
-        let (mut counts, trials) = (HashMap::new(), 12_000);
+        let mut counts = HashMap::new();
+        let trials = 12_000;
         for seed in 0..trials {
             let permutation = Permutation::new(Key::new(seed), 5);
             *counts.entry([0, 1, 2, 3, 4].map(|place| permutation.at(place))).or_insert(0.0) += 1.0;

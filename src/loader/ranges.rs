@@ -116,7 +116,8 @@ impl AxisTiling {
 
     /// How many cells hold any of these rising, separate ranges.
     pub fn count(&self, ranges: impl IntoIterator<Item = Range<u64>>) -> u64 {
-        let (mut count, mut counted_to) = (0, 0);
+        let mut count = 0;
+        let mut counted_to = 0;
         for range in ranges {
             while counted_to.max(range.start) < range.end {
                 let first = self.cell(counted_to.max(range.start)).start;
@@ -144,14 +145,16 @@ mod tests {
         fn ranges_act_as_the_list_of_their_numbers(parts in vec((0..40u64, 0..6u64), 0..8), a in 0..30u64, b in 0..30u64) {
             let ranges: Ranges = parts.iter().map(|&(start, len)| start..start + len).collect();
             let list: Vec<u64> = parts.iter().flat_map(|&(start, len)| start..start + len).collect();
-            let (start, end) = (a.min(b).min(ranges.len()), a.max(b).min(ranges.len()));
+            let start = a.min(b).min(ranges.len());
+            let end = a.max(b).min(ranges.len());
             prop_assert_eq!(ranges.slice(start..end).flatten().collect::<Vec<_>>(), &list[start as usize..end as usize]);
         }
 
         #[test]
         fn cells_are_counted_once(sections in vec((0..12u64, 1..6u64), 1..5), parts in vec((0..50u64, 0..14u64), 0..6)) {
             let starts = sections.iter().scan(0, |start, &(len, step)| Some((std::mem::replace(start, *start + len), step)));
-            let (cuts, ranges) = (AxisTiling::new(starts), merged(parts.iter().map(|&(start, len)| start..start + len)));
+            let cuts = AxisTiling::new(starts);
+            let ranges = merged(parts.iter().map(|&(start, len)| start..start + len));
             let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| cuts.cell(index).start).collect();
             prop_assert!(cuts.is_valid());
             prop_assert_eq!(cuts.count(ranges), cells.len() as u64);

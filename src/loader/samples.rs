@@ -222,8 +222,10 @@ impl Samples {
         };
         let mass_before =
             |number: u64, entry| masses[entry as usize] + weight(entry) * (number - self.before(entry)) as f64;
-        let (first, last) = (self.entry(numbers.start), self.entry(numbers.end - 1));
-        let (low, high) = (mass_before(numbers.start, first), mass_before(numbers.end, last));
+        let first = self.entry(numbers.start);
+        let last = self.entry(numbers.end - 1);
+        let low = mass_before(numbers.start, first);
+        let high = mass_before(numbers.end, last);
         let mass = low + (high - low) * key.fraction();
         let entry = (masses.partition_point(|&before| before <= mass) as u64 - 1).min(last);
         let number = self.before(entry).saturating_add(((mass - masses[entry as usize]) / weight(entry)) as u64);

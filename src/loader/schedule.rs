@@ -135,9 +135,11 @@ impl Scheduler {
     /// Adds the next batch to a bundle, and says whether it did.
     fn plan(&mut self, taken: Taken, bundle: &mut Bundle) -> Result<bool> {
         let Some(places) = self.places(taken) else { return Ok(false) };
-        let (count, now) = (places.end - places.start, self.scheduled);
+        let count = places.end - places.start;
+        let now = self.scheduled;
         let samples = self.walk.samples(places.clone());
-        let (mut until, mut window) = (Vec::new(), self.window.clone());
+        let mut until = Vec::new();
+        let mut window = self.window.clone();
         if !self.strategy.held.is_empty() {
             for (place, time) in places.clone().zip(now..) {
                 if time >= window.end {
@@ -146,13 +148,16 @@ impl Scheduler {
                 until.push(window.end.max(now + count));
             }
         }
-        let (clock, mut loads) = (Clock { delivered: taken.samples, is_next: taken.samples == now }, Vec::new());
-        let (schema, size) = (&self.strategy.schema, self.strategy.order.batching.size);
+        let clock = Clock { delivered: taken.samples, is_next: taken.samples == now };
+        let mut loads = Vec::new();
+        let schema = &self.strategy.schema;
+        let size = self.strategy.order.batching.size;
         // A short last batch takes the memory of a full one, or the pool would trade one size for the other each epoch.
         let full = if self.walk.len() > size { size as usize / self.devices.len() } else { 0 };
         let mut requests = Vec::with_capacity(self.devices.len());
         for (device, share) in shares(&self.devices, samples.len()) {
-            let (mut request, own) = (Request::default(), &samples[share.clone()]);
+            let mut request = Request::default();
+            let own = &samples[share.clone()];
             if !until.is_empty() {
                 let buffer = buffer_on(&mut self.buffers, &self.strategy, device)?;
                 match buffer.gather(&self.strategy, (own, &until[share]), clock, &mut request, &mut loads) {
@@ -246,7 +251,9 @@ fn shares(devices: &[Device], count: usize) -> impl Iterator<Item = (Device, Ran
 
 /// Starts the job that runs a bundle's requests once its loads are done.
 fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Result<Scheduled> {
-    let (engine, started, count) = (&strategy.schema.engine, Instant::now(), batches.len());
+    let engine = &strategy.schema.engine;
+    let started = Instant::now();
+    let count = batches.len();
     let bytes = strategy.schema.sample_bytes().saturating_mul(strategy.order.batching.size * count as u64);
     let is_gathered = |request: &Request| {
         request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
@@ -261,7 +268,8 @@ fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Re
         }
         try_join_all(executions).await.map(|_| Made { batches, took: started.elapsed() })
     });
-    let (quota, timeout) = (&engine.context().quota, engine.settings.timeout);
+    let quota = &engine.context().quota;
+    let timeout = engine.settings.timeout;
     let job = match is_tiny.then(|| (&mut work).now_or_never()).flatten() {
         Some(made) => JobHandle::finished(quota, made?),
         None if bytes <= SMALL_BATCH_BYTES => JobHandle::start_among_peers(quota, timeout, work),

@@ -250,8 +250,8 @@ impl<'a> Passing<'a> {
             .and_then(|lead| lead.column.rows)
             .map_or(1, |rows| if mix { self.run_length(rows, room) } else { rows });
         // The boxes of one position are parted only if that makes their run smaller.
-        let (whole, most) =
-            (positions.saturating_mul(boxes), if mix { room / GRID_MIXED } else { room.max(UNCUT_BYTES) });
+        let whole = positions.saturating_mul(boxes);
+        let most = if mix { room / GRID_MIXED } else { room.max(UNCUT_BYTES) };
         let mut run = if self.run_bytes(whole, true) > most && boxes > 1 { boxes } else { whole };
         while boxes > 1 && run > 1 && self.run_bytes(run, true) > most.max(2 * self.run_bytes(1, true)) {
             run = run.div_ceil(2);

@@ -244,7 +244,8 @@ impl Drop for Block {
 fn map(len: usize) -> Option<*mut u8> {
     let huge = len >= HUGE_PAGE;
     let spare = if huge { HUGE_PAGE } else { 0 };
-    let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: a new anonymous mapping touches no existing memory, and only its unused ends are unmapped.
     unsafe {
         let mapped = libc::mmap(ptr::null_mut(), len.checked_add(spare)?, protection, flags, -1, 0);

@@ -110,7 +110,8 @@ mod tests {
             // SAFETY: the byte is this test's, and the child only reads it and exits.
             unsafe {
                 byte.write(7);
-                let (child, mut status) = (libc::fork(), 0);
+                let child = libc::fork();
+                let mut status = 0;
                 if child == 0 {
                     libc::_exit(byte.read_volatile().into());
                 }

@@ -47,7 +47,8 @@ impl Conversion {
 
     /// Refuses what has no meaning.
     pub fn check(&self) -> Result<()> {
-        let (from, to) = (self.decoded(), self.to);
+        let from = self.decoded();
+        let to = self.to;
         if self.normalise.is_some() && (from.is_complex() || from.is_time()) {
             bail!(InvalidArgument, "values of type {from} cannot be normalised");
         }

@@ -89,11 +89,13 @@ impl Grouping {
         let cuts = &left[..left.partition_point(|cut| cut.object() <= last.object())];
         let each_object = || cuts.chunk_by(|a, b| a.object() == b.object());
         let mut objects = Vec::with_capacity(each_object().count());
-        let (mut chunks, mut placements) = (Vec::with_capacity(cuts.len()), Vec::with_capacity(cuts.len()));
+        let mut chunks = Vec::with_capacity(cuts.len());
+        let mut placements = Vec::with_capacity(cuts.len());
         for object in each_object() {
             let first_chunk = chunks.len();
             for chunk in object.chunk_by(|a, b| a.address == b.address) {
-                let (first, bytes) = (placements.len(), self.patterns[chunk[0].pattern as usize].bytes);
+                let first = placements.len();
+                let bytes = self.patterns[chunk[0].pattern as usize].bytes;
                 placements.extend(chunk.iter().map(|cut| self.placement(cut)));
                 chunks.push(ChunkRead { inner: chunk[0].address.inner, bytes, placements: first..placements.len() });
             }

@@ -93,7 +93,8 @@ impl Indices {
         match *self {
             Self::Range { start, step, len, position, direction } => {
                 let before = |edge: u64| edge.saturating_sub(start).div_ceil(step).min(len);
-                let (skipped, end) = (before(part.start), before(part.end));
+                let skipped = before(part.start);
+                let end = before(part.end);
                 let start = if skipped < end { start + skipped * step - part.start } else { 0 };
                 let position = position + skipped as i64 * i64::from(direction);
                 Self::Range { start, step, len: end - skipped, position, direction }

@@ -118,7 +118,8 @@ impl Cutter<'_> {
         }
         uses.sort_unstable_by_key(|(block, number, _)| (*block, *number));
         for uses in uses.chunk_by(|a, b| a.0 == b.0) {
-            let (index, extent) = (uses[0].0 as u32, frame.extent(uses[0].0));
+            let index = uses[0].0 as u32;
+            let extent = frame.extent(uses[0].0);
             pieces.push(Piece {
                 chunk: self.chunk as u32,
                 kind: PieceKind::Block { header, index },
@@ -138,9 +139,11 @@ impl Cutter<'_> {
     #[inline]
     fn windows(&self, placement: &Placement, window: usize, mut visit: impl FnMut(usize, Range<usize>)) {
         let hull = placement.hull();
-        let (mut start, end) = (hull.start * self.size, hull.end * self.size);
+        let mut start = hull.start * self.size;
+        let end = hull.end * self.size;
         while start < end {
-            let (index, edge) = (start / window, (start / window + 1) * window);
+            let index = start / window;
+            let edge = (start / window + 1) * window;
             if end <= edge {
                 return visit(index, start..end);
             }

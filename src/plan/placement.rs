@@ -158,7 +158,9 @@ impl Placement {
         while next < numbers.end {
             // The faster axes are taken whole while `next` is at their start and they fit. The next is taken in
             // part, and the slower ones stand still.
-            let (mut rest, mut taken, mut whole) = (next, 1, true);
+            let mut rest = next;
+            let mut taken = 1;
+            let mut whole = true;
             for (range, axis) in ranges.iter_mut().zip(&self.axes).rev() {
                 let index = rest % axis.len();
                 rest /= axis.len();

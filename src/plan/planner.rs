@@ -66,7 +66,8 @@ impl Segment {
         let at = |index: u64, position| pick.offsets((index - self.chunk.start) as i64 * stride, position);
         match pick.indices {
             Indices::Range { start, step, position, direction, .. } => {
-                let (first, direction) = (self.entries.start, i64::from(direction));
+                let first = self.entries.start;
+                let direction = i64::from(direction);
                 // A step that leaves the chunk is never taken, and may be too large to scale.
                 let source = if len > 1 { step as i64 * stride } else { 1 };
                 let axis = Axis::Strided { len, step: pick.offsets(source, direction) };
@@ -93,7 +94,8 @@ impl Planner {
     /// Plans `reads`, whose `source` is an index into `layouts` and whose indices lie within that array.
     pub fn new(layouts: Vec<Arc<Layout>>, mut reads: Vec<Read>) -> Self {
         reads.retain(|read| !read.is_empty());
-        let (segments, grouping) = (SmallVec::new(), Grouping::default());
+        let segments = SmallVec::new();
+        let grouping = Grouping::default();
         Self { layouts, reads, current: 0, segments, started: false, most: PLACEMENTS, enough: PLACEMENTS, grouping }
     }
 
@@ -140,8 +142,8 @@ impl Planner {
         let length = |&axis: &usize| (self.segments[axis].chunk.end - self.segments[axis].chunk.start) as i64;
         let stride = |position: usize| layout.codec.order[position..].iter().map(length).product::<i64>();
         let base = Offsets { source: 0, output: read.output, stats: read.stats };
-        let (mut address, mut placement) =
-            (Address::default(), Placement { target: read.target, base, axes: SmallVec::new() });
+        let mut address = Address::default();
+        let mut placement = Placement { target: read.target, base, axes: SmallVec::new() };
         for (position, &axis) in layout.codec.order.iter().enumerate() {
             let segment = &self.segments[axis];
             address.object += segment.address.object;
@@ -164,12 +166,16 @@ impl Planner {
 
     /// Adds `cut`, and the same moved to each further row, for as long as there is room.
     fn repeat_for_rows(&mut self, cut: Cut, cuts: &mut Vec<Cut>) {
-        let (read, segment) = (&self.reads[self.current], &mut self.segments[0]);
-        let (layout, pick) = (&self.layouts[read.source as usize], &read.picks[0]);
-        let (at, first, position) = (cut.address, segment.address, pick.indices.position(segment.entries.start));
+        let read = &self.reads[self.current];
+        let segment = &mut self.segments[0];
+        let layout = &self.layouts[read.source as usize];
+        let pick = &read.picks[0];
+        let at = cut.address;
+        let first = segment.address;
+        let position = pick.indices.position(segment.entries.start);
         loop {
-            let (object, inner) =
-                (at.object - first.object + segment.address.object, at.inner - first.inner + segment.address.inner);
+            let object = at.object - first.object + segment.address.object;
+            let inner = at.inner - first.inner + segment.address.inner;
             let positions = pick.indices.position(segment.entries.start) - position;
             cuts.push(Cut { address: Address { object, inner }, positions, ..cut });
             if cuts.len() == self.most || segment.entries.end == pick.indices.len() {
@@ -188,9 +194,11 @@ impl Planner {
         };
         let reads = self.reads[self.current..].iter().take(self.most);
         let expected = reads.clone().map(listed).sum::<usize>().min(self.most);
-        let (mut patterns, mut cuts) = (Vec::with_capacity(reads.len()), Vec::with_capacity(expected));
+        let mut patterns = Vec::with_capacity(reads.len());
+        let mut cuts = Vec::with_capacity(expected);
         while cuts.len() < self.most && self.advance() {
-            let (read, (address, bytes, placement)) = (&self.reads[self.current], self.place());
+            let read = &self.reads[self.current];
+            let (address, bytes, placement) = self.place();
             let cut = Cut { source: read.source, address, pattern: patterns.len() as u32, positions: 0 };
             let step = read.picks.first().map_or(Offsets::default(), |pick| pick.offsets(0, 1));
             patterns.push(Pattern { placement, bytes, step });

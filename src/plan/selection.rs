@@ -74,7 +74,8 @@ impl Selection {
         let (before, after) =
             self.0.split_at(self.0.iter().position(|index| *index == Index::Ellipsis).unwrap_or(named));
         let indices = before.iter().chain(std::iter::repeat_n(&ALL, unnamed)).chain(after.iter().skip(1));
-        let (mut picks, mut result) = (SmallVec::new(), SmallVec::new());
+        let mut picks = SmallVec::new();
+        let mut result = SmallVec::new();
         for (axis, (index, &length)) in indices.zip(shape).enumerate() {
             let indices = index.resolve(axis, length)?;
             if !matches!(index, Index::At(_)) {
@@ -110,7 +111,8 @@ impl Index {
                 let (low, high) = if step > 0 { (0, signed) } else { (-1, signed - 1) };
                 let bound = |index: i64| (if index < 0 { index + signed } else { index }).clamp(low, high);
                 let (from, to) = if step > 0 { (low, high) } else { (high, low) };
-                let (start, stop) = (start.map_or(from, bound), stop.map_or(to, bound));
+                let start = start.map_or(from, bound);
+                let stop = stop.map_or(to, bound);
                 let distance = ((stop - start) * step.signum()).max(0) as u64;
                 Indices::range(start.max(0) as u64, distance.div_ceil(step.unsigned_abs()), step)
             }

@@ -62,7 +62,8 @@ impl Iterator for Batches {
     type Item = Batch;
 
     fn next(&mut self) -> Option<Batch> {
-        let (start, mut spans) = (self.done, SmallVec::<[FileRange; 1]>::new());
+        let start = self.done;
+        let mut spans = SmallVec::<[FileRange; 1]>::new();
         while spans.len() < MOST_SPANS
             && let Some(rest) = self.spans.front_mut()
         {

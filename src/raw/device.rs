@@ -77,14 +77,16 @@ impl OnDevice {
         tuning: &Tuning,
     ) -> Result<Option<Self>> {
         let Device::Cuda(ordinal) = memory.device else { return Ok(None) };
-        let (name, context) = (storage.name(), Context::get(ordinal)?);
+        let name = storage.name();
+        let context = Context::get(ordinal)?;
         if let Some(event) = memory.free_after() {
             // cuFile is on no stream, so the host has to wait.
             let queue = GuardedStream::new(context, ())?;
             queue.stream().wait_for(event)?;
             named_wait(name, "", "the work that is queued on the buffer's stream", queue.finish()).await?;
         }
-        let (address, least_bytes) = (memory.region.as_ptr() as u64, tuning.cufile_bytes);
+        let address = memory.region.as_ptr() as u64;
+        let least_bytes = tuning.cufile_bytes;
         let (Storage::Local(file), Some(long)) = (storage, spans.iter().find(|span| span.len >= least_bytes)) else {
             return Ok(Some(Self { context, cufile: None }));
         };
@@ -110,7 +112,9 @@ impl OnDevice {
     pub async fn by_cufile(&self, name: &str, direction: Direction, batch: &Batch, memory: &Region) -> Result<bool> {
         let suits = |by: &&ByCuFile| memory.len() / batch.spans.len() >= by.least_bytes && !by.refused.load(Relaxed);
         let Some(by) = self.cufile.as_ref().filter(suits) else { return Ok(false) };
-        let (context, handle, registered) = (self.context, by.handle.clone(), by.registered.clone());
+        let context = self.context;
+        let handle = by.handle.clone();
+        let registered = by.registered.clone();
         let (places, memory): (Vec<_>, _) = (batch.places().collect(), memory.clone());
         let transfer = move || {
             let address = memory.as_ptr() as u64;
@@ -144,7 +148,9 @@ impl OnDevice {
 
     /// Copies `pinned` to `device` for a read, and back for a write.
     pub async fn copy(&self, name: &str, direction: Direction, pinned: Region, device: Region) -> Result<()> {
-        let (host, address, len) = (pinned.as_ptr().expose_provenance(), device.as_ptr() as u64, device.len());
+        let host = pinned.as_ptr().expose_provenance();
+        let address = device.as_ptr() as u64;
+        let len = device.len();
         let queue = GuardedStream::new(self.context, (pinned, device))?;
         // SAFETY: the queue keeps both regions, which are of one size and are this batch's alone.
         unsafe {

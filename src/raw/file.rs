@@ -255,7 +255,8 @@ impl RawFile {
         {
             return Ok(());
         }
-        let (file, len) = (self.file.clone(), into.len());
+        let file = self.file.clone();
+        let len = into.len();
         if len >= 2 * FOLIO
             && self.medium == Medium::LocalDisk
             && page_cache::is_cached(&file, offset + len as u64 / 2..offset + len as u64) == Some(false)
@@ -316,7 +317,8 @@ impl RawFile {
 
 /// The access that `flags` ask for.
 fn options(flags: i32) -> std::fs::OpenOptions {
-    let (access, mut options) = (flags & libc::O_ACCMODE, File::options());
+    let access = flags & libc::O_ACCMODE;
+    let mut options = File::options();
     options.read(access != libc::O_WRONLY).write(access != libc::O_RDONLY).mode(MODE);
     options
 }
@@ -365,8 +367,10 @@ fn is_aligned(memory: &Region) -> bool {
 }
 
 async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
-    let (span, head) = (FileRange { offset, len: into.len() }, (offset % DIRECT_ALIGNMENT as u64) as usize);
-    let (start, fits) = (offset - head as u64, head == 0 && is_aligned(into));
+    let span = FileRange { offset, len: into.len() };
+    let head = (offset % DIRECT_ALIGNMENT as u64) as usize;
+    let start = offset - head as u64;
+    let fits = head == 0 && is_aligned(into);
     let target = if fits { into.clone() } else { staging((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
     let count = Backend::choose(io)?.read(file, start, span.end(), target.clone()).await?;
     check_complete(Direction::Read, span, offset.max(start + count as u64))?;

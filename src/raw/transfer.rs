@@ -241,7 +241,8 @@ impl Work {
     }
 
     async fn move_batch(&self, batch: &Batch) -> Result<()> {
-        let (part, name) = (self.region.slice(batch.memory.clone()), self.storage.name());
+        let part = self.region.slice(batch.memory.clone());
+        let name = self.storage.name();
         if let Some(device) = &self.device
             && device.by_cufile(name, self.direction, batch, &part).await?
         {

@@ -145,7 +145,8 @@ impl Array {
         let copies = stored.iter().map(|copy| self.alone(copy.clone(), &self.engine)).collect::<Result<Vec<_>>>()?;
         check_alike(&copies.iter().collect::<Vec<_>>(), &[])?;
         if let Some(other) = copies.iter().find(|other| other.dtype() != copies[0].dtype()) {
-            let (own, first) = (other.dtype(), copies[0].dtype());
+            let own = other.dtype();
+            let first = copies[0].dtype();
             return Err(other.with_location(error!(
                 Metadata,
                 "its data type is {own}, and that of {} is {first}", stored[0].location

@@ -80,7 +80,8 @@ impl<'a> Binding<'a> {
         if reference != number {
             self.array.check_same_meaning(reference, number)?;
         }
-        let (from, swap) = (part.source.layout.element.dtype, part.source.layout.codec.swap);
+        let from = part.source.layout.element.dtype;
+        let swap = part.source.layout.codec.swap;
         let conversion =
             Conversion { from, swap, cf: part.encoding.clone(), normalise: self.normalise.clone(), to: self.to };
         conversion.check().map_err(|error| part.source.location.with_location(error))?;

@@ -102,7 +102,8 @@ impl Dataset {
     /// The array or group at a `/`-separated path below this group.
     pub fn get(&self, path: &str) -> Result<Node> {
         self.check_open()?;
-        let (path, close_flag) = (path.trim_matches('/'), self.close_flag.child());
+        let path = path.trim_matches('/');
+        let close_flag = self.close_flag.child();
         let known = lock(self.found.get()).get(path).cloned();
         let node = match known {
             Some(node) => node,
@@ -209,7 +210,8 @@ impl Dataset {
     /// Every array below this group by path, or why it cannot be read. What OME-Zarr metadata lists but the store lacks
     /// is among them, as an error.
     pub(crate) fn arrays(&self) -> Result<Vec<(String, Result<Array>)>> {
-        let (mut arrays, mut groups) = (Vec::new(), vec![(String::new(), self.clone())]);
+        let mut arrays = Vec::new();
+        let mut groups = vec![(String::new(), self.clone())];
         while let Some((prefix, group)) = groups.pop() {
             if prefix.matches('/').count() > limits::GROUP_DEPTH {
                 return Err(group.with_location(error!(
@@ -277,7 +279,8 @@ impl Dataset {
 
     /// The node at `path` in each of these stores, where it has one.
     fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<StoredNode>>> {
-        let (groups, path) = (self.groups.clone(), path.to_owned());
+        let groups = self.groups.clone();
+        let path = path.to_owned();
         self.engine.wait(async move {
             stream::iter(stores).map(|store| groups[store].child(&path)).buffered(NODES_AT_ONCE).try_collect().await
         })

@@ -158,8 +158,10 @@ impl Engine {
 
     /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
     pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
-        let (context, Settings { decode, io, timeout, .. }) = (self.context().clone(), &self.settings);
-        let (start, bytes) = (Instant::now(), request.outputs.iter().map(|output| output.nbytes() as u64).sum());
+        let context = self.context().clone();
+        let Settings { decode, io, timeout, .. } = &self.settings;
+        let start = Instant::now();
+        let bytes = request.outputs.iter().map(|output| output.nbytes() as u64).sum();
         let guards = Guards::of(&request.sources);
         let execution = match gpu_of(&request) {
             Some(ordinal) => {
@@ -173,11 +175,14 @@ impl Engine {
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
     pub fn start(&self, request: Request, waiting: bool) -> JobHandle<Vec<Tensor>> {
-        let (outputs, quota, timeout) = (request.outputs.clone(), &self.context().quota, self.settings.timeout);
+        let outputs = request.outputs.clone();
+        let quota = &self.context().quota;
+        let timeout = self.settings.timeout;
         let mut layouts = request.sources.iter().map(|source| &source.layout);
         let quick = gpu_of(&request).is_none()
             && layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
-        let (borrows, execution) = (outputs.iter().any(Tensor::is_borrowed), self.execute(request));
+        let borrows = outputs.iter().any(Tensor::is_borrowed);
+        let execution = self.execute(request);
         let work = async move { execution.await.map(|()| outputs) };
         let start = if waiting && quick { JobHandle::start_here } else { JobHandle::start };
         start(quota, timeout, work).borrowing(borrows)

@@ -65,7 +65,8 @@ impl Joined {
         let mut length = 0u64;
         let mut dtype = None;
         for (array, layout) in arrays.iter().zip(layouts) {
-            let (metadata, with_location) = (array_metadata(array)?, |error| array.location.with_location(error));
+            let metadata = array_metadata(array)?;
+            let with_location = |error| array.location.with_location(error);
             let (encoding, meaning) = match Encoding::new(metadata, layout.element.dtype) {
                 encoding if engine.settings.decode_cf => (encoding.map_err(with_location)?.map(Arc::new), Ok(None)),
                 _ if !cf::ATTRIBUTES.iter().any(|name| metadata.attributes.contains_key(*name)) => (None, Ok(None)),
@@ -82,7 +83,8 @@ impl Joined {
                 with_location(error.within(format_args!("it cannot be joined to {}", arrays[0].location)))
             })?);
 
-            let (start, own_length) = (length, layout.shape.get(axis).copied().unwrap_or(0));
+            let start = length;
+            let own_length = layout.shape.get(axis).copied().unwrap_or(0);
             length = (length + own_length <= i64::MAX as u64)
                 .then_some(length + own_length)
                 .ok_or_else(|| with_location(error!(Limit, "the joined array is too long")))?;

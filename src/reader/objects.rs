@@ -15,7 +15,8 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
     check(key)?;
     let is_document = key.rsplit('/').next().is_some_and(|name| documents::NAMES.contains(&name));
     let location = &dataset.groups[0].location;
-    let (store, key) = (location.store.clone(), location.key(key));
+    let store = location.store.clone();
+    let key = location.key(key);
     let first = match (start, end) {
         (0, None) => FirstRead::Whole,
         (0, Some(end)) => FirstRead::Prefix(end),

@@ -88,7 +88,8 @@ impl<'a> ReadBuilder<'a> {
     /// Starts the read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
     #[doc(hidden)]
     pub fn start(self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
-        let (engine, dtype) = (&self.array.engine, self.dtype.unwrap_or(self.array.dtype()));
+        let engine = &self.array.engine;
+        let dtype = self.dtype.unwrap_or(self.array.dtype());
         let mut request = Request { reads: Vec::with_capacity(self.selections.len()), ..Request::default() };
         let shape = self.add_reads(&mut request, dtype).map_err(|error| self.array.with_location(error))?;
         request.outputs.push(match out {
@@ -113,7 +114,8 @@ impl<'a> ReadBuilder<'a> {
 
     /// Adds a read for each selection, and gives the shape of the result.
     pub(crate) fn add_reads(&self, request: &mut Request, dtype: DataType) -> Result<Vec<u64>> {
-        let (mut binding, mut common) = (self.array.bind(0, dtype, None)?, None);
+        let mut binding = self.array.bind(0, dtype, None)?;
+        let mut common = None;
         for (number, selection) in self.selections.iter().enumerate() {
             let (picks, shape) = selection.resolve(self.array.shape())?;
             let (first, elements) = match &common {

@@ -16,9 +16,11 @@ const OBJECTS_A_THREAD: usize = 4;
 impl Array {
     /// Decodes each stored object on the CPU, and tells `report` the decoded bytes that it stands for and its faults.
     pub(crate) fn verify(&self, mut report: impl FnMut(u64, Vec<Error>)) -> Result<()> {
-        let (context, timeout) = (self.engine.context(), self.engine.settings.timeout);
+        let context = self.engine.context();
+        let timeout = self.engine.settings.timeout;
         let objects = |source: &Arc<Source>| {
-            let (count, source) = (source.layout.objects.iter().product::<u64>(), source.clone());
+            let count = source.layout.objects.iter().product::<u64>();
+            let source = source.clone();
             (0..count).map(move |object| (source.clone(), object, source.layout.bytes() / count))
         };
         let mut sources: Vec<_> = self.joined.parts.iter().map(|part| part.source.clone()).collect();

@@ -101,13 +101,15 @@ impl<T: Send + 'static> JobHandle<T> {
         work: impl Future<Output = Result<T>> + Send + 'static,
         start: Start,
     ) -> Self {
-        let (now, here) = (Instant::now(), start == Start::Here);
+        let now = Instant::now();
+        let here = start == Start::Here;
         let job = Job::new(quota.clone(), start == Start::AmongPeers, timeout, now);
         let value = Arc::new(Mutex::new(None));
         if is_exiting() {
             job.end(Err(error!(Interrupted, "the process is exiting")));
         }
-        let (own, slot) = (job.clone(), value.clone());
+        let own = job.clone();
+        let slot = value.clone();
         let root = async move {
             let result = work.await?;
             *lock(&slot) = Some(result);
@@ -242,8 +244,9 @@ mod tests {
     #[test]
     fn a_young_job_starts_its_reads_before_an_old_one_decodes_only_while_reads_wait() {
         for (waits, expected) in [(false, ["decode", "read"]), (true, ["read", "decode"])] {
-            let (quota, order, (go, gate)) =
-                (ThreadQuota::new(Some(1)), Arc::new(Mutex::new(Vec::new())), mpsc::channel());
+            let quota = ThreadQuota::new(Some(1));
+            let order = Arc::new(Mutex::new(Vec::new()));
+            let (go, gate) = mpsc::channel();
             let note = |what| {
                 let order = order.clone();
                 move || {
@@ -251,7 +254,9 @@ mod tests {
                     Ok(())
                 }
             };
-            let (decode, read, (began, beginning)) = (note("decode"), note("read"), mpsc::channel());
+            let decode = note("decode");
+            let read = note("read");
+            let (began, beginning) = mpsc::channel();
             quota.note_read(waits);
             let old = JobHandle::start(&quota, Duration::from_secs(60), async move {
                 let mut tasks = Tasks::new();
@@ -308,7 +313,8 @@ mod tests {
     #[test]
     fn work_that_is_begun_in_place_becomes_a_task_only_if_it_waits() {
         let work = async {
-            let (mut tasks, (send, receive)) = (Tasks::new(), tokio::sync::oneshot::channel());
+            let mut tasks = Tasks::new();
+            let (send, receive) = tokio::sync::oneshot::channel();
             tasks.begin(async { Ok(()) }).await?;
             tasks.begin(async { receive.await.map_err(|_| error!(Internal, "no answer")) }).await?;
             assert_eq!(tasks.len(), 1);
@@ -321,7 +327,8 @@ mod tests {
     #[test]
     fn a_lane_of_one_thread_runs_one_task_at_a_time() {
         let work = async {
-            let (mut tasks, seat) = (Tasks::new(), Arc::new(Mutex::new(())));
+            let mut tasks = Tasks::new();
+            let seat = Arc::new(Mutex::new(()));
             for _ in 0..50 {
                 let seat = seat.clone();
                 tasks.spawn(async move {

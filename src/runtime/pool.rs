@@ -313,8 +313,10 @@ impl Pool {
         // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
         // member of a pool of its own, this thread runs those calls in place.
         let _rayon = without_fork(|| rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
-        let (this, mut state) = (Worker::current(), lock(&self.state));
-        let (mut may_spin, mut idle_since) = (true, Instant::now());
+        let this = Worker::current();
+        let mut state = lock(&self.state);
+        let mut may_spin = true;
+        let mut idle_since = Instant::now();
         let mut placement = 0;
         loop {
             numa::follow(&mut placement);

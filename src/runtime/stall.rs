@@ -45,7 +45,8 @@ pub(super) fn check(job: &Job) {
 
 /// How long the job, and the pool as a whole, have stood still.
 fn look(job: &Job) -> (Duration, Duration) {
-    let ([own, pool], now) = (&mut *lock(&job.stall_timer), Instant::now());
+    let [own, pool] = &mut *lock(&job.stall_timer);
+    let now = Instant::now();
     (own.look(job.progress(), now), pool.look(job.pool.polls(), now))
 }
 
@@ -53,6 +54,7 @@ fn look(job: &Job) -> (Duration, Duration) {
 fn overdue(job: &Job) -> Option<Error> {
     let is_still = look(job).0 >= job.timeout && !job.is_polling();
     let wait = job.longest_wait().filter(|wait| is_still && wait.since.elapsed() >= job.timeout)?;
-    let (seconds, what) = (job.timeout.as_secs_f64(), wait.what);
+    let seconds = job.timeout.as_secs_f64();
+    let what = wait.what;
     Some(error!(Timeout, "timed out after {seconds} s without progress, waiting for {what}").at(&wait.store, &wait.key))
 }

@@ -144,7 +144,8 @@ impl Header {
     }
 
     pub fn block(&self, index: usize) -> Block {
-        let (full, typesize) = (self.block_bytes(), usize::from(self.typesize));
+        let full = self.block_bytes();
+        let typesize = usize::from(self.typesize);
         let decoded = index * full..self.decoded().min((index + 1) * full);
         let elements = decoded.len() / typesize;
         let split = self.flags & DO_NOT_SPLIT == 0 && typesize <= MAX_STREAMS && elements >= MIN_SPLIT_ELEMENTS;

@@ -91,7 +91,8 @@ pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
         .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}"))?;
     let misfit = || error!(Metadata, "the chunk grid {name:?} does not cover the shape {shape:?}");
     let edges_along = |axis: usize| {
-        let (mut edges, mut cell) = (vec![0u64], vec![0; shape.len()]);
+        let mut edges = vec![0u64];
+        let mut cell = vec![0; shape.len()];
         while let Some(&edge) = edges.last().filter(|&&edge| edge < shape[axis]) {
             left = left.checked_sub(1).ok_or_else(too_many)?;
             let chunk = grid.chunk_shape_u64(&cell).ok().flatten().ok_or_else(misfit)?;

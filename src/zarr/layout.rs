@@ -74,7 +74,8 @@ impl Layout {
     }
 
     fn parse(metadata: &ArrayMetadata) -> Result<Self> {
-        let (shape, document) = (&metadata.shape, &metadata.document);
+        let shape = &metadata.shape;
+        let document = &metadata.document;
         let element = Element::new(metadata)?;
         let separator = document.get("dimension_separator").filter(|separator| !separator.is_null());
         let (mut grid, keys) = match metadata.format {
@@ -111,7 +112,8 @@ impl Layout {
             );
         };
         let maybe_nested = metadata.format == Format::V2 && separator.is_none() && shape.len() > 1;
-        let (shape, chunk_bytes) = (shape.clone(), chunk_bytes as usize);
+        let shape = shape.clone();
+        let chunk_bytes = chunk_bytes as usize;
         Ok(Self { shape, element, grid, shards, codec, objects, chunk_bytes, keys, maybe_nested })
     }
 
@@ -121,7 +123,8 @@ impl Layout {
         if cell == 0 {
             return Address::default();
         }
-        let (mut inner, mut digit) = (0, 1);
+        let mut inner = 0;
+        let mut digit = 1;
         for level in self.shards.iter().rev() {
             inner += cell % level.counts[axis] * level.strides[axis] * digit;
             cell /= level.counts[axis];

@@ -116,8 +116,11 @@ impl Narrow {
         let Self::Float { exponent, mantissa, bias, specials } = self else {
             return if bits == 255 { f32::NAN } else { 2f64.powi(bits as i32 - 127) as f32 };
         };
-        let (top, full) = ((1 << exponent) - 1, (1 << mantissa) - 1);
-        let (negative, power, fraction) = (bits >> (exponent + mantissa) & 1 == 1, bits >> mantissa & top, bits & full);
+        let top = (1 << exponent) - 1;
+        let full = (1 << mantissa) - 1;
+        let negative = bits >> (exponent + mantissa) & 1 == 1;
+        let power = bits >> mantissa & top;
+        let fraction = bits & full;
         let size = match specials {
             Specials::Ieee if power == top && fraction == 0 => f32::INFINITY,
             Specials::Ieee if power == top => f32::NAN,

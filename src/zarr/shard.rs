@@ -69,7 +69,9 @@ impl ShardLevel {
         if inner.len() != outer.len() || !outer.iter().zip(&inner).all(|(outer, &inner)| outer.is_multiple_of(inner)) {
             bail!(Metadata, "the inner chunk shape {inner:?} does not divide the shard shape {outer:?}");
         }
-        let (mut counts, mut strides, mut entries) = (vec![0; order.len()], vec![0; order.len()], 1u64);
+        let mut counts = vec![0; order.len()];
+        let mut strides = vec![0; order.len()];
+        let mut entries = 1u64;
         for (position, &axis) in order.iter().enumerate().rev() {
             (counts[axis], strides[axis]) = (outer[position] / inner[position], entries);
             entries = entries.saturating_mul(counts[axis]);
@@ -133,7 +135,8 @@ impl IndexCodec {
         let entries = |bytes: &[u8], foreign: bool| {
             let number =
                 |bytes| if foreign { u64::from_ne_bytes(bytes).swap_bytes() } else { u64::from_ne_bytes(bytes) };
-            let (stored, mut entries) = (bytes.as_chunks::<8>().0.as_chunks::<2>().0, Vec::new());
+            let stored = bytes.as_chunks::<8>().0.as_chunks::<2>().0;
+            let mut entries = Vec::new();
             entries.try_reserve_exact(stored.len()).map_err(std::io::Error::from)?;
             entries.extend(stored.iter().map(|entry| entry.map(number)));
             Ok(entries)
@@ -142,7 +145,8 @@ impl IndexCodec {
             Self::Plain { foreign, crc32c: true } => entries(Checksum::Crc32c.strip(stored, false)?, *foreign),
             Self::Plain { foreign, crc32c: false } => entries(stored, *foreign),
             Self::Zarrs { chain, shape } => {
-                let (dtype, fill) = (zarrs_type(DataType::UInt64), FillValue::from(u64::MAX));
+                let dtype = zarrs_type(DataType::UInt64);
+                let fill = FillValue::from(u64::MAX);
                 let decoded = chain.decode(stored.into(), shape, &dtype, &fill, &CodecOptions::default());
                 let decoded = decoded.map_err(|cause| error!(Corrupt, "{cause}"))?;
                 entries(&decoded.into_fixed().map_err(|cause| error!(Corrupt, "{cause}"))?, false)

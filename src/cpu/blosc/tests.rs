@@ -9,7 +9,10 @@ use crate::cpu::{Isa, unshuffle::Stores};
 
 fn encode(data: &[u8], codec: &CStr, (level, shuffle): (i32, i32), (typesize, block): (usize, usize)) -> Vec<u8> {
     let mut frame = vec![0u8; data.len() + blosc::HEADER_BYTES];
-    let (from, to, room, codec) = (data.as_ptr().cast(), frame.as_mut_ptr().cast(), frame.len(), codec.as_ptr());
+    let from = data.as_ptr().cast();
+    let to = frame.as_mut_ptr().cast();
+    let room = frame.len();
+    let codec = codec.as_ptr();
     // SAFETY: each pointer comes with the length of its buffer.
     let size =
         unsafe { blosc_src::blosc_compress_ctx(level, shuffle, typesize, data.len(), from, to, room, codec, block, 1) };
@@ -40,11 +43,13 @@ fn two_small_zstd_blocks_expand_together_to_what_each_decodes_to() {
         let table = Frame::parse(Header::parse(&stored, stored.len() as u64).unwrap(), &stored).unwrap();
         let blocks = [0, 1].map(|index| table.header.block(index));
         let frames = [0, 1].map(|index| pairable(&blocks[index], &stored[table.extent(index)]).unwrap());
-        let (sizes, mut room) = (blocks.each_ref().map(|block| block.decoded.len()), Buffer::default());
+        let sizes = blocks.each_ref().map(|block| block.decoded.len());
+        let mut room = Buffer::default();
         let expanded = expand_pair(&mut Decompressors::new(isa), frames, sizes, &mut room);
         assert_eq!(expanded.is_some(), isa.is_vector());
         for (block, stored) in blocks.iter().zip(expanded.into_iter().flatten()) {
-            let (mut decoder, mut output) = (Decoder::default(), vec![0; block.decoded.len()]);
+            let mut decoder = Decoder::default();
+            let mut output = vec![0; block.decoded.len()];
             let view = view(&mut decoder, block, stored, 4, &block.decoded).unwrap();
             view.copy(isa, block.decoded.start / 4, &mut output, Stores::Cached);
             assert!(output == data[block.decoded.clone()], "shuffle {shuffle}, {isa}");
@@ -57,7 +62,8 @@ proptest! {
 
     #[test]
     fn frames_decode_whole_and_in_part((data, stored) in frames(), size in select(vec![1, 2, 4, 8]), cut: (usize, usize)) {
-        let (mut decoder, mut output) = (Decoder::default(), vec![0; data.len()]);
+        let mut decoder = Decoder::default();
+        let mut output = vec![0; data.len()];
         prop_assert_eq!(frame(&mut decoder, &stored, &mut output).unwrap(), data.len());
         prop_assert!(output == data);
 
@@ -75,7 +81,8 @@ proptest! {
 
     #[test]
     fn a_cut_frame_is_an_error_and_a_changed_one_never_a_panic((data, mut stored) in frames(), at: usize, bit in 0..8u8) {
-        let (mut decoder, mut output) = (Decoder::default(), vec![0; data.len()]);
+        let mut decoder = Decoder::default();
+        let mut output = vec![0; data.len()];
         prop_assert!(frame(&mut decoder, &stored[..at % stored.len()], &mut output).is_err());
         for at in [at % stored.len(), at % stored.len().min(32)] {
             stored[at] ^= 1u8 << bit;

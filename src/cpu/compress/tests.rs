@@ -107,7 +107,8 @@ fn a_zstd_sequence_of_more_bits_than_one_load_holds_decodes() {
 
 /// What two frames decode to together, each into a buffer of its size and the spare bytes.
 fn zstd_pair(state: &mut Decompressors, frames: [&[u8]; 2], sizes: [usize; 2]) -> Option<[Vec<u8>; 2]> {
-    let (mut second, room) = (None, sizes.map(|size| size + crate::cpu::copy::OVERRUN));
+    let mut second = None;
+    let room = sizes.map(|size| size + crate::cpu::copy::OVERRUN);
     let first = guarded(room[0], |first| {
         second = guarded(room[1], |second| state.own_zstd_pair(frames, [first, second]).map(|()| sizes[1]));
         second.as_ref().map(|_| sizes[0])
@@ -150,12 +151,14 @@ proptest! {
         damages in vec(any::<(usize, u8, u8)>(), 30),
     ) {
         let frames = parts.each_ref().map(|part| {
-            let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(part.len())));
+            let mut encoder = CCtx::create();
+            let mut frame = Vec::with_capacity(zstd_safe::compress_bound(part.len()));
             encoder.set_parameter(CParameter::CompressionLevel(level)).unwrap();
             encoder.set_parameter(CParameter::ChecksumFlag(has_checksum)).unwrap();
             encoder.compress2(&mut frame, part).map(|_| frame).unwrap()
         });
-        let (mut state, sizes) = (Decompressors::new(Isa::best()), parts.each_ref().map(Vec::len));
+        let mut state = Decompressors::new(Isa::best());
+        let sizes = parts.each_ref().map(Vec::len);
         for (lane, damage) in [0, 1].into_iter().cycle().zip(damages) {
             let mut frames = frames.clone();
             frames[lane] = damaged(&frames[lane], damage);
@@ -188,7 +191,8 @@ proptest! {
 
     #[test]
     fn a_damaged_lz4_block_is_refused_or_decodes_as_in_liblz4(data in data(2000), damages in vec(any::<(usize, u8, u8)>(), 40)) {
-        let (block, len) = (encode_lz4(&data), data.len());
+        let block = encode_lz4(&data);
+        let len = data.len();
         for block in damages.into_iter().map(|damage| damaged(&block, damage)) {
             let theirs = guarded(len, |output| liblz4(&block, output).map(|()| len));
             let ours = guarded(len, |output| lz4(Isa::best(), &mut std::iter::once((&block[..], output, len))).ok().map(|()| len));
@@ -201,7 +205,8 @@ proptest! {
         data in prop_oneof![data(150_000), integers()], level in select(vec![-5, 1, 3, 7, 13]), window in 10..22u32, flags: (bool, bool),
         damages in vec(any::<(usize, u8, u8)>(), 6),
     ) {
-        let (mut encoder, mut frame) = (CCtx::create(), Vec::with_capacity(zstd_safe::compress_bound(data.len())));
+        let mut encoder = CCtx::create();
+        let mut frame = Vec::with_capacity(zstd_safe::compress_bound(data.len()));
         let flags = [CParameter::ChecksumFlag(flags.0), CParameter::ContentSizeFlag(flags.1)];
         for parameter in [CParameter::CompressionLevel(level), CParameter::WindowLog(window)].into_iter().chain(flags) {
             encoder.set_parameter(parameter).unwrap();

@@ -26,7 +26,8 @@ pub(super) fn decode(
 
     let lengths: Vec<u64> = grid.iter().map(Cells::longest).collect();
     let inner = (lengths.iter().copied().filter_map(NonZero::new).collect(), dtype.clone(), fill.clone());
-    let (size, row) = (fill.size(), lengths.last().map_or(1, |&length| length as usize) * fill.size());
+    let size = fill.size();
+    let row = lengths.last().map_or(1, |&length| length as usize) * fill.size();
     let mut output = Buffer::new(bytes_of(array))?;
     for entry in 0..level.entries {
         let chunk = index.get(entry).and_then(|range| {
@@ -34,7 +35,9 @@ pub(super) fn decode(
         });
         let chunk = chunk.map_err(|error| error.within(format_args!("inner chunk {entry}")))?;
         for start in (0..bytes_of(&inner)).step_by(row) {
-            let (mut element, mut place, mut stride) = ((start / size) as u64, 0, 1);
+            let mut element = (start / size) as u64;
+            let mut place = 0;
+            let mut stride = 1;
             for axis in (0..shape.len()).rev() {
                 let cell = entry / level.strides[axis] % level.counts[axis];
                 place += (cell * lengths[axis] + element % lengths[axis]) * stride;

@@ -72,7 +72,8 @@ pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [
     const WIDTH: usize = 32;
     // SAFETY: the caller's.
     let Some(last) = output.len().checked_sub(WIDTH) else { return unsafe { interleave_short(planes, output) } };
-    let (head, output) = (before_streaming(output, stores), output.as_mut_ptr());
+    let head = before_streaming(output, stores);
+    let output = output.as_mut_ptr();
     let step = |first: usize, stream: bool| {
         // SAFETY: `first` is at most `last`, so `WIDTH` elements follow it. A streaming `first` starts a cache line.
         unsafe {
@@ -121,7 +122,8 @@ pub const BIT_GROUPS: usize = 32;
 /// Each row must be as long as `groups`, which are at least [`BIT_GROUPS`].
 #[target_feature(enable = "avx2")]
 pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
-    let (last, output) = (groups.len() - BIT_GROUPS, groups.as_mut_ptr());
+    let last = groups.len() - BIT_GROUPS;
+    let output = groups.as_mut_ptr();
     // The last step may overlap the one before.
     for step in 0..groups.len().div_ceil(BIT_GROUPS) {
         let first = last.min(step * BIT_GROUPS);
@@ -140,7 +142,9 @@ pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
 
 /// Where each pair of bytes of a plane must stand, for the unpacks to leave the elements in order.
 const fn lane_order(planes: usize) -> [u16; 32] {
-    let (mut order, mut index, group) = ([0; 32], 0, 8 / planes);
+    let mut order = [0; 32];
+    let mut index = 0;
+    let group = 8 / planes;
     while index < 32 {
         order[index] = ((index % 8 / group * 4 + index / 8) * group + index % group) as u16;
         index += 1;
@@ -154,7 +158,9 @@ const fn lane_order(planes: usize) -> [u16; 32] {
 #[target_feature(enable = "avx512f,avx512bw")]
 pub unsafe fn interleave_avx512<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
     const WIDTH: usize = 64;
-    let (head, len, output) = (before_streaming(output, stores), output.len(), output.as_mut_ptr());
+    let head = before_streaming(output, stores);
+    let len = output.len();
+    let output = output.as_mut_ptr();
     // SAFETY: the table is 64 bytes.
     let order = unsafe { _mm512_loadu_si512(const { &lane_order(N) }.as_ptr().cast()) };
     let interleave = |loaded: [__m512i; N]| {

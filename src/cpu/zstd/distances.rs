@@ -19,7 +19,8 @@ fn choice(offset: u32, literals: u32) -> u32 {
 /// The distance that an offset stands for. It is 0 only in a corrupt frame.
 #[inline(always)]
 pub fn next(recent: &mut Recent, offset: u32, literals: u32) -> u32 {
-    let ([first, second, third], choice) = (*recent, choice(offset, literals));
+    let [first, second, third] = *recent;
+    let choice = choice(offset, literals);
     let mut new = offset.wrapping_sub(3);
     if (offset == 3) & (choice == NEW) {
         std::hint::cold_path();
@@ -72,9 +73,12 @@ fn by_shuffles(recent: &mut Recent, batch: &Batch, distances: &mut [u32; BATCH])
         ]
     };
 
-    let (len, mut rows, mut odd) = (batch.len.min(BATCH), [0; BATCH], 0);
+    let len = batch.len.min(BATCH);
+    let mut rows = [0; BATCH];
+    let mut odd = 0;
     for index in 0..len {
-        let (offset, choice) = (batch.offsets[index], choice(batch.offsets[index], batch.literals[index]));
+        let offset = batch.offsets[index];
+        let choice = choice(batch.offsets[index], batch.literals[index]);
         (distances[index], rows[index]) = (offset.wrapping_sub(3), choice.min(NEW) * size_of_val(&ORDERS[0]) as u32);
         odd += u32::from((offset == 3) & (choice == NEW));
     }

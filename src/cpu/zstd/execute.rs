@@ -53,17 +53,23 @@ impl<'a> Output<'a> {
     fn execute_batch(&mut self, batch: &Batch, literals: &mut &[u8]) -> Option<()> {
         // The distance of each sequence that is one short copy of each kind, from where there surely is output. It is
         // 0 for any other, and after the last.
-        let (mut plain, len) = ([0; BATCH + 1], batch.len.min(BATCH));
-        let (mut copied, mut matched, mut others, written) = (0, 0, 0, self.written.min(i32::MAX as usize) as u32);
+        let mut plain = [0; BATCH + 1];
+        let len = batch.len.min(BATCH);
+        let mut copied = 0;
+        let mut matched = 0;
+        let mut others = 0;
+        let written = self.written.min(i32::MAX as usize) as u32;
         for (index, plain) in plain[..len].iter_mut().enumerate() {
-            let (literals, count, distance) =
-                (batch.literals[index], batch.matches[index], batch.offsets[index].wrapping_sub(3));
+            let literals = batch.literals[index];
+            let count = batch.matches[index];
+            let distance = batch.offsets[index].wrapping_sub(3);
             let is_plain =
                 (literals <= OVERRUN as u32) & (count <= VECTOR as u32) & (count <= distance) & (distance <= written);
             *plain = if is_plain { distance } else { 0 };
             (copied, matched, others) = (copied + literals, matched + count, others + u32::from(!is_plain));
         }
-        let (copied, matched) = (copied as usize, matched as usize);
+        let copied = copied as usize;
+        let matched = matched as usize;
         let source = literals.get(..copied + OVERRUN)?;
         *literals = &literals[copied..];
         if self.written + copied + matched + OVERRUN > self.bytes.len() {
@@ -109,7 +115,8 @@ impl<'a> Output<'a> {
     #[cold]
     fn execute_exactly(&mut self, batch: &Batch, mut source: &[u8]) -> Option<()> {
         for index in 0..batch.len {
-            let (literals, count) = (batch.literals[index] as usize, batch.matches[index] as usize);
+            let literals = batch.literals[index] as usize;
+            let count = batch.matches[index] as usize;
             self.next(literals)?.copy_from_slice(source.split_off(..literals)?);
             let distance = distances::next(&mut self.recent, batch.offsets[index], batch.literals[index]);
             let distance = Some(distance as usize).filter(|&distance| distance > 0)?;
@@ -128,7 +135,8 @@ impl<'a> Output<'a> {
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
 unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut Recent, start: *mut u8) -> Option<()> {
-    let (len, written) = (batch.len.min(BATCH), (cursor.to.addr() - start.addr()).min(i32::MAX as usize) as u32);
+    let len = batch.len.min(BATCH);
+    let written = (cursor.to.addr() - start.addr()).min(i32::MAX as usize) as u32;
     // SAFETY: the caller's.
     unsafe {
         let distances = distances::all(recent, batch);

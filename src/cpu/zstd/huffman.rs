@@ -31,7 +31,8 @@ impl Codes {
         let given = match usize::from(take(input, 1)?[0]) {
             size @ ..128 => decode_weights(take(input, size)?, spare, &mut weights[..255])?,
             header => {
-                let (count, packed) = (header - 127, take(input, (header - 127).div_ceil(2))?);
+                let count = header - 127;
+                let packed = take(input, (header - 127).div_ceil(2))?;
                 (0..count).for_each(|index| weights[index] = packed[index / 2] >> (4 - index % 2 * 4) & 15);
                 count
             }
@@ -42,7 +43,8 @@ impl Codes {
         weights[given] = Some((1u32 << log) - shares).filter(|rest| rest.is_power_of_two())?.ilog2() as u8 + 1;
 
         // Each half counts for itself, since a count that rises waits for its last rise.
-        let (mut by_weight, mut counts) = ([[[0u8; HALF]; 2]; 16], [[0u8; 2]; 16]);
+        let mut by_weight = [[[0u8; HALF]; 2]; 16];
+        let mut counts = [[0u8; 2]; 16];
         for index in 0..HALF.min(given + 1) {
             for half in 0..2 {
                 let weight = usize::from(weights[half * HALF + index] & 15);
@@ -86,7 +88,8 @@ fn decode_weights(mut input: &[u8], table: &mut Table, weights: &mut [u8]) -> Op
     };
     let top = |window: u64, bits: u32| (window >> 1 >> (63 - bits)) as usize;
     let log = table.log?;
-    let (mut state, mut other) = (top(load(left), log), top(load(left) << log, log));
+    let mut state = top(load(left), log);
+    let mut other = top(load(left) << log, log);
     left = left.checked_sub(2 * log as usize)?;
     let mut window = 0;
     for count in 0..weights.len() - 1 {

@@ -97,7 +97,8 @@ impl Literals {
         }
         let (bytes, bits) = [(3, 10), (3, 10), (4, 14), (5, 18)][format];
         let sizes = number(input, bytes)? >> 4;
-        let (section, end) = (&mut take(input, sizes >> bits)?, bytes + (sizes >> bits));
+        let section = &mut take(input, sizes >> bits)?;
+        let end = bytes + (sizes >> bits);
         lane.count = Some(sizes & ((1 << bits) - 1)).filter(|count| (1..=BLOCK_BYTES).contains(count))?;
         if kind == 2 {
             lane.codes.read(section, &mut self.weights)?;
@@ -108,7 +109,9 @@ impl Literals {
 
         let sizes =
             if format == 0 { None } else { Some([number(section, 2)?, number(section, 2)?, number(section, 2)?]) };
-        let (mut start, mut first, each) = (end - section.len(), 0, lane.count.div_ceil(STREAMS));
+        let mut start = end - section.len();
+        let mut first = 0;
+        let each = lane.count.div_ceil(STREAMS);
         let leading = sizes.into_iter().flatten().map(|size| Some((size, each)));
         for (stream, part) in lane.streams.iter_mut().zip(leading.chain([None])) {
             let (size, count) = part.or_else(|| Some((end.checked_sub(start)?, lane.count.checked_sub(first)?)))?;
@@ -151,7 +154,8 @@ impl Literals {
 fn decode_rounds<const N: usize>(lanes: &mut [Lane; N], stored: [&Stored; N], note: Rounds<N>) -> Option<()> {
     let mut left = lanes.iter().flat_map(|lane| &lane.streams).map(|stream| stream.output.len() / ROUND).min()?;
     while left > 0 {
-        let (count, mut windows) = (left.min(ROUNDS), [[0; STREAMS]; N]);
+        let count = left.min(ROUNDS);
+        let mut windows = [[0; STREAMS]; N];
         for ((lane, windows), stored) in lanes.iter_mut().zip(&mut windows).zip(stored) {
             let ends = lane.streams.each_ref().map(|stream| stream.bits.end);
             *windows = ends.map(|end| 1 << (end.wrapping_neg() % 8));

@@ -123,7 +123,8 @@ impl Sequences {
 
     /// Reads the header and the tables of the section at this place in a lane's block.
     pub fn start_block(&mut self, index: usize, section: Range<usize>) -> Option<()> {
-        let ([lane, other], end) = (self.lanes.get_disjoint_mut([index, 1 - index]).ok()?, section.end);
+        let [lane, other] = self.lanes.get_disjoint_mut([index, 1 - index]).ok()?;
+        let end = section.end;
         let input = &mut lane.stored.block().get(section)?;
         lane.decoded = 0;
         lane.left = match number(input, 1)? {
@@ -165,7 +166,8 @@ impl Sequences {
         }
         for lane in &mut self.lanes {
             while lane.left > 0 {
-                let (start, count) = (lane.place, lane.left - 1);
+                let start = lane.place;
+                let count = lane.left - 1;
                 // SAFETY: as above.
                 unsafe { note_short(array::from_mut(lane), count) };
                 lane.finish_batch(start)?;
@@ -243,11 +245,14 @@ impl Lane {
     /// Makes the numbers from the notes, and says whether every sequence is sure to have fitted one load.
     #[inline(always)]
     fn make_numbers(&mut self, len: usize) -> bool {
-        let (batch, mut most) = (&mut self.batches[self.decoded], 0);
+        let batch = &mut self.batches[self.decoded];
+        let mut most = 0;
         for index in 0..len.min(BATCH) {
-            let (literal, offset, matched) =
-                (self.codes[LITERAL][index], self.codes[OFFSET][index], self.codes[MATCH][index]);
-            let (values, length_bits) = (self.values[index], literal.value_bits() + matched.value_bits());
+            let literal = self.codes[LITERAL][index];
+            let offset = self.codes[OFFSET][index];
+            let matched = self.codes[MATCH][index];
+            let values = self.values[index];
+            let length_bits = literal.value_bits() + matched.value_bits();
             batch.literals[index] = literal.length(values);
             batch.matches[index] = matched.length(values >> literal.value_bits());
             batch.offsets[index] = offset.offset(values.checked_shr(length_bits).unwrap_or(0));
@@ -260,7 +265,8 @@ impl Lane {
     #[cold]
     fn decode_any(&mut self, index: usize, last: bool) {
         let Batch { literals, offsets, matches, .. } = &mut self.batches[self.decoded];
-        let (place, stored) = (&mut self.place, &self.stored);
+        let place = &mut self.place;
+        let stored = &self.stored;
         let entries = [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[place.states[field] % STATES]);
         let [literal, offset, matched] = entries.map(|entry| entry.code());
         offsets[index] = offset.offset(place.read(stored, offset.value_bits()));

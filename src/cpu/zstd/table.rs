@@ -123,7 +123,8 @@ pub static WEIGHTS: Field = Field { codes: &codes(0, [0; 12]), most_log: 6, pred
 
 /// The codes that so many bits follow. The values of each follow on from those of the one before.
 const fn codes<const N: usize>(mut value: u32, value_bits: [u32; N]) -> [Code; N] {
-    let (mut codes, mut index) = ([Code(0); N], 0);
+    let mut codes = [Code(0); N];
+    let mut index = 0;
     while index < N {
         codes[index] = Code::new(value, value_bits[index], 0);
         (value, index) = (value + (1 << value_bits[index]), index + 1);
@@ -139,7 +140,8 @@ const LAID: usize = 32;
 
 /// For each size of table in turn, and each number below twice that, the entry of a state without its value.
 static NUMBERED: [Entry; 4 * STATES] = {
-    let (mut entries, mut index) = ([Entry(0); _], 0);
+    let mut entries = [Entry(0); _];
+    let mut index = 0;
     while index + 2 < entries.len() {
         let size = 1 << ((index + 2).ilog2() - 1);
         let number = index + 2 - 2 * size;
@@ -190,10 +192,13 @@ impl Table {
 
     /// `counts` add up to `1 << log`, where -1 counts as one.
     fn build(&mut self, field: &Field, log: u32, counts: &[i16; CODES]) {
-        let (size, mut codes) = (1usize << log, [0u8; STATES]);
+        let size = 1usize << log;
+        let mut codes = [0u8; STATES];
         // The rarest codes take the last states, and the others are scattered over the rest. Those are first laid in a
         // row, so that no branch depends on a count but for the few large ones.
-        let (mut scattered, mut row, mut laid) = (size, [0; STATES + LAID], 0);
+        let mut scattered = size;
+        let mut row = [0; STATES + LAID];
+        let mut laid = 0;
         let mut next = [(Code(0), 0); CODES];
         for (code, (&count, &value)) in counts.iter().zip(field.codes).enumerate() {
             let end = laid + count.max(0) as usize;
@@ -208,7 +213,9 @@ impl Table {
                 break;
             }
         }
-        let (step, mut spread, mut taken) = (size / 2 + size / 8 + 3, [0; STATES], 0);
+        let step = size / 2 + size / 8 + 3;
+        let mut spread = [0; STATES];
+        let mut taken = 0;
         for turn in 0..size {
             let state = (turn * step) & (size - 1);
             spread[state % STATES] = row[taken % STATES];
@@ -235,11 +242,14 @@ fn read_counts(field: &Field, input: &mut &[u8], counts: &mut [i16; CODES]) -> O
         u32::from_le_bytes(rest.first_chunk().copied().unwrap_or_else(padded)) >> (at % 8) & ((1 << bits) - 1)
     };
     let log = Some(peek(0, 4) + 5).filter(|&log| log <= field.most_log)?;
-    let (mut at, mut code, mut left) = (4, 0, 1u32 << log);
+    let mut at = 4;
+    let mut code = 0;
+    let mut left = 1u32 << log;
     while left > 0 {
         // The number is from 0 to `left + 1`, and the smallest ones take a bit less than the rest.
         let bits = (left + 1).ilog2() + 1;
-        let (short_ones, full) = ((1 << bits) - (left + 2), peek(at, bits));
+        let short_ones = (1 << bits) - (left + 2);
+        let full = peek(at, bits);
         let low = full & !(1 << (bits - 1));
         let number = select_unpredictable((low < short_ones) | (full == low), low, full.wrapping_sub(short_ones));
         at += bits as usize - usize::from(low < short_ones);

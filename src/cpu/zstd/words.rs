@@ -19,7 +19,8 @@ const RUN: u32 = WORD;
 /// For each kind, the bits of its first word that come from the literals, those that come from the source, and those of
 /// the source that must be zero.
 static MASKS: [[u64; RUN as usize + 1]; 3] = {
-    let (mut masks, mut literals) = ([[0; _]; 3], 0);
+    let mut masks = [[0; _]; 3];
+    let mut literals = 0;
     while literals < WORD as usize {
         masks[1][literals] = u64::MAX << (8 * literals);
         masks[0][literals] = !masks[1][literals];
@@ -86,14 +87,16 @@ impl Words {
             let store = |to: *mut u8, word: u64| to.cast::<[u8; 8]>().write(word.to_le_bytes());
             while let back @ ..0 = *self.back.get_unchecked(index) {
                 let source = to.offset(back as isize);
-                let (earlier, kind) = (load(source), *self.kinds.get_unchecked(index) as usize);
+                let earlier = load(source);
+                let kind = *self.kinds.get_unchecked(index) as usize;
                 if earlier & MASKS[2].get_unchecked(kind) != 0 {
                     break;
                 }
                 store(*to, load(*from) & MASKS[0].get_unchecked(kind) | earlier & MASKS[1].get_unchecked(kind));
-                let (gives, copy) = (*self.gives.get_unchecked(index), |at: u32| {
+                let gives = *self.gives.get_unchecked(index);
+                let copy = |at: u32| {
                     store(to.add(at as usize), load(source.add(at as usize)));
-                });
+                };
                 copy(WORD);
                 copy(2 * WORD);
                 if gives > 3 * WORD {

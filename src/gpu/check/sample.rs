@@ -120,7 +120,10 @@ fn values(seed: u64, count: u64) -> Vec<u8> {
 
 fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
     let mut stored = vec![0u8; 2 * plain.len() + 1024];
-    let (from, len, to, room) = (plain.as_ptr(), plain.len(), stored.as_mut_ptr(), stored.len());
+    let from = plain.as_ptr();
+    let len = plain.len();
+    let to = stored.as_mut_ptr();
+    let room = stored.len();
     let size = match *encoding {
         ["big-endian" | "bytes"] => return Ok(plain),
         ["shuffle"] => return Ok((0..SIZE).flat_map(|byte| plain.iter().copied().skip(byte).step_by(SIZE)).collect()),
@@ -144,7 +147,8 @@ fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
             size
         },
         ["blosc", name, shuffle] => {
-            let (name, shuffle) = (CString::new(name).unwrap_or_default(), if shuffle == "shuffle" { 1 } else { 2 });
+            let name = CString::new(name).unwrap_or_default();
+            let shuffle = if shuffle == "shuffle" { 1 } else { 2 };
             // SAFETY: both buffers have the stated sizes.
             let size = unsafe {
                 blosc_src::blosc_compress_ctx(

@@ -89,7 +89,8 @@ pub struct Answer {
 impl Answer {
     /// Takes a response whose status is 200 or 206.
     pub fn new(response: HttpResponse) -> Result<Self, Failure> {
-        let (headers, partial) = (response.headers(), response.status() == StatusCode::PARTIAL_CONTENT);
+        let headers = response.headers();
+        let partial = response.status() == StatusCode::PARTIAL_CONTENT;
         let sent = header(headers, CONTENT_LENGTH).and_then(|text| text.parse().ok());
         // Some servers send a range under the status of a whole object.
         let (rest, len) = match header(headers, CONTENT_RANGE).and_then(content_range) {

@@ -48,7 +48,8 @@ pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
 }
 
 async fn paths(given: &RemoteStore, parts: &[&str]) -> Result<Vec<String>> {
-    let (literal, starred) = (vec![parts.join("/")], given.address.path.contains('*'));
+    let literal = vec![parts.join("/")];
+    let starred = given.address.path.contains('*');
     match (given.address.origin.provider, parts.iter().position(|part| part.contains(WILDCARDS))) {
         (Provider::Http, _) if starred => {
             bail!(Unsupported, "a plain HTTP server cannot be listed, so a pattern cannot match; give a list of URLs")
@@ -65,7 +66,8 @@ async fn paths(given: &RemoteStore, parts: &[&str]) -> Result<Vec<String>> {
 
 /// The paths below `base` that match `patterns`, one for each level.
 async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Result<Vec<String>> {
-    let (mut folders, mut archives) = (vec![base], Vec::new());
+    let mut folders = vec![base];
+    let mut archives = Vec::new();
     for (level, pattern) in patterns.iter().enumerate() {
         if *pattern == "**" {
             bail!(Unsupported, "** would list every chunk in the bucket; give one * for each level");
@@ -76,7 +78,8 @@ async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Resul
             listing.map(|listing| (store, listing)).ok_or_else(|| error!(Unsupported, "it cannot be listed"))
         };
         let listings: Vec<_> = stream::iter(stores).map(list).buffered(LISTINGS).try_collect().await?;
-        let (compiled, rest) = (glob::Pattern::new(pattern).ok(), &patterns[level + 1..]);
+        let compiled = glob::Pattern::new(pattern).ok();
+        let rest = &patterns[level + 1..];
         let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         for (store, listing) in listings {
             // A name that is there is not a pattern, whatever it holds.

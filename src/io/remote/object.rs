@@ -119,7 +119,8 @@ impl Shared {
     /// Keeps answers for their reads, but not for so long that the server, or those who queue behind, give up.
     fn keep(self: &Arc<Self>, answers: Vec<Early>) {
         lock(&self.early).extend(answers);
-        let (shared, patience) = (Arc::downgrade(self), self.target.patience());
+        let shared = Arc::downgrade(self);
+        let patience = self.target.patience();
         tokio::spawn(async move {
             tokio::time::sleep(patience).await;
             shared.upgrade().inspect(|shared| lock(&shared.early).clear());
@@ -232,7 +233,8 @@ impl Object for RemoteObject {
             let split = count as u64 > 2 * PART_BYTES && !self.0.target.service.ignores_ranges.load(Relaxed);
             let step = if split { PART_BYTES as usize } else { count.max(1) };
             let parts = (held..count).step_by(step).map(|start| {
-                let (shared, part) = (self.0.clone(), into.slice(start..count.min(start + step)));
+                let shared = self.0.clone();
+                let part = into.slice(start..count.min(start + step));
                 Network::run(move |heartbeat| shared.read_part(offset + start as u64, part, heartbeat))
             });
             try_join_all(parts).await.map(|_| count)

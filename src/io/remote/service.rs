@@ -104,7 +104,9 @@ impl Service {
         if let Some(signer) = &state.signer {
             return Ok(signer.clone());
         }
-        let (network, config, region) = (Network::get()?, self.config.clone(), state.region.clone());
+        let network = Network::get()?;
+        let config = self.config.clone();
+        let region = state.region.clone();
         let made = blocking(move || Signer::new(network, &config, region.as_deref())).await?;
         let signer =
             made.map_err(|cause| error!(InvalidArgument, "its settings are not usable: {}", self.words(&cause)))?;
@@ -222,7 +224,8 @@ impl Service {
 
     /// The failure that a response stands for. Only the code is taken from its body, which may repeat credentials.
     async fn refusal(&self, signer: &Arc<Signer>, response: HttpResponse) -> Failure {
-        let (status, headers) = (response.status(), response.headers());
+        let status = response.status();
+        let headers = response.headers();
         if let (301 | 400, Some(region)) = (status.as_u16(), header(headers, BUCKET_REGION))
             && self.move_to(signer, region).await
         {
@@ -230,7 +233,8 @@ impl Service {
         }
         let retry_after = retry_after(headers);
         let redirected_to = response.extensions().get().map(|RedirectedTo(origin)| origin.clone());
-        let (mut body, mut text) = (response.into_body().bytes_stream(), Vec::new());
+        let mut body = response.into_body().bytes_stream();
+        let mut text = Vec::new();
         let read = async {
             while text.len() < ERROR_BODY.0
                 && let Some(Ok(bytes)) = body.next().await

@@ -83,7 +83,8 @@ impl Signer {
     /// A bucket's signed request for an object, or `None` for a plain server.
     pub async fn sign(&self, path: &str, range: Option<GetRange>) -> object_store::Result<Option<HttpRequest>> {
         let Some(bucket) = &self.bucket else { return Ok(None) };
-        let (signed, mut options) = (Signed::default(), GetOptions { range, ..GetOptions::default() });
+        let signed = Signed::default();
+        let mut options = GetOptions { range, ..GetOptions::default() };
         options.extensions.insert(signed.clone());
         let outcome = bucket.get_opts(&Path::parse(path)?, options).await;
         match lock(&signed.0).take() {

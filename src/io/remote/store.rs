@@ -70,7 +70,9 @@ impl Remote {
             if let Some(service) = services.iter().find(|service| service.config.origin == address.origin) {
                 return Ok(RemoteStore::new(service.clone(), address));
             }
-            let (origin, options, timeout) = (address.origin.clone(), self.options.clone(), self.timeout);
+            let origin = address.origin.clone();
+            let options = self.options.clone();
+            let timeout = self.timeout;
             let config = blocking(move || Config::new(origin, &options, timeout)).await??;
             let service = Arc::new(Service::new(config, self.memory));
             services.push(service.clone());

@@ -143,7 +143,8 @@ impl Tape {
             .flat_map(|stretch| (0..stretch.count).map(|run| (place(stretch.run + run), stretch.len)))
             .collect();
         lengths.sort_unstable();
-        let (mut next_place, mut next_slot) = (0, 0);
+        let mut next_place = 0;
+        let mut next_slot = 0;
         let unusual = lengths.into_iter().map(|(place, len)| {
             let start = next_slot + (place - next_place) * runs.usual_len;
             (next_place, next_slot) = (place + 1, start + len);

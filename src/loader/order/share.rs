@@ -58,7 +58,8 @@ fn section(len: u64, count: u64, number: u64) -> Range<u64> {
 
 /// The [`section`] that holds `index`.
 pub fn section_of(len: u64, count: u64, index: u64) -> Range<u64> {
-    let (short, longer) = (len / count, len % count);
+    let short = len / count;
+    let longer = len % count;
     section(len, count, if index < longer * (short + 1) { index / (short + 1) } else { (index - longer) / short })
 }
 

@@ -61,11 +61,13 @@ proptest! {
         stages in vec((1..6u64, 1..5u64, 0..6u64), 1..4),
     ) {
         let samples = samples(&choice, boxes);
-        let (mut cursor, mut seen) = (Cursor::start(3, Ranks { rank: 0, world_size: 1 }), Vec::new());
+        let mut cursor = Cursor::start(3, Ranks { rank: 0, world_size: 1 });
+        let mut seen = Vec::new();
         for (number, &(world_size, size, steps)) in stages.iter().enumerate() {
             let order = Arc::new(Order::new(samples.clone(), scheme.clone(), None, seed, Batching { size, drop_last: false, pad }));
             let most = if number + 1 == stages.len() { u64::MAX } else { steps };
-            let (mut counts, mut padding) = (BTreeSet::new(), 0);
+            let mut counts = BTreeSet::new();
+            let mut padding = 0;
             for rank in 0..world_size {
                 cursor.hand_to(Ranks { rank, world_size });
                 let batches = batches(&order, &cursor, most);
@@ -85,11 +87,14 @@ proptest! {
     fn a_window_holds_few_chunks_and_only_the_ranks_borders_part_a_chunk(
         choice in choices(), chunk in 1..9u64, window in 1..24u64, seed: u64, world_size in 1..5u64,
     ) {
-        let (samples, batching) = (samples(&choice, 1), Batching { size: 1, drop_last: false, pad: false });
+        let samples = samples(&choice, 1);
+        let batching = Batching { size: 1, drop_last: false, pad: false };
         let scheme = Scheme::Chunks(Grouping { runs: RunRule::Cells(AxisTiling::new([(0, chunk)])), window });
-        let (order, mut decoded) = (Arc::new(Order::new(samples.clone(), scheme, None, seed, batching)), 0);
+        let order = Arc::new(Order::new(samples.clone(), scheme, None, seed, batching));
+        let mut decoded = 0;
         for rank in 0..world_size {
-            let (mut walk, mut start) = (Walk::new(order.clone(), &Cursor::start(0, Ranks { rank, world_size })), 0);
+            let mut walk = Walk::new(order.clone(), &Cursor::start(0, Ranks { rank, world_size }));
+            let mut start = 0;
             while start < walk.len() {
                 let places = start..walk.window_end(start).unwrap();
                 let mixed = sorted(places.clone().map(|place| walk.sample(place)));

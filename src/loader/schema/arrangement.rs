@@ -57,7 +57,8 @@ pub struct Part<'a> {
 
 impl<'a> Part<'a> {
     fn new(named: &'a Named, roles: &[Role], field: &Field, reference: &Named) -> Result<Self> {
-        let (mut select, mut roles) = (vec![None; roles.len()], roles.to_vec());
+        let mut select = vec![None; roles.len()];
+        let mut roles = roles.to_vec();
         for (dim, index) in &field.select {
             match named.axis(dim, reference) {
                 Some(axis) if roles[axis] == Role::Sample => {
@@ -68,7 +69,8 @@ impl<'a> Part<'a> {
                 None => {}
             }
         }
-        let (mut indices, mut kept) = (Vec::new(), Vec::new());
+        let mut indices = Vec::new();
+        let mut kept = Vec::new();
         for (axis, (index, &length)) in select.iter().zip(&named.shape).enumerate() {
             let taken = index.as_ref().unwrap_or(&Index::Ellipsis).resolve(axis, length);
             let taken = taken.map_err(|error| named.array.with_location(error.within("select")))?;
@@ -183,10 +185,13 @@ impl<'a> Arrangement<'a> {
             joined.into_iter().for_each(|axis| lengths[axis] = total);
             [&leading[..], &lengths].concat()
         };
-        let (shape, uncropped) = (shape_by(&parts[0], Some(crop)), shape_by(&parts[0], None));
+        let shape = shape_by(&parts[0], Some(crop));
+        let uncropped = shape_by(&parts[0], None);
         for part in &parts[1..] {
-            let (first, verb) = (&parts[0], if stacked { "stacked with" } else { "joined to" });
-            let (ours, theirs) = (part.names(), first.names());
+            let first = &parts[0];
+            let verb = if stacked { "stacked with" } else { "joined to" };
+            let ours = part.names();
+            let theirs = first.names();
             let shared = |a: &[&str], b: &[&str]| {
                 a.iter().filter(|name| b.contains(name)).map(|name| name.to_string()).collect::<Vec<_>>()
             };
@@ -255,7 +260,8 @@ impl<'a> Arrangement<'a> {
 
     /// The variables of output number `output`, whose samples have these `steps` along their axes.
     pub fn variables(&self, field: &Field, output: usize, steps: &[Step]) -> Vec<Variable> {
-        let (mut next, across) = (Step::default(), self.across.map_or(Step::default(), |axis| steps[axis]));
+        let mut next = Step::default();
+        let across = self.across.map_or(Step::default(), |axis| steps[axis]);
         let variable = |part: &Part| {
             let start = next;
             next = next.plus(across, part.count);

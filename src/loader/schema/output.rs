@@ -108,7 +108,8 @@ fn check_unrounded(own: DataType, dtype: DataType) -> Result<()> {
 fn common_type(dtypes: impl Iterator<Item = DataType> + Clone) -> Result<DataType> {
     use DataType::*;
     let holds = |wide: DataType, narrow: DataType| {
-        let (room, needed) = (wide.component().size(), narrow.component().size());
+        let room = wide.component().size();
+        let needed = narrow.component().size();
         match narrow {
             _ if wide == narrow => true,
             _ if wide.is_time() || narrow.is_time() || wide == Bool => false,

@@ -114,7 +114,8 @@ fn broadcasts(shape: &[u64], target: &[u64]) -> bool {
 /// The values repeated to fill `shape`, which has as many axes as they do.
 fn broadcast(statistic: &Statistic, shape: &[u64]) -> Vec<f64> {
     let value = |mut number: u64| {
-        let (mut entry, mut stride) = (0, 1);
+        let mut entry = 0;
+        let mut stride = 1;
         for (&own, &length) in statistic.shape.iter().zip(shape).rev() {
             entry += number % length % own * stride;
             (number, stride) = (number / length, stride * own);

@@ -45,13 +45,15 @@ struct CropCost {
 impl<'a> Cost<'a> {
     pub fn new(schema: &'a Schema, samples: &Samples, column: &'a Column) -> Self {
         let cells = |member: usize, role| {
-            let (view, cuts) = (column.view(schema, member), &column.cuts[member]);
+            let view = column.view(schema, member);
+            let cuts = &column.cuts[member];
             let axis = view.axes.iter().position(|axis| axis.role == role)?;
             cuts[axis]
                 .as_ref()
                 .map(|cuts| (cuts.longest(), cuts.count(std::iter::once(0..view.axes[axis].indices.len()))))
         };
-        let (crop, grid) = (&samples.crop, samples.crop.grid(0));
+        let crop = &samples.crop;
+        let grid = samples.crop.grid(0);
         let crops = crop.sizes.iter().enumerate().map(|(dimension, &size)| CropCost {
             size,
             stride: crop.strides.as_ref().map_or(1, |strides| strides[dimension]),
@@ -143,7 +145,8 @@ impl<'a> Cost<'a> {
         };
         // An aligned run keeps to one store.
         let positions = if aligned { self.store_length.unwrap_or(positions) } else { positions };
-        let (step, offsets) = (if aligned { gcd(positions, rows) } else { 1 }, &self.column.offsets);
+        let step = if aligned { gcd(positions, rows) } else { 1 };
+        let offsets = &self.column.offsets;
         let tiles = |first: i64, last: i64| {
             let start = rows - step + first.rem_euclid(step as i64) as u64;
             start.saturating_add(positions - 1).saturating_add((last - first) as u64) / rows + 1
@@ -154,7 +157,9 @@ impl<'a> Cost<'a> {
 
     /// The most tiles of one position that this many consecutive samples need.
     pub fn across(&self, samples: u64, is_grid: bool) -> u64 {
-        let (mut left, mut tiles, mut all) = (if is_grid { samples } else { 1 }, 1u64, 1u64);
+        let mut left = if is_grid { samples } else { 1 };
+        let mut tiles = 1u64;
+        let mut all = 1u64;
         for crop in self.crops.iter().rev() {
             if let Some((length, count)) = crop.cells {
                 let extent = (left.min(crop.boxes) - 1) * crop.stride + crop.size;

@@ -54,7 +54,8 @@ proptest! {
                     for start in (0..chunk.bytes).step_by(window) {
                         for element in elements(placement, placement.within(&(start..start + window))) {
                             prop_assert!((start..start + window).contains(&(element.source as usize)));
-                            let (mut cell, mut rest) = (layout.object_cell(object.object), element.source as u64);
+                            let mut cell = layout.object_cell(object.object);
+                            let mut rest = element.source as u64;
                             for &axis in layout.codec.order.iter().rev() {
                                 cell[axis] = cell[axis] * chunks[axis] + rest % chunks[axis];
                                 rest /= chunks[axis];

@@ -186,7 +186,8 @@ impl Driver {
 
     /// A stream that must belong to the current context.
     pub fn own_stream(&mut self, handle: usize) -> Outcome<usize> {
-        let ((key, device), current) = (self.stream(handle), self.current()?);
+        let (key, device) = self.stream(handle);
+        let current = self.current()?;
         require!(
             device == current,
             "{}: the stream is of device {device}, the current context of {current}",
@@ -216,7 +217,8 @@ impl Driver {
 
     /// Queues work that uses the `pinned` memory, or without work a stall. Returns the operation's number.
     pub fn enqueue(&mut self, key: usize, name: &str, pinned: Vec<Range<u64>>, work: Option<Work>) -> u64 {
-        let (device, after) = (self.streams[&key].device, self.end_of_stream(key));
+        let device = self.streams[&key].device;
+        let after = self.end_of_stream(key);
         let operation = Operation { name: name.to_owned(), stream: key, device, after, work, pinned };
         let (number, end) = self.queue.push(&self.machine.memory, operation);
         self.stream_mut(key).end = end;

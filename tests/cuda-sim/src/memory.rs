@@ -249,13 +249,15 @@ impl Memory {
         };
         let range = address..address + size;
         let in_page = |page| {
-            let (wanted, shadow) = (bits_of(page, &range), allocation.shadow.get(&page));
+            let wanted = bits_of(page, &range);
+            let shadow = allocation.shadow.get(&page);
             for record in shadow.iter().flat_map(|shadow| &shadow.history).filter(|record| record.is_concurrent(actor))
             {
                 for other in Access::ALL.into_iter().filter(|&other| access.conflicts_with(other)) {
                     if let Some(byte) = first_common(&wanted, &record.touched[other as usize]) {
                         let block = if record.by.number == actor.stamp.number { "another block of " } else { "" };
-                        let (at, other) = (page + byte, other.noun());
+                        let at = page + byte;
+                        let other = other.noun();
                         return Some(format!("a race at {at:#x} with the {other} by {block}{}", record.by));
                     }
                 }

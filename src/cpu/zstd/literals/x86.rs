@@ -116,7 +116,8 @@ mod tests {
                 return Ok(());
             }
             let outcome = |note: Rounds<2>| {
-                let (mut lanes, mut entries) = (<[Lane; 2]>::default(), entries.iter().cycle());
+                let mut lanes = <[Lane; 2]>::default();
+                let mut entries = entries.iter().cycle();
                 for (lane, ends) in lanes.iter_mut().zip(ends.chunks(STREAMS)) {
                     lane.codes.0.iter_mut().zip(&mut entries).for_each(|(entry, (len, literal))| *entry = u16::from(*literal) << 8 | len);
                     lane.places = array::from_fn(|stream| bytes.as_ptr().wrapping_add(PADDING + ends[stream] / 8));

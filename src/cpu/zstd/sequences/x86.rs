@@ -59,7 +59,8 @@ macro_rules! sequence {
 #[inline(always)]
 pub unsafe fn note_short(lanes: &mut [Lane; 2]) {
     const NOTES: usize = size_of::<[u32; BATCH]>();
-    let (mut first, mut second) = (lanes[0].place, lanes[1].place);
+    let mut first = lanes[0].place;
+    let mut second = lanes[1].place;
     // SAFETY: the caller's. It reads what that function reads, and the index runs over the notes up to their end.
     unsafe {
         std::arch::asm!(

@@ -42,7 +42,8 @@ fn copy(
     if size == 0 {
         return Ok(());
     }
-    let (name, places) = (driver.call, [to, from].map(|address| place(driver, address, size)));
+    let name = driver.call;
+    let places = [to, from].map(|address| place(driver, address, size));
     let on_device = places.map(|place| place == Place::Device);
     require!(
         directions.is_none_or(|wanted| wanted == on_device),
@@ -89,7 +90,9 @@ fn copy(
 
 /// A fill of device memory never waits, even in the calls without a stream.
 fn fill<const N: usize>(driver: &mut Driver, address: u64, element: [u8; N], count: u64, stream: usize) -> Outcome {
-    let (key, name, size) = (driver.own_stream(stream)?, driver.call, count * N as u64);
+    let key = driver.own_stream(stream)?;
+    let name = driver.call;
+    let size = count * N as u64;
     require!(address.is_multiple_of(N as u64), "{name}: {address:#x} is misaligned");
     require!(size == 0 || place(driver, address, size) != Place::Pageable, "{name}: the memory is pageable");
     let work: Work =

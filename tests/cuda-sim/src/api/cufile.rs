@@ -204,10 +204,12 @@ cufile_calls!(
     }
 
     fn cuFileHandleRegister(driver: &mut Driver, result: Pointer<usize>, descriptor: Pointer<Descriptor>) -> Outcome {
-        let (Descriptor { kind, fd, .. }, mut state) = (descriptor.get(), state());
+        let Descriptor { kind, fd, .. } = descriptor.get();
+        let mut state = state();
         require!(kind == 1, "cuFileHandleRegister: the handle's type is {kind}, not a file descriptor");
         state.open(&driver.machine)?;
-        let (inode, flags) = (inode(fd).ok_or(INVALID_FILE_TYPE)?, open_flags(fd));
+        let inode = inode(fd).ok_or(INVALID_FILE_TYPE)?;
+        let flags = open_flags(fd);
         if flags & (libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOATIME | libc::O_NOFOLLOW) != 0 {
             return Err(INVALID_FILE_OPEN_FLAG);
         }

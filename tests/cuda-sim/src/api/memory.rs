@@ -126,7 +126,8 @@ driver_calls!(
     }
 
     fn cuMemFreeAsync(driver: &mut Driver, start: u64, stream: usize) -> Outcome {
-        let (key, size) = (driver.own_stream(stream)?, allocation_at(driver, Kind::Device, start).size());
+        let key = driver.own_stream(stream)?;
+        let size = allocation_at(driver, Kind::Device, start).size();
         driver.enqueue(
             key,
             "cuMemFreeAsync",

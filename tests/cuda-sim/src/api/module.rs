@@ -24,12 +24,14 @@ const MAX_DYNAMIC_SHARED_ATTRIBUTE: i32 = 8;
 
 /// The newest PTX that a driver takes, as 88 for 8.8. CUDA 12.6 brought no new version.
 fn newest_ptx(driver_version: i64) -> i64 {
-    let (major, minor) = (driver_version / 1000, driver_version % 1000 / 10);
+    let major = driver_version / 1000;
+    let minor = driver_version % 1000 / 10;
     (major - 4) * 10 + minor - i64::from(major == 12 && minor >= 6)
 }
 
 fn load(driver: &mut Driver, result: Pointer<usize>, image: Pointer<c_char>) -> Outcome {
-    let (device, source) = (driver.current()?, image.text());
+    let device = driver.current()?;
+    let source = image.text();
     let Some((version, target)) = ptx::header(&source) else { violation!("{}: the image is not PTX", driver.call) };
     if version > newest_ptx(driver.setting("driver_version")) {
         return Err(UNSUPPORTED_PTX_VERSION);
@@ -38,7 +40,8 @@ fn load(driver: &mut Driver, result: Pointer<usize>, image: Pointer<c_char>) -> 
         return Err(INVALID_PTX);
     }
     driver.may_synchronize(device);
-    let (module, mut variables) = (driver.new_handle(), Vec::new());
+    let module = driver.new_handle();
+    let mut variables = Vec::new();
     let kernels = ptx::parse(&source, |contents| {
         let address = driver.machine.memory.allocate(Kind::Variable, device, contents.len() as u64);
         driver.machine.memory.preset(address, contents);
@@ -48,7 +51,8 @@ fn load(driver: &mut Driver, result: Pointer<usize>, image: Pointer<c_char>) -> 
     for kernel in kernels {
         require!(kernel.shared_bytes() <= MAX_SHARED, "{} declares too much shared memory", kernel.name);
         KERNEL_COUNTERS.iter().for_each(|counter| driver.count(&format!("{counter}.{}", kernel.name), 0));
-        let (handle, dynamic_shared_limit) = (driver.new_handle(), MAX_SHARED - kernel.shared_bytes());
+        let handle = driver.new_handle();
+        let dynamic_shared_limit = MAX_SHARED - kernel.shared_bytes();
         driver.functions.insert(handle, Function { device, module, kernel: Arc::new(kernel), dynamic_shared_limit });
     }
     driver.modules.insert(module, Module { device, variables });
@@ -70,7 +74,8 @@ fn prepare(
     dynamic_shared: u64,
     arguments: Pointer<Pointer<u8>>,
 ) -> Launch {
-    let (kernel, name) = (function.kernel.clone(), &function.kernel.name);
+    let kernel = function.kernel.clone();
+    let name = &function.kernel.name;
     let fits =
         |shape: [u32; 3], limits: [u32; 3]| shape.iter().zip(limits).all(|(size, limit)| (1..=limit).contains(size));
     require!(fits(grid, MAX_GRID), "{name}: a bad launch shape: the grid is {grid:?}");
@@ -169,7 +174,8 @@ driver_calls!(
         extra: usize,
     ) -> Outcome {
         require!(extra == 0, "cuLaunchKernel: `extra` is not modelled");
-        let (key, device) = (driver.own_stream(stream)?, driver.current()?);
+        let key = driver.own_stream(stream)?;
+        let device = driver.current()?;
         let function = function(driver, handle);
         require!(function.device == device, "cuLaunchKernel: the function belongs to another context");
         let launch = prepare(function, [grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared.into(), arguments);

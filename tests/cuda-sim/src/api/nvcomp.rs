@@ -64,7 +64,8 @@ struct Batch {
 impl Batch {
     fn enqueue(self, driver: &mut Driver, stream: usize) -> Outcome {
         self.options.check();
-        let (key, name) = (driver.own_stream(stream).map_err(|_| CUDA_ERROR)?, driver.call);
+        let key = driver.own_stream(stream).map_err(|_| CUDA_ERROR)?;
+        let name = driver.call;
         let tables = [self.inputs, self.input_sizes, self.outputs, self.capacities, self.actual_sizes];
         let is_aligned = tables.iter().all(|table| table.is_multiple_of(8)) && self.statuses.is_multiple_of(4);
         require!(is_aligned, "{name}: a table is misaligned");
@@ -83,7 +84,8 @@ impl Batch {
                 words.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>()
             });
         machine.memory.clobber(actor, self.temp, self.temp_bytes);
-        let (mut largest, mut total) = (0, 0);
+        let mut largest = 0;
+        let mut total = 0;
         for (index, at) in (0..self.count).enumerate() {
             let input = inputs[index];
             let name = format_args!("{}: the input of stream {index}", actor.stamp);

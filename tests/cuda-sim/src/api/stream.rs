@@ -70,7 +70,8 @@ driver_calls!(
 
     fn cuStreamWaitEvent(driver: &mut Driver, stream: usize, event: usize, flags: u32) -> Outcome {
         require!(flags == 0, "cuStreamWaitEvent: flags are for graph capture only");
-        let ((key, device), end) = (driver.stream(stream), driver.event(event).end.clone());
+        let (key, device) = driver.stream(stream);
+        let end = driver.event(event).end.clone();
         driver.health(device)?;
         driver.stream_mut(key).end.join(&end);
         Ok(())
@@ -103,7 +104,9 @@ driver_calls!(
 
     fn cuEventCreate(driver: &mut Driver, result: Pointer<usize>, flags: u32) -> Outcome {
         require!(flags < 4, "cuEventCreate: flags {flags:#x} are not modelled");
-        let (device, handle, timed) = (driver.current()?, driver.new_handle(), flags & DISABLE_TIMING == 0);
+        let device = driver.current()?;
+        let handle = driver.new_handle();
+        let timed = flags & DISABLE_TIMING == 0;
         driver.events.insert(handle, Event { device, timed, end: Clock::default(), polls: 0, time: None });
         driver.count("live_events", 1);
         result.set(handle)
@@ -145,14 +148,17 @@ driver_calls!(
 
     fn cuEventQuery(driver: &mut Driver, event: usize) -> Outcome {
         let event = driver.event(event);
-        let (device, end, polls) = (event.device, event.end.clone(), event.polls);
+        let device = event.device;
+        let end = event.end.clone();
+        let polls = event.polls;
         event.polls += 1;
         driver.poll(device, &end, polls)
     }
 
     fn cuEventSynchronize(driver: &mut Driver, event: usize) -> Outcome {
         let event = driver.event(event);
-        let (device, end) = (event.device, event.end.clone());
+        let device = event.device;
+        let end = event.end.clone();
         driver.wait(device, &end)
     }
 
@@ -161,11 +167,13 @@ driver_calls!(
             let Event { device, timed: true, time: Some(time), .. } = driver.event(event) else {
                 violation!("cuEventElapsedTime: an event is not timed, or was never recorded")
             };
-            let (device, time) = (*device, time.get().copied());
+            let device = *device;
+            let time = time.get().copied();
             driver.health(device)?;
             time.ok_or(NOT_READY)
         };
-        let (start, end) = (time(start)?, time(end)?);
+        let start = time(start)?;
+        let end = time(end)?;
         milliseconds.set(1000.0 * ((end - start).as_secs_f32() - (start - end).as_secs_f32()))
     }
 );

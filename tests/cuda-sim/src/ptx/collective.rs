@@ -124,9 +124,11 @@ impl Collective {
     /// its segment.
     fn shuffle(&self, registers: &mut Registers, mask: Mask, pick: impl Fn(i32, i32, i32, i32) -> (i32, bool)) {
         let [a, b, c, members] = registers.rows([self.sources[0], self.sources[1], self.sources[2], self.members]);
-        let (mut result, mut in_range) = ([0; LANES], [0; LANES]);
+        let mut result = [0; LANES];
+        let mut in_range = [0; LANES];
         for lane in 0..LANES {
-            let (number, segment) = (lane as i32, (c[lane] >> 8) as i32 & 31);
+            let number = lane as i32;
+            let segment = (c[lane] >> 8) as i32 & 31;
             let bound = number & segment | c[lane] as i32 & 31 & !segment;
             let (source, valid) = pick(number, b[lane] as i32 & 31, bound, segment);
             let source = if valid { source as usize % LANES } else { lane };

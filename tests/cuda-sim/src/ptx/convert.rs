@@ -65,7 +65,8 @@ fn round(to: Type, rounding: Rounding, negative: bool, mantissa: u64, exponent: 
     // The result's mantissa is the upper half of `scaled`, and what is rounded off is the lower half.
     let dropped = new_exponent - fraction_bits as i32 - exponent;
     let scaled = if dropped > 64 { 1 } else { u128::from(mantissa) << (64 - dropped) };
-    let (kept, rest) = (scaled >> 64, scaled as u64);
+    let kept = scaled >> 64;
+    let rest = scaled as u64;
     let raise = match rounding {
         Rounding::Nearest => rest > 1 << 63 || rest == 1 << 63 && kept & 1 == 1,
         _ => away && rest != 0,
@@ -85,7 +86,8 @@ fn narrow(to: Type, rounding: Rounding, value: f64) -> u64 {
         _ if value.is_nan() => 0x7fff,
         _ if value.is_infinite() => round(to, Rounding::Nearest, value < 0.0, 1, 1024),
         _ => {
-            let (field, fraction) = ((value.to_bits() >> 52 & 0x7ff) as i32, value.to_bits() & ((1 << 52) - 1));
+            let field = (value.to_bits() >> 52 & 0x7ff) as i32;
+            let fraction = value.to_bits() & ((1 << 52) - 1);
             let mantissa = fraction | u64::from(field != 0) << 52;
             round(to, rounding, value.is_sign_negative(), mantissa, field.max(1) - 1075)
         }
@@ -104,12 +106,15 @@ fn to_whole(rounding: Rounding, value: f64) -> f64 {
 pub fn decode(opcode: &mut Opcode) -> Option<Compute> {
     let rounding = take_rounding(opcode, ["rn", "rz", "rm", "rp"]);
     if let Some(pair) = opcode.take_any(&["f16x2", "bf16x2"]) {
-        let (to, from, rounding) = (if pair == "f16x2" { HALF } else { BRAIN }, opcode.take_type()?, rounding?);
+        let to = if pair == "f16x2" { HALF } else { BRAIN };
+        let from = opcode.take_type()?;
+        let rounding = rounding?;
         let half = move |value| narrow(to, rounding, widen(from, value));
         return Some(each_lane(move |high, low, _, _| half(high) << 16 | half(low)));
     }
     let whole = take_rounding(opcode, ["rni", "rzi", "rmi", "rpi"]);
-    let (to, from) = (opcode.take_type()?, opcode.take_type()?);
+    let to = opcode.take_type()?;
+    let from = opcode.take_type()?;
     Some(match (to.is_float(), from.is_float()) {
         (false, false) if opcode.take("sat") => each_lane(move |a, _, _, _| to.saturate(from.integer(a))),
         (false, false) => each_lane(move |a, _, _, _| to.extend(from.extend(a))),

@@ -136,7 +136,8 @@ impl<'a> Decoder<'a> {
             Operand::Name(name) => self.named(name),
             Operand::Number(value) => Some(self.constant(value)),
             Operand::Not(name) => {
-                let (negated, source) = (self.new_row(), self.named(name)?);
+                let negated = self.new_row();
+                let source = self.named(name)?;
                 self.compute(each_lane(|a, _, _, _| !a), &[negated, source])?;
                 Some(negated)
             }
@@ -213,7 +214,8 @@ impl<'a> Decoder<'a> {
         let compute = match opcode.name {
             "cvt" => convert::decode(opcode)?,
             "cvta" => {
-                let (window, _) = (opcode.take_space().window(), opcode.take_type()?);
+                let window = opcode.take_space().window();
+                let _ = opcode.take_type()?;
                 let change = if opcode.take("to") { window.wrapping_neg() } else { window };
                 each_lane(move |a, _, _, _| a.wrapping_add(change))
             }
@@ -234,7 +236,8 @@ impl<'a> Decoder<'a> {
     fn mov(&mut self, ty: Type, destination: &Operand<'a>, source: &Operand<'a>) -> Option<()> {
         match (destination, source) {
             (Operand::Vector(parts), _) => {
-                let (source, width) = (self.row(source)?, ty.bits / parts.len() as u32);
+                let source = self.row(source)?;
+                let width = ty.bits / parts.len() as u32;
                 for (index, part) in (0..).zip(self.rows(parts)?) {
                     self.compute(each_lane(move |a, _, _, _| a >> (index * width)), &[part, source])?;
                 }
@@ -255,7 +258,8 @@ impl<'a> Decoder<'a> {
 
     /// `brx.idx`, as a chain of branches.
     fn jump(&mut self, index: &Operand<'a>, table: &str) -> Option<()> {
-        let (index, chosen) = (self.row(index)?, self.new_row());
+        let index = self.row(index)?;
+        let chosen = self.new_row();
         for (case, label) in (0..).zip(self.jump_tables.get(table)?.clone()) {
             self.compute(each_lane(move |a, _, _, _| (a as u32 == case).into()), &[chosen, index])?;
             self.guard = Some((chosen, true));
@@ -271,7 +275,8 @@ impl<'a> Decoder<'a> {
         opcode.take("weak");
         opcode.take_any(&["cta", "gpu", "sys"]);
         let strong = opcode.take_any(&["volatile", "relaxed", "acquire", "release", "acq_rel"]).is_some();
-        let (space, ty) = (opcode.take_space(), opcode.take_type()?);
+        let space = opcode.take_space();
+        let ty = opcode.take_type()?;
         let count = opcode.take_any(&["v2", "v4"]).map_or(1, |name| if name == "v2" { 2 } else { 4 });
         let (direction, access, address, values) = match (opcode.name, operands) {
             ("ld" | "ldu", [values, address]) => {
@@ -295,7 +300,8 @@ impl<'a> Decoder<'a> {
             None => vec![SINK],
         };
         let Operand::Address(base, offset) = address else { return None };
-        let (base, access) = (self.row(base)?, if strong { Access::Atomic } else { access });
+        let base = self.row(base)?;
+        let access = if strong { Access::Atomic } else { access };
         (values.len() == count && count * ty.bytes() <= 16).then_some(())?;
         self.emit(Action::Transfer(Transfer { direction, access, space, ty, base, offset: *offset, values }));
         Some(())
@@ -309,7 +315,8 @@ impl<'a> Decoder<'a> {
             None => [SINK; 2],
         };
         let sources = padded(&self.rows(operands.get(1..).unwrap_or_default())?)?;
-        let (exchange, members) = (Exchange::decode(opcode)?, self.row(members)?);
+        let exchange = Exchange::decode(opcode)?;
+        let members = self.row(members)?;
         self.emit(Action::Collective(Collective { exchange, members, destinations, sources }));
         Some(())
     }

@@ -15,11 +15,15 @@ macro_rules! arithmetic {
     ($type:expr, |$a:pat_param, $b:pat_param, $c:pat_param| $body:expr) => {
         match $type.bits {
             32 => each_lane(|a, b, c, _| {
-                let ($a, $b, $c) = (f32::from_bits(a as u32), f32::from_bits(b as u32), f32::from_bits(c as u32));
+                let $a = f32::from_bits(a as u32);
+                let $b = f32::from_bits(b as u32);
+                let $c = f32::from_bits(c as u32);
                 single_bits($body)
             }),
             64 => each_lane(|a, b, c, _| {
-                let ($a, $b, $c) = (f64::from_bits(a), f64::from_bits(b), f64::from_bits(c));
+                let $a = f64::from_bits(a);
+                let $b = f64::from_bits(b);
+                let $c = f64::from_bits(c);
                 f64::to_bits($body)
             }),
             _ => return None,

@@ -34,7 +34,8 @@ pub fn rank(code: &mut [Instruction]) -> Vec<u32> {
         }
     }
 
-    let (mut order, mut ranks) = (Vec::new(), vec![0; code.len()]);
+    let mut order = Vec::new();
+    let mut ranks = vec![0; code.len()];
     graph.arrange(&(0..count).collect::<Vec<_>>(), &mut order);
     for (rank, position) in (0..).zip(order.into_iter().flat_map(|block| starts[block]..starts[block + 1])) {
         ranks[position] = rank;
@@ -69,7 +70,8 @@ impl Graph {
 
 /// The open blocks that `root` reaches, each after those that it reaches. They are no longer open afterwards.
 fn postorder(edges: &[Vec<usize>], root: usize, open: &mut [bool]) -> Vec<usize> {
-    let (mut finished, mut path) = (Vec::new(), Vec::new());
+    let mut finished = Vec::new();
+    let mut path = Vec::new();
     if std::mem::take(&mut open[root]) {
         path.push(root);
     }

@@ -24,7 +24,8 @@ macro_rules! with_integer {
 macro_rules! typed {
     ($type:expr, $T:ident, |$a:ident, $b:ident| $body:expr) => {
         with_integer!($type, $T => each_lane(|a, b, _, _| {
-            let ($a, $b) = (a as $T, b as $T);
+            let $a = a as $T;
+            let $b = b as $T;
             ($body) as u64
         }))
     };
@@ -83,11 +84,13 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
             field & !(u64::MAX << (length & 0xff).min(32))
         }),
         "bfe" => each_lane(move |a, start, length, _| {
-            let (field, length) = (ty.integer(a) >> (start & 0xff).min(127), (length & 0xff).min(64) as u32);
+            let field = ty.integer(a) >> (start & 0xff).min(127);
+            let length = (length & 0xff).min(64) as u32;
             if length == 0 { 0 } else { Type { bits: length, ..ty }.extend(field as u64) }
         }),
         "bfi" => each_lane(|field, base, start, length| {
-            let (start, length) = (start as u32 & 0xff, length as u32 & 0xff);
+            let start = start as u32 & 0xff;
+            let length = length as u32 & 0xff;
             let mask = (!u64::MAX.unbounded_shl(length)).unbounded_shl(start);
             base & !mask | field.unbounded_shl(start) & mask
         }),

@@ -46,7 +46,8 @@ impl Launch {
             spaces.watch.flush(false);
             spaces.cycles.iter_mut().for_each(Cycles::end_block);
         }
-        let (read, written) = (spaces.sectors_read, spaces.sectors_written);
+        let read = spaces.sectors_read;
+        let written = spaces.sectors_written;
         let counts = KERNEL_COUNTERS.into_iter().zip([1, instructions, read + written, read, written]);
         let cycle_counts = spaces.cycles.iter().flat_map(|cycles| {
             CYCLE_COUNTERS.into_iter().zip([cycles.chain, cycles.blocks, cycles.active_lanes, cycles.bank_conflicts])
@@ -64,7 +65,8 @@ impl Launch {
         // Gives the warp back if it waits at a barrier. Otherwise the next warp takes its registers, which are in cache.
         let mut advance = |mut warp: Warp, spaces: &mut Spaces| {
             if let Err((position, (lane, problem))) = warp.run(kernel, spaces, step_limit) {
-                let (thread, place) = (warp.index * LANES + lane, kernel.describe(position));
+                let thread = warp.index * LANES + lane;
+                let place = kernel.describe(position);
                 violation!("{}, block {block:?}, thread {thread}, {place}: {problem}", actor.stamp);
             }
             if let Some(cycles) = &mut spaces.cycles
@@ -135,7 +137,8 @@ fn pass_barrier(kernel: &Kernel, warps: &mut [Warp]) {
         Action::Barrier(barrier) => barrier.reduction,
         _ => None,
     };
-    let (mut threads, mut votes) = (0, 0);
+    let mut threads = 0;
+    let mut votes = 0;
     for warp in warps.iter_mut() {
         for group in &warp.groups {
             if let Some((_, _, predicate)) = reduction(group.position) {

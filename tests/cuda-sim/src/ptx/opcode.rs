@@ -60,7 +60,8 @@ impl Type {
     }
 
     pub fn saturate(self, value: i128) -> u64 {
-        let (least, count) = (if self.is_signed() { -1 << (self.bits - 1) } else { 0 }, 1 << self.bits);
+        let least = if self.is_signed() { -1 << (self.bits - 1) } else { 0 };
+        let count = 1 << self.bits;
         value.clamp(least, least + count - 1) as u64
     }
 }

@@ -20,7 +20,9 @@ pub fn header(source: &str) -> Option<(i64, i64)> {
 /// Decodes a module. `place` puts a variable's contents into device memory and gives their address.
 pub fn parse(source: &str, mut place: impl FnMut(&[u8]) -> u64) -> Vec<Kernel> {
     let mut parser = Parser { source: source.into(), tokens: tokenize(source), next: 0 };
-    let (mut kernels, mut globals, mut shared) = (Vec::new(), HashMap::new(), Vec::new());
+    let mut kernels = Vec::new();
+    let mut globals = HashMap::new();
+    let mut shared = Vec::new();
     while parser.next < parser.tokens.len() {
         match parser.take() {
             ".visible" | ".weak" | ".extern" => {}
@@ -145,7 +147,8 @@ impl<'a> Parser<'a> {
             self.take_if(".global");
             self.take_if(".align").then(|| self.number());
         }
-        let (name, mut size) = (self.take(), element);
+        let name = self.take();
+        let mut size = element;
         while self.take_if("[") {
             size *= self.list("]", Self::number).first().copied().unwrap_or(0) as usize;
         }
@@ -194,7 +197,8 @@ impl<'a> Parser<'a> {
             decoder.symbols.insert(variable.name, start as u64);
         });
         while !self.take_if("{") {
-            let (directive, mut values) = (self.take(), [1; 3]);
+            let directive = self.take();
+            let mut values = [1; 3];
             for value in &mut values {
                 *value = self.number() as u32;
                 if !self.take_if(",") {
@@ -253,7 +257,8 @@ impl<'a> Parser<'a> {
                 first => {
                     let guard = (first == "@").then(|| (!self.take_if("!"), self.take()));
                     let opcode = if guard.is_some() { self.take() } else { first };
-                    let (line, operands) = (self.line(), self.list(";", Self::operand));
+                    let line = self.line();
+                    let operands = self.list(";", Self::operand);
                     decoder.instruction(line, guard, opcode, &operands).unwrap_or_else(|| self.unknown());
                 }
             }

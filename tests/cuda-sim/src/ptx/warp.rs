@@ -184,7 +184,8 @@ impl Warp {
             return Ok(members as Mask);
         }
         let members_of = |lane| self.registers.get(collective.members, lane) as Mask;
-        let (mut all, mut unchecked) = (0, mask);
+        let mut all = 0;
+        let mut unchecked = mask;
         while let Some(lane) = lanes(unchecked).next() {
             let members = members_of(lane);
             if members >> lane & 1 == 0 {

@@ -99,7 +99,9 @@ impl Barriers {
     /// Whether the access in `cell` happens before one that `who` makes now.
     #[inline(always)]
     fn orders(&self, cell: u32, who: Who) -> bool {
-        let (other, time, warp) = (cell & SOME_WARPS, cell >> WHO_BITS, warp_of(who));
+        let other = cell & SOME_WARPS;
+        let time = cell >> WHO_BITS;
+        let warp = warp_of(who);
         if time < self.block || other == who && who < MAX_THREADS {
             return true;
         }
@@ -272,7 +274,9 @@ impl<'a> Watch<'a> {
     #[inline(always)]
     pub fn access<const SIZE: usize>(&mut self, request: &Request, address: u64, who: Who) -> Result<*mut u8, Refusal> {
         let index = self.page_index(address).ok_or(Refusal::Memory)?;
-        let (page, barriers, access) = (&mut self.pages[index], &self.barriers, request.access);
+        let page = &mut self.pages[index];
+        let barriers = &self.barriers;
+        let access = request.access;
         let offset = (address % PAGE) as usize / SIZE * SIZE;
         let flags = &mut page.flags[offset / 64];
         let bits = ((1 << SIZE) - 1) << (offset % 64);

@@ -97,10 +97,9 @@ fn structs_and_constants_match_the_real_headers() {
 fn the_stand_ins_answer_queries_as_the_real_libraries_do() {
     for major in [5, 6] {
         simulate(&[], || {
-            let (real, simulated) = (
-                real(major),
-                load(Path::new(&std::env::var("CUDA_SIM_DIR").unwrap()).join(format!("libnvcomp.so.{major}"))).unwrap(),
-            );
+            let real = real(major);
+            let simulated =
+                load(Path::new(&std::env::var("CUDA_SIM_DIR").unwrap()).join(format!("libnvcomp.so.{major}"))).unwrap();
             assert_eq!(real.version(), simulated.version());
             for format in FORMATS {
                 assert_eq!(real.alignments(format).unwrap(), simulated.alignments(format).unwrap());

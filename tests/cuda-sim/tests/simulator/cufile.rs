@@ -22,7 +22,8 @@ macro_rules! cufile {
 }
 
 fn register(contents: &[u8]) -> (File, usize) {
-    let (file, mut handle) = (tempfile::tempfile().unwrap(), 0);
+    let file = tempfile::tempfile().unwrap();
+    let mut handle = 0;
     file.write_all_at(contents, 0).unwrap();
     let descriptor = [1, file.as_raw_fd() as u64, 0];
     assert_eq!(cufile!(cuFileHandleRegister(&raw mut handle, descriptor.as_ptr())), 0);
@@ -32,7 +33,8 @@ fn register(contents: &[u8]) -> (File, usize) {
 #[test]
 fn bytes_move_both_ways_and_a_read_stops_at_the_end() {
     passes(|| {
-        let ((_file, handle), buffer) = (register(b"abcdef"), upload(b"0123456789"));
+        let (_file, handle) = register(b"abcdef");
+        let buffer = upload(b"0123456789");
         assert_eq!(cufile!(cuFileWrite(handle, buffer, 2, 5, 8)), 2);
         assert_eq!(cufile!(cuFileRead(handle, buffer, 8, 3, 1)), 4);
         assert_eq!(download::<u8>(buffer, 10), b"0de8956789");
@@ -44,7 +46,9 @@ fn bytes_move_both_ways_and_a_read_stops_at_the_end() {
 #[test]
 fn an_asynchronous_read_takes_its_arguments_in_stream_order() {
     passes(|| {
-        let ((_file, handle), buffer, stream) = (register(b"abcdef"), allocate(6), stream());
+        let (_file, handle) = register(b"abcdef");
+        let buffer = allocate(6);
+        let stream = stream();
         let [size, in_file, in_buffer, count] = [1, 2, 0, -1].map(std::cell::Cell::<i64>::new);
         assert_eq!(
             cufile!(cuFileReadAsync(
@@ -68,7 +72,9 @@ fn an_asynchronous_read_takes_its_arguments_in_stream_order() {
 #[test]
 fn a_read_into_a_buffer_that_a_stream_still_uses_is_caught() {
     twins("with the write by cuFileRead", |wrong| {
-        let ((_file, handle), buffer, stream) = (register(b"abcd"), upload(b"0123"), stream());
+        let (_file, handle) = register(b"abcd");
+        let buffer = upload(b"0123");
+        let stream = stream();
         cu!(cuMemcpyDtoDAsync_v2(allocate(4), buffer, 4, stream));
         if !wrong {
             cu!(cuStreamSynchronize(stream));
@@ -80,7 +86,8 @@ fn a_read_into_a_buffer_that_a_stream_still_uses_is_caught() {
 #[test]
 fn a_read_past_the_registered_buffer_is_caught() {
     twins("past the registered buffer", |wrong| {
-        let ((_file, handle), buffer) = (register(b"abcd"), allocate(8));
+        let (_file, handle) = register(b"abcd");
+        let buffer = allocate(8);
         assert_eq!(cufile!(cuFileBufRegister(buffer, 4, 0)), 0);
         assert_eq!(cufile!(cuFileRead(handle, buffer, 4, 0, wrong)), 4);
     });
@@ -89,7 +96,8 @@ fn a_read_past_the_registered_buffer_is_caught() {
 #[test]
 fn reads_can_be_made_short_or_to_fail() {
     passes(|| {
-        let ((_file, handle), buffer) = (register(b"abcd"), allocate(4));
+        let (_file, handle) = register(b"abcd");
+        let buffer = allocate(4);
         for (code, expected) in [(0, 2), (5030, -5030), (libc::EIO, -1)] {
             fail("cuFileRead", code, 0, 1);
             assert_eq!(cufile!(cuFileRead(handle, buffer, 4, 0, 0)), expected);
@@ -114,11 +122,13 @@ fn without_the_direct_path_the_driver_opens_only_in_compatibility_mode() {
 fn only_aligned_reads_into_registered_memory_count_as_direct() {
     passes(|| {
         // The system's temporary folder may be in memory, where O_DIRECT is refused.
-        let (file, mut handle) = (tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), 0);
+        let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let mut handle = 0;
         file.set_len(8192).unwrap();
         // SAFETY: the descriptor is open.
         assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT) }, 0);
-        let (descriptor, buffer) = ([1, file.as_raw_fd() as u64, 0], allocate(1 << 20));
+        let descriptor = [1, file.as_raw_fd() as u64, 0];
+        let buffer = allocate(1 << 20);
         assert_eq!(cufile!(cuFileHandleRegister(&raw mut handle, descriptor.as_ptr())), 0);
         assert_eq!(cufile!(cuFileRead(handle, buffer, 4096, 0, 0)), 4096);
         assert_eq!(cufile!(cuFileBufRegister(buffer, 1 << 20, 0)), 0);

@@ -108,7 +108,8 @@ fn allocating_during_a_capture_needs_relaxed_mode() {
 #[test]
 fn ptx_that_is_too_new_is_refused() {
     passes(|| {
-        let (ptx, mut module) = (compile(Compiler::Later, ""), null_mut());
+        let ptx = compile(Compiler::Later, "");
+        let mut module = null_mut();
         for (driver, capability, expected) in [(12080, 90, 222), (12090, 75, 218), (12090, 80, 0), (13000, 120, 0)] {
             set("driver_version", driver);
             set("compute_capability", capability);

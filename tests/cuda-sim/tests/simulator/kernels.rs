@@ -8,7 +8,8 @@ use crate::rig::{allocate, download, enter, kernel, launch, passes, run, twins, 
 fn kernel_twins(text: &str, shape: [u32; 2], body: &str, [wrong, right]: [&str; 2], expected: fn(u32) -> u32) {
     twins(text, |is_wrong| {
         set("step_limit", 100_000);
-        let (input, count) = ((0..64).collect::<Vec<_>>(), shape[0] * shape[1]);
+        let input = (0..64).collect::<Vec<_>>();
+        let count = shape[0] * shape[1];
         let output = run(&body.replace('$', if is_wrong { wrong } else { right }), shape, &input, count as usize);
         assert_eq!(output, (0..count).map(expected).collect::<Vec<_>>());
     });
@@ -128,12 +129,14 @@ fn lanes_meet_again_after_they_diverge() {
             for (u32 i = 0; i < in[33]; i++) v = v * v + i;
             out[t] = v;";
         let count = |first| {
-            let (before, mut input) = (get("warp_instructions"), [1000; 34]);
+            let before = get("warp_instructions");
+            let mut input = [1000; 34];
             input[0] = first;
             run(body, [1, 32], &input, 32);
             get("warp_instructions") - before
         };
-        let (together, diverged) = (count(1), count(0));
+        let together = count(1);
+        let diverged = count(0);
         assert!(together > 1000 && (together + 1..together + 30).contains(&diverged), "{together}, {diverged}");
     });
 }
@@ -154,8 +157,8 @@ fn a_long_block_keeps_its_checks_when_its_shadow_is_trimmed() {
         for (u32 i = 0; i < n * 128; i++) __syncwarp();
         u32 v = out[(t ^ 1) + 2 + 256] + a[t ^ 1]; $; a[t] = v; __syncwarp(); in[t] = a[t ^ 1];";
     twins("a barrier is missing", |wrong| {
-        let (input, function) =
-            (upload(&[17_000u32; 2]), kernel(&body.replace('$', if wrong { "" } else { "__syncwarp()" })));
+        let input = upload(&[17_000u32; 2]);
+        let function = kernel(&body.replace('$', if wrong { "" } else { "__syncwarp()" }));
         launch(function, [1, 2], std::ptr::null_mut(), [allocate(17_000 << 10), input]);
         assert_eq!(download::<u32>(input, 2), [1, 2]);
     });

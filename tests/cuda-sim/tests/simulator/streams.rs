@@ -14,8 +14,11 @@ fn follow(later: CUstream, earlier: CUstream) {
 fn a_missing_event_wait_is_caught_whichever_stream_runs_first() {
     for reader_first in [false, true] {
         twins("a race at", |wrong| {
-            let (copy, input, output) = (kernel("out[t] = in[t];"), upload(&[1u32; 32]), allocate(128));
-            let (writer, reader) = (stream(), stream());
+            let copy = kernel("out[t] = in[t];");
+            let input = upload(&[1u32; 32]);
+            let output = allocate(128);
+            let writer = stream();
+            let reader = stream();
             cu!(cuMemsetD32Async(input, 2, 32, writer));
             if !wrong {
                 follow(reader, writer);
@@ -31,8 +34,9 @@ fn a_missing_event_wait_is_caught_whichever_stream_runs_first() {
 #[test]
 fn overwriting_what_another_stream_reads_is_caught() {
     twins("race", |wrong| {
-        let (buffer, target, [reader, middle, writer]) =
-            (upload(&[1u8; 64]), allocate(64), [stream(), stream(), stream()]);
+        let buffer = upload(&[1u8; 64]);
+        let target = allocate(64);
+        let [reader, middle, writer] = [stream(), stream(), stream()];
         cu!(cuMemcpyDtoDAsync_v2(target, buffer, 64, reader));
         follow(middle, reader);
         follow(writer, if wrong { stream() } else { middle });
@@ -52,7 +56,9 @@ fn neighbouring_bytes_do_not_race() {
 #[test]
 fn a_pinned_buffer_reused_early_is_caught() {
     twins("reused early", |wrong| {
-        let (staging, target, stream) = (pinned(100), allocate(100), stream());
+        let staging = pinned(100);
+        let target = allocate(100);
+        let stream = stream();
         staging.fill(1);
         cu!(cuMemcpyHtoDAsync_v2(target, staging.as_ptr().cast(), 100, stream));
         let event = record(stream);
@@ -69,7 +75,9 @@ fn a_pinned_buffer_reused_early_is_caught() {
 #[test]
 fn a_download_holds_garbage_until_the_host_waits() {
     passes(|| {
-        let (staging, source, stream) = (pinned(8), upload(&[5u8; 8]), stream());
+        let staging = pinned(8);
+        let source = upload(&[5u8; 8]);
+        let stream = stream();
         staging.fill(5);
         cu!(cuMemcpyDtoHAsync_v2(staging.as_mut_ptr().cast(), source, 8, stream));
         assert_ne!(staging, [5; 8]);
@@ -83,7 +91,9 @@ fn a_download_holds_garbage_until_the_host_waits() {
 #[test]
 fn only_blocking_streams_follow_the_default_one() {
     twins("uninitialised", |wrong| {
-        let (source, target, stream) = (allocate(8), allocate(8), made!(cuStreamCreate(wrong.into())));
+        let source = allocate(8);
+        let target = allocate(8);
+        let stream = made!(cuStreamCreate(wrong.into()));
         // From pageable memory this returns before the bytes have arrived.
         cu!(cuMemcpyHtoD_v2(source, [0u8; 8].as_ptr().cast(), 8));
         cu!(cuMemcpyDtoDAsync_v2(target, source, 8, stream));
@@ -95,7 +105,8 @@ fn only_blocking_streams_follow_the_default_one() {
 fn stream_ordered_memory_lives_between_its_allocation_and_its_free() {
     for (text, missing) in [("not ordered after the memory's allocation", 0), ("race", 1)] {
         twins(text, |wrong| {
-            let (owner, user) = (stream(), stream());
+            let owner = stream();
+            let user = stream();
             let buffer = made!(cuMemAllocAsync(64, owner));
             if !(wrong && missing == 0) {
                 follow(user, owner);
@@ -112,7 +123,8 @@ fn stream_ordered_memory_lives_between_its_allocation_and_its_free() {
 #[test]
 fn a_stalled_stream_holds_back_only_what_follows_it() {
     twins("waits for ever", |wrong| {
-        let (stalled, follower) = (stream(), stream());
+        let stalled = stream();
+        let follower = stream();
         stall(stalled as usize);
         follow(follower, stalled);
         cu!(cuMemsetD8Async(allocate(8), 0, 8, null_mut()));
@@ -137,7 +149,8 @@ fn a_host_function_runs_unasked_and_may_not_call_the_driver() {
         SEEN.get_or_init(|| unsafe { *staging.cast() });
     }
     twins("from a host function", |wrong| {
-        let (staging, stream) = (pinned(1).as_mut_ptr().cast(), stream());
+        let staging = pinned(1).as_mut_ptr().cast();
+        let stream = stream();
         cu!(cuMemcpyDtoHAsync_v2(staging, upload(&[7u8]), 1, stream));
         cu!(cuLaunchHostFunc(stream, Some(callback), if wrong { null_mut() } else { staging }));
         assert_eq!(*SEEN.wait(), 7);

@@ -119,11 +119,13 @@ pub struct Request {
 impl Request {
     /// Returns the count of bytes, or a system's or cuFile's error code.
     pub fn run(&self, machine: &mut Machine, actor: &Actor, fault: Option<i32>) -> Outcome<usize> {
-        let (state, name) = (state(), &actor.stamp.name);
+        let state = state();
+        let name = &actor.stamp.name;
         let file = state.files.get(&self.handle).unwrap_or_else(|| violation!("{name}: the handle is not registered"));
         require!(inode(file.fd) == Some(file.inode), "{name}: the handle's descriptor has been closed");
         require!(self.file_offset >= 0 && self.buffer_offset >= 0, "{name}: an offset is negative");
-        let (file_offset, address) = (self.file_offset as u64, self.base + self.buffer_offset as u64);
+        let file_offset = self.file_offset as u64;
+        let address = self.base + self.buffer_offset as u64;
         let buffer = state.buffers.get(&self.base);
         require!(
             buffer.is_none_or(|length| address + self.size <= self.base + length),
