@@ -308,7 +308,8 @@ impl Loader {
         let mut request =
             Request { outputs: schema.allocate(self.core.devices()?[0], samples.len(), 0)?, ..Request::default() };
         (0..schema.variables.len()).try_for_each(|variable| schema.read_directly(&mut request, variable, &samples))?;
-        let tensors = schema.engine.start(request, true).wait()?;
+        // SAFETY: each variable of each sample has its own part of the new outputs.
+        let tensors = unsafe { schema.engine.start(request, true) }.wait()?;
         Ok(Batch::new(schema.names.clone(), samples.len(), [&tensors[..]].into_iter(), schema.positions(&samples)?))
     }
 }

@@ -191,7 +191,8 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
             let placements = Planner::new(layouts, std::mem::take(&mut request.reads)).flat_map(|plan| plan.placements);
             request.outputs.push(engine.allocate(input.device(), shape, workload.dtype)?);
             request.gathers.push(Gather { input, placements: placements.collect(), counters: Default::default() });
-            Ok(engine.start(request, false))
+            // SAFETY: the placements are those of dense reads into a new tensor, and nothing writes to the input.
+            Ok(unsafe { engine.start(request, false) })
         };
         let finish = |started: JobHandle<_>| started.wait().map(drop);
         let batches = survey.each_batch(IN_FLIGHT * chunks.len(), deadline, start, finish)?.len();

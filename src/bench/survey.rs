@@ -83,7 +83,8 @@ impl Survey {
             let held = std::mem::take(&mut lock(&notes).held);
             if !held.is_empty() && batches as u64 * workload.batch_bytes() < HELD_BYTES {
                 request.outputs.push(engine.allocate(Device::Cpu, shape, workload.dtype)?);
-                replay.add(&request, held)?;
+                // SAFETY: the reads are dense, and only the replay has the new output.
+                unsafe { replay.add(&request, held) }?;
             }
             batches += 1;
         }

@@ -78,7 +78,8 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
             dtype,
         )?);
         array.bind(0, dtype, None)?.add(&mut request, Read::dense(slab.into(), 0))?;
-        let tensor = array.engine.start(request, true).wait()?.swap_remove(0);
+        // SAFETY: the request is one dense read into a new tensor.
+        let tensor = unsafe { array.engine.start(request, true) }.wait()?.swap_remove(0);
         reading += start.elapsed();
         let tensor = tensor.to_host()?;
         let values = tensor.as_bytes()?;

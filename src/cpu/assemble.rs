@@ -118,17 +118,27 @@ impl Writer {
         self.size
     }
 
-    /// Where the `decoded` bytes of a chunk belong, if the placement takes them all and as they are.
+    /// The bytes of the output that the `decoded` bytes of a chunk go to, if the placement takes them all unchanged.
     #[inline]
-    #[allow(clippy::mut_from_ref, reason = "each element is written by one placement")]
-    pub fn in_place(&self, placement: &Placement, decoded: &Range<usize>) -> Option<&mut [u8]> {
+    pub fn direct_range(&self, placement: &Placement, decoded: &Range<usize>) -> Option<Range<usize>> {
         if !self.converter.is_identity() || !placement.is_run() {
             return None;
         }
         let skipped = decoded.start.checked_sub(placement.base.source as usize * self.size)?;
-        // SAFETY: the bytes belong to this placement alone, and one piece holds them.
-        (skipped + decoded.len() <= placement.len() * self.size)
-            .then(|| unsafe { self.output.part(placement.base.output as usize * self.size + skipped, decoded.len()) })
+        let start = placement.base.output as usize * self.size + skipped;
+        (skipped + decoded.len() <= placement.len() * self.size).then(|| start..start + decoded.len())
+    }
+
+    /// Borrows a [`Self::direct_range`] of the output, to read or decode straight into it.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may borrow or write those bytes while the slice lives.
+    #[inline]
+    #[allow(clippy::mut_from_ref, reason = "the caller has these bytes alone")]
+    pub unsafe fn direct_output(&self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the caller has these bytes alone.
+        unsafe { self.output.part(range.start, range.len()) }
     }
 
     /// Writes the elements of a placement that have these `numbers`.

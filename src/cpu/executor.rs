@@ -54,10 +54,14 @@ const GATHER_AHEAD: usize = 2;
 const REMEMBERED: usize = 1024;
 
 /// Runs a request whose outputs are in host memory. It must be awaited within a job.
-pub async fn execute(context: Arc<Context>, request: Request) -> Result<()> {
+///
+/// # Safety
+///
+/// The request must be [exclusive](Request#exclusive-writes).
+pub async unsafe fn execute(context: Arc<Context>, request: Request) -> Result<()> {
     let Request { sources, outputs, targets, reads, gathers } = request;
     let isa = Isa::best();
-    // SAFETY: a request's outputs are its own until it ends, and no two of its reads and gathers share an element.
+    // SAFETY: the caller promises that the request is exclusive.
     let writers =
         targets.iter().map(|target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) });
     let cpu = Arc::new(Cpu { context: context.clone(), writers: writers.collect() });
@@ -250,7 +254,7 @@ impl ObjectWork {
         let copies = |piece: &Piece| match (piece.kind, fast) {
             (PieceKind::Raw, _) => 0,
             (PieceKind::Chunk, None) => 3,
-            (PieceKind::Chunk, Some(fast)) if fast.shuffle.is_none() && self.pieces().in_place(piece).is_some() => 0,
+            (PieceKind::Chunk, Some(fast)) if fast.shuffle.is_none() && self.pieces().fits_in_place(piece) => 0,
             _ => 1,
         };
         let each = self.located.pieces[span.pieces.clone()]
@@ -265,7 +269,8 @@ impl ObjectWork {
         let mut reads = SmallVec::<[_; MOST_CACHED_READS]>::new();
         for (span, outcome) in spans.iter().zip(&mut outcomes) {
             if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()]
-                && let Some(into) = self.pieces().in_place(piece)
+                // SAFETY: this runner has taken the span, and the slice ends with this call.
+                && let Some(into) = unsafe { self.pieces().in_place(piece) }
             {
                 reads.push(CachedRead { offset: span.stored.start, into, is_done: false });
                 *outcome = Some(false);

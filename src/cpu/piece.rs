@@ -96,12 +96,30 @@ impl<'a> Pieces<'a> {
         piece.decoded_range(&self.located.plan)
     }
 
-    /// Where in an output all of the piece belongs, if it goes there unchanged and nowhere else.
+    /// The writer and the bytes of its output, if all of the piece goes there unchanged and nowhere else.
     #[inline]
-    pub fn in_place(&self, piece: &Piece) -> Option<&'a mut [u8]> {
+    fn direct_range(&self, piece: &Piece) -> Option<(&'a Writer, Range<usize>)> {
         let [number] = piece.placements[..] else { return None };
         let placement = &self.located.plan.placements[number as usize];
-        self.writers[placement.target as usize].in_place(placement, &self.decoded(piece))
+        let writer = &self.writers[placement.target as usize];
+        Some((writer, writer.direct_range(placement, &self.decoded(piece))?))
+    }
+
+    /// Whether the piece can be read or decoded straight into its output.
+    #[inline]
+    pub fn fits_in_place(&self, piece: &Piece) -> bool {
+        self.direct_range(piece).is_some()
+    }
+
+    /// Borrows the piece's part of its output, if it [fits in place](Self::fits_in_place).
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may borrow or write this piece's output while the slice lives.
+    #[inline]
+    pub unsafe fn in_place(&self, piece: &Piece) -> Option<&'a mut [u8]> {
+        // SAFETY: no other piece has these bytes, as the writer was promised, and the caller has this piece alone.
+        self.direct_range(piece).map(|(writer, range)| unsafe { writer.direct_output(range) })
     }
 
     /// Decodes pieces and writes them to their places. `bytes` are the stored ones from `start` on.
@@ -146,7 +164,10 @@ impl<'a> Pieces<'a> {
         let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
         let has_end = || self.located.stored().read_cached(piece.stored.end - 1, &mut [0]);
-        let Some(output) = suits.then(|| self.in_place(piece)).flatten().filter(|_| has_end()) else { return false };
+        // SAFETY: one task works on a piece, and the slice ends with this call.
+        let Some(output) = suits.then(|| unsafe { self.in_place(piece) }).flatten().filter(|_| has_end()) else {
+            return false;
+        };
         let len = piece.stored.end - piece.stored.start;
         let start = Instant::now();
         let mut reading = Duration::ZERO;
@@ -234,7 +255,8 @@ impl<'a> Pieces<'a> {
                 chunk::expand(decoder, fast, stored, whole.first(len)?)?;
                 View::shuffled(&whole[..len], size, 0)
             }
-            (PieceKind::Chunk, _) if let Some(output) = self.in_place(piece) => {
+            // SAFETY: one task works on a piece, and the slice ends with this arm.
+            (PieceKind::Chunk, _) if let Some(output) = unsafe { self.in_place(piece) } => {
                 chunk::decode(decoder, layout, self.located.object().object, stored, output)?;
                 tally.time_decode(len, start);
                 tally.bytes_delivered += len as u64;

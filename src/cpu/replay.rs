@@ -48,9 +48,13 @@ impl Replay {
         Self { context, work: Vec::new(), next: AtomicUsize::new(0) }
     }
 
-    /// Adds what was read for `request`, whose outputs are in host memory and are used by nothing else.
-    pub fn add(&mut self, request: &Request, spans: Vec<Held>) -> Result<()> {
-        // SAFETY: the outputs are the replay's own, and no two reads of a request share an element.
+    /// Adds what was read for `request`, whose outputs are in host memory.
+    ///
+    /// # Safety
+    ///
+    /// The request must be [exclusive](Request#exclusive-writes) for as long as the replay lives.
+    pub unsafe fn add(&mut self, request: &Request, spans: Vec<Held>) -> Result<()> {
+        // SAFETY: the caller promises that the request is exclusive.
         let writers: Arc<[Writer]> = (request.targets.iter())
             .map(|target| unsafe {
                 Writer::new(Isa::best(), request.outputs[target.output].region(), &target.conversion)
@@ -65,7 +69,7 @@ impl Replay {
                 match pieces.blocks(piece, held.of(piece)).map_err(with_location)? {
                     Some(blocks) => cut.extend(blocks.into_iter().map(|block| moved(block, piece.stored.start))),
                     // Such a piece is read straight into its place.
-                    None if piece.kind == PieceKind::Raw && pieces.in_place(piece).is_some() => {}
+                    None if piece.kind == PieceKind::Raw && pieces.fits_in_place(piece) => {}
                     None => cut.push(piece.clone()),
                 }
             }

@@ -15,7 +15,16 @@ use crate::{
     zarr::Layout,
 };
 
-/// Reads and gathers that together write to `outputs`, no two to the same element.
+/// Reads and gathers that together write to `outputs`.
+///
+/// # Exclusive writes
+///
+/// Many threads write to the outputs without locks, so every function that runs a request is `unsafe`. Its caller
+/// promises that the request is *exclusive* until it has stopped running:
+///
+/// - No two selected elements, of any reads or gathers, go to the same element of an output.
+/// - Nothing else reads or writes those elements.
+/// - Nothing writes to the parts of a gather's input that its placements span.
 #[derive(Default)]
 pub struct Request {
     pub sources: Vec<Arc<Source>>,

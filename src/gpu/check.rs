@@ -141,7 +141,8 @@ fn compare(
     // What an earlier check left in a reused buffer must not pass for this one's result.
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Auto, io: Io::Pread, timeout };
-    JobHandle::start(&context.quota, timeout, cpu::execute(context.clone(), on_cpu)).wait()?;
+    // SAFETY: the request is one dense read into a new tensor.
+    JobHandle::start(&context.quota, timeout, unsafe { cpu::execute(context.clone(), on_cpu) }).wait()?;
     let mut prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
     prepared.force(decoder);
     JobHandle::start(&context.quota, timeout, prepared.run()).wait()?;

@@ -16,7 +16,11 @@ use crate::{
 };
 
 /// Runs a request whose outputs are on the GPU of this ordinal. It must be awaited within a job.
-pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, options: Options) -> Result<()> {
+///
+/// # Safety
+///
+/// The request must be [exclusive](Request#exclusive-writes).
+pub async unsafe fn execute(ordinal: u32, context: Arc<Context>, request: Request, options: Options) -> Result<()> {
     let gpu = match Gpu::started(ordinal) {
         Some(gpu) => gpu,
         None => {
@@ -30,7 +34,8 @@ pub async fn execute(ordinal: u32, context: Arc<Context>, request: Request, opti
         }
     };
     if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
-        return staged::execute(gpu, context, request, options, cause).await;
+        // SAFETY: the caller promises that the request is exclusive.
+        return unsafe { staged::execute(gpu, context, request, options, cause) }.await;
     }
     let _counted = gpu.count_request();
     let mut prepared = Prepared::new(gpu, context, request, options)?;

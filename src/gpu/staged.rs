@@ -11,7 +11,11 @@ use crate::{
 };
 
 /// Runs a request on a device whose assemble kernel is unusable for `cause`.
-pub async fn execute(
+///
+/// # Safety
+///
+/// The request must be [exclusive](Request#exclusive-writes).
+pub async unsafe fn execute(
     gpu: &'static Gpu,
     context: Arc<Context>,
     mut request: Request,
@@ -31,7 +35,8 @@ pub async fn execute(
     let on_host = |output: &Tensor| Tensor::on_host(output.shape().to_vec(), output.dtype());
     let staging = request.outputs.iter().map(on_host).collect::<Result<Vec<_>>>()?;
     let outputs = std::mem::replace(&mut request.outputs, staging.clone());
-    cpu::execute(context, request).await?;
+    // SAFETY: the caller promises that the request is exclusive, and the staging is new.
+    unsafe { cpu::execute(context, request) }.await?;
     let upload = move || {
         outputs.iter().zip(staging).try_for_each(|(output, host)| output.upload(host.as_bytes()?, options.timeout))
     };

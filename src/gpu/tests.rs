@@ -63,7 +63,8 @@ fn gather(
     let quota = context.quota.clone();
     let options = Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT };
     let work = async move {
-        if gpu { execute(0, context, request, options).await } else { cpu::execute(context, request).await }
+        // SAFETY: each placement has a new output of its own.
+        unsafe { if gpu { execute(0, context, request, options).await } else { cpu::execute(context, request).await } }
     };
     JobHandle::start(&quota, TIMEOUT, work).wait()?;
     outputs.iter().map(Tensor::to_host).collect()

@@ -320,7 +320,8 @@ impl Shelf {
         }
         let engine = &schema.engine;
         let filled = Arc::new(Semaphore::new(0));
-        let execution = engine.execute(request);
+        // SAFETY: each output takes one dense read, and the slot is this load's alone.
+        let execution = unsafe { engine.execute(request) };
         let signal = filled.clone();
         let work = async move { execution.await.map(|()| signal.close()) };
         Ok(Load { job: JobHandle::start_among_peers(&engine.context().quota, engine.settings.timeout, work), filled })

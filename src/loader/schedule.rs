@@ -259,7 +259,9 @@ fn start(strategy: &Strategy, Bundle { batches, requests, loads }: Bundle) -> Re
         request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
     };
     let is_tiny = bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().flatten().all(is_gathered);
-    let executions: Vec<_> = requests.into_iter().map(|own| engine.execute(Request::merged(own))).collect();
+    // SAFETY: each variable of each sample has its own part of its batch's outputs. The gathers run after the loads
+    // of their slots, which are not reused before the batch is delivered.
+    let executions: Vec<_> = requests.into_iter().map(|own| unsafe { engine.execute(Request::merged(own)) }).collect();
     let filled: Vec<_> = loads.iter().map(|load| load.filled()).collect();
     let mut work = Box::pin(async move {
         // The youngest tends to end last, so starting there suspends about once.

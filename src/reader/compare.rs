@@ -165,7 +165,8 @@ impl Numbers {
             block.iter().zip(&shape).map(|(range, &length)| AxisSelection::new(Indices::range(range.start, length, 1)));
         Binding::new(&self.arrays[store], 0, dtype, None).add(&mut request, Read::dense(picks.collect(), 0))?;
         request.outputs.push(self.engine.allocate(Device::Cpu, shape, dtype)?);
-        Ok(self.engine.start(request, false))
+        // SAFETY: the request is one dense read into a new tensor.
+        Ok(unsafe { self.engine.start(request, false) })
     }
 
     fn difference(&self) -> Result<Option<Difference>> {

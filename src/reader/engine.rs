@@ -157,7 +157,11 @@ impl Engine {
     }
 
     /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
-    pub fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
+    ///
+    /// # Safety
+    ///
+    /// The request must be [exclusive](Request#exclusive-writes).
+    pub unsafe fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
         let context = self.context().clone();
         let Settings { decode, io, timeout, .. } = &self.settings;
         let start = Instant::now();
@@ -166,15 +170,21 @@ impl Engine {
         let execution = match gpu_of(&request) {
             Some(ordinal) => {
                 let options = gpu::Options { decode: *decode, io: *io, timeout: *timeout };
-                gpu::execute(ordinal, context, request, options).boxed().left_future()
+                // SAFETY: the caller promises that the request is exclusive.
+                unsafe { gpu::execute(ordinal, context, request, options) }.boxed().left_future()
             }
-            None => cpu::execute(context, request).right_future(),
+            // SAFETY: as above.
+            None => unsafe { cpu::execute(context, request) }.right_future(),
         };
         guards.run(execution).inspect(move |_| _ = trace::record("request", Track::Overlapping, start, bytes))
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
-    pub fn start(&self, request: Request, waiting: bool) -> JobHandle<Vec<Tensor>> {
+    ///
+    /// # Safety
+    ///
+    /// The request must be [exclusive](Request#exclusive-writes).
+    pub unsafe fn start(&self, request: Request, waiting: bool) -> JobHandle<Vec<Tensor>> {
         let outputs = request.outputs.clone();
         let quota = &self.context().quota;
         let timeout = self.settings.timeout;
@@ -182,7 +192,8 @@ impl Engine {
         let quick = gpu_of(&request).is_none()
             && layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
         let borrows = outputs.iter().any(Tensor::is_borrowed);
-        let execution = self.execute(request);
+        // SAFETY: the caller promises that the request is exclusive.
+        let execution = unsafe { self.execute(request) };
         let work = async move { execution.await.map(|()| outputs) };
         let start = if waiting && quick { JobHandle::start_here } else { JobHandle::start };
         start(quota, timeout, work).borrowing(borrows)

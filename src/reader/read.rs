@@ -109,7 +109,8 @@ impl<'a> ReadBuilder<'a> {
         let lent = request.outputs.first().filter(|out| out.is_borrowed() && matches!(out.device(), Device::Cuda(_)));
         let lent =
             lent.map(|out| Lent { out: out.clone(), timeout: engine.settings.timeout, generation: generation() });
-        Ok(PendingRead(engine.start(request, waiting), lent))
+        // SAFETY: each selection fills its own dense part of the output, which is new or was lent exclusively.
+        Ok(PendingRead(unsafe { engine.start(request, waiting) }, lent))
     }
 
     /// Adds a read for each selection, and gives the shape of the result.
