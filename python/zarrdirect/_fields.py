@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
-from zarrdirect import _native
+from zarrdirect import _native, _nesting
 from zarrdirect._errors import InvalidError
 
 Dim: TypeAlias = str | int
@@ -52,7 +52,8 @@ class Field:
 
 
 FieldLike: TypeAlias = Field | str | list[str]
-Fields: TypeAlias = Mapping[Any, FieldLike] | tuple[FieldLike, ...] | FieldLike | None
+FieldTree: TypeAlias = Mapping[Any, "FieldLike | FieldTree"]
+Fields: TypeAlias = FieldTree | tuple[FieldLike | FieldTree, ...] | FieldLike | None
 
 
 def named(fields: Fields) -> list[tuple[str, Field]]:
@@ -65,10 +66,8 @@ def named(fields: Fields) -> list[tuple[str, Field]]:
         raise InvalidError(
             f"fields must be a Field, a name, or a dict, tuple or list that is not empty, not {fields!r}"
         )
-    if isinstance(fields, Mapping):
-        return [(str(key), _field(field)) for key, field in fields.items()]
-    if isinstance(fields, tuple):
-        return [(str(number), _field(field)) for number, field in enumerate(fields)]
+    if isinstance(fields, Mapping | tuple):
+        return [(path, _field(field)) for path, field in _nesting.flatten(fields)]
     if not all(isinstance(name, str) for name in fields):
         raise InvalidError("a list of fields holds only names; put Field objects in a dict or a tuple")
     return [(name, Field(name)) for name in fields]
@@ -82,15 +81,17 @@ def _field(given: Any) -> Field:
 
 def form(fields: Fields, loader: _native.Loader, positions: bool) -> Callable[[list[Any]], Any]:
     """What puts a value for each field, and for each of `POSITIONS` if they are wanted, in the form of `fields`."""
+    tree: Any
     if isinstance(fields, Mapping | list) or (fields is None and not loader.reads_an_array):
-        keys = list(fields or loader.names)
-        if positions and (taken := set(keys) & set(POSITIONS)):
+        tree = fields if isinstance(fields, Mapping) else dict.fromkeys(fields or loader.names)
+        if positions and (taken := set(tree) & set(POSITIONS)):
             raise InvalidError(
                 f"positions=True adds {POSITIONS} to each batch, so no field can be named {taken.pop()!r}"
             )
-        keys += POSITIONS if positions else ()
-        return lambda values: dict(zip(keys, values, strict=True))
-    if positions:
-        count = len(loader.names)
-        return lambda values: (*values[:count], dict(zip(POSITIONS, values[count:], strict=True)))
-    return tuple if isinstance(fields, tuple) else lambda values: values[0]
+        tree = {**tree, **dict.fromkeys(POSITIONS if positions else ())}
+    elif isinstance(fields, tuple) or positions:
+        tree = fields if isinstance(fields, tuple) else (fields,)
+        tree = (*tree, dict.fromkeys(POSITIONS)) if positions else tree
+    else:
+        return lambda values: values[0]
+    return _nesting.builder(tree)

@@ -4,11 +4,14 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zarrdirect._errors import InvalidError
 from zarrdirect._fields import POSITIONS
 from zarrdirect._native import Tensor
+
+if TYPE_CHECKING:
+    from zarrdirect._jax_sharding import MeshLayout
 
 FRAMEWORKS = ("torch", "jax", "cupy", "numpy", "dlpack")
 
@@ -21,7 +24,8 @@ def is_jax_device(device: Any) -> bool:
 def device_name(device: Any) -> str:
     """This library's name for a device of any framework."""
     if is_jax_device(device):
-        return "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+        # Batches for other accelerators, such as TPUs, are read to the host, and JAX uploads them.
+        return f"cuda:{device.local_hardware_id}" if device.platform in ("gpu", "cuda") else "cpu"
     # PyTorch numbers the CPU too, as in Accelerate's `cpu:0`.
     if getattr(device, "type", None) == "cpu":
         return "cpu"
@@ -33,6 +37,15 @@ def device_list(device: Any) -> list[Any] | None:
     if isinstance(device, list | tuple):
         return list(device)
     return list(device.flat) if hasattr(device, "flat") else None
+
+
+def mesh_layout(sharding: Any, batch_size: int, framework: str, device: Any) -> "MeshLayout":
+    """The layout that a loader's `sharding` asks for. Refuses a `framework` or a `device` that contradicts it."""
+    if framework not in ("auto", "jax") or not (device is None or (isinstance(device, str) and device == "auto")):
+        raise InvalidError("sharding gives JAX arrays on the devices of its mesh, so leave out framework and device")
+    from zarrdirect._jax_sharding import MeshLayout
+
+    return MeshLayout(sharding, operator.index(batch_size))
 
 
 def choose(framework: str, devices: Sequence[Any]) -> str:

@@ -23,24 +23,30 @@ def converter(name: str, device: Any) -> Callable[[Tensor], Any]:
     computes_on_cpu = functools.cache(lambda: jax.default_backend() == "cpu")
 
     def convert(tensor: Tensor) -> Any:
-        if tensor.dtype.itemsize >= 8 and _program_mesh() is not None:
-            # JAX narrows a GPU's tensor by a computation on that device alone, which it would refuse under a mesh.
-            with jax.set_mesh(None):
-                value = _jax_memory.adopt(tensor)
-        else:
-            value = _jax_memory.adopt(tensor)
-        if not isinstance(value, np.ndarray):
-            if _needs_x64(tensor.dtype):
-                # JAX has wrapped the values. A copy to the host shows whether it mattered, and waits for no step.
-                _narrowed(name, tensor.numpy())
-            return value
-        if _needs_x64(value.dtype):
-            value = _narrowed(name, value)
-        elif value.dtype.kind in "mM":
-            value = value.view(np.int64)
-        return jax.device_put(value, device) if device is not None or computes_on_cpu() else value
+        value = adopt(name, tensor)
+        if isinstance(value, np.ndarray) and (device is not None or computes_on_cpu()):
+            return jax.device_put(value, device)
+        return value
 
     return convert
+
+
+def adopt(name: str, tensor: Tensor) -> Any:
+    """The values of the field `name` in a type that JAX holds: a JAX array on a GPU, or a NumPy array on the host."""
+    if tensor.dtype.itemsize >= 8 and _program_mesh() is not None:
+        # JAX narrows a GPU's tensor by a computation on that device alone, which it would refuse under a mesh.
+        with jax.set_mesh(None):
+            value = _jax_memory.adopt(tensor)
+    else:
+        value = _jax_memory.adopt(tensor)
+    if not isinstance(value, np.ndarray):
+        if _needs_x64(tensor.dtype):
+            # JAX has already cut the values to 32 bits. A copy to the host shows whether any of them changed.
+            _narrowed(name, tensor.numpy())
+        return value
+    if _needs_x64(value.dtype):
+        return _narrowed(name, value)
+    return value.view(np.int64) if value.dtype.kind in "mM" else value
 
 
 def _program_mesh() -> Any:

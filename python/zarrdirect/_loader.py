@@ -18,8 +18,8 @@ class Loader:
     Args:
         source: What `open` takes, or an open handle.
         fields: What a batch holds, in the form that it has: a dict of fields, a list of names for a dict by name, a
-            tuple of fields, or one field. A field is a name, a list of names to stack, or a `Field`. The default is
-            the source if it is an array, and otherwise its data variables by name.
+            tuple of fields, or one field. A field is a name, a list of names to stack, or a `Field`. Dicts may be
+            nested. The default is the source if it is an array, and otherwise its data variables by name.
         dim: The dimension whose positions are the samples, and along which stores are joined. With `None`, each source
             is a sample.
         batch_size: The samples of each of this rank's batches.
@@ -48,6 +48,8 @@ class Loader:
         framework: Whose tensors to give. `"auto"` is JAX for JAX's devices, and else the first that is imported.
         progress: Whether rank 0 shows the progress of each epoch on standard error.
         device: As for `open`; or a list or an array of devices to split each batch among.
+        sharding: A JAX `NamedSharding`, or a dict of them by field. Each field is then one global array on its mesh,
+            which also decides the devices and the ranks. A last batch is filled with repeats, flagged as `"padding"`.
         options: The other options of `open`.
     """
 
@@ -78,11 +80,15 @@ class Loader:
         framework: Literal["auto", "torch", "jax", "cupy", "numpy", "dlpack"] = "auto",
         progress: bool = False,
         device: Any = "auto",
+        sharding: Any = None,
         **options: Any,
     ) -> None:
         _source.check_open_options("Loader", options)
         source = _source.settled(source, options)
-        split = _frameworks.device_list(device)
+        mesh = None if sharding is None else _frameworks.mesh_layout(sharding, batch_size, framework, device)
+        if mesh:
+            rank, world_size = mesh.check_ranks(rank, world_size, pad)
+        split = mesh.devices if mesh else _frameworks.device_list(device)
         devices = [device or "auto"] if split is None else split
         given_names = [_frameworks.device_name(device) for device in devices]
         placed = [_source.own_device(source)] if given_names == ["auto"] and framework != "numpy" else devices
@@ -118,11 +124,15 @@ class Loader:
         native = {**own, "rank": found[0], "world_size": found[1], "device": names}
         self._native = _native.Loader(source, _fields.named(fields), native, options)
         form = _fields.form(fields, self._native, positions)
-        finish = _frameworks.finisher(chosen, self._native.names, devices, split is not None, form)
+        if mesh:
+            finish = mesh.finisher(self._native.names, _fields.POSITIONS, form)
+            options = {**options, "sharding": mesh.stored()}
+        else:
+            finish = _frameworks.finisher(chosen, self._native.names, devices, split is not None, form)
         self._passes = Passes(self._native, finish)
         self._streams: list[Any] = []
         self._arguments = self._native.paths or source, fields, {**own, **options, "framework": chosen}
-        self._device = given_names[0] if split is None else given_names
+        self._device = "auto" if mesh else given_names[0] if split is None else given_names
         self._flags_padding = bool(positions)
         is_drawn = weights is not None or samples_per_epoch is not None
         self._epochs_differ = bool(shuffle or is_drawn or (crop and stride is None))

@@ -117,7 +117,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     def __init__(self, source: _source.LoaderSource, fields: Fields = None, **options: Any) -> None:
         _take_cpu_device(options)
-        for name in options.keys() & {"rank", "world_size", "framework", "drop_last", "pad"}:
+        for name in options.keys() & {"rank", "world_size", "framework", "sharding", "drop_last", "pad"}:
             raise TypeError(f"IterableDataset() got an unexpected keyword argument {name!r}")
         self._loader = Loader(source, fields, world_size=1, framework="torch", device="cpu", **options)
 
