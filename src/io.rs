@@ -22,7 +22,9 @@ mod zip;
 
 pub use opened::{Bytes, Opened};
 pub use request::Direction;
-pub use store::{CachedRead, Caching, FirstRead, MOST_CACHED_READS, Object, OpenHint, Profile, Store, Version};
+pub use store::{
+    CachedRead, Caching, Extent, Extents, FirstRead, MOST_CACHED_READS, Object, OpenHint, Profile, Store, Version,
+};
 
 #[cfg(test)]
 mod tests;

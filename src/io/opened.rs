@@ -51,6 +51,14 @@ impl Opened {
         Ok(object.map(|object| Self { store: store.clone(), key, object, on_surplus: None }))
     }
 
+    /// Opens `range` of the object that holds `key`, in a store that has [`Store::extents`].
+    pub async fn extent(store: &Arc<dyn Store>, key: String, range: Range<u64>, hint: OpenHint) -> Result<Self> {
+        let extents = store.extents().expect("only a store with extents gives a range");
+        let object = named_wait(store.name(), &key, "it to open", extents.open_extent(&key, range, hint)).await;
+        let object = object.map_err(|error| error.at(store.name(), &key))?;
+        Ok(Self { store: store.clone(), key, object, on_surplus: None })
+    }
+
     pub fn key(&self) -> &str {
         &self.key
     }

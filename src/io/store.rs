@@ -1,6 +1,6 @@
 //! What every kind of storage offers.
 
-use std::{ops::Range, time::SystemTime};
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use futures_util::future::BoxFuture;
 
@@ -22,9 +22,39 @@ pub trait Store: Send + Sync {
         None
     }
 
+    /// Gives access to where the keys lie in larger objects, if they do. Chunks that are neighbours then share a read.
+    fn extents(&self) -> Option<&dyn Extents> {
+        None
+    }
+
     /// The names of the folders directly under `prefix`, which is empty or ends in `/`; or `None` if this store cannot
     /// list.
     fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>>;
+}
+
+/// Where the bytes of a key are.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Extent {
+    /// Names the object that holds them. Two keys have the same container only if one opening serves both.
+    pub container: Arc<str>,
+    /// The bytes of the container that are the key's.
+    pub range: Range<u64>,
+}
+
+/// A store whose keys may be ranges of larger objects, such as a kerchunk reference set or an Icechunk repository.
+pub trait Extents: Send + Sync {
+    /// Looks up where the bytes of `key` are, without opening their container. A key that gives `None`, such as an
+    /// absent or an inline one, is opened by [`Store::open`].
+    fn extent<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<Extent>>>;
+
+    /// Opens `range` of the container of `key`, as [`Store::open`] would if that were the key's own
+    /// range. The range covers the key and its neighbours, and the object's version does not depend on it.
+    fn open_extent<'a>(
+        &'a self,
+        key: &'a str,
+        range: Range<u64>,
+        hint: OpenHint,
+    ) -> BoxFuture<'a, Result<Box<dyn Object>>>;
 }
 
 /// One version of a stored object.
@@ -53,7 +83,7 @@ pub trait Object: Send + Sync {
     }
 
     /// The local file that the object is, if it is one.
-    fn file(&self) -> Option<&std::sync::Arc<std::fs::File>> {
+    fn file(&self) -> Option<&Arc<std::fs::File>> {
         None
     }
 
