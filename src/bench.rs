@@ -122,7 +122,7 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
             batch_size: workload.as_ref().map(|workload| workload.batch_size),
             block_size: options.block_size,
             queue_depth: options.queue_depth,
-            threads: engine.context().lane.threads(),
+            threads: engine.context().quota.threads(),
             devices: devices.iter().map(ToString::to_string).collect(),
             cache,
             resident_share: (cache == Cache::Cold).then(|| files.most_resident()),

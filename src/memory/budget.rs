@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use futures_util::future::select;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, named_wait};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 /// Bytes are counted in pages, which lets the semaphore's 32 bits reach 16 TiB.
 const UNIT: u64 = 4096;
@@ -14,7 +14,7 @@ pub struct Budget {
     free: Arc<Semaphore>,
     units: u32,
     /// How many reservations are held or awaited.
-    reservations: named_wait::Sender<usize>,
+    reservations: watch::Sender<usize>,
     /// The one lease that may pass the limit while there are reservations.
     overdraft: Arc<Semaphore>,
 }
@@ -28,7 +28,7 @@ pub struct Lease {
 
 /// Counts one reservation for as long as it lives.
 #[derive(Debug)]
-struct Reservation(named_wait::Sender<usize>);
+struct Reservation(watch::Sender<usize>);
 
 impl Drop for Reservation {
     fn drop(&mut self) {
@@ -42,7 +42,7 @@ impl Budget {
         Self {
             free: Arc::new(Semaphore::new(units as usize)),
             units,
-            reservations: named_wait::Sender::new(0),
+            reservations: watch::Sender::new(0),
             overdraft: Arc::new(Semaphore::new(1)),
         }
     }
