@@ -23,6 +23,7 @@ mod progressions;
 pub(crate) mod random;
 mod ranges;
 mod ranks;
+mod sample;
 mod samples;
 mod schedule;
 mod schema;

@@ -88,7 +88,7 @@ impl Positions {
         let count = samples.len() as u64;
         let cropped = samples.first().map_or(0, |sample| sample.origin.len() as u64);
         let index: Vec<u64> = samples.iter().map(|sample| sample.position).collect();
-        let origin: Vec<u64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();
+        let origin: Vec<i64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();
         let padding: Vec<u8> = samples.iter().map(|sample| sample.padding.into()).collect();
         Ok(Self {
             index: Tensor::from_bytes(bytemuck::cast_slice(&index), vec![count], DataType::Int64)?,

@@ -83,6 +83,8 @@ pub struct LoaderBuilder {
     /// The strides that are given, if there is a grid.
     pub(super) stride: Option<Vec<(Dim, u64)>>,
     pub(super) edges: Edges,
+    pub(super) flip: Vec<Dim>,
+    pub(super) rot90: Option<(Dim, Dim)>,
     pub(super) gaps: Gaps,
     pub(super) choice: Choice,
     pub(super) positions: bool,
@@ -108,6 +110,8 @@ impl LoaderBuilder {
             crop: Vec::new(),
             stride: None,
             edges: Edges::default(),
+            flip: Vec::new(),
+            rot90: None,
             gaps: Gaps::default(),
             choice: Choice::default(),
             positions: false,
@@ -211,6 +215,18 @@ impl LoaderBuilder {
     /// What a grid does where its stride does not lead to the far edge. By default a last box ends there.
     pub fn edges(self, edges: Edges) -> Self {
         Self { edges, ..self }
+    }
+
+    /// Reverses `dim` in a seeded random half of the samples, alike in every field. Each call adds a dimension.
+    pub fn flip(mut self, dim: impl Into<Dim>) -> Self {
+        self.flip.push(dim.into());
+        self
+    }
+
+    /// Gives each sample a seeded random number of quarter turns from `first` towards `second`, as `numpy.rot90` does,
+    /// alike in every field. The two dimensions must have one length in a sample. Flips come before the turns.
+    pub fn rot90(self, first: impl Into<Dim>, second: impl Into<Dim>) -> Self {
+        Self { rot90: Some((first.into(), second.into())), ..self }
     }
 
     /// What becomes of a sample whose offsets cross a gap or an overlap in time. By default it is left out.

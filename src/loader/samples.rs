@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+pub use super::sample::Sample;
 use super::{
     crop::{Crop, Point},
     progressions::{Progression, Progressions},
@@ -9,16 +10,6 @@ use super::{
     ranges::merged,
 };
 use crate::error::{Result, bail};
-
-/// One entry of a batch.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Sample {
-    /// Along the sample dimension, or among the sources.
-    pub position: u64,
-    pub origin: Point,
-    /// Whether it only repeats another, so that the ranks stay in step.
-    pub padding: bool,
-}
 
 /// What the caller says about positions. Negative ones count from the end.
 #[derive(Debug, Clone, Default)]
@@ -210,7 +201,7 @@ impl Samples {
     pub fn get(&self, number: u64, key: Key) -> Sample {
         let entry = self.entry(number);
         let position = self.positions.at(entry);
-        Sample { position, origin: self.crop.origin(position, number - self.before(entry), key), padding: false }
+        Sample { position, origin: self.crop.origin(position, number - self.before(entry), key), ..Sample::default() }
     }
 
     /// One of these numbers, each as likely as its weight makes it.

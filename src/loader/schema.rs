@@ -146,7 +146,7 @@ impl Schema {
             length: if each_source { sources.len() as u64 } else { first.length()? },
             store_starts,
             crop_dims: crop_dims.collect(),
-            crop: Crop { sizes, strides, edges: options.edges, extents },
+            crop: Crop { sizes, strides, edges: options.edges, extents, alignment: Point::new() },
             has_positions: options.positions,
             gathered: Arc::default(),
         })

@@ -76,7 +76,7 @@ impl View {
                     ..sample.position.wrapping_add_signed(span.offsets.end)
             }
             Role::Crop(dimension) => {
-                let origin = sample.origin[dimension];
+                let origin = sample.origin[dimension] as u64;
                 start.stats += origin as i64 * axis.step.stats;
                 origin..origin + crop[dimension]
             }

@@ -46,7 +46,7 @@ fn sorted(samples: impl IntoIterator<Item = Sample>) -> Vec<(u64, u64)> {
     let mut real: Vec<_> = samples
         .into_iter()
         .filter(|sample| !sample.padding)
-        .map(|sample| (sample.position, sample.origin[0]))
+        .map(|sample| (sample.position, sample.origin[0] as u64))
         .collect();
     real.sort_unstable();
     real
