@@ -1,8 +1,8 @@
 //! Bytes from storage: the [`Store`] trait, its kinds, and the back ends that read local files.
 
-#[cfg(target_os = "linux")]
-mod aliasing;
 pub mod backend;
+pub mod conformance;
+mod in_memory;
 mod local;
 pub mod location;
 mod mount;
@@ -20,6 +20,7 @@ mod tokio_uring;
 mod uring;
 mod zip;
 
+pub use in_memory::MemoryObject;
 pub use opened::{Bytes, Opened};
 pub use request::Direction;
 pub use store::{

@@ -39,6 +39,7 @@ mod gpu;
 
 mod raw;
 mod reader;
+pub mod storage;
 
 mod loader;
 

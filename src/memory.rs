@@ -12,6 +12,6 @@ pub use budget::{Budget, Lease};
 pub use buffer::Buffer;
 pub use cache::Cache;
 pub use cuda::{CudaBuffer, Side, Usage, has_consumer, pass_fence, release_idle, release_idle_pinned};
-pub use region::Region;
-pub use staging::staging;
+pub use region::{Region, RegionMut};
+pub use staging::{staging, staging_mut};
 pub use transfer::{download, upload};

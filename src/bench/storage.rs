@@ -96,7 +96,8 @@ async fn through_backend(
     let mut bytes = 0;
     for block in blocks.take(1, end) {
         // With the end just past the start, a short read of a file's last block is not followed by an unaligned one.
-        let read = backend.read(block.file, block.offset, block.offset + 1, into.slice(0..block.len));
+        // SAFETY: the buffer is used by one read at a time.
+        let read = unsafe { backend.read(block.file, block.offset, block.offset + 1, into.slice(0..block.len)) };
         bytes += read.await.map_err(|error| block.with_location(error))? as u64;
     }
     Ok(bytes)

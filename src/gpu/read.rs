@@ -8,7 +8,7 @@ use crate::{
     error::Result,
     fetch::{Context, LocalStats, ObjectPieces},
     io::{CachedRead, MOST_CACHED_READS},
-    memory::Region,
+    memory::{Region, RegionMut},
     runtime::Tasks,
 };
 
@@ -95,7 +95,9 @@ async unsafe fn read_here(context: &Context, object: &ObjectPieces, reads: &[Rea
         let len = read.wanted.end - read.wanted.start;
         let _ahead = context.read_ahead(len, &profile).await;
         let start = Instant::now();
-        opened.read_into(&read.wanted, memory.slice(read.offsets(&opened.aligned(&read.wanted)))).await?;
+        // SAFETY: the place is this read's alone.
+        let place = unsafe { RegionMut::new(memory.slice(read.offsets(&opened.aligned(&read.wanted)))) };
+        opened.read_into(&read.wanted, place).await?;
         let mut tally = LocalStats::default();
         tally.count_read(len as usize, start);
         object.source.counters.add(tally);

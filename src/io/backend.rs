@@ -52,14 +52,24 @@ impl Backend {
         Err("it needs Linux, and a build with the cargo feature of that name".into())
     }
 
-    /// Reads from `offset` until `into` is full or `end` is reached, and gives the count.
-    pub async fn read(self, file: &Arc<File>, offset: u64, end: u64, into: Region) -> Result<usize> {
-        self.transfer(Direction::Read, file, offset, end, into).await
+    /// Reads from `offset` until `into` is full or `end` is reached, and returns the count.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::transfer`].
+    pub async unsafe fn read(self, file: &Arc<File>, offset: u64, end: u64, into: Region) -> Result<usize> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.transfer(Direction::Read, file, offset, end, into) }.await
     }
 
-    /// Moves bytes from `offset` on until `memory` is used up, `end` is reached or the file moves none, and gives the
-    /// count. A write only reads `memory`.
-    pub async fn transfer(
+    /// Moves bytes from `offset` on until `memory` is used up, `end` is reached or the file moves none, and returns the
+    /// count.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use the memory of a read, or change that of a write, until the future completes. If the future
+    /// is dropped before that, this holds until the back end has dropped its clones of `memory`.
+    pub async unsafe fn transfer(
         self,
         direction: Direction,
         file: &Arc<File>,
@@ -100,9 +110,9 @@ impl Backend {
             None => {}
         }
         blocking(move || match direction {
-            // SAFETY: the region is this read's alone.
+            // SAFETY: the caller of `transfer` leaves the region to this read.
             Direction::Read => file.read_at(unsafe { part.part(0, part.len()) }, offset),
-            // SAFETY: nothing changes the region during a write from it.
+            // SAFETY: the caller of `transfer` does not change the region during the write.
             Direction::Write => file.write_at(unsafe { part.bytes() }, offset),
         })
         .await

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     Io,
     error::{Result, bail},
-    memory::Region,
+    memory::RegionMut,
     runtime::{PerProcess, blocking, drop_blocking, lock, machine},
 };
 
@@ -287,7 +287,8 @@ impl Store for LocalStore {
     }
 
     fn profile(&self) -> Profile {
-        Profile::LOCAL
+        // Only Linux tells a network mount from a disk.
+        Profile { high_latency: cfg!(target_os = "linux") && self.folder.medium.has_server(), ..Profile::LOCAL }
     }
 
     fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
@@ -311,20 +312,23 @@ impl LocalFile {
         matches!(self.io, Io::Auto | Io::CuFile) && !self.cold.load(Relaxed)
     }
 
-    async fn read(&self, offset: u64, into: Region) -> Result<usize> {
+    async fn read(&self, offset: u64, mut into: RegionMut) -> Result<RegionMut> {
         let backend = Backend::choose(self.io)?;
-        let into = into.keeping(self.descriptor.clone());
+        let alias = into.alias().keeping(self.descriptor.clone());
+        // SAFETY: `into` is not used until the read has completed, and is dropped unused if the read is.
+        let read = || unsafe { backend.read(&self.file, offset, self.len(), alias.clone()) };
         if !self.direct && !self.cold.swap(true, Relaxed) {
             // This also clears O_NONBLOCK, under which io_uring would refuse to wait.
             sys::set_direct(&self.file, false);
             sys::advise_random(&self.file);
         }
-        match backend.read(&self.file, offset, self.len(), into.clone()).await {
+        let count = match read().await {
             Err(error) if self.direct && sys::refuses_direct(&error) && sys::set_direct(&self.file, false) => {
-                backend.read(&self.file, offset, self.len(), into).await
+                read().await
             }
             result => result,
-        }
+        };
+        Ok(into.truncated(count?))
     }
 }
 
@@ -361,7 +365,7 @@ impl Object for LocalFile {
         if self.direct { sys::DIRECT_ALIGNMENT } else { 1 }
     }
 
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+    fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>> {
         self.read(offset, into).boxed()
     }
 

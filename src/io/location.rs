@@ -90,15 +90,19 @@ pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(Pa
     let mut places = Vec::new();
     for Found { path, file, folder } in found.flatten().map_err(|error| error.at(&name, ""))? {
         let location = match file {
-            None => Location {
-                store: Arc::new(LocalStore::new(folder, path.display().to_string(), io)),
-                prefix: String::new(),
-            },
-            Some(file) => archive(folder, &file, path.strip_prefix(&file).unwrap_or(Path::new("")), io).await?,
+            None => {
+                Location { store: local_store(folder, path.display().to_string(), io, remote), prefix: String::new() }
+            }
+            Some(file) => archive(folder, &file, path.strip_prefix(&file).unwrap_or(Path::new("")), io, remote).await?,
         };
         places.push((path, location));
     }
     Ok(places)
+}
+
+/// Returns the store in `folder`, which messages call `name`. One on a network mount goes behind the disk cache.
+pub fn local_store(folder: Folder, name: String, io: Io, remote: &Remote) -> Arc<dyn Store> {
+    remote.cached(Arc::new(LocalStore::new(folder, name, io)))
 }
 
 /// The source of the folder above one that [`resolve`] gave, and the name of that one within it.
@@ -119,13 +123,13 @@ async fn resolve_url(url: &str, remote: &Remote) -> Result<Vec<(PathBuf, Locatio
     let locate = |found: remote::Match| async move {
         if let Some((outer, inside)) = found.archive {
             let name = outer.name().to_owned();
-            match within_archive(Arc::new(outer), "", &name, &inside).await {
+            match within_archive(remote.cached(Arc::new(outer)), "", &name, &inside).await {
                 // A folder may be named like an archive.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 location => return Ok((found.source.into(), location?)),
             }
         }
-        Ok((found.source.into(), Location { store: Arc::new(found.store), prefix: String::new() }))
+        Ok((found.source.into(), Location { store: remote.cached(Arc::new(found.store)), prefix: String::new() }))
     };
     stream::iter(matches).map(locate).buffered(ARCHIVES_AT_ONCE).try_collect().await
 }
@@ -223,14 +227,14 @@ fn probe(path: &Path) -> io::Result<Found> {
     Ok(Found { path, file, folder })
 }
 
-async fn archive(holder: Folder, file: &Path, inside: &Path, io: Io) -> Result<Location> {
+async fn archive(holder: Folder, file: &Path, inside: &Path, io: Io, remote: &Remote) -> Result<Location> {
     let name = file.display().to_string();
     let (Some(folder), Some(key), Some(inside)) =
         (file.parent(), file.file_name().and_then(|key| key.to_str()), inside.to_str())
     else {
         return Err(error!(InvalidArgument, "the archive's name is not UTF-8").at(&name, ""));
     };
-    let outer = Arc::new(LocalStore::new(holder, folder.display().to_string(), io));
+    let outer = local_store(holder, folder.display().to_string(), io, remote);
     within_archive(outer, key, &name, inside).await
 }
 

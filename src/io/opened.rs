@@ -9,7 +9,7 @@ use std::{
 use super::{CachedRead, Object, OpenHint, Store, Version};
 use crate::{
     error::{Error, Result, error},
-    memory::{Buffer, Region, staging},
+    memory::{Buffer, Region, RegionMut, staging_mut},
     runtime::named_wait,
 };
 
@@ -140,13 +140,18 @@ impl Opened {
         range.start - range.start % alignment..range.end.next_multiple_of(alignment)
     }
 
-    /// Reads [`Self::aligned`] of `range` into a page-aligned region of that size. All of `range` arrives.
-    pub async fn read_into(&self, range: &Range<u64>, into: Region) -> Result<()> {
+    /// Reads [`Self::aligned`] of `range` into page-aligned memory of that size, and returns the part that was filled.
+    /// It is an error unless all of `range` arrives.
+    pub async fn read_into(&self, range: &Range<u64>, into: RegionMut) -> Result<RegionMut> {
         let start = self.aligned(range).start;
-        let count = self.named_wait("a read", self.object.read_into(start, into)).await;
+        let address = into.as_ptr().addr();
+        let filled = self.named_wait("a read", self.object.read_into(start, into)).await;
         self.report_surplus();
-        match start + count.map_err(|error| self.with_location(error))? as u64 {
-            end if end >= range.end => Ok(()),
+        let filled = filled.map_err(|error| self.with_location(error))?;
+        // Callers that share the memory with a GPU or a tensor rely on this to know that the store has let go of it.
+        assert_eq!(filled.as_ptr().addr(), address, "{} returned the memory of another read", self.store.name());
+        match start + filled.len() as u64 {
+            end if end >= range.end => Ok(filled),
             end => Err(self.with_location(error!(
                 Corrupt,
                 "it ends at byte {end}, but had {} bytes when it was opened",
@@ -159,15 +164,15 @@ impl Opened {
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         let aligned = self.aligned(&range);
         let len = (aligned.end - aligned.start) as usize;
-        let memory = if self.object.alignment() > 1 { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
-        let memory = memory.map_err(|error| self.with_location(error))?;
-        let wanted = memory.slice((range.start - aligned.start) as usize..(range.end - aligned.start) as usize);
-        // SAFETY: nothing else has the memory yet.
-        let was_cached = range.is_empty() || self.read_cached(range.start, unsafe { wanted.part(0, wanted.len()) });
+        let is_direct = self.object.alignment() > 1;
+        let memory = if is_direct { staging_mut(len) } else { Buffer::new(len).map(Buffer::into_region_mut) };
+        let mut memory = memory.map_err(|error| self.with_location(error))?;
+        let wanted = (range.start - aligned.start) as usize..(range.end - aligned.start) as usize;
+        let was_cached = range.is_empty() || self.read_cached(range.start, &mut memory[wanted.clone()]);
         if !was_cached {
-            self.read_into(&range, memory).await?;
+            memory = self.read_into(&range, memory).await?;
         }
-        Ok(Bytes { region: wanted, was_cached })
+        Ok(Bytes { region: memory.into_shared().slice(wanted), was_cached })
     }
 
     /// Fails if the object was written to since it was opened.

@@ -7,10 +7,7 @@ use std::{fs::File, os::fd::AsRawFd, sync::Mutex};
 
 use io_uring::{IoUring, opcode, types::Fd};
 
-use super::{
-    aliasing,
-    store::{CachedRead, MOST_CACHED_READS},
-};
+use super::store::{CachedRead, MOST_CACHED_READS};
 use crate::runtime::{PerProcess, lock, machine};
 
 /// Fewer reads than this are as quick one by one.
@@ -55,8 +52,7 @@ fn take_ring() -> Option<IoUring> {
 
 /// Does those of `reads` whose bytes the page cache holds, and says whether it tried them all.
 pub fn read_cached(file: &File, reads: &mut [CachedRead]) -> bool {
-    let suits = (LEAST_READS..=MOST_CACHED_READS).contains(&reads.len())
-        && !reads.iter().any(|read| aliasing::is_slow(read.offset, read.into));
+    let suits = (LEAST_READS..=MOST_CACHED_READS).contains(&reads.len());
     let Some(mut ring) = suits.then(take_ring).flatten() else { return false };
     let mut queue = ring.submission();
     for (read, number) in reads.iter_mut().zip(0..) {

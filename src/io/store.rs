@@ -1,23 +1,32 @@
-//! What every kind of storage offers.
+//! The traits that every kind of storage implements, and the hints and preferences that go with them.
 
-use std::{ops::Range, sync::Arc, time::SystemTime};
+use std::{fs::File, ops::Range, sync::Arc, time::SystemTime};
 
 use futures_util::future::BoxFuture;
 
-use crate::{error::Result, memory::Region, plan::pieces::CoalesceLimits};
+use crate::{error::Result, memory::RegionMut, plan::pieces::CoalesceLimits};
 
-/// Objects under `/`-separated keys. No method blocks its thread.
+/// A collection of objects under `/`-separated keys, such as a folder, a zip archive or a bucket.
+///
+/// The methods and their futures run on the threads that decode, so they must never block. Work that may wait belongs
+/// on a thread or a runtime of the store's own, whose result the future awaits. A future may be dropped at any time.
 pub trait Store: Send + Sync {
-    /// The path or URL, fit for a message.
+    /// Returns the path or URL that messages show. It must hold no credential.
     fn name(&self) -> &str;
 
-    fn profile(&self) -> Profile;
+    /// Returns how the store is best read.
+    fn profile(&self) -> Profile {
+        Profile::LOCAL
+    }
 
-    /// The object under `key`, or `None` if it is truly absent. Any other failure is an error.
+    /// Opens the object under `key`. The result is `None` only if the object is certainly absent, since an absent
+    /// chunk reads as the fill value. Any other failure is an error.
     fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>>;
 
-    /// The object under `key` as it was when last opened, where opening is slow and that is remembered. It may have
-    /// changed since: a read then fails, and nothing known of it may be used until a read or [`Object::confirm`] holds.
+    /// Returns the object under `key` as it was when it was last opened, if the store remembers that.
+    ///
+    /// The object may have changed since, and a read of it then fails. So its length and version may be relied on only
+    /// after a read or [`Object::confirm`] has succeeded.
     fn recall(&self, _key: &str) -> Option<Box<dyn Object>> {
         None
     }
@@ -27,15 +36,18 @@ pub trait Store: Send + Sync {
         None
     }
 
-    /// The names of the folders directly under `prefix`, which is empty or ends in `/`; or `None` if this store cannot
-    /// list.
-    fn folders<'a>(&'a self, prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>>;
+    /// Lists the names of the folders directly under `prefix`, which is empty or ends in `/`.
+    ///
+    /// The result is `None` if the store cannot list. A group's members then come from its consolidated metadata.
+    fn folders<'a>(&'a self, _prefix: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
+        Box::pin(async { Ok(None) })
+    }
 }
 
-/// Where the bytes of a key are.
+/// The place of a key's bytes within a larger object.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Extent {
-    /// Names the object that holds them. Two keys have the same container only if one opening serves both.
+    /// The name of the larger object. Two keys have the same container only if one opening serves both.
     pub container: Arc<str>,
     /// The bytes of the container that are the key's.
     pub range: Range<u64>,
@@ -57,123 +69,179 @@ pub trait Extents: Send + Sync {
     ) -> BoxFuture<'a, Result<Box<dyn Object>>>;
 }
 
-/// One version of a stored object.
+/// One version of a stored object, open for reading. As with a [`Store`], no method may block.
+#[allow(clippy::len_without_is_empty, reason = "it is the length of a file, as in `std::fs::Metadata`")]
 pub trait Object: Send + Sync {
+    /// Returns the object's length in bytes.
     fn len(&self) -> u64;
 
-    /// Differs between any two contents of one key, or is `None` where that cannot be promised.
-    fn version(&self) -> Option<Version>;
+    /// Reads from `offset` until `into` is full or the object ends, and returns the part of `into` that was filled.
+    fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>>;
 
-    /// When a remote object was last written, to the second and on its server's clock, if the server says.
+    /// Returns a value that differs between any two contents of one key, or `None` if that cannot be promised. Shard
+    /// indexes and decoded chunks are cached only for an object that has a version.
+    fn version(&self) -> Option<Version> {
+        None
+    }
+
+    /// Returns text that identifies this content of this object in every process and at any later time, such as a URL
+    /// with a strong ETag. The disk cache keeps only objects that have a validator, and stores only its digest.
+    fn validator(&self) -> Option<String> {
+        None
+    }
+
+    /// Returns when a remote object was last written, to the second and by its server's clock, if the server says.
     fn modified(&self) -> Option<SystemTime> {
         None
     }
 
-    /// How many bytes have arrived since the last call that no read asked for, as from a server that ignores `Range`.
+    /// Returns how many bytes have arrived since the last call although no read asked for them, as they do from a
+    /// server that ignores `Range`.
     fn take_surplus(&self) -> u64 {
         0
     }
 
-    /// Fills `into` from `offset` if that needs no waiting, and says whether it did.
-    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool;
+    /// Fills `into` from `offset` if that needs no waiting, and returns whether it did.
+    fn read_cached(&self, _offset: u64, _into: &mut [u8]) -> bool {
+        false
+    }
 
-    /// As [`Self::read_cached`], for each of at most [`MOST_CACHED_READS`].
+    /// Does [`Self::read_cached`] for each of at most [`MOST_CACHED_READS`] reads, possibly in one system call.
     fn read_each_cached(&self, reads: &mut [CachedRead]) {
         reads.iter_mut().for_each(|read| read.is_done = self.read_cached(read.offset, read.into));
     }
 
-    /// The local file that the object is, if it is one.
-    fn file(&self) -> Option<&Arc<std::fs::File>> {
+    /// Returns the local file that holds exactly this object, which cuFile can then read straight into a GPU.
+    fn file(&self) -> Option<&Arc<File>> {
         None
     }
 
-    /// What the offset, address and length given to [`Self::read_into`] must be multiples of.
+    /// Returns the number, at most 4096, that the offset, address and length of each [`Self::read_into`] must be
+    /// multiples of.
     fn alignment(&self) -> usize {
         1
     }
 
-    /// Reads from `offset` until `into` is full or the object ends, and gives the count. If the future is dropped,
-    /// the region is kept until nothing can write to it any more.
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>>;
+    /// Checks whether the object was written to since it was opened, so that its reads may mix two contents.
+    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
+        Box::pin(async { Ok(false) })
+    }
 
-    /// Whether the object was written to since it was opened, so that its reads may not belong together.
-    fn has_changed(&self) -> BoxFuture<'_, Result<bool>>;
-
-    /// The same content for one group of reads, if [`Self::has_changed`] can judge those only from a record of them.
+    /// Returns a second handle that records its reads, if [`Self::has_changed`] needs such a record to judge them.
     fn recording_reads(&self) -> Option<Box<dyn Object>> {
         None
     }
 
-    /// Whether a recalled object is still the same. It finds out by starting `reads`, which are about to be made.
+    /// Checks that an object from [`Store::recall`] is still the same. The caller is about to make `reads`, so a store
+    /// may find out by starting those.
     fn confirm(&self, _reads: Vec<Range<u64>>) -> BoxFuture<'_, Result<bool>> {
         Box::pin(async { Ok(!self.has_changed().await?) })
     }
 }
 
+/// The most reads that one call of [`Object::read_each_cached`] is given.
 pub const MOST_CACHED_READS: usize = 64;
 
-/// Bytes to take from `offset` on, if that needs no waiting.
+/// One of the reads of [`Object::read_each_cached`].
 pub struct CachedRead<'a> {
+    /// The position in the object of the first byte.
     pub offset: u64,
+    /// The memory to fill.
     pub into: &'a mut [u8],
+    /// Whether all of `into` was filled.
     pub is_done: bool,
 }
 
-/// A digest of whatever identifies an object's content: a file's inode, size and times, or an ETag.
+/// A digest of whatever identifies an object's content, such as a file's inode, size and times, or an ETag. It is
+/// comparable only within one process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Version(u64);
 
 impl Version {
+    /// Returns the digest of `identity`.
     pub fn of(identity: impl std::hash::Hash) -> Self {
         use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
         Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(identity))
     }
 }
 
-/// How an object is about to be used.
+/// How an object is about to be used. A store may ignore all of it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct OpenHint {
+    /// The read that will follow the opening.
     pub first: FirstRead,
+    /// Whether a local file should go through the page cache.
     pub caching: Caching,
-    /// The longest that the object may be, if that is known. An answer without a length is given up there.
+    /// The greatest length that the object may have, if that is known. A download of unknown length stops there.
     pub most_bytes: Option<u64>,
 }
 
-/// When a file that the page cache lacks is read through that cache. Reading past it is faster and takes less than
-/// half the CPU time, but leaves the next read cold too.
+/// When a file that the page cache lacks is read through that cache. Bypassing the cache is faster and takes less than
+/// half the CPU time, but leaves the file cold for the next read too.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Caching {
+    /// Every read goes through the page cache.
     #[default]
     Always,
-    /// From its second reading on, by any process. A single pass over a data set then evicts nothing.
+    /// The file is cached from its second reading on, by any process. A single pass over a data set evicts nothing.
     WhenReused,
+    /// A cold file always bypasses the page cache.
     Never,
 }
 
-/// The read that follows the opening, which a store with slow requests makes at the same time.
+/// The read that follows an opening. A store with slow requests makes both in one request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FirstRead {
+    /// The whole object will be read.
     #[default]
     Whole,
+    /// This many bytes will be read from the start.
     Prefix(u64),
-    /// A prefix, and then most of what follows it.
+    /// This many bytes will be read from the start, and then most of the rest.
     PrefixThenRest(u64),
+    /// This many bytes will be read from the end.
     Suffix(u64),
+    /// Some part will be read, but it is not known which.
     Unknown,
+    /// Probably no byte will be read: the caller wants the object's length and version.
+    Nothing,
 }
 
-/// How a kind of storage likes to be read.
+/// How a kind of storage is best read.
 #[derive(Debug, Clone, Copy)]
 pub struct Profile {
+    /// When two nearby ranges are read as one.
     pub coalescing: CoalesceLimits,
-    /// A Blosc frame of up to this size is read whole, since fetching its table first would cost more.
+    /// A Blosc frame of up to this size is read whole, since fetching its table of blocks first would cost more.
     pub whole_frames: u64,
-    /// Whether each request is so slow that consolidated metadata is preferred to each node's own.
+    /// Whether a read may take milliseconds. Many reads are then kept in flight, and every shard index is cached.
+    pub high_latency: bool,
+    /// Whether a group's consolidated metadata is used instead of each member's own document.
+    pub prefers_consolidated: bool,
+    /// Whether each opening is a request to a server. Objects are then recalled where possible, and an array's metadata
+    /// is checked again only when a chunk suggests that it has changed.
     pub remote: bool,
 }
 
 impl Profile {
-    /// A system call costs about as much as copying a page, and a span should stay in a core's L2 cache.
-    pub const LOCAL: Self =
-        Self { coalescing: CoalesceLimits { gap: 4096, longest: 256 << 10 }, whole_frames: 256 << 10, remote: false };
+    /// The profile of a local disk or of memory. A system call costs about as much as copying a page, and a coalesced
+    /// read should stay in a core's L2 cache.
+    pub const LOCAL: Self = Self {
+        coalescing: CoalesceLimits { gap: 4096, longest: 256 << 10 },
+        whole_frames: 256 << 10,
+        high_latency: false,
+        prefers_consolidated: false,
+        remote: false,
+    };
+
+    /// The profile of an object store or a web server. A request costs about as much CPU time as receiving the gap
+    /// does, and takes longer than receiving the whole frame.
+    pub const REMOTE: Self = Self {
+        coalescing: CoalesceLimits { gap: 64 << 10, longest: 8 << 20 },
+        whole_frames: 1 << 20,
+        high_latency: true,
+        prefers_consolidated: true,
+        remote: true,
+    };
 }

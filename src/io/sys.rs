@@ -92,7 +92,6 @@ mod os {
     };
 
     use super::{FOLIO, Medium, Walk, page_size};
-    use crate::io::aliasing;
 
     /// tmpfs and ramfs.
     const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
@@ -144,14 +143,6 @@ mod os {
     /// Fills `into` if the page cache holds all of it.
     #[inline]
     pub fn read_cached(file: &File, offset: u64, into: &mut [u8]) -> bool {
-        match aliasing::is_slow(offset, into) {
-            true => aliasing::read_by_detour(offset, into, |offset, part| read_without_waiting(file, offset, part)),
-            false => read_without_waiting(file, offset, into),
-        }
-    }
-
-    #[inline]
-    fn read_without_waiting(file: &File, offset: u64, into: &mut [u8]) -> bool {
         let vector = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
         // SAFETY: the one vector describes `into`.
         let count =
@@ -162,7 +153,7 @@ mod os {
     /// Whether the byte at `offset` can be read without waiting, where the file system will say. If it cannot, storage
     /// is asked for it in the background.
     pub fn try_byte(file: &File, offset: u64) -> Option<bool> {
-        let is_read = read_without_waiting(file, offset, &mut [0]);
+        let is_read = read_cached(file, offset, &mut [0]);
         (is_read || io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(is_read)
     }
 

@@ -1,4 +1,4 @@
-//! One suite, which every way of reading a local file passes.
+//! Tests of local stores, on every back end.
 
 use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 
@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 use super::{
     Caching, Direction, OpenHint, Opened, Store,
     backend::Backend,
+    conformance,
     local::{Folder, LocalStore},
     location::natural_order,
 };
@@ -56,6 +57,28 @@ fn evict(path: &Path) {
 
 fn content(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index ^ index >> 8 ^ index >> 16) as u8).collect()
+}
+
+#[test]
+fn a_folder_passes_the_suite_on_every_back_end() {
+    let folder = tempfile::tempdir().unwrap();
+    let large = content(300_001);
+    let contents = [("empty", &[][..]), ("a/b/zarr.json", b"{}"), ("a/b/c/0", &large)];
+    fs::create_dir_all(folder.path().join("a/b/c")).unwrap();
+    contents.iter().for_each(|(key, bytes)| fs::write(folder.path().join(key), bytes).unwrap());
+    for io in backends().filter(|&io| Backend::choose(io).is_ok()) {
+        evict(&folder.path().join("a/b/c/0"));
+        conformance::check(Arc::new(LocalStore::new(Folder::probe(folder.path()), "store".into(), io)), &contents);
+    }
+}
+
+#[test]
+#[should_panic(expected = "key has other bytes")]
+fn a_store_that_gives_wrong_bytes_fails_the_suite() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("key"), "wrong").unwrap();
+    let store = LocalStore::new(Folder::probe(folder.path()), "store".into(), Io::Auto);
+    conformance::check(Arc::new(store), &[("key", b"right")]);
 }
 
 #[test]
@@ -110,7 +133,8 @@ fn what_is_written_at_an_offset_lands_there() {
         let file = Arc::new(fs::File::create(&path).unwrap());
         // SAFETY: the buffer is only read.
         let from = unsafe { Region::new(bytes.start(), bytes.size(), bytes.clone()) };
-        let work = async move { backend.transfer(Direction::Write, &file, 3, u64::MAX, from).await };
+        // SAFETY: nothing changes the buffer.
+        let work = async move { unsafe { backend.transfer(Direction::Write, &file, 3, u64::MAX, from) }.await };
         assert_eq!(JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), work).wait().unwrap(), 70_001);
         assert!(fs::read(path).unwrap() == [&[0; 3], &bytes[..]].concat(), "{backend:?}");
     }
@@ -123,8 +147,10 @@ fn a_read_that_fails_gives_its_errno_and_one_that_never_ends_holds_up_no_other()
     let read = |backend: Backend, file: fs::File, timeout| {
         let file = Arc::new(file);
         let into = Buffer::new(64).unwrap().into_region();
-        let work =
-            async move { crate::runtime::named_wait("file", "", "a read", backend.read(&file, 0, 64, into)).await };
+        let work = async move {
+            // SAFETY: nothing else has the buffer.
+            crate::runtime::named_wait("file", "", "a read", unsafe { backend.read(&file, 0, 64, into) }).await
+        };
         JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(timeout), work).wait()
     };
     for backend in backends().filter_map(|io| Backend::choose(io).ok()) {

@@ -27,7 +27,7 @@ use super::{FirstRead, Object, OpenHint, Opened, Profile, Store, Version};
 use crate::{
     error::{Error, Result, bail, error},
     limits,
-    memory::{Budget, Buffer, Lease, Region},
+    memory::{Budget, Buffer, Lease, RegionMut},
     runtime::{PerProcess, blocking},
     zarr::codec::crc32,
 };
@@ -238,14 +238,12 @@ impl Object for Stored {
             && self.crc.note(offset, into)
     }
 
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+    fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>> {
         let start = self.start + offset;
         let count = self.len.saturating_sub(offset).min(into.len() as u64);
         async move {
-            let into = into.slice(0..count as usize);
-            self.archive.read_into(&(start..start + count), into.clone()).await?;
-            // SAFETY: the region is this read's alone, and the read is over.
-            if self.crc.note(offset, unsafe { into.bytes() }) { Ok(into.len()) } else { Err(self.mismatch()) }
+            let filled = self.archive.read_into(&(start..start + count), into.truncated(count as usize)).await?;
+            if self.crc.note(offset, &filled) { Ok(filled) } else { Err(self.mismatch()) }
         }
         .boxed()
     }
@@ -297,22 +295,17 @@ impl Object for Inflated {
         part.map(|bytes| into.copy_from_slice(bytes)).is_some()
     }
 
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+    fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>> {
         async move {
             let bytes = self.bytes.get_or_try_init(|| self.inflate()).await?;
-            let count = bytes.len().saturating_sub(offset as usize).min(into.len());
-            // SAFETY: the region is this read's alone.
-            self.read_cached(offset, unsafe { into.part(0, count) });
-            Ok(count)
+            let mut into = into.truncated(bytes.len().saturating_sub(offset as usize));
+            self.read_cached(offset, &mut into);
+            Ok(into)
         }
         .boxed()
     }
 
     fn take_surplus(&self) -> u64 {
         self.archive.take_surplus()
-    }
-
-    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
-        std::future::ready(Ok(false)).boxed()
     }
 }

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Region;
+use super::{Region, RegionMut};
 use crate::{
     error::{Result, error},
     runtime::{PerProcess, is_exiting, lock},
@@ -84,6 +84,11 @@ impl Buffer {
     pub fn into_region(self) -> Region {
         // SAFETY: the region owns the buffer, and so is the only way to it.
         unsafe { Region::new(self.start(), self.len, Arc::new(self)) }
+    }
+
+    pub fn into_region_mut(self) -> RegionMut {
+        // SAFETY: the region is new, and has no clone.
+        unsafe { RegionMut::new(self.into_region()) }
     }
 
     pub fn truncate(&mut self, len: usize) {

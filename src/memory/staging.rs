@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{
-    Buffer, Region,
+    Buffer, Region, RegionMut,
     buffer::{HUGE_PAGE, PAGE},
 };
 use crate::{
@@ -26,6 +26,12 @@ pub fn staging(len: usize) -> Result<Region> {
     let pages = Arc::new(Pages::new(len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len))?);
     // SAFETY: the region is the only way to the pages.
     Ok(unsafe { Region::new(pages.0.start(), len, pages) })
+}
+
+/// As [`staging`], for a single writer.
+pub fn staging_mut(len: usize) -> Result<RegionMut> {
+    // SAFETY: the region is new, and has no clone.
+    Ok(unsafe { RegionMut::new(staging(len)?) })
 }
 
 /// Whole huge pages that a forked child does not share. An older kernel would copy a shared page for the parent's next

@@ -358,7 +358,8 @@ pub(super) fn check_complete(direction: Direction, span: FileRange, reached: u64
 async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
     let span = FileRange { offset, len: memory.len() };
     let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
-    let count = backend.transfer(direction, file, offset, span.end(), memory).await?;
+    // SAFETY: each span of a transfer has a place of its own.
+    let count = unsafe { backend.transfer(direction, file, offset, span.end(), memory) }.await?;
     check_complete(direction, span, offset + count as u64)
 }
 
@@ -372,7 +373,8 @@ async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Re
     let start = offset - head as u64;
     let fits = head == 0 && is_aligned(into);
     let target = if fits { into.clone() } else { staging((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
-    let count = Backend::choose(io)?.read(file, start, span.end(), target.clone()).await?;
+    // SAFETY: the target is this read's alone.
+    let count = unsafe { Backend::choose(io)?.read(file, start, span.end(), target.clone()) }.await?;
     check_complete(Direction::Read, span, offset.max(start + count as u64))?;
     if !fits {
         // SAFETY: the read is over, and both regions are this call's alone.
@@ -390,6 +392,7 @@ async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -
         // The original carries the transfer's turn.
         from = bounce.keeping(from);
     }
-    let count = Backend::choose(io)?.transfer(Direction::Write, file, offset, span.end(), from).await?;
+    // SAFETY: nothing changes what is being written.
+    let count = unsafe { Backend::choose(io)?.transfer(Direction::Write, file, offset, span.end(), from) }.await?;
     check_complete(Direction::Write, span, offset + count as u64)
 }

@@ -11,7 +11,7 @@ use crate::{
         Opened,
         remote::{Remote, StorageOptions, shown},
     },
-    memory::Region,
+    memory::{Region, RegionMut},
     runtime::{JobHandle, PerProcess},
 };
 
@@ -59,6 +59,7 @@ impl RemoteFile {
         if span.end() > opened.len() {
             bail!(InvalidArgument, "cannot read {}+{} bytes into a {} bytes file", span.offset, span.len, opened.len());
         }
-        opened.read_into(&(span.offset..span.end()), into).await
+        // SAFETY: each span of a transfer has a place of its own.
+        opened.read_into(&(span.offset..span.end()), unsafe { RegionMut::new(into) }).await.map(drop)
     }
 }

@@ -9,8 +9,7 @@ use crate::{
     DataType, Tensor,
     error::{Result, bail, error},
     fetch::{Request, Source, Target},
-    io::{Object, OpenHint, Profile, Store, Version, location::Location},
-    memory::Region,
+    io::{MemoryObject, Object, OpenHint, Store, location::Location},
     plan::{AxisSelection, Conversion, Indices, Normalisation, Read},
     zarr::{Layout, metadata::Node},
 };
@@ -185,47 +184,11 @@ impl Store for Chunks {
         &self.name
     }
 
-    fn profile(&self) -> Profile {
-        Profile::LOCAL
-    }
-
     fn open<'a>(&'a self, key: &'a str, _: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
-        let chunk = self
-            .chunks
-            .iter()
-            .find(|(own, _)| own == key)
-            .map(|(_, bytes)| Box::new(Chunk(bytes.clone())) as Box<dyn Object>);
+        let chunk =
+            self.chunks.iter().find(|(own, _)| own == key).map(|(_, bytes)| {
+                Box::new(MemoryObject::new(bytes::Bytes::from_owner(bytes.clone()))) as Box<dyn Object>
+            });
         async { Ok(chunk) }.boxed()
-    }
-
-    fn folders<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Option<Vec<String>>>> {
-        async { Ok(None) }.boxed()
-    }
-}
-
-struct Chunk(Arc<[u8]>);
-
-impl Object for Chunk {
-    fn len(&self) -> u64 {
-        self.0.len() as u64
-    }
-
-    fn version(&self) -> Option<Version> {
-        None
-    }
-
-    fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
-        self.0.get(offset as usize..offset as usize + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
-    }
-
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
-        // SAFETY: the region is this read's alone.
-        let done = self.read_cached(offset, unsafe { into.part(0, into.len()) });
-        async move { done.then_some(into.len()).ok_or_else(|| error!(Internal, "a read passed the end of a sample")) }
-            .boxed()
-    }
-
-    fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
-        async { Ok(false) }.boxed()
     }
 }

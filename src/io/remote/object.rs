@@ -25,7 +25,7 @@ use crate::{
     error::Result,
     io::{FirstRead, Object, OpenHint, Version},
     limits,
-    memory::{Buffer, Region},
+    memory::{Buffer, RegionMut},
     runtime::lock,
 };
 
@@ -92,19 +92,17 @@ impl RemoteObject {
                 }
                 FirstRead::Prefix(count) | FirstRead::PrefixThenRest(count) => 0..count.min(len),
                 FirstRead::Suffix(count) => len.saturating_sub(count)..len,
-                FirstRead::Unknown => 0..0,
+                FirstRead::Unknown | FirstRead::Nothing => 0..0,
             };
-            let buffer = Arc::new(Buffer::new((wanted.end - wanted.start) as usize)?);
-            // SAFETY: the buffer is not read until it has been filled.
-            let into = unsafe { Region::new(buffer.start(), buffer.size(), buffer.clone()) };
-            match (object.0.fill(Some(answer), wanted.start, &into, &heartbeat).await?, first) {
+            let mut buffer = Buffer::new((wanted.end - wanted.start) as usize)?;
+            match (object.0.fill(Some(answer), wanted.start, &mut buffer, &heartbeat).await?, first) {
                 (Some(answer), FirstRead::PrefixThenRest(count)) if !answer.rest.is_empty() => {
                     object.0.keep(vec![Early { asked: wanted.end..count + PART_BYTES, answer, permit }]);
                 }
                 (Some(answer), _) => answer.release(permit),
                 (None, _) => {}
             }
-            *lock(&object.0.held) = Some((wanted.start, buffer));
+            *lock(&object.0.held) = Some((wanted.start, buffer.into()));
             Ok(Some(object))
         })
         .await
@@ -145,18 +143,14 @@ impl Shared {
         &self,
         answer: Option<Answer>,
         offset: u64,
-        into: &Region,
+        into: &mut [u8],
         heartbeat: &Heartbeat,
     ) -> Result<Option<Answer>> {
         let range = offset..offset + into.len() as u64;
-        // SAFETY: the region is this read's alone.
-        let copy =
-            |at: u64, bytes: &[u8]| unsafe { into.part((at - offset) as usize, bytes.len()) }.copy_from_slice(bytes);
+        let copy = |at: u64, bytes: &[u8]| into[(at - offset) as usize..][..bytes.len()].copy_from_slice(bytes);
         let last = self.target.receive(&self.identity, answer, range.clone(), copy, heartbeat).await?;
         if let Some(record) = self.record.as_ref().filter(|_| !range.is_empty()) {
-            // SAFETY: the read is over, and the region is still this read's alone.
-            let hash = xxh64(unsafe { into.bytes() }, 0);
-            lock(record).push(Digest { range, hash });
+            lock(record).push(Digest { range, hash: xxh64(into, 0) });
         }
         Ok(last)
     }
@@ -173,17 +167,17 @@ impl Shared {
         Ok(hasher.digest() == digest.hash)
     }
 
-    async fn read_part(self: Arc<Self>, offset: u64, into: Region, heartbeat: Heartbeat) -> Result<()> {
+    async fn read_part(self: Arc<Self>, offset: u64, mut into: RegionMut, heartbeat: Heartbeat) -> Result<RegionMut> {
         let serves = |early: &mut Early| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
         let early = lock(&self.early).extract_if(.., serves).next();
         let (answer, permit) = match early {
             Some(Early { answer, permit, .. }) => (Some(answer), permit),
             None => (None, self.target.permit(Queue::Reads, &heartbeat).await),
         };
-        if let Some(last) = self.fill(answer, offset, &into, &heartbeat).await? {
+        if let Some(last) = self.fill(answer, offset, &mut into, &heartbeat).await? {
             last.release(permit);
         }
-        Ok(())
+        Ok(into)
     }
 
     async fn confirm(self: Arc<Self>, reads: Vec<Range<u64>>, heartbeat: Heartbeat) -> Result<bool> {
@@ -225,19 +219,22 @@ impl Object for RemoteObject {
         self.0.copy_held(offset, into) == into.len()
     }
 
-    fn read_into(&self, offset: u64, into: Region) -> BoxFuture<'_, Result<usize>> {
+    fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>> {
         async move {
-            let count = self.len().saturating_sub(offset).min(into.len() as u64) as usize;
-            // SAFETY: the region is this read's alone.
-            let held = self.0.copy_held(offset, unsafe { into.part(0, count) });
+            let mut into = into.truncated(self.len().saturating_sub(offset) as usize);
+            let count = into.len();
+            let held = self.0.copy_held(offset, &mut into);
             let split = count as u64 > 2 * PART_BYTES && !self.0.target.service.ignores_ranges.load(Relaxed);
             let step = if split { PART_BYTES as usize } else { count.max(1) };
-            let parts = (held..count).step_by(step).map(|start| {
+            let (front, mut rest) = into.split_at(held);
+            let mut parts = Vec::new();
+            for start in (held..count).step_by(step) {
                 let shared = self.0.clone();
-                let part = into.slice(start..count.min(start + step));
-                Network::run(move |heartbeat| shared.read_part(offset + start as u64, part, heartbeat))
-            });
-            try_join_all(parts).await.map(|_| count)
+                let part;
+                (part, rest) = rest.split_at(step.min(count - start));
+                parts.push(Network::run(move |heartbeat| shared.read_part(offset + start as u64, part, heartbeat)));
+            }
+            Ok(try_join_all(parts).await?.into_iter().fold(front, RegionMut::unsplit))
         }
         .boxed()
     }

@@ -15,7 +15,7 @@ use super::{
     object::RemoteObject,
     options::StorageOptions,
     service::{Listing, Service},
-    target::{PART_BYTES, Target},
+    target::Target,
 };
 use crate::{
     error::{Result, error},
@@ -25,13 +25,12 @@ use crate::{
     runtime::{PerProcess, blocking},
 };
 
-/// A request costs about as much processor time as receiving the gap does, and less time than the whole frame.
-const PROFILE: Profile =
-    Profile { coalescing: CoalesceLimits { gap: 64 << 10, longest: PART_BYTES }, whole_frames: 1 << 20, remote: true };
-
 /// For a server that sends an object from its start, whatever is asked for.
-const WITHOUT_RANGES: Profile =
-    Profile { coalescing: CoalesceLimits { gap: 64 << 20, longest: 64 << 20 }, whole_frames: 64 << 20, remote: true };
+const WITHOUT_RANGES: Profile = Profile {
+    coalescing: CoalesceLimits { gap: 64 << 20, longest: 64 << 20 },
+    whole_frames: 64 << 20,
+    ..Profile::REMOTE
+};
 
 /// Bytes that a store spends on remembering the objects that are read in part: enough for some 50,000.
 const KNOWN_BYTES: u64 = 16 << 20;
@@ -60,6 +59,16 @@ impl Remote {
         let store: Arc<dyn Store> = Arc::new(RemoteStore { checks_reads: false, ..self.store(url).await? });
         let opened = Opened::new(&store, String::new(), OpenHint { first: FirstRead::Unknown, ..OpenHint::default() });
         opened.await?.ok_or_else(|| error!(NotFound, "the server answered 404 Not Found").at(store.name(), ""))
+    }
+
+    /// Returns the store at `url`, behind the disk cache if there is one. No request is made.
+    pub async fn cached_store(&self, url: &str) -> Result<Arc<dyn Store>> {
+        Ok(self.cached(Arc::new(self.store(url).await?)))
+    }
+
+    /// Puts `store` behind the disk cache, if there is one and the store is slow enough to gain from it.
+    pub fn cached(&self, store: Arc<dyn Store>) -> Arc<dyn Store> {
+        store
     }
 
     /// The store at `url`, taken literally. Its empty key is the object at `url` itself. No request is made.
@@ -121,7 +130,7 @@ impl Store for RemoteStore {
     }
 
     fn profile(&self) -> Profile {
-        if self.service.ignores_ranges.load(Relaxed) { WITHOUT_RANGES } else { PROFILE }
+        if self.service.ignores_ranges.load(Relaxed) { WITHOUT_RANGES } else { Profile::REMOTE }
     }
 
     fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {

@@ -21,14 +21,14 @@ use super::{
 };
 use crate::{
     error::{Result, bail, error},
-    io::FirstRead,
+    io::{FirstRead, Profile},
 };
 
 /// The least that can be asked for. Unlike HEAD, it works with a URL signed for GET, and its errors say why.
 const PROBE: Range<u64> = 0..1;
 
 /// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
-pub const PART_BYTES: u64 = 8 << 20;
+pub const PART_BYTES: u64 = Profile::REMOTE.coalescing.longest;
 
 /// To skip more than this of an answer costs more than another request.
 pub const SKIPPED_BYTES: u64 = 1 << 20;
