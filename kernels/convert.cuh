@@ -48,6 +48,8 @@ enum Operation : u32 {
     REFUSE_NEGATIVE = 32,
     // The operand is how many months a number counts for.
     MONTHS_TO_DAYS = 33,
+    // This marks the numbers that are NaN, and no others. The operand is positive infinity in their type.
+    MARK_NAN = 34,
 };
 
 struct __align__(16) Step {
@@ -178,6 +180,10 @@ template <typename Stats> DEVICE u32 convert(const Conversion& conversion, Stats
             STEP(MONTHS_TO_DAYS, n[k] == NOT_A_TIME ? n[k] : months_to_days(n[k], operand))
             case MARK_MISSING:
                 EACH(k) marked |= (n[k] == operand) << k;
+                break;
+            case MARK_NAN:
+                marked = 0;
+                EACH(k) marked |= ((n[k] & (operand | (operand - 1))) > operand) << k;
                 break;
             case REFUSE_NEGATIVE:
                 EACH(k) out_of_range |= (n[k] > NOT_A_TIME) << k;

@@ -13,7 +13,7 @@ mod placement;
 mod planner;
 mod selection;
 
-pub use conversion::{Conversion, Normalisation, same_bits};
+pub use conversion::{Conversion, NanReplacement, Normalisation, same_bits};
 pub use grouping::{ObjectRead, Plan};
 pub use pick::{AxisSelection, Indices, Read};
 pub use placement::{Axis, Offsets, Placement};

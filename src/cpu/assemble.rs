@@ -1,8 +1,11 @@
 //! Writes decoded elements to their places. Unshuffling, cropping, transposing and converting are one pass: a row
 //! goes straight from the view to the output, or through a tile in the L1 cache where it must change.
 
+mod reorder;
+
 use std::ops::Range;
 
+use reorder::SQUARE_BYTES;
 use smallvec::SmallVec;
 
 use super::{
@@ -26,6 +29,12 @@ const STREAMING_ROW: usize = 1024;
 
 /// How far ahead of short rows their places are fetched: about as many lines as a core can wait for at once.
 const PREFETCH_BYTES: usize = 4096;
+
+/// Short rows that run backwards are written forwards, and reversed after this many bytes, while they are in L1.
+const REVERSED_BYTES: usize = 16 << 10;
+
+/// A row of up to this many bytes that directly follows another, such as the channels of a pixel, is moved as one value.
+const PIXEL_BYTES: usize = 32;
 
 /// Rows that are transposed together: enough to write whole cache lines of most types.
 const BAND: usize = 32;
@@ -153,7 +162,7 @@ impl Writer {
             self.fence();
             return result;
         }
-        let runs_in_output = |axis: &Axis| matches!(axis, Axis::Strided { step: Offsets { output: 1, .. }, .. });
+        let runs_in_output = |axis: &Axis| matches!(axis, Axis::Strided { step: Offsets { output: 1 | -1, .. }, .. });
         let transposed = slower.iter().position(runs_in_output);
         // A box is written a plane at a time, of the fastest axis and one other.
         let other = transposed.unwrap_or(slower.len() - 1);
@@ -199,6 +208,17 @@ impl Writer {
     /// Writes the row `along` at each step `across`. Short rows that lie apart defeat the CPU's own prefetching.
     fn rows(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
         let bytes = along.len * self.size;
+        match (along.step(), across.step()) {
+            (Some(step @ Offsets { output: -1, .. }), _) if bytes < STREAMING_ROW => {
+                return self.reversed_rows(view, along.at(base, 0), step, along.len, across, tiles);
+            }
+            (Some(step @ Offsets { output: 1, .. }), Some(next))
+                if bytes <= PIXEL_BYTES && (Offsets { output: next.output, ..step * along.len }) == next =>
+            {
+                return self.pixels(view, along.at(base, 0), step, along.len, across, tiles);
+            }
+            _ => {}
+        }
         let short = bytes < STREAMING_ROW && along.step().is_some_and(|step| step.output == 1);
         let ahead = if short { (PREFETCH_BYTES / bytes.max(64)).min(across.len) } else { 0 };
         let prefetch = |index| {
@@ -230,6 +250,78 @@ impl Writer {
         Ok(())
     }
 
+    /// Writes a short row of `len` elements, whose `step` runs backwards in the output, at each step `across`.
+    fn reversed_rows(
+        &self,
+        view: &View,
+        base: Offsets,
+        step: Offsets,
+        len: usize,
+        across: Row,
+        tiles: &mut Tiles,
+    ) -> Result<()> {
+        let base = Offsets { output: base.output + 1 - len as i64, ..base };
+        let forwards = Axis::Strided { len, step: Offsets { output: 1, ..step } };
+        for group in across.parts(REVERSED_BYTES / (len * self.size)) {
+            self.rows(view, base, Row { axis: &forwards, start: 0, len }, group, tiles)?;
+            self.reverse_each((0..group.len).map(|index| self.place(group.at(base, index).output, len)));
+        }
+        Ok(())
+    }
+
+    /// Reverses the order of the elements in each row.
+    #[inline]
+    fn reverse_each<'a>(&self, rows: impl Iterator<Item = &'a mut [u8]>) {
+        sized!(self.size, N => self.isa.vectorise(
+            #[inline(always)]
+            move || {
+                for row in rows {
+                    reorder::reverse::<N>(row);
+                }
+            },
+        ));
+    }
+
+    /// Writes a pixel of `len` elements at each step `across`. The pixels follow one another in the chunk, so many are
+    /// converted as one row.
+    fn pixels(
+        &self,
+        view: &View,
+        base: Offsets,
+        step: Offsets,
+        len: usize,
+        across: Row,
+        tiles: &mut Tiles,
+    ) -> Result<()> {
+        for group in across.parts(TILE / len) {
+            let elements = group.len * len;
+            let joined = Axis::Strided { len: elements, step };
+            let converted = &mut tiles.converted.0[..elements * self.size];
+            let row = Row { axis: &joined, start: 0, len: elements };
+            self.produce(view, group.at(base, 0), row, converted, &mut tiles.row)?;
+            match len * self.size {
+                3 => self.scatter_pixels(converted, 3, base, group),
+                4 => self.scatter_pixels(converted, 4, base, group),
+                6 => self.scatter_pixels(converted, 6, base, group),
+                8 => self.scatter_pixels(converted, 8, base, group),
+                12 => self.scatter_pixels(converted, 12, base, group),
+                16 => self.scatter_pixels(converted, 16, base, group),
+                bytes => self.scatter_pixels(converted, bytes, base, group),
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a pixel of so many `bytes` to each step `across`. Where that is a constant, a copy is one or two moves.
+    #[inline(always)]
+    fn scatter_pixels(&self, pixels: &[u8], bytes: usize, base: Offsets, across: Row) {
+        for (index, pixel) in pixels.chunks_exact(bytes).enumerate() {
+            // SAFETY: as in `place`.
+            unsafe { self.output.part(across.at(base, index).output as usize * self.size, bytes) }
+                .copy_from_slice(pixel);
+        }
+    }
+
     #[inline]
     fn row(&self, view: &View, base: Offsets, row: Row, tiles: &mut Tiles) -> Result<()> {
         let long = self.output.len() >= STREAMING_OUTPUT && row.len * self.size >= STREAMING_ROW;
@@ -245,15 +337,19 @@ impl Writer {
     }
 
     fn row_by_tiles(&self, view: &View, base: Offsets, row: Row, stores: Stores, tiles: &mut Tiles) -> Result<()> {
-        let consecutive = row.step().is_some_and(|step| step.output == 1);
+        let consecutive = row.step().is_some_and(|step| step.output.abs() == 1);
+        let is_reversed = row.step().is_some_and(|step| step.output == -1);
         for part in row.parts(TILE) {
-            let first = part.at(base, 0).output;
-            if consecutive && stores == Stores::Cached {
+            let first = part.at(base, if is_reversed { part.len - 1 } else { 0 }).output;
+            if consecutive && !is_reversed && stores == Stores::Cached {
                 self.produce(view, base, part, self.place(first, part.len), &mut tiles.row)?;
                 continue;
             }
             let converted = &mut tiles.converted.0[..part.len * self.size];
             self.produce(view, base, part, converted, &mut tiles.row)?;
+            if is_reversed {
+                self.reverse_each(std::iter::once(&mut *converted));
+            }
             if consecutive {
                 unshuffle::copy(self.isa, converted, self.place(first, part.len), stores);
             } else {
@@ -269,16 +365,19 @@ impl Writer {
     /// planes fit one band together. Their places for one column tend to be neighbours, which memory serves thrice as
     /// fast as places that lie apart.
     fn transpose(&self, view: &View, planes: &[Offsets], along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
+        let is_reversed = across.step().is_some_and(|step| step.output < 0);
         for along in along.parts(BAND_WIDTH) {
             for band in across.parts(BAND) {
+                // The band holds its rows in the order that they have in the output.
+                let row_start = |plane, index| band.at(plane, if is_reversed { band.len - 1 - index } else { index });
                 let mut rows = tiles.band.chunks_mut(BAND_WIDTH * self.size);
                 for &plane in planes {
                     for (index, row) in (0..band.len).zip(&mut rows) {
                         let row = &mut row[..along.len * self.size];
-                        self.produce(view, band.at(plane, index), along, row, &mut tiles.row)?;
+                        self.produce(view, row_start(plane, index), along, row, &mut tiles.row)?;
                     }
                 }
-                let corners: SmallVec<[i64; BAND]> = planes.iter().map(|&plane| band.at(plane, 0).output).collect();
+                let corners: SmallVec<[i64; BAND]> = planes.iter().map(|&plane| row_start(plane, 0).output).collect();
                 sized!(self.size, N => {
                     let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
                     match band.len {
@@ -286,6 +385,12 @@ impl Writer {
                         3 => self.scatter_low::<N, 3>(rows, &corners, along, &mut tiles.columns),
                         4 => self.scatter_low::<N, 4>(rows, &corners, along, &mut tiles.columns),
                         8 => self.scatter(rows, 8, &corners, along),
+                        height if height > 8 && height * N >= SQUARE_BYTES && let Some(step) = along.step() => {
+                            for (corner, rows) in corners.iter().zip(rows.chunks_exact(height)) {
+                                let corner = corner + along.start as i64 * step.output;
+                                self.scatter_squares(rows, corner, step.output, along.len);
+                            }
+                        }
                         height => self.scatter(rows, height, &corners, along),
                     }
                 });
@@ -306,6 +411,31 @@ impl Writer {
                 let output = unsafe { self.output.part((corner + moved) as usize * N, height * N) };
                 copy::prefetch_line(output.as_ptr().wrapping_offset(ahead.wrapping_mul(N as isize)));
                 output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
+            }
+        }
+    }
+
+    /// Writes the first `width` columns of a tall band, `step` elements apart from `corner` on, a square at a time.
+    #[inline(never)]
+    fn scatter_squares<const N: usize>(&self, rows: &[[[u8; N]; BAND_WIDTH]], corner: i64, step: i64, width: usize) {
+        let side = SQUARE_BYTES / N;
+        let address = |column: usize, row: usize| (corner + column as i64 * step + row as i64).wrapping_mul(N as i64);
+        for left in (0..width.min(BAND_WIDTH)).step_by(side) {
+            for column in left + PLACES_AHEAD / 2..left + PLACES_AHEAD / 2 + side {
+                copy::prefetch(self.output.as_ptr().wrapping_offset(address(column, 0) as isize), rows.len() * N);
+            }
+            for top in (0..rows.len()).step_by(side) {
+                // The last square overlaps the one before it, if the height is no multiple of the side.
+                let top = top.min(rows.len() - side);
+                let square = &rows[top..][..side];
+                let load = |row: usize| bytemuck::pod_read_unaligned(square[row][left..][..side].as_flattened());
+                reorder::transpose_square::<N>(load, |column, elements| {
+                    if left + column < width {
+                        // SAFETY: as in `scatter`.
+                        unsafe { self.output.part(address(left + column, top) as usize, SQUARE_BYTES) }
+                            .copy_from_slice(&elements);
+                    }
+                });
             }
         }
     }
@@ -350,6 +480,7 @@ impl Writer {
         let step = row.step();
         let load = |into: &mut [u8]| match step {
             Some(Offsets { source: 1, .. }) => view.copy(self.isa, first.source as usize, into, Stores::Cached),
+            Some(Offsets { source: 0, .. }) => view.gather(|_| first.source as usize, into),
             Some(step) => view.gather(|index| (first + step * index).source as usize, into),
             None => view.gather(|index| row.at(base, index).source as usize, into),
         };
@@ -408,3 +539,6 @@ fn walk(
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

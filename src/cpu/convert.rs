@@ -16,7 +16,7 @@ use crate::{
     DataType,
     error::{Error, Result, bail, error},
     memory::Buffer,
-    plan::{Conversion, Normalisation},
+    plan::{Conversion, NanReplacement, Normalisation},
     zarr::cf::{Encoding, Time},
 };
 
@@ -53,6 +53,7 @@ enum Step {
     UnpackWide(Arc<Encoding>),
     Time(Arc<Encoding>, Time),
     Normalise(Arc<Normalisation>, DataType),
+    ReplaceNan(NanReplacement),
 }
 
 /// A conversion as a series of loops.
@@ -86,6 +87,11 @@ impl Converter {
             converter.cast(dtype, conversion.normalised_in());
             dtype = conversion.normalised_in();
             converter.steps.push((Step::Normalise(tables.clone(), dtype), dtype.size()));
+        }
+        if let Some(replacement) = conversion.nan_replacement() {
+            converter.cast(dtype, replacement.dtype);
+            dtype = replacement.dtype;
+            converter.steps.push((Step::ReplaceNan(replacement), dtype.size()));
         }
         converter.cast(dtype, conversion.to);
         converter
@@ -150,8 +156,29 @@ impl Step {
                 normalise(isa, tables, entries, input, output, |value| value as f32)
             }
             Self::Normalise(tables, _) => normalise(isa, tables, entries, input, output, |value| value),
+            Self::ReplaceNan(replacement) => replace_nan(isa, *replacement, input, output),
         }
         Ok(())
+    }
+}
+
+fn replace_nan(isa: Isa, NanReplacement { dtype, infinity, value }: NanReplacement, input: &[u8], output: &mut [u8]) {
+    macro_rules! replace {
+        ($bits:ty) => {
+            map(
+                isa,
+                input,
+                output,
+                move |_, bits: $bits| {
+                    if bits & <$bits>::MAX > infinity as $bits { value as $bits } else { bits }
+                },
+            )
+        };
+    }
+    match dtype.size() {
+        2 => replace!(i16),
+        4 => replace!(i32),
+        _ => replace!(i64),
     }
 }
 
@@ -293,7 +320,7 @@ mod tests {
             from in types(), to in types(), swap: bool, normalised: bool, bytes in vec(any::<[u8; 16]>(), 1..90),
         ) {
             let normalise = (normalised && !from.is_complex()).then(|| Arc::new(Normalisation { mean: vec![0.3], std: vec![1.7] }));
-            let conversion = Conversion { from, swap: swap && from.size() > 1, cf: None, normalise, to };
+            let conversion = Conversion { from, swap: swap && from.size() > 1, cf: None, normalise, nan: None, to };
             let mut results = Isa::available().map(|isa| convert(isa, &conversion, bytes.as_flattened()).unwrap());
             let scalar = results.next().unwrap();
             for result in results {
@@ -325,7 +352,7 @@ mod tests {
             let table: Vec<f64> = (1..300).map(|entry| f64::from(entry).sqrt()).collect();
             let normalise = Some(Arc::new(Normalisation { mean: table.clone(), std: table }));
             let normalise = normalise.filter(|_| cf.as_ref().unwrap().time.is_none());
-            let conversion = Conversion { from: DataType::Int16, swap: false, cf, normalise, to: DataType::Float64 };
+            let conversion = Conversion { cf, normalise, ..Conversion::cast(DataType::Int16, DataType::Float64) };
             let list: Vec<usize> = (first..first + numbers.len()).rev().collect();
             let entries = if listed { Entries::Each(&list) } else { Entries::From(first) };
             let mut results = Isa::available().map(|isa| {
@@ -337,6 +364,25 @@ mod tests {
             });
             let scalar = results.next().unwrap();
             prop_assert!(results.all(|result| result == scalar));
+        }
+    }
+
+    #[test]
+    fn nan_is_replaced_in_the_terms_of_the_output() {
+        let input = [f32::NAN, -f32::NAN, f32::NEG_INFINITY, 2.0];
+        let halves =
+            convert(Isa::best(), &Conversion::cast(DataType::Float32, DataType::Float16), bytemuck::bytes_of(&input));
+        let halves = halves.unwrap();
+        for isa in Isa::available() {
+            // A 16-bit float holds neither replacement.
+            let replaced = |to, nan| {
+                convert(isa, &Conversion { nan: Some(nan), ..Conversion::cast(DataType::Float16, to) }, &halves)
+                    .unwrap()
+            };
+            let floats = [-99_999.0, -99_999.0, f32::NEG_INFINITY, 2.0];
+            assert_eq!(*replaced(DataType::Float32, -99_999.0), *bytemuck::bytes_of(&floats));
+            let integers = [i32::MAX - 1, i32::MAX - 1, i32::MIN, 2];
+            assert_eq!(*replaced(DataType::Int32, f64::from(i32::MAX - 1)), *bytemuck::bytes_of(&integers));
         }
     }
 

@@ -55,6 +55,7 @@ enum Operation {
     BlankMarked,
     RefuseNegative,
     MonthsToDays,
+    MarkNan,
 }
 
 use Operation::*;
@@ -88,6 +89,12 @@ pub fn lay_out(tables: &mut Tables, conversion: &Conversion, normalisation: u64,
         steps.cast(dtype, conversion.normalised_in());
         dtype = conversion.normalised_in();
         steps.push(if dtype == T::Float32 { NormaliseF32 } else { NormaliseF64 }, normalisation);
+    }
+    if let Some(replacement) = conversion.nan_replacement() {
+        steps.cast(dtype, replacement.dtype);
+        dtype = replacement.dtype;
+        steps.push(MarkNan, replacement.infinity);
+        steps.push(BlankMarked, replacement.value);
     }
     steps.cast(dtype, to.component());
     let parts = |dtype: T| 1 + u32::from(dtype.is_complex());

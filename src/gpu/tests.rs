@@ -133,14 +133,22 @@ fn run(len: usize) -> Placement {
 }
 
 #[test]
-fn every_cast_swap_and_normalisation_gives_the_bits_that_the_cpu_gives() {
+fn every_cast_swap_normalisation_and_replacement_of_nan_gives_the_bits_that_the_cpu_gives() {
     on_gpu(|| {
         for from in types() {
             let input = awkward(from);
             let len = input.len() / from.size();
-            let variants =
-                [(false, None), (from.size() > 1, None), (false, Some(normalisation()).filter(|_| !from.is_complex()))];
-            let target = |to, (swap, normalise)| (Conversion { from, swap, cf: None, normalise, to }, run(len));
+            let normalise = Some(normalisation()).filter(|_| !from.is_complex());
+            let variants = [
+                (false, None, None),
+                (from.size() > 1, None, None),
+                (false, normalise, None),
+                (false, None, Some(7.0)),
+            ];
+            let target = |to: DataType, (swap, normalise, nan): (_, _, Option<f64>)| {
+                let nan = nan.filter(|_| !to.is_complex());
+                (Conversion { from, swap, cf: None, normalise, nan, to }, run(len))
+            };
             let targets: Vec<_> =
                 types().into_iter().flat_map(|to| variants.clone().map(|variant| target(to, variant))).collect();
             assert_twins(&input, from, &targets, len as u64);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     DataType,
     error::{Result, bail},
-    zarr::cf::Encoding,
+    zarr::{cf::Encoding, number::Number},
 };
 
 /// The steps apply in the order of the fields. `cpu::convert` is the formula that every executor must match.
@@ -16,6 +16,8 @@ pub struct Conversion {
     pub swap: bool,
     pub cf: Option<Arc<Encoding>>,
     pub normalise: Option<Arc<Normalisation>>,
+    /// The value that replaces each NaN. See [`Self::nan_replacement`].
+    pub nan: Option<f64>,
     /// Casts as NumPy's `astype` does, with one rounding to the nearest even.
     pub to: DataType,
 }
@@ -27,9 +29,20 @@ pub struct Normalisation {
     pub std: Vec<f64>,
 }
 
+/// The replacement of NaN, as a test of bits that gives the same result on every processor.
+#[derive(Debug, Clone, Copy)]
+pub struct NanReplacement {
+    /// The float type that values are cast to first. It is the output's, or else `Float64`, which holds any value.
+    pub dtype: DataType,
+    /// The bits of positive infinity. A value is NaN if its bits, without the sign, are greater.
+    pub infinity: u64,
+    /// The bits that replace a NaN.
+    pub value: u64,
+}
+
 impl Conversion {
     pub fn cast(from: DataType, to: DataType) -> Self {
-        Self { from, swap: false, cf: None, normalise: None, to }
+        Self { from, swap: false, cf: None, normalise: None, nan: None, to }
     }
 
     /// The type after `cf`.
@@ -45,6 +58,17 @@ impl Conversion {
         if fits && self.to.component().size() <= 4 { DataType::Float32 } else { DataType::Float64 }
     }
 
+    /// How NaN is replaced, if there is a replacement and a value can be NaN.
+    pub fn nan_replacement(&self) -> Option<NanReplacement> {
+        let value = self.nan.filter(|_| self.normalise.is_some() || self.decoded().is_float())?;
+        let dtype = if self.to.is_float() { self.to } else { DataType::Float64 };
+        let bits = |value: f64| {
+            let scalar = Number::Float(value).to_scalar(dtype)?;
+            Number::read(unsigned_like(dtype), &scalar).integer().map(|bits| bits as u64)
+        };
+        Some(NanReplacement { dtype, infinity: bits(f64::INFINITY)?, value: bits(value)? })
+    }
+
     /// Refuses what has no meaning.
     pub fn check(&self) -> Result<()> {
         let from = self.decoded();
@@ -52,10 +76,22 @@ impl Conversion {
         if self.normalise.is_some() && (from.is_complex() || from.is_time()) {
             bail!(InvalidArgument, "values of type {from} cannot be normalised");
         }
+        if self.nan.is_some() && (from.is_complex() || to.is_complex()) {
+            bail!(InvalidArgument, "nan cannot be given for complex numbers");
+        }
         if from.is_time() && to.is_time() && from != to {
             bail!(InvalidArgument, "{from} cannot be cast to {to}; read it as it is and convert its unit afterwards");
         }
         Ok(())
+    }
+}
+
+/// The unsigned integer type of the same size as a float type.
+fn unsigned_like(float: DataType) -> DataType {
+    match float.size() {
+        2 => DataType::UInt16,
+        4 => DataType::UInt32,
+        _ => DataType::UInt64,
     }
 }
 

@@ -26,6 +26,8 @@ pub enum Axis {
 
 /// A box of elements. Taken in C order, their `source` rises strictly; so those in any one part of the chunk, such
 /// as a Blosc block, are one range of *element numbers*, which [`Self::within`] finds.
+///
+/// The one exception is a fill: its `source` never moves, so it repeats a single element.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Placement {
     /// Which of the request's targets.

@@ -16,6 +16,7 @@ pub struct Binding<'a> {
     output: usize,
     to: DataType,
     normalise: Option<Arc<Normalisation>>,
+    nan: Option<f64>,
     /// The parts used so far, in rising order.
     bound: Vec<BoundPart>,
     /// How many sources the request had before this binding added any.
@@ -32,7 +33,12 @@ struct BoundPart {
 
 impl<'a> Binding<'a> {
     pub(super) fn new(array: &'a Joined, output: usize, to: DataType, normalise: Option<Arc<Normalisation>>) -> Self {
-        Self { array, output, to, normalise, bound: Vec::new(), earlier_sources: None }
+        Self { array, output, to, normalise, nan: None, bound: Vec::new(), earlier_sources: None }
+    }
+
+    /// Replaces each NaN by this value, if there is one, after normalising.
+    pub fn replacing_nan(self, nan: Option<f64>) -> Self {
+        Self { nan, ..self }
     }
 
     /// Adds a read whose indices are the joined array's. Its `source` and `target` are set here.
@@ -82,8 +88,14 @@ impl<'a> Binding<'a> {
         }
         let from = part.source.layout.element.dtype;
         let swap = part.source.layout.codec.swap;
-        let conversion =
-            Conversion { from, swap, cf: part.encoding.clone(), normalise: self.normalise.clone(), to: self.to };
+        let conversion = Conversion {
+            from,
+            swap,
+            cf: part.encoding.clone(),
+            normalise: self.normalise.clone(),
+            nan: self.nan,
+            to: self.to,
+        };
         conversion.check().map_err(|error| part.source.location.with_location(error))?;
         request.targets.push(Target { output: self.output, conversion });
         // Bindings of one array share their source, and so share each chunk's decoding.
