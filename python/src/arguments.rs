@@ -138,6 +138,12 @@ pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
                 .threads(value.extract().map_err(|_| invalid(format!("threads must be a count, not {value:?}")))?),
             "memory" => options.memory(size(&value)?),
             "cache" => options.cache(size(&value)?),
+            "disk_cache" => options.disk_cache(
+                value
+                    .extract::<PathBuf>()
+                    .map_err(|_| invalid(format!("disk_cache must be the path of a folder, not {value:?}")))?,
+            ),
+            "disk_cache_size" => options.disk_cache_size(size(&value)?),
             "storage_options" => options.storage_options(storage_options(&value)?),
             other => return Err(invalid(format!("there is no option {other:?}"))),
         })

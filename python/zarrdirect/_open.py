@@ -23,6 +23,8 @@ def open(
     threads: int | None = None,
     memory: int | str | None = None,
     cache: int | str | None = None,
+    disk_cache: Path | None = None,
+    disk_cache_size: int | str | None = None,
     timeout: float | None = 60,
     storage_options: Mapping[str, Any] | None = None,
 ) -> _native.Array | _native.Dataset | Any:
@@ -40,6 +42,8 @@ def open(
         threads: The most threads that decode at once. The default is this rank's share of the cores.
         memory: The most working memory, on the host and on the device each, as bytes or text such as `"256MiB"`.
         cache: How much decoded data to keep from one read to the next. The default is none.
+        disk_cache: A local folder that keeps what is read from a server or a network mount. Processes may share it.
+        disk_cache_size: The most that `disk_cache` may hold, such as `"2TB"`. The default is half of the free space.
         timeout: Seconds that a read may make no progress before it fails.
         storage_options: The endpoint, credentials and other settings of an object store.
     """
@@ -54,6 +58,8 @@ def open(
         "threads": threads,
         "memory": memory,
         "cache": cache,
+        "disk_cache": disk_cache,
+        "disk_cache_size": disk_cache_size,
         "timeout": timeout,
         "storage_options": storage_options or None,
     }

@@ -19,6 +19,8 @@ OPEN_OPTIONS = (
     "threads",
     "memory",
     "cache",
+    "disk_cache",
+    "disk_cache_size",
     "timeout",
     "storage_options",
 )

@@ -19,7 +19,17 @@ _DECODERS = (
     "decode_timedelta",
 )
 _OF_ZARR = ("consolidated", "zarr_format", "use_zarr_fill_value_as_mask")
-_OF_OPEN = ("storage_options", "io", "missing", "threads", "memory", "chunk_cache", "timeout")
+_OF_OPEN = (
+    "storage_options",
+    "io",
+    "missing",
+    "threads",
+    "memory",
+    "chunk_cache",
+    "disk_cache",
+    "disk_cache_size",
+    "timeout",
+)
 
 
 class ZarrdirectBackendEntrypoint(BackendEntrypoint):

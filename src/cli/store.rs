@@ -59,6 +59,12 @@ pub struct EngineArguments {
     /// The most working memory, such as 256MiB
     #[arg(long, value_parser = parse_size)]
     memory: Option<u64>,
+    /// A local folder that keeps what is read from a server or a network mount
+    #[arg(long, value_name = "FOLDER")]
+    disk_cache: Option<PathBuf>,
+    /// The most that the disk cache may hold, such as 2TB [default: half of the free space]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk_cache_size: Option<u64>,
     /// Seconds without progress before a read fails
     #[arg(long, default_value_t = 60.0)]
     timeout: f64,
@@ -74,6 +80,8 @@ impl EngineArguments {
             .map_err(|_| error!(InvalidArgument, "timeout must be a number of seconds, not {}", self.timeout))?;
         let mut options = OpenOptions::new().device(self.device).decode(self.decode).io(self.io).timeout(timeout);
         (options.settings.threads, options.settings.memory) = (self.threads, self.memory);
+        options = self.disk_cache.iter().fold(options, OpenOptions::disk_cache);
+        options.settings.disk_cache_size = self.disk_cache_size;
         // Not left to clap, whose error would repeat what may be a credential.
         let pairs: Option<Vec<_>> = self.storage_options.iter().map(|option| option.split_once('=')).collect();
         Ok(options.storage_options(pairs.ok_or_else(|| error!(InvalidArgument, "--storage-option takes NAME=VALUE"))?))

@@ -148,7 +148,11 @@ impl MetadataGuard {
     /// Whether a remote document that has no version is, by its time, the one that last agreed.
     fn predates_last_look(&self, document: &Opened) -> bool {
         let is_old = document.modified().is_some_and(|time| seconds(time) <= self.agreed_until.load(Relaxed));
-        is_old && document.version().is_none() && !self.is_unconfirmed() && !self.has_newer_object()
+        document.is_remote()
+            && is_old
+            && document.version().is_none()
+            && !self.is_unconfirmed()
+            && !self.has_newer_object()
     }
 
     fn agreed(&self) -> &Mutex<Option<Version>> {

@@ -11,11 +11,12 @@ use crate::{
     runtime::{JobHandle, ThreadQuota},
 };
 
-const FIRST_READS: [FirstRead; 6] = [
+const FIRST_READS: [FirstRead; 7] = [
     FirstRead::Whole,
     FirstRead::Prefix(7),
     FirstRead::PrefixThenRest(7),
     FirstRead::Suffix(7),
+    FirstRead::Range(3, 70_000),
     FirstRead::Unknown,
     FirstRead::Nothing,
 ];

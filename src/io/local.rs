@@ -13,7 +13,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
@@ -339,6 +339,17 @@ impl Object for LocalFile {
 
     fn version(&self) -> Option<Version> {
         self.version
+    }
+
+    fn validator(&self) -> Option<String> {
+        // The device's number is left out, since it changes when a file system is mounted again.
+        let status = &self.status;
+        let times = [status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()];
+        self.version.map(|_| format!("{} {times:?}", status.ino()))
+    }
+
+    fn modified(&self) -> Option<SystemTime> {
+        self.status.modified().ok()
     }
 
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {

@@ -90,6 +90,16 @@ impl Opened {
         self.object.take_surplus()
     }
 
+    /// Returns whether the object's store has a remote [`Profile`](super::Profile).
+    pub fn is_remote(&self) -> bool {
+        self.store.profile().remote
+    }
+
+    /// See [`Object::etag`].
+    pub fn etag(&self) -> Option<&str> {
+        self.object.etag()
+    }
+
     /// See [`Object::modified`].
     pub fn modified(&self) -> Option<SystemTime> {
         self.object.modified()

@@ -20,6 +20,7 @@ mod client;
 
 mod network;
 
+mod disk_cache;
 mod throttle;
 
 mod attempts;
@@ -39,6 +40,7 @@ mod store;
 mod glob;
 
 pub use address::{is_url, shown};
+pub use disk_cache::DiskCache;
 pub use glob::{Match, expand};
 pub use options::StorageOptions;
 pub use store::Remote;

@@ -90,7 +90,12 @@ pub trait Object: Send + Sync {
         None
     }
 
-    /// Returns when a remote object was last written, to the second and by its server's clock, if the server says.
+    /// Returns a remote object's ETag as its server sent it, with the quotes.
+    fn etag(&self) -> Option<&str> {
+        None
+    }
+
+    /// Returns when the object was last written, if that is known. A server gives whole seconds, by its own clock.
     fn modified(&self) -> Option<SystemTime> {
         None
     }
@@ -202,6 +207,8 @@ pub enum FirstRead {
     PrefixThenRest(u64),
     /// This many bytes will be read from the end.
     Suffix(u64),
+    /// The bytes from the first offset up to the second will be read.
+    Range(u64, u64),
     /// Some part will be read, but it is not known which.
     Unknown,
     /// Probably no byte will be read: the caller wants the object's length and version.

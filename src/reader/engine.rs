@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -15,7 +16,7 @@ use crate::{
     gpu::{self, Gpu},
     io::{
         backend::Backend,
-        remote::{Remote, StorageOptions},
+        remote::{DiskCache, Remote, StorageOptions},
     },
     limits,
     memory::Side,
@@ -44,6 +45,8 @@ pub struct Settings {
     pub threads: Option<usize>,
     pub memory: Option<u64>,
     pub cache: u64,
+    pub disk_cache: Option<PathBuf>,
+    pub disk_cache_size: Option<u64>,
     pub timeout: Duration,
     pub storage: StorageOptions,
 }
@@ -60,6 +63,8 @@ impl Default for Settings {
             threads: None,
             memory: None,
             cache: 0,
+            disk_cache: None,
+            disk_cache_size: None,
             timeout: Duration::from_secs(60),
             storage: StorageOptions::default(),
         }
@@ -84,7 +89,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(mut settings: Settings) -> Result<Arc<Self>> {
         static MACHINE_MEMORY: PerProcess<u64> = PerProcess::new();
         if let Some(threads) = settings.threads.filter(|threads| !(1..=limits::THREADS).contains(threads)) {
             bail!(InvalidArgument, "threads must be from 1 to {}, not {threads}", limits::THREADS);
@@ -96,6 +101,7 @@ impl Engine {
                 if settings.timeout.is_zero() { "timeout" } else { "memory" }
             );
         }
+        settings.disk_cache = DiskCache::checked_folder(settings.disk_cache, settings.disk_cache_size)?;
         if matches!(settings.io, Io::Uring | Io::TokioUring) {
             Backend::choose(settings.io)?;
         }
@@ -118,8 +124,13 @@ impl Engine {
 
     /// The way to remote stores, which all of the handle's sources share.
     pub fn remote(&self) -> &Arc<Remote> {
-        let Settings { storage, timeout, .. } = &self.settings;
-        self.remote.get_or(|| Arc::new(Remote::new(storage.clone(), *timeout).memory(self.context().budget.bytes())))
+        let Settings { storage, timeout, disk_cache, disk_cache_size, .. } = &self.settings;
+        self.remote.get_or(|| {
+            let disk_cache = disk_cache.clone().map(|folder| DiskCache::new(folder, *disk_cache_size));
+            Arc::new(
+                Remote::new(storage.clone(), *timeout).memory(self.context().budget.bytes()).disk_cache(disk_cache),
+            )
+        })
     }
 
     /// Digests that stand for the coordinates which have been found to agree between stores.

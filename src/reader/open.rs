@@ -150,6 +150,25 @@ impl OpenOptions {
         self
     }
 
+    /// Keeps the stored bytes that are read from a server or a network mount in this local folder, which is made if it
+    /// is absent. The processes of one user may share it. An object that has changed is never served from it.
+    ///
+    /// ```no_run
+    /// let options = zarrdirect::OpenOptions::new().disk_cache("/nvme/cache").disk_cache_size(2 << 40);
+    /// let era5 = options.open("gs://bucket/era5.zarr")?;
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
+    pub fn disk_cache(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.disk_cache = Some(folder.into());
+        self
+    }
+
+    /// The most bytes that the disk cache may hold. The default is half of the free space of its file system.
+    pub fn disk_cache_size(mut self, bytes: u64) -> Self {
+        self.settings.disk_cache_size = Some(bytes);
+        self
+    }
+
     /// How long a read may make no progress before it fails. The default is a minute.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;

@@ -144,6 +144,17 @@ impl Address {
 }
 
 impl Origin {
+    /// Returns the parameters of the query that may choose a content: all but those of the usual URL signatures.
+    pub fn lasting_query(&self) -> impl Iterator<Item = &str> {
+        const SIGNING: [&str; 7] =
+            ["x-amz-", "x-goog-", "signature=", "expires=", "policy=", "awsaccesskeyid=", "key-pair-id="];
+        const AZURE_SIGNING: [&str; 7] = ["sig=", "se=", "st=", "skt=", "ske=", "skoid=", "sp="];
+        let parameters = self.query.iter().flat_map(|query| query.split('&'));
+        let is_azure_signature = parameters.clone().any(|parameter| parameter.starts_with("sig="));
+        let signing = if is_azure_signature { AZURE_SIGNING } else { SIGNING };
+        parameters.filter(move |parameter| !signing.iter().any(|name| parameter.to_ascii_lowercase().starts_with(name)))
+    }
+
     /// The URL of `path`, with the query. `user` is empty, or ends in `@`.
     pub fn url(&self, user: &str, path: &str) -> String {
         let query = self.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();

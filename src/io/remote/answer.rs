@@ -26,6 +26,9 @@ const DRAIN: (u64, Duration) = (1 << 20, Duration::from_secs(1));
 /// A time in seconds takes this many characters in any encoding. A shorter tag counts revisions.
 const SHORTEST_TIME: usize = 6;
 
+/// A tag with a longer run of letters and digits than this holds a digest or a finer time than seconds.
+const LONGEST_TIME: usize = 13;
+
 /// What tells one content of an object from another.
 #[derive(Clone, Default)]
 pub struct Identity {
@@ -42,6 +45,13 @@ impl Identity {
         let may_be_outdated = |tag: &str| self.young && tag.trim_matches('"').len() >= SHORTEST_TIME;
         let strong = self.tag().filter(|tag| !tag.starts_with("W/") && !may_be_outdated(tag))?;
         Some(Version::of((strong, self.len)))
+    }
+
+    /// Returns the tag if no other content of this object can ever have it, which the disk cache relies on.
+    pub fn lasting_tag(&self) -> Option<&str> {
+        let tag = self.tag().filter(|tag| !tag.starts_with("W/") && self.shows_changes())?;
+        let is_fine = tag.split(|c: char| !c.is_ascii_alphanumeric()).any(|run| run.len() > LONGEST_TIME);
+        (is_fine || self.version().is_some()).then_some(tag)
     }
 
     pub fn tag(&self) -> Option<&str> {

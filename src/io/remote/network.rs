@@ -131,6 +131,16 @@ impl Network {
         })?
     }
 
+    /// Waits for `duration` on the network's timer. It may be awaited on any thread.
+    pub async fn sleep(duration: Duration) -> Result<()> {
+        let sleep = {
+            let _runtime = Self::get()?.runtime.enter();
+            tokio::time::sleep(duration)
+        };
+        sleep.await;
+        Ok(())
+    }
+
     /// The client of [`client::connect`], whose connections all stores share. Making one reads the system's certificates.
     pub fn client(&self, options: &ClientOptions, authorities: &[u8]) -> object_store::Result<HttpClient> {
         let key = (format!("{options:?}"), authorities.to_vec());

@@ -90,6 +90,10 @@ impl RemoteObject {
                     object.0.keep(vec![Early { asked: 0..len, answer, permit }]);
                     return Ok(Some(object));
                 }
+                FirstRead::Range(start, end) => {
+                    object.0.keep(vec![Early { asked: start..end, answer, permit }]);
+                    return Ok(Some(object));
+                }
                 FirstRead::Prefix(count) | FirstRead::PrefixThenRest(count) => 0..count.min(len),
                 FirstRead::Suffix(count) => len.saturating_sub(count)..len,
                 FirstRead::Unknown | FirstRead::Nothing => 0..0,
@@ -205,6 +209,14 @@ impl Object for RemoteObject {
 
     fn version(&self) -> Option<Version> {
         self.0.identity.version()
+    }
+
+    fn validator(&self) -> Option<String> {
+        Some(format!("{}\n{}", self.0.identity.lasting_tag()?, self.0.target.resource()))
+    }
+
+    fn etag(&self) -> Option<&str> {
+        self.0.identity.tag()
     }
 
     fn modified(&self) -> Option<SystemTime> {

@@ -17,7 +17,7 @@ const MOST_REDIRECTS: usize = 10;
 /// The headers that another origin is sent. Any other may be a session token, an encryption key or a caller's secret.
 const PUBLIC_HEADERS: [HeaderName; 4] = [RANGE, ACCEPT, ACCEPT_ENCODING, IF_NONE_MATCH];
 
-/// Wraps a client that follows no redirect by itself. Only GET is redirected, since a body is a request for a token.
+/// Wraps a client that follows no redirect by itself. Only GET and HEAD are redirected, since a body is a request for a token.
 #[derive(Debug)]
 pub struct Redirecting(pub HttpClient);
 
@@ -32,7 +32,7 @@ pub struct BadRedirect(&'static str);
 #[async_trait]
 impl HttpService for Redirecting {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        if request.method() != Method::GET {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
             return self.0.execute(request).await;
         }
         let (parts, _) = request.into_parts();
@@ -41,6 +41,7 @@ impl HttpService for Redirecting {
         let mut other_origin = None;
         for _ in 0..=MOST_REDIRECTS {
             let mut request = HttpRequest::new(HttpRequestBody::empty());
+            *request.method_mut() = parts.method.clone();
             *request.uri_mut() = uri.clone();
             *request.headers_mut() = headers.clone();
             let mut response = self.0.execute(request).await?;

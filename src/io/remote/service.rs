@@ -10,14 +10,15 @@ use std::{
 
 use futures_util::StreamExt;
 use http::{
-    HeaderName, HeaderValue,
+    HeaderName, HeaderValue, Method,
     header::{ACCEPT_ENCODING, CONTENT_ENCODING, IF_NONE_MATCH, RANGE},
 };
 use object_store::{
-    GetRange,
+    GetOptions, GetRange,
     client::{HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse},
     list::PaginatedListResult,
 };
+use quick_xml::events::Event;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::{
@@ -54,6 +55,8 @@ pub struct Service {
     pub ignores_ranges: AtomicBool,
     /// Whether a range that counts from the end is of no use, as on Azure. Other ranges may still work.
     pub ignores_suffixes: AtomicBool,
+    /// Set once an object was served by GET after HEAD was of no use, as with a URL that is signed for GET.
+    pub refuses_head: AtomicBool,
     throttle: Throttle,
     /// Set once another origin, to which a redirect led, has sent an object without being given credentials.
     redirects_are_served: AtomicBool,
@@ -84,6 +87,7 @@ impl Service {
             search: PerProcess::new(),
             ignores_ranges: AtomicBool::new(false),
             ignores_suffixes: AtomicBool::new(config.origin.provider == Provider::Azure),
+            refuses_head: AtomicBool::new(false),
             throttle: Throttle::default(),
             redirects_are_served: AtomicBool::new(false),
             has_signed: AtomicBool::new(false),
@@ -115,10 +119,21 @@ impl Service {
 
     /// One request for an object or a range of it. A web server is told to send no body if the object has `known_tag`.
     pub async fn get(&self, path: &str, range: Option<GetRange>, known_tag: Option<&str>) -> Result<Answer, Failure> {
+        self.request(path, GetOptions { range, ..GetOptions::default() }, known_tag).await
+    }
+
+    /// Makes one HEAD request. The answer has no bytes to come.
+    pub async fn head(&self, path: &str) -> Result<Answer, Failure> {
+        let mut answer = self.request(path, GetOptions { head: true, ..GetOptions::default() }, None).await?;
+        answer.rest = 0..0;
+        Ok(answer)
+    }
+
+    async fn request(&self, path: &str, options: GetOptions, known_tag: Option<&str>) -> Result<Answer, Failure> {
         let signer = self.signer().await?;
-        let mut request = match self.sign(&signer, path, range.clone()).await? {
+        let mut request = match self.sign(&signer, path, options.clone()).await? {
             Some(request) => request,
-            None => self.plain_request(path, range.as_ref(), known_tag)?,
+            None => self.plain_request(path, &options, known_tag)?,
         };
         request.headers_mut().extend(self.config.headers.clone());
         let response = signer.http.execute(request).await.map_err(|cause| self.unsent(&cause))?;
@@ -134,7 +149,7 @@ impl Service {
             return Err(error!(Unsupported, "the server applies a Content-Encoding, though asked for none").into());
         }
         let answer = Answer::new(response)?;
-        if let (Some(GetRange::Bounded(range)), false) = (range, answer.partial)
+        if let (Some(GetRange::Bounded(range)), false) = (options.range, answer.partial)
             && (range.start > 0 || answer.identity.len.is_some_and(|len| range.end < len))
         {
             self.ignores_ranges.store(true, Relaxed);
@@ -156,8 +171,8 @@ impl Service {
         }
     }
 
-    async fn sign(&self, signer: &Signer, path: &str, range: Option<GetRange>) -> Result<Option<HttpRequest>, Failure> {
-        let sign = async || signer.sign(path, range).await.map_err(|cause| self.unsigned(&cause));
+    async fn sign(&self, signer: &Signer, path: &str, options: GetOptions) -> Result<Option<HttpRequest>, Failure> {
+        let sign = async || signer.sign(path, options).await.map_err(|cause| self.unsigned(&cause));
         if self.has_signed.load(Relaxed) {
             return sign().await;
         }
@@ -171,10 +186,11 @@ impl Service {
         signed
     }
 
-    fn plain_request(&self, path: &str, range: Option<&GetRange>, known_tag: Option<&str>) -> Result<HttpRequest> {
-        let request = http::Request::get(self.config.origin.url("", path));
+    fn plain_request(&self, path: &str, options: &GetOptions, known_tag: Option<&str>) -> Result<HttpRequest> {
+        let method = if options.head { Method::HEAD } else { Method::GET };
+        let request = http::Request::builder().method(method).uri(self.config.origin.url("", path));
         let request = request.header(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let request = range.into_iter().fold(request, |request, range| request.header(RANGE, range.to_string()));
+        let request = options.range.iter().fold(request, |request, range| request.header(RANGE, range.to_string()));
         let request = known_tag.into_iter().fold(request, |request, tag| request.header(IF_NONE_MATCH, tag));
         request.body(HttpRequestBody::empty()).map_err(|cause| error!(InvalidArgument, "the URL is malformed: {cause}"))
     }
@@ -243,10 +259,8 @@ impl Service {
             }
         };
         let _ = tokio::time::timeout(ERROR_BODY.1, read).await;
-        let text = String::from_utf8_lossy(&text);
-        let code = text.split_once("<Code>").and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0));
-        let code = code.filter(|code| code.len() <= 64 && code.chars().all(|c| c.is_ascii_alphabetic()));
-        Failure::Status { status, code: code.map(|code| self.config.secrets.scrub(code)), retry_after, redirected_to }
+        let code = error_code(&text);
+        Failure::Status { status, code: code.map(|code| self.config.secrets.scrub(&code)), retry_after, redirected_to }
     }
 
     /// Signs for `region` from now on, and says whether that differs from what `signer` did.
@@ -301,5 +315,34 @@ impl Service {
         let text = self.config.secrets.scrub(&error.to_string());
         let quotes = ["<", "{", "\n", "string \""].into_iter().filter_map(|start| text.find(start));
         text[..quotes.min().unwrap_or(text.len())].trim_end_matches([' ', ':']).to_owned()
+    }
+}
+
+/// Returns the word in the first `Code` element of an error's XML, which may be cut off after it.
+fn error_code(body: &[u8]) -> Option<String> {
+    let mut reader = quick_xml::Reader::from_reader(body);
+    loop {
+        match reader.read_event().ok()? {
+            Event::Start(tag) if tag.local_name().as_ref() == b"Code" => break,
+            Event::Eof => return None,
+            _ => {}
+        }
+    }
+    let Event::Text(code) = reader.read_event().ok()? else { return None };
+    (code.len() <= 64 && code.iter().all(u8::is_ascii_alphabetic)).then(|| String::from_utf8_lossy(&code).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_plain_word_is_taken_from_the_body_of_an_error() {
+        let code = |body: &str| error_code(body.as_bytes());
+        assert_eq!(code("\u{feff}<?xml version='1.0'?><Error><Code>SlowDown</Code><Mess").as_deref(), Some("SlowDown"));
+        assert_eq!(
+            ["<Error><Code>key=123</Code></Error>", "<html><p>Gone</html>", "{}", ""].map(code),
+            [const { None }; 4]
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use http::HeaderMap;
 use object_store::{
-    ClientOptions, GetOptions, GetRange, ObjectStore, RetryConfig,
+    ClientOptions, GetOptions, ObjectStore, RetryConfig,
     aws::AmazonS3Builder,
     azure::MicrosoftAzureBuilder,
     client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService},
@@ -81,10 +81,9 @@ impl Signer {
     }
 
     /// A bucket's signed request for an object, or `None` for a plain server.
-    pub async fn sign(&self, path: &str, range: Option<GetRange>) -> object_store::Result<Option<HttpRequest>> {
+    pub async fn sign(&self, path: &str, mut options: GetOptions) -> object_store::Result<Option<HttpRequest>> {
         let Some(bucket) = &self.bucket else { return Ok(None) };
         let signed = Signed::default();
-        let mut options = GetOptions { range, ..GetOptions::default() };
         options.extensions.insert(signed.clone());
         let outcome = bucket.get_opts(&Path::parse(path)?, options).await;
         match lock(&signed.0).take() {

@@ -12,8 +12,10 @@ use super::{
     address::{Address, shown},
     answer::Identity,
     config::Config,
+    disk_cache::{CachedStore, DiskCache},
     object::RemoteObject,
     options::StorageOptions,
+    policy::Policy,
     service::{Listing, Service},
     target::Target,
 };
@@ -40,18 +42,29 @@ pub struct Remote {
     options: Arc<StorageOptions>,
     timeout: Duration,
     memory: u64,
+    disk_cache: Option<Arc<DiskCache>>,
     services: Mutex<Vec<Arc<Service>>>,
 }
 
 impl Remote {
     /// `timeout` is that of the jobs that will read, within which requests are tried again.
     pub fn new(options: StorageOptions, timeout: Duration) -> Self {
-        Self { options: Arc::new(options), timeout, memory: u64::MAX, services: Mutex::default() }
+        Self { options: Arc::new(options), timeout, memory: u64::MAX, disk_cache: None, services: Mutex::default() }
     }
 
     /// Bounds what connections buffer ahead of their reads.
     pub fn memory(self, memory: u64) -> Self {
         Self { memory, ..self }
+    }
+
+    /// Sets the disk cache that [`Self::cached`] puts stores behind.
+    pub fn disk_cache(self, disk_cache: Option<DiskCache>) -> Self {
+        Self { disk_cache: disk_cache.map(Arc::new), ..self }
+    }
+
+    /// Returns a way to remote stores under other `options`, with the same timeout, memory and disk cache.
+    pub fn with_options(&self, options: StorageOptions) -> Self {
+        Self { memory: self.memory, disk_cache: self.disk_cache.clone(), ..Self::new(options, self.timeout) }
     }
 
     /// Opens the one object at `url`, which must exist.
@@ -68,7 +81,12 @@ impl Remote {
 
     /// Puts `store` behind the disk cache, if there is one and the store is slow enough to gain from it.
     pub fn cached(&self, store: Arc<dyn Store>) -> Arc<dyn Store> {
-        store
+        match &self.disk_cache {
+            Some(cache) if store.profile().high_latency => {
+                Arc::new(CachedStore::new(store, cache.clone(), Policy::new(self.timeout).patience()))
+            }
+            _ => store,
+        }
     }
 
     /// The store at `url`, taken literally. Its empty key is the object at `url` itself. No request is made.

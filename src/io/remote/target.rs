@@ -57,6 +57,16 @@ impl Target {
         Self::new(self.service.clone(), self.path.clone())
     }
 
+    /// Returns text that tells this object from any other, and stays the same when a signature in its URL is renewed.
+    pub fn resource(&self) -> String {
+        let config = &self.service.config;
+        let endpoints = ["aws_endpoint_url_s3", "endpoint", "base_url", "account_name"];
+        let mut parts = endpoints.map(|name| config.setting(name).unwrap_or_default()).to_vec();
+        parts.extend([&*config.origin.scheme, &config.origin.authority, &self.path]);
+        parts.extend(config.origin.lasting_query());
+        parts.join("\n")
+    }
+
     pub async fn permit(&self, queue: Queue<'_>, heartbeat: &Heartbeat) -> Permit {
         heartbeat.permit(queue, self.patience()).await
     }
@@ -68,10 +78,32 @@ impl Target {
     /// The answer to the first request, or `None` if the object is absent.
     pub async fn first(&self, first: FirstRead, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
         let service = &*self.service;
+        if first != FirstRead::Nothing || service.refuses_head.load(Relaxed) {
+            return self.first_by_get(first, heartbeat).await;
+        }
+        // The answer to HEAD has no body to say why it failed, so GET decides that.
+        let mut attempts = service.attempts(heartbeat);
+        let is_useless = match attempts.make(|| service.head(&self.path)).await {
+            Ok(answer) if answer.identity.len.is_some() && answer.identity.tag().is_some() => return Ok(Some(answer)),
+            Err(failure) if service.config.policy.is_refusal(&failure) => {
+                attempts.after(failure).await.map(|()| false)?
+            }
+            _ => true,
+        };
+        let answer = self.first_by_get(first, heartbeat).await?;
+        service
+            .refuses_head
+            .fetch_or(is_useless && answer.as_ref().is_some_and(|answer| answer.identity.tag().is_some()), Relaxed);
+        Ok(answer)
+    }
+
+    async fn first_by_get(&self, first: FirstRead, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
+        let service = &*self.service;
         let mut range = match first {
             FirstRead::Whole => None,
             FirstRead::Prefix(count @ 1..) => Some(GetRange::Bounded(0..count)),
             FirstRead::PrefixThenRest(count) => Some(GetRange::Bounded(0..count + PART_BYTES)),
+            FirstRead::Range(start, end) if start < end => Some(GetRange::Bounded(start..end)),
             FirstRead::Suffix(count @ 1..) if !service.ignores_suffixes.load(Relaxed) => Some(GetRange::Suffix(count)),
             _ => Some(GetRange::Bounded(PROBE)),
         };
@@ -258,7 +290,7 @@ impl Target {
                 Err(failure) => {
                     self.surplus.fetch_add(answer.rest.start, Relaxed);
                     attempts.after(failure).await?;
-                    let Some(other) = self.first(FirstRead::Whole, heartbeat).await? else { return Ok(None) };
+                    let Some(other) = self.first_by_get(FirstRead::Whole, heartbeat).await? else { return Ok(None) };
                     answer = other;
                     continue;
                 }
