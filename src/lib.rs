@@ -64,6 +64,6 @@ pub use loader::{
 };
 pub use options::{Decode, Device, Dim, Io, Join, Missing};
 pub use plan::{Index, Selection};
-pub use reader::{Array, Dataset, Node, OpenOptions, PendingRead, ReadBuilder, Sources, open};
+pub use reader::{Array, Dataset, Label, Node, OpenOptions, PendingRead, ReadBuilder, Sel, Sources, open};
 pub use runtime::trace::Trace;
 pub use tensor::{Element, Tensor};

@@ -53,6 +53,9 @@ pub const TEXTS: u64 = 1 << 20;
 pub const TEXT_CHUNKS: u64 = 1024;
 pub const TEXT_BYTES: usize = 16 << 20;
 
+/// Entries of a coordinate of numbers that `sel` searches, each of which takes 32 bytes. Ten years of seconds pass it.
+pub const LABELS: u64 = 1 << 26;
+
 /// Decoded bytes of an array of numbers that is compared between stores, all of which is read in each.
 pub const COMPARED_BYTES: u64 = 16 << 30;
 

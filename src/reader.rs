@@ -4,29 +4,39 @@
 //! [`crate::plan`] and [`crate::fetch`], which find its pieces; and [`crate::cpu`], which decodes them.
 
 mod agreement;
+mod alignment;
 mod array;
 mod binding;
+mod by_label;
+mod calendar;
 mod close_flag;
 mod compare;
+mod coordinate;
 mod copies;
 mod dataset;
 pub(crate) mod engine;
 mod hierarchy;
 mod join;
+mod label;
 mod labels;
 pub mod objects;
 mod ome;
 mod open;
 mod read;
+mod sel;
 mod surroundings;
 mod texts;
+mod time_scale;
 mod units;
 mod verify;
 
 pub use array::Array;
 pub(crate) use array::check_alike;
 pub(crate) use binding::Binding;
+pub(crate) use calendar::parse_duration;
 pub use dataset::{Dataset, Node};
-pub(crate) use labels::Label;
+pub use label::Label;
 pub use open::{OpenOptions, Sources, open};
 pub use read::{PendingRead, ReadBuilder};
+pub use sel::Sel;
+pub(crate) use time_scale::TimeScale;

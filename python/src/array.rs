@@ -70,43 +70,53 @@ impl Array {
 
     /// Reads a selection, or with none the whole array.
     ///
+    /// `sel` selects by label, as in xarray: `sel={"time": "2020-02", "level": [850, 500]}`.
     /// `device` overrides the handle's, and `dtype` casts as NumPy's `astype` does. `out` is a C-contiguous array,
     /// tensor or buffer of the result's shape and type to read into; the tensor returned is then a view of it.
-    #[pyo3(signature = (selection=None, *, device=None, dtype=None, out=None))]
+    #[pyo3(signature = (selection=None, *, sel=None, device=None, dtype=None, out=None))]
     fn read(
         &self,
         py: Python<'_>,
         selection: Argument,
+        sel: Argument,
         device: Argument,
         dtype: Argument,
         out: Argument,
     ) -> PyResult<Tensor> {
-        wait(py, self.select(selection)?, device, dtype, out)
+        wait(py, by_label(self.select(selection)?, sel)?, device, dtype, out)
     }
 
     /// Reads selections of one shape, stacked on a new first axis. A chunk that several need is decoded once.
-    #[pyo3(signature = (selections, *, device=None, dtype=None, out=None))]
+    #[pyo3(signature = (selections, *, sel=None, device=None, dtype=None, out=None))]
     fn read_batch(
         &self,
         selections: &Bound<'_, PyAny>,
+        sel: Argument,
         device: Argument,
         dtype: Argument,
         out: Argument,
     ) -> PyResult<Tensor> {
-        wait(selections.py(), self.array.select_batch(self::selections(selections)?), device, dtype, out)
+        wait(
+            selections.py(),
+            by_label(self.array.select_batch(self::selections(selections)?), sel)?,
+            device,
+            dtype,
+            out,
+        )
     }
 
     /// Starts `read` in the background, and returns its `Future`.
-    #[pyo3(signature = (selection=None, *, device=None, dtype=None, out=None))]
+    #[pyo3(signature = (selection=None, *, sel=None, device=None, dtype=None, out=None))]
     fn submit(
         &self,
         py: Python<'_>,
         selection: Argument,
+        sel: Argument,
         device: Argument,
         dtype: Argument,
         out: Argument,
     ) -> PyResult<Future> {
-        let (read, out) = configure(self.select(selection)?, device, dtype, out)?;
+        let (read, out) = configure(by_label(self.select(selection)?, sel)?, device, dtype, out)?;
         detached(py, || read.start(out, false).map(Future))
     }
 
@@ -162,6 +172,11 @@ impl Array {
     fn select(&self, given: Argument) -> PyResult<ReadBuilder<'_>> {
         Ok(self.array.select(given.map_or(Ok(Selection::all()), selection)?))
     }
+}
+
+fn by_label<'a>(read: ReadBuilder<'a>, sel: Argument) -> PyResult<ReadBuilder<'a>> {
+    let entries = sel.map(crate::selection::sel).transpose()?.unwrap_or_default();
+    Ok(entries.into_iter().fold(read, |read, (dim, labels)| read.sel(dim, labels)))
 }
 
 fn configure<'a>(

@@ -1,13 +1,17 @@
-//! What stands between Python's brackets, as a [`Selection`].
+//! Converts Python's selections: by position to a [`Selection`], and by label to a [`Sel`].
 
 use pyo3::{
+    exceptions::PyTypeError,
     intern,
     prelude::*,
-    types::{PyBool, PyEllipsis, PyInt, PyList, PyRange, PySlice, PyTuple},
+    types::{PyBool, PyEllipsis, PyInt, PyList, PyMapping, PyRange, PySlice, PyTuple},
 };
-use zarrdirect::{Error, ErrorKind, Index, Selection};
+use zarrdirect::{Dim, Error, ErrorKind, Index, Label, Sel, Selection};
 
-use crate::calls::exception;
+use crate::{
+    arguments,
+    calls::{exception, invalid},
+};
 
 pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
     match value.cast::<PyTuple>() {
@@ -96,4 +100,38 @@ fn integer(value: &Bound<'_, PyAny>) -> PyResult<i64> {
         _ => format!("a selection holds integers, slices, ... and flat lists of integers, not {value:?}"),
     };
     Err(exception(Error::new(ErrorKind::Selection, cause)))
+}
+
+/// A dict that gives a label, a list of labels or a slice of labels for each of some dimensions.
+pub fn sel(value: &Bound<'_, PyAny>) -> PyResult<Vec<(Dim, Sel)>> {
+    let py = value.py();
+    let refused = |_| invalid(format!("sel must be a dict whose keys are dimensions, not {value:?}"));
+    let plain_labels = py.import("zarrdirect._labels")?.getattr("plain_labels")?;
+    let entry = |item: Bound<'_, PyAny>| {
+        let dim = arguments::dim(&item.get_item(0)?)?;
+        let labels = plain_labels.call1((item.get_item(1)?,)).and_then(|plain| labels(&plain));
+        let explained = |error: PyErr| match error.is_instance_of::<PyTypeError>(py) {
+            true => invalid(format!("sel along {dim}: {}", error.value(py))),
+            false => error,
+        };
+        labels.map_err(explained).map(|labels| (dim, labels))
+    };
+    value.cast::<PyMapping>().map_err(refused)?.items()?.iter().map(entry).collect()
+}
+
+/// Converts what `zarrdirect._labels.plain_labels` gives.
+fn labels(plain: &Bound<'_, PyAny>) -> PyResult<Sel> {
+    let label = |value: &Bound<'_, PyAny>| {
+        let integer = value.extract::<i128>().map(Label::from);
+        integer.or_else(|_| value.extract().map(Label::Number)).or_else(|_| value.extract().map(Label::Text))
+    };
+    if let Ok(list) = plain.cast::<PyList>() {
+        return list.iter().map(|item| label(&item)).collect::<PyResult<_>>().map(Sel::List);
+    }
+    if !plain.is_instance_of::<PySlice>() {
+        return label(plain).map(Sel::One);
+    }
+    let end = |name| plain.getattr(name).and_then(|end| (!end.is_none()).then(|| label(&end)).transpose());
+    let step: Option<i64> = plain.getattr("step")?.extract()?;
+    Ok(Sel::Slice { start: end("start")?, stop: end("stop")?, step: step.unwrap_or(1) })
 }

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Self, SupportsIndex, TypeAlias, final
 
@@ -61,13 +61,31 @@ class Array:
     @property
     def attrs(self) -> dict[str, Any]: ...
     def read(
-        self, selection: _Selection | None = None, *, device: Any = None, dtype: Any = None, out: Any = None
+        self,
+        selection: _Selection | None = None,
+        *,
+        sel: Mapping[Any, Any] | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Tensor: ...
     def read_batch(
-        self, selections: Iterable[_Selection], *, device: Any = None, dtype: Any = None, out: Any = None
+        self,
+        selections: Iterable[_Selection],
+        *,
+        sel: Mapping[Any, Any] | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Tensor: ...
     def submit(
-        self, selection: _Selection | None = None, *, device: Any = None, dtype: Any = None, out: Any = None
+        self,
+        selection: _Selection | None = None,
+        *,
+        sel: Mapping[Any, Any] | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Future: ...
     def stats(self) -> dict[str, Any]: ...
     def close(self) -> None: ...

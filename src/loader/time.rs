@@ -1,13 +1,11 @@
 //! Reads the time coordinate of the sample dimension, and finds its gaps and the overlaps of its stores.
 
 mod cadence;
-mod scale;
 mod spelled;
 
 use std::ops::Range;
 
 use cadence::{Cadence, Precision};
-use scale::TimeScale;
 use serde_json::Value;
 
 use super::{
@@ -18,7 +16,7 @@ use crate::{
     Array, DataType, Error, ErrorKind,
     error::{Result, error},
     reader::{
-        Label,
+        Label, TimeScale,
         engine::{Engine, Settings},
     },
     runtime::warn,

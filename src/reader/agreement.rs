@@ -1,6 +1,7 @@
 //! Checks that stores which are read together agree on what their numbers mean: on units, labels and coordinates.
 //!
-//! Nothing is aligned. Stores that differ are refused, with both sides in the error, unless [`Join::Override`] is set.
+//! Stores that differ are refused, with both sides in the error, unless [`Join::Override`] is set. The exception is an
+//! axis whose labels the stores share in another order or in part. It gets an [`Alignment`], and can be read by label.
 
 use std::{
     collections::BTreeSet,
@@ -9,16 +10,19 @@ use std::{
 };
 
 use super::{
+    alignment::Alignment,
     compare::{self, Difference},
+    coordinate::Coordinate,
     engine::Engine,
     hierarchy::StoredNode,
-    labels::{self, Label},
+    label::Label,
+    labels::{self, AxisLabels},
     ome,
     surroundings::{beside_each, in_each},
     units,
 };
 use crate::{
-    Dim, Join,
+    Dim, ErrorKind, Join,
     error::Result,
     zarr::{document::Object, metadata::ArrayMetadata},
 };
@@ -65,22 +69,63 @@ const PIXEL_TOLERANCE: f64 = 1e-3;
 
 /// How arrays are read together.
 #[derive(Clone, Copy)]
-pub enum Relation<'a> {
-    /// They follow one another along this axis.
-    Joined(usize),
-    /// Each is a sample, or the source of crops along these axes.
-    Separate(&'a [usize]),
+pub struct Relation<'a> {
+    /// The axis along which they follow one another. Without one, each is a sample or a source of crops.
+    pub joined: Option<usize>,
+    /// The axes that are cropped or are selected by label, which the stores may label differently.
+    pub free: &'a [usize],
 }
 
 impl Relation<'_> {
     /// Whether the stores may label an axis differently.
     fn frees(self, array: &ArrayMetadata, axis: usize) -> bool {
-        let is_place = |name: &String| PLACES.contains(&&*name.to_lowercase()) || name.contains("time");
-        match self {
-            Self::Joined(joined) => axis == joined,
-            Self::Separate(cropped) => cropped.contains(&axis) || array.dimensions[axis].as_ref().is_some_and(is_place),
-        }
+        let is_place = || array.dimensions[axis].as_deref().is_some_and(is_place);
+        self.free.contains(&axis) || self.joined.map_or_else(is_place, |joined| axis == joined)
     }
+}
+
+/// Whether a dimension of this name tells where or when a sample is.
+pub fn is_place(name: &str) -> bool {
+    PLACES.contains(&&*name.to_lowercase()) || name.contains("time")
+}
+
+/// Checks arrays that are joined along an axis, and aligns the other axes whose labels differ only in order or in part.
+pub fn check_joined(engine: &Engine, arrays: &[StoredNode], joined: usize) -> Result<Vec<Alignment>> {
+    let refusal = match check_arrays(engine, arrays, Relation { joined: Some(joined), free: &[] }) {
+        Err(error) if error.kind() == ErrorKind::Metadata => error,
+        checked => return checked.map(|()| Vec::new()),
+    };
+    let rank = arrays[0].array().map_or(0, |array| array.shape.len());
+    let mut alignments = Vec::new();
+    for axis in (0..rank).filter(|&axis| axis != joined) {
+        alignments.extend(align(engine, arrays, axis)?);
+    }
+    if alignments.is_empty() {
+        return Err(refusal);
+    }
+    let free: Vec<usize> = alignments.iter().map(|alignment| alignment.axis).collect();
+    check_arrays(engine, arrays, Relation { joined: Some(joined), free: &free }).map(|()| alignments)
+}
+
+/// Reads each store's labels along an axis, and aligns them if they differ but some are common to all.
+fn align(engine: &Engine, arrays: &[StoredNode], axis: usize) -> Result<Option<Alignment>> {
+    let coordinates = match Coordinate::read_each(engine, arrays, axis) {
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => None,
+        coordinates => coordinates?,
+    };
+    let Some(each @ [first, ..]) = coordinates.as_deref() else { return Ok(None) };
+    let difference =
+        Difference::among(each.iter().map(Some), |a, b| a.has_labels_of(b), |a, b| a.describe_difference(b));
+    let Some(difference) = difference.filter(|_| each.iter().all(|own| own.is_comparable(first))) else {
+        return Ok(None);
+    };
+    let dim =
+        arrays[0].array().and_then(|array| array.dimensions[axis].clone()).map_or(Dim::Axis(axis as i64), Dim::Name);
+    let refusal = difference.error(arrays, &first.subject).within(format_args!("{dim} can be read only by `sel`"));
+    let positions = each.iter().map(|own| (!own.has_labels_of(first)).then(|| first.positions_in(own)));
+    let alignment = Alignment { axis, refusal, positions: positions.collect() };
+    let shares_a_label = (0..first.labels.len() as u64).any(|position| alignment.store_lacking(position).is_none());
+    Ok(shares_a_label.then_some(alignment))
 }
 
 /// Checks the same array of several stores. Each comes with its group, if it has one.
@@ -95,24 +140,22 @@ pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) 
     if labels::categories_path(&arrays[0]).is_some() {
         check_found(engine, arrays, "the list of categories", in_each(engine, arrays, labels::find_categories)?)?;
     }
-    if labels::matrix_owner(&arrays[0]).is_some() {
-        let (subject, table) = match relation {
-            Relation::Joined(1) => ("the list of cells", "obs"),
-            _ => ("the list of genes", "var"),
-        };
-        check_found(engine, arrays, subject, in_each(engine, arrays, move |array| labels::find_index(array, table))?)?;
+    let (matrix_axis, table) = if relation.joined == Some(1) { (0, "obs") } else { (1, "var") };
+    if labels::matrix_owner(&arrays[0]).is_some() && !relation.free.contains(&matrix_axis) {
+        let indexes = in_each(engine, arrays, move |array| labels::find_index(array, table))?;
+        check_found(engine, arrays, labels::index_subject(matrix_axis), indexes)?;
     }
 
     let (free, bound): (Vec<_>, Vec<_>) = (0..first.shape.len()).partition(|&axis| relation.frees(first, axis));
     let named =
         |axes: &[usize]| -> Vec<&str> { axes.iter().filter_map(|&axis| first.dimensions[axis].as_deref()).collect() };
-    if let Relation::Joined(_) = relation {
+    if relation.joined.is_some() {
         bound.iter().try_for_each(|&axis| check_pixel_size(arrays, axis))?;
     }
     let free_names = named(&free);
     let applies = |coordinate: &ArrayMetadata| {
         let is_apart = lacks_all(coordinate, &free_names);
-        is_apart && (matches!(relation, Relation::Joined(_)) || !tells_place(coordinate))
+        is_apart && (relation.joined.is_some() || !tells_place(coordinate))
     };
     let groups = arrays.iter().filter_map(|array| Some(array.ancestors().next()?.0));
     let mut names: BTreeSet<&str> = arrays.iter().chain(groups).flat_map(|node| auxiliary(node.attributes())).collect();
@@ -122,7 +165,7 @@ pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) 
     }
 
     // anemoi marks no coordinates. Its cells are the last of several axes.
-    if matches!(relation, Relation::Joined(axis) if axis + 1 < first.shape.len()) && labels::is_of_anemoi(&arrays[0]) {
+    if relation.joined.is_some_and(|axis| axis + 1 < first.shape.len()) && labels::is_of_anemoi(&arrays[0]) {
         ["latitudes", "longitudes"]
             .into_iter()
             .try_for_each(|name| check_coordinate(engine, arrays, name, |_| true))?;
@@ -148,27 +191,28 @@ pub fn check_groups(
     let Some(joined) = joined else { return Ok(()) };
     let attributes = arrays.iter().map(|(_, array)| &array.attributes).chain([groups[0].attributes()]);
     let listed: BTreeSet<&str> = attributes.flat_map(auxiliary).collect();
-    for (name, array) in arrays {
-        if (listed.contains(name) || array.dimensions == [Some(name.to_string())]) && lacks_all(array, &[joined]) {
-            check_coordinate(engine, groups, name, |found| !dates_store(name, found, &[joined]))?;
+    let is_dimension = |name: &str, array: &ArrayMetadata| array.dimensions == [Some(name.to_owned())];
+    let mut free = vec![joined];
+    for (name, _) in arrays.iter().filter(|(name, array)| is_dimension(name, array) && *name != joined) {
+        let Err(refusal) = check_coordinate(engine, groups, name, |_| true) else { continue };
+        let copies = (refusal.kind() == ErrorKind::Metadata).then(|| beside_each(engine, groups, name)).transpose()?;
+        match copies.and_then(|copies| copies.into_iter().collect::<Option<Vec<_>>>()) {
+            Some(copies) if align(engine, &copies, 0)?.is_some() => free.push(name),
+            _ => return Err(refusal),
         }
+    }
+    for (name, _) in arrays.iter().filter(|(name, array)| listed.contains(name) && lacks_all(array, &free)) {
+        check_coordinate(engine, groups, name, |found| !dates_store(name, found, &[joined]))?;
     }
     Ok(())
 }
 
-/// Reads the labels along an axis of an array that comes with its group.
+/// Reads the labels along an axis of an array that comes with its group. Dates are nanoseconds, rounded to `f64`.
 pub fn read_labels(engine: &Engine, node: &StoredNode, axis: usize) -> Result<Option<Vec<Label>>> {
-    let Some(array) = node.array() else { return Ok(None) };
-    let mut coordinate = match &array.dimensions[axis] {
-        Some(name) => beside_each(engine, std::slice::from_ref(node), name)?.swap_remove(0),
-        None => None,
-    };
-    if coordinate.is_none() && axis == 1 {
-        coordinate = engine.wait(labels::find_index(node.clone(), "var"))?;
-    }
-    match coordinate.filter(|found| found.array().is_some_and(|found| found.shape == [array.shape[axis]])) {
-        Some(coordinate) => compare::read_labels(engine, &coordinate),
-        None => Ok(labels::lists(node).into_values().find(|list| list.axes.contains(&axis)).map(|list| list.labels)),
+    match engine.wait(labels::find_along(node.clone(), axis))? {
+        Some(AxisLabels::Array { node, .. }) => compare::read_labels(engine, &node),
+        Some(AxisLabels::Listed { labels, .. }) => Ok(Some(labels)),
+        None => Ok(None),
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Array {
     pub(crate) joined: Arc<Joined>,
     pub(crate) copies: Arc<Copies>,
     pub(crate) close_flag: Arc<CloseFlag>,
+    /// A bit for each axis that this clone reads by label, so that its stores may order the labels differently.
+    pub(crate) axes_by_label: u64,
 }
 
 impl Array {
@@ -46,13 +48,15 @@ impl Array {
         close_flag: Arc<CloseFlag>,
     ) -> Result<Self> {
         let axis = dim.zip(stored[0].array()).and_then(|(dim, array)| dim.find(&array.dimensions));
+        let mut alignments = Vec::new();
         if let Some(axis) = axis.filter(|_| stored.len() > 1) {
             stored = surroundings::with_parents(&engine, stored)?;
-            agreement::check_arrays(&engine, &stored, Relation::Joined(axis))?;
+            alignments = agreement::check_joined(&engine, &stored, axis)?;
         }
         let stored = surroundings::with_time_units(&engine, stored)?;
-        let joined = Joined::new(&engine, if axis.is_some() { &stored } else { &stored[..1] }, dim)?;
-        Ok(Self { engine, joined: Arc::new(joined), copies: Arc::new(Copies::new(stored, lacking)), close_flag })
+        let parts = if axis.is_some() { &stored } else { &stored[..1] };
+        let joined = Arc::new(Joined::new(&engine, parts, dim, alignments, Arc::default())?);
+        Ok(Self { engine, joined, copies: Arc::new(Copies::new(stored, lacking)), close_flag, axes_by_label: 0 })
     }
 
     /// The length of each dimension.
@@ -118,12 +122,19 @@ impl Array {
         normalise: Option<Arc<Normalisation>>,
     ) -> Result<Binding<'_>> {
         self.close_flag.check().map_err(|error| self.with_location(error))?;
+        self.check_aligned()?;
         if self.copies.stored.len() > self.joined.parts.len()
             && let Some(difference) = self.copies.difference(&self.engine)?
         {
             return Err(difference.error(&self.copies.stored, UNJOINED));
         }
         Ok(Binding::new(&self.joined, output, to, normalise))
+    }
+
+    /// Refuses an array whose stores order the labels of an axis differently, unless that axis is read by label.
+    pub(crate) fn check_aligned(&self) -> Result<()> {
+        let by_position = self.joined.alignments.iter().find(|it| self.axes_by_label & (1 << it.axis) == 0);
+        by_position.map_or(Ok(()), |alignment| Err(alignment.refusal.clone()))
     }
 
     /// Each joined store's own copy of this array, if they differ and the first does not stand for all. They have one
@@ -208,7 +219,7 @@ pub(crate) fn check_alike(arrays: &[&Array], cropped: &[usize]) -> Result<()> {
     agreement::check_arrays(
         &first.engine,
         &surroundings::with_parents(&first.engine, stored)?,
-        Relation::Separate(cropped),
+        Relation { joined: None, free: cropped },
     )
 }
 

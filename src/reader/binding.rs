@@ -44,7 +44,7 @@ impl<'a> Binding<'a> {
     /// Adds a read whose indices are the joined array's. Its `source` and `target` are set here.
     #[inline]
     pub fn add(&mut self, request: &mut Request, read: Read) -> Result<()> {
-        let Joined { axis, parts, .. } = self.array;
+        let Joined { axis, parts, alignments, .. } = self.array;
         if parts.len() == 1 {
             return self.add_to_part(request, 0, read);
         }
@@ -59,6 +59,9 @@ impl<'a> Binding<'a> {
         for (number, indices) in read.picks[*axis].indices.split(part_of) {
             let mut read = read.clone();
             read.picks[*axis].indices = indices;
+            for alignment in alignments {
+                alignment.translate(number, &mut read.picks[alignment.axis].indices)?;
+            }
             self.add_to_part(request, number, read)?;
         }
         Ok(())

@@ -7,7 +7,7 @@ use super::{
     engine::{Engine, Settings},
     hierarchy::{NODES_AT_ONCE, StoredNode},
     join::{Joined, array_metadata},
-    labels::Label,
+    label::Label,
     surroundings::in_each,
     texts, units,
 };
@@ -135,15 +135,15 @@ pub fn read_labels(engine: &Engine, array: &StoredNode) -> Result<Option<Vec<Lab
 }
 
 /// Arrays of numbers of one shape, each of one store, to be read on the host.
-struct Numbers {
+pub struct Numbers {
     engine: Arc<Engine>,
     arrays: Vec<Joined>,
 }
 
 impl Numbers {
-    fn new(engine: &Engine, arrays: &[StoredNode], decode_cf: bool) -> Result<Self> {
+    pub fn new(engine: &Engine, arrays: &[StoredNode], decode_cf: bool) -> Result<Self> {
         let engine = Engine::new(Settings { decode_cf, cache: 0, ..engine.settings.for_coordinates() })?;
-        let arrays = arrays.chunks(1).map(|array| Joined::new(&engine, array, None)).collect::<Result<_>>()?;
+        let arrays = arrays.iter().map(|array| Joined::alone(&engine, array, Arc::default())).collect::<Result<_>>()?;
         Ok(Self { engine, arrays })
     }
 
@@ -156,6 +156,26 @@ impl Numbers {
                 && (other.dtype == first.dtype || !(other.dtype.is_time() || first.dtype.is_time()))
         };
         if stored.arrays.iter().all(means_the_same) { Ok(stored) } else { Self::new(engine, arrays, true) }
+    }
+
+    /// The metadata of each array, and the type that it is read as.
+    pub fn described(&self) -> impl Iterator<Item = (&ArrayMetadata, DataType)> {
+        self.arrays.iter().map(|array| (&array.metadata, array.dtype))
+    }
+
+    /// Reads all of each array, as the widest type of its kind.
+    pub fn read_whole(&self) -> Result<Vec<Tensor>> {
+        let start = |(store, array): (usize, &Joined)| {
+            let whole: Vec<_> = array.metadata.shape.iter().map(|&length| 0..length).collect();
+            let dtype = match array.dtype {
+                DataType::UInt64 => DataType::UInt64,
+                dtype if dtype.is_float() => DataType::Float64,
+                _ => DataType::Int64,
+            };
+            self.start_read(store, &whole, dtype)
+        };
+        let reads = self.arrays.iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+        reads.into_iter().map(|read| Ok(read.wait()?.swap_remove(0))).collect()
     }
 
     fn start_read(&self, store: usize, block: &[Range<u64>], dtype: DataType) -> Result<JobHandle<Vec<Tensor>>> {

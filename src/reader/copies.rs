@@ -1,9 +1,10 @@
 //! The copies of an array in each of the joined stores, which may differ where it lacks the joined dimension.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::{
     compare::{self, Difference},
+    coordinate::Coordinate,
     engine::Engine,
     hierarchy::StoredNode,
 };
@@ -14,12 +15,15 @@ pub struct Copies {
     pub stored: Vec<StoredNode>,
     /// The first store that does not.
     pub lacking: Option<Location>,
+    /// The labels along each axis, once they have been looked for.
+    pub coordinates: Vec<OnceLock<Option<Arc<Coordinate>>>>,
     difference: OnceLock<Option<Difference>>,
 }
 
 impl Copies {
     pub fn new(stored: Vec<StoredNode>, lacking: Option<Location>) -> Self {
-        Self { stored, lacking, difference: OnceLock::new() }
+        let coordinates = vec![OnceLock::new(); stored[0].array().map_or(0, |array| array.shape.len())];
+        Self { stored, lacking, coordinates, difference: OnceLock::new() }
     }
 
     /// How the copies differ, unless the first stands for all. The first call reads them.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{engine::Engine, hierarchy::StoredNode};
+use super::{alignment::Alignment, engine::Engine, hierarchy::StoredNode};
 use crate::{
     DataType, Dim, Join,
     error::{Result, bail, error},
@@ -24,6 +24,8 @@ pub struct Joined {
     /// The axis along which the parts follow one another. It means nothing where there is one part.
     pub axis: usize,
     pub parts: Vec<Part>,
+    /// The axes whose labels the stores order differently. The joined array has the first store's order.
+    pub alignments: Vec<Alignment>,
     pub counters: Arc<Counters>,
     pub join: Join,
 }
@@ -41,17 +43,18 @@ pub struct Part {
 }
 
 impl Joined {
-    /// Joins `arrays` along `dim`. There is one array, or each has that dimension.
-    pub fn new(engine: &Engine, arrays: &[StoredNode], dim: Option<&Dim>) -> Result<Self> {
-        Self::counting_in(Arc::default(), engine, arrays, dim)
+    /// The array of one store, whose work adds to `counters`.
+    pub fn alone(engine: &Engine, array: &StoredNode, counters: Arc<Counters>) -> Result<Self> {
+        Self::new(engine, std::slice::from_ref(array), None, Vec::new(), counters)
     }
 
-    /// As [`Self::new`], for an array whose work adds to `counters`.
-    pub fn counting_in(
-        counters: Arc<Counters>,
+    /// Joins `arrays` along `dim`. There is one array, or each has that dimension. Their work adds to `counters`.
+    pub fn new(
         engine: &Engine,
         arrays: &[StoredNode],
         dim: Option<&Dim>,
+        alignments: Vec<Alignment>,
+        counters: Arc<Counters>,
     ) -> Result<Self> {
         let first = array_metadata(&arrays[0])?;
         let axis = dim.and_then(|dim| dim.find(&first.dimensions)).unwrap_or(0);
@@ -61,6 +64,7 @@ impl Joined {
         let layouts = layouts.collect::<Result<Vec<_>>>()?;
         let outgrows_cache = layouts.iter().map(Layout::bytes).fold(0, u64::saturating_add) > 2 * engine.machine_memory;
 
+        let free_axes: Vec<usize> = alignments.iter().map(|alignment| alignment.axis).chain([axis]).collect();
         let mut parts = Vec::new();
         let mut length = 0u64;
         let mut dtype = None;
@@ -77,7 +81,7 @@ impl Joined {
                 ),
             };
             let own = encoding.as_ref().map_or(layout.element.dtype, |encoding| encoding.decoded);
-            let agreed = check_shape(first, metadata, axis)
+            let agreed = check_shape(first, metadata, &free_axes)
                 .and_then(|()| common_type(dtype.unwrap_or(own), own, engine.settings.decode_cf));
             dtype = Some(agreed.map_err(|error| {
                 with_location(error.within(format_args!("it cannot be joined to {}", arrays[0].location)))
@@ -106,6 +110,7 @@ impl Joined {
             dtype: dtype.expect("there is an array"),
             axis,
             parts,
+            alignments,
             counters,
             join: engine.settings.join,
         })
@@ -160,8 +165,9 @@ pub fn array_metadata(stored: &StoredNode) -> Result<&ArrayMetadata> {
     }
 }
 
-fn check_shape(first: &ArrayMetadata, other: &ArrayMetadata, axis: usize) -> Result<()> {
-    let differs = |(index, (a, b))| index != axis && a != b;
+/// Checks that two arrays have the same dimensions, and the same lengths but along `free_axes`.
+fn check_shape(first: &ArrayMetadata, other: &ArrayMetadata, free_axes: &[usize]) -> Result<()> {
+    let differs = |(index, (a, b))| !free_axes.contains(&index) && a != b;
     if first.shape.len() != other.shape.len() || first.shape.iter().zip(&other.shape).enumerate().any(differs) {
         bail!(Metadata, "its shape is {:?}, and that one's is {:?}", other.shape, first.shape);
     }

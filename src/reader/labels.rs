@@ -1,10 +1,15 @@
 //! The labels that stores give to positions and codes: channels, variables, genes and categories.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{hierarchy::StoredNode, ome, surroundings::optional_child};
+use super::{
+    hierarchy::StoredNode,
+    label::Label,
+    ome,
+    surroundings::{array_beside, optional_child},
+};
 use crate::{
     error::Result,
     zarr::{document::Object, metadata::ArrayMetadata},
@@ -32,20 +37,53 @@ const CODE_LISTS: [&str; 6] = ["flag_meanings", "flag_values", "flag_masks", "ca
 const LABELLED_DIMENSIONS: [&str; 8] =
     ["c", "channel", "channels", "variable", "variables", "band", "bands", "feature"];
 
-/// What one position along an axis, or one code, stands for.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Label {
-    Number(f64),
-    Text(String),
+/// The axes of anemoi's `data`, and of an AnnData matrix.
+const ANEMOI_AXES: [&str; 4] = ["time", "variable", "ensemble", "cell"];
+const ANNDATA_AXES: [&str; 2] = ["obs", "var"];
+
+/// Where a store keeps the labels along one axis of an array. The `subject` names that place in an error.
+pub enum AxisLabels {
+    Array { subject: String, node: StoredNode },
+    Listed { subject: String, labels: Vec<Label> },
 }
 
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(number) => write!(f, "{number}"),
-            Self::Text(text) => write!(f, "{text:?}"),
+/// Looks for the labels along an axis of an array that comes with its group. No chunk is read.
+pub async fn find_along(node: StoredNode, axis: usize) -> Result<Option<AxisLabels>> {
+    let Some(array) = node.array().filter(|array| axis < array.shape.len()) else { return Ok(None) };
+    let fitting = |found: Option<StoredNode>, subject: String| {
+        let node = found.filter(|found| found.array().is_some_and(|found| found.shape == [array.shape[axis]]))?;
+        Some(AxisLabels::Array { subject, node })
+    };
+    let dates = (axis == 0 && is_of_anemoi(&node)).then_some("dates");
+    for name in array.dimensions[axis].as_deref().into_iter().chain(dates) {
+        if let Some(found) = fitting(array_beside(&node, name).await?, format!("the coordinate {name:?}")) {
+            return Ok(Some(found));
         }
     }
+    if array.shape.len() == ANNDATA_AXES.len()
+        && let Some(found) = fitting(find_index(node.clone(), ANNDATA_AXES[axis]).await?, index_subject(axis).into())
+    {
+        return Ok(Some(found));
+    }
+    let list = lists(&node).into_iter().find(|(_, list)| list.axes.contains(&axis));
+    Ok(list.map(|(name, list)| AxisLabels::Listed { subject: format!("the list {name:?}"), labels: list.labels }))
+}
+
+/// What an error calls the labels along an axis of an AnnData matrix.
+pub fn index_subject(axis: usize) -> &'static str {
+    ["the list of cells", "the list of genes"][axis]
+}
+
+/// The unnamed axis that has this name by the conventions of anemoi or AnnData.
+pub fn implied_axis(node: &StoredNode, name: &str) -> Option<usize> {
+    let array = node.array()?;
+    let names: &[&str] = match array.shape.len() {
+        2 if matrix_owner(node).is_some() => &ANNDATA_AXES,
+        4 if is_of_anemoi(node) => &ANEMOI_AXES,
+        _ => &[],
+    };
+    let listed = || lists(node).remove("variables").filter(|_| name == "variable")?.axes.first().copied();
+    names.iter().position(|own| *own == name).or_else(listed).filter(|&axis| array.dimensions[axis].is_none())
 }
 
 /// Labels that attributes list for an array.
@@ -61,7 +99,10 @@ pub fn lists(node: &StoredNode) -> BTreeMap<&'static str, LabelList> {
     let Some(array) = node.array() else { return lists };
     let mut add = |name, labels: Option<Vec<Label>>| {
         let Some(labels) = labels else { return };
-        let axes = axes_of_length(array, labels.len());
+        let mut axes = axes_of_length(array, labels.len());
+        if name == "variables" && array.shape.len() >= ANEMOI_AXES.len() && axes.contains(&1) {
+            axes = vec![1];
+        }
         // An image of one channel need not have an axis for it.
         if !axes.is_empty() || labels.len() == 1 {
             lists.insert(name, LabelList { labels, axes });

@@ -2,9 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Array;
+use super::{Array, Sel};
 use crate::{
-    DataType, Device, ErrorKind, Selection, Tensor,
+    DataType, Device, Dim, ErrorKind, Selection, Tensor,
     error::{Result, bail},
     fetch::Request,
     plan::Read,
@@ -44,6 +44,7 @@ impl Array {
 pub struct ReadBuilder<'a> {
     array: &'a Array,
     selections: Vec<Selection>,
+    sel: Vec<(Dim, Sel)>,
     stacked: bool,
     device: Option<Device>,
     dtype: Option<DataType>,
@@ -51,7 +52,19 @@ pub struct ReadBuilder<'a> {
 
 impl<'a> ReadBuilder<'a> {
     fn new(array: &'a Array, selections: Vec<Selection>, stacked: bool) -> Self {
-        Self { array, selections, stacked, device: None, dtype: None }
+        Self { array, selections, sel: Vec::new(), stacked, device: None, dtype: None }
+    }
+
+    /// Takes these labels along `dim`, as xarray's `sel` does. The selection must take all of that dimension.
+    ///
+    /// ```no_run
+    /// let t = zarrdirect::open("era5.zarr/t")?.into_array()?;
+    /// let february = t.select(..).sel("time", "2020-02").sel("level", [850, 500]).read()?;
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
+    pub fn sel(mut self, dim: impl Into<Dim>, labels: impl Into<Sel>) -> Self {
+        self.sel.push((dim.into(), labels.into()));
+        self
     }
 
     /// Reads to this device, and not to the handle's.
@@ -87,7 +100,11 @@ impl<'a> ReadBuilder<'a> {
 
     /// Starts the read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
     #[doc(hidden)]
-    pub fn start(self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
+    pub fn start(mut self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
+        if !self.sel.is_empty() {
+            let array = &self.array.with_labels(&std::mem::take(&mut self.sel), &mut self.selections)?;
+            return ReadBuilder { array, ..self }.start(out, waiting);
+        }
         let engine = &self.array.engine;
         let dtype = self.dtype.unwrap_or(self.array.dtype());
         let mut request = Request { reads: Vec::with_capacity(self.selections.len()), ..Request::default() };

@@ -63,21 +63,24 @@ async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<S
     })
 }
 
-/// For each node, the array `name` in its group or in the nearest group above that has one. A group is its own.
+/// The array `name` in a node's group, or in the nearest group above that has one. A group counts as its own group.
+pub async fn array_beside(node: &StoredNode, name: &str) -> Result<Option<StoredNode>> {
+    let own = node.array().is_none().then_some(node);
+    let groups: Vec<_> = own.into_iter().chain(node.ancestors().map(|(group, _)| group)).collect();
+    for group in groups {
+        if let Some(found) = optional_child(group, name).await?.filter(|found| found.array().is_some()) {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
+}
+
+/// Finds the [`array_beside`] each of the nodes.
 pub fn beside_each(engine: &Engine, nodes: &[StoredNode], name: &str) -> Result<Vec<Option<StoredNode>>> {
     let name = name.to_owned();
     in_each(engine, nodes, move |node| {
         let name = name.clone();
-        async move {
-            let own = node.array().is_none().then_some(&node);
-            let groups: Vec<_> = own.into_iter().chain(node.ancestors().map(|(group, _)| group)).collect();
-            for group in groups {
-                if let Some(found) = optional_child(group, &name).await?.filter(|found| found.array().is_some()) {
-                    return Ok(Some(found));
-                }
-            }
-            Ok(None)
-        }
+        async move { array_beside(&node, &name).await }
     })
 }
 

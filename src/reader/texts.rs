@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use super::{hierarchy::StoredNode, join::array_metadata, labels::Label};
+use super::{hierarchy::StoredNode, join::array_metadata, label::Label};
 use crate::{
     cpu,
     error::{Result, bail},

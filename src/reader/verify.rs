@@ -26,7 +26,7 @@ impl Array {
         let mut sources: Vec<_> = self.joined.parts.iter().map(|part| part.source.clone()).collect();
         // Each store has its own copy of an array that lacks the joined dimension.
         for copy in self.copies.stored[sources.len()..].chunks(1) {
-            match Joined::counting_in(self.joined.counters.clone(), &self.engine, copy, None) {
+            match Joined::alone(&self.engine, &copy[0], self.joined.counters.clone()) {
                 Ok(copy) => sources.push(copy.parts[0].source.clone()),
                 Err(error) => report(0, vec![error]),
             }

@@ -34,7 +34,7 @@ def assert_refused(paths, name, words, dim="time"):
     """The last store is refused, through its group or by the array's own path, and `join="override"` reads it."""
     for action in (lambda: zd.open(paths, dim=dim)[name], lambda: zd.open([path / name for path in paths], dim=dim)):
         with pytest.raises(ValueError, match=words) as raised:
-            action()
+            action().read()
         assert raised.value.store.startswith(str(paths[-1]))
         assert str(paths[0]) in str(raised.value) and 'join="override"' in str(raised.value)
     overridden = pickle.loads(pickle.dumps(zd.open(paths, dim=dim, join="override")[name]))

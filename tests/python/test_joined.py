@@ -123,7 +123,7 @@ def test_a_store_that_disagrees_is_named(change, cause, tmp_path):
     year(2019).to_zarr(tmp_path / "a.zarr")
     change(year(2020)).to_zarr(tmp_path / "b.zarr")
     with pytest.raises(zd.Error, match=cause) as raised:
-        zd.open(tmp_path / "*.zarr", dim="time")["t"]
+        zd.open(tmp_path / "*.zarr", dim="time")["t"].read()
     assert raised.value.store == str(tmp_path / "b.zarr")
 
 
@@ -139,7 +139,7 @@ def test_coordinates_of_text_are_compared(tmp_path, zarr_format, dtype):
     with warnings.catch_warnings(action="error"):
         assert zd.open([tmp_path / "a", tmp_path / "b"], dim="time")["t"].shape == (3, 8, 5)
     with pytest.raises(ValueError, match='coordinate "y" differs') as raised:
-        zd.open(tmp_path / "*", dim="time")
+        zd.open(tmp_path / "*", dim="time")["t"].read()
     assert raised.value.store == str(tmp_path / "c")
     next(file for file in (tmp_path / "c/y").rglob("0") if file.is_file()).write_bytes(b"damaged")
     with pytest.raises(ValueError, match='"y" cannot be compared'):

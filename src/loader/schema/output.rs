@@ -58,7 +58,7 @@ impl Output {
                 None if field.dtype.is_none() => check_unrounded(array.dtype(), dtype),
                 _ => Ok(()),
             });
-            checked.map_err(|error| array.with_location(error))?;
+            array.check_aligned().and(checked).map_err(|error| array.with_location(error))?;
         }
         let elements = (Tensor::bytes_of(&first.shape, dtype)? / dtype.size()) as i64;
         let mut steps = vec![Step::default(); first.shape.len()];

@@ -12,6 +12,7 @@ pub fn times(labels: &[Label]) -> Option<Vec<f64>> {
     let times: Vec<f64> = labels.iter().map(|label| seconds(label).unwrap_or(f64::NAN)).collect();
     let is_missing = |label: &&Label| match label {
         Label::Number(number) => number.is_nan(),
+        Label::Integer(_) => false,
         Label::Text(text) => matches!(text.as_str(), "" | "NaT"),
     };
     let present = labels.len() - labels.iter().filter(is_missing).count();
@@ -28,6 +29,7 @@ pub fn seconds(label: &Label) -> Option<f64> {
             let is_whole = number.fract() == 0.0 || digits.len() == 8;
             Some(since_1970(from_digits(&digits).filter(|_| is_whole)?) + number.fract() * 86_400.0)
         }
+        Label::Integer(_) => None,
         Label::Text(text) => {
             let zoned = text.parse::<DateTime<FixedOffset>>().ok().map(|time| time.naive_utc());
             let plain = || text.replacen([' ', '_'], "T", 1).parse().ok();

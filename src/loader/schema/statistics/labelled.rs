@@ -283,6 +283,7 @@ impl<'a> LabelIndex<'a> {
         for (place, label) in labels.iter().enumerate() {
             let keys = match *label {
                 Label::Text(ref text) => [Some(LabelKey::Text(text)), None],
+                Label::Integer(integer) => [Some(exact(integer as f64)), None],
                 Label::Number(number) => [Some(exact(number)), Some(LabelKey::Rounded((number as f32).to_bits()))],
             };
             for key in keys.into_iter().flatten() {
@@ -295,6 +296,7 @@ impl<'a> LabelIndex<'a> {
     fn find(&self, label: &'a Label) -> Option<usize> {
         let number = match *label {
             Label::Text(ref text) => return *self.0.get(&LabelKey::Text(text))?,
+            Label::Integer(integer) => integer as f64,
             Label::Number(number) => number,
         };
         let single = number as f32;
