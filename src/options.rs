@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+use bytesize::ByteSize;
+
 use crate::error::{Error, Result, bail, error};
 
 /// Where a tensor's memory is.
@@ -204,14 +206,7 @@ choice! {
 
 /// Parses a size in bytes, such as `"256MiB"`, `"1.5 GB"` or `"4096"`.
 pub fn parse_size(text: &str) -> Result<u64> {
-    let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
-    let unit = unit.to_lowercase();
-    let unit = unit.strip_suffix('b').unwrap_or(&unit);
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
-    let size = number.zip(power).map(|(number, power)| (number * base.powi(power as i32)) as u64);
-    size.ok_or_else(|| {
+    text.trim().trim_start_matches('+').parse().map(|size: ByteSize| size.0).map_err(|_| {
         error!(InvalidArgument, "{text:?} is not a size; write bytes, or a number and a unit such as \"256MiB\"")
     })
 }
@@ -222,8 +217,15 @@ mod tests {
 
     #[test]
     fn sizes_are_decimal_unless_their_unit_is_binary() {
-        for (text, size) in [("4096", 4096), ("256MiB", 256 << 20), (" 1.5 GB", 1_500_000_000), ("4k", 4000), ("7B", 7)]
-        {
+        for (text, size) in [
+            ("4096", 4096),
+            ("256MiB", 256 << 20),
+            (" 1.5 GB", 1_500_000_000),
+            ("4k", 4000),
+            ("7B", 7),
+            ("2gi", 2 << 30),
+            ("1.5", 1),
+        ] {
             assert_eq!(parse_size(text).unwrap(), size);
         }
         for text in ["", "MiB", "-1", "3 apples", "1e3"] {
