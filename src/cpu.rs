@@ -21,6 +21,7 @@ mod lz4;
 mod piece;
 mod replay;
 mod scratch;
+mod tiff;
 mod unshuffle;
 mod verify;
 mod view;

@@ -18,6 +18,7 @@ pub mod metadata;
 mod narrow;
 mod netcdf;
 pub mod number;
+pub mod predictor;
 pub mod shard;
 pub mod text;
 

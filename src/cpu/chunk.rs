@@ -17,10 +17,24 @@ use crate::{
 /// Decodes a chunk of the object numbered `object` into `output`, which has the chunk's size. Its elements are left
 /// in the order and byte order of the layout's codec.
 pub fn decode(decoder: &mut Decoder, layout: &Layout, object: u64, stored: &[u8], output: &mut [u8]) -> Result<()> {
+    decode_as(decoder, layout, || layout.stored_shape(object), stored, output).or_else(|error| {
+        let Some(shape) = layout.short_strip_shape(object) else { return Err(error) };
+        let (rows, below) = output.split_at_mut(layout.bytes_of(&shape) as usize);
+        below.fill(0);
+        decode_as(decoder, layout, || shape, stored, rows).or(Err(error))
+    })
+}
+
+/// Decodes a chunk that was encoded with this stored `shape`.
+fn decode_as(
+    decoder: &mut Decoder,
+    layout: &Layout,
+    shape: impl FnOnce() -> Vec<u64>,
+    stored: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
     match &layout.codec.chain {
-        Chain::General(chain) => {
-            general::decode(decoder, chain, &layout.element, &layout.stored_shape(object), stored, output)
-        }
+        Chain::General(chain) => general::decode(decoder, chain, &layout.element, &shape(), stored, output),
         Chain::Fast(fast @ FastChain { shuffle: None, .. }) => expand(decoder, *fast, stored, output),
         Chain::Fast(fast @ FastChain { shuffle: Some(size), .. }) => {
             let mut shuffled = Buffer::new(output.len())?;

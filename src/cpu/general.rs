@@ -10,7 +10,7 @@ use std::{
 
 use zarrs::array::{ArrayBytes, BytesRepresentation, CodecError, CodecOptions, DataType, FillValue};
 
-use super::{Isa, blosc, cast, compress, filters, scratch::Decoder, unshuffle};
+use super::{Isa, blosc, cast, compress, filters, scratch::Decoder, tiff, unshuffle};
 use crate::{
     DataType as Number,
     error::{Error, Result, bail, error},
@@ -99,7 +99,7 @@ fn decode_array<'a>(
         arrays.push(std::mem::replace(&mut array, encoded));
     }
     let mut size = match &chain.serializer {
-        Serializer::Bytes { .. } => BytesRepresentation::FixedSize(bytes_of(&array) as u64),
+        Serializer::Bytes { .. } | Serializer::Predicted(_) => BytesRepresentation::FixedSize(bytes_of(&array) as u64),
         Serializer::Shard(_) | Serializer::Pcodec(_) => BytesRepresentation::UnboundedSize,
         Serializer::Zarrs(codec) => codec.encoded_representation(&array.0, &array.1, &array.2).map_err(unsupported)?,
     };
@@ -120,6 +120,7 @@ fn decode_array<'a>(
                 into_buffer(room, |buffer| read_all(bzip2::bufread::MultiBzDecoder::new(&*data), buffer, corrupt))?
             }
             ByteStep::Lzma => into_buffer(room, |buffer| lzma(&data, buffer))?,
+            ByteStep::Lzw => into_buffer(room, |buffer| tiff::lzw(&data, buffer))?,
             ByteStep::Shuffle(size) => into_buffer(data.len(), |buffer| {
                 unshuffle::bytes(decoder.state.isa, &data, *size, buffer);
                 Ok(buffer.len())
@@ -140,6 +141,12 @@ fn decode_array<'a>(
             Ok(buffer.len())
         })?,
         Serializer::Bytes { .. } => data,
+        Serializer::Predicted(predictor) => into_buffer(bytes_of(&array), |buffer| {
+            compress::expect_size(data.len(), buffer.len())?;
+            let shape: Vec<usize> = array.0.iter().map(|length| length.get() as usize).collect();
+            tiff::undo_predictor(decoder.state.isa, predictor, &shape, &data, buffer);
+            Ok(buffer.len())
+        })?,
     };
     compress::expect_size(data.len(), bytes_of(&array))?;
     for (step, (shape, dtype, fill)) in chain.array.iter().zip(&arrays).rev() {
@@ -174,7 +181,9 @@ fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentati
         BytesRepresentation::UnboundedSize => size,
     };
     match step {
-        ByteStep::Compressor(_) | ByteStep::Bzip2 | ByteStep::Lzma => BytesRepresentation::UnboundedSize,
+        ByteStep::Compressor(_) | ByteStep::Bzip2 | ByteStep::Lzma | ByteStep::Lzw => {
+            BytesRepresentation::UnboundedSize
+        }
         ByteStep::Shuffle(_) => size,
         ByteStep::Checksum { .. } => scaled(&|bytes| bytes.saturating_add(4)),
         ByteStep::Filter(filter) => scaled(&|bytes| filters::encoded_bytes(filter, bytes)),

@@ -24,6 +24,7 @@ use super::{
     metadata::{ArrayMetadata, Format},
     narrow::Narrow,
     netcdf,
+    predictor::{self, Predictor, PredictorKind},
     shard::ShardLevel,
 };
 use crate::{
@@ -59,7 +60,7 @@ enum Step {
 /// The codec of a v2 array.
 pub fn from_v2(metadata: &ArrayMetadata, element: &Element) -> Result<ChunkCodec> {
     let rank = metadata.shape.len();
-    let order = match document::field(&metadata.document, "order")? {
+    let order: Vec<usize> = match document::field(&metadata.document, "order")? {
         order if order == "C" => (0..rank).collect(),
         order if order == "F" => (0..rank).rev().collect(),
         other => bail!(Metadata, "the order is {}, not \"C\" or \"F\"", document::excerpt(other)),
@@ -77,7 +78,19 @@ pub fn from_v2(metadata: &ArrayMetadata, element: &Element) -> Result<ChunkCodec
     if let Some(shuffle) = codecs.iter().find(is_zero_shuffle).filter(|_| element.dtype.size() > 1) {
         netcdf::check_zero_shuffle(metadata, shuffle)?;
     }
-    chunk_codec(&codecs, order, element, Input::new(Format::V2, element))
+    let mut rest = &codecs[..];
+    let mut predictor = None;
+    // In v2 a filter receives bytes, so a predictor knows its rows only from its own options.
+    if let [first, after @ ..] = rest
+        && first.option("shape").is_some()
+        && order.is_sorted()
+        && let Some(found) = Predictor::parse(first, element, &order)?
+    {
+        predictor::check_shape(first, &document::whole_numbers(&metadata.document, "chunks")?)?;
+        predictor = Some(found);
+        rest = after;
+    }
+    chunk_codec(rest, order, predictor, element, Input::new(Format::V2, element))
 }
 
 /// The shard levels, outermost first, and the codec of a v3 array. `grid` becomes that of the innermost chunks.
@@ -87,14 +100,31 @@ pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<
     let mut order: Vec<usize> = (0..grid.len()).collect();
     let mut codecs = codecs.clone();
     loop {
-        let declared = declared_v3(&codecs)?;
-        let (transposes, rest) =
-            declared.split_at(declared.iter().take_while(|codec| codec.name == "transpose").count());
-        for transpose in transposes {
-            order = transposed(&order, transpose)?;
+        let mut declared = declared_v3(&codecs)?;
+        let mut predictor = None;
+        let mut leading = 0;
+        for codec in &mut declared {
+            if codec.name == "transpose" {
+                order = transposed(&order, codec)?;
+            } else if codec.name == "ChunkyCodec" {
+                // This is virtual-tiff's `bytes` codec for interleaved bands, which stores its input in Fortran order.
+                order.reverse();
+                codec.name = "bytes";
+                break;
+            } else if predictor.is_none()
+                && let Some(found) = Predictor::parse(codec, element, &order)?
+            {
+                predictor::check_shape(codec, &order.iter().map(|&axis| grid[axis].longest()).collect::<Vec<_>>())?;
+                predictor = Some(found);
+            } else {
+                break;
+            }
+            leading += 1;
         }
+        let rest = &declared[leading..];
+        let is_regular = grid.iter().all(|cells| matches!(cells, Cells::Regular(_)));
         match rest {
-            [shard] if shard.name == SHARDING && grid.iter().all(|cells| matches!(cells, Cells::Regular(_))) => {
+            [shard] if shard.name == SHARDING && is_regular && predictor.is_none() => {
                 input = input.within(shard)?;
                 levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
                 codecs = document::field(&shard.configuration, "codecs")?.clone();
@@ -103,7 +133,7 @@ pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<
             _ if !element.states_fill && rest.iter().any(|codec| codec.name == SHARDING) => {
                 bail!(Metadata, "its \"fill_value\" is null or missing, and its shards need one")
             }
-            _ => return chunk_codec(rest, order, element, input).map(|codec| (levels, codec)),
+            _ => return chunk_codec(rest, order, predictor, element, input).map(|codec| (levels, codec)),
         }
     }
 }
@@ -135,7 +165,8 @@ fn transposed(order: &[usize], transpose: &Extension) -> Result<Vec<usize>> {
     Ok(permutation.iter().map(|&axis| order[axis as usize]).collect())
 }
 
-fn general(codecs: &[Extension], mut input: Input) -> Result<GeneralChain> {
+/// Parses a list of codecs. Unless it `needs_serializer`, it may lack a codec from array to bytes.
+fn general(codecs: &[Extension], mut input: Input, needs_serializer: bool) -> Result<GeneralChain> {
     let mut array = Vec::new();
     let mut serializer = None;
     let mut bytes = Vec::new();
@@ -153,7 +184,7 @@ fn general(codecs: &[Extension], mut input: Input) -> Result<GeneralChain> {
             _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
         }
     }
-    let serializer = serializer.or((input.format == Format::V2).then_some(Serializer::Bytes { swapped: None }));
+    let serializer = serializer.or((!needs_serializer).then_some(Serializer::Bytes { swapped: None }));
     let serializer =
         serializer.ok_or_else(|| error!(Metadata, "the codecs lack one from array to bytes, such as \"bytes\""))?;
     let names = codecs.iter().map(|codec| short_name(codec).to_owned()).filter(|name| name != "bytes").collect();
@@ -165,8 +196,27 @@ fn short_name<'a>(codec: &Extension<'a>) -> &'a str {
     codec.name.strip_prefix("numcodecs.").unwrap_or(codec.name)
 }
 
-fn chunk_codec(codecs: &[Extension], order: Vec<usize>, element: &Element, input: Input) -> Result<ChunkCodec> {
-    let chain = general(codecs, input)?;
+fn chunk_codec(
+    codecs: &[Extension],
+    order: Vec<usize>,
+    predictor: Option<Predictor>,
+    element: &Element,
+    input: Input,
+) -> Result<ChunkCodec> {
+    // tifffile writes the floating-point predictor in the place of a `bytes` codec, and virtual-tiff before one.
+    let gives_bytes = predictor.is_some_and(|predictor| predictor.kind == PredictorKind::FloatingPoint);
+    let mut chain = general(codecs, input, input.format == Format::V3 && !gives_bytes)?;
+    if let Some(mut predictor) = predictor {
+        let (Serializer::Bytes { swapped: swapped_size }, []) = (&chain.serializer, &chain.array[..]) else {
+            bail!(Unsupported, "a TIFF predictor cannot be read before the codecs {:?}", chain.names);
+        };
+        if let PredictorKind::Horizontal { swapped } = &mut predictor.kind {
+            *swapped |= swapped_size.is_some();
+        }
+        predictor.axis = order.iter().take_while(|&&axis| axis != predictor.axis).count();
+        chain.serializer = Serializer::Predicted(predictor);
+        chain.names.insert(0, "predictor".into());
+    }
     let blosc = match codecs.iter().find_map(|codec| codec.configuration.get("cname")?.as_str()) {
         Some("blosclz") => StreamCodec::BloscLz,
         Some("snappy") => StreamCodec::Snappy,
@@ -243,7 +293,8 @@ impl Input {
             // zarrs' own decoders of these two would allocate whatever a damaged header says.
             SHARDING if is_v3 => {
                 let configuration = codec.configuration.clone();
-                let chain = general(&declared_v3(document::field(&configuration, "codecs")?)?, self.within(codec)?)?;
+                let inner = declared_v3(document::field(&configuration, "codecs")?)?;
+                let chain = general(&inner, self.within(codec)?, true)?;
                 return Ok(Step::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
             }
             "pcodec" | "https://codec.zarrs.dev/array_to_bytes/pcodec" => {
@@ -252,10 +303,16 @@ impl Input {
             name if name.contains("vlen") => bail!(Unsupported, "the codec {name:?} is not for numbers"),
             "bitround" => return Ok(Step::Nothing),
             "blosc" => ByteStep::Compressor(Compressor::Blosc),
-            "zstd" => ByteStep::Compressor(Compressor::Zstd),
+            "zstd" | "imagecodecs_zstd" => ByteStep::Compressor(Compressor::Zstd),
             "lz4" => ByteStep::Compressor(Compressor::Lz4),
             "gzip" => ByteStep::Compressor(Compressor::Gzip),
-            "zlib" => ByteStep::Compressor(Compressor::Zlib),
+            "zlib" | "imagecodecs_zlib" => ByteStep::Compressor(Compressor::Zlib),
+            // With `raw`, the stream lacks zlib's header and checksum.
+            "imagecodecs_deflate" if codec.option("raw").is_none_or(|raw| raw == false) => {
+                ByteStep::Compressor(Compressor::Zlib)
+            }
+            "imagecodecs_lzw" => ByteStep::Lzw,
+            "imagecodecs_lzma" => ByteStep::Lzma,
             "bz2" => ByteStep::Bzip2,
             "lzma" if codec.option("format").is_none_or(|format| format != 3) => ByteStep::Lzma,
             "crc32" => checksum(Checksum::Crc32, true)?,

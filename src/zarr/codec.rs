@@ -7,7 +7,7 @@ use std::{fmt, sync::Arc};
 pub use checksum::{Checksum, crc32, crc32c};
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
-use super::{blosc::StreamCodec, document::Object, extension::Extension, filter::Filter};
+use super::{blosc::StreamCodec, document::Object, extension::Extension, filter::Filter, predictor::Predictor};
 use crate::{DataType, error::Result};
 
 /// The encoding of an innermost chunk.
@@ -69,6 +69,8 @@ pub enum Serializer {
     Bytes {
         swapped: Option<usize>,
     },
+    /// The differences that one of TIFF's predictors leaves.
+    Predicted(Predictor),
     Shard(Box<WholeShard>),
     /// Of numbers of this type.
     Pcodec(DataType),
@@ -88,8 +90,13 @@ pub enum ByteStep {
     Compressor(Compressor),
     Bzip2,
     Lzma,
+    /// TIFF's form of LZW.
+    Lzw,
     Shuffle(usize),
-    Checksum { kind: Checksum, at_start: bool },
+    Checksum {
+        kind: Checksum,
+        at_start: bool,
+    },
     Filter(Filter),
     Zarrs(Arc<dyn BytesToBytesCodecTraits>),
 }

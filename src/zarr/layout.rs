@@ -169,6 +169,26 @@ impl Layout {
         self.codec.order.iter().map(|&axis| self.grid[axis].length(cell[axis])).collect()
     }
 
+    /// The stored shape of an object that is an image's last strip, if its writer left out the rows below the image.
+    ///
+    /// Zarr stores every chunk whole, but TIFF cuts that strip short, and references to a TIFF point at it as it is.
+    /// A strip is a chunk that spans the whole array along every stored axis after its rows.
+    pub fn short_strip_shape(&self, object: u64) -> Option<Vec<u64>> {
+        let mut shape = self.stored_shape(object);
+        let rows = shape.iter().position(|&length| length > 1).filter(|&rows| rows + 1 < shape.len())?;
+        let is_strip = (rows + 1..shape.len()).all(|stored| shape[stored] == self.shape[self.codec.order[stored]]);
+        let extent = self.object_extent(object).nth(self.codec.order[rows])?;
+        let is_short = extent.end - extent.start < shape[rows];
+        shape[rows] = extent.end - extent.start;
+        let is_shuffled = self.codec.fast().is_some_and(|chain| chain.shuffle.is_some());
+        (self.shards.is_empty() && !is_shuffled && is_strip && is_short).then_some(shape)
+    }
+
+    /// The decoded bytes of a chunk of this shape.
+    pub fn bytes_of(&self, shape: &[u64]) -> u64 {
+        shape.iter().fold(self.element.dtype.size() as u64, |bytes, &length| bytes.saturating_mul(length))
+    }
+
     /// The indices of the array that an object holds, along each dimension.
     pub fn object_extent(&self, object: u64) -> impl Iterator<Item = Range<u64>> {
         let lengths = self.object_shape();
@@ -194,7 +214,7 @@ impl Layout {
 
     /// Decoded bytes of the whole array, or `u64::MAX`.
     pub fn bytes(&self) -> u64 {
-        self.shape.iter().fold(self.element.dtype.size() as u64, |bytes, &length| bytes.saturating_mul(length))
+        self.bytes_of(&self.shape)
     }
 }
 
