@@ -1,20 +1,20 @@
-// Reads compressed bytes as little-endian words and bits. Whatever lies outside them reads as zero, and is not touched.
+// Reads compressed bytes as little-endian words and bits. Bytes outside the input read as zero, and are never loaded.
 #pragma once
 #include "stream.cuh"
 
 DEVICE u32 low_bits(u32 value, u32 count) { return value & ((1u << count) - 1); }
 
-// The place of the highest bit that is set.
+// Returns the index of the highest bit that is set.
 DEVICE u32 highest_bit(u32 value) { return 31 - __clz(value); }
 
-// The `count` bits from bit `first` on. Only the low byte of `first` and of `count` matters.
+// Extracts `count` bits, starting at bit `first`. Only the low bytes of `first` and `count` are used.
 DEVICE u32 bit_field(u32 value, u32 first, u32 count) {
     u32 field;
     asm("bfe.u32 %0, %1, %2, %3;" : "=r"(field) : "r"(value), "r"(first), "r"(count));
     return field;
 }
 
-// The four bytes from `at` on.
+// Returns the four bytes that start at `at`, padded with zeros past the end of the input.
 DEVICE u32 padded32(Bytes in, u32 at) {
     u32 word = 0;
 #pragma unroll
@@ -22,12 +22,13 @@ DEVICE u32 padded32(Bytes in, u32 at) {
     return word;
 }
 
-// The 32 bits from bit `position` of an array of words, which reach one word further.
+// Returns the 32 bits that start at bit `position` of an array of words. The next word is always loaded too.
 DEVICE u32 bits_at(const u32* words, u32 position) {
     return __funnelshift_r(words[position / 32], words[position / 32 + 1], position);
 }
 
-// Bytes as the aligned words that hold them. Positions count from the first of those words, and may be negative.
+// A view of bytes as the aligned words that contain them. Positions count from the first of those words, and may be
+// negative.
 struct Words {
     const u8* aligned;
     i32 first_byte;
@@ -50,21 +51,21 @@ struct Words {
 
     METHOD i32 first_bit() const { return 8 * first_byte; }
 
-    // A stream that is read backwards starts below the highest set bit of its last byte. This is that bit, or a
-    // position before the first if there is none.
+    // Returns the position of the highest set bit of the last byte, below which a backward stream starts. It returns -1
+    // if there is no such bit.
     METHOD i32 marker_bit() const {
         u32 last = end_byte > first_byte ? aligned[end_byte - 1] : 0;
         return last == 0 ? -1 : 8 * (end_byte - 1) + (i32)highest_bit(last);
     }
 };
 
-// 128 bytes that the warp holds, a word a lane, for all lanes to parse alike.
+// A window of 128 bytes, of which each lane holds one word. All lanes parse it in step.
 struct WarpBits {
     u32 word;
 
     METHOD WarpBits(Bytes in, u32 at) : word(padded32(in, at + 4 * lane())) {}
 
-    // The 32 bits from `position` on. Those outside the 128 bytes mean nothing.
+    // Returns the 32 bits that start at `position`. Bits outside the window are unspecified.
     METHOD u32 at(u32 position) const {
         return __funnelshift_r(from_lane(word, position / 32 % LANES), from_lane(word, (position / 32 + 1) % LANES), position);
     }

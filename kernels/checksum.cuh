@@ -1,4 +1,4 @@
-// Checksums that a warp computes together: any reflected 32-bit CRC, and Adler-32.
+// Computes checksums with a whole warp: any reflected 32-bit CRC, and Adler-32.
 #pragma once
 #include "warp.cuh"
 
@@ -7,7 +7,7 @@ struct CrcTables {
     // row[d][v] is (v << 5d) * x^1024: what five bits of the state become 128 bytes later. A lane holds one entry of
     // each table, so a look-up is a shuffle.
     u32 row[7][LANES];
-    // x^(32 * (32 - lane)): the way from a lane's word to the end of its row.
+    // x^(32 * (32 - lane)): the factor that moves a lane's word to the end of its row.
     u32 to_row_end[LANES];
     // x^(8 * 2^lane): what 2^lane bytes more do to the state.
     u32 skips[LANES];
@@ -16,7 +16,7 @@ struct CrcTables {
 
 DEVICE u32 times_x(u32 value, u32 polynomial) { return value >> 1 ^ (value & 1 ? polynomial : 0); }
 
-// Each lane's own product.
+// Multiplies two polynomials modulo `polynomial`. Each lane passes its own operands.
 DEVICE u32 crc_multiply(u32 a, u32 b, u32 polynomial) {
     u32 product = 0;
 #pragma unroll 1
@@ -37,7 +37,7 @@ DEVICE u32 crc_bytes(u32 state, const u8* data, u32 size, u32 polynomial) {
     return state;
 }
 
-// The CRC register after `data`, with no inversion before or after.
+// Returns the CRC register after `data`, without the initial and final inversions.
 DEVICE u32 crc(u32 state, const u8* data, u32 size, const CrcTables* tables) {
     u32 polynomial = tables->polynomial;
     u32 head = min(size, -(u32)(u64)data & 3);
@@ -47,7 +47,7 @@ DEVICE u32 crc(u32 state, const u8* data, u32 size, const CrcTables* tables) {
         u32 row[7];
 #pragma unroll
         for (u32 digit = 0; digit < 7; digit++) row[digit] = tables->row[digit][lane()];
-        // Zeros in front change nothing, so the first row is the short one.
+        // Leading zeros do not change the sum, so the first row is the one that may be short.
         const u32* words = reinterpret_cast<const u32*>(data + head);
         i32 i = (i32)lane() - (-count & 31);
         u32 sum = i < 0 ? 0 : words[i] ^ (i == 0 ? state : 0);
@@ -67,7 +67,7 @@ DEVICE u32 crc(u32 state, const u8* data, u32 size, const CrcTables* tables) {
     return crc_bytes(state, data + done, size - done, polynomial);
 }
 
-// The CRC register after `state` and so many zero bytes.
+// Returns the CRC register that `state` becomes after `bytes` zero bytes.
 DEVICE u32 crc_skip(u32 state, u32 bytes, const CrcTables* tables) {
     constexpr u32 ONE = 1u << 31;
     u32 factor = bytes >> lane() & 1 ? tables->skips[lane()] : ONE;
@@ -81,12 +81,13 @@ DEVICE u32 crc_skip(u32 state, u32 bytes, const CrcTables* tables) {
 // https://www.rfc-editor.org/rfc/rfc1950#section-8.2
 constexpr u32 ADLER_MODULUS = 65521;
 
-// The sum of some bytes, and that of each times its distance from the end of the stream.
+// Adler-32's two sums: of the bytes, and of each byte times its distance from the end of the stream.
 struct AdlerSums {
     u32 plain, weighted;
 };
 
-// Both sums of `data`, which `following` bytes come after. A lane's sums fit 64 bits for streams under 2^29 bytes.
+// Returns both sums of `data`, which has `following` bytes after it in the stream. A lane's sums fit 64 bits for
+// streams under 2^29 bytes.
 DEVICE AdlerSums adler_sums(const u8* data, u32 size, u32 following) {
     u64 plain = 0, weighted = 0;
 #pragma unroll 4

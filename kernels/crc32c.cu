@@ -1,5 +1,5 @@
-// Verifies the crc32c codec's checksums. A CRC is linear, so a large chunk is cut into segments, a warp each, whose
-// parts add up in its status.
+// Verifies the checksums of the crc32c codec. A CRC is linear, so a large chunk is cut into segments. One warp takes
+// each segment, and XORs its result into the piece's status.
 #include "checksum.cuh"
 #include "stream.cuh"
 
@@ -11,7 +11,8 @@ struct Segment {
     u32 initial;
     // x^(8 * the chunk's bytes after the segment).
     u32 to_chunk_end;
-    // In one segment of a chunk, the register after any message and its own checksum; else zero.
+    // The CRC's residue (the register after any message and its own checksum) in one segment of each chunk, and zero in
+    // the others.
     u32 residue;
     u32 unused;
 };

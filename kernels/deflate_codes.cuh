@@ -6,25 +6,27 @@ constexpr u32 LITERAL_CODES = 288;
 constexpr u32 DISTANCE_CODES = 32;
 constexpr u32 LONGEST_CODE = 15;
 
-// What bits that are no code decode to. It is beyond every alphabet.
+// The symbol that invalid bits decode to. It lies beyond every alphabet.
 constexpr u32 NO_SYMBOL = 0xfff;
 
-// A canonical code in shared memory. Codes of up to FAST_BITS bits have a table, and longer ones are searched for.
-// Each gives an entry: the symbol, above four bits for the length of its code.
+// A canonical Huffman code in shared memory. Codes of up to FAST_BITS bits are looked up in a table, and longer ones
+// are found by binary search. Either way the result is an entry: the symbol, shifted above four bits that hold the
+// code's length.
 template <u32 SYMBOLS, u32 FAST_BITS> struct Code {
     static constexpr u32 FULL = 1 << LONGEST_CODE;
 
     u16 fast[1 << FAST_BITS];
-    // In the order of their codes.
+    // The symbols, in the order of their codes.
     u16 symbols[SYMBOLS];
-    // By length: where its codes end, as numbers of 15 bits aligned to the left; and what to add to one of them, aligned
-    // to the right, for its place in `symbols`.
+    // Both arrays are indexed by code length. `ends` says where the codes of that length end, as left-aligned 15-bit
+    // numbers. Adding `to_symbol` to a right-aligned code gives its index in `symbols`.
     u16 ends[LONGEST_CODE + 1];
     u16 to_symbol[LONGEST_CODE + 1];
 
-    // It gives how much of the code space the lengths take: FULL if the code is complete. With more, it builds nothing.
+    // Builds the code, and returns how much of the code space the lengths take, which is FULL for a complete code. If
+    // they take more, nothing is built.
     METHOD u32 build(const u8* lengths, u32 count) {
-        // Lane n keeps the figures of the codes of n bits.
+        // Lane n counts the codes of n bits.
         u32 own = 0;
         __syncwarp();
 #pragma unroll 1
@@ -65,7 +67,7 @@ template <u32 SYMBOLS, u32 FAST_BITS> struct Code {
     }
 
   private:
-    // For lane n of 1 to 15, the lanes whose `length` is n.
+    // Returns to lane n, for n from 1 to 15, the mask of the lanes whose `length` is n.
     DEVICE u32 lanes_with_length(u32 length) {
         u32 lanes = lane() >= 1 && lane() <= LONGEST_CODE ? ALL_LANES : 0;
 #pragma unroll
@@ -88,7 +90,7 @@ template <u32 SYMBOLS, u32 FAST_BITS> struct Code {
 // One warp's codes, in shared memory.
 struct DeflateCodes {
     Code<LITERAL_CODES, 10> literals;
-    // It first holds the code in which the lengths are written.
+    // While a block's header is read, this holds the code in which the code lengths are written.
     Code<DISTANCE_CODES, 8> distances;
     u8 lengths[LITERAL_CODES + DISTANCE_CODES];
 
@@ -101,7 +103,8 @@ struct DeflateCodes {
         return build(LITERAL_CODES, DISTANCE_CODES);
     }
 
-    // Reads a description of at most MOST_DESCRIPTION_BITS at `position`, and moves that past it.
+    // Reads a dynamic block's codes at `position`, and moves `position` past them. They take at most
+    // MOST_DESCRIPTION_BITS.
     static constexpr u32 MOST_DESCRIPTION_BITS = 14 + 19 * 3 + (286 + 30) * (7 + 7);
     METHOD bool build_described(const u32* window, u32& position) {
         u32 header = bits_at(window, position);
@@ -109,7 +112,7 @@ struct DeflateCodes {
         u32 distance_count = low_bits(header >> 5, 5) + 1;
         u32 given = low_bits(header >> 10, 4) + 4;
         if (literal_count > 286 || distance_count > 30) return false;
-        // Their order is 16, 17, 18, 0, 8, 7, 9, 6, 10, ... 1, 15.
+        // The code lengths' own lengths come in the order 16, 17, 18, 0, 8, 7, 9, 6, 10, ... 1, 15.
         u32 i = lane();
         u32 symbol = i < 3 ? 16 + i : i == 3 ? 0 : i % 2 ? 9 - i / 2 : 6 + i / 2;
         __syncwarp();

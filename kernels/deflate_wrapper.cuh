@@ -18,7 +18,8 @@ DEVICE void skip_text(Bytes in, u32& at) {
     at += __ffs(zeros);
 }
 
-// One member of `size` bytes of output, without a checksum of its header. https://www.rfc-editor.org/rfc/rfc1952#section-2.3
+// Opens a single gzip member that decodes to `size` bytes. A header with its own checksum is refused.
+// https://www.rfc-editor.org/rfc/rfc1952#section-2.3
 DEVICE bool open_gzip(Bytes in, u32 size, Bytes& deflate, u32& checksum) {
     enum Flag : u32 { TEXT = 1, EXTRA = 4, NAME = 8, COMMENT = 16 };
     if (in.size < 19) return false;

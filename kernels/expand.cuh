@@ -1,8 +1,8 @@
-// Turns LZ77 sequences into output, 32 positions at a time, a position a lane.
+// Turns LZ77 sequences into output in rows of 32 positions, with one lane for each position.
 #pragma once
 #include "warp.cuh"
 
-// Literals, then a match. Either may be empty. It starts where the sequence before it ends.
+// A run of literals followed by a match, either of which may be empty. A sequence starts where the previous one ends.
 struct __align__(16) Sequence {
     u32 end;
     u32 match_start;
@@ -11,7 +11,8 @@ struct __align__(16) Sequence {
     u32 distance;
 };
 
-// An output of words holds for each position either its byte with this flag, or an earlier position with that byte.
+// When the output is words, each holds either its position's byte with this flag, or an earlier position that has the
+// same byte.
 constexpr u32 HAS_BYTE = 1u << 31;
 
 // From this many literals in a row on, a plain copy is faster than finding each position's sequence.
@@ -24,8 +25,9 @@ DEVICE void copy_literals(u32* to, const u8* from, u32 size) {
     for (u32 i = lane(); i < size; i += LANES) to[i] = from[i] | HAS_BYTE;
 }
 
-// Writes out[start..stop), which is bytes or words. Each lane brings one sequence; their ends never fall, and the last
-// is at least `stop`. This warp has written out[own_start..start). For a source before that, a word takes its position.
+// Writes out[start..stop), as bytes or as words. Each lane passes one sequence. Their ends never decrease, and the last
+// is at least `stop`. This warp has already written out[own_start..start). If a match's source lies before that, the
+// word receives the source's position.
 template <typename Cell>
 DEVICE void expand(const u8* literals, Cell* out, u32 own_start, u32 start, u32 stop, const Sequence& s) {
     constexpr bool IS_WORDS = sizeof(Cell) == 4;
@@ -48,7 +50,7 @@ DEVICE void expand(const u8* literals, Cell* out, u32 own_start, u32 start, u32 
             continue;
         }
 
-        // A position that repeats one of this very row comes from the lane that holds it.
+        // A position whose source lies in this same row takes its value from the lane that holds the source.
         bool active = at < stop;
         bool literal = at < match_start;
         bool in_row = active && !literal && distance <= lane();

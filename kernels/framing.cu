@@ -1,20 +1,22 @@
-// The guards on either side of nvCOMP, whose behaviour on a bad stream is undefined. It gets only streams that a CRC32C
-// has cleared. One kernel checks each stream's framing and fills nvCOMP's tables; the other checks what nvCOMP reports,
-// and the checksums of what it decoded.
+// Checks streams before and after nvCOMP, whose behaviour on a bad stream is undefined. nvCOMP gets only streams whose
+// CRC32C has been verified. One kernel checks each stream's framing and fills nvCOMP's tables. The other checks the
+// statuses that nvCOMP reports, and the checksums of the decoded bytes.
 #include "checksum.cuh"
 #include "deflate_wrapper.cuh"
 
 enum Format : u32 { ZSTD = 0, ZLIB = 1, GZIP = 2, LZ4 = 3 };
 
-// The room for a stand-in's output.
+// The bytes that are set aside for the output of a stand-in stream.
 constexpr u32 SPARE_BYTES = 16;
-// The most alignment that an input can be given.
+// The largest alignment that nvCOMP may ask of an input.
 constexpr u32 MOST_ALIGNMENT = 16;
 
-// One call of nvCOMP. Every address is of an array with an entry for each stream, but for the stand-in's.
+// The arguments of one call of nvCOMP. Every address except `stand_in` points to an array with an entry for each
+// stream.
 struct Batch {
     u64 streams;
-    // Room for the streams of each container, a little apart, for those that are not aligned as nvCOMP needs.
+    // Room for aligned copies of each container's streams, which is used for those that lack the alignment that nvCOMP
+    // needs.
     u64 aligned_copies;
     u64 sources;
     u64 source_sizes;
@@ -24,7 +26,7 @@ struct Batch {
     u64 statuses;
     // The checksum that each stream's trailer promises.
     u64 checksums;
-    // The size of a batch is fixed before any stream is seen. So in place of a stream that is kept back, nvCOMP
+    // The size of a batch is fixed before any stream is inspected. So in place of a stream that it must not see, nvCOMP
     // decodes a small valid stand-in into that stream's spare bytes.
     u64 spares;
     u64 stand_in;
@@ -35,7 +37,7 @@ struct Batch {
 };
 static_assert(sizeof(Batch) == 104, "the host's layout");
 
-// One frame with nothing after it, which states its size and has neither a dictionary nor a checksum: nvCOMP
+// Whether the input is exactly one frame that states its size and has neither a dictionary nor a checksum. nvCOMP
 // documents no other kind. https://www.rfc-editor.org/rfc/rfc8878#section-3.1.1
 DEVICE bool is_plain_zstd_frame(Bytes in, u32 size) {
     constexpr u32 MAX_BLOCK = 128 << 10;
@@ -66,7 +68,7 @@ DEVICE bool is_plain_zstd_frame(Bytes in, u32 size) {
     }
 }
 
-// Whether nvCOMP may have the stream. Narrows `in` to the part that nvCOMP takes.
+// Returns whether the stream is safe to give to nvCOMP, and narrows `in` to the part that nvCOMP takes.
 DEVICE bool is_well_framed(Format format, const Stream& stream, Bytes& in, u32& checksum) {
     // nvCOMP's own LZ4 kernel is safe on any input.
     if (format == LZ4) return true;
@@ -77,6 +79,7 @@ DEVICE bool is_well_framed(Format format, const Stream& stream, Bytes& in, u32& 
     return open_gzip(in, stream.target_size, deflate, checksum) && in.data[3] == 0;
 }
 
+// Each warp checks one stream, and enters either it or the stand-in in nvCOMP's tables.
 KERNEL frame_streams(Batch batch, PieceStatus* pieces) {
     u32 index = warp();
     if (index >= batch.count) return;
@@ -104,6 +107,7 @@ KERNEL frame_streams(Batch batch, PieceStatus* pieces) {
     global<u32>(batch.checksums)[index] = checksum;
 }
 
+// Each warp checks what nvCOMP has made of one stream.
 KERNEL verify_streams(Batch batch, PieceStatus* pieces, const CrcTables* crc32) {
     u32 index = warp();
     if (index >= batch.count || global<const u64>(batch.sources)[index] == batch.stand_in) return;

@@ -4,7 +4,8 @@
 
 constexpr u32 FSE_SYMBOLS = 2 * LANES;
 
-// A state's entry. Its fields are placed so that adding three entries adds their counts of bits.
+// These functions pack and unpack a state's table entry. The fields are placed so that adding three entries adds their
+// bit counts.
 namespace fse {
 // `extra` bits of the symbol's value come before the `bits` that are added to `base` to give the next state.
 DEVICE u32 entry(u32 symbol, u32 extra, u32 base, u32 bits) { return bits | (bits + extra) << 8 | symbol << 15 | base << 23; }
@@ -13,18 +14,18 @@ DEVICE u32 all_bits(u32 entry) { return bit_field(entry, 8, 7); }
 DEVICE u32 extra_bits(u32 entry) { return all_bits(entry) - state_bits(entry); }
 DEVICE u32 symbol(u32 entry) { return bit_field(entry, 15, 6); }
 DEVICE u32 base(u32 entry) { return entry >> 23; }
-// The base in bytes of a table.
+// Returns the base as a byte offset into a table.
 DEVICE u32 base_offset(u32 entry) { return entry >> 21; }
 } // namespace fse
 
-// How many of the 2^log states each symbol has, where -1 is one state of less than its share. A lane holds the
-// symbol of its own number, and that 32 higher.
+// How many of the 2^log states each symbol has. A count of -1 stands for a "less than one" probability, which gets one
+// state. `low` is for the symbol of the lane's number, and `high` for the symbol 32 above it.
 struct Distribution {
     u32 log;
     i32 low, high;
 };
 
-// Reads a description at `at`, and moves `at` past it.
+// Reads a table's description at `at`, and moves `at` past it.
 DEVICE bool read_distribution(Bytes in, u32& at, u32 most_log, u32 symbols, Distribution& found) {
     WarpBits bits(in, at);
     found = {low_bits(bits.at(0), 4) + 5, 0, 0};
@@ -59,12 +60,12 @@ DEVICE bool read_distribution(Bytes in, u32& at, u32 most_log, u32 symbols, Dist
 
 // Shared memory for building one table.
 struct FseScratch {
-    // How many states the symbols up to each have, but for those of -1.
+    // The running total of the symbols' states, not counting the symbols whose count is -1.
     u16 ends[FSE_SYMBOLS];
     u16 next[FSE_SYMBOLS];
 };
 
-// Fills `table`. `extra(symbol)` gives the bits of a symbol's value.
+// Fills `table` with an entry for each state. `extra(symbol)` returns how many extra bits a symbol's value has.
 template <typename Extra> DEVICE void build_fse(const Distribution& counts, u32* table, FseScratch& scratch, Extra extra) {
     u32 size = 1 << counts.log;
     __syncwarp();

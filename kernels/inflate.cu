@@ -1,9 +1,9 @@
 // Parses zlib and gzip streams into the sequences that tiles.cu executes: https://www.rfc-editor.org/rfc/rfc1951
 // It is safe on any input, and accepts no stream that libdeflate refuses.
 //
-// Deflate has no index of its blocks, so a stream stays with one warp. But a decoder that starts in the middle of a code
-// soon falls into step. So each lane takes a slice of the next 4 KiB, guesses where its first code starts, and guesses
-// again until that is where the lane before it stopped.
+// Deflate has no index of its blocks, so one warp parses a whole stream. But Huffman codes self-synchronise: a decoder
+// that starts in the middle of a code soon reaches a true boundary. So each lane takes a slice of the next 4 KiB and
+// guesses where its first code starts. It guesses again until that is where the previous lane stopped.
 #include "deflate_codes.cuh"
 #include "deflate_wrapper.cuh"
 #include "job.cuh"
@@ -16,10 +16,11 @@ constexpr u32 SLICE_BITS = 32 * SLICE_WORDS;
 constexpr u32 WINDOW_WORDS = LANES * SLICE_WORDS + 4;
 constexpr u32 HEADER_WORDS = (DeflateCodes::MOST_DESCRIPTION_BITS + 3) / 32 + 4;
 
-// A lane makes its first guess by decoding from so many bits before its slice.
+// A lane makes its first guess by decoding from this many bits before its slice.
 constexpr u32 RUN_UP_BITS = 512;
 
-// A block takes thousands of instructions however short it is, so a stream may have one for so many bytes of output.
+// A block takes thousands of instructions however short it is, so a stream may have only one block for this many bytes
+// of output.
 constexpr u32 BYTES_A_BLOCK = 256;
 constexpr u32 SPARE_BLOCKS = 64;
 
@@ -28,15 +29,15 @@ struct InflateScratch {
     DeflateCodes codes;
 };
 
-// How much a stream has given.
+// Counts the output of a stream so far.
 struct Output {
     u32 bytes, literals, matches;
 };
 
 enum Stop : u32 { SLICE_END, BLOCK_END, BAD_CODE };
 
-// One lane decodes the codes that start from `position` up to `end`, and counts them into `output`. With `sequences`
-// and `literals`, it writes them too.
+// Decodes, on one lane, the codes that start between `position` and `end`, and adds their counts to `output`. If WRITES
+// is set, it also writes them to `sequences` and `literals`.
 template <bool WRITES>
 DEVICE Stop decode_slice(const InflateScratch& scratch, u32& position, u32 end, Output& output,
                          Sequence* sequences = nullptr, u8* literals = nullptr) {
@@ -74,7 +75,7 @@ DEVICE Stop decode_slice(const InflateScratch& scratch, u32& position, u32 end, 
     return SLICE_END;
 }
 
-// The parse of one stream. All lanes hold the same.
+// The state of the parser of one stream. All lanes hold the same values.
 struct Inflater {
     Bytes in;
     u32 size;
@@ -86,7 +87,8 @@ struct Inflater {
     u32 at, bit;
     Output output;
 
-    // Loads so many words from the next bit's on, and gives that bit's position among them.
+    // Loads `count` words into the window, starting with the one that holds the next bit, and returns that bit's
+    // position in the window.
     METHOD u32 load_window(u32 count) {
         Words words(in.data + at, min(in.size - at, 4 * count));
         __syncwarp();
@@ -96,7 +98,7 @@ struct Inflater {
         return words.first_bit() + bit;
     }
 
-    // It fails past the end of the input.
+    // Moves `bits` bits forward, and returns false if that passes the end of the input.
     METHOD bool advance(u32 bits) {
         at += (bit + bits) / 8;
         bit = (bit + bits) % 8;
@@ -124,7 +126,7 @@ struct Inflater {
         Output own = {};
         if (decode_slice<false>(scratch, start, slice, own) != SLICE_END) start = slice;
 
-        // The first lane that is wrong is right after the next turn, so there are at most 32.
+        // Each round corrects at least the first wrong lane, so there are at most 32 rounds.
         u32 end = 0;
         Stop stop = SLICE_END;
         u32 last;
@@ -151,7 +153,7 @@ struct Inflater {
         return (Stop)from_lane(stop, last);
     }
 
-    // It gives 0 or a Refusal.
+    // Parses the whole stream, and returns 0 or a Refusal.
     METHOD u32 run() {
         enum Type : u32 { STORED, FIXED, DESCRIBED };
         bool is_last = false;
@@ -175,7 +177,8 @@ struct Inflater {
     }
 };
 
-// A warp a stream. Some writers call zlib gzip or the reverse, so as on the CPU the first byte decides.
+// Each warp parses one stream. Some writers confuse the names zlib and gzip, so the first byte decides, as it does on
+// the CPU.
 KERNEL inflate(Work work) {
     __shared__ InflateScratch all_scratch[WARPS];
     InflateScratch& scratch = all_scratch[threadIdx.x / LANES];

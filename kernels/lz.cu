@@ -1,10 +1,11 @@
-// LZ4 and BloscLZ decoders, one warp a stream. They are safe on any input, and accept no stream that liblz4 or
-// c-blosc refuses.
+// Decodes LZ4 and BloscLZ with one warp for each stream. The decoders are safe on any input, and accept no stream that
+// liblz4 or c-blosc refuses.
 //
-// Numeric data has short sequences: three bytes in and six out is common. A warp that takes them one at a time idles
-// most of its lanes and waits for memory once a sequence. So each lane parses the sequence that would start at its
-// own byte of a 32-byte window, the true ones are found by pointer jumping, and their output is written 32 bytes at
-// a time, a byte a lane. Where streams are few and long, the warp only lists the sequences, and tiles.cu executes them.
+// Numeric data has short sequences: three bytes in and six out is common. A warp that took them one at a time would
+// leave most lanes idle, and wait for memory once for each sequence. So each lane parses the sequence that would start
+// at its own byte of a 32-byte window, and pointer jumping finds the true ones. Their output is written 32 bytes at a
+// time, one byte by each lane. If streams are few and long, the warp only lists the sequences, and tiles.cu executes
+// them.
 //
 // The host keeps both sizes of a stream under 2^30, so no sum here overflows.
 #include "job.cuh"
@@ -42,7 +43,8 @@ struct Lz4 {
     static constexpr u32 LAST_LITERALS = 5;
     static constexpr u32 LAST_MATCH = 12;
 
-    // One lane's parse, of a sequence that is not the last and whose lengths take at most one more byte each.
+    // Parses a sequence on one lane. It returns false for the last sequence, and for one whose lengths need more than
+    // one extra byte each.
     DEVICE bool parse_short(Bytes in, u32 at, Parsed& s) {
         if (at + 3 + LAST_LITERALS >= in.size) return false;
         u32 token = in.data[at++];
@@ -59,7 +61,7 @@ struct Lz4 {
         return more_literals != 255 && more_match != 255;
     }
 
-    // The whole warp's parse, of any sequence.
+    // Parses any sequence with the whole warp.
     DEVICE bool parse(Bytes in, u32 at, Parsed& s) {
         u32 token = in.data[at++];
         s = {0, token >> 4, 0, 0, in.size};
@@ -135,8 +137,8 @@ template <typename Format> DEVICE bool fits(const Parsed& s, u32 end, u32 size) 
     return end <= size && (s.match == 0 || (s.distance - 1 < start && Format::allows_match(start, end, size)));
 }
 
-// The lanes reached from lane 0, where each lane leads to `next`, or to itself at the end. A sequence takes at least
-// two bytes, so four doublings reach them all.
+// Returns the mask of the lanes that are reached from lane 0, where each lane points to the lane `next`, or to itself
+// at the end. A sequence takes at least two bytes, so four rounds of pointer jumping reach them all.
 DEVICE u32 chain(u32 next) {
     u32 reached = 1u << lane();
 #pragma unroll
@@ -147,7 +149,7 @@ DEVICE u32 chain(u32 next) {
     return from_lane(reached, 0);
 }
 
-// The sequence whose output ends at `end`.
+// Converts a parsed sequence to output positions, given that its output ends at `end`.
 DEVICE Sequence placed(const Parsed& s, u32 end) {
     return {end, end - s.match, s.literals_at + s.literals - (end - s.match), s.distance};
 }
@@ -166,12 +168,12 @@ DEVICE void expand_long(const u8* in, u8* out, const Parsed& s) {
     }
 }
 
-// Writes the output itself.
+// A sink for sequences that writes their output at once.
 struct Expander {
     const u8* in;
     u8* out;
 
-    // The lanes of `taken` have a sequence each, whose output together is out[start..stop).
+    // Takes one sequence from each lane of a mask. Together they produce out[start..stop).
     METHOD bool add_short(const Sequence& s, u32, u32 start, u32 stop) {
         expand(in, out, 0, start, stop, s);
         return true;
@@ -183,7 +185,7 @@ struct Expander {
     }
 };
 
-// Lists the sequences, while there is room for them.
+// A sink that lists the sequences for tiles.cu, and fails once its room is full.
 struct Lister {
     Sequence* sequences;
     u32 room;
@@ -199,7 +201,8 @@ struct Lister {
     METHOD bool add_long(const Parsed& s, u32 start) { return add_short(placed(s, start + s.literals + s.match), 1, 0, 0); }
 };
 
-// Whether `in` decodes to exactly `size` bytes, and `sink` takes them. Each turn of the loop consumes input, so it ends.
+// Passes the sequences of `in` to `sink`, and returns whether it took them all and they make exactly `size` bytes. Each
+// iteration consumes input, so the loop ends.
 template <typename Format, typename Sink> DEVICE bool decode(Bytes in, Sink& sink, u32 size) {
     u32 read = 0, written = 0;
     while (read < in.size) {

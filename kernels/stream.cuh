@@ -1,9 +1,9 @@
-// A compressed stream as the host lists it, and the status on the piece that it belongs to.
-// src/gpu/stream.rs holds the same declarations.
+// Describes a compressed stream as the host lists it, and the status of the piece that it belongs to. src/gpu/stream.rs
+// holds the host's copies of these declarations.
 #pragma once
 #include "warp.cuh"
 
-// What lies around a stream.
+// The framing around a stream.
 enum Container : u32 {
     BARE = 0,
     // numcodecs' LZ4: the decoded size in four bytes, then the stream.
@@ -13,7 +13,7 @@ enum Container : u32 {
 };
 
 struct Stream {
-    // The container. Only the device can look inside it when cuFile has read it.
+    // The address of the container. If cuFile has read it, the host never sees its bytes, so the kernels parse it.
     u64 source;
     u64 target;
     u32 source_size;
@@ -27,24 +27,26 @@ struct Stream {
 };
 static_assert(sizeof(Stream) == 40, "the host's layout");
 
-// A piece is good if the first two fields are zero. The CPU decodes any other again, and finds its values or its error.
+// The outcome of decoding one piece. The piece is good if the first two fields are zero. The CPU decodes any other
+// piece again, and finds either its values or its error.
 struct PieceStatus {
-    // The CRC32C of the stored bytes, combined with the one that they should have.
+    // The CRC32C of the stored bytes, XORed with the expected one.
     u32 checksum;
-    // The Refusals of its streams.
+    // The Refusal bits that the piece's streams have set.
     u32 refused;
-    // Whether it holds a time that 64 bits of nanoseconds do not reach.
+    // Nonzero if the piece holds a time that 64 bits of nanoseconds cannot express.
     u32 out_of_range;
 };
 
+// The reasons for which a kernel leaves a piece to the CPU.
 enum Refusal : u32 {
-    // It is damaged, or of a form that the kernels do not take.
+    // The stream is damaged, or has a form that the kernels do not decode.
     MALFORMED = 1,
     WRONG_CHECKSUM = 2,
     DICTIONARY = 4,
-    // A Zstd checksum of a long frame, or of one frame among several.
+    // The stream has a Zstd checksum of a long frame, or of one frame among several.
     LONG_CHECKSUM = 8,
-    // It has more blocks or sequences than there is scratch for.
+    // The stream has more blocks or sequences than its scratch memory holds.
     NO_ROOM = 16,
 };
 
@@ -59,7 +61,7 @@ struct Bytes {
 
 enum Found { DAMAGED, STORED, COMPRESSED };
 
-// Finds a stream in its container. A stream that Blosc has stored as it is, is copied to its target here.
+// Finds a stream's bytes in its container. A stream that Blosc has stored uncompressed is copied to its target here.
 DEVICE Found open_stream(const Stream& stream, const PieceStatus* status, Bytes& bytes) {
     bytes = {global<const u8>(stream.source), stream.source_size};
     if (status->checksum != 0) return DAMAGED;

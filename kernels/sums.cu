@@ -3,7 +3,7 @@
 #include "job.cuh"
 #include "xxhash.cuh"
 
-// A warp a tile. Adler-32 and CRC-32 are linear, so each tile adds its share to its stream's sums.
+// Each warp takes one tile. Adler-32 and CRC-32 are linear, so it adds the tile's share to the sums of its stream.
 KERNEL sum_tiles(Work work, const CrcTables* crc32) {
     if (warp() >= work.tile_count) return;
     Tile tile = work.tile(warp());
@@ -22,7 +22,7 @@ KERNEL sum_tiles(Work work, const CrcTables* crc32) {
     }
 }
 
-// A warp a stream.
+// Each warp compares one stream's sums with the checksum that the stream carries.
 KERNEL check_sums(Work work) {
     if (warp() >= work.job_count) return;
     const Job& job = work.job(warp());

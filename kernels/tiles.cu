@@ -1,18 +1,20 @@
 // Executes the sequences of a stream with many warps, in two steps of bounded length.
 //
-// Following each match back to its literal would take a million hops in a run of one value. So first a warp fills each
-// tile of words in order, which leaves every word a byte or a position in an earlier tile. Then each launch of the
-// chase follows every word for HOPS hops and stores where it got to, which divides the hops that are left by HOPS + 1.
+// Following each match back to its literal could take a million hops in a run of one value. So first one warp fills
+// each tile with words, in order, which leaves in every word either a byte or a position in an earlier tile. Then each
+// launch of `chase_words` follows every word for HOPS hops and stores where it arrived. That is pointer jumping, and it
+// divides the remaining hops by HOPS + 1.
 #include "job.cuh"
 
-// src/gpu/tiled.rs launches by these two.
+// src/gpu/tiled.rs sizes its launches by these two constants.
 constexpr u32 HOPS = 16;
 constexpr u32 PART_BYTES = 1 << 10;
 
 // The words that a lane follows at once, so that their loads overlap.
 constexpr u32 CHASES = 4;
 
-// How many of the first `count` numbers satisfy `is_before`, which is true of all up to some point and of none after.
+// Finds the partition point of 0..count by a 32-way search. `is_before` must be true for all numbers below that point,
+// and for no others.
 template <typename Test> DEVICE u32 count_leading(u32 count, Test is_before) {
     u32 found = 0;
     while (count > 0) {
@@ -25,7 +27,8 @@ template <typename Test> DEVICE u32 count_leading(u32 count, Test is_before) {
     return found;
 }
 
-// Writes the part of a block that lies in `tile`. It fails if a match reaches before its frame, or nowhere.
+// Writes the part of a block that lies in `tile`. It returns false if a match reaches before its frame or has a
+// distance of zero.
 template <typename Cell> DEVICE bool fill_from_block(const Block& block, Cell* out, Span tile) {
     const Sequence* sequences = global<const Sequence>(block.sequences);
     u32 at = max(tile.start, block.start);
@@ -58,7 +61,7 @@ template <typename Cell> DEVICE bool fill(const Job& job, Cell* out, Span tile) 
     return true;
 }
 
-// A warp a tile. The only tile of a stream gets its bytes at once.
+// Each warp fills one tile. A stream that is a single tile gets its final bytes at once.
 KERNEL fill_tiles(Work work) {
     if (warp() >= work.tile_count) return;
     Tile tile = work.tile(warp());
@@ -69,7 +72,8 @@ KERNEL fill_tiles(Work work) {
     if (!filled) refuse(work.status(job), MALFORMED);
 }
 
-// A warp for each of `parts` parts of the tiles that have words. `finished` has a byte for each, which round 0 sets.
+// Each warp resolves the words of one part of a tile. `finished` has a flag for each of the `parts`, which round 0
+// initialises.
 //
 // Other warps change the words that this one follows, but each value that a word ever has leads to the same byte.
 KERNEL chase_words(Work work, u32 parts, u8* finished, u32 round) {

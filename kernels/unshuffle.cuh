@@ -2,7 +2,7 @@
 #pragma once
 #include "warp.cuh"
 
-// A lane works on this many neighbours at once.
+// A lane loads this many neighbouring numbers at once.
 constexpr u32 GROUP = 4;
 #define EACH(k) _Pragma("unroll") for (u32 k = 0; k < GROUP; k++)
 
@@ -19,7 +19,8 @@ struct Piece {
     u32 status;
 };
 
-// Byte `at` of the unshuffled piece. This is the definition; the rest of the file is faster ways to the same bytes.
+// Returns byte `at` of the unshuffled piece. This function defines the result, and the rest of the file reaches the
+// same bytes faster.
 DEVICE u32 byte_at(const Piece& piece, u64 at) {
     const u8* data = global<const u8>(piece.address);
     if (piece.shuffle == UNSHUFFLED || at >= piece.items * piece.typesize) return data[at];
@@ -32,7 +33,7 @@ DEVICE u32 byte_at(const Piece& piece, u64 at) {
     return byte;
 }
 
-// The number of `size` bytes at byte `at`.
+// Loads the number of `size` bytes that starts at byte `at` of the unshuffled piece.
 DEVICE u64 load_one(const Piece& piece, u64 at, u32 size) {
     u64 address = piece.address + at;
     if (piece.shuffle == UNSHUFFLED && (address & (size - 1)) == 0) {
@@ -46,7 +47,7 @@ DEVICE u64 load_one(const Piece& piece, u64 at, u32 size) {
     return number;
 }
 
-// Four unshuffled neighbours, at an address that is a multiple of their size together.
+// Loads four neighbouring numbers that are not shuffled. The address must be a multiple of their total size.
 DEVICE void load_vector(u64 address, u32 size, u64 (&numbers)[GROUP]) {
     if (size == 4) {
         uint4 v = *global<const uint4>(address);
@@ -63,7 +64,7 @@ DEVICE void load_vector(u64 address, u32 size, u64 (&numbers)[GROUP]) {
     }
 }
 
-// Bytes 4 * word to 4 * word + 3 of a plane.
+// Returns bytes 4 * word to 4 * word + 3 of a plane.
 template <Shuffle SHUFFLE> DEVICE u32 plane_word(const Piece& piece, u32 plane, u32 word) {
     u64 start = piece.address + plane * piece.items;
     if (SHUFFLE == BYTE_SHUFFLE) return global<const u32>(start)[word];
@@ -71,18 +72,19 @@ template <Shuffle SHUFFLE> DEVICE u32 plane_word(const Piece& piece, u32 plane, 
 #pragma unroll
     for (u32 bit = 0; bit < 8; bit++) {
         u32 four_bits = global<const u8>(start)[bit * (piece.items / 8) + word / 2] >> word % 2 * 4 & 15;
-        // The product puts each of the four at the bottom of its own byte.
+        // The multiplication moves each of the four bits to the bottom of its own byte.
         bytes |= (four_bits * 0x00204081 & 0x01010101) << bit;
     }
     return bytes;
 }
 
-// Each lane's own four items from `first` on, if it is `active`. Those outside the piece are unspecified. All lanes
-// call it. The address and the number of items are multiples of four.
+// Loads four items for each `active` lane, starting at the lane's own `first`. Items outside the piece are unspecified.
+// All lanes must call this function. The piece's address and its number of items must be multiples of four.
 template <Shuffle SHUFFLE> DEVICE void load_planes(const Piece& piece, i32 first, bool active, u64 (&numbers)[GROUP]) {
     u32 word = first >> 2, words = piece.items / 4, shift = (first & 3) * 8;
     bool has_high = active && shift != 0 && word + 1 < words;
-    // Where the items straddle two words, the second is mostly the next lane's first, which even an idle lane loads.
+    // If a lane's items straddle two words, the second word is usually the next lane's first. That lane loads it even
+    // if it is not active.
     bool for_previous = __shfl_up_sync(ALL_LANES, has_high ? word + 1 : ~0u, 1) == word;
     bool has_low = (active || for_previous) && word < words;
     bool straddling = lanes_where(has_high);

@@ -1,4 +1,5 @@
-// What the 32 lanes of a warp do together. Every lane calls these functions, with the same arguments unless noted.
+// Operations that the 32 lanes of a warp perform together. Every lane calls these functions, with the same arguments
+// unless a comment says otherwise.
 #pragma once
 
 typedef unsigned char u8;
@@ -15,7 +16,7 @@ typedef long long i64;
 
 constexpr u32 LANES = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
-// The size of every block. src/gpu/kernels.rs launches with the same.
+// The warps of every thread block. src/gpu/kernels.rs launches with the same number.
 constexpr u32 WARPS = 4;
 constexpr u32 THREADS = WARPS * LANES;
 
@@ -26,22 +27,24 @@ DEVICE u32 lane() { return threadIdx.x % LANES; }
 // This warp's number in the grid.
 DEVICE u32 warp() { return blockIdx.x * WARPS + threadIdx.x / LANES; }
 
-// An address from a table, as a pointer to global memory. `__cvta_global_to_generic` would say the same, but with it
-// NVRTC 12 never finishes compiling lz.cu.
+// Turns an address from a table into a pointer to global memory. `__cvta_global_to_generic` would do the same, but with
+// it NVRTC 12 never finishes compiling lz.cu.
 template <typename T> DEVICE T* global(u64 address) {
     void* pointer = reinterpret_cast<void*>(address);
     __builtin_assume(__isGlobal(pointer));
     return static_cast<T*>(pointer);
 }
 
+// Returns the `value` that the lane `source` passes.
 DEVICE u32 from_lane(u32 value, u32 source) { return __shfl_sync(ALL_LANES, value, source); }
 
+// Returns a mask with a bit set for each lane whose `condition` is true.
 DEVICE u32 lanes_where(bool condition) { return __ballot_sync(ALL_LANES, condition); }
 
-// How many of `lanes` are below this one.
+// Counts the lanes of the mask `lanes` that are below this one.
 DEVICE u32 lanes_below(u32 lanes) { return __popc(lanes & ((1u << lane()) - 1)); }
 
-// The sum of `value` over this lane and those below it.
+// Returns the sum of `value` over this lane and those below it (an inclusive scan).
 DEVICE u32 running_sum(u32 value) {
 #pragma unroll
     for (u32 step = 1; step < LANES; step *= 2) {

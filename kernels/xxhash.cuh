@@ -14,7 +14,8 @@ DEVICE u64 little_endian64(const u8* bytes) { return little_endian32(bytes) | (u
 
 DEVICE u64 xxh_round(u64 accumulator, u64 input) { return rotate_left(accumulator + input * PRIME_2, 31) * PRIME_1; }
 
-// The hash after all whole stripes of 32 bytes. The warp loads eight at a time, and lane n keeps accumulator n % 4.
+// Returns the hash state after all whole stripes of 32 bytes. The warp loads eight stripes at a time, and lane n keeps
+// accumulator n % 4.
 DEVICE u64 xxh_stripes(const u8* data, u32 stripes) {
     u32 own = lane() % 4;
     u64 accumulator = own == 0 ? PRIME_1 + PRIME_2 : own == 1 ? PRIME_2 : own == 2 ? 0 : 0 - PRIME_1;

@@ -3,12 +3,13 @@
 #include "zstd_literals.cuh"
 #include "zstd_sequences.cuh"
 
-// A warp a stream: lists its blocks, and notes which earlier block describes each table that one repeats.
+// Each warp lists the blocks of one stream, and notes for each repeated table which earlier block describes it.
 KERNEL zstd_walk(Work work) {
     parse_job(work, [](Job& job, Bytes in) { return ZstdWalk{job, in, 0, 0, 0}.run(); });
 }
 
-// Two warps for each tile, which share their stream's blocks: one decodes sequences, and the other literals.
+// Decodes the blocks' entropy-coded data. There are two warps for each tile, one for sequences and one for literals,
+// and the tiles of a stream divide its blocks among them.
 KERNEL zstd_entropy(Work work) {
     union Scratch {
         SequencesScratch sequences;
@@ -35,14 +36,15 @@ KERNEL zstd_entropy(Work work) {
     }
 }
 
-// The greatest `value` of this lane and those below it.
+// Returns the greatest `value` of this lane and those below it.
 DEVICE u32 running_max(u32 value) {
 #pragma unroll
     for (u32 step = 1; step < LANES; step *= 2) value = max(value, __shfl_up_sync(ALL_LANES, value, step));
     return value;
 }
 
-// A warp a stream: gives each block its place and the latest distances before it, and checks the sizes.
+// Each warp gives the blocks of one stream their output positions and their initial repeat offsets, and checks the
+// sizes.
 KERNEL zstd_scan(Work work) {
     if (warp() >= work.job_count) return;
     const Job& job = work.job(warp());

@@ -1,7 +1,8 @@
 // Decodes the Huffman-coded literals of a Zstd block: https://www.rfc-editor.org/rfc/rfc8878#section-4.2
 //
-// A Huffman decoder that starts in the middle of a code soon falls into step. So eight lanes share each of the four
-// streams. Each guesses where its first code starts, and guesses again until it is where the lane before it stopped.
+// Huffman codes self-synchronise: a decoder that starts in the middle of a code soon reaches a true boundary. So eight
+// lanes share each of the four streams. Each lane guesses where its first code starts, and guesses again until that is
+// where the previous lane stopped.
 #pragma once
 #include "fse.cuh"
 #include "zstd_walk.cuh"
@@ -10,11 +11,12 @@ constexpr u32 MOST_CODE_BITS = 11;
 constexpr u32 MOST_WEIGHT_LOG = 6;
 constexpr u32 LANES_A_STREAM = 8;
 
-// A lane makes its first guess by decoding from so many bits before its share.
+// A lane makes its first guess by decoding from this many bits before its share.
 constexpr i32 RUN_UP_BITS = 384;
 
 struct LiteralsScratch {
-    // By the next bits: the symbol in the high byte, and the length of its code in the low one.
+    // This table is indexed by the next bits of the stream. An entry has the symbol in its high byte, and the code's
+    // length in its low byte.
     u16 table[1 << MOST_CODE_BITS];
     u32 weight_states[1 << MOST_WEIGHT_LOG];
     u8 weights[256];
@@ -22,7 +24,8 @@ struct LiteralsScratch {
     FseScratch fse;
 };
 
-// Decodes the weights that two interleaved FSE states give, from all of `in`. It gives their number, or 0.
+// Decodes the Huffman weights in `in`, which two interleaved FSE states encode. It returns their number, or 0 if they
+// are invalid.
 DEVICE u32 decode_weights(Bytes in, LiteralsScratch& scratch) {
     u32 at = 0;
     Distribution counts;
@@ -47,7 +50,8 @@ DEVICE u32 decode_weights(Bytes in, LiteralsScratch& scratch) {
     return 0;
 }
 
-// Reads the description of a tree at `at`, and moves `at` past it. It gives the number of weights, or 0.
+// Reads the description of a Huffman tree at `at`, and moves `at` past it. It returns the number of weights, or 0 if
+// they are invalid.
 DEVICE u32 read_weights(Bytes in, u32& at, LiteralsScratch& scratch) {
     u32 header = padded32(in, at) & 0xff;
     u32 listed = header - 127;
@@ -60,9 +64,10 @@ DEVICE u32 read_weights(Bytes in, u32& at, LiteralsScratch& scratch) {
     return listed;
 }
 
-// Fills the table from `count` weights and the last one that they imply. It gives the bits of an index, or 0.
+// Fills the table from `count` weights and the last weight, which they imply. It returns the bits of a table index, or
+// 0 if the weights are invalid.
 DEVICE u32 build_huffman(u32 count, LiteralsScratch& scratch) {
-    // Four bits for each of the symbols `lane`, `lane + 32` and so on.
+    // This holds a four-bit weight for each of the symbols `lane`, `lane + 32` and so on.
     u32 weights = 0;
     u32 states = 0;
     __syncwarp();
@@ -101,7 +106,7 @@ DEVICE u32 build_huffman(u32 count, LiteralsScratch& scratch) {
     return log;
 }
 
-// One lane's place in a stream, which is read from its end.
+// One lane's reader of a Huffman stream, which is read backwards from its end.
 struct HuffmanReader {
     const Words& words;
     const u16* table;
@@ -118,7 +123,7 @@ struct HuffmanReader {
         next = words[(position >> 5) - 2];
     }
 
-    // Decodes one symbol or two, and gives them as bytes in order.
+    // Decodes one or two symbols, and returns them as consecutive bytes.
     template <u32 COUNT> METHOD u32 decode() {
         u32 bits = __funnelshift_r(low, high, position);
         u32 first = table[bits >> index_shift];
@@ -133,7 +138,7 @@ struct HuffmanReader {
         return __byte_perm(first, second, 0x2251);
     }
 
-    // Passes over the codes that end above `bound`, and gives their number.
+    // Skips the codes that end above `bound`, and returns their number.
     METHOD u32 skip_to(i32 bound) {
         u32 count = 0;
 #pragma unroll 1
@@ -157,7 +162,8 @@ struct HuffmanReader {
     }
 };
 
-// Each group of eight lanes decodes its own `stream` to exactly `count` bytes. A group that `is_idle` has neither.
+// Each group of eight lanes decodes its own `stream` to exactly `count` bytes. A group that `is_idle` has no stream and
+// no output.
 DEVICE bool decode_streams(Bytes stream, u8* out, u32 count, bool is_idle, const u16* table, u32 log) {
     Words words(stream.data, stream.size);
     i32 bottom = words.first_bit();
@@ -172,7 +178,7 @@ DEVICE bool decode_streams(Bytes stream, u8* out, u32 count, bool is_idle, const
     i32 start = run_up.position;
     i32 stop = 0;
     u32 own_count = 0;
-    // The first lane that is wrong is right after the next turn, so there are at most eight.
+    // Each round corrects at least the first wrong lane, so there are at most eight rounds.
     for (bool is_wrong = true; lanes_where(is_wrong);) {
         if (is_wrong) {
             HuffmanReader reader(words, table, log, start);

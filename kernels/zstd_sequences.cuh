@@ -1,7 +1,8 @@
 // Decodes the sequences of a Zstd block: https://www.rfc-editor.org/rfc/rfc8878#section-3.1.1.3.2
 //
-// Their three states never fall into step from a wrong start, so one lane follows them, and that sets the latency of a
-// whole frame. It only notes the states and the position of each of 32 sequences. Then every lane extracts one.
+// The three FSE states do not self-synchronise, so one lane must follow them from the start, and that sets the latency
+// of a whole frame. This lane only notes the states and the bit position of 32 sequences at a time. Then every lane
+// extracts one of those sequences.
 #pragma once
 #include "fse.cuh"
 #include "zstd_walk.cuh"
@@ -9,7 +10,8 @@
 // 32 sequences take at most 89 bits each, and the word of the first bit and the one above it are read too.
 constexpr u32 WINDOW_WORDS = 3 * LANES;
 
-// A larger offset passes every stream that the kernels take, and would be mistaken for a slot of Repeats.
+// A larger offset would exceed every stream that the kernels take, and would be mistaken for a symbolic one (see
+// Repeats).
 constexpr u32 MOST_OFFSET_BITS = 29;
 
 constexpr u32 TABLE_STATES = 512;
@@ -17,7 +19,7 @@ constexpr u32 TABLE_STATES = 512;
 struct SequencesScratch {
     // The three entries of each sequence, and the position where its bits end.
     uint4 notes[LANES];
-    // In the order of TableKind, but with the offsets, whose table is half as long, last.
+    // The tables of literal lengths, match lengths and offsets. The last is half as long as the others.
     u32 states[2 * TABLE_STATES + TABLE_STATES / 2];
     u32 window[WINDOW_WORDS];
     FseScratch fse;
@@ -25,7 +27,8 @@ struct SequencesScratch {
     METHOD u32* table(u32 kind) { return states + (kind == OFFSETS ? 2 : kind / 2) * TABLE_STATES; }
 };
 
-// The least length of each code from the first that has extra bits. The last entry is where the last code ends.
+// The baseline of each length code, starting at the first code that has extra bits. The last entry is where the last
+// code's range ends.
 static __device__ const u32 LITERAL_LENGTHS_FROM_16[] = {
     16, 18, 20, 22, 24, 28, 32, 40, 48, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072};
 static __device__ const u32 MATCH_LENGTHS_FROM_32[] = {
@@ -62,13 +65,14 @@ DEVICE bool read_table(Bytes in, u32& at, u32 kind, u32 mode, Distribution& coun
     return true;
 }
 
-// Builds the three tables, and gives their logs as a byte each, and in `at` the end of the block's own descriptions.
+// Builds the three tables. It packs their accuracy logs into `logs`, one in each byte, and sets `at` to the end of the
+// block's own descriptions.
 DEVICE bool build_tables(Bytes in, const ZstdBlock& block, u32& at, u32& logs, SequencesScratch& scratch) {
     at = block.modes_at + 1;
     logs = 0;
 #pragma unroll 1
     for (u32 kind = 0; kind < TABLE_KINDS; kind++) {
-        // In an earlier block, the descriptions before this one must be passed over first.
+        // If an earlier block describes this table, that block's preceding descriptions must be skipped first.
         u32 modes_at = block.tables.modes[kind];
         bool is_own = modes_at == block.modes_at;
         u32 cursor = is_own ? at : modes_at + 1;
@@ -94,7 +98,8 @@ struct States {
     u32 literals, offset, match;
 };
 
-// Shared memory by its 32-bit address. Pointers would put 64-bit arithmetic into the loop below.
+// Returns the 32-bit address of shared memory. Generic pointers would add 64-bit arithmetic to the loop of
+// `follow_states`.
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <u32 OFFSET = 0> DEVICE u32 load_shared(u32 address) {
@@ -103,7 +108,8 @@ template <u32 OFFSET = 0> DEVICE u32 load_shared(u32 address) {
     return word;
 }
 
-// One lane notes `count` sequences, whose bits end at `position` in the window. It gives the position after them.
+// Notes, on one lane, the states of `count` sequences whose bits end at `position` in the window. It returns the
+// position after them.
 DEVICE u32 follow_states(States& states, u32 position, u32 count, SequencesScratch& scratch) {
     auto [literals, offset, match] = states;
     u32 window = shared_address(scratch.window);
@@ -135,7 +141,7 @@ DEVICE u32 follow_states(States& states, u32 position, u32 count, SequencesScrat
     return position;
 }
 
-// What a sequence does to the latest distances. Its own distance is then the first.
+// Returns the effect of a sequence on the repeat offsets. The first of them is then the sequence's own distance.
 DEVICE Repeats effect_of(u32 offset_value, bool has_literals) {
     Repeats old = Repeats::unchanged();
     u32 choice = offset_value - has_literals;
@@ -144,7 +150,7 @@ DEVICE Repeats effect_of(u32 offset_value, bool has_literals) {
     return {choice == 2 ? old.third : old.first - 1, old.first, old.second};
 }
 
-// The effect of `before`, then of the lanes below this one, then of this one.
+// Composes `before` with the effects of the lanes up to and including this one.
 DEVICE Repeats running_effect(Repeats before, Repeats own) {
 #pragma unroll
     for (u32 step = 1; step < LANES; step *= 2) {
@@ -160,7 +166,7 @@ DEVICE Repeats from_lane(Repeats repeats, u32 source) {
     return {from_lane(repeats.first, source), from_lane(repeats.second, source), from_lane(repeats.third, source)};
 }
 
-// Writes a block's sequences, and gives `block` its size and its effect on the latest distances.
+// Writes a block's sequences, and stores in `block` its size and its effect on the repeat offsets.
 DEVICE bool decode_sequences(const u8* stream, const ZstdBlock& own, Block& block, SequencesScratch& scratch) {
     u32 at, logs;
     if (!build_tables({stream, own.end}, own, at, logs, scratch)) return false;
@@ -221,7 +227,7 @@ DEVICE bool decode_sequences(const u8* stream, const ZstdBlock& own, Block& bloc
         literals_used = from_lane(literals_end, LANES - 1);
     }
 
-    // No state follows the last sequence, so the bits that were taken for one must be the first that are not there.
+    // The last sequence has no state update, so the bits that were taken for one must lie just outside the stream.
     u32 size = written + literal_count - literals_used;
     if (position + (i32)last_state_bits != words.first_bit() || size > most_size) return false;
     if (lane() == 0) {

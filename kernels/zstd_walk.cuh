@@ -11,7 +11,7 @@ constexpr u32 NO_SIZE = ~0u;
 // XXH64 cannot be split among warps, so a longer frame is faster on the CPU.
 constexpr u32 MOST_CHECKED_BYTES = 1 << 20;
 
-// The work that a block's literals need.
+// The kind of decoding that a block's literals need.
 enum Literals : u32 { READY, ONE_BYTE, ONE_STREAM, FOUR_STREAMS };
 
 // The three tables of a block's sequences, in the order of their descriptions.
@@ -20,14 +20,14 @@ enum TableMode : u32 { PREDEFINED, ONE_SYMBOL, DESCRIBED, REPEATED };
 
 DEVICE u32 table_mode(u32 modes, u32 kind) { return modes >> (6 - 2 * kind) & 3; }
 
-// Where the tables in force are described, as offsets into the stream. Zero is nowhere.
+// The offsets in the stream at which the current tables are described. Zero means that there is no such table yet.
 struct TableSources {
     u32 huffman;
-    // The byte of modes, in the latest block that did not repeat this table.
+    // The offset of the compression modes byte in the latest block that did not repeat this table.
     u32 modes[TABLE_KINDS];
 };
 
-// What the later stages need of a block, beside its Block.
+// What the later stages need to know about a Zstd block, in addition to its Block.
 struct ZstdBlock {
     TableSources tables;
     Literals literals;
@@ -35,7 +35,7 @@ struct ZstdBlock {
     // The literals section, after its header.
     u32 literals_at;
     u32 literals_end;
-    // The byte of modes, or zero if there are no sequences.
+    // The offset of the compression modes byte, or zero if the block has no sequences.
     u32 modes_at;
     u32 end;
     u32 most_size;
@@ -56,7 +56,7 @@ struct FrameHeader {
     bool has_checksum;
 };
 
-// Reads the header after a frame's magic number, and moves `at` past it. It gives 0 or a Refusal.
+// Reads the header after a frame's magic number, and moves `at` past it. It returns 0 or a Refusal.
 DEVICE u32 read_frame_header(Bytes in, u32& at, FrameHeader& frame) {
     u32 start = padded32(in, at);
     bool is_single_segment = start & 0x20;
@@ -79,8 +79,8 @@ DEVICE u32 read_frame_header(Bytes in, u32& at, FrameHeader& frame) {
     return 0;
 }
 
-// Reads the headers of both sections of the compressed block that starts at `at` and ends with `in`. It gives the
-// number of sequences in `count`.
+// Reads the headers of both sections of a compressed block, which starts at `at` and ends where `in` does. It sets
+// `count` to the number of sequences.
 DEVICE bool read_sections(Bytes in, u32 at, ZstdBlock& block, u32& count) {
     u32 header = padded32(in, at);
     u32 type = header & 3;
@@ -119,7 +119,8 @@ DEVICE bool read_sections(Bytes in, u32 at, ZstdBlock& block, u32& count) {
     return at < in.size && (modes & 3) == 0 && 3 * count <= block.most_size;
 }
 
-// The walk of one stream. All lanes follow it alike, and the first stores what it finds.
+// Walks through the frames and blocks of one stream. All lanes parse the same bytes, and the first lane stores the
+// results.
 struct ZstdWalk {
     Job& job;
     Bytes in;
@@ -127,7 +128,8 @@ struct ZstdWalk {
     u32 blocks;
     u32 area_used;
 
-    // Reads a block into `own`, which holds what it inherits, and stores it. It gives 0 or a Refusal.
+    // Reads a block into `own`, which holds what the block inherits from earlier ones, and stores it in the job. It
+    // returns 0 or a Refusal.
     METHOD u32 read_block(ZstdBlock& own, u32 header) {
         enum Type : u32 { RAW, RUN, COMPRESSED };
         u32 type = header >> 1 & 3;
@@ -161,7 +163,7 @@ struct ZstdWalk {
         return 0;
     }
 
-    // Reads a frame after its magic number. It gives 0 or a Refusal.
+    // Reads a frame after its magic number, and returns 0 or a Refusal.
     METHOD u32 read_frame() {
         FrameHeader frame;
         if (u32 refusal = read_frame_header(in, at, frame)) return refusal;
@@ -185,7 +187,7 @@ struct ZstdWalk {
         return at < in.size ? LONG_CHECKSUM : 0;
     }
 
-    // It gives 0 or a Refusal.
+    // Reads the whole stream, and returns 0 or a Refusal.
     METHOD u32 run() {
         for (u32 frames = 0; at < in.size; frames++) {
             if (frames == job.most_blocks) return NO_ROOM;
