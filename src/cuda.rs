@@ -1,7 +1,7 @@
 //! The CUDA driver, cuFile and nvCOMP, loaded at run time and wrapped in owning types.
 //!
-//! Any of the libraries may be missing or too old, which is an error and never a panic. Nothing here runs until a
-//! GPU is asked for. Every call makes its device's primary context current and then puts back what it found, so a
+//! Any of the libraries may be missing or too old, which gives an error and never a panic. Nothing here runs until a
+//! GPU is asked for. Every call makes its device's primary context current and then restores the previous one, so a
 //! framework in the same process sees no change.
 
 mod context;

@@ -4,7 +4,15 @@ use std::{fmt, str::FromStr};
 
 use crate::error::{Error, Result, error};
 
-/// The type of an element. Its text form is NumPy's: `"float32"`, `"datetime64[ns]"`.
+/// The type of a tensor's elements. It is displayed and parsed as in NumPy, such as `"float32"` or `"datetime64[ns]"`.
+///
+/// ```
+/// use zarrdirect::DataType;
+///
+/// let dtype: DataType = "float32".parse()?;
+/// assert_eq!((dtype, dtype.size()), (DataType::Float32, 4));
+/// # Ok::<(), zarrdirect::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it all")]
@@ -24,9 +32,9 @@ pub enum DataType {
     Float64,
     Complex64,
     Complex128,
-    /// A count of units since 1970 as an `i64`, whose least value is "not a time".
+    /// A date, as an `i64` count of units since 1970. `i64::MIN` is NumPy's "not a time".
     DateTime(TimeUnit),
-    /// A count of units as an `i64`, whose least value is "not a time".
+    /// A duration, as an `i64` count of units. `i64::MIN` is NumPy's "not a time".
     TimeDelta(TimeUnit),
 }
 
@@ -50,7 +58,7 @@ const PLAIN: [(DataType, &str, char); 15] = [
 ];
 
 impl DataType {
-    /// Bytes of one element.
+    /// The size of one element, in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::Int8 | Self::UInt8 => 1,
@@ -85,7 +93,7 @@ impl DataType {
         matches!(self, Self::DateTime(_) | Self::TimeDelta(_))
     }
 
-    /// The real number type that an element is made of: the unit of byte order.
+    /// The type of the real numbers that make up an element. Byte order applies to each of them.
     pub(crate) fn component(self) -> Self {
         match self {
             Self::Complex64 => Self::Float32,
@@ -100,7 +108,8 @@ impl DataType {
         PLAIN.iter().find(|(dtype, _, code)| *code == kind && kind != 'V' && dtype.size() == size).map(|row| row.0)
     }
 
-    /// Parses a NumPy type string such as `">f4"`, and says whether its byte order is foreign to this machine.
+    /// Parses a NumPy type string such as `">f4"`. The flag says whether its byte order is the opposite of this
+    /// machine's.
     pub(crate) fn from_typestr(text: &str) -> Option<(Self, bool)> {
         let foreign = if cfg!(target_endian = "little") { '>' } else { '<' };
         let body = text.strip_prefix(['<', '>', '|', '=']).unwrap_or(text);
@@ -184,7 +193,7 @@ impl TimeUnit {
         TIME_BASES[usize::from(self.base)]
     }
 
-    /// How many base units make one of these.
+    /// The number of base units in this unit, such as 10 for `[10ms]`.
     pub fn multiple(self) -> u32 {
         self.multiple
     }

@@ -1,4 +1,4 @@
-//! The choices that a caller makes by name.
+//! The options that several layers share, such as the device and the I/O back end, and their spellings as text.
 
 use std::{fmt, str::FromStr};
 
@@ -6,11 +6,19 @@ use bytesize::ByteSize;
 
 use crate::error::{Error, Result, bail, error};
 
-/// Where a tensor's memory is.
+/// The device that holds a tensor, or that a read should deliver to.
+///
+/// ```
+/// use zarrdirect::Device;
+///
+/// assert_eq!("cuda:1".parse::<Device>()?, Device::Cuda(1));
+/// # Ok::<(), zarrdirect::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
 #[non_exhaustive]
 pub enum Device {
-    /// The only visible GPU, else this rank's, else the CPU. No tensor reports it.
+    /// The only visible GPU, or else the GPU of this process's local rank, or else the CPU. A tensor never reports this
+    /// value.
     #[default]
     Auto,
     /// Ordinary host memory.
@@ -19,8 +27,8 @@ pub enum Device {
     Pinned,
     /// The memory of the GPU of this CUDA ordinal.
     Cuda(u32),
-    /// The GPU that is current on the thread that reads or makes the loader, as `"cuda"` means in PyTorch. No tensor
-    /// reports it.
+    /// The GPU that is current on the thread that starts the read or makes the loader, like `"cuda"` in PyTorch. A
+    /// tensor never reports this value.
     CurrentCuda,
 }
 
@@ -62,7 +70,7 @@ pub enum Dim {
 }
 
 impl Dim {
-    /// Which of these dimensions this is, if any.
+    /// Returns the axis that this names, given the names of an array's dimensions.
     pub(crate) fn find(&self, dimensions: &[Option<String>]) -> Option<usize> {
         match *self {
             Self::Name(ref name) => dimensions.iter().position(|other| other.as_ref() == Some(name)),
@@ -73,7 +81,7 @@ impl Dim {
         }
     }
 
-    /// The error that this is none of these dimensions.
+    /// Makes the error for a dimension that [`Self::find`] did not find.
     pub(crate) fn unknown(&self, dimensions: &[Option<String>]) -> Error {
         let names: Vec<&String> = dimensions.iter().flatten().collect();
         match self {
@@ -118,7 +126,7 @@ impl From<i64> for Dim {
     }
 }
 
-/// Defines an enum whose variants are written as words. The first is the default.
+/// Defines an enum with `Display` and `FromStr`, in which each variant is one word. The first variant is the default.
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident, $option:literal {
         $(#[$first_doc:meta])* $first:ident = $first_word:literal,
@@ -159,9 +167,9 @@ pub(crate) use choice;
 choice! {
     /// Where chunks are decoded when the tensor is on a GPU.
     Decode, "decode" {
-        /// Wherever it is faster for the read at hand.
+        /// On whichever of the CPU and the GPU is expected to be faster for each read.
         Auto = "auto",
-        /// On the GPU wherever it has a decoder; the rest is decoded on the CPU and uploaded.
+        /// On the GPU for every codec that it can decode. Other chunks are decoded on the CPU and uploaded.
         Gpu = "gpu",
         /// On the CPU, and then uploaded.
         Cpu = "cpu",
@@ -171,7 +179,8 @@ choice! {
 choice! {
     /// How local files are read.
     Io, "io" {
-        /// Cached data in place, and the rest by the best back end that the machine allows.
+        /// Data in the page cache is read by the thread that decodes it, and other data by the best back end that the
+        /// machine allows.
         Auto = "auto",
         /// Through io_uring.
         Uring = "uring",
@@ -185,11 +194,11 @@ choice! {
 }
 
 choice! {
-    /// What a chunk that is absent from its store means.
+    /// What a read does about a chunk that is absent from its store.
     Missing, "missing" {
-        /// The array's fill value.
+        /// It returns the array's fill value there.
         Fill = "fill",
-        /// An error.
+        /// It fails with an error that names the chunk.
         Error = "error",
     }
 }
@@ -204,7 +213,7 @@ choice! {
     }
 }
 
-/// Parses a size in bytes, such as `"256MiB"`, `"1.5 GB"` or `"4096"`.
+/// Parses a size in bytes, such as `"256MiB"`, `"1.5 GB"` or `"4096"`. Units without an `i` are decimal.
 pub fn parse_size(text: &str) -> Result<u64> {
     text.trim().trim_start_matches('+').parse().map(|size: ByteSize| size.0).map_err(|_| {
         error!(InvalidArgument, "{text:?} is not a size; write bytes, or a number and a unit such as \"256MiB\"")

@@ -1,4 +1,4 @@
-//! The result of a read.
+//! Tensors, which hold the results of reads in host or GPU memory, and their exchange with other libraries.
 
 mod borrowed;
 mod cuda;
@@ -15,7 +15,10 @@ use crate::{
     memory::{Buffer, CudaBuffer, Region, Side},
 };
 
-/// Elements in C order and in this machine's byte order. Clones share their memory.
+/// A dense array in host or GPU memory, which is what a read returns.
+///
+/// The elements are in C order and in this machine's byte order. Clones share the memory. Use [`Self::as_slice`] to see
+/// the elements on the host, and [`Self::into_dlpack`] to hand them to another library without a copy.
 #[derive(Clone)]
 pub struct Tensor {
     shape: Vec<u64>,
@@ -27,18 +30,18 @@ enum Memory {
     Host(Buffer),
     /// Device or pinned memory.
     Cuda(CudaBuffer),
-    /// A caller's, to be read into.
+    /// Memory that the caller has lent to a read.
     Borrowed(Borrowed),
 }
 
 impl Tensor {
-    /// A tensor in host memory, of unspecified values.
+    /// Allocates a tensor in host memory, with unspecified values.
     pub(crate) fn on_host(shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         let memory = Arc::new(Memory::Host(Buffer::new(Self::bytes_of(&shape, dtype)?)?));
         Ok(Self { shape, dtype, memory })
     }
 
-    /// A tensor in the first bytes of a buffer that is large enough.
+    /// Makes a tensor of the first bytes of `buffer`, which must be large enough.
     pub(crate) fn within(mut buffer: Buffer, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         let bytes = Self::bytes_of(&shape, dtype)?;
         assert!(bytes <= buffer.size());
@@ -46,7 +49,7 @@ impl Tensor {
         Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(buffer)) })
     }
 
-    /// A tensor in host memory with a copy of these bytes.
+    /// Copies `bytes` into a new tensor in host memory.
     pub(crate) fn from_bytes(bytes: &[u8], shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         if bytes.len() != Self::bytes_of(&shape, dtype)? {
             bail!(InvalidArgument, "{} bytes are no {dtype} tensor of shape {shape:?}", bytes.len());
@@ -54,7 +57,7 @@ impl Tensor {
         Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(Buffer::from_slice(bytes)?)) })
     }
 
-    /// Bytes of a tensor of this shape and type.
+    /// Returns the size in bytes of a tensor of this shape and type, or an error if that overflows.
     pub(crate) fn bytes_of(shape: &[u64], dtype: DataType) -> Result<usize> {
         let bytes =
             shape.iter().try_fold(dtype.size() as isize, |bytes, &length| bytes.checked_mul(length.try_into().ok()?));
@@ -64,7 +67,7 @@ impl Tensor {
             .ok_or_else(|| error!(OutOfMemory, "no memory holds a {dtype} tensor of shape {shape:?}"))
     }
 
-    /// A caller's memory as a tensor of this shape and type, if it is one.
+    /// Wraps a caller's memory as a tensor. It fails unless the memory has this shape and type.
     pub(crate) fn borrow(memory: Borrowed, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         memory.check(&shape, dtype)?;
         Ok(Self { shape, dtype, memory: Arc::new(Memory::Borrowed(memory)) })
@@ -80,7 +83,7 @@ impl Tensor {
         self.dtype
     }
 
-    /// Where the memory is.
+    /// The device that holds the elements. It is never [`Device::Auto`] or [`Device::CurrentCuda`].
     pub fn device(&self) -> Device {
         match &*self.memory {
             Memory::Host(_) => Device::Cpu,
@@ -90,7 +93,7 @@ impl Tensor {
         }
     }
 
-    /// Bytes of all the elements.
+    /// The size of all the elements, in bytes.
     pub fn nbytes(&self) -> usize {
         match &*self.memory {
             Memory::Host(buffer) => buffer.size(),
@@ -108,7 +111,7 @@ impl Tensor {
         }
     }
 
-    /// The bytes of a tensor that is in host memory.
+    /// The bytes of the elements. It fails for a tensor on a GPU, which needs [`Self::to_host`] first.
     pub fn as_bytes(&self) -> Result<&[u8]> {
         if let Device::Cuda(_) = self.device() {
             bail!(InvalidArgument, "the tensor is on {}, not in host memory", self.device());
@@ -119,7 +122,8 @@ impl Tensor {
         Ok(if self.nbytes() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.as_ptr(), self.nbytes()) } })
     }
 
-    /// The elements of a tensor that is in host memory. Times are `i64`, and a complex number is two floats.
+    /// The elements as a slice. Dates and durations are `i64`, and a complex number is two floats. It fails if `T` is
+    /// not the tensor's type, or if the tensor is on a GPU.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         if T::DTYPE != self.dtype.component() {
             bail!(InvalidArgument, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
@@ -152,7 +156,7 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// A Rust type that elements can be seen as.
+/// A Rust number type that [`Tensor::as_slice`] can return. This trait is sealed.
 pub trait Element: sealed::Number {}
 
 mod sealed {

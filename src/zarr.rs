@@ -1,4 +1,4 @@
-//! The Zarr format, as plain data: what metadata says about where chunks are and how they are encoded.
+//! The Zarr format as plain data: what an array's metadata says about where its chunks are and how they are encoded.
 //!
 //! Nothing here reads a file. See the [v2](https://zarr-specs.readthedocs.io/en/latest/v2/v2.0.html) and
 //! [v3](https://zarr-specs.readthedocs.io/en/latest/v3/core/index.html) specifications.

@@ -1,4 +1,4 @@
-//! Decodes Blosc blocks, and no more of each than is needed.
+//! Decodes Blosc blocks, as far as a read needs each of them.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -16,11 +16,12 @@ use crate::{
     zarr::blosc::{self, Block, Frame, Header, Shuffle, StreamCodec},
 };
 
-/// The sizes of the blocks that are decoded in pairs. For a smaller one the tables are most of the work, and a larger
-/// one is more than one block of Zstd.
+/// The sizes of the blocks that are decoded in pairs. In a smaller block, building the tables is most of the work, and
+/// a larger one spans more than one Zstd block.
 const PAIRED_BYTES: RangeInclusive<usize> = 16 << 10..=128 << 10;
 
-/// Decodes streams. Each holds exactly its output, though only as many bytes as it needs are sure to be written.
+/// Decodes streams, each given as its input, its output and the number of bytes needed. A stream must decode to exactly
+/// the size of its output, but only the needed bytes are sure to be written.
 fn decode<'a>(
     state: &mut Decompressors,
     codec: StreamCodec,
@@ -38,7 +39,8 @@ fn decode<'a>(
     streams.try_for_each(|(input, output, _)| compress::expect_size(one(state, input, output)?, output.len()))
 }
 
-/// Decodes the streams one after another into `output`, which is the whole block, as far as byte `needed`.
+/// Decodes a block's streams one after another into `output`, which has the size of the whole block, up to byte
+/// `needed`.
 fn concatenate(
     state: &mut Decompressors,
     block: &Block,
@@ -58,7 +60,7 @@ fn concatenate(
     decode(state, block.codec, compressed)
 }
 
-/// As [`concatenate`], but a block that is one raw stream is given as it is stored.
+/// Decodes like [`concatenate`] into `room`, except that a block of one uncompressed stream is returned without a copy.
 fn joined<'a>(
     state: &mut Decompressors,
     block: &Block,
@@ -72,22 +74,22 @@ fn joined<'a>(
     }
 }
 
-/// The Zstd frame of a block that gains by [`expand_pair`].
+/// Returns a block's Zstd frame, if [`expand_pair`] would decode it faster.
 pub fn pairable<'a>(block: &Block, stored: &'a [u8]) -> Option<&'a [u8]> {
     let len = block.decoded.len();
     let suits = block.codec == StreamCodec::Zstd && block.streams == 1 && PAIRED_BYTES.contains(&len);
     suits.then(|| block.split(stored).ok()).flatten().map(|payloads| payloads[0]).filter(|frame| frame.len() != len)
 }
 
-/// Two blocks as they would be stored without compression, from their frames and sizes. If it declines, decoding each
-/// alone gives its values or its error.
+/// Decompresses the Zstd frames of two blocks together, and returns the blocks as they would be stored without
+/// compression. After `None`, decoding each block alone gives its values or its error.
 pub fn expand_pair<'a>(
     state: &mut Decompressors,
     frames: [&[u8]; 2],
     sizes: [usize; 2],
     room: &'a mut Buffer,
 ) -> Option<[&'a [u8]; 2]> {
-    // A stream follows its size, and so begins a cache line.
+    // Each stream starts on a cache line, with its four-byte size just before it.
     const GAP: usize = 64;
     let [first, second] = sizes.map(|size| (GAP + size + OVERRUN).next_multiple_of(GAP));
     let (first, second) = room.first(first + second).ok()?.split_at_mut(first);
@@ -100,8 +102,8 @@ pub fn expand_pair<'a>(
     }))
 }
 
-/// A view of a block of whole elements of `size` bytes, in which the `needed` bytes of the chunk are valid. The last
-/// step of unshuffling is left to the view's reader, and a stream that is stored raw is not even copied.
+/// Decodes a block of whole elements of `size` bytes, far enough that the `needed` bytes of the chunk are valid in the
+/// view. The view's reader does the last step of unshuffling, and an uncompressed stream is not copied at all.
 pub fn view<'a>(
     decoder: &'a mut Decoder,
     block: &Block,
@@ -174,7 +176,7 @@ pub fn block(decoder: &mut Decoder, block: &Block, stored: &[u8], output: &mut [
     Ok(())
 }
 
-/// Decodes a whole frame into the start of `output`, and gives its size.
+/// Decodes a whole frame into the start of `output`, and returns the decoded size.
 pub fn frame(decoder: &mut Decoder, stored: &[u8], output: &mut [u8]) -> Result<usize> {
     let header = Header::parse(stored, stored.len() as u64)?;
     let room = output.len();

@@ -1,14 +1,14 @@
-//! BloscLZ, Blosc's own codec.
+//! Decodes BloscLZ, the compressor that is built into Blosc.
 //!
-//! A control byte below 32 is followed by that many literals and one more. Any other is a match: its top three bits
-//! hold the length, and its low five the high bits of the distance. The first control byte is always of literals.
+//! A control byte below 32 is followed by that many literals plus one. Any other starts a match: its top three bits
+//! hold the length, and its low five hold the high bits of the distance. The first control byte always starts literals.
 
 use super::copy::repeat;
 
 /// Distances above this take two more bytes.
 const NEAR: usize = 8191;
 
-/// Decodes a stream, and gives its size; or `None` if it is corrupt or does not fit.
+/// Decodes a stream, and returns the decoded size. It returns `None` if the stream is corrupt or does not fit `output`.
 pub fn decode(input: &[u8], output: &mut [u8]) -> Option<usize> {
     let mut read = 0;
     let mut written = 0;

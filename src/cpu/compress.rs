@@ -1,4 +1,5 @@
-//! The decompressors. Each writes into a buffer whose size comes from the metadata, never from the stream.
+//! Decompresses Zstd, Deflate, LZ4 and Snappy. Each decoder writes into a buffer whose size comes from the metadata,
+//! never from the stream.
 
 use std::ptr::NonNull;
 
@@ -8,13 +9,13 @@ use zstd_safe::DCtx;
 use super::{Isa, lz4, zstd};
 use crate::error::{Result, bail, error};
 
-/// Our own Zstd decoder gains by working on two blocks at once, so it takes the frames that have two.
+/// The smallest frame for our own Zstd decoder, which is faster only if it has two blocks to work on at once.
 const OWN_ZSTD_BYTES: usize = 256 << 10;
 
 /// A thread's decompression state, made on first use.
 pub struct Decompressors {
     pub isa: Isa,
-    own_zstd: Option<Box<zstd::Decoder>>,
+    own_zstd: Option<Box<zstd::ZstdDecoder>>,
     zstd: Option<DCtx<'static>>,
     deflate: Option<Inflater>,
 }
@@ -33,7 +34,7 @@ impl Decompressors {
         Self { isa, own_zstd: None, zstd: None, deflate: None }
     }
 
-    /// Decodes one or more Zstd frames, and gives their size.
+    /// Decodes one or more Zstd frames, and returns the decoded size.
     pub fn zstd(&mut self, input: &[u8], output: &mut [u8]) -> Result<usize> {
         if output.len() >= OWN_ZSTD_BYTES
             && let Some(size) = self.own_zstd(input, output)
@@ -46,7 +47,7 @@ impl Decompressors {
         decoded.map_err(|code| error!(Corrupt, "Zstd cannot decode it: {}", zstd_safe::get_error_name(code)))
     }
 
-    /// Decodes one common kind of frame faster than libzstd does, and declines anything else.
+    /// Decodes a frame with our own decoder, which returns `None` for anything unusual or damaged.
     pub(super) fn own_zstd(&mut self, input: &[u8], output: &mut [u8]) -> Option<usize> {
         let read = &mut |at: usize, into: &mut [u8]| {
             input.get(at..at + into.len()).map(|bytes| into.copy_from_slice(bytes)).is_some()
@@ -54,8 +55,8 @@ impl Decompressors {
         self.own_zstd_from(input.len(), read, output)
     }
 
-    /// The same, for a frame of `len` bytes that `read` gives in parts.
-    pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::Read, output: &mut [u8]) -> Option<usize> {
+    /// Like [`Self::own_zstd`], for a frame of `len` bytes that `read` supplies in parts.
+    pub(super) fn own_zstd_from(&mut self, len: usize, read: zstd::ReadAt, output: &mut [u8]) -> Option<usize> {
         let isa = self.isa;
         let decoder = self.own_zstd_decoder()?;
         isa.vectorise(
@@ -65,7 +66,8 @@ impl Decompressors {
         )
     }
 
-    /// Fills each output from its frame of one block, or declines. Together they decode as fast as a large frame does.
+    /// Decodes two frames of one block each with our own decoder, or returns `None`. Together they decode as fast as a
+    /// large frame does.
     pub(super) fn own_zstd_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
         let isa = self.isa;
         let decoder = self.own_zstd_decoder()?;
@@ -76,14 +78,14 @@ impl Decompressors {
         )
     }
 
-    fn own_zstd_decoder(&mut self) -> Option<&mut zstd::Decoder> {
+    fn own_zstd_decoder(&mut self) -> Option<&mut zstd::ZstdDecoder> {
         let decoder = self.isa.is_vector().then(|| self.own_zstd.get_or_insert_default())?;
         decoder.prefetches = self.isa.has_large_cache();
         Some(decoder)
     }
 
-    /// Decodes a zlib stream or one or more gzip members, and gives their size. Some writers call one by the other's
-    /// name, so the stream's own first byte decides.
+    /// Decodes a zlib stream or one or more gzip members, and returns the decoded size. Some writers confuse the two
+    /// names, so the stream's first byte decides.
     pub fn inflate(&mut self, mut input: &[u8], output: &mut [u8]) -> Result<usize> {
         // SAFETY: the call has no preconditions.
         self.deflate = self
@@ -125,10 +127,11 @@ impl Decompressors {
     }
 }
 
-/// Decodes LZ4 blocks. Each holds exactly its output, though only as many bytes as it needs are sure to be written.
+/// Decodes LZ4 blocks, each given as its input, its output and the number of bytes needed. A block must decode to
+/// exactly the size of its output, but only the needed bytes are sure to be written.
 pub fn lz4<'a>(isa: Isa, blocks: &mut dyn Iterator<Item = (&'a [u8], &'a mut [u8], usize)>) -> Result<()> {
     let decoded = if isa.is_vector() {
-        let streams = blocks.map(|(input, output, needed)| lz4::Stream::new(input, output, needed));
+        let streams = blocks.map(|(input, output, needed)| lz4::Lz4Block::new(input, output, needed));
         isa.vectorise(
             #[inline(always)]
             // SAFETY: every vector set has the instructions.
@@ -149,7 +152,7 @@ pub(super) fn liblz4(input: &[u8], output: &mut [u8]) -> Option<()> {
     (written == capacity).then_some(())
 }
 
-/// Decodes numcodecs' form of LZ4, and gives its size.
+/// Decodes numcodecs' form of LZ4, which starts with the decoded size, and returns that size.
 pub fn sized_lz4(isa: Isa, input: &[u8], output: &mut [u8]) -> Result<usize> {
     let Some((size, block)) = input.split_first_chunk() else { bail!(Corrupt, "it is too short for an LZ4 header") };
     match u32::from_le_bytes(*size) as usize {
@@ -160,12 +163,12 @@ pub fn sized_lz4(isa: Isa, input: &[u8], output: &mut [u8]) -> Result<usize> {
     }
 }
 
-/// Decodes a raw Snappy stream, and gives its size.
+/// Decodes a raw Snappy stream, and returns the decoded size.
 pub fn snappy(input: &[u8], output: &mut [u8]) -> Result<usize> {
     snap::raw::Decoder::new().decompress(input, output).map_err(|cause| error!(Corrupt, "{cause}"))
 }
 
-/// Fails unless a decoder gave as many bytes as it should.
+/// Fails unless a decoder produced the expected number of bytes.
 pub fn expect_size(decoded: usize, expected: usize) -> Result<()> {
     if decoded != expected {
         bail!(Corrupt, "it decodes to {decoded} bytes, but {expected} were expected");

@@ -1,4 +1,4 @@
-//! Undoes the filters. Those of numcodecs have NumPy's arithmetic.
+//! Undoes the filters that turn numbers into other numbers. numcodecs' filters follow NumPy's arithmetic bit for bit.
 
 mod exact;
 
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// Bytes that `decoded` bytes are after the filter.
+/// Returns the size that the filter encodes `decoded` bytes to.
 pub fn encoded_bytes(filter: &Filter, decoded: u64) -> u64 {
     match filter.kind {
         FilterKind::PackBits => 1 + decoded.div_ceil(8),
@@ -27,7 +27,7 @@ pub fn encoded_bytes(filter: &Filter, decoded: u64) -> u64 {
     }
 }
 
-/// The fill value that a shard behind this v3 filter has, where the filter's input has `fill`.
+/// Encodes the fill value `fill` with a v3 filter, for a shard that follows the filter in the chain.
 pub fn encoded_fill(isa: Isa, filter: &Filter, fill: &[u8]) -> Result<Vec<u8>> {
     let Filter { kind, decoded: (decoded, _), encoded: (encoded, _) } = filter;
     Ok(match kind {
@@ -49,7 +49,7 @@ pub fn decode_bytes(isa: Isa, filter: &Filter, input: &[u8], most: u64) -> Resul
     Ok(swap(filter.decoded, &values)?.unwrap_or(values))
 }
 
-/// Undoes a filter on numbers in this machine's byte order, unless that gives more than `most` bytes.
+/// Undoes a filter on numbers in this machine's byte order. It fails if the result would be larger than `most` bytes.
 pub fn decode(isa: Isa, filter: &Filter, input: &[u8], most: u64) -> Result<Buffer> {
     if input.len() as u64 > encoded_bytes(filter, most) {
         bail!(Corrupt, "its filters widen it to more than {most} bytes");
@@ -91,7 +91,7 @@ fn unscale(dtype: DataType, values: &mut [u8], scale: f64, offset: f64) {
     }
 }
 
-/// The type that `numpy.cumsum` adds differences in: one that holds both them and the sums.
+/// Returns the type in which `numpy.cumsum` adds up the differences, which must hold both them and the sums.
 fn summed_in(differences: DataType, sums: DataType) -> DataType {
     let is_inexact = |dtype: DataType| dtype.is_float() || dtype.is_complex();
     let float_size =
@@ -133,7 +133,8 @@ fn accumulate(dtype: DataType, values: &mut [u8]) -> Result<()> {
     Ok(())
 }
 
-/// The first byte says how many bits pad the last. The bits follow, the highest of each byte first.
+/// Undoes numcodecs' `packbits`. The first byte says how many bits pad the last byte, and the bits follow, the highest
+/// of each byte first.
 fn unpack_bits(input: &[u8]) -> Result<Buffer> {
     let count = input.split_first().and_then(|(&padding, bytes)| (8 * bytes.len()).checked_sub(padding.into()));
     let Some(count) = count else { bail!(Corrupt, "it is too short for its packed bits") };

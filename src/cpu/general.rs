@@ -23,24 +23,24 @@ use crate::{
     },
 };
 
-/// What an array codec is given: a shape, a type and a fill value.
+/// The shape, the data type and the fill value of the array that a codec encodes.
 type Representation = (Vec<NonZero<u64>>, DataType, FillValue);
 
-/// Bytes between two codecs.
-enum Data<'a> {
+/// The bytes that pass from one codec to the next.
+enum Intermediate<'a> {
     Stored(&'a [u8]),
-    Ours(Buffer),
-    Theirs(Vec<u8>),
+    Pooled(Buffer),
+    FromZarrs(Vec<u8>),
 }
 
-impl Deref for Data<'_> {
+impl Deref for Intermediate<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
         match self {
             Self::Stored(bytes) => bytes,
-            Self::Ours(buffer) => buffer,
-            Self::Theirs(vector) => vector,
+            Self::Pooled(buffer) => buffer,
+            Self::FromZarrs(vector) => vector,
         }
     }
 }
@@ -49,8 +49,8 @@ fn corrupt(cause: impl std::fmt::Display) -> Error {
     error!(Corrupt, "it cannot be decoded: {cause}")
 }
 
-fn fixed(decoded: Result<ArrayBytes, CodecError>) -> Result<Data<'static>> {
-    Ok(Data::Theirs(decoded.map_err(corrupt)?.into_fixed().map_err(corrupt)?.into_owned()))
+fn fixed(decoded: Result<ArrayBytes, CodecError>) -> Result<Intermediate<'static>> {
+    Ok(Intermediate::FromZarrs(decoded.map_err(corrupt)?.into_fixed().map_err(corrupt)?.into_owned()))
 }
 
 fn bytes_of((shape, dtype, _): &Representation) -> usize {
@@ -70,24 +70,24 @@ pub fn decode(
     let array = (shape, element.stored.0.clone(), element.stored.1.clone());
     let mut data = decode_array(decoder, chain, array, stored)?;
     if let Some(narrow) = element.narrow {
-        data = Data::Theirs(narrow.widen(&data));
+        data = Intermediate::FromZarrs(narrow.widen(&data));
     }
     compress::expect_size(data.len(), output.len()).map(|()| output.copy_from_slice(&data))
 }
 
-/// The bytes of `array`.
+/// Decodes `stored` into the bytes of `array`.
 fn decode_array<'a>(
     decoder: &mut Decoder,
     chain: &GeneralChain,
     mut array: Representation,
     stored: &'a [u8],
-) -> Result<Data<'a>> {
+) -> Result<Intermediate<'a>> {
     let expected = bytes_of(&array);
     let most = limits::stored_bytes(expected).max(limits::WIDENING * expected as u64);
     let unsupported = |cause| error!(Unsupported, "its codecs do not suit its data type or shape: {cause}");
     let options = CodecOptions::default().with_concurrent_target(1);
 
-    // What each codec was given when the chunk was encoded is what it must give back.
+    // The chain is first followed in the order of encoding, to learn what each codec must decode to.
     let mut arrays = Vec::new();
     for step in &chain.array {
         let encoded = match step {
@@ -109,7 +109,7 @@ fn decode_array<'a>(
         size = encoded_size(step, size);
     }
 
-    let mut data = Data::Stored(stored);
+    let mut data = Intermediate::Stored(stored);
     for (step, size) in chain.bytes.iter().zip(sizes).rev() {
         let room = size.size().unwrap_or(most).min(most) as usize;
         data = match step {
@@ -125,15 +125,19 @@ fn decode_array<'a>(
                 unshuffle::bytes(decoder.state.isa, &data, *size, buffer);
                 Ok(buffer.len())
             })?,
-            ByteStep::Checksum { kind, at_start } => Data::Ours(Buffer::from_slice(kind.strip(&data, *at_start)?)?),
-            ByteStep::Filter(filter) => Data::Ours(filters::decode_bytes(decoder.state.isa, filter, &data, most)?),
+            ByteStep::Checksum { kind, at_start } => {
+                Intermediate::Pooled(Buffer::from_slice(kind.strip(&data, *at_start)?)?)
+            }
+            ByteStep::Filter(filter) => {
+                Intermediate::Pooled(filters::decode_bytes(decoder.state.isa, filter, &data, most)?)
+            }
             ByteStep::Zarrs(codec) => {
-                Data::Theirs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
+                Intermediate::FromZarrs(codec.decode((*data).into(), &size, &options).map_err(corrupt)?.into_owned())
             }
         };
     }
     data = match &chain.serializer {
-        Serializer::Shard(inner) => Data::Ours(shard::decode(decoder, inner, &array, &data)?),
+        Serializer::Shard(inner) => Intermediate::Pooled(shard::decode(decoder, inner, &array, &data)?),
         Serializer::Pcodec(number) => into_buffer(bytes_of(&array), |buffer| pcodec(*number, &data, buffer))?,
         Serializer::Zarrs(codec) => fixed(codec.decode((*data).into(), &array.0, &array.1, &array.2, &options))?,
         Serializer::Bytes { swapped: Some(size) } => into_buffer(data.len(), |buffer| {
@@ -152,13 +156,13 @@ fn decode_array<'a>(
     for (step, (shape, dtype, fill)) in chain.array.iter().zip(&arrays).rev() {
         data = match step {
             ArrayStep::Zarrs(codec) => fixed(codec.decode(ArrayBytes::new_flen(&*data), shape, dtype, fill, &options))?,
-            ArrayStep::Filter(filter) => Data::Ours(filters::decode(decoder.state.isa, filter, &data, most)?),
+            ArrayStep::Filter(filter) => Intermediate::Pooled(filters::decode(decoder.state.isa, filter, &data, most)?),
         };
     }
     compress::expect_size(data.len(), expected).map(|()| data)
 }
 
-/// What a filter makes of `array`, on its way to `serializer`.
+/// Returns the representation that `filter` encodes `array` to, in a chain that ends in `serializer`.
 fn filtered(isa: Isa, filter: &Filter, array: &Representation, serializer: &Serializer) -> Result<Representation> {
     let shape = match filter.kind {
         FilterKind::PackBits => {
@@ -166,7 +170,7 @@ fn filtered(isa: Isa, filter: &Filter, array: &Representation, serializer: &Seri
         }
         _ => array.0.clone(),
     };
-    // Only a shard, with its absent inner chunks, has a use for the fill value.
+    // Only a shard needs the fill value, for its absent inner chunks.
     let fill = match serializer {
         Serializer::Shard(_) => filters::encoded_fill(isa, filter, array.2.as_ne_bytes())?,
         _ => vec![0; filter.encoded.0.size()],
@@ -191,15 +195,15 @@ fn encoded_size(step: &ByteStep, size: BytesRepresentation) -> BytesRepresentati
     }
 }
 
-/// Has `fill` write to the start of a buffer of `room` bytes, and say how many it wrote.
-fn into_buffer(room: usize, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Data<'static>> {
+/// Allocates `room` bytes, and lets `fill` write to their start. `fill` returns how many bytes it wrote.
+fn into_buffer(room: usize, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<Intermediate<'static>> {
     let mut buffer = Buffer::new(room)?;
     let len = fill(&mut buffer)?;
     buffer.truncate(len);
-    Ok(Data::Ours(buffer))
+    Ok(Intermediate::Pooled(buffer))
 }
 
-/// Decodes into the start of `output`, and gives the size.
+/// Decompresses `input` into the start of `output`, and returns the decoded size.
 pub fn decompress(decoder: &mut Decoder, compressor: Compressor, input: &[u8], output: &mut [u8]) -> Result<usize> {
     match compressor {
         Compressor::Blosc => blosc::frame(decoder, input, output),
@@ -239,7 +243,8 @@ fn pcodec(number: Number, input: &[u8], output: &mut [u8]) -> Result<usize> {
 
 fn lzma(input: &[u8], output: &mut [u8]) -> Result<usize> {
     let too_large = || error!(Limit, "its LZMA dictionary passes the limit of {} MiB", limits::LZMA_DICTIONARY >> 20);
-    // The library counts its tables too. They take under 8 MiB, and xz's next size of dictionary is 128 MiB more.
+    // The library's memory limit includes its tables, which take under 8 MiB. xz's next larger dictionary is 128 MiB
+    // more, so it is still refused.
     let kib = (limits::LZMA_DICTIONARY + (8 << 20)) >> 10;
     let explain =
         |cause: std::io::Error| if cause.kind() == ErrorKind::OutOfMemory { too_large() } else { corrupt(cause) };
@@ -260,7 +265,7 @@ fn read_all(mut stream: impl Read, output: &mut [u8], explain: impl Fn(std::io::
             count => done += count,
         }
     }
-    // Reading on to the end also has the stream verify its checksum.
+    // Reading to the end also makes the stream verify its checksum.
     if stream.read(&mut [0]).map_err(&explain)? > 0 {
         bail!(Corrupt, "it holds more than the {done} bytes expected");
     }

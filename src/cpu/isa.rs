@@ -1,8 +1,8 @@
-//! The vector instructions to use, chosen when the program runs.
+//! Detects the CPU's vector instruction sets at run time, and dispatches on them.
 
 use std::fmt;
 
-/// An instruction set that this CPU has. Only detection makes one, which is what lets safe code dispatch on it.
+/// An instruction set that this CPU has. Only detection can make one, so safe code may dispatch on it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Isa(Level);
 
@@ -18,7 +18,7 @@ pub(super) enum Level {
 }
 
 impl Isa {
-    /// Every set that this CPU has, the plainest first.
+    /// Lists every set that this CPU has, from scalar code to the widest vectors.
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let vector = {
@@ -43,7 +43,7 @@ impl Isa {
         self.0 != Level::Scalar
     }
 
-    /// Whether a core is sure to have a megabyte of L2 cache, as every server's with AVX-512 does.
+    /// Whether each core is likely to have a megabyte of L2 cache, as those of servers with AVX-512 do.
     pub(super) fn has_large_cache(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         return self.0 == Level::Avx512;
@@ -55,7 +55,8 @@ impl Isa {
         self.0
     }
 
-    /// Runs a closure that is marked `#[inline(always)]`, compiled for this set, so that its loops are vectorised.
+    /// Runs `work` compiled for this set, so that its loops are vectorised. The closure must be marked
+    /// `#[inline(always)]`.
     #[inline(always)]
     pub(super) fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]

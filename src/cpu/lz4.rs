@@ -1,8 +1,8 @@
 //! Decodes [LZ4 blocks](https://github.com/lz4/lz4/blob/dev/doc/lz4_Block_format.md), two at a time.
 //!
-//! Shuffled numbers compress to matches of about six bytes, many of which repeat what was written a moment before.
-//! Such a load waits for the stores ahead of it, and a decoder of one stream stands idle meanwhile. This one has no
-//! branch on a short sequence's lengths or distance, and fills the waits of one stream with the work of another.
+//! Shuffled numbers compress to matches of about six bytes, many of which repeat bytes that were only just written.
+//! Loading those waits for the earlier stores, and a decoder of one block is idle meanwhile. This decoder interleaves
+//! two blocks to fill those waits, and does not branch on a short sequence's lengths or distance.
 
 use std::array;
 
@@ -11,24 +11,24 @@ use super::copy::{self, OVERRUN, VECTOR};
 /// The shortest match, which a length of 0 stands for.
 const MIN_MATCH: usize = 4;
 
-/// A length field of this value goes on in the following bytes.
+/// A length field with this value is continued in the following bytes.
 const EXTENDED: usize = 15;
 
-/// For each token, the bytes that its sequence gives if that is short, and else 0.
-static GIVES: [u8; 256] = {
-    let mut gives = [0; 256];
+/// For each token, the bytes that its sequence decodes to if it is short, and otherwise 0.
+static OUTPUT_BYTES: [u8; 256] = {
+    let mut output_bytes = [0; 256];
     let mut token = 0;
-    while token < gives.len() {
+    while token < output_bytes.len() {
         let literals = token >> 4;
         let count = (token & 15) + MIN_MATCH;
-        gives[token] = if literals < EXTENDED && count <= VECTOR { (literals + count) as u8 } else { 0 };
+        output_bytes[token] = if literals < EXTENDED && count <= VECTOR { (literals + count) as u8 } else { 0 };
         token += 1;
     }
-    gives
+    output_bytes
 };
 
 /// A block that is being decoded.
-pub struct Stream<'a> {
+pub struct Lz4Block<'a> {
     input: &'a [u8],
     output: &'a mut [u8],
     /// Decoding may stop once this many bytes are written.
@@ -37,21 +37,21 @@ pub struct Stream<'a> {
     written: usize,
 }
 
-impl<'a> Stream<'a> {
-    /// A block that holds exactly `output`, of which the first `needed` bytes are wanted.
+impl<'a> Lz4Block<'a> {
+    /// Starts a block that decodes to exactly the size of `output`, of which only the first `needed` bytes are wanted.
     pub fn new(input: &'a [u8], output: &'a mut [u8], needed: usize) -> Self {
         Self { input, needed: needed.min(output.len()), output, read: 0, written: 0 }
     }
 
-    /// How many short sequences are sure to fit in both buffers, and to be needed. One takes at most 17 bytes and
-    /// gives at most 30, and touches no more than two vectors of either.
+    /// Returns how many more short sequences are sure to be needed and to fit both buffers. One takes at most 17 bytes,
+    /// produces at most 30, and touches at most two vectors of either buffer.
     #[inline(always)]
     fn room(&self) -> usize {
         let wanted = self.needed.saturating_sub(self.written).div_ceil(2 * VECTOR);
         wanted.min((self.input.len() - self.read).min(self.output.len() - self.written) / (2 * VECTOR))
     }
 
-    /// Decodes one sequence of any kind, or gives `None` if it is corrupt. The last of a block has no match.
+    /// Decodes one sequence of any kind, or returns `None` if it is corrupt. The last sequence of a block has no match.
     #[inline(always)]
     fn sequence(&mut self) -> Option<()> {
         let token = usize::from(*self.input.get(self.read)?);
@@ -98,10 +98,10 @@ impl<'a> Stream<'a> {
     }
 }
 
-/// Decodes short sequences of all the streams in turn, until one of them meets another kind or nears an end, and
-/// says which one.
+/// Decodes short sequences from all the blocks in turn, until one block meets another kind of sequence or nears an end.
+/// It returns that block's index.
 #[inline(always)]
-fn short_sequences<const N: usize>(streams: &mut [&mut Stream; N]) -> usize {
+fn short_sequences<const N: usize>(streams: &mut [&mut Lz4Block; N]) -> usize {
     loop {
         let (turns, tightest) = (0..N).map(|index| (streams[index].room(), index)).min().expect("there is a stream");
         if turns == 0 {
@@ -122,8 +122,8 @@ fn short_sequences<const N: usize>(streams: &mut [&mut Stream; N]) -> usize {
     }
 }
 
-/// Decodes a short sequence of each stream, so many times, or gives the stream that has one of another kind. As a
-/// function of its own, this has every register.
+/// Decodes `turns` short sequences from each block, in turn. It stops early at a sequence of another kind, and returns
+/// that block's index. The function is not inlined, so that its loop has every register.
 ///
 /// # Safety
 ///
@@ -146,16 +146,16 @@ unsafe fn take_turns<const N: usize>(
                 unsafe {
                     let token = *from[index];
                     let literals = usize::from(token >> 4);
-                    let gives = usize::from(GIVES[usize::from(token)]);
+                    let output_bytes = usize::from(OUTPUT_BYTES[usize::from(token)]);
                     let distance =
                         usize::from(u16::from_le_bytes(from[index].add(1 + literals).cast::<[u8; 2]>().read()));
                     let place = written[index] + literals;
-                    if gives == 0 || place.wrapping_sub(distance) >= place {
+                    if output_bytes == 0 || place.wrapping_sub(distance) >= place {
                         break 'turns Some(index);
                     }
                     copy::vector(from[index].add(1), outputs[index].add(written[index]));
                     copy::match_vector(outputs[index].add(place), distance);
-                    (from[index], written[index]) = (from[index].add(3 + literals), written[index] + gives);
+                    (from[index], written[index]) = (from[index].add(3 + literals), written[index] + output_bytes);
                 }
             }
         }
@@ -165,9 +165,9 @@ unsafe fn take_turns<const N: usize>(
     stopped
 }
 
-/// Decodes the streams together until one is done, or gives `None` if one is corrupt.
+/// Decodes the blocks together until one is done, or returns `None` if one is corrupt.
 #[inline(always)]
-fn until_one_is_done<const N: usize>(mut streams: [&mut Stream; N]) -> Option<()> {
+fn until_one_is_done<const N: usize>(mut streams: [&mut Lz4Block; N]) -> Option<()> {
     loop {
         let index = short_sequences(&mut streams);
         let stream = &mut streams[index];
@@ -178,23 +178,23 @@ fn until_one_is_done<const N: usize>(mut streams: [&mut Stream; N]) -> Option<()
     }
 }
 
-/// Decodes every stream, or gives `None` if one is corrupt.
+/// Decodes every block, or returns `None` if one is corrupt.
 ///
 /// # Safety
 ///
 /// On x86-64 the CPU must have AVX2, BMI1 and BMI2.
 #[inline(always)]
-pub unsafe fn decode<'a>(streams: impl Iterator<Item = Stream<'a>>) -> Option<()> {
-    let mut waiting: Option<Stream> = None;
+pub unsafe fn decode<'a>(streams: impl Iterator<Item = Lz4Block<'a>>) -> Option<()> {
+    let mut waiting: Option<Lz4Block> = None;
     for mut stream in streams {
         if let Some(mut other) = waiting.take() {
             until_one_is_done([&mut other, &mut stream])?;
-            let finished = |stream: &Stream| stream.is_done() && stream.written >= stream.needed;
+            let finished = |stream: &Lz4Block| stream.is_done() && stream.written >= stream.needed;
             stream = if finished(&stream) { other } else { stream };
         }
         waiting = Some(stream);
     }
-    // Not a closure, which would be compiled without the vector instructions.
+    // A closure here would be compiled without the vector instructions.
     if let Some(mut last) = waiting {
         until_one_is_done([&mut last])?;
     }

@@ -1,4 +1,4 @@
-//! Undoes the byte and bit shuffles, and copies past the cache.
+//! Undoes the byte and bit shuffles, optionally with stores that bypass the cache.
 //!
 //! A byte shuffle stores the first byte of every element, then the second, and so on: one *plane* for each. A bit
 //! shuffle stores each plane in turn as eight rows, one for each bit.
@@ -12,11 +12,12 @@ use std::ops::Range;
 
 use super::isa::{Isa, Level};
 
-/// How an output is written.
+/// The kind of store instructions that write an output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stores {
     Cached,
-    /// Past the cache, which saves reading each line before it is overwritten. [`fence`] must follow.
+    /// Non-temporal stores, which bypass the cache and so avoid reading each line before overwriting it. [`fence`] must
+    /// follow them.
     Streaming,
 }
 
@@ -42,7 +43,7 @@ pub fn interleave(isa: Isa, planes: &[&[u8]], first: usize, output: &mut [u8], s
     }
 }
 
-/// As [`interleave`] for `N` planes, and for each row with its first element.
+/// Applies [`interleave`] with `N` planes to several rows, each given as its first element and its output.
 #[inline]
 pub fn interleave_rows<'a, const N: usize>(
     isa: Isa,
@@ -99,7 +100,7 @@ pub fn copy(isa: Isa, input: &[u8], output: &mut [u8], stores: Stores) {
     output.copy_from_slice(input);
 }
 
-/// Undoes the byte shuffle of a whole block, whose tail of less than one element was left as it is.
+/// Undoes the byte shuffle of a whole block. A tail of less than one element is not shuffled, and is copied.
 pub fn bytes(isa: Isa, shuffled: &[u8], size: usize, output: &mut [u8]) {
     let elements = shuffled.len() / size;
     let (body, tail) = output.split_at_mut(elements * size);
@@ -120,7 +121,7 @@ pub fn bits(isa: Isa, rows: &[u8], groups: Range<usize>, plane: &mut [u8]) {
         // SAFETY: an `Isa` shows that the CPU has its instructions, and the lengths are as it needs.
         return unsafe { x86::bits_avx2(rows.map(|row| &row[groups.clone()]), plane.as_chunks_mut().0) };
     }
-    // One byte of each row makes a square of bits, whose transpose is the bytes of eight elements.
+    // One byte from each row makes an 8 by 8 matrix of bits, whose transpose is the bytes of eight elements.
     interleave(isa, &rows, groups.start, plane, Stores::Cached);
     isa.vectorise(
         #[inline(always)]

@@ -1,8 +1,12 @@
-//! A faster decoder for the common [Zstandard](https://www.rfc-editor.org/rfc/rfc8878) frame.
+//! A decoder for common [Zstandard](https://www.rfc-editor.org/rfc/rfc8878) frames, which is faster than libzstd on
+//! numeric data.
 //!
-//! Numbers compress to a few literals and a short match, over and over, and each step of decoding those waits for the
-//! one before. Here two blocks are decoded together, to fill each other's waits, and then executed, each in a loop of
-//! few instructions. It never reports an error: a frame that it declines is libzstd's to decode.
+//! Numeric data compresses to many sequences of a few literals and a short match, and each step in decoding them
+//! depends on the one before. So this decoder takes two blocks at once, each in its own *lane*, and the CPU overlaps
+//! the two dependency chains. It then executes each block's sequences in a tight loop.
+//!
+//! The decoder never reports an error. It returns `None` for a frame that is damaged or unusual, and libzstd then
+//! decodes that frame.
 
 mod distances;
 mod execute;
@@ -14,59 +18,61 @@ mod stored;
 mod table;
 mod words;
 
-use self::{execute::Output, frame::Header, literals::Literals, sequences::Sequences};
+use self::{execute::FrameOutput, frame::FrameHeader, literals::Literals, sequences::Sequences};
 use super::copy::{OVERRUN, prefetch_far};
 
-/// Bytes that are prefetched for every two batches of sequences: about what those give, for numbers.
+/// The output bytes that are prefetched for every two batches of sequences, which is about what they produce for
+/// numeric data.
 const PREFETCH_OUTPUT: usize = 2560;
 
-/// The longest header of a frame without a dictionary, and that of its first block.
+/// The size of the longest frame header without a dictionary, plus the first block's header.
 const HEAD_BYTES: usize = 17;
 
-/// See [`Decoder::decode`].
-pub type Read<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> bool;
+/// Fills a buffer with a frame's bytes from an offset on, and returns whether it could.
+pub type ReadAt<'a> = &'a mut dyn FnMut(usize, &mut [u8]) -> bool;
 
-/// The most that a block decodes to.
+/// The largest decoded size of a block.
 const BLOCK_BYTES: usize = 128 << 10;
 
+/// The tables and buffers of one thread's decoder.
 #[derive(Default)]
-pub struct Decoder {
-    /// Whether the output of two blocks is fetched ahead. It takes an L2 cache of a megabyte to gain by that.
+pub struct ZstdDecoder {
+    /// Whether to prefetch the output of each two blocks. That helps only with an L2 cache of a megabyte or more.
     pub prefetches: bool,
-    /// These have a lane for either of two blocks.
+    /// The literals and the sequences each have two lanes, one for each of the blocks that are decoded together.
     literals: Literals,
     sequences: Box<Sequences>,
 }
 
-/// Takes `count` bytes off the front.
+/// Removes `count` bytes from the front of `input`, and returns them.
 fn take<'a>(input: &mut &'a [u8], count: usize) -> Option<&'a [u8]> {
     input.split_off(..count)
 }
 
-/// Takes a little-endian number of at most eight bytes off the front.
+/// Removes a little-endian number of at most eight bytes from the front of `input`, and returns it.
 fn number(input: &mut &[u8], bytes: usize) -> Option<usize> {
     Some(take(input, bytes)?.iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte)))
 }
 
-impl Decoder {
-    /// Decodes `len` bytes that are one valid frame without a dictionary, and gives its size. `read` fills a buffer
-    /// with the bytes from an offset on, and says whether it did. It is asked for a block at a time, so a large frame
-    /// need not be in memory.
+impl ZstdDecoder {
+    /// Decodes a frame of `len` bytes into `output`, and returns the decoded size. It returns `None` unless the bytes
+    /// are exactly one valid frame without a dictionary. `read` is asked for one block at a time, so a large frame need
+    /// not be in memory.
     ///
     /// # Safety
     ///
     /// On x86-64 the CPU must have AVX2, BMI1 and BMI2.
     #[inline(always)]
-    pub unsafe fn decode(&mut self, len: usize, read: Read, output: &mut [u8]) -> Option<usize> {
+    pub unsafe fn decode(&mut self, len: usize, read: ReadAt, output: &mut [u8]) -> Option<usize> {
         let mut head = [0; HEAD_BYTES];
         let head = &mut head[..len.min(HEAD_BYTES)];
         read(0, head).then_some(())?;
         let input = &mut &*head;
-        let frame @ Header { largest_block, .. } = Header::parse(input)?;
+        let frame @ FrameHeader { largest_block, .. } = FrameHeader::parse(input)?;
         self.clear();
         self.start_frame(0);
         let mut header = Some(number(input, 3)?);
-        let mut output = Output::new(output);
+        let mut output = FrameOutput::new(output);
         let mut at = head.len() - input.len();
         let mut checksum = None;
         while header.is_some() {
@@ -75,7 +81,7 @@ impl Decoder {
                 let Some(own) = header.take() else { break };
                 let kind = own >> 1 & 3;
                 let size = Some(own >> 3).filter(|&size| size <= largest_block)?;
-                // What follows a block comes with it: the next header, or the frame's checksum.
+                // Each block is read together with what follows it: the next block's header, or the frame's checksum.
                 let stored = if kind == 1 { 1 } else { size };
                 let is_last = own & 1 == 1;
                 let following = if is_last { frame.checksum_bytes } else { 3 };
@@ -84,13 +90,13 @@ impl Decoder {
                 at += bytes.len();
                 *(if is_last { &mut checksum } else { &mut header }) = number(&mut &bytes[stored..], following);
                 *block = Some(match kind {
-                    0 => Block::Raw(size),
-                    1 => Block::Repeated(bytes[0], size),
-                    2 => self.start_block(lane, size).map(|()| Block::Compressed)?,
+                    0 => BlockKind::Raw(size),
+                    1 => BlockKind::Repeated(bytes[0], size),
+                    2 => self.start_block(lane, size).map(|()| BlockKind::Compressed)?,
                     _ => return None,
                 });
             }
-            // Decoding sequences leaves the memory bus idle, and what follows it would wait for memory.
+            // Decoding the sequences leaves the memory bus idle, whereas executing them would wait for it.
             let mut coming =
                 output.unwritten(if self.prefetches { 2 * BLOCK_BYTES } else { 0 }).chunks(PREFETCH_OUTPUT);
             self.sequences
@@ -99,9 +105,11 @@ impl Decoder {
             for (lane, block) in blocks.into_iter().flatten().enumerate() {
                 let before = output.written().len();
                 match block {
-                    Block::Raw(count) => output.next(count)?.copy_from_slice(&self.sequences.room(lane)[..count]),
-                    Block::Repeated(byte, count) => output.next(count)?.fill(byte),
-                    Block::Compressed => output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?,
+                    BlockKind::Raw(count) => output.next(count)?.copy_from_slice(&self.sequences.room(lane)[..count]),
+                    BlockKind::Repeated(byte, count) => output.next(count)?.fill(byte),
+                    BlockKind::Compressed => {
+                        output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?
+                    }
                 }
                 if output.written().len() - before > largest_block {
                     return None;
@@ -111,8 +119,8 @@ impl Decoder {
         (at == len && frame.describes(output.written(), checksum?)).then_some(output.written().len())
     }
 
-    /// Decodes two frames that are each one compressed block, and fill their outputs but for [`OVERRUN`] spare
-    /// bytes.
+    /// Decodes two frames that each consist of one compressed block. Each must fill its output exactly, except for
+    /// [`OVERRUN`] spare bytes at the end.
     ///
     /// # Safety
     ///
@@ -121,7 +129,7 @@ impl Decoder {
     pub unsafe fn decode_pair(&mut self, frames: [&[u8]; 2], outputs: [&mut [u8]; 2]) -> Option<()> {
         const LAST_AND_COMPRESSED: usize = 0b101;
         let parse = |mut input| {
-            let frame = Header::parse(&mut input)?;
+            let frame = FrameHeader::parse(&mut input)?;
             let header = number(&mut input, 3)?;
             let block = take(&mut input, header >> 3)?;
             let checksum = number(&mut input, frame.checksum_bytes)?;
@@ -139,7 +147,7 @@ impl Decoder {
         self.literals.decode(self.sequences.stored())?;
         for (lane, ((frame, _, checksum), bytes)) in frames.into_iter().zip(outputs).enumerate() {
             let len = bytes.len().checked_sub(OVERRUN)?;
-            let mut output = Output::new(bytes);
+            let mut output = FrameOutput::new(bytes);
             output.execute(self.sequences.decoded(lane), self.literals.decoded(lane))?;
             (output.written().len() == len
                 && len <= frame.largest_block
@@ -149,13 +157,13 @@ impl Decoder {
         Some(())
     }
 
-    /// Drops what is left of blocks that were declined.
+    /// Discards the state that an abandoned frame may have left.
     fn clear(&mut self) {
         self.literals.clear();
         self.sequences.clear();
     }
 
-    /// Makes the next block, which is of this lane, find no table to repeat.
+    /// Starts a frame in this lane, so that its first block cannot repeat the tables of an earlier frame.
     fn start_frame(&mut self, lane: usize) {
         self.literals.start_frame();
         self.sequences.start_frame(lane);
@@ -168,7 +176,7 @@ impl Decoder {
     }
 }
 
-enum Block {
+enum BlockKind {
     Raw(usize),
     Repeated(u8, usize),
     Compressed,

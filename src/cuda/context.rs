@@ -1,4 +1,4 @@
-//! A device, and the primary context on it.
+//! A GPU's properties, and its primary CUDA context.
 
 use std::{ffi::CStr, marker::PhantomData, ptr, sync::Mutex};
 
@@ -7,18 +7,18 @@ use cudarc::driver::sys::{CUcontext, CUdevice_attribute as Attribute, CUstreamCa
 use super::{
     Stream,
     driver::{Driver, call},
-    exit::Call,
+    exit::ActiveCall,
 };
 use crate::error::Result;
 
-/// What a device is. Asking makes no context, and so takes none of its memory.
+/// The properties of a GPU. Querying them creates no context, and so takes none of the GPU's memory.
 #[derive(Debug, Clone)]
 pub struct Properties {
     pub name: String,
     pub compute_capability: (u32, u32),
     pub multiprocessors: u32,
     pub memory: usize,
-    /// As Linux names it.
+    /// The PCI address in Linux's spelling, such as `0000:3b:00.0`.
     pub pci_address: String,
 }
 
@@ -68,16 +68,16 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-/// While this lives, its context is current on this thread.
-pub(super) struct Entered {
+/// A guard that keeps a context current on this thread until it is dropped.
+pub(super) struct ContextGuard {
     driver: &'static Driver,
     outer_mode: CUstreamCaptureMode,
     on_this_thread: PhantomData<*const ()>,
-    _call: Call,
+    _call: ActiveCall,
 }
 
 impl Context {
-    /// The context of a device, starting the driver if need be.
+    /// Returns the primary context of a device, and starts the driver if that has not happened yet.
     pub fn get(ordinal: u32) -> Result<&'static Self> {
         Driver::get()?.context(ordinal)
     }
@@ -99,32 +99,32 @@ impl Context {
         self.ordinal
     }
 
-    /// Fails in a forked child and while the process exits, where the context must be left alone.
+    /// Fails in a forked child and while the process exits, when the context must not be used.
     pub fn check_usable(&self) -> Result<()> {
         self.driver.check_usable()
     }
 
-    /// Makes the context current, in relaxed capture mode: otherwise an allocation or a query here would break a
-    /// graph that any other thread is capturing.
-    pub(super) fn enter(&self) -> Result<Entered> {
+    /// Makes the context current, and switches this thread to relaxed stream capture. Without that switch, an
+    /// allocation or a query here would break a CUDA graph that another thread is capturing.
+    pub(super) fn enter(&self) -> Result<ContextGuard> {
         self.check_usable()?;
-        let _call = Call::begin()?;
+        let _call = ActiveCall::begin()?;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the context is retained for good, and `Entered` undoes both calls on this thread.
+        // SAFETY: the context is retained for good, and `ContextGuard` undoes both calls on this thread.
         unsafe {
             call!(self.driver, cuCtxPushCurrent_v2(self.handle))?;
             (self.driver.functions.cuThreadExchangeStreamCaptureMode)(&mut mode);
         }
-        Ok(Entered { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData, _call })
+        Ok(ContextGuard { driver: self.driver, outer_mode: mode, on_this_thread: PhantomData, _call })
     }
 
-    /// Runs `work` with this context current, which is what makes its device the current one to other libraries.
+    /// Runs `work` with this context current, so that other libraries see its device as the current one.
     pub fn make_current<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         self.enter().map(|_entered| work())
     }
 
-    /// Waits for all work on the device, other libraries' too. Only a caller's own thread may: on any other it
-    /// could deadlock against a collective that the caller has yet to finish queueing.
+    /// Waits for all work on the device, including that of other libraries. ActiveCall it only on the user's own thread: on a
+    /// background thread it could deadlock against a collective that the user has not finished queueing.
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the context is current.
@@ -132,7 +132,7 @@ impl Context {
     }
 }
 
-impl Drop for Entered {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: this undoes `enter`, on the same thread.
         unsafe {

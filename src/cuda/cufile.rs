@@ -1,8 +1,8 @@
 //! cuFile, the library of GPUDirect Storage, which moves file data to and from device memory.
 //!
-//! Where the direct path is not there, cuFile silently falls back to a compatibility mode that is slower than our
-//! own pinned buffers. So it is first opened with that mode forbidden: a read that then works is proven direct.
-//! It is never closed, since closing it at exit can crash.
+//! Without the direct path, cuFile silently falls back to a compatibility mode that is slower than our own pinned
+//! buffers. So it is first opened with that mode forbidden, and a read that then succeeds is known to be direct. cuFile
+//! is never closed, since closing it at exit can crash.
 
 mod host;
 
@@ -68,7 +68,7 @@ struct DriverProperties {
 const CONTROL_POLL_MODE: u32 = 1 << 0;
 const CONTROL_ALLOW_COMPAT_MODE: u32 = 1 << 1;
 
-/// What cuFile says of itself and of its kernel module, under the names that its users know. Sizes are in KiB.
+/// The properties of cuFile and its kernel module, under the names that kvikIO uses. Sizes are in KiB.
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct CuFileProperties {
     library_version: (c_int, c_int),
@@ -93,7 +93,7 @@ struct Functions {
     buffer_deregister: unsafe extern "C" fn(*const c_void) -> Status,
     read: Transfer,
     write: Transfer,
-    // Old versions lack the rest.
+    // Old versions of cuFile lack the remaining functions.
     get_version: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
     get_properties: Option<unsafe extern "C" fn(*mut DriverProperties) -> Status>,
     get_bool: Option<unsafe extern "C" fn(c_int, *mut bool) -> Status>,
@@ -123,7 +123,8 @@ impl Functions {
         }
     }
 
-    /// Whether the setting was taken. It is refused once any library in the process has opened cuFile.
+    /// Allows or forbids the compatibility mode, and returns whether cuFile accepted the setting. It does not once any
+    /// library in the process has opened cuFile.
     fn allow_compatibility(&self, allow: bool) -> bool {
         // SAFETY: the parameter is a boolean one.
         self.set_bool.is_some_and(|set| unsafe { set(PARAM_PROPERTIES_ALLOW_COMPAT_MODE, allow) }.code == 0)
@@ -135,15 +136,15 @@ impl Functions {
         self.get_bool.is_some_and(|get| unsafe { get(parameter, &mut value) }.code == 0) && !value
     }
 
-    /// It needs a current context, and opens cuFile if that is not done.
+    /// Queries cuFile's properties. The call needs a current context, and opens cuFile if it is not open yet.
     fn properties(&self) -> Result<DriverProperties> {
         let get = self.get_properties.ok_or_else(|| error!(Device, "this cuFile cannot tell its properties"))?;
-        // Room to spare, since a later version may add fields.
+        // The buffer is larger than the struct, since a later version may add fields.
         let mut room = <[DriverProperties; 8]>::default();
         // SAFETY: the call fills one such struct.
         unsafe { get(room.as_mut_ptr()) }.check("cuFileDriverGetProperties")?;
-        let [told, ..] = room;
-        Ok(told)
+        let [reported, ..] = room;
+        Ok(reported)
     }
 
     /// Whether the opened library has its compatibility mode neither allowed nor forced.
@@ -153,13 +154,13 @@ impl Functions {
         }
         // cuFile 1.13, which PyTorch's CUDA 12.8 wheels load, has no parameters.
         let forced = env::var("CUFILE_FORCE_COMPAT_MODE").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
-        !forced && self.properties().is_ok_and(|told| told.control_flags & CONTROL_ALLOW_COMPAT_MODE == 0)
+        !forced && self.properties().is_ok_and(|reported| reported.control_flags & CONTROL_ALLOW_COMPAT_MODE == 0)
     }
 }
 
 const REGISTER_FILE: &str = "cuFileHandleRegister";
 
-/// The codes by which cuFile refuses a file for its file system's sake, and so would refuse its neighbours.
+/// The codes with which cuFile refuses a file because of its file system. It would refuse every other file there too.
 const FILE_SYSTEM_REFUSALS: [c_int; 4] = [5008, 5027, 5030, 5034];
 
 fn failure(call: &str, code: c_int) -> Error {
@@ -189,19 +190,20 @@ impl Status {
     }
 }
 
-/// The opened library.
+/// The cuFile library, loaded and opened.
 pub struct CuFile {
     functions: Functions,
     path: PathBuf,
     version: c_int,
     direct: Result<()>,
-    /// The code with which each file system, by its device number, has been refused. Asking again is slow.
+    /// The code with which cuFile has refused each file system, by device number. It is remembered because a refusal is
+    /// slow.
     refused: Mutex<BTreeMap<u64, c_int>>,
 }
 
 impl CuFile {
-    /// Whether this machine shows a sign of GPUDirect Storage. Opening cuFile takes about a second and changes
-    /// settings of the whole process, which is not worth it otherwise.
+    /// Whether this machine appears to have GPUDirect Storage. Opening cuFile takes about a second and changes settings
+    /// of the whole process, so it is skipped otherwise.
     pub fn is_likely_direct() -> bool {
         Self::check_likely_direct().is_ok()
     }
@@ -211,7 +213,7 @@ impl CuFile {
         host::check_likely_direct()
     }
 
-    /// Loads and opens cuFile, the first time. It may block.
+    /// Returns the library, which the first call loads and opens. That call blocks.
     pub fn get(context: &'static Context) -> Result<&'static Self> {
         static CUFILE: PerProcess<OnceLock<Result<CuFile>>> = PerProcess::new();
         let _entered = context.enter()?;
@@ -254,7 +256,8 @@ impl CuFile {
         Ok(Self { functions, path, version, direct, refused: Mutex::default() })
     }
 
-    /// `Ok` if every transfer that works takes the direct path. Otherwise, why that is not known.
+    /// Succeeds if every successful transfer is known to take the direct path. Otherwise the error says why that is not
+    /// known.
     pub fn check_direct(&self) -> Result<()> {
         self.direct.clone()
     }
@@ -269,22 +272,22 @@ impl CuFile {
 
     pub fn properties(&self, context: &Context) -> Result<CuFileProperties> {
         let _entered = context.enter()?;
-        let told = self.functions.properties()?;
+        let reported = self.functions.properties()?;
         Ok(CuFileProperties {
             library_version: (self.version / 1000, self.version % 1000 / 10),
-            is_gds_available: told.version != [0, 0],
-            major_version: told.version[0],
-            minor_version: told.version[1],
-            allow_compat_mode: told.control_flags & CONTROL_ALLOW_COMPAT_MODE != 0,
-            poll_mode: told.control_flags & CONTROL_POLL_MODE != 0,
-            poll_thresh_size: told.poll_threshold,
-            max_device_cache_size: told.max_device_cache_size,
-            per_buffer_cache_size: told.per_buffer_cache_size,
-            max_pinned_memory_size: told.max_pinned_memory_size,
+            is_gds_available: reported.version != [0, 0],
+            major_version: reported.version[0],
+            minor_version: reported.version[1],
+            allow_compat_mode: reported.control_flags & CONTROL_ALLOW_COMPAT_MODE != 0,
+            poll_mode: reported.control_flags & CONTROL_POLL_MODE != 0,
+            poll_thresh_size: reported.poll_threshold,
+            max_device_cache_size: reported.max_device_cache_size,
+            per_buffer_cache_size: reported.per_buffer_cache_size,
+            max_pinned_memory_size: reported.max_pinned_memory_size,
         })
     }
 
-    /// Makes a file usable. The direct path needs it to be open with `O_DIRECT`.
+    /// Registers a file for transfers. The direct path needs it to be open with `O_DIRECT`.
     pub fn register_file(&'static self, context: &'static Context, file: File) -> Result<CuFileHandle> {
         let _entered = context.enter()?;
         let file_system = file.metadata()?.dev();
@@ -304,7 +307,8 @@ impl CuFile {
         Ok(CuFileHandle { library: self, context, handle, file })
     }
 
-    /// Maps long-lived memory for storage to write to. Without this, cuFile copies through a buffer of its own.
+    /// Registers long-lived memory, so that storage can write to it directly. Otherwise cuFile copies through a buffer
+    /// of its own.
     pub fn register_memory(&'static self, memory: Arc<DeviceMemory>) -> Result<Registration> {
         let context = memory.context();
         let start = memory.address();
@@ -363,8 +367,8 @@ unsafe impl Send for CuFileHandle {}
 unsafe impl Sync for CuFileHandle {}
 
 impl CuFileHandle {
-    /// Reads `len` bytes from `position` to `base + offset` on `device`, and returns how many there were before the
-    /// end of the file. For registered memory, `base` is the registered address.
+    /// Reads `len` bytes at `position` of the file to `base + offset` on `device`. It returns the number of bytes read,
+    /// which is less only at the end of the file. For registered memory, `base` must be the registered address.
     ///
     /// # Safety
     ///
@@ -405,7 +409,7 @@ impl CuFileHandle {
                 code if code < 0 => return Err(failure(name, -code as c_int)),
                 moved => done += moved as usize,
             }
-            // A direct read of the last block ends unaligned, and must not go on from there.
+            // A direct read of the file's last block ends at an unaligned offset, from which no further read may start.
             if done < len && name == "cuFileRead" && position + done as u64 >= self.file.metadata()?.len() {
                 break;
             }

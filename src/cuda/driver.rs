@@ -1,7 +1,7 @@
-//! The driver's functions, and its life in this process.
+//! Loads and starts the CUDA driver, and turns its codes into errors.
 //!
-//! The declarations are cudarc's, but its loader is not used. That one panics on a missing symbol, prefers the
-//! toolkit's link-time stub to the driver, and returns codes as an enum that a newer driver's codes do not fit.
+//! The declarations come from cudarc, but its loader is not used. That loader panics on a missing symbol, prefers the
+//! toolkit's link-time stub to the driver, and returns codes as an enum that lacks a newer driver's codes.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
@@ -50,7 +50,7 @@ macro_rules! functions {
         #[allow(non_snake_case, clippy::type_complexity, reason = "the driver's own names and types")]
         pub(super) struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
-            /// It is new in CUDA 12.5.
+            /// This function is new in CUDA 12.5.
             pub cuCtxRecordEvent: Option<unsafe extern "C" fn(CUcontext, CUevent) -> c_int>,
         }
 
@@ -151,12 +151,12 @@ pub struct Driver {
 
 static DRIVER: PerProcess<OnceLock<Result<Driver>>> = PerProcess::new();
 
-/// The process generation in which the driver was started.
+/// The process generation (see [`generation`]) in which the driver was started. A forked child has another.
 static STARTED_IN: AtomicU64 = AtomicU64::new(NEVER);
 const NEVER: u64 = u64::MAX;
 
 impl Driver {
-    /// Loads and starts the driver, the first time. After that a forked child cannot use CUDA.
+    /// Returns the driver, which the first call loads and starts. A child that is forked after that cannot use CUDA.
     pub fn get() -> Result<&'static Self> {
         DRIVER.get().get_or_init(Self::start).as_ref().map_err(Clone::clone)
     }
@@ -170,7 +170,7 @@ impl Driver {
         // SAFETY: the flags must be zero.
         let has_devices = match unsafe { (driver.functions.cuInit)(0) } {
             NO_DEVICE => false,
-            // What the driver answers in the child of a process in which another library started it.
+            // The driver gives this answer in a forked child if another library had started it in the parent.
             NOT_INITIALIZED => return Err(forked()),
             code => driver.check("cuInit", code).map(|()| true)?,
         };
@@ -227,7 +227,7 @@ impl Driver {
         Ok((0..self.devices()).find(|&ordinal| self.device(ordinal).is_ok_and(|candidate| candidate == device)))
     }
 
-    /// A device's primary context, which is the one that PyTorch, JAX and CuPy use. It is kept for good.
+    /// Returns a device's primary context, which is the one that PyTorch, JAX and CuPy use. It is never released.
     pub fn context(&'static self, ordinal: u32) -> Result<&'static Context> {
         if let Some(context) = self.contexts.get(ordinal as usize).and_then(OnceLock::get) {
             return Ok(context);

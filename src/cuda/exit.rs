@@ -1,4 +1,4 @@
-//! Keeps our threads out of NVIDIA's libraries while those tear themselves down at exit.
+//! Stops our threads from calling NVIDIA's libraries while those shut down at the exit of the process.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
@@ -12,14 +12,14 @@ use crate::{
 };
 
 /// How long the exit waits for calls that are under way.
-const PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 static CALLS: PerProcess<AtomicUsize> = PerProcess::new();
 
-/// A call that is under way.
-pub(super) struct Call(&'static AtomicUsize);
+/// A guard that counts one call into an NVIDIA library as being in progress.
+pub(super) struct ActiveCall(&'static AtomicUsize);
 
-impl Call {
+impl ActiveCall {
     pub fn begin() -> Result<Self> {
         let call = Self(CALLS.get());
         call.0.fetch_add(1, SeqCst);
@@ -30,19 +30,19 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for ActiveCall {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
 }
 
-/// Makes the exit stop our calls before it tears down any library that has started so far. Exit handlers run in
-/// reverse order, so this is needed again after each library's start.
+/// Registers an exit handler that stops our calls before any library that has started so far shuts down. Exit handlers
+/// run in reverse order, so this must be called again after each library starts.
 pub fn guard_exit() {
     extern "C" fn close() {
         let began = Instant::now();
         begin_exit();
-        while CALLS.get().load(SeqCst) > 0 && began.elapsed() < PATIENCE {
+        while CALLS.get().load(SeqCst) > 0 && began.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
     }

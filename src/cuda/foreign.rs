@@ -10,14 +10,15 @@ use cudarc::driver::sys::CUstream;
 use super::{Context, Event, ForeignStream, driver::call};
 use crate::{error::Result, runtime::drop_blocking};
 
-/// A caller's stream, for the length of one call on the caller's thread. No method waits for the stream.
+/// A user's stream, borrowed for one call on the user's thread. No method waits for the stream.
 pub struct CallerStream {
     context: &'static Context,
     stream: ForeignStream,
 }
 
 impl CallerStream {
-    /// Fails if the stream is another device's, or is capturing a graph, which would replay the work.
+    /// Wraps `stream`. It fails if the stream belongs to another device, or is capturing a graph, which would replay
+    /// our work.
     pub fn new(context: &'static Context, stream: ForeignStream) -> Result<Self> {
         let checked = Self { context, stream };
         checked.mark().map(|_| checked)
@@ -27,7 +28,7 @@ impl CallerStream {
         self.stream.handle() as CUstream
     }
 
-    /// An event that is done when all the work queued so far is.
+    /// Records an event that completes once all the work queued so far has.
     pub fn mark(&self) -> Result<Event> {
         let event = Event::new(self.context)?;
         event.record_foreign(self.stream).map(|()| event)
@@ -62,10 +63,11 @@ impl CallerStream {
         unsafe { call!(self.context.driver, cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.handle())) }
     }
 
-    /// Queues `function`, which a thread of the driver calls once the earlier work is done. Later work waits for it.
+    /// Queues `function`, which a thread of the driver calls once the stream's earlier work is done. Later work waits
+    /// for it.
     ///
-    /// The function must make no CUDA call, and must wait neither for one nor for another host function. It is dropped
-    /// on another thread, so it may own what needs such a call to be freed. If the context fails first, it is leaked.
+    /// The function must not make a CUDA call, or wait for one or for another host function. It is dropped on another
+    /// thread, so it may own memory that takes a CUDA call to free. If the context fails first, the function is leaked.
     pub fn launch_on_host<F: Fn() + Send + 'static>(&self, function: F) -> Result<()> {
         unsafe extern "C" fn enter<F: Fn() + Send + 'static>(data: *mut c_void) {
             // SAFETY: `data` is the box that was queued with this function, which the driver calls once.

@@ -1,4 +1,4 @@
-//! Finds NVIDIA's libraries: on the system, or where their wheels put them.
+//! Finds and loads NVIDIA's shared libraries, from the system or from their Python wheels.
 
 use std::{
     env,
@@ -13,20 +13,20 @@ use crate::runtime::lock;
 
 static PACKAGE_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
-/// Names folders that may hold NVIDIA's wheels, such as the entries of Python's `sys.path`.
+/// Adds folders in which to look for NVIDIA's wheels, such as the entries of Python's `sys.path`.
 pub fn add_package_folders(folders: impl IntoIterator<Item = PathBuf>) {
     let mut known = lock(&PACKAGE_FOLDERS);
     for folder in folders {
-        // A relative entry is the working directory, which is no place to take a library from.
+        // A relative entry depends on the working directory, from which it is unsafe to load a library.
         if folder.is_absolute() && !known.contains(&folder) {
             known.push(folder);
         }
     }
 }
 
-/// What to try loading, best first: each of `names` by the dynamic loader's own search, so that `LD_LIBRARY_PATH`
-/// and a copy that is loaded already come first; then in the `wheels` folders of each package folder; then in the
-/// toolkit.
+/// Lists the paths to try, best first. The bare `names` come first, so that the dynamic loader prefers
+/// `LD_LIBRARY_PATH` and a copy that is already loaded. The `wheels` folders of each package folder follow, and then
+/// the CUDA toolkit.
 pub(super) fn candidates(names: &[&str], wheels: &[&str]) -> Vec<PathBuf> {
     let packages = lock(&PACKAGE_FOLDERS).clone();
     let wheels = packages.iter().flat_map(|package| wheels.iter().map(|wheel| package.join(wheel)));
@@ -36,7 +36,8 @@ pub(super) fn candidates(names: &[&str], wheels: &[&str]) -> Vec<PathBuf> {
     names.iter().map(PathBuf::from).chain(files.filter(|file| file.is_absolute() && file.exists())).collect()
 }
 
-/// The first candidate that `load` takes. Otherwise the most telling failure: that of a file that was there.
+/// Returns the first candidate that `load` accepts. If there is none, it reports the failure of a file that exists,
+/// which says more than a missing file does.
 pub(super) fn first_usable<T>(
     candidates: Vec<PathBuf>,
     load: impl Fn(&Path) -> Result<T, String>,
@@ -48,11 +49,12 @@ pub(super) fn first_usable<T>(
             Err(failure) => failures.push(failure),
         }
     }
-    let telling = failures.iter().find(|failure| !failure.contains("No such file"));
-    Err(telling.or(failures.first()).cloned().unwrap_or_default())
+    let informative = failures.iter().find(|failure| !failure.contains("No such file"));
+    Err(informative.or(failures.first()).cloned().unwrap_or_default())
 }
 
-/// Loads a library for good: NVIDIA's start threads and exit handlers, and do not survive being unloaded.
+/// Loads a library and never unloads it. NVIDIA's libraries start threads and register exit handlers, so unloading them
+/// would crash.
 ///
 /// # Safety
 ///
@@ -62,6 +64,8 @@ pub(super) unsafe fn open(path: &Path) -> Result<&'static Library, String> {
     unsafe { Library::new(path) }.map(|library| &*Box::leak(Box::new(library))).map_err(describe)
 }
 
+/// Looks up a function by name.
+///
 /// # Safety
 ///
 /// `F` is the type of the function.

@@ -1,7 +1,7 @@
-//! Device and pinned allocations.
+//! Allocations of device memory and of pinned host memory.
 //!
-//! Dropping either waits for all work on the device, as [`Context::synchronize`] does. So pools keep them, and drop
-//! them on a caller's thread.
+//! Dropping either kind waits for all work on the device, as [`Context::synchronize`] does. So they are kept in pools,
+//! which drop them only on the user's thread.
 
 mod huge_pages;
 
@@ -63,7 +63,7 @@ pub struct PinnedMemory {
     context: &'static Context,
     start: NonNull<u8>,
     len: usize,
-    /// Our own pages, if the driver has only locked them.
+    /// Our own mapping, if the driver did not allocate the memory but only locked it.
     mapping: Option<HugePages>,
 }
 
@@ -74,7 +74,7 @@ unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
     pub fn new(context: &'static Context, len: usize) -> Result<Self> {
-        // The driver's own allocation faults its pages in while other threads' CUDA calls wait, and they are small.
+        // The driver's own allocation uses small pages, and other threads' CUDA calls wait while it faults them in.
         let mapping = HugePages::new(len);
         let _entered = context.enter()?;
         if let Some(mapping) = mapping {
@@ -118,10 +118,10 @@ impl Drop for PinnedMemory {
     }
 }
 
-/// What the driver knows of an address.
+/// The kind of memory that the driver finds at an address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Allocation {
-    /// Nothing: it is ordinary host memory, or no memory at all.
+    /// The driver does not know the address. It is ordinary host memory, or not mapped at all.
     Unknown,
     Pinned,
     /// Memory of the device of this ordinal, managed memory included.
@@ -129,7 +129,7 @@ pub enum Allocation {
 }
 
 impl Context {
-    /// The device's free bytes, and all that it has.
+    /// Returns the device's free memory and its total memory, in bytes.
     pub fn free_and_total_memory(&self) -> Result<(usize, usize)> {
         let _entered = self.enter()?;
         let mut free = 0;
@@ -139,7 +139,7 @@ impl Context {
         Ok((free, total))
     }
 
-    /// The addresses of the allocation on this device that holds `address`.
+    /// Returns the address range of the allocation on this device that contains `address`.
     pub fn allocation_around(&self, address: u64) -> Result<std::ops::Range<u64>> {
         let _entered = self.enter()?;
         let mut start = 0;

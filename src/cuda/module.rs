@@ -17,7 +17,7 @@ pub struct Module {
     handle: CUmodule,
 }
 
-/// A kernel.
+/// A kernel of a loaded module.
 pub struct Function(CUfunction);
 
 // SAFETY: the handle is never changed or freed.
@@ -61,7 +61,7 @@ impl Module {
 }
 
 impl Stream {
-    /// Queues `blocks` blocks of `threads` threads.
+    /// Launches a kernel on this stream, with `blocks` blocks of `threads` threads.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! nvCOMP, found on this machine and bound to our streams.
+//! Loads NVIDIA's nvCOMP library, and calls it on our streams.
 
 use std::{
     path::{Path, PathBuf},
@@ -13,7 +13,7 @@ use crate::{
     runtime::PerProcess,
 };
 
-/// The loaded library.
+/// The loaded nvCOMP library.
 pub struct Nvcomp {
     library: nvcomp_sys::Nvcomp,
     path: PathBuf,
@@ -24,7 +24,7 @@ fn failed(cause: nvcomp_sys::Error) -> Error {
 }
 
 impl Nvcomp {
-    /// Loads version 6 or 5, the first time. That does not start CUDA.
+    /// Returns the library, of version 6 or 5, which the first call loads. Loading it does not start CUDA.
     pub fn get() -> Result<&'static Self> {
         static NVCOMP: PerProcess<OnceLock<Result<Nvcomp>>> = PerProcess::new();
         let load = || {
@@ -54,7 +54,8 @@ impl Nvcomp {
         self.library.alignments(format).map_err(failed)
     }
 
-    /// The scratch for `count` streams of at most `largest` decoded bytes each, and `total` together.
+    /// Returns the scratch memory that nvCOMP needs for `count` streams, which decode to at most `largest` bytes each
+    /// and `total` together.
     pub fn scratch_bytes(
         &self,
         format: Format,

@@ -1,7 +1,7 @@
 //! A stream together with the memory that its work uses, which is freed only after that work.
 //!
-//! One thread polls every stream that someone awaits or has abandoned. So a task can await the GPU, and a read that
-//! is cancelled or times out frees nothing under a running kernel.
+//! One watcher thread polls every stream that a task awaits or that was dropped with work pending. So a task can await
+//! the GPU without blocking, and a read that is cancelled or times out frees no memory that a running kernel uses.
 
 use std::{
     mem,
@@ -19,25 +19,27 @@ use crate::{
     runtime::{PerProcess, interrupted, lock},
 };
 
-/// How long the idle thread lives.
+/// How long the watcher thread stays alive with nothing to watch.
 const LINGER: Duration = Duration::from_secs(10);
 
 /// The most idle streams that a context keeps.
 const IDLE_STREAMS: usize = 16;
 
-/// How long to sleep between polls of work that has taken `waited` so far. It adds a sixteenth at most.
+/// Returns how long to sleep before the next poll of work that has taken `waited` so far. Polling thus adds at most a
+/// sixteenth to a wait.
 fn poll_interval(waited: Duration) -> Duration {
     (waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(5))
 }
 
-/// A stream that has no other user, and a `T` that outlives all the work queued on it.
+/// A stream for one user, together with the resources `T` that its work uses. They are dropped only after that work is
+/// done.
 pub struct GuardedStream<T: Send + 'static>(Option<(Stream, T)>);
 
 impl<T: Send + 'static> GuardedStream<T> {
-    pub fn new(context: &'static Context, used: T) -> Result<Self> {
+    pub fn new(context: &'static Context, resources: T) -> Result<Self> {
         context.check_usable()?;
         let idle = lock(&context.idle_streams).pop();
-        Ok(Self(Some((idle.map_or_else(|| Stream::new(context), Ok)?, used))))
+        Ok(Self(Some((idle.map_or_else(|| Stream::new(context), Ok)?, resources))))
     }
 
     fn parts(&self) -> &(Stream, T) {
@@ -48,12 +50,12 @@ impl<T: Send + 'static> GuardedStream<T> {
         &self.parts().0
     }
 
-    /// Gives the queue back once its work is done.
+    /// Waits without blocking until the stream's work is done, and then returns the stream.
     pub async fn finish(mut self) -> Result<Self> {
-        let (stream, used) = self.0.take().expect("only `drop` and `finish` take the parts");
+        let (stream, resources) = self.0.take().expect("only `drop` and `finish` take the parts");
         let (sender, receiver) = oneshot::channel();
-        // An error means that the context is dead and runs nothing more, so `used` can go then too.
-        let done = move |idle: Result<Stream>| drop(sender.send(idle.map(|stream| Self(Some((stream, used))))));
+        // After an error the context runs nothing more, so it is safe to drop the resources then too.
+        let done = move |idle: Result<Stream>| drop(sender.send(idle.map(|stream| Self(Some((stream, resources))))));
         WATCHER.get().add(stream, Box::new(done))?;
         receiver.await.map_err(|_| error!(Internal, "the thread that waits for the GPU has died"))?
     }
@@ -82,13 +84,13 @@ impl<T: Send + 'static> Deref for GuardedStream<T> {
 
 impl<T: Send + 'static> Drop for GuardedStream<T> {
     fn drop(&mut self) {
-        let Some((stream, used)) = self.0.take() else { return };
+        let Some((stream, resources)) = self.0.take() else { return };
         let context = stream.context();
         if context.check_usable().is_err() {
-            return mem::forget((stream, used));
+            return mem::forget((stream, resources));
         }
         let release = move |idle: Result<Stream>| {
-            drop(used);
+            drop(resources);
             let mut streams = lock(&context.idle_streams);
             let room = IDLE_STREAMS - streams.len();
             streams.extend(idle.into_iter().take(room));
@@ -104,27 +106,28 @@ static WATCHER: PerProcess<Watcher> = PerProcess::new();
 
 #[derive(Default)]
 struct Watcher {
-    state: Mutex<State>,
+    state: Mutex<WatcherState>,
     wake: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct WatcherState {
     arrivals: Vec<Watched>,
     running: bool,
 }
 
-type Done = Box<dyn FnOnce(Result<Stream>) + Send>;
+type OnIdle = Box<dyn FnOnce(Result<Stream>) + Send>;
 
 struct Watched {
     stream: Stream,
     since: Instant,
-    done: Done,
+    done: OnIdle,
 }
 
 impl Watcher {
-    /// Calls `done` once the stream is idle. After an error that waits for the next call that starts the thread.
-    fn add(&'static self, stream: Stream, done: Done) -> Result<()> {
+    /// Has the watcher thread call `done` once the stream is idle. If the thread cannot be started, the stream stays
+    /// listed until a later call starts it.
+    fn add(&'static self, stream: Stream, done: OnIdle) -> Result<()> {
         let mut state = lock(&self.state);
         state.arrivals.push(Watched { stream, since: Instant::now(), done });
         if !state.running {

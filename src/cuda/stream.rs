@@ -1,4 +1,5 @@
-//! Streams and events. Nothing here blocks in the driver: the host waits by polling, so every wait can end.
+//! CUDA streams and events. The host waits for them by polling and never blocks in the driver, so every wait can time
+//! out.
 
 use std::{ffi::c_int, ptr, time::Duration};
 
@@ -10,12 +11,12 @@ use super::{
 };
 use crate::error::{Result, bail};
 
-/// What a query's code means.
-fn answer(context: &Context, code: c_int) -> Result<bool> {
+/// Turns the code of a stream or event query into whether the work is done.
+fn is_complete(context: &Context, code: c_int) -> Result<bool> {
     if code == NOT_READY { Ok(false) } else { context.driver.check("work on the GPU", code).map(|()| true) }
 }
 
-/// A stream of ours. It does not synchronise with the legacy default stream.
+/// A stream that this library owns. It does not synchronise with the legacy default stream.
 pub struct Stream {
     pub(super) context: &'static Context,
     pub(super) handle: CUstream,
@@ -47,7 +48,8 @@ impl ForeignStream {
 }
 
 impl Stream {
-    /// A stream of the highest priority, so that a model's long kernels do not starve the decoding of its next batch.
+    /// Creates a stream of the highest priority, so that a model's long kernels do not delay the decoding of its next
+    /// batch.
     pub fn new(context: &'static Context) -> Result<Self> {
         let _entered = context.enter()?;
         let mut handle = ptr::null_mut();
@@ -111,14 +113,14 @@ impl Stream {
         unsafe { call!(self.context.driver, cuStreamWaitEvent(self.handle, event.handle, 0)) }
     }
 
-    /// Whether all queued work is done. An error is that of any earlier work in the context.
+    /// Returns whether all queued work is done. An error may come from any earlier work in the context.
     pub fn is_idle(&self) -> Result<bool> {
         let _entered = self.context.enter()?;
         // SAFETY: the handle is alive.
-        answer(self.context, unsafe { (self.context.driver.functions.cuStreamQuery)(self.handle) })
+        is_complete(self.context, unsafe { (self.context.driver.functions.cuStreamQuery)(self.handle) })
     }
 
-    /// An event that is done when all the work queued so far is.
+    /// Records an event that completes once all the work queued so far has.
     pub fn mark(&self) -> Result<Event> {
         let event = Event::new(self.context)?;
         event.record(self)?;
@@ -135,7 +137,7 @@ impl Drop for Stream {
     }
 }
 
-/// A point in a stream.
+/// A CUDA event, which marks a point in a stream.
 pub struct Event {
     context: &'static Context,
     pub(super) handle: CUevent,
@@ -156,9 +158,10 @@ impl Event {
         Self::create(context, CUevent_flags::CU_EVENT_DEFAULT)
     }
 
-    /// An event behind the work that every stream of the context holds now, other libraries' too. A driver older than
-    /// CUDA 12.5 has none, and waits for that work instead. Either breaks a graph that any thread is capturing, and is
-    /// for a caller's own thread, as [`Context::synchronize`] is.
+    /// Records an event after the work that all streams of the context hold now, including those of other libraries. A
+    /// driver older than CUDA 12.5 cannot do that, so this waits for the work instead and returns `None`. Both ways
+    /// break a graph that any thread is capturing. Like [`Context::synchronize`], call it only on the user's own
+    /// thread.
     pub fn after_all_work(context: &'static Context) -> Result<Option<Self>> {
         let Some(record) = context.driver.functions.cuCtxRecordEvent else {
             return context.synchronize().map(|()| None);
@@ -184,7 +187,8 @@ impl Event {
         unsafe { call!(self.context.driver, cuEventRecord(self.handle, stream.handle)) }
     }
 
-    /// Fails if the stream is another device's, or is capturing a graph: the event would become part of that.
+    /// Records the event on another library's stream. It fails if the stream belongs to another device, or is capturing
+    /// a graph, of which the event would become a part.
     pub fn record_foreign(&self, stream: ForeignStream) -> Result<()> {
         let _entered = self.context.enter()?;
         let stream = stream.handle() as CUstream;
@@ -198,14 +202,14 @@ impl Event {
         unsafe { call!(self.context.driver, cuEventRecord(self.handle, stream)) }
     }
 
-    /// Whether the recorded work is done. An error is that of any earlier work in the context.
+    /// Returns whether the recorded work is done. An error may come from any earlier work in the context.
     pub fn is_done(&self) -> Result<bool> {
         let _entered = self.context.enter()?;
         // SAFETY: the handle is alive.
-        answer(self.context, unsafe { (self.context.driver.functions.cuEventQuery)(self.handle) })
+        is_complete(self.context, unsafe { (self.context.driver.functions.cuEventQuery)(self.handle) })
     }
 
-    /// The device's time between two timed events that are done.
+    /// Returns the time on the device from `earlier` to this event. Both must be timed events that have completed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let _entered = self.context.enter()?;
         let mut milliseconds = 0.0;

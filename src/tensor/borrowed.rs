@@ -10,27 +10,29 @@ use crate::{
     memory::Region,
 };
 
-/// A caller's memory, to be read into.
+/// Memory that a caller lends to a read as its output.
 pub struct Borrowed {
     pub(crate) region: Region,
     pub(crate) device: Device,
-    /// `None` for plain bytes, which serve any shape and type of their size.
+    /// The memory's shape and type, or `None` for plain bytes, which fit any shape and type of their size.
     pub(crate) typed: Option<(Vec<u64>, DataType)>,
-    pub(super) turns: Turns,
+    pub(super) loan: Loan,
 }
 
-/// How reads on a GPU take turns with the owner of lent memory.
+/// Orders the writes of a GPU read against the owner's own use of the lent memory.
 #[derive(Default)]
-pub(super) struct Turns {
-    /// The end of the work that the owner had queued on it.
+pub(super) struct Loan {
+    /// An event after the work that the owner had queued on the memory when it was lent.
     pub free_after: Option<Event>,
-    /// Whether the owner has it back.
+    /// Whether the memory has been returned to its owner, after which no more writes may be queued.
     pub returned: AtomicBool,
-    /// It is shared by each wave that has queued writes to it.
+    /// Each wave holds a clone of this while it has writes queued, so the reference count tells when all have ended.
     pub writers: Arc<()>,
 }
 
 impl Borrowed {
+    /// Wraps the `len` bytes at `start`. `typed` is their shape and type, if they have one.
+    ///
     /// # Safety
     ///
     /// The `len` bytes at `start` on `device` must stay valid for writes while `owner` lives, and the caller must
@@ -43,15 +45,15 @@ impl Borrowed {
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
         // SAFETY: the caller promises what a region needs.
-        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, turns: Default::default() }
+        Self { region: unsafe { Region::new(start, len, owner) }, device, typed, loan: Default::default() }
     }
 
-    /// What must be done before the memory may be used.
+    /// The event that must complete before a read may write to the memory.
     pub(crate) fn free_after(&self) -> Option<&Event> {
-        self.turns.free_after.as_ref()
+        self.loan.free_after.as_ref()
     }
 
-    /// How many bytes it has.
+    /// The size of the memory, in bytes.
     pub fn nbytes(&self) -> usize {
         self.region.len()
     }
@@ -78,7 +80,8 @@ impl Borrowed {
     }
 }
 
-/// Refuses `strides` that are not those of C order, where neighbours are `dense` apart. None at all are.
+/// Refuses `strides` that are not those of C order, in which the last axis has the stride `dense`. Empty `strides` mean
+/// C order.
 pub(super) fn check_contiguous(shape: &[u64], strides: &[i64], mut dense: i64) -> Result<()> {
     for (&length, &stride) in shape.iter().zip(strides).rev() {
         if length > 1 && stride != dense && !shape.contains(&0) {

@@ -22,13 +22,13 @@ use crate::{
 const COPY_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Tensor {
-    /// A tensor in device or pinned memory, of unspecified values.
+    /// Allocates a tensor in device or pinned memory, with unspecified values.
     pub(crate) fn on_cuda(context: &'static Context, side: Side, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         let buffer = CudaBuffer::new(context, side, Self::bytes_of(&shape, dtype)?)?;
         Ok(Self { shape, dtype, memory: Arc::new(Memory::Cuda(buffer)) })
     }
 
-    /// The tensor in host memory: a copy if it is on a GPU, and otherwise itself.
+    /// Returns the tensor in host memory. A tensor on a GPU is copied, which blocks. Any other is returned as a clone.
     pub fn to_host(&self) -> Result<Self> {
         self.download(COPY_TIMEOUT)
     }
@@ -43,7 +43,7 @@ impl Tensor {
         Ok(Self { shape: self.shape.clone(), dtype: self.dtype, memory: Arc::new(Memory::Host(buffer)) })
     }
 
-    /// A copy on the same GPU, or else in ordinary host memory.
+    /// Copies the tensor: on the same GPU if it is on one, and otherwise into ordinary host memory.
     pub(crate) fn copied(&self) -> Result<Self> {
         let Some(context) = self.context()? else {
             return Self::from_bytes(self.as_bytes()?, self.shape.clone(), self.dtype);
@@ -55,7 +55,8 @@ impl Tensor {
         queue.wait(COPY_TIMEOUT).map(|()| copy)
     }
 
-    /// Fills a tensor on a GPU that has not been handed out, or that its owner has lent. It blocks.
+    /// Uploads `bytes` into a tensor on a GPU, and blocks until that is done. The tensor must be new, or lent by its
+    /// owner.
     pub(crate) fn upload(&self, bytes: &[u8], timeout: Duration) -> Result<()> {
         let (Some(context), true) = (self.context()?, bytes.len() == self.nbytes()) else {
             bail!(Internal, "{} bytes cannot be uploaded to {self:?}", bytes.len());
@@ -65,7 +66,7 @@ impl Tensor {
         unsafe { memory::upload(context, self.as_ptr() as u64, bytes, owner, self.free_after(), timeout) }
     }
 
-    /// Fails in a forked child, to which the driver passes on neither device nor pinned memory.
+    /// Fails in a forked child, which inherits neither device nor pinned memory.
     pub(super) fn check_reachable(&self) -> Result<()> {
         if let Memory::Cuda(buffer) = &*self.memory { buffer.context().check_usable() } else { Ok(()) }
     }
@@ -78,41 +79,43 @@ impl Tensor {
         }
     }
 
-    /// What must be done before a read may write to this tensor.
+    /// The event that must complete before a read may write to this tensor.
     pub(crate) fn free_after(&self) -> Option<&Event> {
         if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.free_after() } else { None }
     }
 
-    /// Something to keep until the writes that are about to be queued are done.
+    /// Announces writes to lent memory, and returns a token to hold until they are done. It fails if the memory has
+    /// been returned.
     pub(crate) fn begin_writes(&self) -> Result<Option<Arc<()>>> {
-        let Memory::Borrowed(Borrowed { turns, .. }) = &*self.memory else { return Ok(None) };
-        let writer = turns.writers.clone();
+        let Memory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return Ok(None) };
+        let writer = loan.writers.clone();
         // Either this sees that the memory is returned, or `end_writes` sees the writer.
         fence(SeqCst);
-        if turns.returned.load(SeqCst) {
+        if loan.returned.load(SeqCst) {
             bail!(Interrupted, "the read was cancelled");
         }
         Ok(Some(writer))
     }
 
-    /// Gives lent memory back to its owner: no more writes are queued, and those that are get `patience` to end.
-    pub(crate) fn end_writes(&self, patience: Duration) {
-        let Memory::Borrowed(Borrowed { turns, .. }) = &*self.memory else { return };
-        turns.returned.store(true, SeqCst);
+    /// Returns lent memory to its owner. No more writes can be queued, and this waits up to `timeout` for those that
+    /// are.
+    pub(crate) fn end_writes(&self, timeout: Duration) {
+        let Memory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return };
+        loan.returned.store(true, SeqCst);
         fence(SeqCst);
         let began = Instant::now();
-        while Arc::strong_count(&turns.writers) > 1 && began.elapsed() < patience && interrupted().is_ok() {
+        while Arc::strong_count(&loan.writers) > 1 && began.elapsed() < timeout && interrupted().is_ok() {
             thread::sleep(Duration::from_micros(100));
         }
     }
 
-    /// Says that work on this CUDA stream uses the tensor. Once the tensor and its DLPack exports are dropped, its
-    /// memory is not reused until the work that the stream then holds is done. Naming every such stream before the
-    /// export spares the cost of [`Self::record_unknown_stream`], which an export otherwise implies.
+    /// Declares that work on this CUDA stream uses the tensor. Once the tensor and its DLPack exports are dropped, its
+    /// memory is not reused until the work that the stream holds at that moment is done. If you name every such stream
+    /// before the export, you avoid the cost of [`Self::record_unknown_stream`], which an export otherwise implies.
     ///
-    /// `stream` is a `CUstream`, or 1 for the legacy default stream, or 2 for a thread's default stream. For a tensor
-    /// in ordinary host memory this does nothing. While many dropped tensors still wait for their streams, it waits
-    /// too, for two seconds at most.
+    /// `stream` is a `CUstream`, or 1 for the legacy default stream, or 2 for a thread's default stream. The call does
+    /// nothing for a tensor in ordinary host memory. If many dropped tensors are still waiting for their streams, the
+    /// call waits for them, for at most two seconds.
     ///
     /// # Safety
     ///
@@ -122,9 +125,11 @@ impl Tensor {
         self.used_by(Usage::Stream(unsafe { ForeignStream::new(stream) }));
     }
 
-    /// As [`Self::record_stream`], for every stream of the device, or of all devices for pinned memory. A later
-    /// export on a thread of yours then records an event behind all their work, or before CUDA 12.5 waits for it. Either
-    /// breaks a CUDA graph that another thread is capturing.
+    /// Declares that any stream of the device may use the tensor, or any stream of any device if the memory is pinned.
+    /// See [`Self::record_stream`].
+    ///
+    /// A later export on one of your threads then records an event after all of those streams' work, or before CUDA
+    /// 12.5 waits for that work. Both ways break a CUDA graph that another thread is capturing.
     pub fn record_unknown_stream(&self) {
         self.used_by(Usage::AnyStream);
     }
@@ -156,8 +161,8 @@ impl Tensor {
 }
 
 impl Borrowed {
-    /// The memory of a CUDA array interface, to be written after the work that `stream` holds now. `strides` are in
-    /// bytes, or empty.
+    /// Wraps the memory that a CUDA array interface describes. A read writes to it after the work that `stream` holds
+    /// now. `strides` are in bytes, or empty for C order.
     ///
     /// # Safety
     ///
@@ -181,7 +186,8 @@ impl Borrowed {
         unsafe { Self::new(address as *mut u8, len, device, Some((shape, dtype)), owner).after_stream(stream) }
     }
 
-    /// Makes a read wait for the work that `stream` holds now, in place of any other. Host memory waits for none.
+    /// Makes a read wait for the work that `stream` holds now, and no longer for an earlier stream. Host memory waits
+    /// for no stream.
     ///
     /// # Safety
     ///
@@ -191,19 +197,20 @@ impl Borrowed {
             let event = Event::new(Context::get(ordinal)?)?;
             // SAFETY: the caller vouches for the stream.
             event.record_foreign(unsafe { ForeignStream::new(stream) })?;
-            self.turns.free_after = Some(event);
+            self.loan.free_after = Some(event);
         }
         Ok(self)
     }
 
-    /// The memory on a GPU that `lend` gives. It is called with that device current and with a stream of ours, which
-    /// it must make wait for the owner's work, as DLPack's producers do. The read writes after that.
+    /// Borrows the GPU memory that `lend` returns. `lend` is called with that device current, and with a stream of
+    /// ours. It must make that stream wait for the owner's work, as DLPack's producers do, and the read writes after
+    /// that.
     pub fn on_stream<E>(ordinal: u32, lend: impl FnOnce(usize) -> Result<Self, E>) -> Result<Result<Self, E>> {
         let context = Context::get(ordinal)?;
         let queue = GuardedStream::new(context, ())?;
         let mut lent = context.make_current(|| lend(queue.stream().handle()))?;
         if let Ok(borrowed) = &mut lent {
-            borrowed.turns.free_after = Some(queue.stream().mark()?);
+            borrowed.loan.free_after = Some(queue.stream().mark()?);
         }
         Ok(lent)
     }

@@ -1,4 +1,4 @@
-//! Tensors to and from other libraries, by [DLPack](https://dmlc.github.io/dlpack/latest/).
+//! Exports tensors to other libraries and imports their buffers, by [DLPack](https://dmlc.github.io/dlpack/latest/).
 
 use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
@@ -13,7 +13,7 @@ use crate::{
     error::{Result, bail, error},
 };
 
-/// The version that has all that is used here, and that every consumer of versioned tensors knows.
+/// DLPack 1.0 has every feature that is used here, and every consumer of versioned tensors accepts it.
 const VERSION: DLPackVersion = DLPackVersion { major: 1, minor: 0 };
 
 const KINDS: [(DLDataTypeCode, char); 5] = [
@@ -36,7 +36,8 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
     drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
 }
 
-/// DLPack's device type and number. Pinned memory counts as the CPU's, which every consumer accepts.
+/// Returns DLPack's type code and number for a device. Pinned memory is reported as the CPU's, which every consumer
+/// accepts.
 pub fn dlpack_device(device: Device) -> (u32, i32) {
     match device {
         Device::Cuda(ordinal) => (DLDeviceType::CUDA.0, ordinal as i32),
@@ -45,9 +46,9 @@ pub fn dlpack_device(device: Device) -> (u32, i32) {
 }
 
 impl Tensor {
-    /// Hands the tensor over as a `DLManagedTensorVersioned`, without a copy. Its deleter frees it, on any thread.
-    /// Times are exported as `int64`. Work on any CUDA stream may go on using it after
-    /// that: see [`Self::record_stream`].
+    /// Exports the tensor as a `DLManagedTensorVersioned`, without a copy. The consumer calls its deleter, on any
+    /// thread. Dates and durations are exported as `int64`. Work that is queued on any CUDA stream may still use the
+    /// memory after the deleter has run: see [`Self::record_stream`].
     ///
     /// The export is writable, and shares its memory with every clone of the tensor. A consumer that writes to it must
     /// not do so while a clone is read: while a slice from [`Self::as_bytes`] or [`Self::as_slice`] lives, or during
@@ -62,7 +63,7 @@ impl Tensor {
         })
     }
 
-    /// As [`Self::into_dlpack`], as the `DLManagedTensor` of DLPack before 1.0.
+    /// Exports the tensor as the `DLManagedTensor` of DLPack before 1.0. Otherwise it is like [`Self::into_dlpack`].
     pub fn into_dlpack_legacy(self) -> NonNull<c_void> {
         self.export(|dl_tensor| DLManagedTensor { dl_tensor, manager_ctx: std::ptr::null_mut(), deleter: Some(delete) })
     }
@@ -70,7 +71,7 @@ impl Tensor {
     fn export<M>(self, manage: impl FnOnce(DLTensor) -> M) -> NonNull<c_void> {
         self.record_export();
         let rank = self.shape.len();
-        // The shape, and then the strides.
+        // One vector holds the shape, and then the strides.
         let mut numbers: Vec<i64> = self.shape.iter().map(|&length| length as i64).chain(vec![1; rank]).collect();
         for axis in (1..rank).rev() {
             numbers[rank + axis - 1] = numbers[rank + axis].saturating_mul(numbers[axis].max(1));
@@ -96,7 +97,7 @@ impl Tensor {
 }
 
 impl Borrowed {
-    /// The memory that a DLPack tensor describes, which must be contiguous.
+    /// Wraps the memory that a DLPack tensor describes, which must be C-contiguous.
     ///
     /// # Safety
     ///

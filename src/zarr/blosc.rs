@@ -1,7 +1,8 @@
-//! The structure of a [Blosc 1 frame](https://github.com/Blosc/c-blosc/blob/main/README_CHUNK_FORMAT.rst).
+//! Parses the structure of a [Blosc 1 frame](https://github.com/Blosc/c-blosc/blob/main/README_CHUNK_FORMAT.rst).
 //!
-//! A frame is a header, a table of block offsets and the blocks. A block decodes alone. It is shuffled, cut into one
-//! stream or one for each byte of an element, and each stream is compressed behind its four-byte size.
+//! A frame consists of a header, a table of block offsets, and the blocks. Each block can be decoded on its own. To
+//! encode a block, Blosc shuffles it and keeps it as one stream, or splits it into a stream for each byte of an
+//! element. Each stream is compressed, and stored after its four-byte size.
 
 use std::ops::Range;
 
@@ -9,14 +10,14 @@ use crate::error::{Result, bail};
 
 pub const HEADER_BYTES: usize = 16;
 
-/// The most streams of a block.
+/// The largest number of streams in a block.
 const MAX_STREAMS: usize = 16;
 
 /// A block with fewer elements than this is never split.
 const MIN_SPLIT_ELEMENTS: usize = 128;
 
-/// c-blosc makes no smaller block, unless the whole frame is less than one element. A table of such blocks would take
-/// far more memory than the data.
+/// c-blosc makes no smaller block, unless the whole frame is less than one element. The table for smaller blocks would
+/// take far more memory than the data.
 const MIN_BLOCK_BYTES: u32 = 64;
 
 const BYTE_SHUFFLE: u8 = 0x01;
@@ -25,6 +26,7 @@ const BIT_SHUFFLE: u8 = 0x04;
 const RESERVED: u8 = 0x08;
 const DO_NOT_SPLIT: u8 = 0x10;
 
+/// The compressor of the streams inside a frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum StreamCodec {
     BloscLz,
@@ -42,7 +44,7 @@ pub enum Shuffle {
     Bit,
 }
 
-/// A header that agrees with the size of its frame.
+/// The header of a frame, which has been checked against the frame's size.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
     pub codec: StreamCodec,
@@ -57,11 +59,11 @@ pub struct Header {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Block {
     pub codec: StreamCodec,
-    /// What was really done to this block, whatever the frame's flags ask.
+    /// The shuffle that was applied to this block, which may differ from the frame's flags.
     pub shuffle: Shuffle,
     /// The element size that the shuffle used. A tail of less than one element is not shuffled.
     pub typesize: usize,
-    /// How many streams there are. They decode to equal parts of the shuffled block.
+    /// The number of streams. They decode to equal parts of the shuffled block.
     pub streams: usize,
     /// The bytes of the decoded chunk that the block holds.
     pub decoded: Range<usize>,
@@ -117,15 +119,17 @@ impl Header {
         Ok(header)
     }
 
-    /// Whether the data follows the header as it is, with no table and no shuffle.
+    /// Whether the data follows the header unchanged, with no table, shuffle or compression.
     pub fn is_memcpy(&self) -> bool {
         self.flags & MEMCPY != 0
     }
 
+    /// The decoded size of the frame.
     pub fn decoded(&self) -> usize {
         self.decoded as usize
     }
 
+    /// The stored size of the frame, including its header.
     pub fn stored(&self) -> usize {
         self.stored as usize
     }
@@ -138,7 +142,7 @@ impl Header {
         if self.is_memcpy() { 0 } else { self.decoded().div_ceil(self.block_bytes()) }
     }
 
-    /// Bytes of the header and the table together.
+    /// The size of the header and the table together.
     pub fn table_end(&self) -> usize {
         HEADER_BYTES + 4 * self.blocks()
     }
@@ -161,7 +165,7 @@ impl Header {
     }
 }
 
-/// A header with the place of each block.
+/// A frame's header, and the position of each of its blocks.
 #[derive(Debug)]
 pub struct Frame {
     pub header: Header,
@@ -193,19 +197,19 @@ impl Frame {
         self.extents[index].start as usize..self.extents[index].end as usize
     }
 
-    /// Bytes of memory that the table takes.
+    /// The memory that the table takes, in bytes.
     pub fn size(&self) -> usize {
         size_of_val(&self.extents[..])
     }
 }
 
 impl Block {
-    /// Decoded bytes of each stream. A stream that is stored in as many bytes is not compressed.
+    /// The decoded size of each stream. A stream whose stored size is the same is not compressed.
     pub fn stream_bytes(&self) -> usize {
         self.decoded.len() / self.streams
     }
 
-    /// The payload of each stream, from the block's stored bytes.
+    /// Splits the block's stored bytes into the payloads of its streams.
     pub fn split<'a>(&self, mut stored: &'a [u8]) -> Result<[&'a [u8]; MAX_STREAMS]> {
         if !self.decoded.len().is_multiple_of(self.streams) {
             bail!(Corrupt, "a Blosc block of {} bytes cannot be {} streams", self.decoded.len(), self.streams);

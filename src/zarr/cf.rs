@@ -1,4 +1,4 @@
-//! The [CF conventions](https://cfconventions.org) for packed values, missing values and times, as xarray reads them.
+//! Reads the [CF conventions](https://cfconventions.org) for packed values, missing values and times, as xarray does.
 
 mod origin;
 mod time;
@@ -20,20 +20,20 @@ use crate::{
     limits,
 };
 
-/// An array with none of these attributes makes no claim to follow the conventions.
+/// The attributes that mark an array as following the conventions.
 pub const ATTRIBUTES: [&str; 7] =
     ["_ARRAY_DIMENSIONS", "_FillValue", "_Unsigned", "add_offset", "missing_value", "scale_factor", "units"];
 
 /// How stored numbers become the values that they stand for. The steps apply in the order of the fields.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Encoding {
-    /// The type that the stored bits are taken as, which `_Unsigned` may change.
+    /// The type that the stored bits are interpreted as, which `_Unsigned` may change.
     pub stored: DataType,
-    /// The type that the rest is computed in: `Float32` or `Float64`, or `Int64` where nothing needs a fraction.
+    /// The type that the later steps compute in: `Float32`, `Float64`, or `Int64` if no step needs fractions.
     pub compute: DataType,
-    /// Values of the `stored` type that become NaN; or for `Int64` "not a time".
+    /// The values of the `stored` type that become NaN, or "not a time" if `compute` is `Int64`.
     pub missing: Vec<Missing>,
-    /// `value * scale + offset`, each rounded on its own to `compute`.
+    /// The packing is undone as `value * scale + offset`, and each operation is rounded to `compute`.
     pub scale: Option<f64>,
     pub offset: Option<f64>,
     pub time: Option<Time>,
@@ -41,7 +41,7 @@ pub struct Encoding {
     pub decoded: DataType,
 }
 
-/// A missing value, as it is after a cast to `Float64` and to `Int64`. A stored float has no `integer`.
+/// A missing value, cast to both `Float64` and `Int64`. `integer` is `None` if the stored type is a float.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Missing {
     pub float: f64,
@@ -49,7 +49,7 @@ pub struct Missing {
 }
 
 impl Encoding {
-    /// The array's encoding, or `None` if its values are as stored.
+    /// Returns the array's encoding, or `None` if decoding would leave its values unchanged.
     pub fn new(metadata: &ArrayMetadata, dtype: DataType) -> Result<Option<Self>> {
         if let Some((time, decoded)) = Time::from_type(dtype)? {
             let stored = DataType::Int64;
@@ -66,7 +66,7 @@ impl Encoding {
         }
         let attribute = |name: &str| metadata.attributes.get(name).filter(|value| !value.is_null());
         if dtype.is_complex() {
-            // A complex number with a NaN in either part is missing as it is.
+            // A missing value of NaN needs no masking, since such a complex number already counts as missing.
             let has_effect = |name: &&str| {
                 attribute(name).is_some_and(|value| !numbers(value).iter().any(|number| number.float().is_nan()))
             };
@@ -119,7 +119,8 @@ impl Encoding {
             None => (DataType::Float64, DataType::Float64),
         };
         let mut time = time.map(|(time, _)| time);
-        // The nanoseconds since a distant origin would be rounded to microseconds. Counting from near 1970 is exact.
+        // As a float, the nanoseconds since a distant origin would be rounded to microseconds. Moving the origin close
+        // to 1970 keeps them exact.
         if let Some(time) = time.as_mut().filter(|time| compute.is_float() && i64::try_from(time.origin).is_err()) {
             let shift = (time.origin / i128::from(time.unit)) as f64;
             offset = Some(offset.unwrap_or(0.0) + shift);
@@ -137,8 +138,8 @@ impl Encoding {
 }
 
 impl Missing {
-    /// The `declared` values as `stored` holds them, in order and without repeats. One that it cannot hold matches
-    /// nothing. If `either_sign`, an integer may be declared as signed or as unsigned.
+    /// Converts the `declared` values to the `stored` type, sorted and without repeats. A value that the type cannot
+    /// hold is dropped. If `either_sign` is set, an integer may be declared as signed or as unsigned.
     fn in_type(declared: &[Number], stored: DataType, either_sign: bool) -> Vec<Self> {
         let held = |number: &Number| {
             let count = 1i128 << (8 * stored.size());
@@ -161,7 +162,7 @@ impl Missing {
     }
 }
 
-/// The array's own fill value, if that marks missing data.
+/// Returns the array's fill value, if it marks missing data.
 ///
 /// In v2, xarray keeps `_FillValue` there. For other writers a fill value of 0 is only a default, and 0 is a value
 /// like any other.
@@ -173,13 +174,13 @@ fn missing_fill_value(metadata: &ArrayMetadata, dtype: DataType) -> Result<Vec<N
     Ok(fill.map(|fill| Number::read(dtype, &fill)).filter(meant).into_iter().collect())
 }
 
-/// An attribute that is true or false, as JSON or as text.
+/// Parses a boolean attribute, given as JSON or as text.
 fn flag(value: &Value) -> Option<bool> {
     value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok())
 }
 
-/// The numbers of an attribute. Some netCDF files have them as text, and in v3 xarray writes a float's `_FillValue` as
-/// its eight bytes in base64.
+/// Parses the numbers in an attribute. Some netCDF files hold them as text, and in v3 xarray writes a float's
+/// `_FillValue` as its eight bytes in base64.
 fn numbers(value: &Value) -> Vec<Number> {
     if let Value::Array(items) = value {
         return items.iter().flat_map(numbers).collect();

@@ -1,7 +1,7 @@
 //! Turns the codecs of v2 and v3 metadata into shard levels and a [`ChunkCodec`].
 //!
-//! A compressor is known by name alone. Its options steer only the encoder, so an unknown or misspelt one does no
-//! harm. Any other codec's options are checked. A codec without a decoder here is zarrs' to make.
+//! A compressor is recognised by its name alone. Its options affect only the encoder, so an unknown or misspelt one
+//! does no harm. The options of every other codec are checked. A codec that has no decoder here is passed to zarrs.
 
 use serde_json::Value;
 use zarrs::{
@@ -36,28 +36,30 @@ use crate::{
 const SHARDING: &str = "sharding_indexed";
 const SHARDING_OPTIONS: [&str; 4] = ["chunk_shape", "codecs", "index_codecs", "index_location"];
 
-/// What a codec is given to encode.
+/// Describes the array that a codec encodes.
 #[derive(Clone, Copy)]
-struct Input {
+struct CodecInput {
     format: Format,
     dtype: DataType,
-    /// Set where the elements are narrower than `dtype`.
+    /// The stored type, if it is narrower than `dtype`.
     narrow: Option<Narrow>,
-    /// Whether the byte order is foreign where a `bytes` codec names none. `None` if the codec must name one.
+    /// The byte order to assume if a `bytes` codec names none: `true` for the opposite of this machine's. It is `None`
+    /// if the codec must name one.
     implied_foreign: Option<bool>,
-    /// How many shards the codec is within.
+    /// The number of shards that enclose the codec.
     depth: usize,
 }
 
+/// One parsed codec, by its role in the chain.
 enum Step {
     Array(ArrayStep),
     Serializer(Serializer),
     Bytes(ByteStep),
-    /// Decoding leaves the data as it is.
+    /// The codec has nothing to undo.
     Nothing,
 }
 
-/// The codec of a v2 array.
+/// Parses the order, the filters and the compressor of a v2 array.
 pub fn from_v2(metadata: &ArrayMetadata, element: &Element) -> Result<ChunkCodec> {
     let rank = metadata.shape.len();
     let order: Vec<usize> = match document::field(&metadata.document, "order")? {
@@ -90,12 +92,13 @@ pub fn from_v2(metadata: &ArrayMetadata, element: &Element) -> Result<ChunkCodec
         predictor = Some(found);
         rest = after;
     }
-    chunk_codec(rest, order, predictor, element, Input::new(Format::V2, element))
+    chunk_codec(rest, order, predictor, element, CodecInput::new(Format::V2, element))
 }
 
-/// The shard levels, outermost first, and the codec of a v3 array. `grid` becomes that of the innermost chunks.
+/// Parses the codecs of a v3 array into its shard levels, outermost first, and the codec of its chunks. It replaces
+/// `grid` by the grid of the innermost chunks.
 pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<(Vec<ShardLevel>, ChunkCodec)> {
-    let mut input = Input::new(Format::V3, element);
+    let mut input = CodecInput::new(Format::V3, element);
     let mut levels = Vec::new();
     let mut order: Vec<usize> = (0..grid.len()).collect();
     let mut codecs = codecs.clone();
@@ -129,7 +132,7 @@ pub fn from_v3(codecs: &Value, grid: &mut [Cells], element: &Element) -> Result<
                 levels.push(ShardLevel::new(&shard.configuration, &order, grid)?);
                 codecs = document::field(&shard.configuration, "codecs")?.clone();
             }
-            // A shard that is decoded whole fills in for its absent chunks unseen.
+            // A shard that is decoded whole fills its absent chunks without a check, so it needs a stated fill value.
             _ if !element.states_fill && rest.iter().any(|codec| codec.name == SHARDING) => {
                 bail!(Metadata, "its \"fill_value\" is null or missing, and its shards need one")
             }
@@ -150,6 +153,7 @@ fn list<'a>(value: &'a Value, name: &str) -> Result<&'a [Value]> {
     }
 }
 
+/// Applies a `transpose` codec to the `order` of the array's axes.
 fn transposed(order: &[usize], transpose: &Extension) -> Result<Vec<usize>> {
     transpose.check_options(&["order"])?;
     let configuration = &transpose.configuration;
@@ -166,7 +170,7 @@ fn transposed(order: &[usize], transpose: &Extension) -> Result<Vec<usize>> {
 }
 
 /// Parses a list of codecs. Unless it `needs_serializer`, it may lack a codec from array to bytes.
-fn general(codecs: &[Extension], mut input: Input, needs_serializer: bool) -> Result<GeneralChain> {
+fn parse_chain(codecs: &[Extension], mut input: CodecInput, needs_serializer: bool) -> Result<GeneralChain> {
     let mut array = Vec::new();
     let mut serializer = None;
     let mut bytes = Vec::new();
@@ -191,21 +195,22 @@ fn general(codecs: &[Extension], mut input: Input, needs_serializer: bool) -> Re
     Ok(GeneralChain { array, serializer, bytes, names })
 }
 
-/// A codec's name without v3's `numcodecs.` prefix.
+/// Returns a codec's name without v3's `numcodecs.` prefix.
 fn short_name<'a>(codec: &Extension<'a>) -> &'a str {
     codec.name.strip_prefix("numcodecs.").unwrap_or(codec.name)
 }
 
+/// Parses the codecs of an innermost chunk, which follow its transposes and its predictor.
 fn chunk_codec(
     codecs: &[Extension],
     order: Vec<usize>,
     predictor: Option<Predictor>,
     element: &Element,
-    input: Input,
+    input: CodecInput,
 ) -> Result<ChunkCodec> {
     // tifffile writes the floating-point predictor in the place of a `bytes` codec, and virtual-tiff before one.
     let gives_bytes = predictor.is_some_and(|predictor| predictor.kind == PredictorKind::FloatingPoint);
-    let mut chain = general(codecs, input, input.format == Format::V3 && !gives_bytes)?;
+    let mut chain = parse_chain(codecs, input, input.format == Format::V3 && !gives_bytes)?;
     if let Some(mut predictor) = predictor {
         let (Serializer::Bytes { swapped: swapped_size }, []) = (&chain.serializer, &chain.array[..]) else {
             bail!(Unsupported, "a TIFF predictor cannot be read before the codecs {:?}", chain.names);
@@ -224,7 +229,7 @@ fn chunk_codec(
         Some("zstd") => StreamCodec::Zstd,
         _ => StreamCodec::Lz4,
     };
-    // Other serializers give numbers, not bytes, so a v2 type's byte order does not apply to them.
+    // Other serializers decode to numbers and not to bytes, so the byte order of a v2 type does not apply to them.
     let swap = element.foreign && matches!(chain.serializer, Serializer::Bytes { .. });
     if let (Serializer::Bytes { swapped }, [], None, Some(fast)) =
         (&chain.serializer, &chain.array[..], element.narrow, fast(&chain.bytes))
@@ -235,6 +240,7 @@ fn chunk_codec(
     Ok(ChunkCodec { order, swap, chain: Chain::General(chain), blosc })
 }
 
+/// Returns these steps as a chain with a fast path, if they are one.
 fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
     let mut fast = FastChain::default();
     if let [ByteStep::Shuffle(size), rest @ ..] = steps {
@@ -249,18 +255,18 @@ fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
     steps.is_empty().then_some(fast)
 }
 
-impl Input {
+impl CodecInput {
     fn new(format: Format, element: &Element) -> Self {
         let input = Self { format, dtype: element.dtype, narrow: element.narrow, implied_foreign: None, depth: 0 };
         Self { implied_foreign: (input.number_size() == 1).then_some(false), ..input }
     }
 
-    /// Bytes of one real number: the unit of byte order.
+    /// The size of one real number, to which byte order applies.
     fn number_size(self) -> usize {
         self.narrow.map_or(self.dtype.component().size(), Narrow::size)
     }
 
-    /// What the codecs of a shard's inner chunks are given.
+    /// Returns the input of the codecs of a shard's inner chunks.
     fn within(self, shard: &Extension) -> Result<Self> {
         shard.check_options(&SHARDING_OPTIONS)?;
         if self.depth == limits::SHARD_DEPTH {
@@ -269,8 +275,8 @@ impl Input {
         Ok(Self { depth: self.depth + 1, ..self })
     }
 
-    /// What the codec after a v3 filter is given. For an array of single bytes zarr-python names no byte order, even
-    /// where a filter widens them, and stores them in the filter's own.
+    /// Returns the input of the codec after a v3 filter. For an array of single bytes zarr-python names no byte order,
+    /// even if a filter widens them, and stores them in the filter's own order.
     fn after(self, filter: &Filter) -> Self {
         let (dtype, foreign) = filter.encoded;
         Self {
@@ -280,7 +286,7 @@ impl Input {
         }
     }
 
-    /// What the codec does to this input.
+    /// Parses a codec that receives this input.
     fn step(self, codec: &Extension) -> Result<Step> {
         let checksum = |kind, usual| -> Result<ByteStep> {
             codec.check_options(&["location"])?;
@@ -290,11 +296,11 @@ impl Input {
         let is_v3 = self.format == Format::V3;
         Ok(Step::Bytes(match short_name(codec) {
             "bytes" | "endian" if is_v3 => return self.bytes(codec).map(Step::Serializer),
-            // zarrs' own decoders of these two would allocate whatever a damaged header says.
+            // The next two are decoded here, since zarrs' decoders would allocate whatever a damaged header says.
             SHARDING if is_v3 => {
                 let configuration = codec.configuration.clone();
                 let inner = declared_v3(document::field(&configuration, "codecs")?)?;
-                let chain = general(&inner, self.within(codec)?, true)?;
+                let chain = parse_chain(&inner, self.within(codec)?, true)?;
                 return Ok(Step::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
             }
             "pcodec" | "https://codec.zarrs.dev/array_to_bytes/pcodec" => {
@@ -340,7 +346,7 @@ impl Input {
         Ok(Serializer::Bytes { swapped: Some(self.number_size()).filter(|&size| foreign && size > 1) })
     }
 
-    /// The element size of a shuffle filter. netCDF-C writes it as 0, and its older versions as text.
+    /// Returns the element size of a shuffle filter. netCDF-C writes it as 0, and its older versions write it as text.
     fn shuffled_size(self, codec: &Extension) -> Result<usize> {
         codec.check_options(&["elementsize"])?;
         let Some(declared) = codec.option("elementsize") else {
@@ -358,7 +364,7 @@ impl Input {
         let filter = match (self.format, codec.name) {
             (Format::V3, "scale_offset") => Some(Filter::scale_offset(codec, self.dtype)?),
             (Format::V3, "cast_value") => Some(Filter::cast_value(codec, self.dtype)?),
-            // Without the prefix it is another codec than numcodecs'.
+            // Without the `numcodecs.` prefix, this is a different codec from numcodecs' filter.
             (Format::V3, "packbits") => None,
             _ => Filter::from_numcodecs(short_name(codec), codec, self.format, self.dtype)?,
         };
@@ -369,7 +375,8 @@ impl Input {
     }
 
     fn by_zarrs(self, codec: &Extension) -> Result<Step> {
-        // zarrs multiplies lengths and counts of bits unchecked, with each other and with a chunk's elements.
+        // zarrs multiplies lengths and bit counts with each other and with a chunk's elements, without checking for
+        // overflow.
         let numbers = document::numbers_within(codec.value).into_iter().filter(|&number| number > 0);
         if numbers.fold(1, u64::saturating_mul) >= limits::CHUNK_BYTES {
             bail!(Limit, "the codec {} has numbers too large for any chunk", document::excerpt(codec.value));

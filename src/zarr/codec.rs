@@ -1,4 +1,5 @@
-//! How a chunk is encoded. [`super::chain`] makes these from metadata, and the executors decode by them.
+//! Describes how a chunk is encoded. [`super::chain`] builds these descriptions from metadata, and the executors decode
+//! by them.
 
 mod checksum;
 
@@ -15,20 +16,22 @@ use crate::{DataType, error::Result};
 pub struct ChunkCodec {
     /// The array's dimensions as the decoded chunk holds them, slowest first.
     pub order: Vec<usize>,
-    /// Whether the decoded chunk is in the other byte order than this machine's.
+    /// Whether the decoded chunk has the byte order opposite to this machine's.
     pub swap: bool,
     pub chain: Chain,
-    /// The codec that the metadata names inside Blosc. It is only a forecast: each frame names its own.
+    /// The compressor that the metadata names inside Blosc. It is only a prediction, since each frame names its own.
     pub blosc: StreamCodec,
 }
 
+/// A chunk's codecs, by whether they have a fast path.
 #[derive(Debug, Clone)]
 pub enum Chain {
     Fast(FastChain),
     General(GeneralChain),
 }
 
-/// The chains that nearly all data uses. In order of encoding: shuffle, compress, append a checksum.
+/// A chain of the form that nearly all data uses, and that the GPU can decode. In the order of encoding, it shuffles,
+/// compresses, and appends a checksum. Each step is optional.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct FastChain {
     /// The element size of numcodecs' shuffle filter, which works on the whole chunk.
@@ -41,13 +44,13 @@ pub struct FastChain {
 pub enum Compressor {
     Blosc,
     Zstd,
-    /// numcodecs' form: the decoded size in four bytes, then an LZ4 block.
+    /// numcodecs' form of LZ4: the decoded size in four bytes, then an LZ4 block.
     Lz4,
     Gzip,
     Zlib,
 }
 
-/// Any other chain, in order of encoding. Its chunks are decoded whole, on the CPU.
+/// Any other chain, in the order of encoding. Its chunks are decoded whole, on the CPU.
 #[derive(Debug, Clone)]
 pub struct GeneralChain {
     pub array: Vec<ArrayStep>,
@@ -57,34 +60,38 @@ pub struct GeneralChain {
     pub names: Vec<String>,
 }
 
+/// A codec from an array to an array.
 #[derive(Debug, Clone)]
 pub enum ArrayStep {
     Filter(Filter),
     Zarrs(Arc<dyn ArrayToArrayCodecTraits>),
 }
 
+/// A codec from an array to bytes.
 #[derive(Debug, Clone)]
 pub enum Serializer {
-    /// The elements one after another. Where their byte order is foreign, `swapped` is the size of each number.
+    /// The elements, one after another. If their byte order is the opposite of this machine's, `swapped` is the size of
+    /// each number.
     Bytes {
         swapped: Option<usize>,
     },
     /// The differences that one of TIFF's predictors leaves.
     Predicted(Predictor),
     Shard(Box<WholeShard>),
-    /// Of numbers of this type.
+    /// pcodec, for numbers of this type.
     Pcodec(DataType),
     Zarrs(Arc<dyn ArrayToBytesCodecTraits>),
 }
 
-/// A sharding codec that stands among other codecs, or on an uneven grid.
+/// A sharding codec whose shards must be decoded whole, because of the codecs around it or an uneven grid.
 #[derive(Debug, Clone)]
 pub struct WholeShard {
     pub configuration: Object,
-    /// That of its inner chunks.
+    /// The chain of the inner chunks.
     pub chain: GeneralChain,
 }
 
+/// A codec from bytes to bytes.
 #[derive(Debug, Clone)]
 pub enum ByteStep {
     Compressor(Compressor),
@@ -124,7 +131,7 @@ impl fmt::Display for Chain {
     }
 }
 
-/// Whether a `bytes` codec names the other byte order than this machine's, if it names one.
+/// Returns whether a `bytes` codec names the byte order opposite to this machine's, or `None` if it names no order.
 pub(super) fn is_foreign(bytes: &Extension) -> Result<Option<bool>> {
     bytes.check_options(&["endian"])?;
     let is_big = bytes.choice("endian", &["little", "big"])?.map(|choice| choice == 1);

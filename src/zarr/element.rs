@@ -1,4 +1,4 @@
-//! An array's data type and fill value.
+//! Parses an array's data type and fill value.
 
 use serde_json::{Value, json};
 use zarrs::{
@@ -18,17 +18,18 @@ use crate::{
     error::{Error, Result, bail, error},
 };
 
+/// The data type of an array's elements, and its fill value.
 #[derive(Debug, Clone)]
 pub struct Element {
     /// The type of a decoded chunk.
     pub dtype: DataType,
-    /// Whether a v2 type names the other byte order. In v3 a codec says it.
+    /// Whether a v2 type names the byte order opposite to this machine's. In v3 the byte order belongs to a codec.
     pub foreign: bool,
-    /// Set where the stored type is narrower than `dtype`.
+    /// The stored type, if it is narrower than `dtype`.
     pub narrow: Option<Narrow>,
     /// The fill value, as a `dtype`.
     pub fill: Scalar,
-    /// Whether the metadata gives that value. A null one does not in v3, where zarrita.js has written NaN so.
+    /// Whether the metadata states the fill value. In v3 a null does not, since zarrita.js has written NaN as null.
     pub states_fill: bool,
     /// The stored type and its fill value, for zarrs' codecs.
     pub stored: (zarrs_array::DataType, FillValue),
@@ -84,7 +85,7 @@ fn not_a_number(declared: &Value) -> Error {
     error!(Unsupported, "the data type {} is not a number, so no tensor can hold it", document::excerpt(declared))
 }
 
-/// The type that a v2 `dtype` names, and whether it has the other byte order.
+/// Returns the type that a v2 `dtype` names, and whether its byte order is the opposite of this machine's.
 fn v2_type(declared: &Value, name: &str) -> Result<(DataType, bool)> {
     let (dtype, foreign) = DataType::from_typestr(name).ok_or_else(|| not_a_number(declared))?;
     // TensorStore's name for bfloat16 has no byte order, and means little-endian.
@@ -95,7 +96,7 @@ fn v2_type(declared: &Value, name: &str) -> Result<(DataType, bool)> {
     Ok((dtype, foreign))
 }
 
-/// The type that a v3 `data_type` names.
+/// Returns the type that a v3 `data_type` names.
 pub(super) fn v3_type(declared: &Value) -> Result<DataType> {
     let extension = Extension::from_v3(declared).map_err(|_| not_a_number(declared))?;
     let unit = || {
@@ -113,13 +114,13 @@ pub(super) fn v3_type(declared: &Value) -> Result<DataType> {
     extension.check_options(options).map(|()| dtype)
 }
 
-/// zarrs' type of the same bits.
+/// Returns zarrs' type with the same bits.
 pub fn zarrs_type(dtype: DataType) -> zarrs_array::DataType {
     let plain = if dtype.is_time() { DataType::Int64 } else { dtype };
     zarrs_array::DataType::from_metadata(&MetadataV3::new(plain.to_string())).expect("zarrs has every core type")
 }
 
-/// Parses one element as fill values are written. An error calls it `what`.
+/// Parses one element in the notation of fill values. `what` names it in an error.
 pub(super) fn parse_scalar(dtype: DataType, declared: &Value, what: &str) -> Result<Scalar> {
     let standard = respell(dtype, &document::standard(declared));
     let parsed = document::typed(&standard).ok().and_then(|fill| zarrs_type(dtype).fill_value_v3(&fill).ok());
@@ -127,7 +128,8 @@ pub(super) fn parse_scalar(dtype: DataType, declared: &Value, what: &str) -> Res
     parsed.ok_or_else(|| error!(Metadata, "the {what} {} is no {dtype}", document::excerpt(declared)))
 }
 
-/// Puts the spellings that writers use into the specification's form, where they have just one meaning.
+/// Rewrites a value that a writer has spelt in its own way into the specification's form, if it has only one possible
+/// meaning.
 fn respell(dtype: DataType, declared: &Value) -> Value {
     match declared {
         Value::Null if dtype.is_time() => json!(i64::MIN),
@@ -149,7 +151,8 @@ fn respell(dtype: DataType, declared: &Value) -> Value {
         {
             json!(bit == 1)
         }
-        // An integer just outside 64 bits is parsed as a float at their very end.
+        // An integer just below the range of `i64` is parsed as the float `i64::MIN`, which therefore must not be
+        // accepted.
         Value::Number(number) if number.is_f64() && dtype.component().is_integer() => {
             let whole = number.as_f64().filter(|&number| number.fract() == 0.0 && number > i64::MIN as f64);
             whole

@@ -1,4 +1,4 @@
-//! The named, configurable parts of metadata: codecs, chunk grids, key encodings and data types.
+//! Parses the named, configurable parts of metadata: codecs, chunk grids, key encodings and data types.
 
 use serde_json::Value;
 
@@ -9,14 +9,14 @@ use crate::error::{Result, bail, error};
 pub struct Extension<'a> {
     pub name: &'a str,
     pub configuration: Object,
-    /// A v3 object's fields beside its name and configuration.
+    /// The fields of a v3 object other than its name and configuration.
     stray_fields: Vec<&'a String>,
-    /// All of it, as the metadata has it.
+    /// The whole JSON value, as it is in the metadata.
     pub value: &'a Value,
 }
 
 impl<'a> Extension<'a> {
-    /// From an object with a name, or just the name.
+    /// Parses a v3 extension, which is an object with a name, or just the name.
     pub fn from_v3(value: &'a Value) -> Result<Self> {
         let name = value.as_str().or_else(|| value.get("name")?.as_str());
         let name = name.ok_or_else(|| error!(Metadata, "{} has no name", document::excerpt(value)))?;
@@ -26,7 +26,7 @@ impl<'a> Extension<'a> {
         Ok(Self { name, configuration, stray_fields: stray_fields.collect(), value })
     }
 
-    /// From an object that has its options beside its `id`.
+    /// Parses a v2 codec, which is an object with its options beside its `id`.
     pub fn from_v2(value: &'a Value) -> Result<Self> {
         let name = value.get("id").and_then(Value::as_str);
         let name = name.ok_or_else(|| error!(Metadata, "the codec {} has no id", document::excerpt(value)))?;
@@ -34,12 +34,12 @@ impl<'a> Extension<'a> {
         Ok(Self { name, configuration, stray_fields: Vec::new(), value })
     }
 
-    /// The option of this name, unless it is absent or null.
+    /// Returns the option of this name, unless it is absent or null.
     pub fn option(&self, name: &str) -> Option<&Value> {
         self.configuration.get(name).filter(|value| !value.is_null())
     }
 
-    /// The index in `words` of the option of this name.
+    /// Returns the index in `words` of the value of the option `name`. Any other value is an error.
     pub fn choice(&self, name: &str, words: &[&str]) -> Result<Option<usize>> {
         let find = |value: &Value| {
             let unknown = || error!(Metadata, "{name:?} is {}, not one of {words:?}", document::excerpt(value));

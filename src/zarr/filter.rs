@@ -1,6 +1,6 @@
-//! The codecs that turn numbers into other numbers: the
-//! [numcodecs filters](https://numcodecs.readthedocs.io/en/stable/filter/index.html), and the `scale_offset` and
-//! `cast_value` [extensions](https://github.com/zarr-developers/zarr-extensions/tree/main/codecs) of v3.
+//! Parses the codecs that turn numbers into other numbers: the [numcodecs
+//! filters](https://numcodecs.readthedocs.io/en/stable/filter/index.html), and the `scale_offset` and `cast_value`
+//! [extensions](https://github.com/zarr-developers/zarr-extensions/tree/main/codecs) of v3.
 
 use serde_json::Value;
 
@@ -17,7 +17,8 @@ use crate::{
     limits,
 };
 
-/// Each type comes with whether its byte order is foreign.
+/// A filter, and the types on its two sides. The flag beside each type says whether its byte order is the opposite of
+/// this machine's.
 #[derive(Debug, Clone)]
 pub struct Filter {
     pub kind: FilterKind,
@@ -49,7 +50,7 @@ pub enum FilterKind {
 /// One direction of the `cast_value` codec.
 #[derive(Debug, Clone)]
 pub struct ValueCast {
-    /// Numbers that are replaced, not cast.
+    /// The numbers that are replaced by a given value instead of being cast.
     pub map: Vec<(Number, Scalar)>,
     pub rounding: Rounding,
     pub out_of_range: OutOfRange,
@@ -72,7 +73,8 @@ pub enum OutOfRange {
 }
 
 impl Filter {
-    /// The filter that numcodecs knows by `name`, if there is one. In v3 it is given an array of `dtype`.
+    /// Parses the filter that numcodecs knows by `name`, or returns `None` if there is none. In v3 its input is an
+    /// array of `dtype`.
     pub(super) fn from_numcodecs(
         name: &str,
         codec: &Extension,
@@ -124,7 +126,7 @@ impl Filter {
         Ok(())
     }
 
-    /// The `scale_offset` codec of an array of `dtype`.
+    /// Parses the `scale_offset` codec of an array of `dtype`.
     pub(super) fn scale_offset(codec: &Extension, dtype: DataType) -> Result<Self> {
         codec.check_options(&["scale", "offset"])?;
         check_real(dtype)?;
@@ -140,7 +142,7 @@ impl Filter {
         Ok(Self { kind, decoded: (dtype, false), encoded: (dtype, false) })
     }
 
-    /// The `cast_value` codec of an array of `dtype`.
+    /// Parses the `cast_value` codec of an array of `dtype`.
     pub(super) fn cast_value(codec: &Extension, dtype: DataType) -> Result<Self> {
         use {OutOfRange::*, Rounding::*};
 

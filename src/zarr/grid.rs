@@ -1,4 +1,4 @@
-//! Where chunks begin and end along one dimension.
+//! Chunk grids, which say where chunks begin and end along each dimension.
 
 use std::{ops::Range, sync::Arc};
 
@@ -11,16 +11,17 @@ use crate::{
     limits,
 };
 
-/// The chunks of one dimension. The last may reach beyond the array, and is stored whole.
+/// The chunks along one dimension. The last may reach beyond the array, and is stored whole.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Cells {
+    /// Every chunk has this length.
     Regular(u64),
-    /// Where each chunk begins, and then where the last ends.
+    /// The start of each chunk, followed by the end of the last.
     Edges(Arc<[u64]>),
 }
 
 impl Cells {
-    /// The chunk that holds `index`, and the indices that it spans.
+    /// Returns the number of the chunk that holds `index`, and the indices that the chunk spans.
     #[inline]
     pub fn locate(&self, index: u64) -> (u64, Range<u64>) {
         match self {
@@ -35,7 +36,7 @@ impl Cells {
         }
     }
 
-    /// How many chunks a dimension of this length has.
+    /// Returns the number of chunks in a dimension of this length.
     pub fn count(&self, length: u64) -> u64 {
         length.checked_sub(1).map_or(0, |last| self.locate(last).0 + 1)
     }
@@ -55,7 +56,8 @@ impl Cells {
     }
 }
 
-/// The grid of chunks that all have one shape. A length of 0 is allowed only where the array's is 0 too.
+/// Makes the grid of chunks that all have one shape. A chunk length of 0 is allowed only where the array's length is 0
+/// too.
 pub fn regular(shape: &[u64], chunks: &[u64]) -> Result<Vec<Cells>> {
     let fits = |(&length, &chunk): (&u64, &u64)| (chunk > 0 || length == 0) && chunk <= i64::MAX as u64;
     if chunks.len() != shape.len() || !shape.iter().zip(chunks).all(fits) {
@@ -64,7 +66,7 @@ pub fn regular(shape: &[u64], chunks: &[u64]) -> Result<Vec<Cells>> {
     Ok(chunks.iter().map(|&length| Cells::Regular(length.max(1))).collect())
 }
 
-/// The grid that a v3 `chunk_grid` describes. zarrs lays out any that is not regular.
+/// Parses a v3 `chunk_grid`. zarrs computes the edges of any grid that is not regular.
 pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
     let extension = Extension::from_v3(declared)?;
     let Extension { name, configuration, .. } = &extension;
@@ -76,13 +78,13 @@ pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
         return regular(shape, shape);
     }
     let too_many = || error!(Limit, "the chunk grid has more than the limit of {} uneven chunks", limits::GRID_EDGES);
-    // zarrs writes out every run of a rectilinear grid, which is a length and a count.
+    // zarrs expands every run of a rectilinear grid, which is a length and a count, so the counts are checked first.
     let runs = configuration.get("chunk_shapes").and_then(Value::as_array).into_iter().flatten();
     let counts = runs.filter_map(Value::as_array).flatten().filter_map(|run| document::whole(run.get(1)?));
     if counts.fold(0, u64::saturating_add) > limits::GRID_EDGES {
         return Err(too_many());
     }
-    // It also adds up their lengths unchecked.
+    // zarrs also adds up the lengths without checking for overflow.
     if document::numbers_within(declared).into_iter().any(|length| length > limits::CHUNK_BYTES) {
         bail!(Limit, "a chunk of the grid passes the limit of {} GiB", limits::CHUNK_BYTES >> 30);
     }

@@ -1,4 +1,4 @@
-//! Parses JSON as writers of metadata really write it.
+//! Parses JSON metadata, including the deviations from the standard that real writers produce.
 
 use std::{cell::OnceCell, fmt};
 
@@ -10,17 +10,18 @@ use crate::{
     limits,
 };
 
-/// Python writes these bare, which JSON forbids. They are parsed as strings that begin with [`BARE`].
+/// The numbers that Python writes without quotes, which JSON forbids. They are parsed as strings that begin with
+/// [`BARE`].
 pub const NON_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
 
-/// A Unicode noncharacter, so that a bare `NaN` stays apart from the string `"NaN"`.
+/// A Unicode noncharacter that marks a bare `NaN`, so that it stays distinct from the string `"NaN"`.
 pub const BARE: char = '\u{fdd0}';
 
-/// Parses a document. It may be UTF-16 with a byte-order mark, and have bare non-finite numbers or trailing NUL bytes.
-/// Whatever is no character becomes U+FFFD.
+/// Parses a document. It may be UTF-16 with a byte-order mark, and may have bare non-finite numbers or trailing NUL
+/// bytes. Invalid characters become U+FFFD.
 pub fn parse(bytes: &[u8]) -> Result<Map<String, Value>> {
-    // Every value but the outermost follows one of these.
+    // Every value but the outermost follows one of these characters, so their number bounds that of the values.
     if bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limits::METADATA_VALUES {
         bail!(Limit, "the metadata holds more than the limit of {} values", limits::METADATA_VALUES);
     }
@@ -52,7 +53,7 @@ fn parse_strict(text: &str, conflict: &OnceCell<String>) -> serde_json::Result<V
     parser.end().map(|()| value)
 }
 
-/// The text with its bare non-finite numbers quoted, and each escape of a lone surrogate replaced.
+/// Returns the text with its bare non-finite numbers quoted, and each escaped lone surrogate replaced.
 fn repaired(mut text: &str) -> String {
     let escaped_unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
     let mut repaired = String::with_capacity(text.len());
@@ -80,7 +81,7 @@ fn repaired(mut text: &str) -> String {
     repaired
 }
 
-/// Builds a value, and notes the first key outside attributes that one object gives two different values. Readers
+/// Builds a value, and records the first key outside attributes that has two different values in one object. Readers
 /// disagree on which of the two counts.
 #[derive(Clone, Copy)]
 struct ConflictFinder<'a>(&'a OnceCell<String>);

@@ -1,4 +1,4 @@
-//! Everything that reading needs to know about one stored array.
+//! The layout of a stored array, which is everything that a read needs to know about its metadata.
 
 use std::{
     ops::Range,
@@ -37,26 +37,28 @@ const V3_FIELDS: [&str; 10] = [
     "dimension_names",
 ];
 
-/// An array is stored as *objects*, each under its own key. An object is one chunk, or a shard of them.
+/// The shape, type, chunk grid, shards and codecs of an array.
+///
+/// An array is stored as *objects*, each under its own key. An object is one chunk, or a shard of chunks.
 #[derive(Debug)]
 pub struct Layout {
     pub shape: Vec<u64>,
     pub element: Element,
     /// The innermost chunks along each dimension.
     pub grid: Vec<Cells>,
-    /// Outermost first.
+    /// The levels of sharding, outermost first.
     pub shards: Vec<ShardLevel>,
     pub codec: ChunkCodec,
-    /// Objects along each dimension.
+    /// The number of objects along each dimension.
     pub objects: Vec<u64>,
-    /// Decoded bytes of the largest chunk.
+    /// The decoded size of the largest chunk.
     pub chunk_bytes: usize,
     keys: ChunkKeyEncoding,
-    /// Old v2 writers nest chunks in folders without saying so.
+    /// Whether chunks may lie in nested folders, as old v2 writers stored them without saying so in the metadata.
     maybe_nested: bool,
 }
 
-/// Which chunk of an array: the number of its object in C order, and its number within that object.
+/// Identifies a chunk of an array by the number of its object in C order, and its number within that object.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     pub object: u64,
@@ -66,7 +68,8 @@ pub struct Address {
 
 impl Layout {
     pub fn new(metadata: &ArrayMetadata) -> Result<Self> {
-        // zarrs and the checksums set up their global tables on first use, and zarrs' plugins trust their metadata.
+        // zarrs and the checksums set up global tables on first use, which a fork must not interrupt. zarrs' plugins
+        // may also panic on bad metadata.
         without_fork(|| {
             super::codec::crc32c(&[0]);
             catch_unwind(AssertUnwindSafe(|| Self::parse(metadata))).unwrap_or_else(|panic| Err(bug(&*panic)))
@@ -117,7 +120,8 @@ impl Layout {
         Ok(Self { shape, element, grid, shards, codec, objects, chunk_bytes, keys, maybe_nested })
     }
 
-    /// What the `cell`th chunk along `axis` adds to an address. A chunk's address is the sum over the dimensions.
+    /// Returns what the `cell`th chunk along `axis` contributes to an address. A chunk's address is the sum over all
+    /// axes.
     #[inline]
     pub fn address(&self, axis: usize, mut cell: u64) -> Address {
         if cell == 0 {
@@ -133,7 +137,7 @@ impl Layout {
         Address { object: cell * self.objects[axis + 1..].iter().product::<u64>(), inner }
     }
 
-    /// The entry at shard level `depth` that holds the chunk numbered `inner`.
+    /// Returns the entry at shard level `depth` that holds the chunk numbered `inner`.
     #[inline]
     pub fn entry(&self, inner: u64, depth: usize) -> u64 {
         match &self.shards[..] {
@@ -144,7 +148,7 @@ impl Layout {
         }
     }
 
-    /// Where an object is in the grid of objects.
+    /// Returns an object's position in the grid of objects.
     pub fn object_cell(&self, mut object: u64) -> Vec<u64> {
         let mut cell = vec![0; self.objects.len()];
         for (index, &count) in cell.iter_mut().zip(&self.objects).rev() {
@@ -158,12 +162,12 @@ impl Layout {
         self.keys.encode(&self.object_cell(object)).as_str().to_owned()
     }
 
-    /// The other key to try before an object counts as absent.
+    /// Returns a second key to try, if there is one, before an object counts as absent.
     pub fn second_key(&self, object: u64) -> Option<String> {
         self.maybe_nested.then(|| self.key(object).replace('.', "/"))
     }
 
-    /// The shape of the chunks of an object, in the order that they are stored in.
+    /// Returns the shape of an object's chunks, with the axes in their stored order.
     pub fn stored_shape(&self, object: u64) -> Vec<u64> {
         let cell = self.object_cell(object);
         self.codec.order.iter().map(|&axis| self.grid[axis].length(cell[axis])).collect()
@@ -212,7 +216,7 @@ impl Layout {
         self.grid.iter().enumerate().map(|(axis, cells)| cells.longest() * chunks_along(axis)).collect()
     }
 
-    /// Decoded bytes of the whole array, or `u64::MAX`.
+    /// The decoded size of the whole array, or `u64::MAX` if that overflows.
     pub fn bytes(&self) -> u64 {
         self.bytes_of(&self.shape)
     }
@@ -232,7 +236,7 @@ fn key_encoding(declared: &Value) -> Result<ChunkKeyEncoding> {
     )
 }
 
-/// A storage transformer may change where chunks are, so one that is not marked optional stops the read.
+/// Refuses a storage transformer that is not marked optional, since it may change where chunks are.
 fn check_transformers(document: &Object) -> Result<()> {
     let unknown = match document.get("storage_transformers") {
         None | Some(Value::Null) => None,

@@ -1,24 +1,24 @@
-//! Types that are narrower than any tensor's, such as `int4` and `float8_e5m2`. Each is read as the nearest wider
-//! type, which holds all of its values exactly.
+//! Stored types that no tensor has, such as `int4` and `float8_e5m2`. Each is read as the nearest wider type, which
+//! holds all of its values exactly.
 
 use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
 
 use crate::DataType;
 
-/// Which bit patterns of a small float are not numbers.
+/// The bit patterns of a small float that stand for infinities and NaN.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Specials {
     /// As in IEEE 754: the top exponent holds the infinities and NaN.
     Ieee,
-    /// All ones after the sign is NaN.
+    /// The pattern with all ones after the sign is NaN.
     AllOnes,
     /// Negative zero is NaN.
     NegativeZero,
     None,
 }
 
-/// One real number of a narrow type, in the low bits of its byte or bytes.
+/// A narrow type of real numbers. Each number is in the low bits of its one or two bytes.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Narrow {
     Signed {
@@ -40,7 +40,7 @@ pub enum Narrow {
 }
 
 impl Narrow {
-    /// The narrow type of this name, and the type that it is read as.
+    /// Returns the narrow type of this name, and the type that it is read as.
     pub fn from_name(name: &str) -> Option<(Self, DataType)> {
         let float = |exponent, mantissa, bias, specials| Self::Float { exponent, mantissa, bias, specials };
         let real = name.strip_prefix("complex_");
@@ -67,12 +67,12 @@ impl Narrow {
         Some((narrow, if real.is_some() { DataType::Complex64 } else { DataType::Float32 }))
     }
 
-    /// Stored bytes of one real number.
+    /// The stored size of one real number, in bytes.
     pub fn size(self) -> usize {
         if matches!(self, Self::Float16 | Self::BFloat16) { 2 } else { 1 }
     }
 
-    /// The numbers as the wider type.
+    /// Converts stored numbers to the wider type.
     pub fn widen(self, stored: &[u8]) -> Vec<u8> {
         let halves = stored.as_chunks().0.iter().copied();
         match self {
@@ -89,7 +89,7 @@ impl Narrow {
         }
     }
 
-    /// The stored bytes that are nearest to one number of the wider type, unless it is out of range.
+    /// Converts one number of the wider type to the nearest stored value, or returns `None` if it is out of range.
     pub fn narrow(self, wide: &[u8]) -> Option<Vec<u8>> {
         let bits = match self {
             Self::Signed { bits } | Self::Unsigned { bits } => {
@@ -106,7 +106,7 @@ impl Narrow {
             held.clone().find(|(_, value)| value.to_bits() == wanted.to_bits() || (value.is_nan() && wanted.is_nan()));
         let finite = held.filter(|(_, value)| value.is_finite());
         let is_in_range = finite.clone().any(|(_, value)| value >= wanted.abs());
-        // Of two that are as near, the one with an even last bit.
+        // A tie goes to the pattern with an even last bit.
         let distance =
             |&(pattern, value): &(u32, f32)| ((f64::from(value) - f64::from(wanted)).abs().to_bits(), pattern & 1);
         same.or_else(|| finite.min_by_key(distance).filter(|_| is_in_range)).map(|(pattern, _)| vec![pattern as u8])

@@ -1,14 +1,14 @@
-//! What netCDF-C's Zarr writer means where its metadata does not say it.
+//! Interprets the quirks of the metadata that netCDF-C's Zarr writer produces.
 
 use super::{extension::Extension, metadata::ArrayMetadata};
 use crate::error::{Result, bail};
 
-/// Usual fill values, as the metadata has them in six digits and as the chunks hold them: netCDF's default, and the
-/// largest `float32` and `float64`, which GDAL and ArcGIS use.
+/// Common fill values, rounded to six digits as in netCDF-C's metadata, and exact as in the chunks. They are netCDF's
+/// default, and the largest `float32` and `float64`, which GDAL and ArcGIS use.
 const ROUNDED_FILLS: [(f64, f64); 3] =
     [(9.96921e36, 9.969_209_968_386_869e36), (3.40282e38, f32::MAX as f64), (1.79769e308, f64::MAX)];
 
-/// The usual fill value, of either sign, that netCDF-C rounds to this number.
+/// Returns the common fill value, of either sign, that netCDF-C rounds to this number.
 pub fn unrounded_fill(declared: f64) -> Option<f64> {
     let (_, exact) = ROUNDED_FILLS.into_iter().find(|(rounded, _)| *rounded == declared.abs())?;
     Some(exact.copysign(declared))

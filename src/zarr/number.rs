@@ -1,4 +1,4 @@
-//! One real number of any data type, held exactly.
+//! Holds single numbers of any real data type exactly, for fill values and the options of filters.
 
 use std::ops::RangeInclusive;
 
@@ -10,7 +10,7 @@ use crate::DataType;
 /// One element in this machine's byte order, padded with zeros.
 pub type Scalar = [u8; 16];
 
-/// The element that these bytes are.
+/// Pads the bytes of one element to a [`Scalar`].
 pub fn scalar(bytes: &[u8]) -> Scalar {
     let mut scalar = Scalar::default();
     scalar[..bytes.len()].copy_from_slice(bytes);
@@ -24,7 +24,7 @@ pub enum Number {
 }
 
 impl Number {
-    /// The first real number of `bytes`, which begin with a `dtype`.
+    /// Reads the first real number of `bytes`, which begin with an element of `dtype`.
     #[inline]
     pub fn read(dtype: DataType, bytes: &[u8]) -> Self {
         let dtype = dtype.component();
@@ -54,7 +54,7 @@ impl Number {
         }
     }
 
-    /// The number, if it is whole.
+    /// The number as an integer, if it is whole.
     pub fn integer(self) -> Option<i128> {
         match self {
             Self::Integer(integer) => Some(integer),
@@ -62,7 +62,7 @@ impl Number {
         }
     }
 
-    /// Whether the two have one value. A NaN is the same as any other.
+    /// Whether the two numbers are equal. Any two NaNs count as equal.
     pub fn is_same(self, other: Self) -> bool {
         match (self, other) {
             (Self::Float(a), Self::Float(b)) => a == b || (a.is_nan() && b.is_nan()),
@@ -70,8 +70,8 @@ impl Number {
         }
     }
 
-    /// The number as a real `dtype`, rounded if that is a float. `None` if it is out of range, or has a fraction that
-    /// an integer cannot hold.
+    /// Converts the number to a real `dtype`, with rounding if that is a float. It returns `None` if the number is out
+    /// of range, or has a fraction and `dtype` is an integer.
     #[inline]
     pub fn to_scalar(self, dtype: DataType) -> Option<Scalar> {
         let integer = || self.integer().filter(|integer| range(dtype).contains(integer));
@@ -88,13 +88,13 @@ impl Number {
     }
 }
 
-/// The values of an integer type.
+/// Returns the range of an integer type.
 pub fn range(dtype: DataType) -> RangeInclusive<i128> {
     let count = 1i128 << (8 * dtype.size());
     if dtype.is_signed() { -count / 2..=count / 2 - 1 } else { 0..=count - 1 }
 }
 
-/// The value of an integer type that has the low bits of `integer`.
+/// Wraps `integer` into the range of an integer type, by keeping its low bits.
 pub fn wrap(dtype: DataType, integer: i128) -> i128 {
     let spare = 128 - 8 * dtype.size();
     if dtype.is_signed() { integer << spare >> spare } else { ((integer as u128) << spare >> spare) as i128 }

@@ -1,4 +1,5 @@
-//! The index of a [shard](https://zarr-specs.readthedocs.io/en/latest/v3/codecs/sharding-indexed/index.html).
+//! Parses the configuration and the index of a
+//! [shard](https://zarr-specs.readthedocs.io/en/latest/v3/codecs/sharding-indexed/index.html).
 
 mod packed;
 
@@ -21,7 +22,7 @@ use crate::{
     limits,
 };
 
-/// An offset and a length.
+/// An entry of the index: the offset and the length of one inner chunk.
 type Entry = [u64; 2];
 
 const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
@@ -30,9 +31,9 @@ const ABSENT: Entry = [u64::MAX; 2];
 /// One level of sharding.
 #[derive(Debug, Clone)]
 pub struct ShardLevel {
-    /// Entries along each of the array's dimensions.
+    /// The number of entries along each of the array's dimensions.
     pub counts: Vec<u64>,
-    /// How far apart in the index the neighbours along each of the array's dimensions are.
+    /// The stride in the index for each of the array's dimensions.
     pub strides: Vec<u64>,
     pub entries: u64,
     pub index_at_start: bool,
@@ -51,7 +52,7 @@ enum IndexCodec {
 pub struct ShardIndex {
     entries: Entries,
     start: u64,
-    /// The part of the shard that is not the index, from the shard's start.
+    /// The part of the shard that is not the index, counted from the shard's start.
     data: Range<u64>,
 }
 
@@ -62,7 +63,8 @@ enum Entries {
 }
 
 impl ShardLevel {
-    /// The level of a sharding codec that sees the array's dimensions in `order`. `grid` becomes the inner one.
+    /// Parses a sharding codec that receives the array's dimensions in `order`, and replaces `grid` by the grid of its
+    /// inner chunks.
     pub fn new(configuration: &Object, order: &[usize], grid: &mut [Cells]) -> Result<Self> {
         let inner = document::whole_numbers(configuration, "chunk_shape")?;
         let outer: Vec<u64> = order.iter().map(|&axis| grid[axis].longest()).collect();
@@ -92,7 +94,7 @@ impl ShardLevel {
         Ok(Self { counts, strides, entries, index_at_start, index_bytes, codec })
     }
 
-    /// Where the index of a shard that spans `shard` is.
+    /// Returns the byte range of the index of a shard that spans `shard`.
     pub fn index_range(&self, shard: &Range<u64>) -> Result<Range<u64>> {
         match shard.end - shard.start {
             size if size < self.index_bytes => {
@@ -156,7 +158,7 @@ impl IndexCodec {
 }
 
 impl ShardIndex {
-    /// The bytes of the stored object that hold this entry, or `None` if it is absent.
+    /// Returns the byte range of an entry within the stored object, or `None` if its chunk is absent.
     #[inline]
     pub fn get(&self, entry: u64) -> Result<Option<Range<u64>>> {
         let found = match &self.entries {
@@ -188,7 +190,7 @@ impl ShardIndex {
         }
     }
 
-    /// Bytes of memory that the index takes.
+    /// The memory that the index takes, in bytes.
     pub fn size(&self) -> usize {
         size_of::<Self>()
             + match &self.entries {

@@ -27,7 +27,7 @@ pub fn unscale_integers(dtype: DataType, values: &mut [u8], scale: Number, offse
     Ok(())
 }
 
-/// `(value - offset) * scale`, each step in `dtype`.
+/// Computes `(value - offset) * scale`, rounding each step to `dtype`.
 pub fn scale(dtype: DataType, value: Number, scale: Number, offset: Number) -> Result<Scalar> {
     let scaled = || {
         if dtype.is_integer() {
@@ -40,7 +40,7 @@ pub fn scale(dtype: DataType, value: Number, scale: Number, offset: Number) -> R
     scaled().ok_or_else(|| misfit("scale_offset", value, dtype))
 }
 
-/// Casts numbers by their values.
+/// Casts numbers by the `rules` of one direction of the `cast_value` codec.
 pub fn cast(isa: Isa, rules: &ValueCast, from: DataType, to: DataType, input: &[u8]) -> Result<Buffer> {
     let mut output = convert(isa, &Conversion::cast(from, to), input)?;
     let is_lossless = to.is_float() && from.size() < to.size();
@@ -61,7 +61,8 @@ pub fn cast(isa: Isa, rules: &ValueCast, from: DataType, to: DataType, input: &[
 
 fn cast_one(rules: &ValueCast, number: Number, to: DataType) -> Option<Scalar> {
     if to.is_float() {
-        // Decoding rounds only what encoding has clamped or wrapped, and is not done in any but the usual direction.
+        // A cast to a float rounds only values that encoding has clamped or wrapped. Only rounding to the nearest is
+        // implemented, so an inexact result in another mode is an error.
         let is_exact = |nearest: &Scalar| Number::read(to, nearest).is_same(number);
         return number.to_scalar(to).filter(|nearest| rules.rounding == Rounding::NearestEven || is_exact(nearest));
     }

@@ -1,4 +1,5 @@
-//! Decodes a whole shard, where other codecs or an uneven grid keep its inner chunks from being read alone.
+//! Decodes a whole shard at once. That is needed where further codecs or an uneven grid prevent reading its inner
+//! chunks separately.
 
 use std::num::NonZero;
 
@@ -10,7 +11,7 @@ use crate::{
     zarr::{codec::WholeShard, grid::Cells, shard::ShardLevel},
 };
 
-/// Decodes `stored` into `array`.
+/// Decodes the shard in `stored` into the bytes of `array`.
 pub(super) fn decode(
     decoder: &mut Decoder,
     shard: &WholeShard,
@@ -36,14 +37,14 @@ pub(super) fn decode(
         let chunk = chunk.map_err(|error| error.within(format_args!("inner chunk {entry}")))?;
         for start in (0..bytes_of(&inner)).step_by(row) {
             let mut element = (start / size) as u64;
-            let mut place = 0;
+            let mut offset = 0;
             let mut stride = 1;
             for axis in (0..shape.len()).rev() {
                 let cell = entry / level.strides[axis] % level.counts[axis];
-                place += (cell * lengths[axis] + element % lengths[axis]) * stride;
+                offset += (cell * lengths[axis] + element % lengths[axis]) * stride;
                 (element, stride) = (element / lengths[axis], stride * shape[axis].get());
             }
-            let output = &mut output[place as usize * size..][..row];
+            let output = &mut output[offset as usize * size..][..row];
             match &chunk {
                 Some(chunk) => output.copy_from_slice(&chunk[start..][..row]),
                 None => output.chunks_mut(size).for_each(|element| element.copy_from_slice(fill.as_ne_bytes())),

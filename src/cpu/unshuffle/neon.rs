@@ -1,4 +1,5 @@
-//! Interleaving with NEON: zipping the bytes of vector `i` with those of vector `i + N/2`, log2(N) times over.
+//! Interleaves N byte planes with NEON, by zipping the bytes of vector `i` with those of vector `i + N/2`, log2(N)
+//! times over.
 
 use std::{arch::aarch64::*, array};
 

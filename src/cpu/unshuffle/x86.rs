@@ -1,4 +1,4 @@
-//! Interleaving with AVX2 and AVX-512.
+//! Interleaves byte planes with AVX2 and AVX-512.
 //!
 //! Zipping the bytes of vector `i` with those of vector `i + N/2`, log2(N) times over, interleaves N planes. The
 //! unpack instructions do that within each 16-byte lane, so a permutation before or after puts the lanes in order.
@@ -9,7 +9,7 @@ use super::Stores;
 
 const LINE: usize = 64;
 
-/// How many elements come before the first that starts a cache line, if the stores are to stream from there.
+/// For streaming stores, returns the number of elements before the first one that starts a cache line.
 #[inline]
 fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Option<usize> {
     let bytes = output.as_ptr().addr().wrapping_neg() % LINE;
@@ -98,7 +98,8 @@ pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [
     }
 }
 
-/// Of rows that are `SHIFT` apart, swaps the second's bits in `mask` with the first's that lie `SHIFT` above those.
+/// For each two rows that are `SHIFT` apart, swaps the second row's bits in `mask` with the first row's bits that lie
+/// `SHIFT` above them.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn swap_bits<const SHIFT: i32>(rows: &mut [__m256i; 8], mask: i8) {
@@ -111,10 +112,10 @@ fn swap_bits<const SHIFT: i32>(rows: &mut [__m256i; 8], mask: i8) {
     }
 }
 
-/// Groups of eight elements that [`bits_avx2`] does at once.
+/// The number of groups of eight elements that [`bits_avx2`] handles at once.
 pub const BIT_GROUPS: usize = 32;
 
-/// Does what [`super::bits`] does. The squares of bits are transposed while each still lies across eight vectors, which
+/// The AVX2 twin of [`super::bits`]. It transposes the bit matrices while each still lies across eight vectors, which
 /// takes half the instructions.
 ///
 /// # Safety
@@ -140,7 +141,7 @@ pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
     }
 }
 
-/// Where each pair of bytes of a plane must stand, for the unpacks to leave the elements in order.
+/// Returns the permutation of a plane's byte pairs after which the unpack instructions leave the elements in order.
 const fn lane_order(planes: usize) -> [u16; 32] {
     let mut order = [0; 32];
     let mut index = 0;

@@ -1,24 +1,26 @@
-//! Turns offsets into distances. An offset may name one of the last three distances, which then becomes the latest.
+//! Resolves the offsets of sequences to match distances. An offset may refer to one of the last three distances (the
+//! repeat offsets), which then becomes the latest.
 
 use std::hint::select_unpredictable as select;
 
-use super::sequences::{BATCH, Batch};
+use super::sequences::{BATCH, SequenceBatch};
 
 /// The last three distances, the latest first.
-pub type Recent = [u32; 3];
+pub type RepeatOffsets = [u32; 3];
 
-/// The choice of a distance that is none of the three.
+/// The value of [`choice`] for an offset that is a new distance.
 const NEW: u32 = 4;
 
-/// Right after a match the latest distance makes no sense, so the choices move up by one.
+/// Returns which repeat offset a sequence uses, counting from 1. If it has no literals, repeating the latest distance
+/// would only extend the previous match, so the format shifts the choices up by one.
 #[inline(always)]
 fn choice(offset: u32, literals: u32) -> u32 {
     offset + u32::from(literals == 0)
 }
 
-/// The distance that an offset stands for. It is 0 only in a corrupt frame.
+/// Returns the distance that an offset stands for, and updates `recent`. The distance is 0 only in a corrupt frame.
 #[inline(always)]
-pub fn next(recent: &mut Recent, offset: u32, literals: u32) -> u32 {
+pub fn next(recent: &mut RepeatOffsets, offset: u32, literals: u32) -> u32 {
     let [first, second, third] = *recent;
     let choice = choice(offset, literals);
     let mut new = offset.wrapping_sub(3);
@@ -31,13 +33,13 @@ pub fn next(recent: &mut Recent, offset: u32, literals: u32) -> u32 {
     distance
 }
 
-/// As [`next`] for each sequence of a batch.
+/// Applies [`next`] to each sequence of a batch, and returns the distances.
 ///
 /// # Safety
 ///
 /// On x86-64 the CPU must have AVX2.
 #[inline(always)]
-pub unsafe fn all(recent: &mut Recent, batch: &Batch) -> [u32; BATCH] {
+pub unsafe fn all(recent: &mut RepeatOffsets, batch: &SequenceBatch) -> [u32; BATCH] {
     let mut distances = [0; BATCH];
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the caller's.
@@ -50,18 +52,19 @@ pub unsafe fn all(recent: &mut Recent, batch: &Batch) -> [u32; BATCH] {
     distances
 }
 
-/// Does the batch with one shuffle of a vector for each sequence, and says whether it did. One less than the latest
-/// distance is no shuffle's to make.
+/// Resolves a batch with one vector shuffle for each sequence. It returns false, and leaves `recent` unchanged, if a
+/// sequence uses the latest distance minus one, which no shuffle can produce.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 #[target_feature(enable = "avx2")]
-fn by_shuffles(recent: &mut Recent, batch: &Batch, distances: &mut [u32; BATCH]) -> bool {
+fn by_shuffles(recent: &mut RepeatOffsets, batch: &SequenceBatch, distances: &mut [u32; BATCH]) -> bool {
     use std::arch::x86_64::*;
 
-    /// The bytes of each of four numbers.
+    /// The shuffle indices that select each of a vector's four numbers.
     const BYTES: [u32; 4] = [0x0302_0100, 0x0706_0504, 0x0b0a_0908, 0x0f0e_0d0c];
 
-    /// For each choice, the three distances after it, among the three before it and the new one. No choice is 0.
+    /// For each choice, the shuffle that picks the next repeat offsets from the current three and the new distance. Row
+    /// 0 is unused.
     static ORDERS: [[u32; 4]; NEW as usize + 1] = {
         let [first, second, third, new] = BYTES;
         [
@@ -75,14 +78,14 @@ fn by_shuffles(recent: &mut Recent, batch: &Batch, distances: &mut [u32; BATCH])
 
     let len = batch.len.min(BATCH);
     let mut rows = [0; BATCH];
-    let mut odd = 0;
+    let mut minus_ones = 0;
     for index in 0..len {
         let offset = batch.offsets[index];
         let choice = choice(batch.offsets[index], batch.literals[index]);
         (distances[index], rows[index]) = (offset.wrapping_sub(3), choice.min(NEW) * size_of_val(&ORDERS[0]) as u32);
-        odd += u32::from((offset == 3) & (choice == NEW));
+        minus_ones += u32::from((offset == 3) & (choice == NEW));
     }
-    if odd > 0 {
+    if minus_ones > 0 {
         return false;
     }
     let mut known = _mm_setr_epi32(recent[0] as i32, recent[1] as i32, recent[2] as i32, 0);
@@ -110,9 +113,9 @@ mod tests {
 
         #[test]
         fn a_batch_has_the_distances_of_its_sequences_in_turn(
-            sequences in vec((1..7u32, 0..3u32), 0..=BATCH), before: Recent, has_odd: bool,
+            sequences in vec((1..7u32, 0..3u32), 0..=BATCH), before: RepeatOffsets, has_odd: bool,
         ) {
-            let mut batch = Batch { literals: [0; _], offsets: [0; _], matches: [0; _], len: sequences.len() };
+            let mut batch = SequenceBatch { literals: [0; _], offsets: [0; _], matches: [0; _], len: sequences.len() };
             for (index, (offset, literals)) in sequences.into_iter().enumerate() {
                 (batch.offsets[index], batch.literals[index]) = (offset, literals + u32::from(offset == 3 && !has_odd));
             }

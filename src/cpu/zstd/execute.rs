@@ -1,23 +1,26 @@
-//! Executes sequences: each copies some literals, and then a match from earlier in the frame.
+//! Executes decoded sequences. Each copies some literals, and then a match from earlier in the frame.
+//!
+//! A sequence is *plain* if its literals and its match each fit one vector copy, and its offset is a new distance. Most
+//! sequences of numeric data are, and they take a loop without checks.
 
 use super::{
     super::copy::{self, OVERRUN, VECTOR},
-    distances::{self, Recent},
-    sequences::{BATCH, Batch},
+    distances::{self, RepeatOffsets},
+    sequences::{BATCH, SequenceBatch},
     words::{self, Words},
 };
 
-/// Where more than one sequence in this many is not plain, telling them apart costs more than it saves.
+/// If more than one sequence in this many is not plain, sorting out the plain ones costs more than it saves.
 const MOSTLY_PLAIN: usize = 8;
 
 /// A frame's output so far.
-pub struct Output<'a> {
+pub struct FrameOutput<'a> {
     bytes: &'a mut [u8],
     written: usize,
-    recent: Recent,
+    recent: RepeatOffsets,
 }
 
-impl<'a> Output<'a> {
+impl<'a> FrameOutput<'a> {
     pub fn new(bytes: &'a mut [u8]) -> Self {
         Self { bytes, written: 0, recent: [1, 4, 8] }
     }
@@ -26,22 +29,22 @@ impl<'a> Output<'a> {
         &self.bytes[..self.written]
     }
 
-    /// The bytes that come next, `most` at most.
+    /// Returns up to `most` of the bytes that will be written next.
     pub fn unwritten(&self, most: usize) -> &[u8] {
         &self.bytes[self.written..self.bytes.len().min(self.written + most)]
     }
 
-    /// The next `count` bytes, for the caller to fill.
+    /// Counts the next `count` bytes as written, and returns them for the caller to fill.
     pub fn next(&mut self, count: usize) -> Option<&mut [u8]> {
         let next = self.bytes[self.written..].get_mut(..count)?;
         self.written += count;
         Some(next)
     }
 
-    /// Executes a block's sequences, and copies the literals that they leave. `literals` ends in [`OVERRUN`] spare
+    /// Executes a block's sequences, and then copies its remaining literals. `literals` must end in [`OVERRUN`] spare
     /// bytes.
     #[inline(always)]
-    pub fn execute(&mut self, batches: &[Batch], mut literals: &[u8]) -> Option<()> {
+    pub fn execute(&mut self, batches: &[SequenceBatch], mut literals: &[u8]) -> Option<()> {
         for batch in batches {
             self.execute_batch(batch, &mut literals)?;
         }
@@ -50,9 +53,9 @@ impl<'a> Output<'a> {
     }
 
     #[inline(always)]
-    fn execute_batch(&mut self, batch: &Batch, literals: &mut &[u8]) -> Option<()> {
-        // The distance of each sequence that is one short copy of each kind, from where there surely is output. It is
-        // 0 for any other, and after the last.
+    fn execute_batch(&mut self, batch: &SequenceBatch, literals: &mut &[u8]) -> Option<()> {
+        // This holds the distance of each plain sequence whose source is certain to lie within the output. It holds 0
+        // for every other sequence, and after the last.
         let mut plain = [0; BATCH + 1];
         let len = batch.len.min(BATCH);
         let mut copied = 0;
@@ -76,7 +79,7 @@ impl<'a> Output<'a> {
             return self.execute_exactly(batch, source);
         }
         let start = self.bytes.as_mut_ptr();
-        let mut cursor = Cursor { from: source.as_ptr(), to: start.wrapping_add(self.written) };
+        let mut cursor = CopyCursor { from: source.as_ptr(), to: start.wrapping_add(self.written) };
         // SAFETY: both buffers hold the whole batch and its overrun, a plain distance lies within the output, and a 0
         // ends `plain`. The decoder's caller promised the instructions.
         unsafe {
@@ -111,9 +114,9 @@ impl<'a> Output<'a> {
         Some(())
     }
 
-    /// For the end of the output, where there is no room to overrun.
+    /// Executes a batch near the end of the output, where copies have no room to overrun.
     #[cold]
-    fn execute_exactly(&mut self, batch: &Batch, mut source: &[u8]) -> Option<()> {
+    fn execute_exactly(&mut self, batch: &SequenceBatch, mut source: &[u8]) -> Option<()> {
         for index in 0..batch.len {
             let literals = batch.literals[index] as usize;
             let count = batch.matches[index] as usize;
@@ -127,14 +130,20 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Executes a batch of which many sequences are not plain. Apart, it leaves the plain ones' loop its registers.
+/// Executes a batch in which many sequences are not plain. It is not inlined, so that the loop for plain sequences
+/// keeps its registers.
 ///
 /// # Safety
 ///
-/// As for [`Cursor::any`], for the whole batch. On x86-64 the CPU must have AVX2, BMI1 and BMI2.
+/// As for [`CopyCursor::any`], for the whole batch. On x86-64 the CPU must have AVX2, BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2"))]
-unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut Recent, start: *mut u8) -> Option<()> {
+unsafe fn execute_mixed(
+    batch: &SequenceBatch,
+    mut cursor: CopyCursor,
+    recent: &mut RepeatOffsets,
+    start: *mut u8,
+) -> Option<()> {
     let len = batch.len.min(BATCH);
     let written = (cursor.to.addr() - start.addr()).min(i32::MAX as usize) as u32;
     // SAFETY: the caller's.
@@ -156,13 +165,15 @@ unsafe fn execute_mixed(batch: &Batch, mut cursor: Cursor, recent: &mut Recent, 
     Some(())
 }
 
-/// The next literal, and the next byte of the output.
-struct Cursor {
+/// Points to the next literal, and to the next byte of the output.
+struct CopyCursor {
     from: *const u8,
     to: *mut u8,
 }
 
-impl Cursor {
+impl CopyCursor {
+    /// Executes a plain sequence.
+    ///
     /// # Safety
     ///
     /// The sequence must be plain, and both buffers must hold it and its overrun.
@@ -177,12 +188,14 @@ impl Cursor {
         }
     }
 
+    /// Executes any sequence, or returns `None` if its distance reaches outside the output.
+    ///
     /// # Safety
     ///
     /// Both buffers must hold the sequence and its overrun, and the output must begin at `start`. On x86-64 the CPU
     /// must have SSSE3.
     #[inline(always)]
-    unsafe fn any(&mut self, batch: &Batch, index: usize, distance: u32, start: *mut u8) -> Option<()> {
+    unsafe fn any(&mut self, batch: &SequenceBatch, index: usize, distance: u32, start: *mut u8) -> Option<()> {
         let [literals, count, distance] =
             [batch.literals[index % BATCH], batch.matches[index % BATCH], distance].map(|number| number as usize);
         // SAFETY: the caller's, and the distance is checked.

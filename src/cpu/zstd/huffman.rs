@@ -1,32 +1,33 @@
-//! The Huffman table of a block's literals.
+//! Builds the Huffman table that decodes a block's literals.
 
 use super::{
-    table::{STATES, Table, WEIGHTS},
+    table::{FseTable, STATES, WEIGHTS},
     take,
 };
 
-/// The longest code, and so the bits that a look-up takes.
+/// The length of the longest code, which is also the number of bits that index the table.
 pub const LONGEST: u32 = 11;
 
-/// Entries that are written at once.
-const LAID: usize = 16;
+/// The number of table entries that one vector store fills.
+const FILL_WIDTH: usize = 16;
 
-/// Half of the literals.
+/// Half of the 256 values that a literal can have.
 const HALF: usize = 128;
 
-/// For each run of [`LONGEST`] bits, the length of the code that it starts with, and in the high byte its literal.
+/// A table that is indexed by the next [`LONGEST`] bits of a stream. An entry has the length of their first code in its
+/// low byte, and that code's literal in its high byte.
 #[derive(Clone)]
-pub struct Codes(pub [u16; (1 << LONGEST) + LAID]);
+pub struct HuffmanTable(pub [u16; (1 << LONGEST) + FILL_WIDTH]);
 
-impl Default for Codes {
+impl Default for HuffmanTable {
     fn default() -> Self {
         Self([0; _])
     }
 }
 
-impl Codes {
-    /// Becomes the table that the front of `input` describes.
-    pub fn read(&mut self, input: &mut &[u8], spare: &mut Table) -> Option<()> {
+impl HuffmanTable {
+    /// Replaces the table by the one that is described at the front of `input`. `spare` is used as scratch.
+    pub fn read(&mut self, input: &mut &[u8], spare: &mut FseTable) -> Option<()> {
         let mut weights = [0; 256];
         let given = match usize::from(take(input, 1)?[0]) {
             size @ ..128 => decode_weights(take(input, size)?, spare, &mut weights[..255])?,
@@ -37,12 +38,13 @@ impl Codes {
                 count
             }
         };
-        // A weight stands for a share of the table, and the last literal has what makes that a power of two.
+        // A weight stands for a share of the table. The last literal's weight is implied, since it brings the total to
+        // a power of two.
         let shares: u32 = weights.iter().map(|&weight| (1 << (weight & 15)) >> 1).sum();
         let log = Some(shares.checked_ilog2()? + 1).filter(|&log| log <= LONGEST)?;
         weights[given] = Some((1u32 << log) - shares).filter(|rest| rest.is_power_of_two())?.ilog2() as u8 + 1;
 
-        // Each half counts for itself, since a count that rises waits for its last rise.
+        // The two halves are counted separately, which halves the chain of increments that wait for each other.
         let mut by_weight = [[[0u8; HALF]; 2]; 16];
         let mut counts = [[0u8; 2]; 16];
         for index in 0..HALF.min(given + 1) {
@@ -60,25 +62,25 @@ impl Codes {
                 let entries = literals[..count.into()].iter().map(|&literal| u16::from(literal) << 8 | length as u16);
                 for entry in entries {
                     match rest.first_chunk_mut() {
-                        Some(laid) if span <= LAID => *laid = [entry; LAID],
+                        Some(laid) if span <= FILL_WIDTH => *laid = [entry; FILL_WIDTH],
                         _ => rest[..span].fill(entry),
                     }
                     rest = &mut rest[span..];
                 }
             }
         }
-        // Without a code of the greatest length, the weights are not the least that describe their tree.
+        // libzstd refuses weights that have no code of the greatest length, since smaller ones describe the same tree.
         (counts[1] != [0; 2]).then_some(())
     }
 }
 
-/// Decodes weights that two states of one table code in turn, and gives their count.
-fn decode_weights(mut input: &[u8], table: &mut Table, weights: &mut [u8]) -> Option<usize> {
+/// Decodes the weights that two interleaved FSE states encode, and returns their number.
+fn decode_weights(mut input: &[u8], table: &mut FseTable, weights: &mut [u8]) -> Option<usize> {
     /// One load holds the bits of this many turns.
     const TURNS: usize = 8;
     const BEFORE: usize = 8;
     table.update(&WEIGHTS, 2, &mut input, None)?;
-    // Bits before the stream's start count as zeros, and to need one ends it.
+    // Bits before the stream's start read as zeros. The stream ends when a state needs one of them.
     let mut bytes = [0; BEFORE + 128];
     bytes[BEFORE..][..input.len()].copy_from_slice(input);
     let mut left = input.last()?.checked_ilog2()? as usize + 8 * (input.len() - 1);

@@ -1,7 +1,10 @@
 //! Decodes the literals sections of two blocks together.
 //!
-//! Where a Huffman code begins depends on the one before, so a stream gives a literal only every seven cycles or so.
-//! A block has four streams, and two blocks have enough to keep a core busy.
+//! Where a Huffman code begins depends on the code before it, so one stream yields a literal only about every seven
+//! cycles. A block has four streams, and the eight streams of two blocks keep a core busy.
+//!
+//! Decoding goes in *rounds*: each stream loads 64 bits, and takes five codes from them. The inner loop only *notes*
+//! the table entries, and a vectorised loop extracts their literals afterwards.
 
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -11,54 +14,54 @@ use std::{array, ops::Range};
 use super::{
     super::copy::OVERRUN,
     BLOCK_BYTES,
-    huffman::{Codes, LONGEST},
+    huffman::{HuffmanTable, LONGEST},
     number,
-    stored::{PADDING, Stored},
-    table::Table,
+    stored::{PADDING, StoredBlock},
+    table::FseTable,
     take,
 };
 
 const STREAMS: usize = 4;
 
-/// The codes that one load is sure to hold.
+/// The number of codes that one 64-bit load is sure to hold.
 const ROUND: usize = 5;
 
-/// Rounds whose entries are noted before their literals are picked out.
+/// The number of rounds whose entries are noted before their literals are extracted.
 const ROUNDS: usize = 64;
 
 const _: () = assert!(ROUND * ROUNDS * LONGEST as usize / 8 + 16 <= PADDING, "a batch may run off a block's start");
 
-/// A stream is read from its last bit to its first.
+/// One of a block's Huffman streams, which is read from its last bit to its first.
 #[derive(Clone, Default)]
-struct Stream {
+struct HuffmanStream {
     /// The bits of the stored block that are still to be read.
     bits: Range<usize>,
-    /// The literals that are still to come.
+    /// The positions of the literals that are still to be decoded.
     output: Range<usize>,
 }
 
 /// The literals of one block.
 #[repr(C, align(64))]
-struct Lane {
-    /// For each stream, the entries of the rounds in hand, and where its window was loaded from.
+struct BlockLiterals {
+    /// For each stream, the entries of the current rounds, and the address that its window was loaded from.
     notes: [[[u16; ROUND]; ROUNDS]; STREAMS],
     places: [*const u8; STREAMS],
-    codes: Codes,
-    streams: [Stream; STREAMS],
-    /// The first `count` are this block's.
+    codes: HuffmanTable,
+    streams: [HuffmanStream; STREAMS],
+    /// A buffer whose first `count` bytes are this block's literals.
     bytes: Vec<u8>,
     count: usize,
 }
 
 #[derive(Default)]
 pub struct Literals {
-    lanes: [Lane; 2],
-    /// The lane whose codes a block may repeat.
+    lanes: [BlockLiterals; 2],
+    /// The lane with the latest Huffman table, which the next block may repeat.
     latest: Option<usize>,
-    weights: Table,
+    weights: FseTable,
 }
 
-impl Default for Lane {
+impl Default for BlockLiterals {
     fn default() -> Self {
         let (codes, streams) = Default::default();
         Self {
@@ -81,8 +84,9 @@ impl Literals {
         self.lanes.iter_mut().for_each(|lane| lane.streams = Default::default());
     }
 
-    /// Reads the header and the table of the section that begins a block of `len` bytes, and gives where it ends.
-    pub fn start_block(&mut self, index: usize, stored: &Stored, len: usize) -> Option<usize> {
+    /// Reads the header and the table of the literals section in a block of `len` bytes, and returns where the section
+    /// ends.
+    pub fn start_block(&mut self, index: usize, stored: &StoredBlock, len: usize) -> Option<usize> {
         let [lane, other] = self.lanes.get_disjoint_mut([index, 1 - index]).ok()?;
         let input = &mut stored.block().get(..len)?;
         let (kind, format) = input.first().map(|first| (first & 3, usize::from(first >> 2 & 3)))?;
@@ -115,23 +119,23 @@ impl Literals {
         let leading = sizes.into_iter().flatten().map(|size| Some((size, each)));
         for (stream, part) in lane.streams.iter_mut().zip(leading.chain([None])) {
             let (size, count) = part.or_else(|| Some((end.checked_sub(start)?, lane.count.checked_sub(first)?)))?;
-            *stream = Stream { bits: stored.bits(start..start + size)?, output: first..first + count };
+            *stream = HuffmanStream { bits: stored.bits(start..start + size)?, output: first..first + count };
             (start, first) = (start + size, first + count);
         }
         // Fewer literals than this cannot fill their streams evenly, and libzstd refuses them.
         (format == 0 || lane.count >= 6).then_some(end)
     }
 
-    /// Decodes the sections that were started.
+    /// Decodes the sections that [`Self::start_block`] has started.
     #[inline(always)]
-    pub fn decode(&mut self, stored: [&Stored; 2]) -> Option<()> {
+    pub fn decode(&mut self, stored: [&StoredBlock; 2]) -> Option<()> {
         #[cfg(target_arch = "x86_64")]
         decode_rounds(&mut self.lanes, stored, x86::rounds)?;
         #[cfg(not(target_arch = "x86_64"))]
         decode_rounds(&mut self.lanes, stored, rounds)?;
         for (lane, stored) in self.lanes.iter_mut().zip(stored) {
             decode_rounds(array::from_mut(lane), [stored], rounds)?;
-            for Stream { mut bits, output } in std::mem::take(&mut lane.streams) {
+            for HuffmanStream { mut bits, output } in std::mem::take(&mut lane.streams) {
                 for literal in &mut lane.bytes[output] {
                     let entry = lane.codes.0[stored.below(bits.end, LONGEST) as usize];
                     bits.end = Some(bits.end - usize::from(entry & 0xff)).filter(|&end| end >= bits.start)?;
@@ -143,15 +147,19 @@ impl Literals {
         Some(())
     }
 
-    /// A block's literals, and [`OVERRUN`] spare bytes.
+    /// Returns a block's literals, followed by [`OVERRUN`] spare bytes.
     pub fn decoded(&self, lane: usize) -> &[u8] {
         &self.lanes[lane].bytes[..self.lanes[lane].count + OVERRUN]
     }
 }
 
-/// Decodes as many rounds as every stream has, by a function that does as [`rounds`].
+/// Decodes as many whole rounds as all the streams have. `note` is [`rounds`], or its twin in assembly.
 #[inline(always)]
-fn decode_rounds<const N: usize>(lanes: &mut [Lane; N], stored: [&Stored; N], note: Rounds<N>) -> Option<()> {
+fn decode_rounds<const N: usize>(
+    lanes: &mut [BlockLiterals; N],
+    stored: [&StoredBlock; N],
+    note: Rounds<N>,
+) -> Option<()> {
     let mut left = lanes.iter().flat_map(|lane| &lane.streams).map(|stream| stream.output.len() / ROUND).min()?;
     while left > 0 {
         let count = left.min(ROUNDS);
@@ -164,9 +172,10 @@ fn decode_rounds<const N: usize>(lanes: &mut [Lane; N], stored: [&Stored; N], no
         // SAFETY: no stream has run off its start, and so many rounds take less than the padding. The decoder's caller
         // promised the instructions.
         unsafe { note(lanes, &mut windows, count) };
-        for ((Lane { notes, places, streams, bytes, .. }, windows), stored) in lanes.iter_mut().zip(windows).zip(stored)
+        for ((BlockLiterals { notes, places, streams, bytes, .. }, windows), stored) in
+            lanes.iter_mut().zip(windows).zip(stored)
         {
-            for (index, Stream { bits, output }) in streams.iter_mut().enumerate() {
+            for (index, HuffmanStream { bits, output }) in streams.iter_mut().enumerate() {
                 let loaded = places[index].addr() + 8 - stored.as_ptr().addr();
                 bits.end =
                     Some(8 * loaded - windows[index].trailing_zeros() as usize).filter(|&end| end >= bits.start)?;
@@ -183,18 +192,19 @@ fn decode_rounds<const N: usize>(lanes: &mut [Lane; N], stored: [&Stored; N], no
     Some(())
 }
 
-type Rounds<const N: usize> = unsafe fn(&mut [Lane; N], &mut [[u64; STREAMS]; N], usize);
+type Rounds<const N: usize> = unsafe fn(&mut [BlockLiterals; N], &mut [[u64; STREAMS]; N], usize);
 
-/// Notes the entries of `count` rounds of every stream. A stream's window is the eight bytes at its place, with the next
-/// bit at the top. The lowest bit that is set is a mark, which shows how far the window has moved since it was loaded.
+/// Notes the table entries of `count` rounds of every stream. A stream's window is the eight bytes at its place,
+/// shifted so that the next bit is at the top. The lowest set bit is a sentinel, which shows how many bits have been
+/// consumed since the load.
 ///
 /// # Safety
 ///
-/// `count` is from 1 to [`ROUNDS`]. Each place must have eight bytes, and before it those of so many rounds. On x86-64
-/// the CPU must have BMI1 and BMI2.
+/// `count` must be from 1 to [`ROUNDS`]. Eight bytes must be readable at each place, and before it the bytes of `count`
+/// rounds. On x86-64 the CPU must have BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "bmi1,bmi2"))]
-unsafe fn rounds<const N: usize>(lanes: &mut [Lane; N], moved: &mut [[u64; STREAMS]; N], count: usize) {
+unsafe fn rounds<const N: usize>(lanes: &mut [BlockLiterals; N], moved: &mut [[u64; STREAMS]; N], count: usize) {
     let mut windows = *moved;
     for round in 0..count.min(ROUNDS) {
         for (lane, windows) in lanes.iter_mut().zip(&mut windows) {

@@ -1,8 +1,9 @@
 //! Decodes the sequences sections of two blocks together.
 //!
-//! A section's bits are read from the last to the first, and where a sequence begins depends on the one before. So
-//! one loop does only what finding the next needs, for two blocks in turn to fill each other's waits, and notes what
-//! it saw. A second loop, which is vectorised, makes the numbers from the notes.
+//! A section's bits are read from the last to the first, and where a sequence begins depends on the one before. So the
+//! first loop does only what it takes to find the next sequence, and *notes* the codes and bits that it saw. It
+//! alternates between two blocks, so that the CPU overlaps their dependency chains. A second loop, which is vectorised,
+//! computes the lengths and offsets from the notes.
 
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -11,11 +12,11 @@ use std::{array, ops::Range};
 
 use super::{
     BLOCK_BYTES, number,
-    stored::{PADDING, Stored},
-    table::{Code, FIELDS, STATES, Table},
+    stored::{PADDING, StoredBlock},
+    table::{ALPHABETS, Code, FseTable, STATES},
 };
 
-/// Sequences that are noted before their numbers are made.
+/// The number of sequences that are noted before their lengths and offsets are computed.
 pub const BATCH: usize = 128;
 
 const _: () = assert!(12 * BATCH + 8 <= PADDING, "a batch may run off a block's start, by 96 bits a sequence");
@@ -23,28 +24,28 @@ const _: () = assert!(12 * BATCH + 8 <= PADDING, "a batch may run off a block's 
 /// The most bits that one load is sure to hold.
 const WINDOW: usize = 56;
 
-/// What that leaves for the values of a sequence, whose three states take up to 26.
+/// The bits of a window that are left for a sequence's extra bits, since its three states take up to 26.
 const VALUE_BITS: u32 = 30;
 
-/// The fields, by the order of their tables.
+/// The three fields of a sequence, numbered in the order of their tables.
 const LITERAL: usize = 0;
 const OFFSET: usize = 1;
 const MATCH: usize = 2;
 
-/// The numbers of some sequences.
+/// The literal lengths, offsets and match lengths of up to [`BATCH`] sequences.
 #[derive(Clone)]
 #[repr(C, align(64))]
-pub struct Batch {
+pub struct SequenceBatch {
     pub literals: [u32; BATCH],
-    /// Three more than the distance, or from 1 to 3 for one that was used recently.
+    /// Each offset is the distance plus three, or else from 1 to 3 for a repeat offset.
     pub offsets: [u32; BATCH],
     pub matches: [u32; BATCH],
     pub len: usize,
 }
 
-/// How far the decoding of a block is.
+/// The FSE states and the bit position of a block's sequence decoder.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct ReaderState {
     states: [usize; 3],
     /// The bits of the stored block from this one on have been read.
     position: usize,
@@ -52,30 +53,30 @@ struct Place {
 
 /// The sequences of one block.
 #[repr(C, align(64))]
-struct Lane {
-    /// For each sequence of the batch in hand, the bits of its values and the code of each field.
+struct BlockSequences {
+    /// For each sequence of the current batch, its extra bits, and the code of each field.
     values: [u32; BATCH],
     codes: [[Code; BATCH]; 3],
-    tables: [Table; 3],
-    place: Place,
-    /// The block itself, which the loop that notes then reaches from the same register.
-    stored: Stored,
-    /// The bit at which the stream begins, and so its reading ends.
+    tables: [FseTable; 3],
+    place: ReaderState,
+    /// The stored block. It lies in this struct so that the noting loop reaches it from the same base register.
+    stored: StoredBlock,
+    /// The position of the stream's first bit, at which reading backwards must end.
     first: usize,
-    /// Sequences that are still to be noted.
+    /// The number of sequences that are still to be noted.
     left: usize,
-    /// The first `decoded` are this block's.
-    batches: Vec<Batch>,
+    /// A buffer whose first `decoded` batches belong to this block.
+    batches: Vec<SequenceBatch>,
     decoded: usize,
 }
 
 pub struct Sequences {
-    lanes: [Lane; 2],
-    /// The lane whose tables a block may repeat.
+    lanes: [BlockSequences; 2],
+    /// The lane with the latest tables, which the next block may repeat.
     latest: usize,
 }
 
-/// Made in place, since a caller that lends its thread may have a smaller stack than this.
+/// The struct is built directly on the heap, since a caller's thread may have a smaller stack than it needs.
 impl Default for Box<Sequences> {
     fn default() -> Self {
         let mut sequences = Box::<Sequences>::new_zeroed();
@@ -91,7 +92,7 @@ impl Default for Box<Sequences> {
     }
 }
 
-/// The low bits of `number`, as many as the low byte of `count` says, which is less than 32.
+/// Returns the low bits of `number`. The low byte of `count` says how many, and must be less than 32.
 #[inline(always)]
 fn low_bits(number: u32, count: u32) -> u32 {
     #[cfg(target_arch = "x86_64")]
@@ -111,12 +112,12 @@ impl Sequences {
         self.lanes.iter_mut().for_each(|lane| lane.left = 0);
     }
 
-    /// The block of each lane.
-    pub fn stored(&self) -> [&Stored; 2] {
+    /// Returns the stored block of each lane.
+    pub fn stored(&self) -> [&StoredBlock; 2] {
         self.lanes.each_ref().map(|lane| &lane.stored)
     }
 
-    /// See [`Stored::room`].
+    /// See [`StoredBlock::room`].
     pub fn room(&mut self, lane: usize) -> &mut [u8] {
         self.lanes[lane].stored.room()
     }
@@ -139,26 +140,26 @@ impl Sequences {
         let modes = Some(number(input, 1)? as u8).filter(|modes| modes & 3 == 0 && lane.left <= BLOCK_BYTES / 3)?;
         for (field, shift) in [(LITERAL, 6), (OFFSET, 4), (MATCH, 2)] {
             let latest = (self.latest != index).then_some(&other.tables[field]);
-            lane.tables[field].update(&FIELDS[field], modes >> shift & 3, input, latest)?;
+            lane.tables[field].update(&ALPHABETS[field], modes >> shift & 3, input, latest)?;
         }
         self.latest = index;
         let start = end - input.len();
         lane.start_stream(start..end)
     }
 
-    /// Decodes the sections that were started, and calls `meanwhile` for each two batches.
+    /// Decodes the sections that [`Self::start_block`] has started, and calls `meanwhile` before each pair of batches.
     #[inline(always)]
     pub fn decode(&mut self, mut meanwhile: impl FnMut()) -> Option<()> {
-        // The last sequence of a section is of its own kind.
+        // The last sequence of a section has no state update, so the batch that holds it is left to the next loop.
         while self.lanes.iter().all(|lane| lane.left > BATCH) {
             meanwhile();
             let starts = self.lanes.each_ref().map(|lane| lane.place);
             // SAFETY: the decoder's caller promised the instructions.
             unsafe {
                 #[cfg(target_arch = "x86_64")]
-                x86::note_short(&mut self.lanes);
+                x86::note_short_sequences(&mut self.lanes);
                 #[cfg(not(target_arch = "x86_64"))]
-                note_short(&mut self.lanes, BATCH);
+                note_short_sequences(&mut self.lanes, BATCH);
             }
             for (lane, start) in self.lanes.iter_mut().zip(starts) {
                 lane.finish_batch(start)?;
@@ -169,30 +170,31 @@ impl Sequences {
                 let start = lane.place;
                 let count = lane.left - 1;
                 // SAFETY: as above.
-                unsafe { note_short(array::from_mut(lane), count) };
+                unsafe { note_short_sequences(array::from_mut(lane), count) };
                 lane.finish_batch(start)?;
             }
         }
         Some(())
     }
 
-    pub fn decoded(&self, lane: usize) -> &[Batch] {
+    pub fn decoded(&self, lane: usize) -> &[SequenceBatch] {
         &self.lanes[lane].batches[..self.lanes[lane].decoded]
     }
 }
 
-/// Notes the first `count` sequences of each lane's batch, as if each fitted one load. One that does not spoils the
-/// notes from there on, but leaves every state within its table. As a function of its own, this has every register.
+/// Notes the first `count` sequences of each lane's batch, assuming that each fits one load. A longer one makes the
+/// later notes wrong, but leaves every state within its table. The function is not inlined, so that its loop has every
+/// register.
 ///
 /// # Safety
 ///
 /// On x86-64 the CPU must have BMI1 and BMI2.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "bmi1,bmi2"))]
-unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
+unsafe fn note_short_sequences<const N: usize>(lanes: &mut [BlockSequences; N], count: usize) {
     let mut places = lanes.each_ref().map(|lane| lane.place);
     for index in 0..count.min(BATCH) {
-        for (lane, Place { states, position }) in lanes.iter_mut().zip(&mut places) {
+        for (lane, ReaderState { states, position }) in lanes.iter_mut().zip(&mut places) {
             // SAFETY: a state is always one of its table, and the position is at least a window into the padding.
             let (entries, window) = unsafe {
                 let entry = |field: usize| *lane.tables[field].entries.get_unchecked(states[field]);
@@ -214,25 +216,26 @@ unsafe fn note_short<const N: usize>(lanes: &mut [Lane; N], count: usize) {
     lanes.iter_mut().zip(places).for_each(|(lane, place)| lane.place = place);
 }
 
-impl Lane {
+impl BlockSequences {
     fn start_stream(&mut self, stream: Range<usize>) -> Option<()> {
         Range { start: self.first, end: self.place.position } = self.stored.bits(stream)?;
         for field in [LITERAL, OFFSET, MATCH] {
             self.place.states[field] = self.place.read(&self.stored, self.tables[field].log?) as usize;
         }
-        let empty = Batch { literals: [0; BATCH], offsets: [0; BATCH], matches: [0; BATCH], len: 0 };
+        let empty = SequenceBatch { literals: [0; BATCH], offsets: [0; BATCH], matches: [0; BATCH], len: 0 };
         self.batches.resize(self.batches.len().max(self.left.div_ceil(BATCH)), empty);
         (self.place.position >= self.first).then_some(())
     }
 
-    /// Makes the numbers of a batch that began at `start`, with the last sequence of a section if that is due. It checks
-    /// that the sequences took no more bits than there are, and the last exactly those.
+    /// Computes the lengths and offsets of a batch that began at `start`, including a section's last sequence if it is
+    /// in the batch. It checks that the sequences took no more bits than the stream has, and that the last one used
+    /// them up.
     #[inline(always)]
-    fn finish_batch(&mut self, start: Place) -> Option<()> {
+    fn finish_batch(&mut self, start: ReaderState) -> Option<()> {
         let len = self.left.min(BATCH);
         self.left -= len;
         let mut noted = len - usize::from(self.left == 0);
-        if !self.make_numbers(noted) {
+        if !self.compute_values(noted) {
             (self.place, noted) = (start, 0);
         }
         (noted..len).for_each(|index| self.decode_any(index, self.left == 0 && index + 1 == len));
@@ -242,9 +245,10 @@ impl Lane {
             .then_some(())
     }
 
-    /// Makes the numbers from the notes, and says whether every sequence is sure to have fitted one load.
+    /// Computes the lengths and offsets from the notes, and returns whether every sequence is sure to have fitted one
+    /// load.
     #[inline(always)]
-    fn make_numbers(&mut self, len: usize) -> bool {
+    fn compute_values(&mut self, len: usize) -> bool {
         let batch = &mut self.batches[self.decoded];
         let mut most = 0;
         for index in 0..len.min(BATCH) {
@@ -261,10 +265,10 @@ impl Lane {
         most <= VALUE_BITS
     }
 
-    /// Decodes any one sequence. The `last` of a block leads to no further state.
+    /// Decodes one sequence of any length. The `last` of a block has no state update.
     #[cold]
     fn decode_any(&mut self, index: usize, last: bool) {
-        let Batch { literals, offsets, matches, .. } = &mut self.batches[self.decoded];
+        let SequenceBatch { literals, offsets, matches, .. } = &mut self.batches[self.decoded];
         let place = &mut self.place;
         let stored = &self.stored;
         let entries = [LITERAL, OFFSET, MATCH].map(|field| self.tables[field].entries[place.states[field] % STATES]);
@@ -279,8 +283,8 @@ impl Lane {
     }
 }
 
-impl Place {
-    fn read(&mut self, stored: &Stored, bits: u32) -> u32 {
+impl ReaderState {
+    fn read(&mut self, stored: &StoredBlock, bits: u32) -> u32 {
         self.position -= bits as usize;
         stored.below(self.position + bits as usize, bits)
     }

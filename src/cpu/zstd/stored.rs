@@ -1,22 +1,23 @@
-//! A compressed block, whose bit streams are read from their ends.
+//! A padded buffer for one compressed block, whose bit streams are read backwards.
 
 use std::ops::Range;
 
 use super::BLOCK_BYTES;
 
-/// Bytes before a block, so that a batch that runs off its start stays in bounds.
+/// The bytes of padding before a block. They keep loads in bounds when a batch of a corrupt stream runs past the
+/// block's start.
 pub const PADDING: usize = 2048;
 
-/// [`PADDING`], the block and eight more bytes. Bits are counted from the start of the padding.
+/// Holds [`PADDING`], the block, and eight more bytes. Bit positions count from the start of the padding.
 #[repr(transparent)]
-pub struct Stored([u8; PADDING + BLOCK_BYTES + 8]);
+pub struct StoredBlock([u8; PADDING + BLOCK_BYTES + 8]);
 
-impl Stored {
+impl StoredBlock {
     pub fn block(&self) -> &[u8] {
         &self.0[PADDING..][..BLOCK_BYTES]
     }
 
-    /// Room for a block, and for a few bytes after it.
+    /// Returns the room to copy a block into, which includes a few bytes after it.
     pub fn room(&mut self) -> &mut [u8] {
         &mut self.0[PADDING..]
     }
@@ -26,13 +27,14 @@ impl Stored {
         self.0.as_ptr()
     }
 
-    /// The bits of the stream in these bytes of the block. The highest that is set only marks its end.
+    /// Returns the bit positions of the stream in these bytes of the block. The highest set bit only marks the stream's
+    /// end, and is left out.
     pub fn bits(&self, bytes: Range<usize>) -> Option<Range<usize>> {
         let mark = self.block().get(bytes.clone())?.last()?.checked_ilog2()? as usize;
         Some(8 * (PADDING + bytes.start)..8 * (PADDING + bytes.end - 1) + mark)
     }
 
-    /// The number that the `count` bits before `end` make, which are at most 32.
+    /// Reads the `count` bits below position `end` as a number. `count` is at most 32.
     #[inline]
     pub fn below(&self, end: usize, count: u32) -> u32 {
         let start = end - count as usize;

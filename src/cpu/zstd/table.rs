@@ -1,32 +1,33 @@
-//! The finite-state-entropy tables of literal lengths, offsets and match lengths.
+//! Builds the finite state entropy (FSE) tables of literal lengths, offsets and match lengths.
 
 use std::hint::select_unpredictable;
 
 use super::take;
 
-/// States of the largest table.
+/// The number of states in the largest table.
 pub const STATES: usize = 512;
 
-/// What a state decodes to, and how to find the next.
+/// The table entry of one state: the code that it decodes to, and the base of the next state.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub struct Entry(u64);
+pub struct FseEntry(u64);
 
-impl Entry {
+impl FseEntry {
     #[inline(always)]
     pub fn code(self) -> Code {
         Code(self.0 as u32)
     }
 
-    /// The next state is this and a number of [`Code::state_bits`]. It is always a state of the table.
+    /// The base of the next state, to which [`Code::state_bits`] bits of the stream are added. The sum is always a
+    /// state of the table.
     #[inline(always)]
     pub fn state(self) -> usize {
         (self.0 >> 32) as usize
     }
 }
 
-/// A value and two counts of bits. They are laid out so that a shift or a mask takes the code itself as its count, and
-/// so that the sum of three codes holds the sums of their counts.
+/// A base value and two bit counts. The layout lets a shift or a mask take the code itself as its count, and makes the
+/// sum of three codes hold the sums of their counts.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Code(pub u32);
@@ -36,7 +37,7 @@ impl Code {
         Self(base << 15 | (state_bits + value_bits) << 8 | state_bits)
     }
 
-    /// A length is this and a number of [`Self::value_bits`].
+    /// The base of a length, to which [`Self::value_bits`] bits of the stream are added.
     #[inline(always)]
     pub fn base(self) -> u32 {
         self.0 >> 15
@@ -57,13 +58,14 @@ impl Code {
         (self.0 >> 8).wrapping_sub(self.0) & 31
     }
 
-    /// The length that the low bits of `following` complete.
+    /// Returns the length whose extra bits are the low bits of `following`.
     #[inline(always)]
     pub fn length(self, following: u32) -> u32 {
         self.base() + (following & !(u32::MAX << self.value_bits()))
     }
 
-    /// The offset that they complete. Its base is a power of two, too large to be held.
+    /// Returns the offset whose extra bits are the low bits of `following`. Its base is a power of two that may be too
+    /// large for the code, so it is computed.
     #[inline(always)]
     pub fn offset(self, following: u32) -> u32 {
         let high = u32::MAX << self.value_bits();
@@ -71,19 +73,19 @@ impl Code {
     }
 }
 
-/// A kind of number that a table decodes to.
-pub struct Field {
-    /// Without bits for a state.
+/// The symbols that one kind of table decodes to, and that kind's predefined distribution.
+pub struct Alphabet {
+    /// The code of each symbol, without any state bits.
     codes: &'static [Code],
     most_log: u32,
     predefined_log: u32,
     predefined: &'static [i16],
 }
 
-/// In the order of a block's tables.
+/// The alphabets of literal lengths, offsets and match lengths, in the order of a block's tables.
 #[rustfmt::skip]
-pub static FIELDS: [Field; 3] = [
-    Field {
+pub static ALPHABETS: [Alphabet; 3] = [
+    Alphabet {
         codes: &codes(0, [
             0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 3, 4, 6, 7, 8, 9, 10, 11, 12, 13, 14,
             15, 16,
@@ -95,7 +97,7 @@ pub static FIELDS: [Field; 3] = [
             -1,
         ],
     },
-    Field {
+    Alphabet {
         codes: &codes(1, [
             0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
             29, 30,
@@ -104,7 +106,7 @@ pub static FIELDS: [Field; 3] = [
         predefined_log: 5,
         predefined: &[1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1],
     },
-    Field {
+    Alphabet {
         codes: &codes(3, [
             0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1,
             2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16,
@@ -118,10 +120,11 @@ pub static FIELDS: [Field; 3] = [
     },
 ];
 
-/// The weights of a Huffman table.
-pub static WEIGHTS: Field = Field { codes: &codes(0, [0; 12]), most_log: 6, predefined_log: 0, predefined: &[] };
+/// The alphabet of a Huffman table's weights.
+pub static WEIGHTS: Alphabet = Alphabet { codes: &codes(0, [0; 12]), most_log: 6, predefined_log: 0, predefined: &[] };
 
-/// The codes that so many bits follow. The values of each follow on from those of the one before.
+/// Makes codes with these numbers of extra bits. The first starts at `value`, and each next one where the previous
+/// one's range ends.
 const fn codes<const N: usize>(mut value: u32, value_bits: [u32; N]) -> [Code; N] {
     let mut codes = [Code(0); N];
     let mut index = 0;
@@ -132,44 +135,44 @@ const fn codes<const N: usize>(mut value: u32, value_bits: [u32; N]) -> [Code; N
     codes
 }
 
-/// More codes than any field has.
+/// An upper bound on the codes of an alphabet.
 const CODES: usize = 64;
 
-/// Copies of a code that are written at once.
-const LAID: usize = 32;
+/// The number of copies of a code that one vector store writes.
+const FILL_WIDTH: usize = 32;
 
-/// For each size of table in turn, and each number below twice that, the entry of a state without its value.
-static NUMBERED: [Entry; 4 * STATES] = {
-    let mut entries = [Entry(0); _];
+/// The state part of an entry, precomputed for each table size and for each state number below twice that size.
+static NUMBERED: [FseEntry; 4 * STATES] = {
+    let mut entries = [FseEntry(0); _];
     let mut index = 0;
     while index + 2 < entries.len() {
         let size = 1 << ((index + 2).ilog2() - 1);
         let number = index + 2 - 2 * size;
         let bits = size.ilog2() - (number | 1).ilog2();
         let state = (number << bits).saturating_sub(size);
-        entries[index] = Entry((state as u64) << 32 | Code::new(0, 0, bits).0 as u64);
+        entries[index] = FseEntry((state as u64) << 32 | Code::new(0, 0, bits).0 as u64);
         index += 1;
     }
     entries
 };
 
 #[derive(Clone)]
-pub struct Table {
-    pub entries: [Entry; STATES],
-    /// The table has `1 << log` states, or none yet.
+pub struct FseTable {
+    pub entries: [FseEntry; STATES],
+    /// The table has `1 << log` states. This is `None` until a table has been built.
     pub log: Option<u32>,
 }
 
-impl Default for Table {
+impl Default for FseTable {
     fn default() -> Self {
-        Self { entries: [Entry::default(); STATES], log: None }
+        Self { entries: [FseEntry::default(); STATES], log: None }
     }
 }
 
-impl Table {
-    /// Becomes the table that `mode` and the front of `input` describe. One mode repeats the `latest` table, or with
-    /// none this one.
-    pub fn update(&mut self, field: &Field, mode: u8, input: &mut &[u8], latest: Option<&Self>) -> Option<()> {
+impl FseTable {
+    /// Replaces the table by the one that `mode` and the front of `input` describe. The repeat mode copies `latest`, or
+    /// keeps this table if that is `None`.
+    pub fn update(&mut self, field: &Alphabet, mode: u8, input: &mut &[u8], latest: Option<&Self>) -> Option<()> {
         let mut counts = [0; CODES];
         let log = match mode {
             0 => {
@@ -190,20 +193,20 @@ impl Table {
         Some(())
     }
 
-    /// `counts` add up to `1 << log`, where -1 counts as one.
-    fn build(&mut self, field: &Field, log: u32, counts: &[i16; CODES]) {
+    /// Builds the table from `counts`, which add up to `1 << log` if -1 is counted as one.
+    fn build(&mut self, field: &Alphabet, log: u32, counts: &[i16; CODES]) {
         let size = 1usize << log;
         let mut codes = [0u8; STATES];
-        // The rarest codes take the last states, and the others are scattered over the rest. Those are first laid in a
-        // row, so that no branch depends on a count but for the few large ones.
+        // The rarest codes take the last states, and the others are spread over the rest. They are first written out in
+        // a row, so that only the few large counts cause a branch.
         let mut scattered = size;
-        let mut row = [0; STATES + LAID];
+        let mut row = [0; STATES + FILL_WIDTH];
         let mut laid = 0;
         let mut next = [(Code(0), 0); CODES];
         for (code, (&count, &value)) in counts.iter().zip(field.codes).enumerate() {
             let end = laid + count.max(0) as usize;
-            row[laid..][..LAID].fill(code as u8);
-            if end > laid + LAID {
+            row[laid..][..FILL_WIDTH].fill(code as u8);
+            if end > laid + FILL_WIDTH {
                 row[laid..end].fill(code as u8);
             }
             codes[scattered.wrapping_sub(1) % STATES] = code as u8;
@@ -222,19 +225,19 @@ impl Table {
             taken += usize::from(state < scattered);
         }
         codes[..scattered].copy_from_slice(&spread[..scattered]);
-        // The states of a code are numbered from its count up, and the lower ones take a bit more.
+        // The states of a code are numbered from its count upwards, and those with lower numbers read one more bit.
         let numbered = &NUMBERED[2 * size - 2..][..2 * size];
         for (entry, &code) in self.entries.iter_mut().zip(&codes[..size]) {
             let (value, number) = &mut next[usize::from(code) % CODES];
-            *entry = Entry(numbered[*number as usize].0 + u64::from(value.0));
+            *entry = FseEntry(numbered[*number as usize].0 + u64::from(value.0));
             *number += 1;
         }
         self.log = Some(log);
     }
 }
 
-/// Takes a table's description off the front of `input`, and gives its `log`.
-fn read_counts(field: &Field, input: &mut &[u8], counts: &mut [i16; CODES]) -> Option<u32> {
+/// Removes a table's description from the front of `input`, fills `counts` from it, and returns its accuracy log.
+fn read_counts(field: &Alphabet, input: &mut &[u8], counts: &mut [i16; CODES]) -> Option<u32> {
     let bytes = *input;
     let peek = |at: usize, bits: u32| {
         let rest = bytes.get(at / 8..).unwrap_or_default();
@@ -246,7 +249,7 @@ fn read_counts(field: &Field, input: &mut &[u8], counts: &mut [i16; CODES]) -> O
     let mut code = 0;
     let mut left = 1u32 << log;
     while left > 0 {
-        // The number is from 0 to `left + 1`, and the smallest ones take a bit less than the rest.
+        // The number is from 0 to `left + 1`, and the smallest values take one bit less than the others.
         let bits = (left + 1).ilog2() + 1;
         let short_ones = (1 << bits) - (left + 2);
         let full = peek(at, bits);

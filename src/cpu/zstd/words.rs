@@ -7,7 +7,7 @@ use std::hint::select_unpredictable as select;
 
 use super::{
     super::copy::OVERRUN,
-    sequences::{BATCH, Batch},
+    sequences::{BATCH, SequenceBatch},
 };
 
 const WORD: u32 = 8;
@@ -42,7 +42,7 @@ pub struct Words {
 
 /// How many sequences of a batch do not give a few whole words.
 #[inline(always)]
-pub fn others(batch: &Batch) -> usize {
+pub fn others(batch: &SequenceBatch) -> usize {
     let mut others = 0;
     for (&literals, &count) in batch.literals[..batch.len].iter().zip(&batch.matches) {
         others += u32::from(!is_words(literals, count));
@@ -58,7 +58,7 @@ fn is_words(literals: u32, count: u32) -> bool {
 impl Words {
     /// `written` bytes of output precede the batch.
     #[inline(always)]
-    pub fn new(batch: &Batch, distances: &[u32; BATCH], written: u32) -> Self {
+    pub fn new(batch: &SequenceBatch, distances: &[u32; BATCH], written: u32) -> Self {
         let mut words = Self { kinds: [0; _], gives: [0; _], back: [0; _] };
         for (index, &distance) in distances.iter().enumerate() {
             let literals = batch.literals[index];

@@ -1,4 +1,4 @@
-//! What a machine shows of GPUDirect Storage, and the states in which opening cuFile does harm.
+//! Looks for signs of GPUDirect Storage on this machine, and for setups in which opening cuFile does harm.
 
 use std::{env, ffi::c_int, path::Path};
 
@@ -9,7 +9,8 @@ const MODULE_FOLDER: &str = "/proc/driver/nvidia-fs";
 /// The module's first device node, which a container has only if it was given it.
 const DEVICE_NODE: &str = "/dev/nvidia-fs0";
 
-/// NVIDIA numbers version 1.14 as 1140. A library that reports this number or more is not one of theirs.
+/// NVIDIA numbers version 1.14 as 1140. A library that reports at least this number is not NVIDIA's, and lacks its
+/// faults.
 const BEYOND_EVERY_RELEASE: c_int = 100_000;
 
 fn exists(path: &str) -> bool {

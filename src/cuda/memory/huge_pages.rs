@@ -11,12 +11,13 @@ pub struct HugePages {
 }
 
 impl HugePages {
-    /// `len` bytes that are all in memory, or `None` if they are too few or the system has no such pages.
+    /// Maps `len` bytes and faults them in. It returns `None` if they are less than a huge page, or the system has no
+    /// huge pages.
     pub fn new(len: usize) -> Option<Self> {
         if len < HUGE_PAGE || !cfg!(target_os = "linux") {
             return None;
         }
-        // The spare page is only address space, within which the start is aligned.
+        // The extra page costs only address space, and leaves room to align the start.
         let mapped = len.checked_add(HUGE_PAGE)?;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the mapping is new.

@@ -1,7 +1,7 @@
-//! The date that a CF time counts from, as in `hours since 1992-10-8 15:15:42.5 -6:00`.
+//! Parses the date that a CF time counts from, as in `hours since 1992-10-8 15:15:42.5 -6:00`.
 //!
-//! Only the forms that CF and UDUNITS give one meaning are read. An offset without a time of day is not one of them:
-//! UDUNITS takes it for the time of day, and cftime for a zone.
+//! Only the forms that have one meaning in CF and UDUNITS are accepted. An offset without a time of day is not: UDUNITS
+//! reads it as the time of day, and cftime as a time zone.
 
 use std::ops::RangeInclusive;
 
@@ -12,12 +12,13 @@ pub const DAY: i64 = 86_400 * SECOND;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Calendar {
-    /// Julian up to 4 October 1582, and Gregorian from the next day, 15 October.
+    /// The calendar that is Julian up to 4 October 1582, and Gregorian from the next day, 15 October.
     Standard,
     ProlepticGregorian,
 }
 
-/// Nanoseconds from 1970 to the origin. `None` if the text is no origin, or names a day or time that does not exist.
+/// Returns the nanoseconds from 1970 to the origin, or `None` if the text is malformed or names a day or time that does
+/// not exist.
 pub fn parse(text: &str, calendar: Calendar) -> Option<i128> {
     let text = text.trim().to_ascii_uppercase();
     let named_utc = ["UTC", "GMT", "Z"].iter().find_map(|name| text.strip_suffix(name));
@@ -36,12 +37,12 @@ pub fn parse(text: &str, calendar: Calendar) -> Option<i128> {
     Some(i128::from(days) * i128::from(DAY) + i128::from(time_of_day - east))
 }
 
-/// The number that `text` is, if it has nothing but digits, and as many as allowed.
+/// Parses `text` as a number, if it consists only of digits and their number is within `count`.
 fn digits(text: &str, count: RangeInclusive<usize>) -> Option<u32> {
     (count.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.parse().ok())?
 }
 
-/// `y-m-d`, `yyyy/m/d` or `yyyymmdd`; or just `y-m` or `y`, if `may_be_short`.
+/// Parses `y-m-d`, `yyyy/m/d` or `yyyymmdd`. If `may_be_short` is set, it also accepts `y-m` and `y`.
 fn parse_date(text: &str, may_be_short: bool) -> Option<[u32; 3]> {
     if let Some(packed) = digits(text, 8..=8) {
         return Some([packed / 10_000, packed / 100 % 100, packed % 100]);
@@ -56,7 +57,7 @@ fn parse_date(text: &str, may_be_short: bool) -> Option<[u32; 3]> {
     Some([digits(year, 1..=4)?, digits(month, 1..=2)?, digits(day, 1..=2)?])
 }
 
-/// Nanoseconds of `h`, `h:m`, `h:m:s.f`, `hhmm` or `hhmmss.f`.
+/// Parses `h`, `h:m`, `h:m:s.f`, `hhmm` or `hhmmss.f` as nanoseconds since midnight.
 fn parse_clock(text: &str) -> Option<i64> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let fields = match digits(whole, 4..=6) {
@@ -75,7 +76,7 @@ fn parse_clock(text: &str) -> Option<i64> {
     Some(i64::from(time?.num_seconds_from_midnight()) * SECOND + i64::from(nanoseconds))
 }
 
-/// Nanoseconds east of Greenwich of a sign and `h`, `h:m`, `hmm` or `hhmm`. Only zero needs no sign.
+/// Parses a sign followed by `h`, `h:m`, `hmm` or `hhmm` as nanoseconds east of Greenwich. Only zero may lack the sign.
 fn parse_zone(text: &str) -> Option<i64> {
     let size = text.strip_prefix(['+', '-']).unwrap_or(text).trim_start();
     let (hours, minutes) = match digits(size, 3..=4) {
@@ -94,7 +95,7 @@ fn parse_zone(text: &str) -> Option<i64> {
 }
 
 fn days_since_1970(year: i32, month: u32, day: u32, calendar: Calendar) -> Option<i32> {
-    /// 1 January of the Julian year 1.
+    /// The day of 1 January of the Julian year 1, counted from 1970.
     const JULIAN_START: i32 = -719_164;
 
     if calendar == Calendar::ProlepticGregorian || (year, month, day) >= (1582, 10, 15) {

@@ -1,4 +1,4 @@
-//! Numbers that stand for dates or durations.
+//! Works out how the numbers of a CF time variable become dates or durations.
 
 use serde_json::Value;
 
@@ -15,7 +15,8 @@ use crate::{
 const DATES: DataType = DataType::DateTime(TimeUnit::NANOSECOND);
 const DURATIONS: DataType = DataType::TimeDelta(TimeUnit::NANOSECOND);
 
-/// Each unit's nanoseconds, its code in NumPy, its symbol, and its names, which may take a plural.
+/// Each row holds a unit's length in nanoseconds, its code in NumPy, its symbol, and its names, which may also be
+/// plural.
 const UNITS: [(i64, &str, &str, &[&str]); 8] = [
     (7 * DAY, "W", "", &["week"]),
     (DAY, "D", "d", &["day"]),
@@ -27,17 +28,18 @@ const UNITS: [(i64, &str, &str, &[&str]); 8] = [
     (1, "ns", "ns", &["nanosecond", "nsec"]),
 ];
 
-/// A time is `value * unit + origin` nanoseconds, the product cut to a whole number. NaN is "not a time".
+/// The scale of a time variable. A value stands for `value * unit + origin` nanoseconds, with the product truncated to
+/// a whole number. NaN stands for "not a time".
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Time {
-    /// Where set, the integers count periods of this many months from 1970, and are first turned into days.
+    /// If this is set, the integers count periods of this many months since 1970, and are first converted to days.
     pub months: Option<i64>,
     pub unit: i64,
     pub origin: i128,
 }
 
 impl Time {
-    /// What the attributes say that the numbers count, and the type that they become.
+    /// Returns the scale that the attributes describe, and the type that the numbers decode to.
     pub(super) fn from_attributes(attributes: &Object) -> Result<Option<(Self, DataType)>> {
         let text = |name| attributes.get(name).and_then(Value::as_str);
         let Some(units) = text("units") else { return Ok(None) };
@@ -53,7 +55,8 @@ impl Time {
         Ok(Some((Self { months: None, unit, origin }, DATES)))
     }
 
-    /// How a stored time type becomes nanoseconds, and the type that it becomes. `None` if nothing changes.
+    /// Returns the scale that converts a stored time type to nanoseconds, and the resulting type. It returns `None` if
+    /// no conversion is needed.
     pub(super) fn from_type(dtype: DataType) -> Result<Option<(Self, DataType)>> {
         let (stored, decoded) = match dtype {
             DataType::DateTime(unit) => (unit, DATES),
@@ -73,7 +76,7 @@ impl Time {
     }
 }
 
-/// The unit and the origin of units such as `hours since 2020-01-01`.
+/// Splits units such as `hours since 2020-01-01` into the unit and the origin.
 fn split_at_since(units: &str) -> Option<(&str, &str)> {
     let start = units.to_ascii_lowercase().find("since")?;
     Some((&units[..start], &units[start + "since".len()..]))
@@ -104,7 +107,7 @@ fn calendar(attributes: &Object) -> Result<Calendar> {
     }
 }
 
-/// What the bounds of a time coordinate take from it, unless they have their own.
+/// The attributes that the bounds of a time coordinate inherit from it, unless they have their own.
 const INHERITED: [&str; 2] = ["units", "calendar"];
 
 /// Whether [`as_time_bounds`] could change the array, so that its group is worth reading.
@@ -115,8 +118,8 @@ pub fn may_be_time_bounds(array: &ArrayMetadata) -> bool {
         && INHERITED.iter().any(|name| !array.attributes.contains_key(*name))
 }
 
-/// The array `name` with the units and calendar of the time coordinate whose bounds it is, if one of its `siblings`
-/// names it so.
+/// If one of `siblings` is a time coordinate that names the array `name` as its bounds, returns that array's metadata
+/// with the coordinate's units and calendar.
 pub fn as_time_bounds<'a>(
     name: &str,
     array: &ArrayMetadata,

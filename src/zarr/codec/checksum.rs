@@ -1,4 +1,4 @@
-//! The checksums of four bytes that codecs put beside a chunk.
+//! The four-byte checksums that codecs store before or after a chunk.
 
 use crate::error::{Result, bail};
 
@@ -10,7 +10,7 @@ pub enum Checksum {
 }
 
 impl Checksum {
-    /// Verifies the checksum at one end of `stored`, and gives the rest.
+    /// Verifies the checksum at one end of `stored`, and returns the other bytes.
     pub fn strip(self, stored: &[u8], at_start: bool) -> Result<&[u8]> {
         let split = if at_start {
             stored.split_first_chunk()
@@ -29,19 +29,20 @@ impl Checksum {
     }
 }
 
-/// The CRC32C of `bytes`, by the CPU's own instructions.
+/// Computes the CRC32C of `bytes`, with the CPU's CRC instructions where it has them.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// The CRC32 of zip and gzip.
+/// Computes the CRC32 that zip and gzip use.
 pub fn crc32(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iso_hdlc(bytes)
 }
 
-/// HDF5's Fletcher-32: two sums of big-endian words in ones' complement. A last odd byte is a word's high half.
+/// Computes HDF5's Fletcher-32, which is two ones' complement sums of big-endian words. A last odd byte is the high
+/// half of a word.
 fn fletcher32(bytes: &[u8]) -> u32 {
-    // A sum that is not zero stays so: a multiple of 65535 becomes 65535.
+    // Only zero reduces to zero. Any other multiple of 65535 reduces to 65535.
     let reduce = |sum: u64| sum.checked_sub(1).map_or(0, |less| less % 65_535 + 1);
     let mut low = 0;
     let mut high = 0;

@@ -1,10 +1,11 @@
-//! The rounds of two lanes in assembly. They take every register, and the compiler spills some to memory.
+//! The Huffman rounds of two blocks, in x86-64 assembly. They need every register, and the compiler would spill some to
+//! memory.
 
 use std::mem::offset_of;
 
-use super::{LONGEST, Lane, ROUND, ROUNDS, STREAMS};
+use super::{BlockLiterals, LONGEST, ROUND, ROUNDS, STREAMS};
 
-/// The text of `$step` for the window, the lane and the number of each stream.
+/// Repeats the assembly of `$step` for each stream, with its window register, its lane and its number.
 #[rustfmt::skip]
 macro_rules! each_stream {
     ($step:ident $($more:literal)?) => {
@@ -46,16 +47,16 @@ macro_rules! look_up {
     };
 }
 
-/// Does what [`super::rounds`] does.
+/// The twin of [`super::rounds`] for two blocks.
 ///
 /// # Safety
 ///
-/// As for that.
+/// The conditions are those of [`super::rounds`].
 #[inline(always)]
-pub unsafe fn rounds(lanes: &mut [Lane; 2], [first, second]: &mut [[u64; STREAMS]; 2], count: usize) {
+pub unsafe fn rounds(lanes: &mut [BlockLiterals; 2], [first, second]: &mut [[u64; STREAMS]; 2], count: usize) {
     const { assert!(ROUND == 5) };
     let lanes = lanes.as_mut_ptr();
-    let notes = lanes.cast::<u8>().wrapping_add(offset_of!(Lane, notes));
+    let notes = lanes.cast::<u8>().wrapping_add(offset_of!(BlockLiterals, notes));
     // SAFETY: the caller's. It writes the places and the notes of `count` rounds, and a look-up is within the codes.
     unsafe {
         std::arch::asm!(
@@ -84,9 +85,9 @@ pub unsafe fn rounds(lanes: &mut [Lane; 2], [first, second]: &mut [[u64; STREAMS
             end = in(reg) notes.wrapping_add(count * size_of::<[u16; ROUND]>()),
             ROUND = const size_of::<[u16; ROUND]>(),
             STREAM = const size_of::<[[u16; ROUND]; ROUNDS]>(),
-            LANE = const size_of::<Lane>(),
-            PLACES = const offset_of!(Lane, places),
-            CODES = const offset_of!(Lane, codes),
+            LANE = const size_of::<BlockLiterals>(),
+            PLACES = const offset_of!(BlockLiterals, places),
+            CODES = const offset_of!(BlockLiterals, codes),
             options(nostack),
         );
     }
@@ -116,7 +117,7 @@ mod tests {
                 return Ok(());
             }
             let outcome = |note: Rounds<2>| {
-                let mut lanes = <[Lane; 2]>::default();
+                let mut lanes = <[BlockLiterals; 2]>::default();
                 let mut entries = entries.iter().cycle();
                 for (lane, ends) in lanes.iter_mut().zip(ends.chunks(STREAMS)) {
                     lane.codes.0.iter_mut().zip(&mut entries).for_each(|(entry, (len, literal))| *entry = u16::from(*literal) << 8 | len);

@@ -1,11 +1,11 @@
-//! Notes two lanes in assembly. The loop is short of shifts, so it loads the parts of an entry one by one where the
-//! compiler would shift them apart.
+//! The loop that notes the sequences of two blocks, in x86-64 assembly. The CPU's shift units limit it, so it loads the
+//! parts of an entry separately where the compiler would shift them apart.
 
 use std::mem::offset_of;
 
-use super::{BATCH, LITERAL, Lane, MATCH, OFFSET, Table, WINDOW};
+use super::{BATCH, BlockSequences, FseTable, LITERAL, MATCH, OFFSET, WINDOW};
 
-/// The address of a byte of the entry that a field's state stands at.
+/// Addresses one byte of the table entry for a field's current state.
 #[rustfmt::skip]
 macro_rules! entry {
     ($lane:literal $field:literal $state:literal $byte:literal) => {
@@ -13,7 +13,7 @@ macro_rules! entry {
     };
 }
 
-/// Notes a field's code, and moves its state on.
+/// Notes a field's code, and advances its state.
 #[rustfmt::skip]
 macro_rules! field {
     ($lane:literal $field:literal $state:literal) => {
@@ -51,13 +51,13 @@ macro_rules! sequence {
     };
 }
 
-/// Does what [`super::note_short`] does, for a whole batch.
+/// The twin of [`super::note_short_sequences`], for a whole batch of two blocks.
 ///
 /// # Safety
 ///
-/// As for that.
+/// The conditions are those of [`super::note_short_sequences`].
 #[inline(always)]
-pub unsafe fn note_short(lanes: &mut [Lane; 2]) {
+pub unsafe fn note_short_sequences(lanes: &mut [BlockSequences; 2]) {
     const NOTES: usize = size_of::<[u32; BATCH]>();
     let mut first = lanes[0].place;
     let mut second = lanes[1].place;
@@ -82,13 +82,13 @@ pub unsafe fn note_short(lanes: &mut [Lane; 2]) {
             code = out(reg) _,
             spare = out(reg) _,
             window = out(reg) _,
-            LANE = const size_of::<Lane>(),
-            TABLE = const size_of::<Table>(),
+            LANE = const size_of::<BlockSequences>(),
+            TABLE = const size_of::<FseTable>(),
             NOTES = const NOTES,
-            ENTRIES = const offset_of!(Lane, tables) + offset_of!(Table, entries),
-            CODES = const offset_of!(Lane, codes),
-            VALUES = const offset_of!(Lane, values),
-            STORED = const offset_of!(Lane, stored),
+            ENTRIES = const offset_of!(BlockSequences, tables) + offset_of!(FseTable, entries),
+            CODES = const offset_of!(BlockSequences, codes),
+            VALUES = const offset_of!(BlockSequences, values),
+            STORED = const offset_of!(BlockSequences, stored),
             WINDOW = const WINDOW,
             LITERAL = const LITERAL,
             OFFSET = const OFFSET,
@@ -115,7 +115,7 @@ mod tests {
                 skip("this CPU lacks BMI2");
                 return Ok(());
             }
-            let outcome = |note: &dyn Fn(&mut [Lane; 2])| {
+            let outcome = |note: &dyn Fn(&mut [BlockSequences; 2])| {
                 let mut sequences = Box::<Sequences>::default();
                 for (lane, stream) in streams.iter().enumerate() {
                     // 200 sequences, by the predefined tables.
@@ -124,12 +124,12 @@ mod tests {
                     sequences.start_block(lane, 0..section.len()).unwrap();
                 }
                 note(&mut sequences.lanes);
-                let notes = |lane: &Lane| (lane.values, lane.codes.map(|codes| codes.map(|code| code.0)));
+                let notes = |lane: &BlockSequences| (lane.values, lane.codes.map(|codes| codes.map(|code| code.0)));
                 sequences.lanes.each_ref().map(|lane| (notes(lane), lane.place.states, lane.place.position))
             };
             // SAFETY: the CPU has the instructions.
             let [ours, plain] = unsafe {
-                [outcome(&|lanes| note_short(lanes)), outcome(&|lanes| super::super::note_short(lanes, BATCH))]
+                [outcome(&|lanes| note_short_sequences(lanes)), outcome(&|lanes| super::super::note_short_sequences(lanes, BATCH))]
             };
             prop_assert!(ours == plain);
         }
