@@ -1,4 +1,4 @@
-//! The memory of other libraries' objects, to be read into or written from.
+//! Borrows the memory of other libraries' Python objects, to read into it or to write it to a file.
 
 use std::sync::Arc;
 
@@ -24,15 +24,16 @@ use crate::{
 
 const READ_ONLY: &str = "the buffer is read-only";
 
-/// The memory of a NumPy array, a DLPack tensor, a CUDA array, or an object with the buffer protocol.
+/// Borrows the memory of a NumPy array, a DLPack tensor, a CUDA array or an object with the buffer protocol, as the
+/// output of a read.
 pub fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
     borrow_for(object, Purpose::Tensor)
 }
 
-/// As [`borrow`], for any purpose.
+/// Borrows memory like [`borrow`], for the given `purpose`.
 pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {
     let numpy = object.py().import("numpy")?;
-    // NumPy comes first, since it offers neither times nor bfloat16 by DLPack.
+    // NumPy is handled first, since it exports neither times nor bfloat16 through DLPack.
     if object.is_instance(&numpy.getattr("ndarray")?)? {
         return if purpose == Purpose::Tensor { from_numpy(object, true) } else { bytes_of_numpy(object, purpose) };
     }
@@ -76,10 +77,11 @@ pub fn borrow_for(object: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borro
 
 fn is_jax_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     let Some(jax) = cuda::imported(object.py(), "jax")? else { return Ok(false) };
-    // Another thread may be half way through importing it.
+    // Another thread may be half way through importing JAX, so the attribute may be missing.
     jax.getattr_opt("Array")?.map_or(Ok(false), |array| object.is_instance(&array))
 }
 
+/// Borrows a NumPy array of any type as plain bytes.
 fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrowed> {
     let (address, read_only): (usize, bool) = array.getattr("__array_interface__")?.get_item("data")?.extract()?;
     if read_only && purpose != Purpose::TakeBytes {
@@ -99,6 +101,8 @@ fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrow
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, None, owner) })
 }
 
+/// Borrows a DLPack tensor of any type as plain bytes.
+///
 /// # Safety
 ///
 /// As for [`Borrowed::from_dlpack`].
@@ -120,6 +124,7 @@ unsafe fn bytes_of_dlpack(tensor: &DLTensor, owner: Arc<dyn Send + Sync>, purpos
     unsafe { Borrowed::from_dlpack(&flat, owner) }.map_err(exception)
 }
 
+/// Borrows a NumPy array as a tensor. Unless it is `typed`, it fits any shape and type of its size.
 fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
     let interface = array.getattr("__array_interface__")?;
     let dtype = array.getattr("dtype")?;
@@ -145,6 +150,7 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })
 }
 
+/// Borrows an object's memory through `__dlpack__`. A producer on a GPU makes `stream` wait for its own work.
 fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpose) -> PyResult<Borrowed> {
     let py = object.py();
     let legacy = stream.map(|stream| ("stream", stream)).into_py_dict(py)?;
@@ -155,7 +161,7 @@ fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpos
         capsule => capsule?,
     };
     let capsule = capsule.cast_into::<PyCapsule>()?;
-    // The capsule is kept as it is, so its own destructor gives the tensor back when the read is over.
+    // The capsule is not consumed, so its own destructor releases the tensor when the read is over.
     let owner = Held::new(&capsule);
     // SAFETY: a capsule of either name holds a valid managed tensor of that kind for as long as it lives.
     unsafe {

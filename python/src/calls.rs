@@ -1,4 +1,5 @@
-//! Calls into the library: without the GIL, open to Ctrl-C, and with errors as exceptions.
+//! Calls the Rust library from Python: without the GIL, interruptible by Ctrl-C, and with errors turned into
+//! exceptions.
 
 use std::{
     cell::Cell,
@@ -13,12 +14,12 @@ thread_local! {
     static DETACHED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is working within [`detached`], and so runs no Python.
+/// Whether this thread is inside [`detached`], and so does not hold the GIL.
 pub fn is_detached() -> bool {
     DETACHED.get()
 }
 
-/// Runs `work` without the GIL. A signal handler that raises, as Ctrl-C's does, ends any wait in it.
+/// Runs `work` without the GIL. If a signal handler raises an exception, as Ctrl-C's does, any wait in `work` ends.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> zarrdirect::Result<T> + Send) -> PyResult<T> {
     let (result, raised) = py.detach(|| {
         let raised = Rc::new(Cell::new(None));
@@ -44,7 +45,7 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> zarrdirect::Resu
     }
 }
 
-/// The `zarrdirect.Error` for an error.
+/// Converts an error to the matching subclass of `zarrdirect.Error`.
 pub fn exception(error: Error) -> PyErr {
     Python::attach(|py| {
         let details =
@@ -54,7 +55,7 @@ pub fn exception(error: Error) -> PyErr {
     })
 }
 
-/// The `zarrdirect.Error` for a bad argument.
+/// Makes the `zarrdirect.InvalidError` for a bad argument.
 pub fn invalid(cause: impl Into<String>) -> PyErr {
     exception(Error::new(ErrorKind::InvalidArgument, cause))
 }

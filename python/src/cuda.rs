@@ -1,4 +1,4 @@
-//! CUDA's side of the hand-over: streams, and the CUDA array interface.
+//! Exchanges GPU memory with Python libraries: devices, streams, and the CUDA array interface.
 
 use pyo3::{
     exceptions::{PyAttributeError, PyBufferError},
@@ -15,13 +15,14 @@ use crate::{
     exchange::{Held, Purpose, dense_bytes},
 };
 
-/// DLPack's and the array interface's name for the legacy default stream.
+/// The number that DLPack and the CUDA array interface use for the legacy default stream.
 const LEGACY_STREAM: usize = 1;
 
-/// The module that holds JAX's side of the hand-over.
+/// The Python module that imports our tensors into JAX.
 const JAX_MEMORY: &str = "zarrdirect._jax_memory";
 
-/// A device by its name. `"cuda"` is PyTorch's current device once PyTorch uses CUDA, and else the driver's.
+/// Parses the name of a device. `"cuda"` is PyTorch's current device once PyTorch uses CUDA, and otherwise the
+/// driver's.
 pub fn device(name: &Bound<'_, PyAny>) -> PyResult<Device> {
     let device = name.str()?.to_cow()?.parse().map_err(exception)?;
     if device == Device::CurrentCuda
@@ -33,7 +34,7 @@ pub fn device(name: &Bound<'_, PyAny>) -> PyResult<Device> {
     Ok(device)
 }
 
-/// The handle of a stream that is given as a number, or as an object of PyTorch, CuPy or `cuda.core`.
+/// Returns the handle of a stream that is given as a number, or as an object of PyTorch, CuPy or `cuda.core`.
 pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     let handle = match stream.getattr_opt("__cuda_stream__")? {
         Some(protocol) if protocol.is_callable() => protocol.call0()?.get_item(1)?,
@@ -43,17 +44,18 @@ pub fn stream_handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     handle.extract().map_err(|_| invalid(format!("{stream} is no CUDA stream or stream handle")))
 }
 
-/// Keeps a tensor's memory from reuse until the queued work of whoever is taking it is done.
+/// Prevents the reuse of a tensor's memory until the queued work of the library that is taking it is done.
 ///
-/// The stream that a consumer names is not enough: PyTorch's `record_stream` skips memory that PyTorch did not allocate,
-/// CuPy may destroy the stream, and JAX computes on another. So every stream counts. But XLA captures graphs unasked,
-/// which an event behind every stream would break, so for JAX a computation of its own shows that its work is done.
+/// Waiting for the stream that a consumer names is not enough: PyTorch's `record_stream` skips memory that PyTorch did
+/// not allocate, CuPy may destroy the stream, and JAX computes on another. So the memory waits for every stream. The
+/// exception is JAX, whose compiler XLA captures CUDA graphs at any time, which an event on every stream would break.
+/// There a small computation of JAX's own shows when its work is done.
 pub fn hand_over(py: Python<'_>, tensor: &Tensor) -> PyResult<()> {
     if tensor.device() == Device::Cpu {
         return Ok(());
     }
     if !is_called_by_jax(py)? {
-        // It may wait for the device, while too many dropped tensors are still being read.
+        // The call may wait for the device, if too many dropped tensors are still in use.
         return detached(py, || {
             tensor.record_unknown_stream();
             Ok(())
@@ -66,7 +68,8 @@ pub fn hand_over(py: Python<'_>, tensor: &Tensor) -> PyResult<()> {
     Ok(())
 }
 
-/// Whether the Python code that called us is JAX's, or takes the tensor on JAX's behalf. No protocol says who asks.
+/// Whether the calling Python code is JAX's, or takes the tensor on its behalf. No protocol names the consumer, so this
+/// inspects the call stack.
 fn is_called_by_jax(py: Python<'_>) -> PyResult<bool> {
     // A thread that another library's native code started has no frame.
     let Ok(frame) = py.import("sys")?.call_method0("_getframe") else { return Ok(false) };
@@ -75,7 +78,7 @@ fn is_called_by_jax(py: Python<'_>) -> PyResult<bool> {
     Ok(module.starts_with("jax.") || module == JAX_MEMORY)
 }
 
-/// Counts the tensors of a GPU that JAX has dropped so far, and reuses the first `passed` of them.
+/// Returns how many tensors of a GPU JAX has dropped so far, and allows the reuse of the first `passed` of them.
 #[pyfunction]
 pub fn pass_fence(ordinal: u32, passed: u64) -> PyResult<u64> {
     Tensor::pass_fence(ordinal, passed).map_err(exception)
@@ -93,7 +96,8 @@ pub fn check_dlpack_stream(stream: Option<i64>) -> PyResult<()> {
 
 /// Runs `work` with `ordinal` as PyTorch's current device, if `object` is a tensor of PyTorch's.
 ///
-/// PyTorch exports only from that device, and keeps its own note of it, which a pushed context does not change.
+/// PyTorch exports only from its current device. It keeps its own record of that, which pushing a context does not
+/// change.
 pub fn on_owners_device<T>(object: &Bound<'_, PyAny>, ordinal: u32, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     let py = object.py();
     let guard = match imported(py, "torch")? {
@@ -108,13 +112,13 @@ pub fn on_owners_device<T>(object: &Bound<'_, PyAny>, ordinal: u32, work: impl F
     result
 }
 
-/// A module, if the program has imported it.
+/// Returns a module if the program has imported it, and never imports it.
 pub fn imported<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {
     let module = py.import("sys")?.getattr("modules")?.call_method1("get", (name,))?;
     Ok((!module.is_none()).then_some(module))
 }
 
-/// A tensor's `__cuda_array_interface__`.
+/// Builds a tensor's `__cuda_array_interface__`.
 pub fn array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyDict>> {
     if !matches!(tensor.device(), Device::Cuda(_)) {
         return Err(PyAttributeError::new_err("a tensor in host memory has no __cuda_array_interface__"));
@@ -134,7 +138,7 @@ pub fn array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<
     Ok(interface)
 }
 
-/// The memory that an object's `__cuda_array_interface__` describes.
+/// Borrows the memory that an object's `__cuda_array_interface__` describes.
 pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose: Purpose) -> PyResult<Borrowed> {
     let optional = |key| PyResult::Ok(interface.get_item(key)?.filter(|value| !value.is_none()));
     let required =
@@ -154,7 +158,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose:
         let item = object.py().import("numpy")?.call_method1("dtype", (typestr,))?.getattr("itemsize")?.extract()?;
         (vec![dense_bytes(&shape, &strides, 1, item, purpose)?], DataType::UInt8, Vec::new())
     };
-    // `None` should mean that nothing is queued, but Numba says it of the default stream.
+    // `None` should mean that no work is queued, but Numba also uses it for the default stream.
     let stream = optional("stream")?.map_or(Ok(LEGACY_STREAM), |stream| stream.extract())?;
     let owner = Held::new(object);
     // SAFETY: the interface promises this memory and this stream for as long as its object lives.

@@ -1,4 +1,4 @@
-//! What the ways of exchanging memory with other libraries share.
+//! Definitions that are shared by the protocols for exchanging memory with other libraries.
 
 use std::{ffi::CStr, sync::Arc};
 
@@ -7,7 +7,7 @@ use zarrdirect::internal;
 
 use crate::calls::{invalid, is_detached};
 
-/// The names of a capsule that no consumer has taken yet.
+/// The names of a DLPack capsule that no consumer has taken yet.
 pub const LEGACY: &CStr = c"dltensor";
 pub const VERSIONED: &CStr = c"dltensor_versioned";
 
@@ -17,17 +17,17 @@ pub const NOT_C_CONTIGUOUS: &str = "the buffer is not C-contiguous";
 /// What memory is borrowed for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// To be filled as a tensor of its own shape and type.
+    /// The memory is filled as a tensor of its own shape and type.
     Tensor,
-    /// To be filled as plain bytes. It may have any type, and C or Fortran order.
+    /// The memory is filled as plain bytes. It may have any type, and C or Fortran order.
     FillBytes,
-    /// As [`Self::FillBytes`], in C order only: the bytes are ranges that the caller sees as rows.
+    /// The memory is filled with byte ranges that the caller sees as rows, so it must be in C order.
     FillRows,
-    /// As [`Self::FillBytes`], but only to be looked at.
+    /// The memory is only read, as plain bytes. It may have any type, and C or Fortran order.
     TakeBytes,
 }
 
-/// Keeps an object alive for a read, whose threads may be the last to let go of it.
+/// Keeps a Python object alive during a read, whose threads may drop the last reference to it.
 pub struct Held(Option<Py<PyAny>>);
 
 impl Held {
@@ -38,14 +38,15 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // Without the GIL, PyO3 queues the object under a global lock.
+        // Without the GIL, PyO3 queues the object under a global lock, which a forked child must not inherit locked.
         if internal::is_background() || is_detached() {
             internal::without_fork(|| self.0 = None);
         }
     }
 }
 
-/// The bytes of an array that has no gaps, in C or Fortran order. Its `strides` count in `unit` bytes, or are empty.
+/// Returns the size in bytes of an array whose elements have `item` bytes, and refuses one with gaps. Its `strides`
+/// count in units of `unit` bytes, or are empty for C order.
 pub fn dense_bytes(shape: &[u64], strides: &[i64], unit: u64, item: u64, purpose: Purpose) -> PyResult<u64> {
     let mut axes: Vec<(u64, i64)> = shape.iter().copied().zip(strides.iter().copied()).collect();
     let mut is_dense = || {

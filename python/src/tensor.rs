@@ -1,4 +1,4 @@
-//! The result of a read, and its hand-over to other libraries.
+//! The Python class of a read's result, and its export to other libraries.
 
 use dlpark::{
     DlpackFlags,
@@ -20,10 +20,10 @@ use crate::{
     exchange::{LEGACY, VERSIONED},
 };
 
-/// Elements in C order and native byte order, on one device.
+/// The result of a read: a dense array on one device, in C order and native byte order.
 ///
-/// Hand it over without a copy by `torch.from_dlpack(x)`, `jax.dlpack.from_dlpack(x)` or `x.numpy()`. Its memory is
-/// not used again until it and every such view are gone.
+/// Convert it without a copy by `torch.from_dlpack(x)`, `jax.dlpack.from_dlpack(x)` or `x.numpy()`. Its memory is not
+/// reused until the tensor and every such view of it are gone.
 #[pyclass(frozen, module = "zarrdirect")]
 pub struct Tensor(pub zarrdirect::Tensor);
 
@@ -41,7 +41,7 @@ impl Tensor {
         arguments::numpy_dtype(py, self.0.dtype())
     }
 
-    /// `"cpu"`, `"pinned"` or `"cuda:N"`.
+    /// The device that holds the elements: `"cpu"`, `"pinned"` or `"cuda:N"`.
     #[getter]
     fn device(&self) -> String {
         self.0.device().to_string()
@@ -53,19 +53,20 @@ impl Tensor {
         self.0.shape().len()
     }
 
-    /// Bytes of all the elements.
+    /// The size of all the elements, in bytes.
     #[getter]
     fn nbytes(&self) -> usize {
         self.0.nbytes()
     }
 
-    /// The values as a NumPy array: the same memory on the CPU, a copy from a GPU. bfloat16 needs `ml_dtypes`.
+    /// Returns the values as a NumPy array, which shares a CPU tensor's memory and is a copy of a GPU tensor. bfloat16
+    /// needs the `ml_dtypes` package.
     pub fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let tensor = self.on_host(py)?;
-        // A GPU may go on to copy from pinned memory.
+        // The program may start an asynchronous upload from a view of pinned memory.
         cuda::hand_over(py, &tensor)?;
         static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        // The import is made outside the lock, which a child that is forked meanwhile would find held.
+        // The import happens outside the lock, since a child that is forked meanwhile would find the lock held.
         let as_array = match AS_ARRAY.get(py) {
             Some(known) => known,
             None => {
@@ -123,7 +124,7 @@ impl Tensor {
         if on_gpu(&tensor) {
             cuda::check_dlpack_stream(stream)?;
         }
-        // The tensor is complete, so the consumer's stream need not wait. Only its reuse must.
+        // The tensor is complete, so the consumer's stream need not wait. Only the reuse of its memory must.
         cuda::hand_over(py, &tensor)?;
         let is_copy = copy == Some(true) || tensor.device() != self.0.device();
         let (name, managed) = match max_version {
@@ -146,7 +147,8 @@ impl Tensor {
         cuda::array_interface(py, &self.0)
     }
 
-    /// What `jax.numpy.asarray` calls for a tensor on a GPU. By the array interface it would not keep the tensor alive.
+    /// The method that `jax.numpy.asarray` calls for a tensor on a GPU. JAX would otherwise use the CUDA array
+    /// interface, and not keep the tensor alive.
     #[getter]
     fn __jax_array__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         if !matches!(this.get().0.device(), Device::Cuda(_)) || cuda::imported(this.py(), "jax")?.is_none() {
@@ -156,10 +158,10 @@ impl Tensor {
         this.py().import("functools")?.call_method1("partial", (from_dlpack, this))
     }
 
-    /// Says that work on a CUDA stream uses the tensor, so that its memory is not reused before that is done.
+    /// Declares that work on a CUDA stream uses the tensor, so that its memory is not reused before that work is done.
     ///
-    /// Every hand-over says this of all streams by itself. `stream` is a handle, or a stream of PyTorch or CuPy, and
-    /// must outlive the tensor.
+    /// Exporting the tensor to a framework already declares this for all streams. `stream` is a handle, or a stream of
+    /// PyTorch or CuPy, and must outlive the tensor.
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
         let handle = cuda::stream_handle(stream)?;
         detached(stream.py(), || {
@@ -204,7 +206,7 @@ impl Tensor {
     }
 }
 
-/// Frees the tensor of a capsule that no consumer took. One that did has renamed it.
+/// Frees the tensor of a capsule that no consumer has taken. A consumer that takes it renames the capsule.
 unsafe extern "C" fn release(capsule: *mut ffi::PyObject) {
     // SAFETY: under each name the capsule holds that kind of managed tensor, whose deleter has not been called.
     unsafe {
@@ -218,19 +220,20 @@ unsafe extern "C" fn release(capsule: *mut ffi::PyObject) {
     }
 }
 
-/// The address of a tensor's first element. This is no hand-over, so no queued work delays the memory's reuse.
+/// Returns the address of a tensor's first element. This does not count as an export, so it does not delay the memory's
+/// reuse.
 #[pyfunction]
 pub fn address(tensor: &Tensor) -> usize {
     tensor.0.as_ptr() as usize
 }
 
-/// Makes a pickled tensor again, on the CPU.
+/// Unpickles a tensor, on the CPU.
 #[pyfunction]
 pub fn restore_tensor(bytes: &[u8], shape: Vec<u64>, dtype: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     internal::tensor_from_bytes(bytes, shape, arguments::dtype(dtype)?).map(Tensor).map_err(exception)
 }
 
-/// Shows a host tensor to NumPy, whose array then keeps it alive.
+/// Exposes a host tensor to NumPy, whose array then keeps the tensor alive.
 #[pyclass(frozen, module = "zarrdirect._native")]
 struct HostView(zarrdirect::Tensor);
 

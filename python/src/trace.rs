@@ -1,4 +1,4 @@
-//! Traces of a run's stages.
+//! The native side of `zarrdirect.trace`, which records the stages of reads.
 
 use std::{path::PathBuf, sync::Mutex};
 
@@ -7,7 +7,7 @@ use zarrdirect::internal::{self, Content, Output};
 
 use crate::calls::{detached, invalid};
 
-/// A trace that is being taken, and the file that it goes to.
+/// A trace that is being recorded, and the file that it will be written to.
 #[pyclass(frozen, module = "zarrdirect._native")]
 pub struct Trace(Mutex<Option<(zarrdirect::Trace, Output)>>);
 
@@ -28,7 +28,8 @@ impl Trace {
     }
 }
 
-/// Ends a part of a training loop in any trace: `"next batch"`, `"train step"`, or else one that is not shown.
+/// Ends one phase of a training loop in the current trace, if there is one. Only `"next batch"` and `"train step"` are
+/// shown.
 #[pyfunction]
 pub fn trace_lap(name: &str) {
     internal::trace_lap(["next batch", "train step"].into_iter().find(|known| *known == name));

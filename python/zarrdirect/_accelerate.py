@@ -1,4 +1,4 @@
-"""What Accelerate, and Hugging Face's Trainer through it, expect of a loader that is not PyTorch's."""
+"""Adapts a `Loader` to what Accelerate, and Hugging Face's Trainer through it, expect of a `DataLoader`."""
 
 import functools
 import operator
@@ -18,7 +18,7 @@ def is_running() -> bool:
 
 
 def announced(holder: Pass, world_size: int, batch_size: int, flags_padding: bool) -> Iterator[_native.Batches]:
-    """Gives the iterator of a pass, and is Accelerate's current loader until that has ended or is dropped."""
+    """Yields the iterator of a pass, and registers it as Accelerate's current loader until it ends or is dropped."""
     accelerate = sys.modules["accelerate.state"]
     state = accelerate.GradientState()
     end = _EpochEnd(holder[0], world_size, batch_size, accelerate.PartialState().num_processes)
@@ -37,7 +37,7 @@ def announced(holder: Pass, world_size: int, batch_size: int, flags_padding: boo
 
 
 class _EpochEnd:
-    """What `accumulate` and `gather_for_metrics` ask of Accelerate's current loader."""
+    """The attributes of the current loader that Accelerate's `accumulate` and `gather_for_metrics` read."""
 
     def __init__(self, batches: _native.Batches, world_size: int, batch_size: int, processes: int) -> None:
         self._batches = batches
@@ -49,19 +49,19 @@ class _EpochEnd:
 
     @property
     def end_of_dataloader(self) -> bool:
-        """Whether the last batch has been given."""
+        """Whether the last batch has been yielded."""
         return operator.length_hint(self._batches) == 0
 
     @property
     def remainder(self) -> int:
-        """How many samples to keep of the last batches, gathered in the order of the ranks; or 0 to keep all."""
+        """How many samples to keep once the ranks' last batches are gathered in order, or 0 to keep all."""
         size, padded_ranks = self._last_batch
         if self._processes == 1:
-            # The Trainer repeats each batch's loss for a full batch, and relies on the last being cut.
+            # The Trainer repeats each batch's loss `batch_size` times, and relies on this to trim the last batch.
             return size % self._batch_size
         if padded_ranks == 0:
             return 0
-        # The last ranks are the padded ones, each in its last sample. Only padding at the very end can be cut off.
+        # The padded ranks are the last ones, and each pads its last sample. Accelerate trims only the very end.
         if self._processes == self._world_size and (size == 1 or padded_ranks == 1):
             return size * self._world_size - padded_ranks
         self.has_gathered_padding = True
@@ -71,7 +71,7 @@ class _EpochEnd:
 class BatchSampler:
     """A loader's `batch_sampler`, from which `skip_first_batches` makes a `DataLoader` that resumes without reading.
 
-    In the place of each batch's indices it gives a function that takes that batch, which `Samples` then calls.
+    In place of each batch's indices it yields a function that returns the batch, which `Samples` then calls.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class BatchSampler:
         self._begin = begin
         self._length = length
         self.batch_size = batch_size
-        # The Trainer names its epoch to `batch_sampler.batch_sampler`, of the loader or of that `DataLoader`.
+        # The Trainer calls `batch_sampler.batch_sampler.set_epoch`, on the loader or on that `DataLoader`.
         self.batch_sampler = passes
         self.set_epoch = passes.set_epoch
 
@@ -90,13 +90,13 @@ class BatchSampler:
     def __iter__(self) -> Iterator[Callable[[], Any]]:
         (native,), batches = self._begin()
 
-        def take(later: int) -> Any:
-            native.skip(max(operator.length_hint(native) - 1 - later, 0))
+        def take(remaining: int) -> Any:
+            native.skip(max(operator.length_hint(native) - 1 - remaining, 0))
             return next(batches, None)
 
-        for later in reversed(range(max(self._length, operator.length_hint(native)))):
+        for remaining in reversed(range(max(self._length, operator.length_hint(native)))):
             if operator.length_hint(native) > 0:
-                yield functools.partial(take, later)
+                yield functools.partial(take, remaining)
         # This ends the epoch, also if every batch was skipped.
         take(-1)
 

@@ -1,6 +1,6 @@
-"""Finds out who is using a loader, and refuses the uses in which samples would be repeated or lost.
+"""Finds out which library is iterating over a loader, and refuses uses in which samples would be repeated or lost.
 
-A program's own `IterableDataset` passes nothing on to the loader inside it, so only the call stack can tell.
+A program's own `IterableDataset` tells the loader inside it nothing, so this module inspects the call stack.
 """
 
 import inspect
@@ -11,12 +11,12 @@ from typing import Any
 
 from zarrdirect._errors import InvalidError
 
-# The classes of Accelerate that take the samples of an `IterableDataset` for those of all ranks, and divide them.
+# Accelerate's classes that assume an `IterableDataset` yields the samples of all ranks, and divide them.
 DIVIDERS = ("IterableDatasetShard.", "DataLoaderDispatcher.")
 
 
 def _frames(*modules: str) -> Iterator[FrameType]:
-    """The calling thread's frames that run code of these modules, from the innermost on."""
+    """Yields the calling thread's stack frames that belong to these modules, the innermost first."""
     frame = inspect.currentframe() if any(module in sys.modules for module in modules) else None
     while frame is not None:
         if frame.f_globals.get("__name__") in modules:
@@ -25,17 +25,17 @@ def _frames(*modules: str) -> Iterator[FrameType]:
 
 
 def is_data_loader() -> bool:
-    """Whether PyTorch's `DataLoader` is asking, through a dataset."""
+    """Whether the caller is a dataset from which PyTorch's `DataLoader` is fetching."""
     return any(_frames("torch.utils.data._utils.fetch"))
 
 
 def divides_among_ranks() -> bool:
-    """Whether Accelerate is asking, and will divide what it gets among the ranks."""
+    """Whether Accelerate is among the callers, and will divide the samples among the ranks."""
     return any(frame.f_code.co_qualname.startswith(DIVIDERS) for frame in _frames("accelerate.data_loader"))
 
 
 def lightning_loop() -> Any:
-    """The training loop of Lightning, if it is calling."""
+    """Returns Lightning's training loop if it is among the callers, and otherwise `None`."""
     frames = _frames("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
     return next((frame.f_locals.get("self") for frame in frames), None)
 
@@ -50,14 +50,14 @@ def check_divided_once(world_size: int) -> None:
 
 
 def worker() -> Any:
-    """PyTorch's description of this process, if it is a worker that iterates over an `IterableDataset`."""
+    """Returns PyTorch's worker info if this process is a worker for an `IterableDataset`, and otherwise `None`."""
     data = sys.modules.get("torch.utils.data")
     info = data.get_worker_info() if data else None
     return info if data and info and isinstance(info.dataset, data.IterableDataset) else None
 
 
 def check_worker(is_made_here: bool, given_world_size: int | None, repeats_its_epoch: bool) -> None:
-    """Refuses to give the samples that another worker gives too, or the order that the last epoch's worker gave."""
+    """Refuses a loader in a worker if other workers would yield the same samples, or each epoch the same order."""
     info = worker()
     if info is None:
         return

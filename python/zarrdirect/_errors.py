@@ -1,8 +1,8 @@
-"""The exceptions. Each is an `Error`, and also the built-in that a Python user would catch."""
+"""The exception classes. Each derives from `Error`, and from the built-in exception that a user would expect."""
 
 
 class Error(Exception):
-    """Any failure that concerns a store, a device or a limit."""
+    """The base class of every error that zarrdirect raises about a store, a device, an argument or a limit."""
 
     store: str | None = None
     """The path or URL of the store, where the error concerns one."""
@@ -16,7 +16,7 @@ class Error(Exception):
 
 
 class NotFoundError(Error, FileNotFoundError):
-    """A store is not there, or a chunk is absent under `missing="error"`."""
+    """A store does not exist, or a chunk is absent under `missing="error"`."""
 
 
 class PermissionDeniedError(Error, PermissionError):
@@ -32,11 +32,11 @@ class StalledError(Error, TimeoutError):
 
 
 class CorruptError(Error, OSError, ValueError):
-    """A chunk or a shard index is cut, empty or corrupt."""
+    """A chunk or a shard index is truncated, empty or corrupt."""
 
 
 class InvalidError(Error, ValueError):
-    """An argument or a store's metadata is invalid, or passes a limit."""
+    """An argument or a store's metadata is invalid, or exceeds a limit."""
 
 
 class UnsupportedError(Error, ValueError, TypeError, NotImplementedError):
@@ -76,7 +76,7 @@ _BY_KIND: dict[str, type[Error]] = {
 
 
 def make(kind: str, message: str, store: str | None, key: str | None, errno: int | None) -> Error:
-    """The exception for an error of the Rust library."""
+    """Makes the exception for an error of the Rust library. The extension module calls this."""
     error = _BY_KIND.get(kind, FailedError)(message)
     error.store, error.key = store, key
     if isinstance(error, OSError):

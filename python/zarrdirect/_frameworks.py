@@ -1,4 +1,4 @@
-"""Hands tensors to the framework that the program uses, and asks it for devices and ranks."""
+"""Converts tensors for the framework that the program uses, and asks that framework for devices and ranks."""
 
 import importlib
 import operator
@@ -22,7 +22,7 @@ def is_jax_device(device: Any) -> bool:
 
 
 def device_name(device: Any) -> str:
-    """This library's name for a device of any framework."""
+    """Returns zarrdirect's name for a device of any framework, such as `"cuda:0"`."""
     if is_jax_device(device):
         # Batches for other accelerators, such as TPUs, are read to the host, and JAX uploads them.
         return f"cuda:{device.local_hardware_id}" if device.platform in ("gpu", "cuda") else "cpu"
@@ -33,7 +33,7 @@ def device_name(device: Any) -> str:
 
 
 def device_list(device: Any) -> list[Any] | None:
-    """The devices of a list, a tuple or an array such as a mesh's; and `None` for one device."""
+    """Returns the devices in a list, a tuple or an array such as `mesh.devices`, or `None` for a single device."""
     if isinstance(device, list | tuple):
         return list(device)
     return list(device.flat) if hasattr(device, "flat") else None
@@ -49,19 +49,19 @@ def mesh_layout(sharding: Any, batch_size: int, framework: str, device: Any) -> 
 
 
 def choose(framework: str, devices: Sequence[Any]) -> str:
-    """The framework asked for, or JAX for its own devices, or else the first that is imported and can use these."""
+    """Resolves `"auto"` to JAX for JAX's devices, and otherwise to the first imported framework that can use them."""
     names = [device_name(device) for device in devices]
-    misfits = {
+    cannot_hold = {
         "numpy": any(name.startswith("cuda") for name in names),
         "cupy": any(name in ("cpu", "pinned") for name in names),
     }
     if framework == "auto":
         if any(map(is_jax_device, devices)):
             return "jax"
-        return next((name for name in FRAMEWORKS if sys.modules.get(name) and not misfits.get(name)), "dlpack")
+        return next((name for name in FRAMEWORKS if sys.modules.get(name) and not cannot_hold.get(name)), "dlpack")
     if framework not in FRAMEWORKS:
         raise InvalidError(f'framework must be "auto" or one of {FRAMEWORKS}, not {framework!r}')
-    if misfits.get(framework):
+    if cannot_hold.get(framework):
         raise InvalidError(f"{framework} cannot hold tensors on {' and '.join(names)}")
     return framework
 
@@ -78,7 +78,7 @@ def is_cpu_only(framework: str) -> bool:
 def finisher(
     framework: str, names: Sequence[str], devices: Sequence[Any], is_split: bool, form: Callable[[list[Any]], Any]
 ) -> Callable[[list[Tensor]], Any]:
-    """What makes a batch of each field's tensor on each device, and of the positions after them."""
+    """Returns a function that makes a batch from each field's tensor on each device, followed by the positions."""
     join: Callable[[list[Any]], Any] = list
     if framework == "jax":
         from zarrdirect import _jax
@@ -105,7 +105,7 @@ def finisher(
 
 
 def _converter(framework: str) -> Callable[[Tensor], Any]:
-    """What makes the framework's view of a tensor."""
+    """Returns the function that converts a tensor to this framework's type, without a copy."""
     if framework == "dlpack":
         return lambda tensor: tensor
     if framework == "numpy":
@@ -117,7 +117,7 @@ def _converter(framework: str) -> Callable[[Tensor], Any]:
 
 
 def _jax_devices(devices: Sequence[Any]) -> list[Any] | None:
-    """A distinct device of JAX for each of these, if it has that many."""
+    """Returns a distinct JAX device for each of these, or `None` if JAX has too few."""
     free = list(importlib.import_module("jax").local_devices())
     targets: list[Any] = []
     for device in devices:
@@ -130,9 +130,9 @@ def _jax_devices(devices: Sequence[Any]) -> list[Any] | None:
 
 
 def ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
-    """This process's rank and the number of ranks, if PyTorch or JAX has joined it to others.
+    """Returns this process's rank and the world size, if PyTorch or JAX has set up a distributed run.
 
-    It is `None` too where the given `rank` and `world_size` settle both. One alone must agree with the framework.
+    It returns `None` if the given `rank` and `world_size` decide both. Either one alone must agree with the framework.
     """
     if world_size == 1 or (rank is not None and world_size is not None):
         return None
@@ -150,7 +150,7 @@ def _joined_ranks() -> tuple[int, int] | None:
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
     jax = sys.modules.get("jax")
-    # Asking JAX for its process starts its back end, after which it could no longer be joined to others.
+    # Asking JAX for its process index starts its back end, after which `jax.distributed.initialize` would fail.
     if jax and getattr(jax.distributed, "is_initialized", bool)():
         return jax.process_index(), jax.process_count()
     return None

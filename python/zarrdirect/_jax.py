@@ -1,4 +1,4 @@
-"""Makes the values of a batch for JAX: whole, and on no device that the program did not choose."""
+"""Converts tensors to JAX arrays, without truncating integers or moving a step to a device that was not chosen."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ from zarrdirect._native import Tensor
 
 
 def converter(name: str, device: Any) -> Callable[[Tensor], Any]:
-    """What makes the value of the field `name`, on `device` unless that is `None`.
+    """Returns a function that converts the tensors of the field `name`, onto `device` unless that is `None`.
 
-    A jitted step runs where its committed arguments are. So any other host data stays uncommitted: an array of JAX
-    where that computes on the CPU, and a NumPy array elsewhere.
+    A jitted step runs where its committed arguments are. So without a `device`, host data stays uncommitted: it is a
+    JAX array if JAX computes on the CPU, and otherwise a NumPy array.
     """
-    # Asking starts JAX, after which it could no longer be joined to other processes.
+    # This is asked late because it starts JAX, after which `jax.distributed.initialize` would fail.
     computes_on_cpu = functools.cache(lambda: jax.default_backend() == "cpu")
 
     def convert(tensor: Tensor) -> Any:
@@ -50,7 +50,7 @@ def adopt(name: str, tensor: Tensor) -> Any:
 
 
 def _program_mesh() -> Any:
-    """The mesh of `jax.set_mesh`, if there is one and this version of JAX tells it."""
+    """Returns the mesh of `jax.set_mesh`, if one is set and this version of JAX can report it."""
     mesh = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
     return None if mesh is None or mesh.empty else mesh
 
@@ -61,7 +61,7 @@ def _needs_x64(dtype: np.dtype[Any]) -> bool:
 
 
 def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
-    """The same 64-bit integers in 32 bits, which must hold them."""
+    """Converts 64-bit integers to 32 bits, and raises an error if one does not fit."""
     wide = values.view(np.int64) if values.dtype.kind in "mM" else values
     narrow = wide.astype(f"{wide.dtype.kind}4")
     if (differs := narrow != wide).any():
@@ -73,7 +73,7 @@ def _narrowed(name: str, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def joiner(targets: Sequence[Any]) -> Callable[[list[Any]], Any]:
-    """What makes one array of a field's part for each of these devices, sharded along its first axis."""
+    """Returns a function that joins one part for each device into an array that is sharded along its first axis."""
     sharding: Any = jax.sharding
     own_mesh = sharding.Mesh(targets, ("batch",))
 

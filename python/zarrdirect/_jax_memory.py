@@ -1,8 +1,8 @@
-"""JAX's side of the hand-over, which never makes a call that concerns the whole device.
+"""Imports GPU tensors into JAX, and finds out when their memory may be reused, without any device-wide CUDA call.
 
-XLA captures CUDA graphs by itself, and such a call from a prefetch thread would break the capture. But JAX runs a
-device's computations in order. So once one that was queued after JAX dropped a tensor has run, nothing reads the tensor
-any more. That computation is a fence.
+XLA captures CUDA graphs at any time, and a device-wide call from a prefetch thread would break the capture. But JAX
+runs a device's computations in order. So once a computation that was queued after JAX dropped a tensor has run, nothing
+reads that tensor any more. This module queues tiny computations for that purpose, and calls them fences.
 """
 
 import functools
@@ -20,25 +20,25 @@ from zarrdirect._native import Tensor
 
 
 def adopt(tensor: Tensor) -> Any:
-    """A JAX array for a tensor on a GPU, in memory that JAX owns and may donate; a NumPy array for one on the host."""
+    """Copies a GPU tensor into a JAX array, which JAX owns and may donate. A host tensor becomes a NumPy view."""
     if not tensor.device.startswith("cuda"):
         return tensor.numpy()
     return owned_copy(importlib.import_module("jax.dlpack").from_dlpack(tensor))
 
 
 def owned_copy(view: Any) -> Any:
-    """A copy of a JAX array on its own device. Unlike a computation, this works whatever mesh the program has set."""
+    """Copies a JAX array on its own device. Unlike a computation, this works whatever mesh the program has set."""
     (device,) = view.devices()
     return importlib.import_module("jax").device_put(view, device, may_alias=False)
 
 
 def recycle(ordinal: int) -> None:
-    """Lets the tensors that JAX has finished with on this GPU be reused. Each hand-over to JAX calls this."""
+    """Allows the reuse of the tensors on this GPU that JAX has finished with. Each export to JAX calls this."""
     _fences(ordinal).advance()
 
 
 def fence_maker(device: Any) -> Callable[[], Any]:
-    """What queues a tiny computation on a JAX device, and gives its result."""
+    """Returns a function that queues a fence on a JAX device, and returns the fence's result."""
     jax = importlib.import_module("jax")
 
     def compile_fence() -> Callable[[], Any]:
@@ -57,7 +57,7 @@ def fence_maker(device: Any) -> Callable[[], Any]:
 
 
 class _Fences:
-    """The fences of one GPU that have yet to run, each with the count of the tensors that were dropped before it."""
+    """The pending fences of one GPU, each with the number of tensors that were dropped before it was queued."""
 
     def __init__(self, ordinal: int) -> None:
         devices = importlib.import_module("jax").local_devices(backend="cuda")

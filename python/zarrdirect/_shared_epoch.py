@@ -1,4 +1,4 @@
-"""An epoch that a process sets, and that its `DataLoader` workers see although they began earlier."""
+"""Shares a dataset's epoch number with `DataLoader` workers that are already running."""
 
 import ctypes
 import multiprocessing.context
@@ -11,8 +11,8 @@ from typing import Any
 class SharedEpoch:
     """An epoch or `None`, in memory that is shared with forked and spawned children.
 
-    A child that sets it, or has children itself, first takes memory of its own. So ranks that one process has started
-    do not disturb each other. A copy or an ordinary pickle shares nothing.
+    A child that sets the epoch, or starts children itself, first moves it to memory of its own. So ranks that were
+    started by one process do not change each other's epochs. A copy or an ordinary pickle shares nothing.
     """
 
     def __init__(self, epoch: int | None = None) -> None:
@@ -20,7 +20,7 @@ class SharedEpoch:
         _LIVE.add(self)
 
     def get(self) -> int | None:
-        """The epoch that was set last."""
+        """Returns the epoch that was set last."""
         return int(self._cell[1]) if self._cell[0] else None
 
     def set(self, epoch: int) -> None:

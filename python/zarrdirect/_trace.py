@@ -1,4 +1,4 @@
-"""Traces of a run's stages."""
+"""Records the stages of reads as a trace for Perfetto."""
 
 import contextlib
 import os
@@ -11,8 +11,11 @@ from zarrdirect import _native
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     """Records every read, decode and assembly of this process within the block, as JSON that Perfetto opens.
 
-    The file is written when the block ends, after an exception too. A process takes one trace at a time. A
-    path within a store is refused, and so is an existing file that is neither empty, a trace nor named `.json`.
+    The file is written when the block ends, even by an exception. A process records one trace at a time.
+
+    Args:
+        path: The file to write. A path inside a store is refused. An existing file is replaced only if it is empty,
+            is a trace, or has a name that ends in `.json`.
     """
     recording = _native.Trace(path)
     process = os.getpid()

@@ -1,4 +1,4 @@
-"""Opens every version of a loader's state in a checkpoint of `torch.distributed.checkpoint`."""
+"""Loads any version of a loader's state from a checkpoint of `torch.distributed.checkpoint`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,10 +12,10 @@ STATE_KEYS = {"version", "seed", "samples", "fingerprint", "order", "epoch", "st
 
 
 class LoadPlanner(DefaultLoadPlanner):
-    """The `planner` for `torch.distributed.checkpoint.load`, where a loader's state may be of version 1.
+    """The `planner` for `torch.distributed.checkpoint.load`, for checkpoints that may hold a version 1 state.
 
-    PyTorch loads only the keys that a new loader's state has. A version 1 state has others if its shuffle is by chunks,
-    or if the number of ranks changed within its epoch.
+    PyTorch loads only the keys that a new loader's state has. A version 1 state has further keys if it shuffles by
+    chunks, or if the number of ranks changed within its epoch.
     """
 
     def set_up_planner(
