@@ -27,7 +27,7 @@ mod verify;
 mod view;
 mod zstd;
 
-pub use executor::execute;
+pub use executor::CpuExecutor;
 pub use isa::Isa;
 pub use piece::decode_piece;
 pub use replay::{Held, Replay};

@@ -5,10 +5,9 @@
 //! decoded. What the GPU cannot decode, or flags as odd or damaged, the CPU decodes into pinned memory; it is
 //! assembled by the same kernel.
 //!
-//! A read passes through [`executor`], [`setup`], [`pack`], [`fill`], [`wave`] and [`launch`], in that order.
+//! A read passes through [`setup`], [`pack`], [`fill`], [`wave`] and [`launch`], in that order.
 
 mod assemble;
-mod check;
 mod choose;
 mod contents;
 mod convert;
@@ -17,7 +16,6 @@ mod decode;
 mod decoder;
 mod device;
 mod direct;
-mod executor;
 mod fill;
 mod health;
 mod kernels;
@@ -32,8 +30,6 @@ mod setup;
 mod shared;
 mod sizes;
 mod slab;
-mod staged;
-mod start;
 mod stream;
 mod tables;
 #[cfg(test)]
@@ -43,8 +39,9 @@ mod wave;
 mod way;
 
 pub use choose::describe;
+pub use decoder::{Codec, Decoder};
 pub use device::{Gpu, current_ordinal, default_ordinal};
-pub use executor::execute;
-pub use health::Outcome;
+pub use health::{Feature, Outcome};
 pub use options::Options;
-pub use start::long_check;
+pub use pack::GpuExecutor;
+pub use setup::Prepared;

@@ -37,6 +37,8 @@ mod fetch;
 mod cpu;
 mod gpu;
 
+mod pipeline;
+
 mod raw;
 mod reader;
 pub mod storage;

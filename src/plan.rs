@@ -6,16 +6,20 @@
 //! the byte ranges to read, and the pieces in them that decode alone.
 
 mod conversion;
+mod granularity;
 mod grouping;
 mod pick;
 pub mod pieces;
 mod placement;
 mod planner;
+mod ranges;
 mod selection;
 
 pub use conversion::{Conversion, NanReplacement, Normalisation, same_bits};
+pub use granularity::{Unit, granularity};
 pub use grouping::{ObjectRead, Plan};
 pub use pick::{AxisSelection, Indices, Read};
 pub use placement::{Axis, Offsets, Placement};
 pub use planner::Planner;
+pub use ranges::merged;
 pub use selection::{Index, Selection};

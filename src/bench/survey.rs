@@ -20,9 +20,9 @@ use crate::{
     Device,
     cpu::{Held, Replay},
     error::{Result, error},
-    fetch::{self, Context, Executor, LocalStats, ObjectPieces, Request},
-    io::Profile,
+    fetch::{Context, LocalStats, ObjectPieces, Request},
     memory::Buffer,
+    pipeline::{self, Executor},
     plan::pieces::{self, CoalescedRead, PieceKind},
     runtime::{JobHandle, Tasks, interrupted, lock, yield_now},
 };
@@ -186,7 +186,8 @@ fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mut
     let context = engine.context().clone();
     let sources = request.sources.clone();
     let reader = Arc::new(Reader { context: context.clone(), notes });
-    JobHandle::start(&engine.context().quota, engine.settings.timeout, fetch::run(context, sources, reads, reader))
+    let plans = pipeline::plans(&sources, reads);
+    JobHandle::start(&engine.context().quota, engine.settings.timeout, pipeline::drive(context, sources, plans, reader))
 }
 
 /// An executor that only reads.
@@ -196,10 +197,6 @@ struct Reader {
 }
 
 impl Executor for Reader {
-    fn whole_frames(&self, profile: &Profile) -> u64 {
-        profile.whole_frames
-    }
-
     async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
         let spans = pieces::fuse(&mut located.pieces, located.source.location.store.profile().coalescing);
         if spans.is_empty() {

@@ -19,6 +19,7 @@ use crate::{
     gpu::{self, Outcome},
     io::{backend::Backend, sys},
     memory::{Buffer, CudaBuffer, Side},
+    pipeline,
     runtime::{JobHandle, ThreadQuota, blocking, interrupted, machine, named_wait},
 };
 
@@ -166,8 +167,9 @@ pub fn run(arguments: &Arguments) -> Result<Diagnosis> {
 
 fn check_device(ordinal: u32, install: &str, checks: &mut Vec<Check>) {
     let name = format!("cuda:{ordinal}");
-    let found =
-        probe("the self-check", move || Ok((Driver::get()?.properties(ordinal)?, gpu::long_check(ordinal, TIMEOUT)?)));
+    let found = probe("the self-check", move || {
+        Ok((Driver::get()?.properties(ordinal)?, pipeline::long_check(ordinal, TIMEOUT)?))
+    });
     let (device, outcomes) = match found {
         Ok(found) => found,
         Err(cause) => {

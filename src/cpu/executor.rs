@@ -24,8 +24,9 @@ use super::{
     view::View,
 };
 use crate::{
+    Tensor,
     error::Result,
-    fetch::{self, Context, Executor, Gather, LocalStats, ObjectPieces, Request},
+    fetch::{Context, Gather, LocalStats, ObjectPieces, Target},
     io::{Bytes, CachedRead, MOST_CACHED_READS, Profile},
     plan::{
         Placement,
@@ -53,36 +54,6 @@ const GATHER_AHEAD: usize = 2;
 /// Spans of one runner whose tasks are remembered before the finished ones are cleared away.
 const REMEMBERED: usize = 1024;
 
-/// Runs a request whose outputs are in host memory. It must be awaited within a job.
-///
-/// # Safety
-///
-/// The request must be [exclusive](Request#exclusive-writes).
-pub async unsafe fn execute(context: Arc<Context>, request: Request) -> Result<()> {
-    let Request { sources, outputs, targets, reads, gathers } = request;
-    let isa = Isa::best();
-    // SAFETY: the caller promises that the request is exclusive.
-    let writers =
-        targets.iter().map(|target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) });
-    let cpu = Arc::new(Cpu { context: context.clone(), writers: writers.collect() });
-    let mut tasks = Tasks::new();
-    let mut here = Vec::new();
-    let mut room = SHARE_BYTES;
-    for (gather, share, bytes) in gathers.into_iter().flat_map(shares) {
-        // A small batch is one task.
-        if let Some(left) = room.checked_sub(bytes) {
-            here.push((gather, share));
-            room = left;
-        } else {
-            let cpu = cpu.clone();
-            tasks.compute(move || cpu.run_gather(&gather, share));
-        }
-    }
-    here.into_iter().try_for_each(|(gather, share)| cpu.run_gather(&gather, share))?;
-    fetch::run(context, sources, reads, cpu).await?;
-    tasks.join().await
-}
-
 /// A gather's placements in shares, each with its bytes.
 fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
     let gather = Arc::new(gather);
@@ -101,12 +72,43 @@ fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
     shares
 }
 
-struct Cpu {
+/// The executor of one request whose outputs are in host memory.
+pub struct CpuExecutor {
     context: Arc<Context>,
+    /// One writer for each of the request's targets.
     writers: Vec<Writer>,
 }
 
-impl Cpu {
+impl CpuExecutor {
+    /// # Safety
+    ///
+    /// The outputs and targets must be those of an [exclusive](crate::fetch::Request#exclusive-writes) request, and the
+    /// executor may be given only that request's gathers and objects, each once.
+    pub unsafe fn new(context: Arc<Context>, outputs: &[Tensor], targets: &[Target]) -> Self {
+        let isa = Isa::best();
+        // SAFETY: the caller promises that the request is exclusive.
+        let writer = |target: &Target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) };
+        Self { context, writers: targets.iter().map(writer).collect() }
+    }
+
+    /// Runs a small amount of gathering on this thread, and starts tasks for the rest.
+    pub fn start_gathers(self: &Arc<Self>, gathers: Vec<Gather>) -> Result<Tasks> {
+        let mut tasks = Tasks::new();
+        let mut here = Vec::new();
+        let mut room = SHARE_BYTES;
+        for (gather, share, bytes) in gathers.into_iter().flat_map(shares) {
+            if let Some(left) = room.checked_sub(bytes) {
+                here.push((gather, share));
+                room = left;
+            } else {
+                let executor = self.clone();
+                tasks.compute(move || executor.run_gather(&gather, share));
+            }
+        }
+        here.into_iter().try_for_each(|(gather, share)| self.run_gather(&gather, share))?;
+        Ok(tasks)
+    }
+
     fn run_gather(&self, gather: &Gather, share: Range<usize>) -> Result<()> {
         // SAFETY: the input is only read, and only in the parts that its placements span.
         let (input, size, start) = (unsafe { gather.input.region() }, gather.input.dtype().size(), Instant::now());
@@ -159,18 +161,9 @@ impl Cpu {
         located.source.counters.add(tally);
         Ok(())
     }
-}
 
-impl Executor for Cpu {
-    fn whole_frames(&self, profile: &Profile) -> u64 {
-        profile.whole_frames
-    }
-
-    fn reads_wait(&self) -> bool {
-        self.context.quota.is_cold()
-    }
-
-    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
+    /// Reads, decodes and assembles all the pieces of one object.
+    pub async fn run_object(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
         self.write_known(&mut located).await?;
         if located.pieces.is_empty() {
             return Ok(());
@@ -192,7 +185,7 @@ impl Executor for Cpu {
 
 /// The spans of one object, which each of its runners takes the next of.
 struct ObjectWork {
-    cpu: Arc<Cpu>,
+    cpu: Arc<CpuExecutor>,
     located: ObjectPieces,
     profile: Profile,
     spans: Vec<CoalescedRead>,

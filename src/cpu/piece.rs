@@ -16,12 +16,12 @@ use crate::{
     error::Result,
     fetch::{Context, LocalStats, ObjectPieces},
     memory::Buffer,
-    plan::pieces::{Piece, PieceKind},
-    runtime::trace::{self, Track},
-    zarr::{
-        blosc::{Frame, Header},
-        codec::{Compressor, FastChain},
+    plan::{
+        Unit, granularity,
+        pieces::{Piece, PieceKind},
     },
+    runtime::trace::{self, Track},
+    zarr::codec::{Compressor, FastChain},
 };
 
 /// Decodes all of a Blosc block or a chunk into `output`, which has its size. An error names the chunk.
@@ -39,7 +39,9 @@ fn decode_into(
 ) -> Result<()> {
     match piece.kind {
         PieceKind::Block { header, index } => blosc::block(decoder, &header.block(index as usize), stored, output),
-        _ => chunk::decode(decoder, &located.source.layout, located.object().object, stored, output),
+        _ => {
+            chunk::decode(decoder, &located.source.layout, located.object_number(piece.chunk as usize), stored, output)
+        }
     }
 }
 
@@ -144,7 +146,7 @@ impl<'a> Pieces<'a> {
         tiles: &mut Tiles,
         tally: &mut LocalStats,
     ) -> Result<()> {
-        let keyed = |cache| Some((cache, self.located.cache_key(&piece.stored)?));
+        let keyed = |cache| Some((cache, self.located.cache_key(piece)?));
         let result = match self.context.decoded.as_ref().and_then(keyed) {
             Some((cache, key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
                 self.decode_all(piece, stored, decoder, tally).and_then(|decoded| {
@@ -190,11 +192,7 @@ impl<'a> Pieces<'a> {
 
     /// The piece as it was decoded before, if the handle has a cache that still holds it.
     pub fn cached(&self, piece: &Piece) -> Option<Arc<Buffer>> {
-        self.context
-            .decoded
-            .as_ref()?
-            .get(&self.located.cache_key(&piece.stored)?)
-            .filter(|_| piece.kind != PieceKind::Raw)
+        self.context.decoded.as_ref()?.get(&self.located.cache_key(piece)?).filter(|_| piece.kind != PieceKind::Raw)
     }
 
     /// Writes a piece from all of its decoded bytes.
@@ -204,20 +202,13 @@ impl<'a> Pieces<'a> {
 
     /// The needed blocks of a whole chunk that is a Blosc frame, with their ranges counted within `stored`.
     pub fn blocks(&self, piece: &Piece, stored: &[u8]) -> Result<Option<Vec<Piece>>> {
-        let (PieceKind::Chunk, Some(fast @ FastChain { shuffle: None, compressor: Some(Compressor::Blosc), .. })) =
-            (piece.kind, self.located.source.layout.codec.fast())
-        else {
-            return Ok(None);
-        };
-        let stored = chunk::verified(fast, stored)?;
-        let cutter = self.located.cutter(piece.chunk as usize);
-        let header = Header::of_chunk(stored, stored.len() as u64, self.decoded(piece).len())?;
-        if !cutter.has_whole_elements(&header) {
-            return Ok(None);
+        let codec = &self.located.source.layout.codec;
+        match codec.fast() {
+            Some(fast) if piece.kind == PieceKind::Chunk && granularity(codec).decode == Unit::BloscBlock => {
+                self.located.cutter(piece.chunk as usize).split_frame(chunk::verified(fast, stored)?, 0)
+            }
+            _ => Ok(None),
         }
-        let mut blocks = Vec::new();
-        cutter.blosc(&Frame::parse(header, stored)?, 0, &mut blocks);
-        Ok(Some(blocks))
     }
 
     /// As [`Self::run`] without the cache, decoding as little as the codec allows.
@@ -239,6 +230,7 @@ impl<'a> Pieces<'a> {
         let len = self.decoded(piece).len();
         let start = Instant::now();
         tally.bytes_decoded += len as u64;
+        let object = self.located.object_number(piece.chunk as usize);
         let mut whole = Buffer::default();
         let view = match (piece.kind, layout.codec.fast()) {
             (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, tally),
@@ -257,14 +249,14 @@ impl<'a> Pieces<'a> {
             }
             // SAFETY: one task works on a piece, and the slice ends with this arm.
             (PieceKind::Chunk, _) if let Some(output) = unsafe { self.in_place(piece) } => {
-                chunk::decode(decoder, layout, self.located.object().object, stored, output)?;
+                chunk::decode(decoder, layout, object, stored, output)?;
                 tally.time_decode(len, start);
                 tally.bytes_delivered += len as u64;
                 return Ok(());
             }
             (PieceKind::Chunk, _) => {
                 whole = std::mem::take(&mut decoder.chunk);
-                chunk::decode(decoder, layout, self.located.object().object, stored, whole.first(len)?)?;
+                chunk::decode(decoder, layout, object, stored, whole.first(len)?)?;
                 View::plain(&whole[..len], size, 0)
             }
         };

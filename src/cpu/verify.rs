@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{chunk, scratch};
 use crate::{
     error::{Error, Result},
-    fetch::{Context, LocalStats, ObjectPieces, Source},
+    fetch::{Context, LocalStats, ObjectPieces, Opening, Source},
     memory::Buffer,
     plan::{AxisSelection, Indices, Planner, Read, pieces::PieceKind},
     runtime::yield_now,
@@ -19,7 +19,7 @@ pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> 
         .map(|extent| AxisSelection::new(Indices::range(extent.start, extent.end - extent.start, 1)));
     let mut faults = Vec::new();
     for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks.collect(), 0)]) {
-        let located = ObjectPieces::new(&context, source.clone(), Arc::new(plan), 0, u64::MAX).await?;
+        let located = ObjectPieces::open(&context, source.clone(), Arc::new(plan), Opening::alone(0), u64::MAX).await?;
         for piece in &located.pieces {
             let len = piece.decoded_bytes(&located.plan);
             let _memory = context.budget.lease(piece.stored.end - piece.stored.start + len as u64).await;

@@ -4,19 +4,18 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 
-use super::{Context, LocalStats, Source, context::RangeKey};
+use super::{Context, LocalStats, Opening, Source, context::RangeKey};
 use crate::{
     Missing,
     error::{Error, Result, bail, error},
     io::{Bytes, Caching, FirstRead, OpenHint, Opened},
     limits,
     plan::{
-        ObjectRead, Plan,
+        ObjectRead, Plan, Unit, granularity,
         pieces::{Cutter, Piece, fuse},
     },
     zarr::{
         blosc::{Frame, Header},
-        codec::{Compressor, FastChain},
         shard::{ShardIndex, ShardLevel},
     },
 };
@@ -43,8 +42,7 @@ const TINY_INDEX: u64 = 2 << 10;
 pub struct ObjectPieces {
     pub source: Arc<Source>,
     pub plan: Arc<Plan>,
-    /// Which of the plan's objects.
-    number: usize,
+    opening: Opening,
     /// `None` if the object is absent, and then there are no pieces.
     pub opened: Option<Opened>,
     /// The pieces of one chunk are neighbours.
@@ -63,19 +61,19 @@ struct Found {
 }
 
 impl ObjectPieces {
-    /// Finds the pieces of the plan's object of this `number`. See [`super::Executor::whole_frames`].
-    pub async fn new(
+    /// Opens an object and reads its indexes. A Blosc frame of up to `whole_frames` bytes becomes one piece.
+    pub async fn open(
         context: &Context,
         source: Arc<Source>,
         plan: Arc<Plan>,
-        number: usize,
+        opening: Opening,
         whole_frames: u64,
     ) -> Result<Self> {
-        let mut located = Self { source, plan, number, opened: None, pieces: Vec::new(), absent: Vec::new() };
+        let mut located = Self { source, plan, opening, opened: None, pieces: Vec::new(), absent: Vec::new() };
         let found = match located.find_as_recalled(context, whole_frames).await? {
             Some(found) => found,
             None => {
-                let opened = located.open(context, whole_frames).await?;
+                let opened = located.open_in_store(context, whole_frames).await?;
                 located.source.guard.iter().for_each(|guard| guard.note_object(opened.as_ref()));
                 located.opened = opened.map(|opened| located.counting_surplus(opened));
                 located.find(context, whole_frames).await?
@@ -86,14 +84,19 @@ impl ObjectPieces {
     }
 
     pub fn object(&self) -> &ObjectRead {
-        &self.plan.objects[self.number]
+        &self.plan.objects[self.opening.object]
+    }
+
+    /// The number, within its array, of the object that holds one of the plan's chunks.
+    pub fn object_number(&self, chunk: usize) -> u64 {
+        self.plan.chunks[chunk].address.object
     }
 
     /// The same object without its descriptor or its pieces, for work that outlasts the reading.
     pub fn closed(&self) -> Self {
         let source = self.source.clone();
         let plan = self.plan.clone();
-        Self { source, plan, number: self.number, opened: None, pieces: Vec::new(), absent: Vec::new() }
+        Self { source, plan, opening: self.opening.clone(), opened: None, pieces: Vec::new(), absent: Vec::new() }
     }
 
     pub fn cutter(&self, chunk: usize) -> Cutter<'_> {
@@ -112,23 +115,28 @@ impl ObjectPieces {
         let error = if layout.shards.is_empty() {
             error
         } else {
-            error.within(format_args!("inner chunk {}", self.plan.chunks[chunk].inner))
+            error.within(format_args!("inner chunk {}", self.plan.chunks[chunk].address.inner))
         };
         match &self.opened {
-            Some(opened) => opened.with_location(error),
-            None => error.at(location.store.name(), &location.key(&layout.key(self.object().object))),
+            Some(opened) if self.opening.neighbours.is_none() => opened.with_location(error),
+            _ => error.at(location.store.name(), &self.source.key(self.object_number(chunk))),
         }
     }
 
-    /// The cache key of these stored bytes, if the object has a version to tell its contents apart by.
-    pub fn cache_key(&self, stored: &Range<u64>) -> Option<RangeKey> {
-        let version = self.stored().version()?;
+    /// The key of a piece in the cache of decoded pieces, if the object has a version to tell its contents apart by.
+    pub fn cache_key(&self, piece: &Piece) -> Option<RangeKey> {
+        self.range_key(piece.chunk as usize, &piece.stored)
+    }
+
+    /// The cache key of `stored` bytes that belong to a chunk. It is the same whichever neighbours share the opening.
+    fn range_key(&self, chunk: usize, stored: &Range<u64>) -> Option<RangeKey> {
+        let key_start = self.opening.key_start(chunk);
         Some(RangeKey {
             source: self.source.id,
-            object: self.object().object,
-            version,
-            start: stored.start,
-            end: stored.end,
+            object: self.object_number(chunk),
+            version: self.stored().version()?,
+            start: stored.start - key_start,
+            end: stored.end - key_start,
         })
     }
 
@@ -154,9 +162,14 @@ impl ObjectPieces {
     async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
         let mut found = Found::default();
         let chunks = self.object().chunks.clone();
-        match &self.opened {
-            None => self.place(chunks, None, whole_frames, &mut found)?,
-            Some(opened) => self.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
+        match (&self.opened, &self.opening.neighbours) {
+            (None, _) => self.place(chunks, None, whole_frames, &mut found)?,
+            (Some(opened), None) => self.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
+            (Some(_), Some(neighbours)) => {
+                for (chunk, stored) in &neighbours.chunks {
+                    self.place(*chunk..chunk + 1, Some(stored.clone()), whole_frames, &mut found)?;
+                }
+            }
         }
         if !found.frames.is_empty() {
             let fetch = |(chunk, stored): (usize, Range<u64>)| {
@@ -174,20 +187,16 @@ impl ObjectPieces {
     /// Finds the pieces of a remote object as it was last seen, and gives them if the answers to their own reads show
     /// that it is still the same. A cached index so costs no request, and is never used stale.
     async fn find_as_recalled(&mut self, context: &Context, whole_frames: u64) -> Result<Option<Found>> {
-        let Source { layout, location, .. } = &*self.source;
-        let profile = self.source.location.store.profile();
-        if profile.remote {
-            let recalled = Opened::recall(&location.store, location.key(&layout.key(self.object().object)));
+        let store = &self.source.location.store;
+        let profile = store.profile();
+        if profile.remote && self.opening.neighbours.is_none() {
+            let recalled = Opened::recall(store, self.source.key(self.object().object));
             self.opened = recalled.map(|opened| self.counting_surplus(opened));
         }
         let Some(opened) = &self.opened else { return Ok(None) };
         let found = self.find(context, whole_frames).await;
         let is_decoded = |piece: &&Piece| {
-            context
-                .decoded
-                .as_ref()
-                .zip(self.cache_key(&piece.stored))
-                .is_some_and(|(cache, key)| cache.get(&key).is_some())
+            context.decoded.as_ref().zip(self.cache_key(piece)).is_some_and(|(cache, key)| cache.get(&key).is_some())
         };
         let mut unread: Vec<_> =
             found.iter().flat_map(|found| &found.pieces).filter(|piece| !is_decoded(piece)).cloned().collect();
@@ -195,21 +204,20 @@ impl ObjectPieces {
         if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
-    async fn open(&self, context: &Context, whole_frames: u64) -> Result<Option<Opened>> {
+    async fn open_in_store(&self, context: &Context, whole_frames: u64) -> Result<Option<Opened>> {
         let Source { layout, location, outgrows_cache, .. } = &*self.source;
-        let placements =
-            self.plan.chunks[self.object().chunks.clone()].iter().flat_map(|chunk| chunk.placements.clone());
+        let placements = self.opening.chunks(&self.plan).flat_map(|chunk| self.plan.chunks[chunk].placements.clone());
         let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
         let wanted = elements * layout.element.dtype.size();
         let is_cut = layout.chunk_bytes as u64 > whole_frames;
         let takes_most = wanted >= layout.chunk_bytes - layout.chunk_bytes / SPARE_SHARE;
-        let first = match (layout.shards.first(), layout.codec.fast()) {
+        let first = match (layout.shards.first(), granularity(&layout.codec).read) {
             (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
             (Some(level), _) => FirstRead::Suffix(level.index_bytes),
-            (None, Some(RAW)) if is_cut && takes_most => FirstRead::PrefixThenRest(0),
-            (None, Some(RAW)) if is_cut => FirstRead::Unknown,
-            (None, Some(BLOSC)) if is_cut && takes_most => FirstRead::PrefixThenRest(FRAME_HEAD),
-            (None, Some(BLOSC)) if is_cut => FirstRead::Prefix(FRAME_HEAD),
+            (None, Unit::Bytes) if is_cut && takes_most => FirstRead::PrefixThenRest(0),
+            (None, Unit::Bytes) if is_cut => FirstRead::Unknown,
+            (None, Unit::BloscBlock) if is_cut && takes_most => FirstRead::PrefixThenRest(FRAME_HEAD),
+            (None, Unit::BloscBlock) if is_cut => FirstRead::Prefix(FRAME_HEAD),
             // A store remembers an object that is opened in part, so a later read can use the decoded cache unfetched.
             _ if context.decoded.is_some() => FirstRead::PrefixThenRest(0),
             _ => FirstRead::Whole,
@@ -219,10 +227,15 @@ impl ObjectPieces {
             BULK_BYTES.. => Caching::WhenReused,
             _ => Caching::Always,
         };
+        let object = self.object().object;
+        let key = self.source.key(object);
+        if let Some(neighbours) = &self.opening.neighbours {
+            let hint = OpenHint { caching, ..OpenHint::default() };
+            return Opened::extent(&location.store, key, neighbours.range.clone(), hint).await.map(Some);
+        }
         let most_bytes = layout.shards.is_empty().then(|| limits::stored_bytes(layout.chunk_bytes));
         let hint = OpenHint { first, caching, most_bytes };
-        let object = self.object().object;
-        match Opened::new(&location.store, location.key(&layout.key(object)), hint).await? {
+        match Opened::new(&location.store, key, hint).await? {
             None if let Some(key) = layout.second_key(object) => {
                 Opened::new(&location.store, location.key(&key), hint).await
             }
@@ -247,7 +260,7 @@ impl ObjectPieces {
             }
             let index =
                 self.index(context, depth, &stored).await.map_err(|error| self.stored().with_location(error))?;
-            let entry = |chunk: usize| layout.entry(self.plan.chunks[chunk].inner, depth);
+            let entry = |chunk: usize| layout.entry(self.plan.chunks[chunk].address.inner, depth);
             found.pieces.reserve(chunks.len());
             let mut first = chunks.start;
             while first < chunks.end {
@@ -287,20 +300,20 @@ impl ObjectPieces {
             return Ok(());
         };
         let size = stored.end - stored.start;
-        let fast = self.source.layout.codec.fast();
-        check_size(size, self.plan.chunks[chunk].bytes, fast == Some(RAW))
+        let unit = granularity(&self.source.layout.codec).read;
+        check_size(size, self.plan.chunks[chunk].bytes, unit == Unit::Bytes)
             .map_err(|error| self.with_location(chunk, error))?;
-        match fast {
-            Some(RAW) => self.cutter(chunk).raw(stored.start, &mut found.pieces),
-            Some(BLOSC) if size > whole_frames => found.frames.push((chunk, stored)),
-            _ => found.pieces.push(self.cutter(chunk).whole(stored)),
+        match unit {
+            Unit::Bytes => self.cutter(chunk).raw(stored.start, &mut found.pieces),
+            Unit::BloscBlock if size > whole_frames => found.frames.push((chunk, stored)),
+            Unit::BloscBlock | Unit::Chunk => found.pieces.push(self.cutter(chunk).whole(stored)),
         }
         Ok(())
     }
 
     async fn index(&self, context: &Context, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
         let level = &self.source.layout.shards[depth];
-        let key = self.cache_key(shard);
+        let key = self.range_key(self.object().chunks.start, shard);
         if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
             return Ok(index);
         }
@@ -329,7 +342,7 @@ impl ObjectPieces {
     }
 
     async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
-        let key = self.cache_key(&stored);
+        let key = self.range_key(chunk, &stored);
         if let Some(frame) = key.and_then(|key| context.frames.get(&key)) {
             return Ok(frame);
         }
@@ -345,10 +358,6 @@ impl ObjectPieces {
         Ok(frame)
     }
 }
-
-/// The chains whose chunks can be read in part. A checksum or the shuffle filter needs all of a chunk.
-const RAW: FastChain = FastChain { shuffle: None, compressor: None, crc32c: false };
-const BLOSC: FastChain = FastChain { compressor: Some(Compressor::Blosc), ..RAW };
 
 fn check_size(stored: u64, decoded: usize, raw: bool) -> Result<()> {
     if stored == 0 {

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::{Counters, MetadataGuard};
 use crate::{
-    Missing, Tensor,
+    Device, Missing, Tensor,
     io::location::Location,
     plan::{Conversion, Placement, Read},
     zarr::Layout,
@@ -66,6 +66,11 @@ pub struct Gather {
 }
 
 impl Request {
+    /// The ordinal of the GPU that the outputs are on, if they are on one.
+    pub fn gpu(&self) -> Option<u32> {
+        if let Device::Cuda(ordinal) = self.outputs.first()?.device() { Some(ordinal) } else { None }
+    }
+
     /// One request for all that several for the same device ask for, in which they share each object's opening.
     pub fn merged(mut requests: Vec<Self>) -> Self {
         if requests.len() == 1 {
@@ -109,6 +114,11 @@ impl Source {
             counters,
             guard: None,
         }
+    }
+
+    /// The key in the store of the array's object with this number.
+    pub fn key(&self, object: u64) -> String {
+        self.location.key(&self.layout.key(object))
     }
 
     fn new_id() -> u64 {

@@ -4,9 +4,12 @@ use std::fmt;
 
 use nvcomp_sys::Format;
 
-use crate::zarr::{
-    blosc::StreamCodec,
-    codec::{ChunkCodec, Compressor},
+use crate::{
+    plan::{Unit, granularity},
+    zarr::{
+        blosc::StreamCodec,
+        codec::{ChunkCodec, Compressor},
+    },
 };
 
 /// The kernels' 32-bit sums and positions cannot overflow on a stream that is smaller than this, stored or decoded.
@@ -48,9 +51,7 @@ impl Codec {
     /// The codec that a chunk's metadata leads one to expect: `None` if it is not compressed, or why the GPU has none.
     pub fn of_chunks(codec: &ChunkCodec, chunk_bytes: usize) -> Result<Option<Self>, &'static str> {
         let chain = codec.fast().ok_or("its codecs have no GPU decoder")?;
-        let whole =
-            chain.crc32c || chain.shuffle.is_some() || chain.compressor.is_some_and(|kind| kind != Compressor::Blosc);
-        if whole && chunk_bytes >= STREAM_BYTES {
+        if granularity(codec).read == Unit::Chunk && chunk_bytes >= STREAM_BYTES {
             return Err("its chunks are too large for a GPU decoder");
         }
         Ok(match chain.compressor {
@@ -101,6 +102,31 @@ impl Decoder {
         Self::Nvcomp(Format::Gzip),
     ];
 
+    /// The position of the decoder in [`Self::ALL`].
+    pub const fn index(self) -> usize {
+        match self {
+            Self::Lz4 => 0,
+            Self::BloscLz => 1,
+            Self::Tiled(Codec::Lz4) => 2,
+            Self::Tiled(Codec::BloscLz) => 3,
+            Self::Tiled(Codec::Zstd) => 4,
+            Self::Tiled(Codec::Zlib) => 5,
+            Self::Tiled(Codec::Gzip) => 6,
+            Self::Nvcomp(Format::Lz4) => 7,
+            Self::Nvcomp(Format::Zstd) => 8,
+            Self::Nvcomp(Format::Deflate) => 9,
+            Self::Nvcomp(Format::Gzip) => 10,
+        }
+    }
+
+    /// Whether the decoder is nvCOMP's, and so takes only streams that a CRC32C has cleared.
+    pub fn is_nvcomp(self) -> bool {
+        match self {
+            Self::Lz4 | Self::BloscLz | Self::Tiled(_) => false,
+            Self::Nvcomp(_) => true,
+        }
+    }
+
     pub fn codec(self) -> Codec {
         match self {
             Self::Lz4 | Self::Nvcomp(Format::Lz4) => Codec::Lz4,
@@ -112,6 +138,14 @@ impl Decoder {
         }
     }
 }
+
+const _: () = {
+    let mut index = 0;
+    while index < Decoder::ALL.len() {
+        assert!(Decoder::ALL[index].index() == index);
+        index += 1;
+    }
+};
 
 impl fmt::Display for Codec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -36,22 +36,22 @@ pub fn current_ordinal() -> Result<u32> {
 
 /// A device with its kernels loaded. It is kept for good.
 pub struct Gpu {
-    pub(super) context: &'static Context,
+    pub context: &'static Context,
     kernels: Result<Kernels>,
     pub(super) rates: Rates,
     pub(super) normalisations: Normalisations,
     pub(super) likely_direct: bool,
-    pub(super) health: Health,
+    pub health: Health,
     /// Each request under way holds a clone.
     requests: Arc<()>,
     /// So does each wave.
     waves: Arc<()>,
     /// Held by the request that waits for a self-check, so that the others take no blocking thread for that.
-    pub(super) checking: tokio::sync::Mutex<()>,
+    pub checking: tokio::sync::Mutex<()>,
 }
 
 impl Gpu {
-    pub(super) fn load(context: &'static Context, timeout: Duration) -> Result<Self> {
+    pub fn load(context: &'static Context, timeout: Duration) -> Result<Self> {
         let properties = context.driver().properties(context.ordinal())?;
         numa::keep_near(&properties.pci_address);
         let rates = Rates::new(properties.multiprocessors);
@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     /// Counts a request as under way for as long as the result lives.
-    pub(super) fn count_request(&self) -> Arc<()> {
+    pub fn count_request(&self) -> Arc<()> {
         self.requests.clone()
     }
 
@@ -89,6 +89,11 @@ impl Gpu {
 
     pub(super) fn has_waves(&self) -> bool {
         Arc::strong_count(&self.waves) > 1
+    }
+
+    /// Fails if the kernels could not be loaded.
+    pub fn check_kernels(&self) -> Result<()> {
+        self.kernels().map(drop)
     }
 
     pub(super) fn kernels(&self) -> Result<&Kernels> {

@@ -173,7 +173,7 @@ impl Fill {
         }
 
         let needed = |(staged, _): &(StagedPiece, usize)| Upload { staging: staging.clone(), part: staged.needed() };
-        let mut uploads = Upload::merged(self.pieces.iter().map(needed).collect(), UPLOAD_GAP);
+        let mut uploads = Upload::joined(self.pieces.iter().map(needed).collect(), UPLOAD_GAP);
         // With its padding, the room touches its neighbours', and they make one copy.
         if let [only] = &mut uploads[..]
             && self.room.len() <= only.part.len() + UPLOAD_GAP
@@ -186,7 +186,7 @@ impl Fill {
     fn cache_key(&self, staged: &StagedPiece) -> Option<RangeKey> {
         let cache = self.queue.shared.context.decoded.as_ref()?;
         let is_kept = staged.piece.kind != PieceKind::Raw && cache.admits(staged.decoded_room().len());
-        self.object.cache_key(&staged.piece.stored).filter(|_| is_kept)
+        self.object.cache_key(&staged.piece).filter(|_| is_kept)
     }
 
     /// Copies a piece from the handle's cache of decoded pieces, and says whether that held it.

@@ -21,11 +21,16 @@ impl Feature {
         [Self::Assembly, Self::Crc32c].into_iter().chain(Decoder::ALL.map(Self::Decoder))
     }
 
+    /// The decoder that the feature is, if it is one.
+    pub fn decoder(self) -> Option<Decoder> {
+        if let Self::Decoder(decoder) = self { Some(decoder) } else { None }
+    }
+
     fn index(self) -> usize {
         match self {
             Self::Assembly => 0,
             Self::Crc32c => 1,
-            Self::Decoder(decoder) => 2 + Decoder::ALL.iter().take_while(|&&other| other != decoder).count(),
+            Self::Decoder(decoder) => 2 + decoder.index(),
         }
     }
 }

@@ -19,10 +19,7 @@ use crate::{
     memory::Region,
     plan::pieces::{Piece, PieceKind},
     runtime::lock,
-    zarr::{
-        blosc::{Frame, Header, Shuffle},
-        codec::Compressor,
-    },
+    zarr::{blosc::Shuffle, codec::Compressor},
 };
 
 /// What can be read once the queued work is done.
@@ -211,14 +208,12 @@ impl Work<'_> {
         let region = unsafe { staging.region(stored.clone()) };
         // SAFETY: as above.
         let bytes = unsafe { std::slice::from_raw_parts(region.as_ptr(), region.len()) };
-        let header = Header::of_chunk(bytes, bytes.len() as u64, piece.decoded_bytes(&object.plan));
-        let Ok(frame) = header.and_then(|header| Frame::parse(header, bytes)) else { return Ok(false) };
-        if frame.header.blocks() > 0 {
-            let first = frame.header.block(0);
-            self.wave.shared.way(&object.source).rates.add_stream_size(first.decoded.len() / first.streams);
+        let Ok(Some(blocks)) = object.cutter(piece.chunk as usize).split_frame(bytes, stored.start as u64) else {
+            return Ok(false);
+        };
+        if let Some(largest) = blocks.iter().filter_map(Piece::blosc_stream_bytes).max() {
+            self.wave.shared.way(&object.source).rates.add_stream_size(largest);
         }
-        let mut blocks = Vec::new();
-        object.cutter(piece.chunk as usize).blosc(&frame, stored.start as u64, &mut blocks);
         for block in &blocks {
             let stored = block.stored.start as usize..block.stored.end as usize;
             if !self.add_block(at, block, stored, decoded + block.decoded_range(&object.plan).start)? {

@@ -15,14 +15,13 @@ use super::{
     sizes::whole_table_bytes,
     slab::PAGE,
     tables::SCRATCH_ALIGNMENT,
-    wave::Need,
+    wave::{Need, Wave},
     way::{self, DecodeRoute},
 };
 use crate::{
     cuda::CuFileHandle,
     error::Result,
-    fetch::{Executor, Gather, ObjectPieces, Source},
-    io::Profile,
+    fetch::{Context, Gather, ObjectPieces, Source},
     plan::pieces::{self, CoalesceLimits, Piece, PieceKind},
 };
 
@@ -36,19 +35,33 @@ const PIECE_ALIGNMENT: usize = 32;
 const BATCH_READS: usize = 256;
 const BATCH_BYTES: usize = 512 << 10;
 
-pub struct Packer {
+/// The executor of one request whose outputs are on a GPU.
+pub struct GpuExecutor {
     shared: Arc<Shared>,
     direct: Option<Direct>,
     waves: Mutex<Waves>,
 }
 
-impl Executor for Packer {
-    fn whole_frames(&self, profile: &Profile) -> u64 {
-        // The host must know where the blocks are, and never sees what cuFile reads.
-        if self.direct.is_some_and(|direct| direct.required) && !profile.remote { 0 } else { profile.whole_frames }
+impl GpuExecutor {
+    pub(super) fn new(waves: Waves, direct: Option<Direct>) -> Self {
+        Self { shared: waves.shared.clone(), direct, waves: Mutex::new(waves) }
     }
 
-    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
+    pub fn context(&self) -> &Arc<Context> {
+        &self.shared.context
+    }
+
+    pub fn sources(&self) -> &[Arc<Source>] {
+        &self.shared.sources
+    }
+
+    /// Whether the caller asked for every local read to go through cuFile.
+    pub fn requires_cufile(&self) -> bool {
+        self.direct.is_some_and(|direct| direct.required)
+    }
+
+    /// Gives each piece of an object its room in a wave, and starts its read. Each wave that fills up is submitted.
+    pub async fn start_object(&self, mut located: ObjectPieces) -> Result<()> {
         let mut pieces = std::mem::take(&mut located.pieces);
         let closed = Arc::new(located.closed());
         let way = self.shared.way(&located.source);
@@ -71,7 +84,7 @@ impl Executor for Packer {
         };
         let mut starts_read = vec![false; pieces.len()];
         pieces::fuse(&mut pieces, coalescing).into_iter().for_each(|span| starts_read[span.pieces.start] = true);
-        if let Some(largest) = pieces.iter().filter_map(blosc_stream_bytes).max() {
+        if let Some(largest) = pieces.iter().filter_map(Piece::blosc_stream_bytes).max() {
             way.rates.add_stream_size(largest);
         }
         let object = Arc::new(located);
@@ -80,45 +93,42 @@ impl Executor for Packer {
         let mut done = 0;
         while done < pieces.len() {
             let waves = &mut *self.waves.lock().await;
-            let is_first = |chunk| counted.insert(chunk);
-            match reader.start_batch(waves, &pieces[done..], &starts_read[done..], is_first).await? {
-                Ok(taken) => done += taken,
-                Err(_) if reader.way.decoder.is_some() => {
-                    let mut way = way.clone();
-                    way.use_cpu("the device has no room for a decoder's scratch".into());
-                    reader = Reader::new(object.clone(), closed.clone(), way, None, &pieces);
+            let need = reader.least_need(&pieces[done]);
+            if !waves.has_room(need, reader.room_alignment()) {
+                waves.submit();
+                match waves.open_next(need).await? {
+                    Ok(()) => {}
+                    Err(_) if reader.way.decoder.is_some() => {
+                        let mut way = way.clone();
+                        way.use_cpu("the device has no room for a decoder's scratch".into());
+                        reader = Reader::new(object.clone(), closed.clone(), way, None, &pieces);
+                        continue;
+                    }
+                    Err(no_room) => return Err(no_room),
                 }
-                Err(no_room) => return Err(no_room),
             }
+            let is_first = |chunk| counted.insert(chunk);
+            done += reader.start_batch(waves.filling(), &pieces[done..], &starts_read[done..], is_first).await?;
         }
         drop(reader);
         finish_with(object).await
     }
-}
 
-/// What each stream of a Blosc block decodes to.
-fn blosc_stream_bytes(piece: &Piece) -> Option<usize> {
-    let PieceKind::Block { header, index } = piece.kind else { return None };
-    let block = header.block(index as usize);
-    Some(block.decoded.len() / block.streams)
-}
-
-impl Packer {
-    pub fn new(waves: Waves, direct: Option<Direct>) -> Self {
-        Self { shared: waves.shared.clone(), direct, waves: Mutex::new(waves) }
-    }
-
-    /// Runs the last wave, and waits for them all.
+    /// Submits the last wave, and waits for them all.
     pub async fn finish(&self) -> Result<()> {
-        self.waves.lock().await.drain_to(0).await
+        let mut waves = self.waves.lock().await;
+        waves.submit();
+        waves.wait_until_running(0).await
     }
 
-    /// Adds something that takes only tables.
+    /// Adds an item that needs no reading, and takes only `tables` bytes. It submits the wave first if that is full.
     async fn add(&self, item: Item, tables: usize) -> Result<()> {
         let mut waves = self.waves.lock().await;
-        let wave = waves.with_room(tables, 1).await??;
-        wave.reserve(Need { tables, ..Need::default() }, 1);
-        wave.add(item);
+        if let Some(item) = waves.try_add(item, tables) {
+            waves.submit();
+            waves.open_next(tables).await??;
+            waves.filling().add(item, tables);
+        }
         Ok(())
     }
 
@@ -218,7 +228,7 @@ impl Reader {
         let placements = piece.placements.iter().map(|&number| &plan.placements[number as usize]);
         let placing: usize = placements.map(|placement| table_bytes(placement, placement.len().min(elements))).sum();
         let decoded = self.decoded_bytes(piece);
-        let streams = decoded.div_ceil(blosc_stream_bytes(piece).unwrap_or(self.stream_bytes).max(1));
+        let streams = decoded.div_ceil(piece.blosc_stream_bytes().unwrap_or(self.stream_bytes).max(1));
         placing + self.way.scratch_bytes(streams.max(1), (piece.stored.end - piece.stored.start) as usize, decoded)
     }
 
@@ -245,24 +255,30 @@ impl Reader {
         }
     }
 
+    /// The bytes of a wave that a batch of only this piece takes.
+    fn least_need(&self, piece: &Piece) -> usize {
+        self.need(self.with(&Batch::default(), piece, true).1).total()
+    }
+
+    /// What the offset of a batch's room in a slab must be a multiple of.
+    fn room_alignment(&self) -> usize {
+        if self.decodes_on_cpu { SCRATCH_ALIGNMENT } else { self.read_alignment() }
+    }
+
     /// Starts one task's reads of as many of `pieces` as it and a wave have room for, and says how many that is.
     /// `starts_read` tells which pieces are too far from the one before to share its read. `is_first` is asked about
-    /// each piece's chunk. The inner error is that the device has no room for the first.
+    /// each piece's chunk. The wave must have room for the first piece.
     async fn start_batch(
         &self,
-        waves: &mut Waves,
+        wave: &mut Wave,
         pieces: &[Piece],
         starts_read: &[bool],
         mut is_first: impl FnMut(u32) -> bool,
-    ) -> Result<Result<usize>> {
-        let alignment = if self.decodes_on_cpu { SCRATCH_ALIGNMENT } else { self.read_alignment() };
+    ) -> Result<usize> {
+        let alignment = self.room_alignment();
         // cuFile's reads block, and only tasks of their own overlap them.
         let most_reads = if self.direct.is_some() { 1 } else { BATCH_READS };
         let mut batch = Batch::default();
-        let wave = match waves.with_room(self.need(self.with(&batch, &pieces[0], true).1).total(), alignment).await? {
-            Ok(wave) => wave,
-            Err(no_room) => return Ok(Err(no_room)),
-        };
         for (piece, &starts_read) in pieces.iter().zip(starts_read) {
             let is_new = starts_read || batch.reads.is_empty();
             let (read, sizes) = self.with(&batch, piece, is_new);
@@ -300,6 +316,6 @@ impl Reader {
         let taken = pieces.len();
         let queue = wave.queue().clone();
         wave.start(Fill { queue, object: self.object.clone(), transport, room, reads: batch.reads, pieces }.run());
-        Ok(Ok(taken))
+        Ok(taken)
     }
 }

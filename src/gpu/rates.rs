@@ -49,7 +49,7 @@ pub enum Route {
 
 impl Route {
     fn is_nvcomp(self) -> bool {
-        matches!(self, Self::Gpu(Decoder::Nvcomp(_)))
+        matches!(self, Self::Gpu(decoder) if decoder.is_nvcomp())
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
 use async_task::Task;
 
 use super::{
+    contents::Item,
     shared::Shared,
     sizes::{WAVES, slab_for},
     slab::{PAGE, Slab},
@@ -43,34 +44,54 @@ impl Waves {
         Self { shared: Arc::new(shared), slab_bytes, open: None, running: VecDeque::new(), alone: false }
     }
 
-    /// Closes the open wave, and waits until at most `most` are running.
-    pub async fn drain_to(&mut self, most: usize) -> Result<()> {
+    /// Whether the wave that is being filled has room for `need` bytes, from a multiple of `alignment` on.
+    pub fn has_room(&self, need: usize, alignment: usize) -> bool {
+        self.open.as_ref().is_some_and(|wave| wave.room(alignment) >= need)
+    }
+
+    /// The wave that is being filled. There is one after [`Self::open_next`] and until [`Self::submit`].
+    pub fn filling(&mut self) -> &mut Wave {
+        self.open.as_mut().expect("a wave has been opened")
+    }
+
+    /// Adds an item that needs no reading, or gives it back if the wave has no room for its `tables`.
+    #[must_use]
+    pub fn try_add(&mut self, item: Item, tables: usize) -> Option<Item> {
+        if !self.has_room(tables, 1) {
+            return Some(item);
+        }
+        self.filling().add(item, tables);
+        None
+    }
+
+    /// Starts a task that launches the kernels of the wave that is being filled, once its reads have ended.
+    pub fn submit(&mut self) {
         self.running.extend(self.open.take().map(|wave| spawn(wave.run())));
+    }
+
+    /// Waits for the oldest waves until at most `most` are running.
+    pub async fn wait_until_running(&mut self, most: usize) -> Result<()> {
         while self.running.len() > most {
             self.running.pop_front().expect("there are more than `most`").await?;
         }
         Ok(())
     }
 
-    /// A wave with room for `need` bytes, of which those that are brought in start at a multiple of `alignment`. The inner
-    /// error is that the device has no such room, after which a smaller need may be tried. The outer one ends the request.
-    pub async fn with_room(&mut self, need: usize, alignment: usize) -> Result<Result<&mut Wave>> {
-        if self.open.as_ref().is_none_or(|wave| wave.room(alignment) < need) {
-            let slab = match self.next_slab(slab_for(need)).await? {
-                Ok(slab) => slab,
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                    return Ok(Err(self.shared.with_location(error)));
-                }
-                Err(error) => return Err(self.shared.with_location(error)),
-            };
-            self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.with_location(error))?);
-        }
-        Ok(Ok(self.open.as_mut().expect("a wave has just been opened")))
+    /// Opens a wave with room for `need` bytes, after the last was submitted. It may wait for earlier waves to end.
+    ///
+    /// The inner error says that the device has no such room, so a smaller need may be tried. The outer one ends the
+    /// request.
+    pub async fn open_next(&mut self, need: usize) -> Result<Result<()>> {
+        let slab = match self.next_slab(slab_for(need)).await?.map_err(|error| self.shared.with_location(error)) {
+            Err(no_room) if no_room.kind() == ErrorKind::OutOfMemory => return Ok(Err(no_room)),
+            slab => slab?,
+        };
+        self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.with_location(error))?);
+        Ok(Ok(()))
     }
 
     /// The outer error is an earlier wave's, and the inner one the allocation's.
     async fn next_slab(&mut self, least: usize) -> Result<Result<Slab>> {
-        self.drain_to(usize::MAX).await?;
         let leases = {
             let mut leases = lock(&self.shared.leases);
             let wanted = leases.len() <= self.running.len() && leases.len() < WAVES;
@@ -78,7 +99,7 @@ impl Waves {
             leases.len()
         };
         let was_alone = std::mem::replace(&mut self.alone, least > self.slab_bytes);
-        self.drain_to(if was_alone || self.alone { 0 } else { leases - 1 }).await?;
+        self.wait_until_running(if was_alone || self.alone { 0 } else { leases - 1 }).await?;
         // The model needs the memory more. Fewer waves, smaller ones and taking turns with other reads are only slower.
         let began = Instant::now();
         let gpu = self.shared.gpu;
@@ -91,7 +112,7 @@ impl Waves {
                 slab => return Ok(slab),
             }
             if !self.running.is_empty() {
-                self.drain_to(self.running.len() - 1).await?;
+                self.wait_until_running(self.running.len() - 1).await?;
             } else if may_wait {
                 blocking(|| thread::sleep(TURN_TICK)).await?;
             } else {

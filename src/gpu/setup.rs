@@ -15,7 +15,7 @@ use super::{
     direct::Direct,
     health::Feature,
     options::Options,
-    pack::Packer,
+    pack::GpuExecutor,
     schedule::Waves,
     shared::Shared,
     sizes::slab_bytes,
@@ -24,14 +24,14 @@ use super::{
 use crate::{
     Tensor,
     error::{Error, Result, error},
-    fetch::{self, Context, Request, Target},
+    fetch::{Context, Request, Target},
     memory::CudaBuffer,
     plan::{Plan, Planner},
     runtime::{blocking, named_wait},
 };
 
 /// A request with its first plan made, and with the way of each source chosen by that plan.
-pub(super) struct Prepared {
+pub struct Prepared {
     gpu: &'static Gpu,
     context: Arc<Context>,
     /// Its reads have gone to the planner.
@@ -76,7 +76,14 @@ impl Prepared {
         }
     }
 
-    pub async fn run(self) -> Result<()> {
+    /// Starts cuFile if it is needed, uploads normalisation tables, and waits for memory. It gives the executor, and the
+    /// plans whose objects that is to be given.
+    ///
+    /// # Safety
+    ///
+    /// The request must be [exclusive](Request#exclusive-writes), and the executor may be given only its gathers and
+    /// the objects of these plans, each once.
+    pub async unsafe fn into_executor(self) -> Result<(GpuExecutor, impl Iterator<Item = Plan> + Send)> {
         let Self { gpu, context, request, options, first_plan, mut later_plans, ways } = self;
         let Request { sources, outputs, targets, gathers, .. } = request;
         let name = sources
@@ -98,20 +105,17 @@ impl Prepared {
         let leases = Mutex::new(vec![context.budget.reserve(slab_bytes as u64).await]);
         let shared = Shared {
             gpu,
-            context: context.clone(),
+            context,
             name,
             outputs,
             destinations,
             gathers,
-            sources: sources.clone(),
             ways: sources.iter().map(|source| source.id).zip(ways).collect(),
+            sources,
             _normalisations,
             leases,
         };
-        let packer = Arc::new(Packer::new(Waves::new(shared, slab_bytes), direct));
-        packer.add_gathers().await?;
-        fetch::run_plans(context, sources, first_plan.into_iter().chain(later_plans), packer.clone()).await?;
-        packer.finish().await
+        Ok((GpuExecutor::new(Waves::new(shared, slab_bytes), direct), first_plan.into_iter().chain(later_plans)))
     }
 }
 

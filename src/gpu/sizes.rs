@@ -12,8 +12,7 @@ use super::{
 };
 use crate::{
     fetch::{Context, Gather, Source},
-    plan::{Placement, Plan},
-    zarr::codec::Compressor,
+    plan::{Placement, Plan, Unit, granularity},
 };
 
 /// Waves of one request at once: one being read, one uploaded and one decoded.
@@ -72,9 +71,7 @@ pub fn slab_bytes(
     for (plan, object) in first.iter().flat_map(|plan| plan.objects.iter().map(move |object| (plan, object))) {
         let way = &ways[object.source as usize];
         let layout = &sources[object.source as usize].layout;
-        let is_cut = layout.codec.fast().is_some_and(|chain| {
-            !chain.crc32c && chain.shuffle.is_none() && matches!(chain.compressor, None | Some(Compressor::Blosc))
-        });
+        let is_cut = granularity(&layout.codec).read != Unit::Chunk;
         let stream_bytes = way.stream_bytes(layout, layout.chunk_bytes);
         for chunk in &plan.chunks[object.chunks.clone()] {
             let placements: usize = plan.placements[chunk.placements.clone()].iter().map(whole_table_bytes).sum();

@@ -6,6 +6,7 @@ use crate::{
     cuda::{Context, Stream},
     error::{Result, bail},
     memory::{CudaBuffer, Region, Side},
+    plan::merged,
     runtime::blocking,
 };
 
@@ -148,15 +149,14 @@ pub struct Upload {
 
 impl Upload {
     /// Sorts uploads, and joins those of one staging that are at most `gap` apart.
-    pub fn merged(mut uploads: Vec<Self>, gap: usize) -> Vec<Self> {
-        uploads.retain(|upload| !upload.part.is_empty());
+    pub fn joined(mut uploads: Vec<Self>, gap: usize) -> Vec<Self> {
         uploads.sort_unstable_by_key(|upload| upload.part.start);
-        uploads.dedup_by(|next, last| {
-            let joins = Arc::ptr_eq(&next.staging, &last.staging) && next.part.start <= last.part.end + gap;
-            last.part.end = if joins { last.part.end.max(next.part.end) } else { last.part.end };
-            joins
-        });
-        uploads
+        let join = |same: &[Self]| {
+            let staging = same[0].staging.clone();
+            let parts = merged(same.iter().map(|upload| upload.part.clone()), gap);
+            parts.into_iter().map(move |part| Self { staging: staging.clone(), part })
+        };
+        uploads.chunk_by(|a, b| Arc::ptr_eq(&a.staging, &b.staging)).flat_map(join).collect()
     }
 
     /// # Safety

@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::TestRunner};
 
-use super::{Options, execute};
+use super::Options;
 use crate::{
     DataType, Decode, Io, Tensor, TimeUnit, cpu,
     cuda::{self, Driver},
     error::Result,
     fetch::{Context, Gather, Request, Target},
     memory::Side,
+    pipeline,
     plan::{Axis, Conversion, Normalisation, Offsets, Placement},
     runtime::JobHandle,
     zarr::cf::{Encoding, Missing, Time},
@@ -62,10 +63,8 @@ fn gather(
     let outputs = request.outputs.clone();
     let quota = context.quota.clone();
     let options = Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT };
-    let work = async move {
-        // SAFETY: each placement has a new output of its own.
-        unsafe { if gpu { execute(0, context, request, options).await } else { cpu::execute(context, request).await } }
-    };
+    // SAFETY: each placement has a new output of its own.
+    let work = unsafe { pipeline::run(context, request, options) };
     JobHandle::start(&quota, TIMEOUT, work).wait()?;
     outputs.iter().map(Tensor::to_host).collect()
 }

@@ -22,6 +22,7 @@ use crate::{
     cuda::GuardedStream,
     error::{Result, error},
     fetch::LocalStats,
+    plan::merged,
     runtime::{
         Tasks, blocking, named_wait, spawn,
         trace::{self, Track},
@@ -110,8 +111,9 @@ impl Wave {
         Ok(self.staging.insert(staging).clone())
     }
 
-    /// Adds something that needs no reading.
-    pub fn add(&mut self, item: Item) {
+    /// Adds an item that needs no reading. The wave must have room for its `tables`.
+    pub fn add(&mut self, item: Item, tables: usize) {
+        self.reserve(Need { tables, ..Need::default() }, 1);
         self.known.items.push(item);
     }
 
@@ -175,7 +177,7 @@ async fn pass(
 ) -> Result<(GuardedStream<WaveResources>, Vec<StagedPiece>, Vec<Timing>)> {
     let Filled { items, uploads } = filled;
     let work = move |queue: &GuardedStream<WaveResources>| {
-        launch(queue, &items, &Upload::merged(uploads, 0), free).map(|launched| (items, launched))
+        launch(queue, &items, &Upload::joined(uploads, 0), free).map(|launched| (items, launched))
     };
     let start = Instant::now();
     let (queue, (items, mut launched)): (_, (_, Launched)) = run_queued(queue, work).await?;
@@ -213,15 +215,9 @@ async fn pass(
 }
 
 /// Staging for `parts` of a wave's slab, in which near ones share a buffer.
-async fn stage_all(queue: &GuardedStream<WaveResources>, mut parts: Vec<Range<usize>>) -> Result<Vec<Arc<Staging>>> {
-    parts.sort_unstable_by_key(|part| part.start);
-    parts.dedup_by(|next, last| {
-        let joins = next.start <= last.end + UPLOAD_GAP;
-        last.end = if joins { last.end.max(next.end) } else { last.end };
-        joins
-    });
+async fn stage_all(queue: &GuardedStream<WaveResources>, parts: Vec<Range<usize>>) -> Result<Vec<Arc<Staging>>> {
     let mut all = Vec::new();
-    for part in parts {
+    for part in merged(parts, UPLOAD_GAP) {
         all.push(queue.stage(part, 0).await?);
     }
     Ok(all)

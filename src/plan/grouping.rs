@@ -15,14 +15,6 @@ pub struct Plan {
     pub is_of_a_large_request: bool,
 }
 
-impl Plan {
-    /// How many placements these objects have.
-    pub fn placements_of(&self, objects: &Range<usize>) -> usize {
-        let chunks = self.objects[objects.start].chunks.start..self.objects[objects.end - 1].chunks.end;
-        self.chunks[chunks.end - 1].placements.end - self.chunks[chunks.start].placements.start
-    }
-}
-
 #[derive(Debug, Clone)]
 pub struct ObjectRead {
     /// Which of the request's arrays.
@@ -35,8 +27,7 @@ pub struct ObjectRead {
 
 #[derive(Debug, Clone)]
 pub struct ChunkRead {
-    /// [`Address::inner`].
-    pub inner: u64,
+    pub address: Address,
     /// Bytes of the decoded chunk.
     pub bytes: usize,
     pub placements: Range<usize>,
@@ -97,7 +88,7 @@ impl Grouping {
                 let first = placements.len();
                 let bytes = self.patterns[chunk[0].pattern as usize].bytes;
                 placements.extend(chunk.iter().map(|cut| self.placement(cut)));
-                chunks.push(ChunkRead { inner: chunk[0].address.inner, bytes, placements: first..placements.len() });
+                chunks.push(ChunkRead { address: chunk[0].address, bytes, placements: first..placements.len() });
             }
             let (source, object) = object[0].object();
             objects.push(ObjectRead { source, object, chunks: first_chunk..chunks.len() });

@@ -5,7 +5,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{Placement, Plan};
-use crate::zarr::blosc::{self, Frame, Header};
+use crate::{
+    error::Result,
+    zarr::blosc::{self, Frame, Header},
+};
 
 /// Uncompressed chunks are cut at multiples of this, so that a piece stays in a core's cache and a crop skips what
 /// lies between its rows.
@@ -66,6 +69,13 @@ impl Piece {
     pub fn decoded_bytes(&self, plan: &Plan) -> usize {
         self.decoded_range(plan).len()
     }
+
+    /// The bytes that each compressed stream of a Blosc block decodes to.
+    pub fn blosc_stream_bytes(&self) -> Option<usize> {
+        let PieceKind::Block { header, index } = self.kind else { return None };
+        let block = header.block(index as usize);
+        Some(block.decoded.len() / block.streams)
+    }
 }
 
 /// A chunk of a plan, with elements of `size` bytes, to cut into pieces.
@@ -107,7 +117,7 @@ impl Cutter<'_> {
         if header.is_memcpy() {
             return self.raw(start + blosc::HEADER_BYTES as u64, pieces);
         }
-        if !self.has_whole_elements(&header) {
+        if header.blocks() > 1 && !header.block_bytes().is_multiple_of(self.size) {
             return pieces.push(self.whole(start..start + header.stored() as u64));
         }
         let mut uses: SmallVec<[(usize, u32, Range<usize>); 16]> = SmallVec::new();
@@ -130,9 +140,13 @@ impl Cutter<'_> {
         }
     }
 
-    /// Whether no element lies across two blocks, without which [`Self::blosc`] gives the whole chunk.
-    pub fn has_whole_elements(&self, header: &Header) -> bool {
-        header.blocks() <= 1 || header.block_bytes().is_multiple_of(self.size)
+    /// The needed blocks of a chunk whose whole Blosc `frame` has been read, with their offsets counted from `start`.
+    /// It gives `None` if an element lies across two blocks, so that the frame must be decoded whole.
+    pub fn split_frame(&self, frame: &[u8], start: u64) -> Result<Option<Vec<Piece>>> {
+        let header = Header::of_chunk(frame, frame.len() as u64, self.plan.chunks[self.chunk].bytes)?;
+        let mut blocks = Vec::new();
+        self.blosc(&Frame::parse(header, frame)?, start, &mut blocks);
+        Ok(Some(blocks).filter(|blocks| blocks.iter().all(|block| block.kind != PieceKind::Chunk)))
     }
 
     /// Visits each window of `window` bytes that the placement takes from, with the bytes that it spans there.
@@ -154,24 +168,33 @@ impl Cutter<'_> {
     }
 }
 
-/// Sorts pieces by where they are stored, and fuses those that are near each other into one read.
-pub fn fuse(pieces: &mut [Piece], coalescing: CoalesceLimits) -> Vec<CoalescedRead> {
+/// Sorts pieces by where they are stored, and gives the reads that fetch them. Pieces that lie close share a read.
+pub fn fuse(pieces: &mut [Piece], limits: CoalesceLimits) -> Vec<CoalescedRead> {
     if !pieces.is_sorted_by_key(|piece| piece.stored.start) {
         pieces.sort_unstable_by_key(|piece| piece.stored.start);
     }
-    let mut spans: Vec<CoalescedRead> = Vec::with_capacity(pieces.len());
-    for (number, Piece { stored, .. }) in pieces.iter().enumerate() {
-        match spans.last_mut() {
-            Some(span)
-                if stored.start <= span.stored.end + coalescing.gap
-                    && stored.end <= span.stored.end.max(span.stored.start + coalescing.longest) =>
+    coalesce_ranges(pieces.iter().map(|piece| &piece.stored), limits)
+}
+
+/// The reads that fetch `ranges`, which are sorted by their starts.
+pub fn coalesce_ranges<'a>(
+    ranges: impl ExactSizeIterator<Item = &'a Range<u64>>,
+    limits: CoalesceLimits,
+) -> Vec<CoalescedRead> {
+    let mut reads: Vec<CoalescedRead> = Vec::with_capacity(ranges.len());
+    for (number, stored) in ranges.enumerate() {
+        match reads.last_mut() {
+            Some(read)
+                if stored.start.saturating_sub(read.stored.end) <= limits.gap
+                    && (stored.end <= read.stored.end || stored.end - read.stored.start <= limits.longest) =>
             {
-                (span.stored.end, span.pieces.end) = (span.stored.end.max(stored.end), number + 1);
+                read.stored.end = read.stored.end.max(stored.end);
+                read.pieces.end = number + 1;
             }
-            _ => spans.push(CoalescedRead { stored: stored.clone(), pieces: number..number + 1 }),
+            _ => reads.push(CoalescedRead { stored: stored.clone(), pieces: number..number + 1 }),
         }
     }
-    spans
+    reads
 }
 
 #[cfg(test)]

@@ -4,26 +4,22 @@ use std::{
     collections::HashSet,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use futures_util::FutureExt;
-
 use crate::{
-    DataType, Decode, Device, Io, Join, Missing, Tensor, cpu, cuda,
+    DataType, Decode, Device, Io, Join, Missing, Tensor, cuda,
     error::{Error, Result, bail},
-    fetch::{Context, Guards, Request},
-    gpu::{self, Gpu},
+    fetch::{Context, Request},
+    gpu,
     io::{
         backend::Backend,
         remote::{DiskCache, Remote, StorageOptions},
     },
     limits,
     memory::Side,
-    runtime::{
-        JobHandle, PerProcess, is_background, launcher, lock, machine,
-        trace::{self, Track},
-    },
+    pipeline,
+    runtime::{JobHandle, PerProcess, is_background, launcher, lock, machine},
 };
 
 /// The default budget is this part of a rank's memory, within these bounds.
@@ -150,7 +146,7 @@ impl Engine {
                 cuda::Context::get(ordinal).map_err(unavailable)?;
                 // Starting waits for the whole device, which is safest on the caller's thread.
                 if !is_background() {
-                    Gpu::start(ordinal, self.settings.timeout).map_err(unavailable)?;
+                    pipeline::start_gpu(ordinal, self.settings.timeout).map_err(unavailable)?;
                 }
                 Ok(Device::Cuda(ordinal))
             }
@@ -173,21 +169,9 @@ impl Engine {
     ///
     /// The request must be [exclusive](Request#exclusive-writes).
     pub unsafe fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
-        let context = self.context().clone();
-        let Settings { decode, io, timeout, .. } = &self.settings;
-        let start = Instant::now();
-        let bytes = request.outputs.iter().map(|output| output.nbytes() as u64).sum();
-        let guards = Guards::of(&request.sources);
-        let execution = match gpu_of(&request) {
-            Some(ordinal) => {
-                let options = gpu::Options { decode: *decode, io: *io, timeout: *timeout };
-                // SAFETY: the caller promises that the request is exclusive.
-                unsafe { gpu::execute(ordinal, context, request, options) }.boxed().left_future()
-            }
-            // SAFETY: as above.
-            None => unsafe { cpu::execute(context, request) }.right_future(),
-        };
-        guards.run(execution).inspect(move |_| _ = trace::record("request", Track::Overlapping, start, bytes))
+        let Settings { decode, io, timeout, .. } = self.settings;
+        // SAFETY: the caller promises that the request is exclusive.
+        unsafe { pipeline::run(self.context().clone(), request, gpu::Options { decode, io, timeout }) }
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
@@ -200,7 +184,7 @@ impl Engine {
         let quota = &self.context().quota;
         let timeout = self.settings.timeout;
         let mut layouts = request.sources.iter().map(|source| &source.layout);
-        let quick = gpu_of(&request).is_none()
+        let quick = request.gpu().is_none()
             && layouts.all(|layout| layout.codec.fast().is_some() && layout.chunk_bytes <= QUICK_CHUNK_BYTES);
         let borrows = outputs.iter().any(Tensor::is_borrowed);
         // SAFETY: the caller promises that the request is exclusive.
@@ -214,10 +198,6 @@ impl Engine {
     pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         JobHandle::start_here(&self.context().quota, self.settings.timeout, work).wait()
     }
-}
-
-fn gpu_of(request: &Request) -> Option<u32> {
-    if let Device::Cuda(ordinal) = request.outputs.first()?.device() { Some(ordinal) } else { None }
 }
 
 /// Pinned memory serves every device, but is allocated in one's context: preferably one that exists already.

@@ -105,7 +105,6 @@ fn small_plans_share_each_object_as_a_large_one_does() {
     let read = |rows: Vec<i64>| Read::dense(Selection::from(Index::List(rows)).resolve(&[9, 4]).unwrap().0, 0);
     let reads = vec![read(vec![8, 0, 3]), read(vec![3, 5, 8]), read(vec![0, 8, 1])];
     let uses = |plan: Plan| {
-        assert_eq!(plan.placements_of(&(0..plan.objects.len())), plan.placements.len());
         let placements = |chunk: usize| plan.chunks[chunk].placements.len();
         plan.objects.iter().map(|object| (object.object, placements(object.chunks.start))).collect::<Vec<_>>()
     };

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{device::Gpu, options::Options};
+use super::drive::run_on_cpu;
 use crate::{
-    Decode, Tensor, cpu,
+    Decode, Tensor,
     error::{Error, Result, bail},
     fetch::{Context, Request},
+    gpu::Options,
     runtime::{blocking, named_wait},
 };
 
@@ -15,14 +16,13 @@ use crate::{
 /// # Safety
 ///
 /// The request must be [exclusive](Request#exclusive-writes).
-pub async unsafe fn execute(
-    gpu: &'static Gpu,
+pub async unsafe fn run(
+    name: &str,
     context: Arc<Context>,
     mut request: Request,
     options: Options,
     cause: &Error,
 ) -> Result<()> {
-    let name = format!("cuda:{}", gpu.context.ordinal());
     let written: u64 =
         request.reads.iter().map(|read| read.picks.iter().map(|pick| pick.indices.len()).product::<u64>()).sum();
     let is_whole = written == request.outputs.iter().map(|output| output.shape().iter().product::<u64>()).sum::<u64>();
@@ -36,9 +36,9 @@ pub async unsafe fn execute(
     let staging = request.outputs.iter().map(on_host).collect::<Result<Vec<_>>>()?;
     let outputs = std::mem::replace(&mut request.outputs, staging.clone());
     // SAFETY: the caller promises that the request is exclusive, and the staging is new.
-    unsafe { cpu::execute(context, request) }.await?;
+    unsafe { run_on_cpu(context, request) }.await?;
     let upload = move || {
         outputs.iter().zip(staging).try_for_each(|(output, host)| output.upload(host.as_bytes()?, options.timeout))
     };
-    named_wait(&name, "", "an upload", blocking(upload)).await?
+    named_wait(name, "", "an upload", blocking(upload)).await?
 }

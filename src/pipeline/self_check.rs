@@ -6,18 +6,13 @@ use std::{sync::Arc, time::Duration};
 
 use sample::{Sample, Selection};
 
-use super::{
-    decoder::{Codec, Decoder},
-    device::Gpu,
-    health::{Feature, Outcome},
-    options::Options,
-    setup::Prepared,
-};
+use super::drive::{run_on_cpu, run_on_gpu};
 use crate::{
-    Decode, ErrorKind, Io, Tensor, cpu,
+    Decode, ErrorKind, Io, Tensor,
     cuda::{GuardedStream, Nvcomp},
     error::{Result, bail, error},
     fetch::Context,
+    gpu::{Codec, Decoder, Feature, Gpu, Options, Outcome, Prepared},
     memory::Side,
     runtime::JobHandle,
 };
@@ -42,57 +37,55 @@ pub enum Depth {
     Long,
 }
 
-impl Feature {
-    /// The encodings that show it at work, each with the rows of its chunks.
-    fn encodings(self, depth: Depth) -> Vec<(String, u64)> {
-        // A short check takes the first.
-        let encodings: &[(&str, u64)] = match self {
-            Self::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
-            Self::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
-            Self::Decoder(decoder) => match decoder.codec() {
-                Codec::Lz4 => {
-                    &[("lz4", TILED_ROWS), ("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS)]
-                }
-                Codec::BloscLz => &[("blosc blosclz bitshuffle", FRAME_ROWS / 4), ("blosc blosclz shuffle", LONG_ROWS)],
-                Codec::Zstd => &[("zstd 1", FRAME_ROWS), ("zstd 19", FRAME_ROWS), ("blosc zstd shuffle", LONG_ROWS)],
-                Codec::Zlib => &[("zlib", TILED_ROWS), ("blosc zlib shuffle", LONG_ROWS)],
-                Codec::Gzip => &[("gzip", TILED_ROWS)],
-            },
-        };
-        let short_rows = if matches!(self, Self::Decoder(Decoder::Tiled(_))) { TILED_ROWS } else { SHORT_ROWS };
-        let short = [(encodings[0].0, short_rows)];
-        let checksum = if self.is_nvcomp() { " + crc32c" } else { "" };
-        let chosen = if depth == Depth::Short { &short } else { encodings };
-        chosen.iter().map(|&(encoding, rows)| (format!("{encoding}{checksum}"), rows)).collect()
-    }
+/// The encodings that show a feature at work, each with the rows of its chunks.
+fn encodings(feature: Feature, depth: Depth) -> Vec<(String, u64)> {
+    // A short check takes the first.
+    let encodings: &[(&str, u64)] = match feature {
+        Feature::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
+        Feature::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
+        Feature::Decoder(decoder) => match decoder.codec() {
+            Codec::Lz4 => &[("lz4", TILED_ROWS), ("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS)],
+            Codec::BloscLz => &[("blosc blosclz bitshuffle", FRAME_ROWS / 4), ("blosc blosclz shuffle", LONG_ROWS)],
+            Codec::Zstd => &[("zstd 1", FRAME_ROWS), ("zstd 19", FRAME_ROWS), ("blosc zstd shuffle", LONG_ROWS)],
+            Codec::Zlib => &[("zlib", TILED_ROWS), ("blosc zlib shuffle", LONG_ROWS)],
+            Codec::Gzip => &[("gzip", TILED_ROWS)],
+        },
+    };
+    let short_rows = match feature.decoder() {
+        Some(Decoder::Tiled(_)) => TILED_ROWS,
+        None | Some(Decoder::Lz4 | Decoder::BloscLz | Decoder::Nvcomp(_)) => SHORT_ROWS,
+    };
+    let short = [(encodings[0].0, short_rows)];
+    let checksum = if is_nvcomp(feature) { " + crc32c" } else { "" };
+    let chosen = if depth == Depth::Short { &short } else { encodings };
+    chosen.iter().map(|&(encoding, rows)| (format!("{encoding}{checksum}"), rows)).collect()
+}
 
-    fn is_nvcomp(self) -> bool {
-        matches!(self, Self::Decoder(Decoder::Nvcomp(_)))
-    }
+fn is_nvcomp(feature: Feature) -> bool {
+    feature.decoder().is_some_and(Decoder::is_nvcomp)
+}
 
-    /// The features through which its check sees it.
-    fn relies_on(self) -> &'static [Self] {
-        match self {
-            Self::Assembly => &[],
-            Self::Decoder(Decoder::Nvcomp(_)) => &[Self::Assembly, Self::Crc32c],
-            Self::Crc32c | Self::Decoder(_) => &[Self::Assembly],
-        }
+/// The other features that the check of a feature uses.
+fn prerequisites(feature: Feature) -> &'static [Feature] {
+    match feature {
+        Feature::Assembly => &[],
+        Feature::Decoder(decoder) if decoder.is_nvcomp() => &[Feature::Assembly, Feature::Crc32c],
+        Feature::Crc32c | Feature::Decoder(_) => &[Feature::Assembly],
     }
 }
 
 /// Checks one feature, after those that it relies on. It blocks. An error is no verdict on the feature: it is one that
 /// may pass, such as a full device, or one that has made the whole device unusable.
 pub fn run(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration) -> Result<Outcome> {
-    for &needed in feature.relies_on() {
+    for &needed in prerequisites(feature) {
         if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(needed) {
             return Ok(Outcome::Missing(cause.clone()));
         }
     }
-    let decoder = if let Feature::Decoder(decoder) = feature { Some(decoder) } else { None };
-    if let Some(Err(cause)) = feature.is_nvcomp().then(Nvcomp::get) {
+    if let Some(Err(cause)) = is_nvcomp(feature).then(Nvcomp::get) {
         return Ok(Outcome::Missing(cause));
     }
-    match gpu.kernels().and_then(|_| compare_encodings(gpu, feature, decoder, depth, timeout)) {
+    match gpu.check_kernels().and_then(|()| compare_encodings(gpu, feature, depth, timeout)) {
         Ok(()) => Ok(Outcome::Passed),
         Err(cause) if matches!(cause.kind(), ErrorKind::Device | ErrorKind::Corrupt) => {
             // After a sticky error every call fails, and no other route can take the feature's place.
@@ -105,18 +98,12 @@ pub fn run(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration)
     }
 }
 
-fn compare_encodings(
-    gpu: &'static Gpu,
-    feature: Feature,
-    decoder: Option<Decoder>,
-    depth: Depth,
-    timeout: Duration,
-) -> Result<()> {
-    for (encoding, rows) in feature.encodings(depth) {
+fn compare_encodings(gpu: &'static Gpu, feature: Feature, depth: Depth, timeout: Duration) -> Result<()> {
+    for (encoding, rows) in encodings(feature, depth) {
         let sample = Sample::new(&encoding, rows)?;
         let is_scattered_too = feature == Feature::Assembly || (depth == Depth::Long && rows < FRAME_ROWS);
         for selection in [Selection::Whole].into_iter().chain(is_scattered_too.then_some(Selection::Scattered)) {
-            let compare = || compare(gpu, &sample, selection, decoder, timeout);
+            let compare = || compare(gpu, &sample, selection, feature.decoder(), timeout);
             // A call that fails once is no reason to do without a route for good.
             compare().or_else(|error| if error.kind() == ErrorKind::Device { compare() } else { Err(error) })?;
         }
@@ -142,10 +129,11 @@ fn compare(
     found.upload(&vec![0xa5; found.nbytes()], timeout)?;
     let options = Options { decode: Decode::Auto, io: Io::Pread, timeout };
     // SAFETY: the request is one dense read into a new tensor.
-    JobHandle::start(&context.quota, timeout, unsafe { cpu::execute(context.clone(), on_cpu) }).wait()?;
+    JobHandle::start(&context.quota, timeout, unsafe { run_on_cpu(context.clone(), on_cpu) }).wait()?;
     let mut prepared = Prepared::new(gpu, context.clone(), on_gpu, options)?;
     prepared.force(decoder);
-    JobHandle::start(&context.quota, timeout, prepared.run()).wait()?;
+    // SAFETY: this request is the same, with a new tensor of its own.
+    JobHandle::start(&context.quota, timeout, unsafe { run_on_gpu(prepared) }).wait()?;
     if counters.stats().chunks_cpu > 0 {
         bail!(Corrupt, "it refused a valid chunk of {}", sample.name());
     }
