@@ -1,6 +1,10 @@
 //! The one error type of the crate.
 
-use std::{fmt, io, sync::Arc};
+use std::{
+    fmt, io,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -42,8 +46,23 @@ pub enum ErrorKind {
 }
 
 /// A failure, with the store and the chunk key that it concerns.
+///
+/// Its message is complete by itself. Where the system or another library reported the failure, that error is also
+/// kept as its [`source`](std::error::Error::source).
+///
+/// ```
+/// use zarrdirect::ErrorKind;
+///
+/// let error = zarrdirect::open("no/such/store.zarr").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NotFound);
+/// assert!(error.to_string().contains("no/such/store.zarr"));
+/// ```
 #[derive(Debug, Clone)]
 pub struct Error(Arc<Details>);
+
+// An error is never changed once it is shared, so a panic cannot leave its source half-written.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 #[derive(Debug, Clone)]
 struct Details {
@@ -52,13 +71,22 @@ struct Details {
     store: Option<String>,
     key: Option<String>,
     os_code: Option<i32>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
-    #[doc(hidden)]
+    /// An error of this kind, whose message is `cause`.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, cause: cause.into(), store: None, key: None, os_code: None }))
+        Self(Arc::new(Details { kind, cause: cause.into(), store: None, key: None, os_code: None, source: None }))
+    }
+
+    /// Keeps the error that led to this one, as its [`source`](std::error::Error::source). The message is unchanged.
+    #[cold]
+    #[must_use]
+    pub fn caused_by(mut self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(source.into().into());
+        self
     }
 
     /// What kind of thing went wrong.
@@ -110,7 +138,11 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
@@ -122,7 +154,8 @@ impl From<io::Error> for Error {
             _ => ErrorKind::Io,
         };
         let os_code = error.raw_os_error();
-        Self(Arc::new(Details { kind, cause: error.to_string(), store: None, key: None, os_code }))
+        let cause = error.to_string();
+        Self(Arc::new(Details { kind, cause, store: None, key: None, os_code, source: Some(Arc::new(error)) }))
     }
 }
 

@@ -26,6 +26,22 @@ pub fn dataset_attributes(dataset: &Dataset) -> String {
     document::python_text(dataset.attributes())
 }
 
+/// Starts a read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
+pub fn start_read(
+    read: crate::ReadBuilder<'_>,
+    out: Option<Borrowed>,
+    waiting: bool,
+) -> crate::Result<crate::PendingRead> {
+    read.start(out, waiting)
+}
+
+/// Wakes `waker` when the read is done, which may be at once.
+pub fn wake_when_done(read: &crate::PendingRead, waker: std::task::Waker) {
+    if read.poll_done(&waker).is_ready() {
+        waker.wake();
+    }
+}
+
 /// NumPy's type string for a type.
 pub fn typestr(dtype: DataType) -> String {
     dtype.typestr()

@@ -1,7 +1,7 @@
 //! Opens stores, and reads their arrays.
 //!
-//! One read passes through [`Array::select`], which makes a request; [`engine`], which gives it to an executor;
-//! [`crate::plan`] and [`crate::fetch`], which find its pieces; and [`crate::cpu`], which decodes them.
+//! One read passes through [`Array::select`], which makes a request, and [`engine`], which starts it as a job. From
+//! there [`crate::pipeline`] takes it through planning, fetching and an executor.
 
 mod agreement;
 mod alignment;
@@ -22,6 +22,7 @@ mod labels;
 pub mod objects;
 mod ome;
 mod open;
+mod pending;
 mod read;
 mod sel;
 mod surroundings;
@@ -37,6 +38,7 @@ pub(crate) use calendar::parse_duration;
 pub use dataset::{Dataset, Node};
 pub use label::Label;
 pub use open::{OpenOptions, Sources, open};
-pub use read::{PendingRead, ReadBuilder};
+pub use pending::PendingRead;
+pub use read::ReadBuilder;
 pub use sel::Sel;
 pub(crate) use time_scale::TimeScale;

@@ -117,7 +117,7 @@ impl Array {
         out: Argument,
     ) -> PyResult<Future> {
         let (read, out) = configure(by_label(self.select(selection)?, sel)?, device, dtype, out)?;
-        detached(py, || read.start(out, false).map(Future))
+        detached(py, || zarrdirect::internal::start_read(read, out, false).map(Future))
     }
 
     /// The work done so far: `bytes_read`, `bytes_decoded`, `chunks_cpu`, `chunks_gpu` and more.
@@ -196,5 +196,5 @@ fn configure<'a>(
 
 fn wait(py: Python<'_>, read: ReadBuilder<'_>, device: Argument, dtype: Argument, out: Argument) -> PyResult<Tensor> {
     let (read, out) = configure(read, device, dtype, out)?;
-    detached(py, || read.start(out, true)?.result().map(Tensor))
+    detached(py, || zarrdirect::internal::start_read(read, out, true)?.result().map(Tensor))
 }

@@ -41,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<dataset::Dataset>()?;
     module.add_class::<future::Future>()?;
+    module.add_class::<future::Wakeups>()?;
     module.add_class::<loader::Batches>()?;
     module.add_class::<loader::Loader>()?;
     module.add_class::<tensor::Tensor>()?;

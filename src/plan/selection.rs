@@ -1,7 +1,7 @@
 //! Which elements of an array a caller asks for.
 
 use std::{
-    ops::{Range, RangeFrom, RangeFull, RangeTo},
+    ops::{Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeTo},
     str::FromStr,
 };
 
@@ -11,6 +11,16 @@ use super::{AxisSelection, Indices};
 use crate::error::{Error, Result, bail, error};
 
 /// What is taken along one dimension. Negative numbers count from the end, as in NumPy.
+///
+/// An `i64`, a range of them and a `Vec` of them convert by themselves, so literals need no wrapping. For other integer
+/// types, use [`Index::at`], [`Index::range`] and [`Index::list`].
+///
+/// ```
+/// use zarrdirect::{Index, Selection};
+///
+/// let (row, width): (usize, u64) = (3, 64);
+/// assert_eq!(Selection::from((Index::at(row), Index::range(..width))), Selection::from((3, ..64)));
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Index {
@@ -87,7 +97,42 @@ impl Selection {
     }
 }
 
+/// An integer as an `i64`. One that is too large for that becomes the nearest, which is out of any array's bounds too.
+fn saturated(number: impl TryInto<i128>) -> i64 {
+    number.try_into().unwrap_or(i128::MAX).clamp(i64::MIN.into(), i64::MAX.into()) as i64
+}
+
 impl Index {
+    /// One position, of any integer type. The dimension is dropped.
+    pub fn at(position: impl TryInto<i128>) -> Self {
+        Self::At(saturated(position))
+    }
+
+    /// A range of positions, of any integer type. As in NumPy, the part that lies outside the dimension is left out.
+    pub fn range<T: TryInto<i128> + Copy>(range: impl RangeBounds<T>) -> Self {
+        // The position after -1 is the end of the dimension, and not 0.
+        let after = |position: T| match saturated(position) {
+            -1 => i64::MAX,
+            position => position.saturating_add(1),
+        };
+        let start = match range.start_bound() {
+            Bound::Included(&start) => Some(saturated(start)),
+            Bound::Excluded(&start) => Some(after(start)),
+            Bound::Unbounded => None,
+        };
+        let stop = match range.end_bound() {
+            Bound::Included(&last) => Some(after(last)),
+            Bound::Excluded(&stop) => Some(saturated(stop)),
+            Bound::Unbounded => None,
+        };
+        Self::Slice { start, stop, step: 1 }
+    }
+
+    /// These positions, of any integer type, in this order and with their repeats.
+    pub fn list(positions: impl IntoIterator<Item = impl TryInto<i128>>) -> Self {
+        Self::List(positions.into_iter().map(saturated).collect())
+    }
+
     pub(crate) fn resolve(&self, axis: usize, length: u64) -> Result<Indices> {
         let signed = length as i64;
         let position = |index: i64| match if index < 0 { index + signed } else { index } {

@@ -1,34 +1,52 @@
-//! One read: from selections to a request, and from its job to a tensor.
+//! Turns a caller's selections into a request, and starts it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{Array, Sel};
+use super::{Array, PendingRead, Sel};
 use crate::{
-    DataType, Device, Dim, ErrorKind, Selection, Tensor,
+    DataType, Device, Dim, Selection, Tensor,
+    cuda::{Allocation, Driver},
     error::{Result, bail},
     fetch::Request,
     plan::Read,
-    runtime::{JobHandle, generation},
     tensor::Borrowed,
 };
 
 impl Array {
-    /// Reads a selection to the handle's device.
+    /// Reads a selection into a new tensor on the handle's device.
+    ///
+    /// ```no_run
+    /// use zarrdirect::Index;
+    ///
+    /// let array = zarrdirect::open("images.zarr")?.into_array()?;
+    /// let crop = array.read((7, .., 0..64, 0..64))?; // array[7, :, :64, :64] in NumPy
+    /// let last = array.read(Index::at(array.shape()[0] - 1))?;
+    /// let pixels: &[u8] = last.as_slice()?;
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
     pub fn read(&self, selection: impl Into<Selection>) -> Result<Tensor> {
         self.select(selection).read()
     }
 
     /// Reads selections of one shape, stacked on a new first axis. A chunk that several need is decoded once.
+    ///
+    /// ```no_run
+    /// # let array = zarrdirect::open("images.zarr")?.into_array()?;
+    /// let samples: Vec<usize> = vec![7, 2, 9];
+    /// let batch = array.read_batch(samples.into_iter().map(zarrdirect::Index::at))?;
+    /// assert_eq!(batch.shape()[0], 3);
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
     pub fn read_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> Result<Tensor> {
         self.select_batch(selections).read()
     }
 
-    /// Begins a read that takes options, goes into a buffer or runs in the background.
+    /// Describes a read that takes options, goes into a buffer or runs in the background. Nothing is read yet.
     pub fn select(&self, selection: impl Into<Selection>) -> ReadBuilder<'_> {
         ReadBuilder::new(self, vec![selection.into()], false)
     }
 
-    /// As [`Self::select`], for [`Self::read_batch`].
+    /// Describes a read of stacked selections, as [`Self::read_batch`] makes it. Nothing is read yet.
     pub fn select_batch<S: Into<Selection>>(&self, selections: impl IntoIterator<Item = S>) -> ReadBuilder<'_> {
         let selections: Vec<Selection> = selections.into_iter().map(Into::into).collect();
         // One index list is cheaper to plan than a selection for each of its entries.
@@ -39,7 +57,18 @@ impl Array {
     }
 }
 
-/// A read that has not begun. [`Array::select`] makes one.
+/// A read that has not begun. [`Array::select`] and [`Array::select_batch`] make one.
+///
+/// ```no_run
+/// use zarrdirect::{DataType, Device};
+///
+/// let array = zarrdirect::open("era5.zarr/t")?.into_array()?;
+/// let on_gpu = array.select(0..4).device(Device::Cuda(0)).dtype(DataType::BFloat16).read()?;
+///
+/// let mut series = vec![0f32; 24];
+/// array.select((0..24, 5, 5)).dtype(DataType::Float32).read_into(&mut series)?;
+/// # Ok::<(), zarrdirect::Error>(())
+/// ```
 #[must_use = "nothing is read until `read`, `read_into` or `submit` is called"]
 pub struct ReadBuilder<'a> {
     array: &'a Array,
@@ -93,14 +122,44 @@ impl<'a> ReadBuilder<'a> {
         self.start(Some(out), true)?.result().map(drop)
     }
 
-    /// Starts reading into a new tensor in the background.
+    /// Reads into the `len` bytes of GPU memory at `address`, which must be exactly the size of the result.
+    ///
+    /// If a `stream` is given, the memory is written only after the work that the stream holds now. The values are in
+    /// place when this returns. After an error the memory's content is unspecified.
+    ///
+    /// ```no_run
+    /// # let array = zarrdirect::open("era5.zarr/t")?.into_array()?;
+    /// # let (address, len, stream) = (0, 0, 0);
+    /// // SAFETY: the memory is from cudaMalloc, and only work that is already queued on `stream` uses it.
+    /// unsafe { array.select(0..4).read_into_device(address, len, Some(stream)) }?;
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// - The bytes must be allocated in a device's primary context, which is the one that the CUDA runtime uses.
+    /// - Nothing else may use or free them during the call, apart from work that `stream` already holds.
+    /// - `stream` must be a live `CUstream`, or 1 for the legacy default stream, or 2 for this thread's default stream.
+    /// - After an error, a GPU that is stuck may still write to the memory. Synchronise the device before reusing it.
+    pub unsafe fn read_into_device(self, address: u64, len: usize, stream: Option<usize>) -> Result<()> {
+        let device = match Driver::get()?.allocation(address)? {
+            Allocation::Device(ordinal) => Device::Cuda(ordinal),
+            // An allocator may give any address for an empty buffer.
+            _ if len == 0 => self.array.engine.device(Some(self.device.unwrap_or(Device::Cpu)))?,
+            _ => bail!(InvalidArgument, "the address {address:#x} is not device memory"),
+        };
+        // SAFETY: the caller lends the memory until the read has ended, and vouches for the stream.
+        let out = unsafe { Borrowed::new(address as *mut u8, len, device, None, Arc::new(())).after_stream(stream) }?;
+        self.start(Some(out), true)?.result().map(drop)
+    }
+
+    /// Starts reading into a new tensor in the background. A selection that does not fit the array is an error at once.
     pub fn submit(self) -> Result<PendingRead> {
         self.start(None, false)
     }
 
     /// Starts the read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
-    #[doc(hidden)]
-    pub fn start(mut self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
+    pub(crate) fn start(mut self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
         if !self.sel.is_empty() {
             let array = &self.array.with_labels(&std::mem::take(&mut self.sel), &mut self.selections)?;
             return ReadBuilder { array, ..self }.start(out, waiting);
@@ -109,7 +168,7 @@ impl<'a> ReadBuilder<'a> {
         let dtype = self.dtype.unwrap_or(self.array.dtype());
         let mut request = Request { reads: Vec::with_capacity(self.selections.len()), ..Request::default() };
         let shape = self.add_reads(&mut request, dtype).map_err(|error| self.array.with_location(error))?;
-        request.outputs.push(match out {
+        let out = match out {
             None => engine.allocate(engine.device(self.device)?, shape, dtype)?,
             Some(out) => {
                 let own = engine.device(Some(out.device))?;
@@ -122,12 +181,11 @@ impl<'a> ReadBuilder<'a> {
                 }
                 Tensor::borrow(out, shape, dtype)?
             }
-        });
-        let lent = request.outputs.first().filter(|out| out.is_borrowed() && matches!(out.device(), Device::Cuda(_)));
-        let lent =
-            lent.map(|out| Lent { out: out.clone(), timeout: engine.settings.timeout, generation: generation() });
+        };
+        request.outputs.push(out.clone());
         // SAFETY: each selection fills its own dense part of the output, which is new or was lent exclusively.
-        Ok(PendingRead(unsafe { engine.start(request, waiting) }, lent))
+        let job = unsafe { engine.start(request, waiting) };
+        Ok(PendingRead::new(job, out, engine.settings.timeout))
     }
 
     /// Adds a read for each selection, and gives the shape of the result.
@@ -153,51 +211,5 @@ impl<'a> ReadBuilder<'a> {
     }
 }
 
-/// A read that runs in the background. Dropping it cancels the read.
-pub struct PendingRead(JobHandle<Vec<Tensor>>, Option<Lent>);
-
-/// A caller's memory on a GPU, to which queued kernels may still write after the job has failed or been dropped.
-struct Lent {
-    out: Tensor,
-    timeout: Duration,
-    generation: u64,
-}
-
-/// How long those kernels are waited for after a timeout or a cancellation, when the GPU itself may be stuck.
-const LAST_WRITES: Duration = Duration::from_millis(500);
-
-impl Lent {
-    fn take_back(&self, patience: Duration) {
-        if self.generation == generation() {
-            self.out.end_writes(patience);
-        }
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        self.take_back(LAST_WRITES);
-    }
-}
-
-impl PendingRead {
-    /// Whether [`Self::result`] would return at once.
-    pub fn is_done(&self) -> bool {
-        self.0.is_done()
-    }
-
-    /// Waits until the read is done or `patience` runs out, and says whether it is done.
-    pub fn wait_for(&self, patience: Duration) -> Result<bool> {
-        self.0.wait_for(patience)
-    }
-
-    /// Waits for the tensor.
-    pub fn result(&self) -> Result<Tensor> {
-        let result = self.0.result();
-        // An interrupted wait leaves the job running.
-        if let (Err(error), Some(lent), true) = (&result, &self.1, self.is_done()) {
-            lent.take_back(if error.kind() == ErrorKind::Timeout { LAST_WRITES } else { lent.timeout });
-        }
-        Ok(result?.swap_remove(0))
-    }
-}
+#[cfg(test)]
+mod tests;

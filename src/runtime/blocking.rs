@@ -10,8 +10,8 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{PerProcess, job, lock};
-use crate::error::{Result, error};
+use super::{PerProcess, job, lock, stall::no_thread};
+use crate::error::Result;
 
 /// Calls in progress at once: a queue depth that keeps an NVMe drive or an NFS server busy.
 pub const THREADS: usize = 32;
@@ -89,7 +89,7 @@ impl Pool {
                 Err(cause) if state.threads == 0 => {
                     let refused = state.calls.pop_back();
                     drop((state, refused));
-                    return Err(error!(Limit, "cannot start a thread: {cause}"));
+                    return Err(no_thread(cause));
                 }
                 Err(_) => {}
             }

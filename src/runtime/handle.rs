@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     sync::{Arc, Mutex, PoisonError},
+    task::{Poll, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -147,9 +148,19 @@ impl<T> JobHandle<T> {
             return true;
         }
         if !self.job.has_ended() {
-            stall::check(&self.job);
+            stall::check(std::slice::from_ref(&self.job));
         }
         self.job.has_ended()
+    }
+
+    /// Says whether the job is done. If it is not, `waker` is woken when it ends or times out.
+    pub fn poll_done(&self, waker: &Waker) -> Poll<()> {
+        if self.generation != generation() || self.job.has_ended() {
+            return Poll::Ready(());
+        }
+        self.job.wake_on_end(waker);
+        stall::check_in_background(&self.job);
+        if self.job.has_ended() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Waits until the job is done or `patience` runs out, and says which. An interrupt leaves the job running.
@@ -279,6 +290,23 @@ mod tests {
         let work = async { named_wait("store", "0.1", "a read", blocking(move || never.recv().ok())).await };
         let error = JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(100), work).wait().unwrap_err();
         assert_eq!((error.kind(), error.key()), (ErrorKind::Timeout, Some("0.1")));
+    }
+
+    #[test]
+    fn an_awaited_job_times_out_though_nobody_polls_it() {
+        struct Signal(mpsc::Sender<()>);
+        impl std::task::Wake for Signal {
+            fn wake(self: Arc<Self>) {
+                self.0.send(()).unwrap();
+            }
+        }
+        let work = named_wait("store", "0.1", "a read", pending::<Result<()>>());
+        let job = JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(100), work);
+        let (sender, woken) = mpsc::channel();
+        assert!(job.poll_done(&Arc::new(Signal(sender)).into()).is_pending());
+        woken.recv_timeout(PATIENT).unwrap();
+        assert!(job.has_ended());
+        assert_eq!(job.wait().unwrap_err().kind(), ErrorKind::Timeout);
     }
 
     #[test]

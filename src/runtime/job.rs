@@ -11,7 +11,7 @@ use std::{
         Arc, Condvar, Mutex, Weak,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     },
-    task::Poll,
+    task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -53,6 +53,8 @@ pub(super) struct Job {
     ended: AtomicBool,
     pub outcome: Mutex<Option<Result<()>>>,
     pub on_end: Condvar,
+    /// The async callers to wake when the job ends.
+    wakers: Mutex<Vec<Waker>>,
     /// Tasks being polled at this moment.
     polling: AtomicUsize,
     progress: AtomicU64,
@@ -60,7 +62,7 @@ pub(super) struct Job {
     /// Whether the job is in [`WATCHED`].
     watched: AtomicBool,
     /// Its own, and the pool's.
-    pub stall_timer: Mutex<[StallTimer; 2]>,
+    pub stall_timers: Mutex<[StallTimer; 2]>,
 }
 
 impl Drop for Job {
@@ -87,11 +89,12 @@ impl Job {
             ended: AtomicBool::new(false),
             outcome: Mutex::new(None),
             on_end: Condvar::new(),
+            wakers: Mutex::default(),
             polling: AtomicUsize::new(0),
             progress: AtomicU64::new(0),
             waits: Mutex::default(),
             watched: AtomicBool::new(false),
-            stall_timer: Mutex::new([now; 2].map(StallTimer::new)),
+            stall_timers: Mutex::new([now; 2].map(StallTimer::new)),
         })
     }
 
@@ -117,6 +120,16 @@ impl Job {
         self.on_end.notify_all();
         let root = lock(&self.root).take();
         drop(root);
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    /// Has `waker` woken when the job ends. It may have ended already, so the caller must check afterwards.
+    pub fn wake_on_end(&self, waker: &Waker) {
+        let mut wakers = lock(&self.wakers);
+        if !wakers.iter().any(|known| known.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
     }
 
     pub fn has_ended(&self) -> bool {

@@ -183,8 +183,8 @@ pub(super) struct Pool {
     state: Mutex<State>,
     /// Counts the moments at which work may have become available, for a spinning thread to watch without the lock.
     changes: AtomicU64,
-    /// Counts finished polls, as a sign of life.
-    polls: AtomicU64,
+    /// Counts finished progress, as a sign of life.
+    progress: AtomicU64,
 }
 
 impl Pool {
@@ -192,16 +192,16 @@ impl Pool {
         POOL.get_or(|| {
             let share = machine::core_share();
             let state = Mutex::new(State { seats: share, ..State::default() });
-            Self { share, state, changes: AtomicU64::new(0), polls: AtomicU64::new(0) }
+            Self { share, state, changes: AtomicU64::new(0), progress: AtomicU64::new(0) }
         })
     }
 
-    pub fn polls(&self) -> u64 {
-        self.polls.load(Relaxed)
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Relaxed)
     }
 
-    pub fn show_life(&self) {
-        self.polls.fetch_add(1, Relaxed);
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Relaxed);
     }
 
     /// Tries again to start the first thread, if tasks wait for one.
@@ -300,7 +300,7 @@ impl Pool {
         self.offer(state);
         task.run();
         SEATED.set(false);
-        self.show_life();
+        self.note_progress();
         let mut state = lock(&self.state);
         state.running -= 1;
         let place = state.occupied.iter().position(|&occupied| occupied == job).expect("it was added");

@@ -19,7 +19,7 @@ impl StallTimer {
         Self { count: 0, since: now, looked: now, excused: false }
     }
 
-    pub fn look(&mut self, count: u64, now: Instant) -> Duration {
+    pub fn observe(&mut self, count: u64, now: Instant) -> Duration {
         let was_absent = now.saturating_duration_since(std::mem::replace(&mut self.looked, now)) > ABSENCE;
         if count != self.count || (was_absent && !self.excused) {
             (self.excused, self.count, self.since) = (count == self.count, count, now);
@@ -37,7 +37,7 @@ mod tests {
         let start = Instant::now();
         let mut stall_timer = StallTimer::new(start);
         let looks = [(0, 1), (0, 100), (0, 101), (0, 200), (1, 201), (1, 300)];
-        let seen = looks.map(|(count, at)| stall_timer.look(count, start + Duration::from_secs(at)).as_secs());
+        let seen = looks.map(|(count, at)| stall_timer.observe(count, start + Duration::from_secs(at)).as_secs());
         assert_eq!(seen, [1, 0, 1, 100, 0, 0]);
     }
 }
