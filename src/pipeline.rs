@@ -9,6 +9,8 @@ mod drive;
 mod fallback;
 mod self_check;
 mod startup;
+#[cfg(test)]
+mod tests;
 mod underway;
 
 use std::{sync::Arc, time::Instant};

@@ -200,7 +200,7 @@ impl ObjectWork {
         let mut tally = LocalStats::default();
         let mut turn = Turn::default();
         let context = &self.cpu.context;
-        let mut waits = self.profile.remote;
+        let mut waits = self.profile.high_latency;
         while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
             turn.pass(tally.bytes_decoded).await;
             let spans = &spans[..spans.len().min(self.stride)];

@@ -58,7 +58,9 @@ impl Context {
     pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
         let least = AHEAD_BYTES / AHEAD_READS.0;
         let most = AHEAD_BYTES / (2 * self.quota.threads() as u64);
-        self.ahead.lease(if profile.remote { AHEAD_BYTES / AHEAD_READS.1 } else { bytes.max(least).min(most) }).await
+        self.ahead
+            .lease(if profile.high_latency { AHEAD_BYTES / AHEAD_READS.1 } else { bytes.max(least).min(most) })
+            .await
     }
 
     /// Forgets all that is cached.

@@ -338,7 +338,8 @@ impl ObjectPieces {
     fn is_worth_keeping(&self, context: &Context, level: &ShardLevel, stored: &Bytes) -> bool {
         let is_scanned = self.plan.is_of_a_large_request && self.object().chunks.len() as u64 >= level.entries;
         let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
-        self.source.location.store.profile().remote || !(is_scanned || is_at_hand && context.indexes.exceeds_fraction())
+        self.source.location.store.profile().high_latency
+            || !(is_scanned || is_at_hand && context.indexes.exceeds_fraction())
     }
 
     async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {

@@ -104,7 +104,7 @@ pub async fn drive<E: Executor>(
     plans: impl Iterator<Item = Plan>,
     executor: Arc<E>,
 ) -> Result<()> {
-    let is_remote = sources.iter().any(|source| source.location.store.profile().remote);
+    let is_slow = sources.iter().any(|source| source.location.store.profile().high_latency);
     let stages = Arc::new(Stages { context, sources, executor });
     let Stages { context, sources, executor } = &*stages;
     let mut tasks = Tasks::new();
@@ -121,7 +121,7 @@ pub async fn drive<E: Executor>(
                 group.push(opening);
             }
             let placements = group.iter().map(|opening| opening.placements(&plan)).sum();
-            let limit = most_placements(context.quota.threads(), is_remote || executor.reads_wait(context));
+            let limit = most_placements(context.quota.threads(), is_slow || executor.reads_wait(context));
             let may_remain = underway.add(group.len(), placements, limit);
             tasks.spawn(stages.clone().run_group(plan.clone(), group));
             tasks.drain_to(may_remain).await?;

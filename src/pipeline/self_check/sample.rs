@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     DataType, Tensor,
-    error::{Result, bail, error},
+    error::{Result, bail},
     fetch::{Request, Source, Target},
     io::{MemoryObject, Object, OpenHint, Store, location::Location},
     plan::{AxisSelection, Conversion, Indices, Normalisation, Read},
