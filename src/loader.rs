@@ -2,8 +2,10 @@
 //!
 //! What never changes is worked out when a loader is built: [`schema`] says what a sample holds, [`samples`] which
 //! there are, given the gaps that [`time`] finds, [`order`] when each comes, and [`strategy`] how each array is read.
-//! Then [`schedule`] starts a job for each batch, through the shuffle [`buffer`] where samples share chunks, and
-//! [`prefetch`] hands them over in turn.
+//!
+//! A batch then goes through three stages. The [`sampler`] says which samples it holds. The [`planner`] says what must be
+//! read for them, by each field's [`geometry`], and through the shuffle [`buffer`] where samples share chunks. Neither
+//! does any I/O. [`prefetch`] has each plan carried out by [`submit`], and hands the batches over in turn.
 
 mod batch;
 mod batches;
@@ -15,8 +17,10 @@ mod depth;
 mod field;
 mod fingerprint;
 mod fork_safe;
+mod geometry;
 mod options;
 mod order;
+mod planner;
 mod prefetch;
 mod progress;
 mod progressions;
@@ -24,13 +28,14 @@ pub(crate) mod random;
 mod ranges;
 mod ranks;
 mod sample;
+mod sampler;
 mod samples;
-mod schedule;
 mod schema;
 mod sources;
 mod state;
 mod stats;
 mod strategy;
+mod submit;
 mod time;
 mod view;
 
@@ -56,11 +61,11 @@ use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
 use strategy::{SamplingOptions, Strategy};
+use submit::Destination;
 use time::TimeFacts;
 
 use crate::{
     error::{Result, bail, error},
-    fetch::Request,
     limits,
     runtime::{PerProcess, launcher, machine, warn},
 };
@@ -306,12 +311,7 @@ impl Loader {
                 .ok_or_else(|| error!(Selection, "index {given} is out of bounds for {count} samples"))
         });
         let samples = samples.collect::<Result<Vec<_>>>()?;
-        let mut request =
-            Request { outputs: schema.allocate(self.core.devices()?[0], samples.len(), 0)?, ..Request::default() };
-        (0..schema.variables.len()).try_for_each(|variable| schema.read_directly(&mut request, variable, &samples))?;
-        // SAFETY: each variable of each sample has its own part of the new outputs.
-        let tensors = unsafe { schema.engine.start(request, true) }.wait()?;
-        Ok(Batch::new(schema.names.clone(), samples.len(), [&tensors[..]].into_iter(), schema.positions(&samples)?))
+        Destination::upload(schema, self.core.devices()?[0])?.read(schema, &samples)
     }
 }
 

@@ -28,16 +28,16 @@ pub struct Positions {
 }
 
 impl Batch {
-    /// `shards` has a tensor for each field, for each device.
-    pub(super) fn new<'a>(
+    /// For each device, `shards` has a tensor for each field.
+    pub(super) fn new(
         names: Arc<[String]>,
         samples: usize,
-        shards: impl Iterator<Item = &'a [Tensor]>,
+        shards: Vec<Vec<Tensor>>,
         positions: Option<Positions>,
     ) -> Self {
         let mut fields = vec![Vec::new(); names.len()];
         for shard in shards {
-            fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor.clone()));
+            fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor));
         }
         Self { names, fields, samples, positions }
     }

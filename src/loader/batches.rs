@@ -10,9 +10,11 @@ use super::{
     Batch,
     control::{Core, PassQueue},
     order::Cursor,
-    prefetch::Prefetch,
+    prefetch::{Isolation, Prefetcher},
     progress::Progress,
+    sampler::cursor_after,
     strategy::Strategy,
+    submit::Destination,
 };
 use crate::{
     ErrorKind, Tensor,
@@ -30,8 +32,11 @@ const TURN_TICK: Duration = Duration::from_millis(1);
 pub struct Batches {
     core: Arc<Core>,
     strategy: Arc<Strategy>,
-    cursor: Cursor,
+    /// Where the pass began.
+    start: Cursor,
     ticket: u64,
+    /// How many batches have been given or skipped.
+    passed: u64,
     /// How many batches are still to come.
     left: u64,
     /// The next batch, once it has been waited for and until it is given.
@@ -39,6 +44,8 @@ pub struct Batches {
     /// The token by which a queue knows this pass, until the pass ends.
     token: Option<Arc<()>>,
     has_had_a_queue: bool,
+    /// Whether a batch has failed, after which this pass loads each tile by a request of its own.
+    has_failed: bool,
     progress: Option<Progress>,
 }
 
@@ -58,17 +65,19 @@ impl Batches {
         let mut batches = Self {
             core: core.clone(),
             strategy,
-            cursor,
+            start: cursor,
             ticket,
+            passed: 0,
             left,
             ready: None,
             token: Some(Arc::new(())),
             has_had_a_queue: false,
+            has_failed: false,
             progress,
         };
         if let (1.., Ok(mut queues)) = (left, core.queues.get().try_lock()) {
             // What fails here fails again when the first batch is asked for.
-            drop(batches.prefetch(&mut queues, 0));
+            drop(batches.prefetcher(&mut queues, 0));
         }
         batches
     }
@@ -105,7 +114,7 @@ impl Batches {
         self.step(count);
         self.core.control.update(|control| {
             if control.ticket == self.ticket && count > 0 {
-                control.cursor = self.cursor.clone();
+                control.cursor = self.cursor();
                 control.resumes = false;
             }
         });
@@ -114,22 +123,21 @@ impl Batches {
     /// The samples in this rank's last batch of the pass, and how many ranks end the pass with padding.
     #[doc(hidden)]
     pub fn last_batch(&self) -> (u64, u64) {
-        self.strategy.order.last_batch(&self.cursor)
+        self.strategy.order.last_batch(&self.cursor())
     }
 
     fn step(&mut self, count: u64) {
         let count = count.min(self.left);
         if count > 0 {
-            self.cursor = self.after(count);
+            self.passed += count;
             self.left -= count;
             self.ready = None;
         }
     }
 
-    /// The cursor after this many more batches.
-    fn after(&self, batches: u64) -> Cursor {
-        let samples = self.strategy.order.batching.size.saturating_mul(batches);
-        Cursor { taken: self.cursor.taken.saturating_add(samples), ..self.cursor.clone() }
+    /// The position of the next batch.
+    fn cursor(&self) -> Cursor {
+        cursor_after(&self.strategy.order, &self.start, self.passed)
     }
 
     fn end(&mut self) {
@@ -137,7 +145,7 @@ impl Batches {
         self.release_queue();
         self.core.control.update(|control| {
             if control.ticket == self.ticket {
-                control.move_to(self.cursor.next_epoch());
+                control.move_to(self.start.next_epoch());
             }
         });
     }
@@ -151,11 +159,12 @@ impl Batches {
         }
     }
 
-    /// The queue that serves this pass, which is then the last of `queues`.
+    /// The prefetcher that serves this pass, whose queue is then the last of `queues`. If one must be started, it does
+    /// not bundle its first `suspects` batches.
     ///
     /// A new pass takes over the latest queue with what it has decoded, since the earlier pass has usually been left. If
     /// that one goes on after all, it starts a queue of its own.
-    fn prefetch<'a>(&mut self, queues: &'a mut Vec<PassQueue>, alone: usize) -> Result<&'a mut Prefetch> {
+    fn prefetcher<'a>(&mut self, queues: &'a mut Vec<PassQueue>, suspects: usize) -> Result<&'a mut Prefetcher> {
         if self.core.is_closed() {
             queues.clear();
             bail!(InvalidArgument, "the loader is closed");
@@ -164,47 +173,46 @@ impl Batches {
         let found = queues.iter().position(|queue| queue.is_of(token));
         let found = found.or_else(|| queues.iter().position(PassQueue::is_abandoned));
         let found = found.or_else(|| queues.len().checked_sub(1).filter(|_| !self.has_had_a_queue));
-        let mut old = found.map(|number| queues.remove(number).prefetch);
+        let mut old = found.map(|number| queues.remove(number).prefetcher);
         queues.retain(|queue| !queue.is_abandoned());
         self.has_had_a_queue = true;
-        let prefetch = match old.take_if(|prefetch| prefetch.serves(&self.strategy, &self.cursor)) {
-            Some(prefetch) => prefetch,
+        let cursor = self.cursor();
+        let prefetcher = match old.take_if(|prefetcher| prefetcher.serves(&self.strategy, &cursor)) {
+            Some(prefetcher) => prefetcher,
             None => {
-                let buffers = old.map(|old| old.into_buffers(&self.strategy)).unwrap_or_default();
-                Box::new(Prefetch::start(
-                    self.strategy.clone(),
-                    self.core.devices()?,
-                    self.cursor.clone(),
-                    buffers,
-                    alone,
-                ))
+                let upload = |device| Destination::upload(&self.core.schema, device);
+                let destinations = self.core.devices()?.into_iter().map(upload).collect::<Result<_>>()?;
+                let isolation = Isolation { batches: suspects, tiles: self.has_failed };
+                Box::new(Prefetcher::start(self.strategy.clone(), destinations, cursor, isolation, old.map(|old| *old)))
             }
         };
-        Ok(&mut queues.push_mut(PassQueue { pass: Arc::downgrade(token), prefetch }).prefetch)
+        Ok(&mut queues.push_mut(PassQueue { pass: Arc::downgrade(token), prefetcher }).prefetcher)
     }
 
     fn wait(&mut self) -> Result<Batch> {
         let asked = Instant::now();
         let core = self.core.clone();
-        let following = if self.left > 1 { self.after(1) } else { self.cursor.next_epoch() };
         let mut queues = turn(&core)?;
-        let mut alone = 0;
+        let mut suspects = 0;
         let (batch, depth) = loop {
-            let prefetch = self.prefetch(&mut queues, alone)?;
-            let result = prefetch.next(following.clone());
-            let has_failed = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Interrupted);
-            let depth = prefetch.depth();
-            alone = prefetch.suspects();
-            // Nothing that a failure may have touched is used again.
-            if has_failed {
-                queues.pop();
-            }
+            let prefetcher = self.prefetcher(&mut queues, suspects)?;
+            let result = prefetcher.next();
+            let depth = prefetcher.depth();
             if core.is_closed() {
                 queues.clear();
             }
-            // The batches of a bundle that has failed are read one by one, so that the error comes in its own place.
-            if !has_failed || alone == 1 {
-                break (result?, depth);
+            let failure = match result {
+                Ok(batch) => break (batch, depth),
+                Err(failure) if failure.error.kind() == ErrorKind::Interrupted => return Err(failure.error),
+                Err(failure) => failure,
+            };
+            // Nothing that a failure may have touched is used again.
+            queues.pop();
+            self.has_failed = true;
+            // Work that several batches shared is done again for each alone, so that the error comes in its own place.
+            suspects = failure.suspects;
+            if suspects == 0 {
+                return Err(failure.error);
             }
         };
         let streams = core.control.update(|control| {
@@ -262,6 +270,6 @@ impl std::iter::FusedIterator for Batches {}
 
 impl std::fmt::Debug for Batches {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Batches(epoch {}, {} left)", self.cursor.epoch, self.left)
+        write!(f, "Batches(epoch {}, {} left)", self.start.epoch, self.left)
     }
 }

@@ -1,20 +1,23 @@
 //! An array as the shuffle buffer holds it: in *tiles* that follow its chunks, each with its samples outermost.
 //!
 //! The variables that read one array are one *column*, so that a chunk is decoded once for all of them. A column keeps
-//! each tile in one *form* for each selection and type that its variables need.
+//! each tile in one *format* for each selection and type that its variables need.
+//!
+//! The sizes of tiles choose the order of the samples, so saved states depend on the constants here.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
 use super::{
+    geometry::Block,
     ranges::{AxisTiling, merged},
     schema::Schema,
-    view::{Bounds, Role, View},
+    view::{Bounds, Role, Step, Variable, View},
 };
 use crate::{
-    DataType,
-    plan::Indices,
+    Array, DataType,
+    plan::{Axis, Indices, Offsets, Placement, Read},
     zarr::{
         Layout,
         codec::{Compressor, FastChain},
@@ -24,138 +27,149 @@ use crate::{
 /// Uncompressed samples of this size are read alone as cheaply as together.
 const PAGE_BYTES: u64 = 4096;
 
-/// Each form of a tile begins at a multiple of this, as a tensor does.
+/// Each format of a tile begins at a multiple of this many bytes, as a tensor does.
 const ALIGNMENT: u64 = 256;
 
-/// Bytes that it takes to keep track of a tile.
+/// It takes about this many bytes to keep track of a tile.
 const BOOKKEEPING: u64 = 512;
 
+/// The variables that read one array, and the tiles that they share.
 pub struct Column {
-    /// The variables, each with its form.
+    /// The number of each variable, with the number of its format.
     pub readers: Vec<(usize, usize)>,
-    pub forms: Vec<Form>,
+    pub formats: Vec<TileFormat>,
     /// The array's axes, in the order that a tile has them.
     pub axes: Vec<usize>,
-    /// For each member, how each axis is cut. One that samples take whole is not.
-    pub cuts: Vec<Vec<Option<AxisTiling>>>,
-    /// Every offset that a variable reads at, in rising order.
+    /// For each source, how each axis is cut into tiles. An axis that samples take whole is not cut.
+    pub tilings: Vec<Vec<Option<AxisTiling>>>,
+    /// Every offset that some variable reads at, in rising order.
     pub offsets: Vec<Range<i64>>,
-    /// The most positions of a tile along the sample axis, if the array has one.
+    /// The most positions that a tile has along the sample axis, if the array has that axis.
     pub rows: Option<u64>,
+    /// How many tiles the shuffle buffer holds. The strategy decides that.
+    pub slots: usize,
 }
 
-pub struct Form {
-    /// A variable that has its selection.
+/// The selection and the type in which a tile is kept.
+pub struct TileFormat {
+    /// The number of a variable that has this format's selection.
     pub variable: usize,
     pub dtype: DataType,
-    /// Whether it holds that variable's final values. It does where they are the narrower; otherwise they are made
-    /// on the way to the batch, and variables share the form.
+    /// Whether the tile holds that variable's final values, which it does where they are narrower than the stored
+    /// ones. Otherwise the values are converted on their way to the batch, and more variables can share the format.
     pub is_final: bool,
-    /// Elements from one tile to the next.
+    /// The number of elements from one slot to the next.
     pub stride: u64,
 }
+
+/// What tells a tile from the others of its column: its start along each axis that is cut, and then its source.
+pub type TileKey = SmallVec<[u64; 4]>;
 
 impl Column {
     /// The columns of a schema, with tiles as long as their chunks.
     pub fn all(schema: &Schema) -> Vec<Self> {
         let mut groups: Vec<Vec<usize>> = Vec::new();
-        let roles = |variable: usize| schema.views[variable][0].axes.iter().map(|axis| axis.role);
-        for (number, variable) in schema.variables.iter().enumerate() {
-            let is_same =
-                |other: usize| schema.variables[other].name == variable.name && roles(other).eq(roles(number));
-            match groups.iter_mut().find(|group| is_same(group[0])) {
-                Some(group) => group.push(number),
-                None => groups.push(vec![number]),
+        for variable in 0..schema.variables.len() {
+            match groups.iter_mut().find(|group| can_share_tiles(schema, group[0], variable)) {
+                Some(group) => group.push(variable),
+                None => groups.push(vec![variable]),
             }
         }
         groups.iter().map(|variables| Self::new(schema, variables)).collect()
     }
 
     fn new(schema: &Schema, variables: &[usize]) -> Self {
-        let view = &schema.views[variables[0]][0];
-        let stored = view.array.dtype();
-        let is_uniform = schema.views[variables[0]].iter().all(|view| view.array.dtype() == stored);
-        let mut forms = Vec::<Form>::new();
+        let view = &schema.variables[variables[0]].views[0];
+        let arrays = &schema.arrays[variables[0]];
+        let stored = arrays[0].dtype();
+        let has_one_type = arrays.iter().all(|array| array.dtype() == stored);
+        let mut formats = Vec::<TileFormat>::new();
         let mut readers = Vec::new();
         for &number in variables {
             let variable = &schema.variables[number];
             let output = &schema.outputs[variable.output];
-            let is_final = !is_uniform || (output.dtype.size() < stored.size() && !variable.normalised_by_offset);
+            let is_final = !has_one_type || (output.dtype.size() < stored.size() && !variable.normalised_by_offset);
             let dtype = if is_final { output.dtype } else { stored };
-            let is_plain =
-                |variable: usize| !is_final || schema.outputs[schema.variables[variable].output].normalise.is_none();
-            let serves = |form: &Form| {
-                (form.dtype, form.is_final) == (dtype, is_final)
-                    && schema.variables[form.variable].select == variable.select
-                    && is_plain(form.variable)
-                    && is_plain(number)
+            let is_only_cast = |variable: &Variable| !is_final || schema.outputs[variable.output].is_only_cast();
+            let serves = |format: &TileFormat| {
+                let other = &schema.variables[format.variable];
+                (format.dtype, format.is_final) == (dtype, is_final)
+                    && other.views.iter().zip(&variable.views).all(|(theirs, ours)| theirs.select == ours.select)
+                    && is_only_cast(other)
+                    && is_only_cast(variable)
             };
-            let form = forms.iter().position(serves).unwrap_or_else(|| {
-                forms.push(Form { variable: number, dtype, is_final, stride: 0 });
-                forms.len() - 1
+            let format = formats.iter().position(serves).unwrap_or_else(|| {
+                formats.push(TileFormat { variable: number, dtype, is_final, stride: 0 });
+                formats.len() - 1
             });
-            readers.push((number, form));
+            readers.push((number, format));
         }
         let mut axes: Vec<usize> = (0..view.axes.len()).collect();
         axes.sort_by_key(|&axis| view.axes[axis].role != Role::Sample);
-        let offsets = merged(
-            variables.iter().flat_map(|&number| &schema.variables[number].spans).map(|span| span.offsets.clone()),
-        );
-        let mut column = Self { readers, forms, axes, cuts: Vec::new(), offsets, rows: None };
-        column.cut(
-            schema,
-            view.sample_axis().map_or(1, |axis| piece_lengths(view, axis).map(|(_, length)| length).max().unwrap_or(1)),
-        );
+        let runs = variables.iter().flat_map(|&number| &schema.variables[number].runs);
+        let offsets = merged(runs.map(|run| run.offsets.clone()));
+        let rows = view.sample_axis().and_then(|axis| piece_lengths(&arrays[0], axis).map(|(_, length)| length).max());
+        let mut column = Self { readers, formats, axes, tilings: Vec::new(), offsets, rows: None, slots: 0 };
+        column.cut(schema, rows.unwrap_or(1));
         column
     }
 
     /// Cuts the column into tiles of at most this many positions along the sample axis.
     pub fn cut(&mut self, schema: &Schema, rows: u64) {
-        let cuts_of = |view: &View| {
-            let cuts = view.axes.iter().enumerate().map(|(axis, along)| match (along.role, &along.indices) {
+        let tilings_of = |(view, array): (&View, &Array)| {
+            let tilings = view.axes.iter().enumerate().map(|(axis, along)| match (along.role, &along.indices) {
                 (Role::Whole, _) => None,
-                (Role::Sample, _) => Some(cuts_along(view, axis, rows)),
+                (Role::Sample, _) => Some(tiling_along(array, axis, rows)),
                 (Role::Crop(_), indices) => {
-                    let length = view.array.layout().grid[axis].longest();
-                    let skipped = if let Indices::Range { start, step: 1, direction: 1, .. } = indices {
-                        start % length
-                    } else {
-                        0
+                    let length = array.layout().grid[axis].longest();
+                    let skipped = match indices {
+                        Indices::Range { start, step: 1, direction: 1, .. } => start % length,
+                        _ => 0,
                     };
                     Some(AxisTiling::new([(0, length), ((length - skipped) % length, length)]))
                 }
             });
-            cuts.collect()
+            tilings.collect()
         };
-        self.cuts = schema.views[self.forms[0].variable].iter().map(cuts_of).collect();
-        self.rows = self.view(schema, 0).sample_axis().map(|_| rows);
-        for form in &mut self.forms {
-            let elements = schema.views[form.variable].iter().zip(&self.cuts).map(|(view, cuts)| {
-                let along = view.axes.iter().zip(cuts);
-                let lengths = along
-                    .map(|(axis, cuts)| axis.indices.len().min(cuts.as_ref().map_or(u64::MAX, AxisTiling::longest)));
+        let first = self.variable(schema);
+        self.tilings = first.views.iter().zip(&schema.arrays[self.formats[0].variable]).map(tilings_of).collect();
+        self.rows = first.views[0].sample_axis().map(|_| rows);
+        for format in &mut self.formats {
+            let elements = schema.variables[format.variable].views.iter().zip(&self.tilings).map(|(view, tilings)| {
+                let longest = tilings.iter().map(|tiling| tiling.as_ref().map_or(u64::MAX, AxisTiling::longest));
+                let lengths = view.axes.iter().zip(longest).map(|(axis, longest)| axis.indices.len().min(longest));
                 lengths.fold(1, u64::saturating_mul)
             });
             let elements = elements.max().unwrap_or(0).min(u64::MAX >> 8);
-            form.stride = elements.next_multiple_of(ALIGNMENT / form.dtype.size() as u64);
+            format.stride = elements.next_multiple_of(ALIGNMENT / format.dtype.size() as u64);
         }
     }
 
-    pub fn view<'a>(&self, schema: &'a Schema, member: usize) -> &'a View {
-        &schema.views[self.forms[0].variable][member]
+    /// The numbers of the column's variables.
+    pub fn variables(&self) -> impl Iterator<Item = usize> {
+        self.readers.iter().map(|&(variable, _)| variable)
     }
 
-    /// How many tiles each need a whole chunk decoded, where chunks were cut along the sample axis to fit the buffer.
+    /// The column's first variable, whose axes have the same roles as those of the others.
+    pub fn variable<'a>(&self, schema: &'a Schema) -> &'a Variable {
+        &schema.variables[self.formats[0].variable]
+    }
+
+    /// The column's array in its first source.
+    pub fn array<'a>(&self, schema: &'a Schema) -> &'a Array {
+        &schema.arrays[self.formats[0].variable][0]
+    }
+
+    /// How many tiles each need the same whole chunk decoded, where chunks were cut to fit the buffer.
     pub fn tiles_per_chunk(&self, schema: &Schema) -> u64 {
-        let view = self.view(schema, 0);
-        let Some((axis, rows)) = view.sample_axis().zip(self.rows) else { return 1 };
+        let Some((axis, rows)) = self.variable(schema).views[0].sample_axis().zip(self.rows) else { return 1 };
         let decodes_in_part = |layout: &Layout| {
             let by_blocks = |chain: FastChain| {
                 chain.shuffle.is_none() && matches!(chain.compressor, None | Some(Compressor::Blosc))
             };
             layout.codec.order[0] == axis && layout.codec.fast().is_some_and(by_blocks)
         };
-        let layouts = view.array.joined.parts_along(axis).map(|part| &*part.source.layout);
+        let layouts = self.array(schema).joined.parts_along(axis).map(|part| &*part.source.layout);
         layouts
             .filter(|layout| !decodes_in_part(layout))
             .map(|layout| piece_length(layout, axis).div_ceil(rows))
@@ -165,59 +179,50 @@ impl Column {
 
     /// The memory that a tile takes in the buffer.
     pub fn tile_bytes(&self) -> u64 {
-        self.forms.iter().map(|form| form.stride * form.dtype.size() as u64).fold(BOOKKEEPING, u64::saturating_add)
+        let bytes = self.formats.iter().map(|format| format.stride * format.dtype.size() as u64);
+        bytes.fold(BOOKKEEPING, u64::saturating_add)
     }
 
-    /// The bytes of a tile's values, without what keeping them adds.
+    /// The bytes of a tile's values, without its bookkeeping.
     pub fn value_bytes(&self) -> u64 {
         self.tile_bytes() - BOOKKEEPING
     }
 
-    /// Visits each tile that holds a part of `bounds`, with its own bounds in this view.
+    /// Visits the bounds of each tile that holds a part of `bounds`, which are not empty.
     #[inline]
-    pub fn tiles<E>(
-        &self,
-        member: usize,
-        view: &View,
-        bounds: &Bounds,
-        mut visit: impl FnMut(&Bounds) -> Result<(), E>,
-    ) -> Result<(), E> {
+    pub fn visit_tiles(&self, source_index: usize, view: &View, bounds: &Bounds, mut visit: impl FnMut(&Bounds)) {
         let cell = |axis: usize, index| {
             let length = view.axes[axis].indices.len();
-            self.cuts[member][axis]
-                .as_ref()
-                .map(|cuts| cuts.cell(index))
-                .map_or(0..length, |cell| cell.start..cell.end.min(length))
+            let cell = self.tilings[source_index][axis].as_ref().map(|tiling| tiling.cell(index));
+            cell.map_or(0..length, |cell| cell.start..cell.end.min(length))
         };
-        if bounds.iter().any(Range::is_empty) {
-            return Ok(());
-        }
         let mut tile: Bounds = bounds.iter().enumerate().map(|(axis, range)| cell(axis, range.start)).collect();
         loop {
-            visit(&tile)?;
-            let Some(axis) = (0..tile.len()).rfind(|&axis| tile[axis].end < bounds[axis].end) else { return Ok(()) };
+            visit(&tile);
+            let Some(axis) = (0..tile.len()).rfind(|&axis| tile[axis].end < bounds[axis].end) else { return };
             tile[axis] = cell(axis, tile[axis].end);
             (axis + 1..tile.len()).for_each(|faster| tile[faster] = cell(faster, bounds[faster].start));
         }
     }
 
-    /// The cuts of the sample axis, if no other is cut. A tile's key is then its first position, and 0.
-    pub fn whole_rows(&self, schema: &Schema) -> Option<&AxisTiling> {
-        let cuts = &self.cuts[0];
-        cuts[self.view(schema, 0).sample_axis()?].as_ref().filter(|_| cuts.iter().flatten().count() == 1)
+    /// The tiling of the sample axis, if every sample of a variable is one whole row of a tile, and all are placed
+    /// alike. A tile's key is then its first position, followed by 0.
+    pub fn row_tiling(&self, variable: &Variable) -> Option<&AxisTiling> {
+        let view = &variable.views[0];
+        let is_one_row = matches!(&variable.runs[..], [run] if run.len() == 1);
+        let is_whole = self.tilings[0].iter().flatten().count() == 1;
+        self.tilings[0][view.sample_axis()?].as_ref().filter(|_| is_one_row && is_whole && !view.can_be_reoriented())
     }
 
-    /// What tells a tile from the column's others.
     #[inline]
-    pub fn key(&self, member: usize, tile: &Bounds) -> TileKey {
-        let starts =
-            tile.iter().zip(&self.cuts[member]).filter(|(_, cuts)| cuts.is_some()).map(|(range, _)| range.start);
-        starts.chain([member as u64]).collect()
+    pub fn key(&self, source_index: usize, tile: &Bounds) -> TileKey {
+        let cut_axes = tile.iter().zip(&self.tilings[source_index]).filter(|(_, tiling)| tiling.is_some());
+        cut_axes.map(|(range, _)| range.start).chain([source_index as u64]).collect()
     }
 
-    /// Elements between neighbours along each axis of the array, within a tile of these bounds.
+    /// The distance in elements between neighbours along each axis of the array, within a tile of these bounds.
     #[inline]
-    pub fn strides(&self, tile: &Bounds) -> SmallVec<[i64; 6]> {
+    fn strides(&self, tile: &Bounds) -> SmallVec<[i64; 6]> {
         let mut strides = SmallVec::from_elem(0, tile.len());
         let mut stride = 1;
         for &axis in self.axes.iter().rev() {
@@ -226,21 +231,67 @@ impl Column {
         }
         strides
     }
+
+    /// The read that brings a tile from storage to the start of a slot, in the format whose `variable` this is.
+    pub fn tile_read(&self, variable: &Variable, source_index: usize, tile: &Bounds) -> Read {
+        let view = &variable.views[source_index];
+        let along = view.axes.iter().zip(tile);
+        // The tile's bounds are those of the variable that missed it, which may select otherwise along the whole axes.
+        let bounds =
+            along.map(|(axis, range)| if axis.role == Role::Whole { 0..axis.indices.len() } else { range.clone() });
+        let start = Step { output: 0, ..variable.runs[0].start };
+        let mut block = Block { bounds: bounds.collect(), start, steps: SmallVec::new() };
+        for ((axis, range), output) in view.axes.iter().zip(&block.bounds).zip(self.strides(&block.bounds)) {
+            let stats = if axis.role == Role::Sample { 0 } else { axis.step.stats };
+            block.start.stats += stats * range.start as i64;
+            block.steps.push(Step { output, stats });
+        }
+        block.read(view)
+    }
+
+    /// The placement that copies the part of `block` that lies in `tile` from its slot to the batch.
+    #[inline]
+    pub fn placement(&self, format: usize, slot: usize, tile: &Bounds, block: &Block, target: usize) -> Placement {
+        let format = &self.formats[format];
+        let strides = self.strides(tile);
+        let uses_stats = i64::from(!format.is_final);
+        let source = slot as i64 * format.stride as i64;
+        let base = Offsets { source, output: block.start.output, stats: block.start.stats * uses_stats };
+        let mut placement = Placement { target: target as u32, base, ..Placement::default() };
+        for &axis in &self.axes {
+            let Step { output, stats } = block.steps[axis];
+            let step = Offsets { source: strides[axis], output, stats: stats * uses_stats };
+            let wanted = &block.bounds[axis];
+            let first = wanted.start.max(tile[axis].start);
+            placement.base = placement.base + Offsets { source: 0, ..step } * (first - wanted.start) as usize;
+            placement.base.source += step.source * (first - tile[axis].start) as i64;
+            placement.push(Axis::Strided { len: (wanted.end.min(tile[axis].end) - first) as usize, step });
+        }
+        placement
+    }
 }
 
-pub type TileKey = SmallVec<[u64; 4]>;
+/// Whether two variables read the same array of the same source, and cut it into the same tiles.
+fn can_share_tiles(schema: &Schema, first: usize, second: usize) -> bool {
+    let location = |variable: usize| schema.arrays[variable][0].joined.parts[0].source.location.to_string();
+    let axes = |variable: usize| {
+        let axes = schema.variables[variable].views.iter().flat_map(|view| &view.axes);
+        axes.map(|axis| (axis.role, (axis.role != Role::Whole).then(|| axis.indices.len())))
+    };
+    schema.variables[first].name == schema.variables[second].name
+        && location(first) == location(second)
+        && axes(first).eq(axes(second))
+}
 
 /// Cells of at most `most` positions along an axis, which keep to each store's chunks where those are short enough.
-pub fn cuts_along(view: &View, axis: usize, most: u64) -> AxisTiling {
-    AxisTiling::new(
-        piece_lengths(view, axis)
-            .map(|(start, length)| (start, if length <= most { most / length * length } else { most })),
-    )
+pub fn tiling_along(array: &Array, axis: usize, most: u64) -> AxisTiling {
+    let cell_length = |length: u64| if length <= most { most / length * length } else { most };
+    AxisTiling::new(piece_lengths(array, axis).map(|(start, length)| (start, cell_length(length))))
 }
 
 /// Where each store begins along an axis, and how many positions it decodes together.
-fn piece_lengths(view: &View, axis: usize) -> impl Iterator<Item = (u64, u64)> {
-    view.array.joined.parts_along(axis).map(move |part| (part.start, piece_length(&part.source.layout, axis)))
+fn piece_lengths(array: &Array, axis: usize) -> impl Iterator<Item = (u64, u64)> {
+    array.joined.parts_along(axis).map(move |part| (part.start, piece_length(&part.source.layout, axis)))
 }
 
 fn piece_length(layout: &Layout, axis: usize) -> u64 {

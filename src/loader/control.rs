@@ -5,7 +5,9 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use super::{fork_safe::ForkSafe, order::Cursor, prefetch::Prefetch, schema::Schema, stats::Meter, strategy::Strategy};
+use super::{
+    fork_safe::ForkSafe, order::Cursor, prefetch::Prefetcher, schema::Schema, stats::Meter, strategy::Strategy,
+};
 use crate::{Device, error::Result, runtime::PerProcess};
 
 pub struct Core {
@@ -21,7 +23,7 @@ pub struct Core {
 
 impl Core {
     /// The devices of this process, which in a forked child may not be its parent's.
-    pub fn devices(&self) -> Result<Arc<[Device]>> {
+    pub fn devices(&self) -> Result<Vec<Device>> {
         self.devices.iter().map(|&device| self.schema.engine.device(device)).collect()
     }
 
@@ -33,7 +35,7 @@ impl Core {
 /// A queue of batches, with the token of the pass that it serves.
 pub struct PassQueue {
     pub pass: Weak<()>,
-    pub prefetch: Box<Prefetch>,
+    pub prefetcher: Box<Prefetcher>,
 }
 
 impl PassQueue {

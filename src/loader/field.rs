@@ -30,6 +30,9 @@ pub struct Field {
     pub(super) std: Option<Statistic>,
     pub(super) stats_dim: Option<Dim>,
     pub(super) dtype: Option<DataType>,
+    pub(super) nan: Option<f64>,
+    pub(super) outside: f64,
+    pub(super) scale: Vec<(Dim, u64)>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -85,6 +88,24 @@ impl Field {
     /// Casts to this type, after normalising.
     pub fn dtype(self, dtype: DataType) -> Self {
         Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Replaces each NaN by this value, after normalising. The field's type must hold it.
+    pub fn nan(self, value: f64) -> Self {
+        Self { nan: Some(value), ..self }
+    }
+
+    /// Sets the value of what lies outside the data, with [`Edges::Pad`](super::Edges::Pad). It is not normalised, and
+    /// the field's type must hold it. The default is 0.
+    pub fn outside(self, value: f64) -> Self {
+        Self { outside: value, ..self }
+    }
+
+    /// Says that along `dim`, one of this field's pixels covers `factor` of the crop's. With a crop of 256 and a factor
+    /// of 2 the field is 128 wide, and covers the same ground as the other fields.
+    pub fn scale(mut self, dim: impl Into<Dim>, factor: u64) -> Self {
+        self.scale.push((dim.into(), factor));
+        self
     }
 }
 

@@ -1,7 +1,9 @@
-//! The queue of batches under way, between the scheduler in the background and the caller.
+//! The third stage of a batch: the queue of batches under way, between the background and the caller.
 //!
-//! The scheduler is one long task on the pool. It is older than every job that it starts, so it runs first whenever
-//! the caller wakes it. The caller only takes finished batches, and is the one who notices errors and stalls.
+//! The [`producer`] runs as one long task on the pool. That task is older than every job that it starts, so it runs first
+//! whenever the caller wakes it. The caller only takes finished batches, and is the one who notices errors and stalls.
+
+mod producer;
 
 use std::{
     collections::VecDeque,
@@ -9,134 +11,142 @@ use std::{
     time::{Duration, Instant},
 };
 
+use producer::Producer;
+pub use producer::{Failure, Isolation};
 use tokio::sync::Notify;
 
 use super::{
     Batch,
-    buffer::Buffer,
     depth::{Depth, Visit},
     order::Cursor,
-    schedule::{Made, Scheduled, Scheduler, Taken},
+    sampler::Delivered,
     strategy::Strategy,
+    submit::{AwaitedLoad, Destination, FinishedBundle, RunningBundle},
 };
 use crate::{
-    Device,
     error::{Result, bail},
     runtime::{JobHandle, ThreadQuota, interrupted, lock, yield_now},
 };
 
 /// How often a wait looks for an interrupt.
-const TICK: Duration = Duration::from_millis(50);
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
-/// How often the cause of a wait is looked for.
-const LOOK: Duration = Duration::from_millis(5);
+/// How often a wait looks whether storage is its cause.
+const SAMPLING_PERIOD: Duration = Duration::from_millis(5);
 
-/// The scheduler is woken once this part of the queue is empty, so that small batches share a wake-up.
+// Waking a thread costs about as much as making a tiny batch, so the next three constants let batches share wake-ups.
+
+/// The caller wakes the producer once one part in this many of the queue is empty.
 const REFILL_SHARE: usize = 4;
 
-/// Tiny batches that the scheduler makes itself before it yields, which wakes another thread, and before it wakes the
-/// caller. Either costs about as much as making one.
-const MADE_IN_A_TURN: usize = 64;
-const MADE_UNANNOUNCED: usize = 8;
+/// The producer makes this many tiny batches itself before it wakes the caller.
+const BATCHES_PER_NOTICE: usize = 8;
 
-/// Dropping it stops all of its work.
-pub struct Prefetch {
-    // First, so that the scheduler has stopped before the rest is dropped.
-    driver: JobHandle<()>,
+/// The producer makes this many tiny batches itself before it yields, which wakes another thread.
+const BATCHES_PER_YIELD: usize = 64;
+
+/// Keeps batches under way, and hands them over in order. Dropping it stops all of its work.
+pub struct Prefetcher {
+    producer_job: JobHandle<()>,
     shared: Arc<Shared>,
-    scheduler: Arc<Mutex<Scheduler>>,
     strategy: Arc<Strategy>,
-    /// What is waited for, once it has left the queue.
-    head: Option<Scheduled>,
-    /// The batches of the last job that the caller has yet to take.
-    ready: std::vec::IntoIter<Batch>,
-    /// Where the caller is if it goes on as expected.
-    cursor: Cursor,
-    /// It counts a bundle as one batch, as the queue does.
+    /// The bundle that the caller is waiting for, once it has left the queue.
+    head: Option<RunningBundle>,
+    /// The batches of the last bundle that the caller has yet to take, each with the cursor after it.
+    ready: std::vec::IntoIter<(Batch, Cursor)>,
+    /// The cursor that came with the last batch that the caller took.
+    next_cursor: Cursor,
+    /// The depth counts a bundle as one batch, as the queue does.
     depth: Depth,
 }
 
+/// What the caller and the producer's task share.
 struct Shared {
-    queue: Mutex<Queue>,
-    on_batch: Condvar,
+    /// This is `None` once a new prefetcher has taken over.
+    producer: Mutex<Option<Producer>>,
+    queue: Mutex<BundleQueue>,
+    on_bundle: Condvar,
     on_room: Notify,
 }
 
-struct Queue {
-    batches: VecDeque<Result<Scheduled>>,
-    /// The batches that are started and not yet delivered.
+struct BundleQueue {
+    bundles: VecDeque<Result<RunningBundle, Failure>>,
+    /// How many bundles are started and not yet wholly delivered.
     under_way: usize,
+    /// How many bundles may be under way.
     depth: usize,
-    taken: Taken,
+    delivered: Delivered,
 }
 
-impl Prefetch {
-    /// Starts at `cursor`, with the tiles that `buffers` hold already. See [`Scheduler::new`] for `alone`.
+impl Prefetcher {
+    /// Starts to read the batches from `cursor` on. It stops a `previous` prefetcher, and takes over its decoded tiles.
     pub fn start(
         strategy: Arc<Strategy>,
-        devices: Arc<[Device]>,
+        destinations: Vec<Destination>,
         cursor: Cursor,
-        buffers: Vec<Buffer>,
-        alone: usize,
+        isolation: Isolation,
+        previous: Option<Self>,
     ) -> Self {
         let engine = &strategy.schema.engine;
-        let size = strategy.order.batching.size * strategy.bundle;
-        let batch_bytes = strategy.schema.sample_bytes().saturating_mul(size);
-        let depth = Depth::new(batch_bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
-        let depth = if strategy.schema.is_remote { depth.for_remote(batch_bytes, size) } else { depth };
-        let taken = Taken { samples: 0, epoch: cursor.epoch };
-        let queue = Mutex::new(Queue { batches: VecDeque::new(), under_way: 0, depth: depth.batches, taken });
-        let shared = Arc::new(Shared { queue, on_batch: Condvar::new(), on_room: Notify::new() });
-        let scheduler = Arc::new(Mutex::new(Scheduler::new(strategy.clone(), devices, cursor.clone(), buffers, alone)));
-        let work = drive(shared.clone(), scheduler.clone());
-        let driver = JobHandle::start(&engine.context().quota, engine.settings.timeout, work).borrowing(true);
-        Self { driver, shared, scheduler, strategy, head: None, ready: Default::default(), cursor, depth }
+        let samples = strategy.order.batching.size * strategy.bundle;
+        let bytes = strategy.schema.sample_bytes().saturating_mul(samples);
+        let depth = Depth::new(bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
+        let depth = if strategy.schema.is_remote { depth.for_remote(bytes, samples) } else { depth };
+        let previous = previous.and_then(Self::stop);
+        // SAFETY: `stop` has dropped every job of the previous producer.
+        let producer = unsafe { Producer::new(strategy.clone(), destinations, cursor.clone(), isolation, previous) };
+        let delivered = Delivered { samples: 0, epoch: cursor.epoch };
+        let shared = Arc::new(Shared {
+            producer: Mutex::new(Some(producer)),
+            queue: Mutex::new(BundleQueue { bundles: VecDeque::new(), under_way: 0, depth: depth.batches, delivered }),
+            on_bundle: Condvar::new(),
+            on_room: Notify::new(),
+        });
+        let work = keep_full(shared.clone());
+        let producer_job = JobHandle::start(&engine.context().quota, engine.settings.timeout, work).borrowing(true);
+        Self { producer_job, shared, strategy, head: None, ready: Default::default(), next_cursor: cursor, depth }
     }
 
-    /// Stops, and gives up the buffers if they can serve `strategy`.
-    pub fn into_buffers(self, strategy: &Arc<Strategy>) -> Vec<Buffer> {
-        let scheduler = self.scheduler.clone();
-        let is_same = Arc::ptr_eq(&self.strategy, strategy);
+    /// Drops every job but the tile loads, and gives up the producer unless it has panicked halfway through a batch.
+    fn stop(self) -> Option<Producer> {
+        let shared = self.shared.clone();
         drop(self);
-        if is_same { lock(&scheduler).take_buffers() } else { Vec::new() }
+        shared.producer.lock().ok()?.take()
     }
 
-    /// Whether the next batch is that of this cursor. If so, its epoch counts as begun.
+    /// Whether the next batch is the one at this cursor. If so, its epoch counts as begun.
     pub fn serves(&mut self, strategy: &Arc<Strategy>, cursor: &Cursor) -> bool {
-        if !Arc::ptr_eq(&self.strategy, strategy) || self.cursor != *cursor {
+        if !Arc::ptr_eq(&self.strategy, strategy) || self.next_cursor != *cursor {
             return false;
         }
-        if std::mem::replace(&mut lock(&self.shared.queue).taken.epoch, cursor.epoch) != cursor.epoch {
+        if std::mem::replace(&mut lock(&self.shared.queue).delivered.epoch, cursor.epoch) != cursor.epoch {
             self.shared.on_room.notify_one();
         }
         true
     }
 
+    /// How many batches are kept under way at present.
     pub fn depth(&self) -> usize {
         self.depth.batches * self.strategy.bundle as usize
     }
 
-    /// How many batches the last error may belong to.
-    pub fn suspects(&self) -> usize {
-        self.head.as_ref().map_or(1, |head| head.batches)
-    }
-
-    /// Waits for the next batch, after which the caller is at `following`. An interrupt loses nothing.
-    pub fn next(&mut self, following: Cursor) -> Result<Batch> {
-        let seen = if self.ready.len() == 0 { Some(self.wait_for_job()?) } else { None };
-        let batch = self.ready.next().expect("a job gives at least one batch");
+    /// Waits for the next batch. After an interrupt it may be called again, but after any other error it may not.
+    pub fn next(&mut self) -> Result<Batch, Failure> {
+        let seen = if self.ready.len() == 0 { Some(self.wait_for_bundle()?) } else { None };
+        let (batch, cursor) = self.ready.next().expect("a bundle has at least one batch");
+        self.next_cursor = cursor;
         let mut queue = lock(&self.shared.queue);
-        if let Some((waited, took)) = seen.filter(|_| queue.taken.samples > 0) {
-            let middle = queue.batches.get((queue.depth / 2).saturating_sub(1)).and_then(|batch| batch.as_ref().ok());
-            let visit = match waited {
+        if let Some((io_wait, took)) = seen.filter(|_| queue.delivered.samples > 0) {
+            let middle = queue.bundles.get((queue.depth / 2).saturating_sub(1)).and_then(|bundle| bundle.as_ref().ok());
+            let visit = match io_wait {
                 Some(on_latency) => Visit::Waited { on_latency },
-                None => Visit::Ready { with_plenty: middle.is_some_and(|batch| batch.job.has_ended()) },
+                None => Visit::Ready { with_plenty: middle.is_some_and(|bundle| bundle.job.has_ended()) },
             };
             self.depth.observe(visit, took);
         }
-        queue.taken.samples += batch.samples() as u64;
+        queue.delivered.samples += batch.samples() as u64;
         queue.under_way -= usize::from(self.ready.len() == 0);
-        (queue.depth, self.cursor) = (self.depth.batches, following);
+        queue.depth = self.depth.batches;
         let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
         drop(queue);
         if refill {
@@ -145,101 +155,111 @@ impl Prefetch {
         Ok(batch)
     }
 
-    /// Makes the next job's batches ready. Gives the wait on latency if there was any wait, and the job's own time.
-    fn wait_for_job(&mut self) -> Result<(Option<Duration>, Duration)> {
-        let mut waited = false;
+    /// Makes the next bundle's batches ready. It gives the time spent waiting for I/O, if the caller had to wait at
+    /// all, and the time that the bundle's job took.
+    fn wait_for_bundle(&mut self) -> Result<(Option<Duration>, Duration), Failure> {
+        let mut has_waited = false;
         let head = match self.head.take() {
             Some(head) => head,
-            None => self.pop(&mut waited)?,
+            None => self.pop(&mut has_waited)??,
         };
         let head = self.head.insert(head);
-        waited |= !head.job.has_ended();
+        has_waited |= !head.job.has_ended();
         let quota = &self.strategy.schema.engine.context().quota;
-        let mut on_latency = Duration::ZERO;
-        for load in head.loads.iter().filter(|load| !load.is_filled()) {
-            on_latency += wait(&load.job, quota)?;
-            load.job.result()?;
+        let mut io_wait = Duration::ZERO;
+        for AwaitedLoad { load, is_wholly_needed } in head.loads.iter().filter(|awaited| !awaited.load.is_filled()) {
+            io_wait += wait(&load.job, quota)?;
+            load.job.result().map_err(|error| Failure::among(error, head.batches, !is_wholly_needed))?;
         }
-        on_latency += wait(&head.job, quota)?;
-        let Made { batches, took } = head.job.take()?;
-        (self.head, self.ready) = (None, batches.into_iter());
-        Ok((waited.then_some(on_latency), took))
+        io_wait += wait(&head.job, quota)?;
+        let finished = head.job.take().map_err(|error| Failure::among(error, head.batches, false));
+        let FinishedBundle { batches, took } = finished?;
+        self.head = None;
+        self.ready = batches.into_iter();
+        Ok((has_waited.then_some(io_wait), took))
     }
 
-    fn pop(&self, waited: &mut bool) -> Result<Scheduled> {
+    /// Waits for the queue's first entry.
+    fn pop(&self, has_waited: &mut bool) -> Result<Result<RunningBundle, Failure>> {
         loop {
             let queue = lock(&self.shared.queue);
-            *waited |= queue.batches.is_empty();
-            let found = self.shared.on_batch.wait_timeout_while(queue, TICK, |queue| queue.batches.is_empty());
-            if let Some(batch) = found.unwrap_or_else(PoisonError::into_inner).0.batches.pop_front() {
-                return batch;
+            *has_waited |= queue.bundles.is_empty();
+            let found =
+                self.shared.on_bundle.wait_timeout_while(queue, INTERRUPT_PERIOD, |queue| queue.bundles.is_empty());
+            if let Some(bundle) = found.unwrap_or_else(PoisonError::into_inner).0.bundles.pop_front() {
+                return Ok(bundle);
             }
             interrupted()?;
-            if self.driver.is_done() {
-                self.driver.result()?;
-                bail!(Internal, "the loader's scheduler has stopped");
+            if self.producer_job.is_done() {
+                self.producer_job.result()?;
+                bail!(Internal, "the loader's background task has stopped");
             }
         }
     }
 }
 
-impl Drop for Prefetch {
+impl Drop for Prefetcher {
     fn drop(&mut self) {
-        // The scheduler's task shares the queue, and is itself dropped only once a thread comes by.
-        self.driver.cancel();
-        let batches = std::mem::take(&mut lock(&self.shared.queue).batches);
-        drop(batches);
+        // The producer's task shares the queue, and is itself dropped only once a thread comes by.
+        self.producer_job.cancel();
+        let bundles = std::mem::take(&mut lock(&self.shared.queue).bundles);
+        drop(bundles);
     }
 }
 
-/// Waits for a job, and gives how long it was seen to wait for something outside the pool while threads were idle.
+/// Waits for a job. It gives how long the job was seen to wait for something outside the pool while threads were idle.
 fn wait<T>(job: &JobHandle<T>, quota: &ThreadQuota) -> Result<Duration> {
-    let mut latent = Duration::ZERO;
-    let mut unchecked = Duration::ZERO;
+    let mut io_wait = Duration::ZERO;
+    let mut since_interrupt_check = Duration::ZERO;
     while !job.is_done() {
         let start = Instant::now();
-        let is_latent = job.is_waiting_outside() && quota.has_room();
-        job.ends_within(LOOK);
+        let is_waiting_for_io = job.is_waiting_outside() && quota.has_room();
+        job.ends_within(SAMPLING_PERIOD);
         let waited = start.elapsed();
-        (latent, unchecked) = (latent + waited * u32::from(is_latent), unchecked + waited);
-        if unchecked >= TICK {
-            unchecked = Duration::ZERO;
+        io_wait += waited * u32::from(is_waiting_for_io);
+        since_interrupt_check += waited;
+        if since_interrupt_check >= INTERRUPT_PERIOD {
+            since_interrupt_check = Duration::ZERO;
             interrupted()?;
         }
     }
-    Ok(latent)
+    Ok(io_wait)
 }
 
-/// Keeps the queue full.
-async fn drive(shared: Arc<Shared>, scheduler: Arc<Mutex<Scheduler>>) -> Result<()> {
+/// The producer's task, which starts bundles whenever the queue has room.
+async fn keep_full(shared: Arc<Shared>) -> Result<()> {
     let mut made_here = 0usize;
     loop {
-        let (taken, has_room) = {
+        let (delivered, has_room) = {
             let queue = lock(&shared.queue);
-            (queue.taken, queue.under_way < queue.depth)
+            (queue.delivered, queue.under_way < queue.depth)
         };
-        let Some(batch) = has_room.then(|| lock(&scheduler).next(taken).transpose()).flatten() else {
-            shared.on_batch.notify_one();
-            lock(&scheduler).scout(taken);
+        let start_next = |producer: &mut Producer| producer.start_next(delivered).transpose();
+        let Some(bundle) = has_room.then(|| lock(&shared.producer).as_mut().and_then(start_next)).flatten() else {
+            shared.on_bundle.notify_one();
+            lock(&shared.producer).iter_mut().for_each(|producer| producer.prefetch_next_window(delivered));
             shared.on_room.notified().await;
             continue;
         };
-        let failed = batch.is_err();
-        let is_made = batch.as_ref().is_ok_and(|batch| batch.job.has_ended());
+        let has_failed = bundle.is_err();
+        let is_made = bundle.as_ref().is_ok_and(|bundle| bundle.job.has_ended());
         {
             let mut queue = lock(&shared.queue);
-            queue.batches.push_back(batch);
+            queue.bundles.push_back(bundle);
             queue.under_way += 1;
         }
         made_here += usize::from(is_made);
-        if !is_made || made_here.is_multiple_of(MADE_UNANNOUNCED) {
-            shared.on_batch.notify_one();
+        if !is_made || made_here.is_multiple_of(BATCHES_PER_NOTICE) {
+            shared.on_bundle.notify_one();
         }
-        if failed {
+        if has_failed {
             return std::future::pending().await;
         }
-        if !is_made || made_here.is_multiple_of(MADE_IN_A_TURN) {
+        if !is_made || made_here.is_multiple_of(BATCHES_PER_YIELD) {
             yield_now().await;
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,13 +1,13 @@
 //! What a batch holds: the fields, resolved against the arrays and checked.
 
 mod arrangement;
+mod framing;
 mod output;
 mod resolved;
 mod statistics;
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
-use arrangement::Variable;
 use output::Output;
 use resolved::ResolvedFields;
 
@@ -19,12 +19,12 @@ use super::{
     ranges::merged,
     samples::{Sample, SampleRules, Samples},
     sources::{self, Named, widest},
-    view::{Role, Span, View},
+    view::{Role, SourceRule, Variable, stores_holding},
 };
 use crate::{
-    Device, Dim, ErrorKind, Node, Tensor,
+    Array, Device, Dim, ErrorKind, Node, Tensor,
     error::{Result, bail},
-    fetch::{Counters, Request},
+    fetch::Counters,
     memory::Buffer,
     reader::engine::Engine,
 };
@@ -38,10 +38,9 @@ pub struct Schema {
     pub paths: Vec<PathBuf>,
     pub names: Arc<[String]>,
     pub outputs: Vec<Output>,
-    pub variables: Vec<Variable>,
-    /// For each variable, its view in each *member*. The members are the sources if those are the samples, and the
-    /// joined stores for an array without the sample dimension whose copies differ. Otherwise there is one.
-    pub views: Vec<Vec<View>>,
+    pub variables: Arc<[Variable]>,
+    /// For each variable, its array in each of its sources, as its `source_rule` counts them.
+    pub arrays: Vec<Vec<Array>>,
     /// Whether the sources are the samples.
     pub each_source: bool,
     /// The sample dimension, unless the sources are the samples.
@@ -92,78 +91,76 @@ impl Schema {
         };
         check_options(options, &fields)?;
         let sizes: Point = options.crop.iter().map(|(_, size)| *size).collect();
-        let members = resolve_sources(&sources, &used, &fields, &sizes, options)?;
+        let members = resolve_sources(&sources, &used, &fields, options)?;
         let first = members[used[0]].clone();
         let sample_dim = first.with_role(Role::Sample).next();
         let stores: Vec<_> =
             sample_dim.iter().flat_map(|(array, axis)| array.array.joined.parts_along(*axis)).collect();
         let mut store_starts: Vec<u64> = stores.iter().map(|part| part.start).collect();
         store_starts.resize(store_starts.len().max(1), 0);
-        let members = first.by_store(store_starts.len())?.unwrap_or(members);
+        let members = first.by_store()?.unwrap_or(members);
 
-        let arranged = members.iter().map(|member| member.arrange(&fields, &sizes));
+        let arranged = members.iter().map(|member| member.arrange(&fields, options));
         let (arranged, mut extents): (Vec<_>, Vec<_>) = arranged.collect::<Result<_>>()?;
         let mut outputs = Vec::new();
-        let mut variables = Vec::new();
-        let mut views: Vec<Vec<View>> = Vec::new();
+        let mut variables: Vec<Variable> = Vec::new();
+        let mut arrays: Vec<Vec<Array>> = Vec::new();
         for (number, (name, field)) in fields.iter().enumerate() {
             let arranged: Vec<_> = arranged.iter().map(|member| &member[number]).collect();
             let output = Output::new(field, &arranged, &used, options);
             let (output, steps) = output.map_err(|error| error.within(format_args!("field {name:?}")))?;
             let before = variables.len();
-            variables.extend(arranged[0].variables(field, number, &steps));
-            views.resize(variables.len(), Vec::new());
+            variables.extend(arranged[0].variables(field, number, output.elements, &steps));
+            arrays.resize(variables.len(), Vec::new());
             for member in arranged {
-                views[before..].iter_mut().zip(member.views(&steps)).for_each(|(views, view)| views.push(view));
+                variables[before..].iter_mut().zip(member.views(&steps)).for_each(|(own, view)| own.views.push(view));
+                arrays[before..].iter_mut().zip(member.arrays()).for_each(|(own, array)| own.push(array.clone()));
             }
             outputs.push(output);
         }
         if each_source {
             ResolvedFields::check_alike(&used.iter().map(|&source| &members[source]).collect::<Vec<_>>())?;
+            variables.iter_mut().for_each(|variable| variable.source_rule = SourceRule::BySample);
         } else {
             extents.truncate(1);
-            for views in &mut views {
-                if views.iter().all(|view| Arc::ptr_eq(&view.array.joined, &views[0].array.joined)) {
-                    views.truncate(1);
+            for ((variable, arrays), (shared, _)) in variables.iter_mut().zip(&mut arrays).zip(first.all()) {
+                let own_copies =
+                    arrays.iter().take_while(|array| !Arc::ptr_eq(&array.joined, &shared.array.joined)).count();
+                arrays.truncate(own_copies.max(1));
+                variable.views.truncate(own_copies.max(1));
+                if own_copies > 0 {
+                    variable.source_rule = SourceRule::ByStore(first.store_starts(arrays)?.into());
                 }
             }
         }
         let strides = strides(options, widest(first.all().map(|(array, _)| array)))?;
-        let parts = views[0].iter().filter(|_| each_source).map(|view| &view.array.joined.parts[0]).chain(stores);
+        let parts = arrays[0].iter().filter(|_| each_source).map(|array| &array.joined.parts[0]).chain(stores);
         let crop_dims = (0..sizes.len()).filter_map(|number| first.with_role(Role::Crop(number)).next()).map(label);
         Ok(Self {
-            engine: views[0][0].array.engine.clone(),
-            is_remote: views.iter().flatten().any(|view| view.array.joined.is_remote()),
+            engine: arrays[0][0].engine.clone(),
+            is_remote: arrays.iter().flatten().any(|array| array.joined.is_remote()),
             paths,
             names: fields.iter().map(|(name, _)| name.clone()).collect(),
             outputs,
-            offsets: merged(variables.iter().flat_map(|variable| &variable.spans).map(|span| span.offsets.clone())),
-            variables,
+            offsets: merged(variables.iter().flat_map(|variable| &variable.runs).map(|run| run.offsets.clone())),
+            variables: variables.into(),
             source_names: parts.map(|part| part.source.location.to_string()).collect(),
-            views,
+            arrays,
             each_source,
             sample_dim: sample_dim.map(|(array, axis)| SampleDimension { array: array.clone(), axis }),
             length: if each_source { sources.len() as u64 } else { first.length()? },
             store_starts,
             crop_dims: crop_dims.collect(),
-            crop: Crop { sizes, strides, edges: options.edges, extents, alignment: Point::new() },
+            crop: Crop {
+                sizes,
+                strides,
+                edges: options.edges,
+                alignment: extents[0].alignment.clone(),
+                extents: extents.into_iter().map(|extents| extents.lengths).collect(),
+            },
             has_positions: options.positions,
             gathered: Arc::default(),
         })
-    }
-
-    /// Which member a variable is read from, for one span of a sample.
-    #[inline]
-    pub fn member(&self, variable: usize, sample: &Sample, span: &Span) -> usize {
-        match self.views[variable].len() {
-            1 => 0,
-            _ if self.each_source => sample.position as usize,
-            _ => self.store_of(sample.position.wrapping_add_signed(span.offsets.start)),
-        }
-    }
-
-    fn store_of(&self, position: u64) -> usize {
-        self.store_starts.partition_point(|&start| start <= position) - 1
     }
 
     /// The positions from the least to the greatest that samples at these positions read.
@@ -175,8 +172,7 @@ impl Schema {
 
     /// The joined stores that samples at these positions read from.
     pub fn stores_read(&self, positions: Range<u64>) -> Range<usize> {
-        let reach = self.reach(positions);
-        self.store_of(reach.start)..self.store_of(reach.end.saturating_sub(1).max(reach.start)) + 1
+        stores_holding(&self.store_starts, self.reach(positions))
     }
 
     /// Bytes of all the fields of one sample.
@@ -205,31 +201,6 @@ impl Schema {
         };
         self.outputs.iter().map(allocate).collect()
     }
-
-    /// Adds the reads that bring one variable of these samples from storage straight to their batch.
-    pub fn read_directly(&self, request: &mut Request, variable: usize, samples: &[Sample]) -> Result<()> {
-        let Variable { output: number, spans, .. } = &self.variables[variable];
-        let output = &self.outputs[*number];
-        let views = &self.views[variable];
-        let bind = |member: usize| views[member].array.bind(*number, output.dtype, output.normalise.clone());
-        let Some(first) = samples.first() else { return Ok(()) };
-        let mut member = self.member(variable, first, &spans[0]);
-        let mut binding = bind(member)?;
-        if let Some(reads) = views[member].read_positions(samples, spans, output.elements) {
-            return reads.into_iter().try_for_each(|read| binding.add(request, read));
-        }
-        for (sample, place) in samples.iter().zip(0..) {
-            for span in spans {
-                let own = self.member(variable, sample, span);
-                if own != std::mem::replace(&mut member, own) {
-                    binding = bind(member)?;
-                }
-                let (bounds, start) = views[member].locate(sample, span, &self.crop.sizes, place * output.elements);
-                binding.add(request, views[member].read(&bounds, start))?;
-            }
-        }
-        Ok(())
-    }
 }
 
 /// The sources that `indices`, `exclude` and `weights` leave as samples, in rising order; or the first if none is left.
@@ -245,14 +216,13 @@ fn resolve_sources(
     sources: &[Node],
     used: &[usize],
     fields: &[(String, Field)],
-    crop: &[u64],
     options: &LoaderBuilder,
 ) -> Result<Vec<ResolvedFields>> {
     let first = ResolvedFields::new(&sources[used[0]], fields, options)?;
-    let (expected, _) = first.arrange(fields, crop)?;
+    let (expected, _) = first.arrange(fields, options)?;
     let suitable = |source: &Node| {
         let own = ResolvedFields::new(source, fields, options)?;
-        let suits = own.arrange(fields, crop)?.0.iter().zip(&expected).all(|(own, expected)| own.is_like(expected));
+        let suits = own.arrange(fields, options)?.0.iter().zip(&expected).all(|(own, expected)| own.is_like(expected));
         Ok::<_, crate::Error>(suits.then_some(own))
     };
     let resolve = |(number, source)| match used.binary_search(&number) {

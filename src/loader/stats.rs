@@ -52,7 +52,7 @@ pub struct Meter {
 impl Meter {
     pub fn new(schema: &Schema) -> Self {
         let mut seen = HashSet::new();
-        let counters = schema.views.iter().flatten().map(|view| &view.array.joined.counters);
+        let counters = schema.arrays.iter().flatten().map(|array| &array.joined.counters);
         let arrays: Arc<[_]> =
             counters.chain([&schema.gathered]).filter(|counters| seen.insert(Arc::as_ptr(counters))).cloned().collect();
         Self {

@@ -8,11 +8,12 @@ mod cost;
 
 use std::sync::Arc;
 
-use cost::{Cost, gcd};
+use cost::Cost;
 
 use super::{
     Shuffle,
-    column::{Column, cuts_along},
+    column::{Column, tiling_along},
+    geometry::gcd,
     order::{Batching, Grouping, Order, RunRule, Scheme},
     samples::Samples,
     schema::Schema,
@@ -45,10 +46,8 @@ const SEQUENTIAL_SHARE: u64 = 8;
 pub struct Strategy {
     pub schema: Arc<Schema>,
     pub order: Arc<Order>,
-    /// The columns in the buffer, each with its number of slots.
-    pub held: Vec<(Column, usize)>,
-    /// The variables that are read straight into the batch.
-    pub direct: Vec<usize>,
+    /// The columns that go through the shuffle buffer. The other variables are read straight into the batch.
+    pub buffered: Arc<[Column]>,
     /// The most batches that are read as one request.
     pub bundle: u64,
     /// A warning, if the buffer is too small for the chunks, so that they are decoded again and again.
@@ -121,20 +120,16 @@ impl Strategy {
         let warning = (wishes.shuffle != Shuffle::Uniform).then(|| repeated_decoding(&schema, &columns)).flatten();
         let is_uniform = scheme == Scheme::Uniform;
         let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
-        let (held, direct): (Vec<_>, Vec<_>) = columns
-            .into_iter()
-            .zip(slots)
-            .map(|(column, slots)| (column, slots as usize))
-            .partition(|(_, slots)| *slots > 0);
-        let direct: Vec<_> =
-            direct.iter().flat_map(|(column, _)| &column.readers).map(|(variable, _)| *variable).collect();
+        let columns = columns.into_iter().zip(slots).map(|(column, slots)| Column { slots: slots as usize, ..column });
+        let (buffered, direct): (Vec<_>, Vec<_>) = columns.partition(|column| column.slots > 0);
+        let direct: Vec<_> = direct.iter().flat_map(Column::variables).collect();
         let bundle = if is_uniform { bundle::batches(&schema, &direct, batch) } else { 1 };
-        Self { schema, order, held, direct, bundle, warning }
+        Self { schema, order, buffered: buffered.into(), bundle, warning }
     }
 
     /// The most memory that the buffer takes on one device.
     pub fn buffer_bytes(&self) -> u64 {
-        self.held.iter().map(|(column, slots)| column.tile_bytes() * *slots as u64).sum()
+        self.buffered.iter().map(|column| column.tile_bytes() * column.slots as u64).sum()
     }
 }
 
@@ -158,7 +153,7 @@ fn shorten_tiles(schema: &Schema, columns: &mut [Column], buffer: u64) {
 fn repeated_decoding(schema: &Schema, columns: &[Column]) -> Option<String> {
     let (times, column) =
         columns.iter().map(|column| (column.tiles_per_chunk(schema), column)).max_by_key(|entry| entry.0)?;
-    let array = &column.view(schema, 0).array;
+    let array = column.array(schema);
     (times > 1).then(|| {
         format!(
             "{}: a sample's chunks of {:?} do not fit the shuffle buffer, so each is decoded {times} times an epoch or \
@@ -258,7 +253,7 @@ impl<'a> Passing<'a> {
         }
         let (runs, bytes) = match lead.zip(self.samples.boxes_each()) {
             Some((lead, _)) if run >= boxes => (
-                RunRule::Cells(cuts_along(lead.column.view(self.schema, 0), lead.column.axes[0], positions)),
+                RunRule::Cells(tiling_along(lead.column.array(self.schema), lead.column.axes[0], positions)),
                 self.run_bytes(whole, true),
             ),
             _ => (RunRule::Samples(run), self.run_bytes(run, false)),

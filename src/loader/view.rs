@@ -1,31 +1,27 @@
-//! One array as a field sees it, and the reads of its boxes.
+//! How a field sees its arrays, as plain data: which part of each axis a sample takes, and where that part goes.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::samples::Sample;
-use crate::{
-    Array,
-    plan::{AxisSelection, Indices, Read},
-    zarr::grid::Cells,
-};
+use super::sample::Sample;
+use crate::{Index, plan::Indices};
 
-/// A range along each axis of a view, counted among the indices that it selects.
+/// A range along each axis of a view, counted among the indices that the view selects.
 pub type Bounds = SmallVec<[Range<u64>; 6]>;
 
 /// What decides which part of an axis a sample takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// The sample's position and the offsets.
+    /// The sample's position and the field's offsets decide.
     Sample,
-    /// This dimension of the crop.
+    /// The sample's box decides, along this dimension of the crop.
     Crop(usize),
-    /// Nothing: it takes all that is selected.
+    /// Every sample takes all that is selected.
     Whole,
 }
 
-/// A move in a field's tensor, and in its table of means and deviations.
+/// A distance in a field's tensor and in its table of means and deviations, counted in elements.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Step {
     pub output: i64,
@@ -39,26 +35,40 @@ impl Step {
     }
 }
 
+/// One axis of an array, as a field sees it.
 #[derive(Debug, Clone)]
 pub struct ViewAxis {
     pub role: Role,
+    /// The indices of the array that the field selects.
     pub indices: Indices,
-    /// Along the sample axis, that from one offset to the next.
+    /// The distance between neighbours in a sample that is neither flipped nor turned. Along the sample axis, the
+    /// neighbours are consecutive offsets.
     pub step: Step,
+    pub framing: Framing,
 }
 
-/// Offsets that follow one another, and where in a sample the first of them goes.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Span {
-    pub offsets: Range<i64>,
-    pub start: Step,
+/// What the loader's crop and flips mean for one axis of an array.
+#[derive(Debug, Clone, Copy)]
+pub struct Framing {
+    /// How many positions a sample has along the axis. For the sample axis, a run of offsets decides instead.
+    pub len: u64,
+    /// How many of the crop's pixels one position covers.
+    pub scale: u64,
+    /// The bit of [`Sample::flips`] that reverses the axis, or 0.
+    pub flip: u32,
 }
 
+/// One array of one source, as a field sees it.
 #[derive(Debug, Clone)]
 pub struct View {
-    pub array: Array,
-    /// One for each of the array's.
+    /// One entry for each axis of the array.
     pub axes: Vec<ViewAxis>,
+    /// The two axes that `rot90` turns, if the array has them.
+    pub turned_axes: Option<[usize; 2]>,
+    /// The selection along each axis that has one. Views with equal selections can share tiles.
+    pub select: Vec<Option<Index>>,
+    /// Whether the array lies in one store, with a chunk for each position of its first axis.
+    pub has_chunk_per_position: bool,
 }
 
 impl View {
@@ -66,71 +76,73 @@ impl View {
         self.axes.iter().position(|axis| axis.role == Role::Sample)
     }
 
-    /// The box that a span of a sample takes, and where its first element goes if the sample begins at `output`.
-    #[inline]
-    pub fn locate(&self, sample: &Sample, span: &Span, crop: &[u64], output: i64) -> (Bounds, Step) {
-        let mut start = Step { output: output + span.start.output, ..span.start };
-        let bounds = self.axes.iter().map(|axis| match axis.role {
-            Role::Sample => {
-                sample.position.wrapping_add_signed(span.offsets.start)
-                    ..sample.position.wrapping_add_signed(span.offsets.end)
-            }
-            Role::Crop(dimension) => {
-                let origin = sample.origin[dimension] as u64;
-                start.stats += origin as i64 * axis.step.stats;
-                origin..origin + crop[dimension]
-            }
-            Role::Whole => 0..axis.indices.len(),
-        });
-        (bounds.collect(), start)
-    }
-
-    /// The samples as one read for each span, which is far less to plan and to hold than one for each sample. That takes
-    /// samples that are not cropped, spans of one offset, and a chunk for each position of the first axis. Each
-    /// sample has so many `elements`.
-    pub fn read_positions(&self, samples: &[Sample], spans: &[Span], elements: i64) -> Option<Vec<Read>> {
-        let (first, rest) = self.axes.split_first()?;
-        // A list would be searched once for each joined store.
-        let is_chunked =
-            matches!(&self.array.joined.parts[..], [only] if only.source.layout.grid[0] == Cells::Regular(1));
-        if first.role != Role::Sample || !is_chunked || rest.iter().any(|axis| axis.role != Role::Whole) {
-            return None;
-        }
-        let read = |span: &Span| {
-            let (bounds, start) = self.locate(&samples[0], span, &[], 0);
-            let positions: Vec<u64> =
-                samples.iter().map(|sample| sample.position.wrapping_add_signed(span.offsets.start)).collect();
-            let mut read = self.read(&bounds, start);
-            read.picks[0] = AxisSelection { indices: Indices::list(&positions), output_step: elements, stats_step: 0 };
-            read
-        };
-        spans.iter().all(|span| span.offsets.end - span.offsets.start == 1).then(|| spans.iter().map(read).collect())
-    }
-
-    /// The read of a box into a batch, where its first element goes to `start`.
-    pub fn read(&self, bounds: &Bounds, start: Step) -> Read {
-        let picks = self.axes.iter().zip(bounds).map(|(axis, range)| AxisSelection {
-            indices: part(&axis.indices, range),
-            output_step: axis.step.output,
-            stats_step: axis.step.stats,
-        });
-        Read { source: 0, target: 0, output: start.output, stats: start.stats, picks: picks.collect() }
+    /// Whether a sample's flips or turns can change where the view's elements go.
+    pub fn can_be_reoriented(&self) -> bool {
+        self.turned_axes.is_some() || self.axes.iter().any(|axis| axis.framing.flip != 0)
     }
 }
 
-/// The indices at these positions, which are counted anew from 0.
-#[inline]
-fn part(indices: &Indices, positions: &Range<u64>) -> Indices {
-    let count = positions.end - positions.start;
-    match *indices {
-        _ if count == indices.len() => indices.clone(),
-        Indices::Range { start, step, len, direction, .. } => {
-            let skipped = if direction > 0 { positions.start } else { len - 1 - positions.start };
-            Indices::range(start + skipped * step, count, step as i64 * i64::from(direction))
-        }
-        Indices::List(ref entries) => {
-            let inside = entries.iter().filter(|(_, position)| positions.contains(&(*position as u64)));
-            Indices::List(inside.map(|&(index, position)| (index, position - positions.start as i64)).collect())
+/// Consecutive offsets of a field, and where in a sample the first of them goes.
+#[derive(Debug, Clone, PartialEq)]
+pub struct OffsetRun {
+    pub offsets: Range<i64>,
+    pub start: Step,
+}
+
+impl OffsetRun {
+    /// How many offsets the run has.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        (self.offsets.end - self.offsets.start) as u64
+    }
+}
+
+/// The part of a field that comes from one array.
+pub struct Variable {
+    /// The number of the field's tensor in a batch.
+    pub output: usize,
+    /// How many elements one sample has in that tensor.
+    pub sample_elements: i64,
+    /// The array's path in its source.
+    pub name: String,
+    /// The field's offsets. A variable without a sample axis gets a separate run for each offset.
+    pub runs: Vec<OffsetRun>,
+    /// Whether the mean or the deviation depends on the offset.
+    pub normalised_by_offset: bool,
+    /// The variable's view in each of its sources.
+    pub views: Vec<View>,
+    pub source_rule: SourceRule,
+}
+
+/// How a sample chooses among the sources of a variable.
+#[derive(Debug, Clone)]
+pub enum SourceRule {
+    /// There is one source, which may be joined from several stores.
+    Single,
+    /// The sources are the samples.
+    BySample,
+    /// The array lacks the sample dimension, and each joined store has its own copy. The list holds the first position
+    /// of each store.
+    ByStore(Arc<[u64]>),
+}
+
+impl Variable {
+    /// The index of the source that a sample reads one run of offsets from.
+    #[inline]
+    pub fn source_index(&self, sample: &Sample, run: &OffsetRun) -> usize {
+        match &self.source_rule {
+            SourceRule::Single => 0,
+            SourceRule::BySample => sample.position as usize,
+            SourceRule::ByStore(starts) => store_at(starts, sample.position_at(run.offsets.start)),
         }
     }
+}
+
+fn store_at(starts: &[u64], position: u64) -> usize {
+    starts.partition_point(|&start| start <= position) - 1
+}
+
+/// The numbers of the stores that hold these positions, given the first position of each store.
+pub fn stores_holding(starts: &[u64], positions: Range<u64>) -> Range<usize> {
+    store_at(starts, positions.start)..store_at(starts, positions.end.saturating_sub(1).max(positions.start)) + 1
 }

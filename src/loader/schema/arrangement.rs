@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::framing::Framer;
 use crate::{
     Array, Dim, Index, Node,
     error::{Result, bail, error},
@@ -10,22 +11,11 @@ use crate::{
         field::Names,
         options::ranges,
         sources::{Named, unknown, widest},
-        view::{Role, Span, Step, View, ViewAxis},
+        view::{Framing, OffsetRun, Role, SourceRule, Step, Variable, View, ViewAxis},
     },
     plan::Indices,
+    zarr::grid::Cells,
 };
-
-/// One array's part of an output.
-pub struct Variable {
-    pub output: usize,
-    /// The array's path in its source.
-    pub name: String,
-    /// For each axis of the array.
-    pub select: Vec<Option<Index>>,
-    pub spans: Vec<Span>,
-    /// Whether the mean or the deviation depends on the offset.
-    pub normalised_by_offset: bool,
-}
 
 pub struct Arrangement<'a> {
     /// Of a sample, after its crop.
@@ -49,6 +39,8 @@ pub struct Part<'a> {
     pub roles: Vec<Role>,
     select: Vec<Option<Index>>,
     indices: Vec<Indices>,
+    framings: Vec<Framing>,
+    turned_axes: Option<[usize; 2]>,
     /// Which of its axes each further axis of a sample is. `None` is a joined axis that it lacks.
     kept: Vec<Option<usize>>,
     /// Its positions along `across`.
@@ -56,7 +48,7 @@ pub struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    fn new(named: &'a Named, roles: &[Role], field: &Field, reference: &Named) -> Result<Self> {
+    fn new(named: &'a Named, roles: &[Role], field: &Field, reference: &Named, framer: &mut Framer) -> Result<Self> {
         let mut select = vec![None; roles.len()];
         let mut roles = roles.to_vec();
         for (dim, index) in &field.select {
@@ -88,7 +80,9 @@ impl<'a> Part<'a> {
                 _ => kept.push(Some(axis)),
             }
         }
-        Ok(Self { named, roles, select, indices, kept, count: 1 })
+        let framings = framer.frame(field, reference, named, &roles, &indices)?;
+        let turned_axes = framer.turned_axes(field, reference, named, &roles, &framings)?;
+        Ok(Self { named, roles, select, indices, framings, turned_axes, kept, count: 1 })
     }
 
     /// The array's axes, but for the sample axis.
@@ -116,53 +110,27 @@ impl<'a> Part<'a> {
         self.kept.iter().position(|kept| *kept == Some(axis))
     }
 
-    /// The lengths of the kept axes, cut to `crop` if there is one.
-    fn lengths(&self, crop: Option<&[u64]>) -> Vec<u64> {
-        let length = |axis: usize| match (self.roles[axis], crop) {
-            (Role::Crop(dimension), Some(sizes)) => sizes[dimension],
-            _ => self.indices[axis].len(),
-        };
+    /// The lengths of the kept axes, after the crop or before it.
+    fn lengths(&self, cropped: bool) -> Vec<u64> {
+        let length = |axis: usize| if cropped { self.framings[axis].len } else { self.indices[axis].len() };
         self.kept.iter().map(|axis| axis.map_or(1, length)).collect()
     }
 
     fn names(&self) -> Vec<&str> {
         self.kept.iter().filter_map(|axis| self.named.dims[(*axis)?].as_deref()).collect()
     }
-
-    /// Checks that the crop fits, and that each cropped dimension has the length that `extents` knows for it.
-    fn check_crop(&self, sizes: &[u64], extents: &mut [Option<u64>]) -> Result<()> {
-        for (axis, (role, indices)) in self.roles.iter().zip(&self.indices).enumerate() {
-            let (Role::Crop(dimension), length) = (*role, indices.len()) else { continue };
-            let dim = self.named.dim(axis);
-            let cause = match *extents[dimension].get_or_insert(length) {
-                _ if sizes[dimension] > length => format!("which is less than the crop of {}", sizes[dimension]),
-                known if known != length => format!("but another array has {known}, so no crop is the same in both"),
-                _ => continue,
-            };
-            return Err(self
-                .named
-                .array
-                .with_location(error!(InvalidArgument, "it has {length} positions along {dim}, {cause}")));
-        }
-        Ok(())
-    }
 }
 
 impl<'a> Arrangement<'a> {
-    /// `extents` gathers the length of each cropped dimension, over all fields of the source.
-    pub fn new(
-        field: &Field,
-        arrays: &'a [(Named, Vec<Role>)],
-        source: &Node,
-        crop: &[u64],
-        extents: &mut [Option<u64>],
-    ) -> Result<Self> {
+    /// Arranges a field's arrays. One `framer` serves all fields of the source.
+    pub fn new(field: &Field, arrays: &'a [(Named, Vec<Role>)], source: &Node, framer: &mut Framer) -> Result<Self> {
         let named = arrays.iter().map(|(named, _)| named);
         let reference = widest(named.clone());
         let dims = field
             .select
             .iter()
             .map(|(dim, _)| ("select", dim))
+            .chain(field.scale.iter().map(|(dim, _)| ("scale", dim)))
             .chain(field.stats_dim.iter().map(|dim| ("stats_dim", dim)));
         for (option, dim) in dims {
             if named.clone().all(|array| array.axis(dim, reference).is_none()) && field.concat.as_ref() != Some(dim) {
@@ -171,22 +139,21 @@ impl<'a> Arrangement<'a> {
         }
         let mut parts = arrays
             .iter()
-            .map(|(named, roles)| Part::new(named, roles, field, reference))
+            .map(|(named, roles)| Part::new(named, roles, field, reference, framer))
             .collect::<Result<Vec<_>>>()?;
-        parts.iter().try_for_each(|part| part.check_crop(crop, extents))?;
         let joined = field.concat.as_ref().map(|dim| join(&mut parts, dim, reference, source)).transpose()?;
 
         let stacked = joined.is_none() && matches!(field.names, Names::List(_));
         let leading: Vec<u64> =
             field.offsets.iter().map(Vec::len).chain(stacked.then_some(parts.len())).map(|len| len as u64).collect();
         let total = parts.iter().map(|part| part.count).fold(0, u64::saturating_add);
-        let shape_by = |part: &Part, crop| {
-            let mut lengths = part.lengths(crop);
+        let shape_by = |part: &Part, cropped| {
+            let mut lengths = part.lengths(cropped);
             joined.into_iter().for_each(|axis| lengths[axis] = total);
             [&leading[..], &lengths].concat()
         };
-        let shape = shape_by(&parts[0], Some(crop));
-        let uncropped = shape_by(&parts[0], None);
+        let shape = shape_by(&parts[0], true);
+        let uncropped = shape_by(&parts[0], false);
         for part in &parts[1..] {
             let first = &parts[0];
             let verb = if stacked { "stacked with" } else { "joined to" };
@@ -195,9 +162,13 @@ impl<'a> Arrangement<'a> {
             let shared = |a: &[&str], b: &[&str]| {
                 a.iter().filter(|name| b.contains(name)).map(|name| name.to_string()).collect::<Vec<_>>()
             };
-            let cause = if shape_by(part, Some(crop)) != shape || shape_by(part, None) != uncropped {
+            let cause = if shape_by(part, true) != shape || shape_by(part, false) != uncropped {
                 let advice = if stacked { "; use `concat`, or a field for each" } else { "" };
-                format!("their samples have the shapes {:?} and {:?}{advice}", part.lengths(None), first.lengths(None))
+                format!(
+                    "their samples have the shapes {:?} and {:?}{advice}",
+                    part.lengths(false),
+                    first.lengths(false)
+                )
             } else if shared(&ours, &theirs) != shared(&theirs, &ours) {
                 format!("their dimensions are in different orders, {ours:?} and {theirs:?}")
             } else {
@@ -255,11 +226,12 @@ impl<'a> Arrangement<'a> {
                 .parts
                 .iter()
                 .zip(&other.parts)
-                .all(|(a, b)| (&a.roles, &a.kept, &a.select, a.count) == (&b.roles, &b.kept, &b.select, b.count))
+                .all(|(a, b)| (&a.roles, &a.kept, a.count) == (&b.roles, &b.kept, b.count))
     }
 
-    /// The variables of output number `output`, whose samples have these `steps` along their axes.
-    pub fn variables(&self, field: &Field, output: usize, steps: &[Step]) -> Vec<Variable> {
+    /// The variables of output number `output`, as yet without views. Its samples have so many `elements`, and these
+    /// `steps` along their axes.
+    pub fn variables(&self, field: &Field, output: usize, elements: i64, steps: &[Step]) -> Vec<Variable> {
         let mut next = Step::default();
         let across = self.across.map_or(Step::default(), |axis| steps[axis]);
         let variable = |part: &Part| {
@@ -267,9 +239,11 @@ impl<'a> Arrangement<'a> {
             next = next.plus(across, part.count);
             Variable {
                 output,
+                sample_elements: elements,
                 name: part.named.name.clone(),
-                select: part.select.clone(),
-                spans: spans(field, part.roles.contains(&Role::Sample), start, steps),
+                views: Vec::new(),
+                source_rule: SourceRule::Single,
+                runs: offset_runs(field, part.roles.contains(&Role::Sample), start, steps),
                 normalised_by_offset: field.offsets.is_some() && steps[0].stats != 0,
             }
         };
@@ -285,9 +259,17 @@ impl<'a> Arrangement<'a> {
                     None if role == Role::Sample && self.leading > 0 => steps[0],
                     None => Step::default(),
                 };
-                ViewAxis { role, indices: indices.clone(), step }
+                ViewAxis { role, indices: indices.clone(), step, framing: part.framings[axis] }
             });
-            View { array: part.named.array.clone(), axes: axes.collect() }
+            let stores = &part.named.array.joined.parts;
+            View {
+                axes: axes.collect(),
+                turned_axes: part.turned_axes,
+                select: part.select.clone(),
+                // A list of positions would be searched once for each joined store.
+                has_chunk_per_position: stores.len() == 1
+                    && stores[0].source.layout.grid.first() == Some(&Cells::Regular(1)),
+            }
         })
     }
 }
@@ -307,7 +289,7 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &Node) -> Resu
     let place = parts.iter().find_map(own_place).unwrap_or(0);
     for part in parts {
         match own_place(part) {
-            Some(own) if own == place => part.count = part.lengths(None)[place],
+            Some(own) if own == place => part.count = part.lengths(false)[place],
             None if place <= part.kept.len() => part.kept.insert(place, None),
             _ => {
                 return Err(part
@@ -326,19 +308,19 @@ fn is_in_store(source: &Node, dim: &Dim) -> Result<bool> {
     Ok(group.arrays()?.iter().any(|(_, array)| array.as_ref().is_ok_and(|array| dim.find(array.dims()).is_some())))
 }
 
-/// The spans of a variable that begins at `start` in each sample. One without the sample axis has one an offset.
-fn spans(field: &Field, moves: bool, start: Step, steps: &[Step]) -> Vec<Span> {
-    let Some(offsets) = &field.offsets else { return vec![Span { offsets: 0..1, start }] };
-    let parts = if moves {
+/// The runs of a variable that begins at `start` in each sample. Without a sample axis, each offset is a run.
+fn offset_runs(field: &Field, has_sample_axis: bool, start: Step, steps: &[Step]) -> Vec<OffsetRun> {
+    let Some(offsets) = &field.offsets else { return vec![OffsetRun { offsets: 0..1, start }] };
+    let parts = if has_sample_axis {
         ranges(offsets.iter().copied())
     } else {
         offsets.iter().map(|&offset| offset..offset + 1).collect()
     };
     let mut next = start;
-    let span = |offsets: Range<i64>| {
+    let run = |offsets: Range<i64>| {
         let start = next;
         next = next.plus(steps[0], (offsets.end - offsets.start) as u64);
-        Span { offsets, start }
+        OffsetRun { offsets, start }
     };
-    parts.into_iter().map(span).collect()
+    parts.into_iter().map(run).collect()
 }

@@ -6,9 +6,13 @@ use super::{arrangement::Arrangement, statistics};
 use crate::{
     Array, DataType, Tensor,
     error::{Result, error},
-    loader::{Field, LoaderBuilder, view::Step},
+    loader::{Edges, Field, LoaderBuilder, view::Step},
     plan::{Conversion, Normalisation},
-    zarr::cf::Encoding,
+    reader::Binding,
+    zarr::{
+        cf::Encoding,
+        number::{Number, Scalar},
+    },
 };
 
 /// One tensor of a batch.
@@ -17,7 +21,10 @@ pub struct Output {
     pub shape: Vec<u64>,
     pub elements: i64,
     pub dtype: DataType,
-    pub normalise: Option<Arc<Normalisation>>,
+    normalise: Option<Arc<Normalisation>>,
+    nan: Option<f64>,
+    /// The element that fills what lies outside the data, if a sample can reach there.
+    pub outside: Option<Scalar>,
 }
 
 impl Output {
@@ -52,7 +59,8 @@ impl Output {
             None => common_type(own)?,
         };
         for array in used.iter().flat_map(|member| member.arrays()) {
-            let conversion = Conversion { normalise: normalise.clone(), ..Conversion::cast(array.dtype(), dtype) };
+            let conversion =
+                Conversion { normalise: normalise.clone(), nan: field.nan, ..Conversion::cast(array.dtype(), dtype) };
             let checked = conversion.check().and_then(|()| match normalise {
                 Some(_) if options.decode_cf != Some(false) => check_unpacked(array),
                 None if field.dtype.is_none() => check_unrounded(array.dtype(), dtype),
@@ -60,6 +68,8 @@ impl Output {
             });
             array.check_aligned().and(checked).map_err(|error| array.with_location(error))?;
         }
+        field.nan.map(|nan| element("nan", nan, dtype)).transpose()?;
+        let outside = Some(element("outside", field.outside, dtype)?).filter(|_| options.edges == Edges::Pad);
         let elements = (Tensor::bytes_of(&first.shape, dtype)? / dtype.size()) as i64;
         let mut steps = vec![Step::default(); first.shape.len()];
         let mut step = Step { output: 1, stats: 1 };
@@ -68,8 +78,34 @@ impl Output {
             steps[axis] = Step { stats: if entries > 1 { step.stats } else { 0 }, ..step };
             step = Step { output: step.output.saturating_mul(first.shape[axis] as i64), stats: step.stats * entries };
         }
-        Ok((Self { shape: first.shape.clone(), elements, dtype, normalise }, steps))
+        Ok((Self { shape: first.shape.clone(), elements, dtype, normalise, nan: field.nan, outside }, steps))
     }
+
+    /// Whether a cast is all that happens to the values.
+    pub fn is_only_cast(&self) -> bool {
+        self.normalise.is_none() && self.nan.is_none()
+    }
+
+    /// The conversion that makes this field's values of decoded ones of type `from`.
+    pub fn conversion(&self, from: DataType) -> Conversion {
+        Conversion { normalise: self.normalise.clone(), nan: self.nan, ..Conversion::cast(from, self.dtype) }
+    }
+
+    /// Prepares to read an array as this field's values, into a request's output of this number.
+    pub fn bind<'a>(&self, array: &'a Array, output: usize) -> Result<Binding<'a>> {
+        Ok(array.bind(output, self.dtype, self.normalise.clone())?.replacing_nan(self.nan))
+    }
+}
+
+/// The value of an option as an element of `dtype`. For dates and durations, NaN stands for "not a time".
+fn element(option: &str, value: f64, dtype: DataType) -> Result<Scalar> {
+    let number =
+        if dtype.is_time() && value.is_nan() { Number::Integer(i64::MIN.into()) } else { Number::Float(value) };
+    let element =
+        number.to_scalar(dtype.component()).filter(|_| dtype != DataType::Bool || value == 0.0 || value == 1.0);
+    element.ok_or_else(|| {
+        error!(InvalidArgument, "{option} is {value}, which {dtype} cannot hold; give another, or a `dtype`")
+    })
 }
 
 /// Refuses to normalise stored numbers that stand for other values, since statistics are nearly always of those.

@@ -1,12 +1,14 @@
 //! The arrays of each field in one source, with the role of each of their axes.
 
-use super::arrangement::Arrangement;
+use super::{
+    arrangement::Arrangement,
+    framing::{Extents, Framer},
+};
 use crate::{
-    Dim, Node,
+    Array, Dim, Node,
     error::{Result, bail, error},
     loader::{
         Field, LoaderBuilder,
-        crop::Point,
         field::Names,
         sources::{Named, unknown, widest},
         view::Role,
@@ -60,11 +62,13 @@ impl ResolvedFields {
         Ok(Self { source: source.clone(), arrays: arrays.collect::<Result<_>>()? })
     }
 
-    /// The fields in each of the `count` stores that are joined along the sample dimension, if some array lacks that
-    /// dimension and differs between them.
-    pub fn by_store(&self, count: usize) -> Result<Option<Vec<Self>>> {
+    /// The fields in each of the stores that are joined along the sample dimension, if some array lacks that dimension
+    /// and differs between them. Where one source has fewer stores than another, its last entries mean nothing.
+    pub fn by_store(&self) -> Result<Option<Vec<Self>>> {
+        let most = self.with_role(Role::Sample).map(|(array, axis)| array.array.joined.parts_along(axis).count()).max();
+        let Some(count @ 2..) = most else { return Ok(None) };
         let mut stores = None;
-        for (field, arrays) in self.arrays.iter().enumerate().filter(|_| count > 1) {
+        for (field, arrays) in self.arrays.iter().enumerate() {
             for (number, (array, _)) in
                 arrays.iter().enumerate().filter(|(_, (_, roles))| !roles.contains(&Role::Sample))
             {
@@ -75,6 +79,24 @@ impl ResolvedFields {
             }
         }
         Ok(stores)
+    }
+
+    /// The first position of each store that has one of these `copies` of an array without the sample dimension. An
+    /// array that has that dimension, and is joined from the same stores, tells it.
+    pub fn store_starts(&self, copies: &[Array]) -> Result<Vec<u64>> {
+        let stores = copies.iter().map(|copy| copy.joined.parts[0].source.location.store.name());
+        let joined =
+            self.with_role(Role::Sample).map(|(array, axis)| array.array.joined.parts_along(axis).collect::<Vec<_>>());
+        let mut alike =
+            joined.filter(|parts| parts.iter().map(|part| part.source.location.store.name()).eq(stores.clone()));
+        let parts = alike.next().ok_or_else(|| {
+            copies[0].with_location(error!(
+                InvalidArgument,
+                "it lacks the sample dimension and differs between its stores; add a field from those stores that has \
+                 the dimension, or give join=\"override\" to use the first store's"
+            ))
+        })?;
+        Ok(parts.iter().map(|part| part.start).collect())
     }
 
     /// Refuses separate sources in which the numbers of some variable do not mean the same.
@@ -99,19 +121,19 @@ impl ResolvedFields {
         self.all().filter_map(move |(array, roles)| Some((array, roles.iter().position(|own| *own == role)?)))
     }
 
-    /// How each field's arrays make up a sample, and the length of each cropped dimension.
-    pub fn arrange(&self, fields: &[(String, Field)], crop: &[u64]) -> Result<(Vec<Arrangement<'_>>, Point)> {
-        let mut extents = vec![None; crop.len()];
+    /// How each field's arrays make up a sample, and what they say of the cropped dimensions.
+    pub fn arrange(
+        &self,
+        fields: &[(String, Field)],
+        options: &LoaderBuilder,
+    ) -> Result<(Vec<Arrangement<'_>>, Extents)> {
+        let all = self.all().map(|(array, _)| array);
+        let mut framer = Framer::new(options, widest(all.clone()), all)?;
         let arranged = fields.iter().zip(&self.arrays).map(|((name, field), arrays)| {
-            let arrangement = Arrangement::new(field, arrays, &self.source, crop, &mut extents);
+            let arrangement = Arrangement::new(field, arrays, &self.source, &mut framer);
             arrangement.map_err(|error| arrays[0].0.array.with_location(error).within(format_args!("field {name:?}")))
         });
-        let arranged = arranged.collect::<Result<_>>()?;
-        let extents = extents.into_iter().collect::<Option<_>>();
-        Ok((
-            arranged,
-            extents.ok_or_else(|| error!(InvalidArgument, "`select` drops a cropped axis from every field"))?,
-        ))
+        Ok((arranged.collect::<Result<_>>()?, framer.finish()?))
     }
 
     /// The length of the sample dimension, on which the arrays must agree.

@@ -25,9 +25,8 @@ pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
         return 1;
     }
     let objects = direct.iter().filter_map(|&variable| {
-        let view = &schema.views[variable][0];
-        let axis = view.sample_axis()?;
-        let layouts = view.array.joined.parts_along(axis).map(|part| &part.source.layout);
+        let axis = schema.variables[variable].views[0].sample_axis()?;
+        let layouts = schema.arrays[variable][0].joined.parts_along(axis).map(|part| &part.source.layout);
         let objects = layouts.map(|layout| layout.shape[axis].div_ceil(layout.object_shape()[axis].max(1))).sum();
         (schema.length / SHARING >= objects).then_some(objects)
     });

@@ -5,12 +5,13 @@ use std::ops::Range;
 use super::NO_WASTE;
 use crate::loader::{
     column::Column,
+    geometry::gcd,
     order::{Grouping, RunRule},
     progressions::{Progression, Progressions},
     ranges::{AxisTiling, merged},
     samples::Samples,
     schema::Schema,
-    view::Role,
+    view::{Role, SourceRule, stores_holding},
 };
 
 /// The cells that a progression of more positions than this reads are estimated, and not counted one by one.
@@ -44,37 +45,43 @@ struct CropCost {
 
 impl<'a> Cost<'a> {
     pub fn new(schema: &'a Schema, samples: &Samples, column: &'a Column) -> Self {
-        let cells = |member: usize, role| {
-            let view = column.view(schema, member);
-            let cuts = &column.cuts[member];
-            let axis = view.axes.iter().position(|axis| axis.role == role)?;
-            cuts[axis]
-                .as_ref()
-                .map(|cuts| (cuts.longest(), cuts.count(std::iter::once(0..view.axes[axis].indices.len()))))
+        let variable = column.variable(schema);
+        let crop_axis = |dimension| variable.views[0].axes.iter().position(|axis| axis.role == Role::Crop(dimension));
+        let cells = |source_index: usize, dimension| {
+            let axis = crop_axis(dimension)?;
+            let tiling = column.tilings[source_index][axis].as_ref()?;
+            let length = variable.views[source_index].axes[axis].indices.len();
+            Some((tiling.longest(), tiling.count(std::iter::once(0..length)).max(1)))
         };
         let crop = &samples.crop;
         let grid = samples.crop.grid(0);
-        let crops = crop.sizes.iter().enumerate().map(|(dimension, &size)| CropCost {
-            size,
-            stride: crop.strides.as_ref().map_or(1, |strides| strides[dimension]),
-            boxes: grid.get(dimension).copied().unwrap_or(1),
-            cells: cells(0, Role::Crop(dimension)),
+        let crops = crop.sizes.iter().enumerate().map(|(dimension, &size)| {
+            let scale = crop_axis(dimension).map_or(1, |axis| variable.views[0].axes[axis].framing.scale);
+            CropCost {
+                size: size / scale,
+                stride: crop.strides.as_ref().map_or(1, |strides| strides[dimension].div_ceil(scale)),
+                boxes: grid.get(dimension).copied().unwrap_or(1),
+                cells: cells(0, dimension),
+            }
         });
-        let across = |member| {
+        let across = |source_index| {
             (0..crop.sizes.len())
-                .filter_map(|dimension| cells(member, Role::Crop(dimension)))
+                .filter_map(|dimension| cells(source_index, dimension))
                 .fold(1u64, |all, (_, count)| all.saturating_mul(count))
         };
-        let copies = column.cuts.len() as u64;
-        let tiles = match column.view(schema, 0).sample_axis().and_then(|axis| column.cuts[0][axis].as_ref()) {
-            Some(cuts) => cells_read(&samples.positions, &column.offsets, cuts).saturating_mul(across(0)),
-            None if schema.each_source => merged(samples.positions.ranges())
+        let copies = column.tilings.len() as u64;
+        let sample_tiling = variable.views[0].sample_axis().and_then(|axis| column.tilings[0][axis].as_ref());
+        let tiles = match (sample_tiling, &variable.source_rule) {
+            (Some(tiling), _) => cells_read(&samples.positions, &column.offsets, tiling).saturating_mul(across(0)),
+            (None, SourceRule::BySample) => merged(samples.positions.ranges())
                 .into_iter()
                 .flatten()
-                .map(|member| across(member as usize))
+                .map(|source_index| across(source_index as usize))
                 .fold(0, u64::saturating_add),
-            None if copies > 1 => across(0).saturating_mul(schema.stores_read(samples.positions.hull()).len() as u64),
-            None => across(0),
+            (None, SourceRule::ByStore(starts)) => {
+                across(0).saturating_mul(stores_holding(starts, schema.reach(samples.positions.hull())).len() as u64)
+            }
+            (None, SourceRule::Single) => across(0),
         };
         Self {
             schema,
@@ -198,9 +205,9 @@ impl<'a> Cost<'a> {
 /// How many of the cells of `cuts` are read from these positions, at these offsets.
 fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &AxisTiling) -> u64 {
     let read = |range: Range<u64>| {
-        offsets
-            .iter()
-            .map(move |span| range.start.wrapping_add_signed(span.start)..range.end.wrapping_add_signed(span.end - 1))
+        offsets.iter().map(move |span| {
+            range.start.saturating_add_signed(span.start)..range.end.saturating_add_signed(span.end - 1)
+        })
     };
     let parts = positions.parts().map(Progression::rising);
     let (long, short): (Vec<_>, Vec<_>) = parts.partition(|part| part.step > 1 && part.len > COUNTED_POSITIONS);
@@ -212,8 +219,4 @@ fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &AxisTilin
     let counted =
         cuts.count(merged(merged(short.into_iter().flat_map(Progression::ranges)).into_iter().flat_map(read)));
     long.into_iter().map(estimate).fold(counted, u64::saturating_add)
-}
-
-pub fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,0 +1,212 @@
+//! Carries out batch plans: allocates their tensors, turns them into requests, and starts the jobs that run those.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{FutureExt, future::try_join_all};
+
+use super::{
+    Batch,
+    buffer::{LoadJob, ShuffleBuffer},
+    order::Cursor,
+    planner::{DirectRead, ShardPlan, TileGather},
+    sample::Sample,
+    sampler::BatchSpec,
+    schema::Schema,
+};
+use crate::{
+    Device, Tensor,
+    error::Result,
+    fetch::{Gather, Request, Target},
+    plan::{Conversion, Placement},
+    runtime::JobHandle,
+};
+
+/// Threads lose more by sharing a batch of up to this size than the caller gains, so each takes a batch of its own.
+const SMALL_BATCH_BYTES: u64 = 2 << 20;
+
+/// Gathering a batch of up to this size costs less than handing it to another thread, so it is done at once.
+const TINY_BATCH_BYTES: u64 = 128 << 10;
+
+/// A device that batches go to.
+pub struct Destination {
+    pub device: Device,
+    /// For each field that can be padded, a tensor on the device whose one element is the field's `outside` value.
+    outside: Vec<Option<Tensor>>,
+}
+
+impl Destination {
+    /// Copies the fields' `outside` values to the device, and waits for that.
+    pub fn upload(schema: &Schema, device: Device) -> Result<Self> {
+        let tensors = schema.outputs.iter().map(|output| {
+            let Some(value) = &output.outside else { return Ok(None) };
+            let bytes = &value[..output.dtype.size()];
+            let Device::Cuda(_) = device else { return Tensor::from_bytes(bytes, vec![1], output.dtype).map(Some) };
+            let tensor = schema.engine.allocate(device, vec![1], output.dtype)?;
+            tensor.upload(bytes, schema.engine.settings.timeout).map(|()| Some(tensor))
+        });
+        Ok(Self { device, outside: tensors.collect::<Result<_>>()? })
+    }
+
+    /// The request that carries out a shard's plan, with new tensors as its outputs. On the CPU, they have the memory
+    /// of at least `room` samples. A plan with gathers needs the `buffer`.
+    fn request(
+        &self,
+        schema: &Schema,
+        plan: ShardPlan,
+        buffer: Option<&ShuffleBuffer>,
+        room: usize,
+    ) -> Result<Request> {
+        let mut request = Request { outputs: schema.allocate(self.device, plan.samples, room)?, ..Request::default() };
+        let gather =
+            |input: &Tensor, placements| Gather { input: input.clone(), placements, counters: schema.gathered.clone() };
+
+        // The gathers' targets come first, since the plan has numbered them from 0.
+        for TileGather { cache, variable, format, placements } in plan.gathers {
+            let (format, arena) = buffer.expect("only a planner with a buffer plans gathers").arena(cache, format);
+            let output = schema.variables[variable].output;
+            let conversion = if format.is_final {
+                Conversion::cast(format.dtype, format.dtype)
+            } else {
+                schema.outputs[output].conversion(format.dtype)
+            };
+            request.targets.push(Target { output, conversion });
+            request.gathers.push(gather(arena, placements));
+        }
+        for (output, value) in self.outside.iter().enumerate().filter(|_| !plan.fills.is_empty()) {
+            let Some(value) = value else { continue };
+            let target = request.targets.len() as u32;
+            let fills = plan.fills.iter().filter(|fill| fill.target as usize == output);
+            request.targets.push(Target { output, conversion: Conversion::cast(value.dtype(), value.dtype()) });
+            request.gathers.push(gather(value, fills.map(|fill| Placement { target, ..fill.clone() }).collect()));
+        }
+        request.reads.reserve(plan.reads.len());
+        let mut reads = plan.reads.into_iter().peekable();
+        while let Some(&DirectRead { variable, source_index, .. }) = reads.peek() {
+            let output = schema.variables[variable].output;
+            let mut binding = schema.outputs[output].bind(&schema.arrays[variable][source_index], output)?;
+            while let Some(next) = reads.next_if(|next| (next.variable, next.source_index) == (variable, source_index))
+            {
+                binding.add(&mut request, next.read)?;
+            }
+        }
+        Ok(request)
+    }
+
+    /// Reads these samples straight from storage, and waits for them.
+    pub fn read(&self, schema: &Schema, samples: &[Sample]) -> Result<Batch> {
+        let request = self.request(schema, ShardPlan::direct(&schema.variables, samples), None, 0)?;
+        // SAFETY: a plan writes each element of the new outputs once, and nothing writes to the `outside` values.
+        let tensors = unsafe { schema.engine.start(request, true) }.wait()?;
+        Ok(Batch::new(schema.names.clone(), samples.len(), vec![tensors], schema.positions(samples)?))
+    }
+}
+
+/// Consecutive batches that are to be filled by one request for each device.
+#[derive(Default)]
+pub struct Bundle {
+    /// Each batch, with its tensors on each device.
+    batches: Vec<(BatchSpec, Vec<Vec<Tensor>>)>,
+    /// For each device, a request for each batch.
+    requests: Vec<Vec<Request>>,
+    pub loads: Vec<AwaitedLoad>,
+}
+
+/// A load that a bundle gathers from.
+pub struct AwaitedLoad {
+    pub load: Arc<LoadJob>,
+    /// Whether the bundle needs every tile of the load, so that an error of the load is the bundle's own.
+    pub is_wholly_needed: bool,
+}
+
+/// A bundle that is under way.
+pub struct RunningBundle {
+    pub batches: usize,
+    /// The job waits for these loads, and never ends if one of them fails.
+    pub loads: Vec<AwaitedLoad>,
+    pub job: JobHandle<FinishedBundle>,
+}
+
+/// What a bundle's job gives.
+pub struct FinishedBundle {
+    /// Each batch, with the cursor after it.
+    pub batches: Vec<(Batch, Cursor)>,
+    /// The time from the job's start to its end.
+    pub took: Duration,
+}
+
+impl Bundle {
+    /// How many batches the bundle has.
+    pub fn len(&self) -> usize {
+        self.batches.len()
+    }
+
+    /// Allocates a batch's tensors, and adds its requests. On the CPU, each shard has the memory of `room` samples.
+    pub fn add(
+        &mut self,
+        schema: &Schema,
+        batch: BatchSpec,
+        shards: Vec<ShardPlan>,
+        destinations: &[Destination],
+        buffer: &ShuffleBuffer,
+        room: usize,
+    ) -> Result<()> {
+        let mut tensors = Vec::with_capacity(shards.len());
+        self.requests.resize_with(shards.len(), Vec::new);
+        for ((plan, destination), requests) in shards.into_iter().zip(destinations).zip(&mut self.requests) {
+            let request = destination.request(schema, plan, Some(buffer), room)?;
+            tensors.push(request.outputs.clone());
+            requests.push(request);
+        }
+        self.batches.push((batch, tensors));
+        Ok(())
+    }
+
+    /// Starts the job that runs the requests once the loads have succeeded.
+    ///
+    /// # Safety
+    ///
+    /// The bundle's loads must be all that still write to the slots that it gathers from. No other load of those slots
+    /// may start before the job has ended or been dropped.
+    pub unsafe fn start(self, schema: &Arc<Schema>) -> Result<RunningBundle> {
+        let Self { batches, requests, loads } = self;
+        let engine = &schema.engine;
+        let started = Instant::now();
+        let count = batches.len();
+        let samples: usize = batches.iter().map(|(batch, _)| batch.samples.len()).sum();
+        let bytes = schema.sample_bytes().saturating_mul(samples as u64);
+        let only_copies_on_the_host = |request: &Request| {
+            request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
+        };
+        let is_tiny =
+            bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().flatten().all(only_copies_on_the_host);
+        // SAFETY: a plan writes each element of its new outputs once. The gathers run after the loads of their slots,
+        // and the caller starts no other.
+        let execute = |requests| unsafe { engine.execute(Request::merged(requests)) };
+        let executions: Vec<_> = requests.into_iter().map(execute).collect();
+        let filled: Vec<_> = loads.iter().map(|awaited| awaited.load.filled()).collect();
+        let schema = schema.clone();
+        let mut work = Box::pin(async move {
+            // The youngest load tends to end last, so starting there suspends about once.
+            for filled in filled.into_iter().rev() {
+                filled.await;
+            }
+            try_join_all(executions).await?;
+            let batches = batches.into_iter().map(|(BatchSpec { samples, cursor, .. }, tensors)| {
+                Ok((Batch::new(schema.names.clone(), samples.len(), tensors, schema.positions(&samples)?), cursor))
+            });
+            Ok(FinishedBundle { batches: batches.collect::<Result<_>>()?, took: started.elapsed() })
+        });
+        let quota = &engine.context().quota;
+        let timeout = engine.settings.timeout;
+        let job = match is_tiny.then(|| (&mut work).now_or_never()).flatten() {
+            Some(finished) => JobHandle::finished(quota, finished?),
+            None if bytes <= SMALL_BATCH_BYTES => JobHandle::start_among_peers(quota, timeout, work),
+            None => JobHandle::start(quota, timeout, work),
+        };
+        // Dropping a borrowing job waits for its running gathers, after which a restarted loader may reuse their slots.
+        Ok(RunningBundle { batches: count, loads, job: job.borrowing(true) })
+    }
+}
