@@ -48,6 +48,27 @@ def test_the_examples_of_a_page_run_one_after_another(page, folder, bucket):
     run_python("\n".join(examples(page)), cwd=folder, env=bucket)
 
 
+def test_tensor_parallel_ranks_read_the_same_batches(folder):
+    (recipe,) = [code for code in examples(ROOT / "docs/trainers.md") if "DeviceMesh" in code]
+    code = """
+        import multiprocessing, os, sys, torch, torch.distributed as dist, zarrdirect as zd
+
+        def work(rank):
+            dist.init_process_group("gloo", "file://" + os.path.abspath("group"), rank=rank, world_size=4)
+            mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+            batches = [{key: value.tolist() for key, value in batch.items()} for batch in make_loader(mesh)]
+            dist.barrier()
+            return batches
+
+        exec(sys.argv[1])
+        with multiprocessing.get_context("fork").Pool(4) as pool:
+            ranks = pool.map(work, range(4), chunksize=1)
+        assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
+        assert sorted(index for batch in ranks[0] + ranks[2] for index in batch["index"]) == list(range(24))
+    """
+    run_python(code, recipe, cwd=folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
 @pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
 def test_a_command_runs(command, folder, bucket, options):
     (folder / "scratch").mkdir()

@@ -102,10 +102,7 @@ def test_processes_that_hold_the_same_part_read_the_same_samples(store):
         ]
 
     def report(batches):
-        return [
-            {"size": len(batch["y"]), "x": held(batch["in"]["x"])} | {key: held(batch[key]) for key in ("y", "index", "padding")}
-            for batch in batches
-        ]
+        return [jax.tree.map(held, batch) | {"size": len(batch["y"])} for batch in batches]
 
     cases = {
         "data": on(("across", "within")),
@@ -137,6 +134,6 @@ def test_processes_that_hold_the_same_part_read_the_same_samples(store):
             for batch in both:
                 assert all(value == index[row] for row, value in batch["index"])
                 assert all(value == -index[row] for row, value in batch["y"])
-                assert all(value == list(range(6 * index[row], 6 * index[row] + 6)) for row, value in batch["x"])
+                assert all(value == list(range(6 * index[row], 6 * index[row] + 6)) for row, value in batch["in"]["x"])
             seen += [index[row] for row in range(size) if not padding[row]]
         assert sorted(seen) == list(range(21)), case
