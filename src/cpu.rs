@@ -18,6 +18,7 @@ pub mod fuzz;
 mod general;
 mod isa;
 mod lz4;
+mod moments;
 mod piece;
 mod replay;
 mod scratch;
@@ -29,6 +30,7 @@ mod zstd;
 
 pub use executor::CpuExecutor;
 pub use isa::Isa;
+pub use moments::Moments;
 pub use piece::decode_piece;
 pub use replay::{Held, Replay};
 pub use verify::verify;

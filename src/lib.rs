@@ -45,6 +45,8 @@ pub mod storage;
 
 mod loader;
 
+mod statistics;
+
 mod bench;
 
 mod cli;
@@ -68,4 +70,5 @@ pub use options::{Decode, Device, Dim, Io, Join, Missing};
 pub use plan::{Index, Selection};
 pub use reader::{Array, Dataset, Label, Node, OpenOptions, PendingRead, ReadBuilder, Sel, Sources, open};
 pub use runtime::trace::Trace;
+pub use statistics::{KeptDimension, Statistics, StatisticsBuilder, Summary, statistics};
 pub use tensor::{Element, Tensor};

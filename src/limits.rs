@@ -53,8 +53,11 @@ pub const TEXTS: u64 = 1 << 20;
 pub const TEXT_CHUNKS: u64 = 1024;
 pub const TEXT_BYTES: usize = 16 << 20;
 
-/// Entries of a coordinate of numbers that `sel` searches, each of which takes 32 bytes. Ten years of seconds pass it.
+/// Entries of a coordinate of numbers that `sel` searches, each of which takes 32 bytes. A century of minutes has fewer.
 pub const LABELS: u64 = 1 << 26;
+
+/// Results of one variable's statistics, each of which takes 80 bytes. A global grid of 137 levels has half as many.
+pub const STATISTICS: u64 = 1 << 28;
 
 /// Decoded bytes of an array of numbers that is compared between stores, all of which is read in each.
 pub const COMPARED_BYTES: u64 = 16 << 30;

@@ -37,6 +37,7 @@ mod stats;
 mod strategy;
 mod submit;
 mod time;
+mod variables;
 mod view;
 
 use std::{
@@ -63,6 +64,7 @@ use stats::Meter;
 use strategy::{SamplingOptions, Strategy};
 use submit::Destination;
 use time::TimeFacts;
+pub(crate) use variables::open_variables;
 
 use crate::{
     error::{Result, bail, error},

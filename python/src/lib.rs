@@ -13,6 +13,7 @@ mod open;
 mod raw;
 mod recipe;
 mod selection;
+mod statistics;
 mod tensor;
 mod trace;
 
@@ -44,6 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<future::Wakeups>()?;
     module.add_class::<loader::Batches>()?;
     module.add_class::<loader::Loader>()?;
+    module.add_class::<statistics::Statistics>()?;
     module.add_class::<tensor::Tensor>()?;
     module.add_class::<trace::Trace>()?;
     module.add_function(wrap_pyfunction!(trace::trace_lap, module)?)?;

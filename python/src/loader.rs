@@ -4,6 +4,7 @@ mod options;
 
 use std::ffi::OsStr;
 
+pub use options::source;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyException, prelude::*, types::PyDict};
 use zarrdirect::{Batch, internal};
 

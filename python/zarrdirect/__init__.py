@@ -23,6 +23,7 @@ from zarrdirect._fields import Field
 from zarrdirect._loader import Loader
 from zarrdirect._native import Array, Dataset, Future, Tensor, __version__
 from zarrdirect._open import open
+from zarrdirect._statistics import Statistics, statistics
 from zarrdirect._trace import trace
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "PermissionDeniedError",
     "SelectionError",
     "StalledError",
+    "Statistics",
     "StorageError",
     "Tensor",
     "UnknownNameError",
@@ -49,6 +51,7 @@ __all__ = [
     "__version__",
     "diagnose",
     "open",
+    "statistics",
     "trace",
 ]
 

@@ -1,51 +1,83 @@
-"""The names and labels of a mean or a deviation from xarray, pandas or a dict, as plain values."""
+"""The statistics of whole variables, for normalising them."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
-Labels: TypeAlias = list[float] | list[str]
+from zarrdirect import _native, _source
+from zarrdirect._errors import InvalidError
+from zarrdirect._fields import Dim
 
-Described: TypeAlias = tuple[Any, list[tuple[str | None, Labels | None]]]
-"""Values that NumPy can take, with the name and the labels of each axis if it has any."""
-
-
-def described(statistic: Any) -> Described | dict[str, Described]:
-    """A statistic, or one for each of several variables."""
-    if not isinstance(statistic, Mapping):
-        return _described_array(statistic)
-    entries = {key: _described_array(value) for key, value in statistic.items()}
-    if entries and all(
-        getattr(values, "ndim", 0) == 0 and not isinstance(values, list | tuple) for values, _ in entries.values()
-    ):
-        # The keys of plain numbers may be variables, or the labels of a dimension such as channels or levels.
-        return [values for values, _ in entries.values()], [(None, _labels(list(entries)))]
-    return {str(key): entry for key, entry in entries.items()}
+if TYPE_CHECKING:
+    from zarrdirect._labelled_arrays import ByName
 
 
-def _described_array(statistic: Any) -> Described:
-    if hasattr(statistic, "dims") and hasattr(statistic, "coords"):
-        coords = statistic.coords
-        return statistic, [(str(dim), _labels(coords[dim].values) if dim in coords else None) for dim in statistic.dims]
-    if hasattr(statistic, "dims"):
-        return statistic, [(str(dim), None) for dim in statistic.dims]
-    if hasattr(statistic, "axes") and hasattr(statistic, "index"):
-        return statistic, [_pandas_axis(index) for index in statistic.axes]
-    return statistic, []
+def statistics(
+    source: _source.LoaderSource,
+    names: str | Iterable[str] | None = None,
+    *,
+    dim: Dim | None = None,
+    sel: Mapping[Any, Any] | None = None,
+    keep: Dim | Iterable[Dim] | None = None,
+    **options: Any,
+) -> "Statistics":
+    """Computes the mean, standard deviation, minimum, maximum and count of each variable, in one pass.
+
+    The values are summed in float64 on the CPU, in bounded memory, and NaN is skipped.
+
+    Args:
+        source: What a `Loader` takes.
+        names: An array's name or path, or a list of them. The default is the source if that is an array, and otherwise
+            its data variables.
+        dim: The dimension along which stores are joined. With `None`, the values of all stores are pooled.
+        sel: A label, a list or a slice of labels for each of some dimensions, as in xarray.
+        keep: A dimension, or several, with a result for each position. A variable that lacks one is reduced without it.
+        options: The other options of `open`.
+    """
+    _source.check_open_options("statistics", options)
+    listed = [names] if isinstance(names, str) else None if names is None else list(names)
+    if listed is not None and not all(isinstance(name, str) for name in listed):
+        raise InvalidError(f"names must be a name or a list of names, not {names!r}")
+    kept = [] if keep is None else list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    source = _source.settled(source, options)
+    return Statistics(_native.Statistics.compute(source, listed, dim, {} if sel is None else sel, kept, options))
 
 
-def _pandas_axis(index: Any) -> tuple[str | None, Labels | None]:
-    # An index that was never set only counts positions.
-    is_default = index.name is None and type(index).__name__ == "RangeIndex"
-    return None if index.name is None else str(index.name), None if is_default else _labels(index)
+class Statistics:
+    """What `statistics` gives.
 
+    Each of the five results maps a variable's name to a NumPy array over the kept dimensions, whose `dims` and `coords`
+    hold the labels. As a whole, a result works as the array that stacks those, and as a `Field`'s `mean` or `std`.
 
-def _labels(given: Any) -> Labels:
-    """Numbers, with dates and durations in nanoseconds; or else texts."""
-    import numpy as np
+    Attributes:
+        mean: The mean.
+        std: The standard deviation, with `ddof=0`.
+        min: The least value.
+        max: The greatest value.
+        count: How many values are not NaN. Where that is 0, the other four are NaN.
+    """
 
-    labels = np.asarray(given)
-    if labels.ndim == 1 and labels.dtype.kind in "mM":
-        labels = labels.astype(f"{labels.dtype.kind}8[ns]").astype("int64")
-    if labels.ndim == 1 and labels.dtype.kind in "biuf":
-        return [float(label) for label in labels]
-    return [label.decode() if isinstance(label, bytes) else str(label) for label in given]
+    mean: "ByName"
+    std: "ByName"
+    min: "ByName"
+    max: "ByName"
+    count: "ByName"
+
+    def __init__(self, native: _native.Statistics) -> None:
+        from zarrdirect._labelled_arrays import tables
+
+        self._native = native
+        self.count, self.mean, self.std, self.min, self.max = tables(native)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the statistics to a JSON file, as they were computed."""
+        self._native.save(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a file that `save` wrote."""
+        return cls(_native.Statistics.load(path))
+
+    def __repr__(self) -> str:
+        shapes = {name: dict(zip(mean.dims, mean.shape, strict=True)) for name, mean in self.mean.items()}
+        return f"<zarrdirect.Statistics of {shapes}>"

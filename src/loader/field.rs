@@ -180,6 +180,12 @@ impl Statistic {
         self
     }
 
+    /// Labels an axis with numbers or texts.
+    pub(crate) fn labels(mut self, axis: usize, labels: Vec<Label>) -> Self {
+        self.axis(axis).labels = Some(labels);
+        self
+    }
+
     /// What is known of an axis. One beyond the shape is kept just past it, for [`Self::check`] to refuse.
     fn axis(&mut self, axis: usize) -> &mut AxisLabels {
         let axis = axis.min(self.shape.len());

@@ -9,6 +9,7 @@ mod statistics;
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
 use output::Output;
+pub use output::check_unpacked;
 use resolved::ResolvedFields;
 
 use super::{

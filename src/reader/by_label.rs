@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Array, Sel, coordinate::Coordinate, labels, surroundings};
 use crate::{
-    Dim, Index, Selection,
+    Dim, Error, Index, Selection,
     error::{Result, bail, error},
 };
 
@@ -28,7 +28,7 @@ impl Array {
     /// Along the joined axis they are positions of the joined array. Along any other they are the first store's, and
     /// every other store must have the same labels somewhere.
     pub(crate) fn locate(&self, axis: usize, sel: &Sel) -> Result<Index> {
-        let dim = self.dims()[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name);
+        let dim = self.dim(axis);
         let Some(coordinate) = self.coordinate(axis)? else {
             let cause = error!(InvalidArgument, "sel names {dim}, which has no labels; select by position instead");
             return Err(self.with_location(cause));
@@ -39,7 +39,7 @@ impl Array {
         let Some(alignment) = self.joined.alignments.iter().find(|alignment| alignment.axis == axis) else {
             return Ok(index);
         };
-        for position in positions(&index) {
+        for position in located_positions(&index) {
             let Some(store) = alignment.store_lacking(position) else { continue };
             let label = coordinate.spell(&coordinate.labels[position as usize]);
             let stored = &self.copies.stored[store..=store];
@@ -50,6 +50,20 @@ impl Array {
             return Err(stored[0].location.with_location(cause.within(format_args!("sel along {dim}"))));
         }
         Ok(index)
+    }
+
+    /// The error that a selection by label takes no position along an axis.
+    pub(crate) fn empty_selection(&self, axis: usize) -> Error {
+        let labels = self.coordinate(axis).ok().flatten().map(|coordinate| coordinate.listing()).unwrap_or_default();
+        self.with_location(error!(
+            Selection,
+            "sel takes no position along {}, which has {labels}; a slice runs in the order of the labels",
+            self.dim(axis)
+        ))
+    }
+
+    fn dim(&self, axis: usize) -> Dim {
+        self.dims()[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name)
     }
 
     /// The labels along an axis: those of all stores along the joined one, and the first store's along any other.
@@ -109,7 +123,7 @@ impl Array {
 }
 
 /// The positions of an index that [`Array::locate`] gave.
-pub(crate) fn positions(index: &Index) -> Vec<u64> {
+pub(crate) fn located_positions(index: &Index) -> Vec<u64> {
     match *index {
         Index::At(position) => vec![position as u64],
         Index::Slice { start: Some(start), stop: Some(stop), .. } => (start as u64..stop as u64).collect(),

@@ -2,10 +2,14 @@
 
 use std::{cmp::Ordering, fmt};
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Number, Value};
+
 /// What one position along a dimension stands for: a number, a name, a date or a duration.
 ///
 /// A date is a text in ISO 8601, which may be partial, such as `"2020-02"`. A duration is a text such as `"6h"`.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Value", try_from = "Value")]
 #[non_exhaustive]
 pub enum Label {
     /// A number.
@@ -68,6 +72,26 @@ impl fmt::Display for Label {
             Self::Integer(integer) => write!(f, "{integer}"),
             Self::Text(text) => write!(f, "{text:?}"),
         }
+    }
+}
+
+impl From<Label> for Value {
+    fn from(label: Label) -> Self {
+        match label {
+            Label::Number(number) => number.into(),
+            Label::Integer(integer) => Number::from_i128(integer).map_or((integer as f64).into(), Self::Number),
+            Label::Text(text) => text.into(),
+        }
+    }
+}
+
+impl TryFrom<Value> for Label {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let integer = value.as_number().and_then(Number::as_i128).map(Self::from);
+        let other = || value.as_f64().map(Self::Number).or_else(|| value.as_str().map(Self::from));
+        integer.or_else(other).ok_or("a label is a number or a text")
     }
 }
 

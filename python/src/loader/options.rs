@@ -73,7 +73,7 @@ pub fn builder(
     })
 }
 
-fn source(value: &Value) -> PyResult<LoaderSource> {
+pub fn source(value: &Value) -> PyResult<LoaderSource> {
     let handle = |value: &Value| {
         let array = value.cast::<Array>().ok().map(|array| Node::Array(array.get().array.clone()));
         array.or_else(|| value.cast::<Dataset>().ok().map(|dataset| Node::Dataset(dataset.get().dataset.clone())))
@@ -113,7 +113,7 @@ fn field(given: &Value) -> PyResult<Field> {
     })
 }
 
-/// A mean or a deviation, with the names and labels that `zarrdirect._statistics` finds in it.
+/// A mean or a deviation, with the names and labels that `zarrdirect._described` finds in it.
 fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
     let labelled = |described: Value| {
         let (values, axes): (Value, Vec<Value>) = described.extract()?;
@@ -130,7 +130,7 @@ fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
         }
         Ok(statistic)
     };
-    let described = value.py().import("zarrdirect._statistics")?.call_method1("described", (value,))?;
+    let described = value.py().import("zarrdirect._described")?.call_method1("described", (value,))?;
     let Ok(entries) = described.cast::<PyDict>() else { return labelled(described) };
     let entries = entries.iter().map(|(name, entry)| Ok((name.to_string(), labelled(entry)?)));
     entries.collect::<PyResult<Vec<_>>>().map(Statistic::by_name)

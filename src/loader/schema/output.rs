@@ -109,7 +109,7 @@ fn element(option: &str, value: f64, dtype: DataType) -> Result<Scalar> {
 }
 
 /// Refuses to normalise stored numbers that stand for other values, since statistics are nearly always of those.
-fn check_unpacked(array: &Array) -> Result<()> {
+pub fn check_unpacked(array: &Array) -> Result<()> {
     let stored = array.layout().element.dtype;
     let is_packed = |encoding: Encoding| {
         encoding.scale.is_some_and(|scale| scale != 1.0)

@@ -222,9 +222,12 @@ impl<'a> Matcher<'a> {
     }
 }
 
-/// The array's axis that has the name of a statistic's axis.
+/// The array's axis that has the name of a statistic's axis. [`crate::statistics`] calls an unnamed one `axis_1` or so.
 fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
-    part.named.dims.iter().position(|dim| dim.is_some() && *dim == given.name)
+    let name = given.name.as_ref()?;
+    let has_name =
+        |(axis, dim): (usize, &Option<String>)| *name == dim.clone().unwrap_or_else(|| format!("axis_{axis}"));
+    part.named.dims.iter().enumerate().position(has_name)
 }
 
 /// The names that a variable goes by: its path, and the last part of that.
