@@ -32,5 +32,5 @@ pub use executor::CpuExecutor;
 pub use isa::Isa;
 pub use moments::Moments;
 pub use piece::decode_piece;
-pub use replay::{Held, Replay};
+pub use replay::{HeldRead, Replay};
 pub use verify::verify;

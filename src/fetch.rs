@@ -7,16 +7,16 @@
 mod context;
 pub mod documents;
 mod guard;
-mod guarded;
 mod locate;
 mod opening;
 mod request;
+mod request_guards;
 mod stats;
 
-pub use context::{Context, RangeKey};
+pub use context::{RangeKey, ReadContext};
 pub use guard::{MetadataGuard, Provenance};
-pub use guarded::Guards;
 pub use locate::ObjectPieces;
 pub use opening::{Opening, openings};
 pub use request::{Gather, Request, Source, Target};
+pub use request_guards::Guards;
 pub use stats::{Counters, LocalStats, Stats};

@@ -21,8 +21,8 @@ pub use startup::{long_check, start_gpu};
 
 use crate::{
     error::Result,
-    fetch::{Context, Guards, Request},
-    gpu::{Feature, Options, Outcome, Prepared},
+    fetch::{Guards, ReadContext, Request},
+    gpu::{CheckOutcome, Feature, GpuOptions, PreparedRequest},
     runtime::{
         blocking, named_wait,
         trace::{self, Track},
@@ -36,9 +36,9 @@ use crate::{
 ///
 /// The request must be [exclusive](Request#exclusive-writes).
 pub unsafe fn run(
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     request: Request,
-    options: Options,
+    options: GpuOptions,
 ) -> impl Future<Output = Result<()>> + Send {
     let start = Instant::now();
     let bytes = request.outputs.iter().map(|output| output.nbytes() as u64).sum();
@@ -60,27 +60,27 @@ pub unsafe fn run(
 /// The request must be [exclusive](Request#exclusive-writes).
 async unsafe fn check_and_run_on_gpu(
     ordinal: u32,
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     request: Request,
-    options: Options,
+    options: GpuOptions,
 ) -> Result<()> {
     let name = format!("cuda:{ordinal}");
     let gpu = match startup::started_gpu(ordinal) {
         Some(gpu) => gpu,
         None => named_wait(&name, "", "it to start", blocking(move || start_gpu(ordinal, options.timeout))).await??,
     };
-    if let Some(Outcome::Missing(cause) | Outcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
+    if let Some(CheckOutcome::Missing(cause) | CheckOutcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
         // SAFETY: the caller promises that the request is exclusive.
         return unsafe { fallback::run(&name, context, request, options, cause) }.await;
     }
     let _counted = gpu.count_request();
-    let mut prepared = Prepared::new(gpu, context, request, options)?;
+    let mut prepared = PreparedRequest::new(gpu, context, request, options)?;
     while let Some(feature) = prepared.unchecked_feature() {
         let check = async {
             let _turn = gpu.checking.lock().await;
             blocking(move || startup::check_once(gpu, feature, options.timeout)).await
         };
-        if !matches!(named_wait(&name, "", "its self-check", check).await??, Outcome::Passed) {
+        if !matches!(named_wait(&name, "", "its self-check", check).await??, CheckOutcome::Passed) {
             prepared.choose_again()?;
         }
     }

@@ -8,18 +8,18 @@
 mod conversion;
 mod granularity;
 mod grouping;
-mod pick;
 pub mod pieces;
 mod placement;
 mod planner;
 mod ranges;
+mod read;
 mod selection;
 
 pub use conversion::{Conversion, NanReplacement, Normalisation, same_bits};
 pub use granularity::{Unit, granularity};
 pub use grouping::{ObjectRead, Plan};
-pub use pick::{AxisSelection, Indices, Read};
 pub use placement::{Axis, Offsets, Placement};
 pub use planner::Planner;
 pub use ranges::merged;
+pub use read::{AxisSelection, Indices, Read};
 pub use selection::{Index, Selection};

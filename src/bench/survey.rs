@@ -18,9 +18,9 @@ use super::{
 };
 use crate::{
     Device,
-    cpu::{Held, Replay},
+    cpu::{HeldRead, Replay},
     error::{Result, error},
-    fetch::{Context, LocalStats, ObjectPieces, Request},
+    fetch::{LocalStats, ObjectPieces, ReadContext, Request},
     memory::Buffer,
     pipeline::{self, Executor},
     plan::pieces::{self, CoalescedRead, PieceKind},
@@ -65,7 +65,7 @@ struct Notes {
     /// The store's name, the key and the length of each object, in the order of first use.
     objects: Vec<(String, String, u64)>,
     seen: HashSet<(u64, u64)>,
-    held: Vec<Held>,
+    held: Vec<HeldRead>,
     held_bytes: u64,
 }
 
@@ -192,13 +192,13 @@ fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mut
 
 /// An executor that only reads.
 struct Reader {
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     notes: Option<Arc<Mutex<Notes>>>,
 }
 
 impl Executor for Reader {
     async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
-        let spans = pieces::fuse(&mut located.pieces, located.source.location.store.profile().coalescing);
+        let spans = pieces::coalesce(&mut located.pieces, located.source.location.store.profile().coalescing);
         if spans.is_empty() {
             return Ok(());
         }
@@ -279,7 +279,7 @@ impl ObjectReads {
         if let Some(mut notes) = self.reader.notes.as_deref().map(lock).filter(|notes| notes.held_bytes < HELD_BYTES) {
             notes.held_bytes += bytes.len() as u64;
             let pieces = self.located.pieces[span.pieces].to_vec();
-            notes.held.push(Held { object: self.closed.clone(), start: span.stored.start, bytes, pieces });
+            notes.held.push(HeldRead { object: self.closed.clone(), start: span.stored.start, bytes, pieces });
         }
         Ok(())
     }

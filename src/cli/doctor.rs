@@ -16,7 +16,7 @@ use crate::{
     Io,
     cuda::{Context, CuFile, Driver, Nvcomp},
     error::{Error, Printable, Result, bail, error},
-    gpu::{self, Outcome},
+    gpu::{self, CheckOutcome},
     io::{backend::Backend, sys},
     memory::{Buffer, CudaBuffer, Side},
     pipeline,
@@ -190,10 +190,10 @@ fn check_device(ordinal: u32, install: &str, checks: &mut Vec<Check>) {
     for (feature, outcome) in outcomes {
         let name = format!("{name} {}", feature.to_string().trim_start_matches("the "));
         checks.push(match outcome {
-            Outcome::Passed => Check::new(name, Ok("reads what the CPU reads".into()), ""),
-            Outcome::Missing(cause) if Nvcomp::get().is_err() => Check::new(name, Err(cause), install),
-            Outcome::Missing(cause) => Check::new(name, Err(cause), "see the assemble kernel"),
-            Outcome::Failed(cause) => {
+            CheckOutcome::Passed => Check::new(name, Ok("reads what the CPU reads".into()), ""),
+            CheckOutcome::Missing(cause) if Nvcomp::get().is_err() => Check::new(name, Err(cause), install),
+            CheckOutcome::Missing(cause) => Check::new(name, Err(cause), "see the assemble kernel"),
+            CheckOutcome::Failed(cause) => {
                 let remedy = format!("the kernels need compute capability 7.0, and nvCOMP must suit the driver ({install}); otherwise please report this output");
                 Check::failed(name, cause, &remedy)
             }

@@ -19,14 +19,14 @@ use super::{
     Isa,
     assemble::Writer,
     copy::prefetch,
-    piece::Pieces,
+    piece::PieceRunner,
     scratch::{self, KEPT_BYTES, Scratch},
     view::View,
 };
 use crate::{
     Tensor,
     error::Result,
-    fetch::{Context, Gather, LocalStats, ObjectPieces, Target},
+    fetch::{Gather, LocalStats, ObjectPieces, ReadContext, Target},
     io::{Bytes, CachedRead, MOST_CACHED_READS, Profile},
     plan::{
         Placement,
@@ -74,7 +74,7 @@ fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
 
 /// The executor of one request whose outputs are in host memory.
 pub struct CpuExecutor {
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     /// One writer for each of the request's targets.
     writers: Vec<Writer>,
 }
@@ -84,7 +84,7 @@ impl CpuExecutor {
     ///
     /// The outputs and targets must be those of an [exclusive](crate::fetch::Request#exclusive-writes) request, and the
     /// executor may be given only that request's gathers and objects, each once.
-    pub unsafe fn new(context: Arc<Context>, outputs: &[Tensor], targets: &[Target]) -> Self {
+    pub unsafe fn new(context: Arc<ReadContext>, outputs: &[Tensor], targets: &[Target]) -> Self {
         let isa = Isa::best();
         // SAFETY: the caller promises that the request is exclusive.
         let writer = |target: &Target| unsafe { Writer::new(isa, outputs[target.output].region(), &target.conversion) };
@@ -133,17 +133,17 @@ impl CpuExecutor {
         Ok(())
     }
 
-    fn pieces<'a>(&'a self, located: &'a ObjectPieces) -> Pieces<'a> {
-        Pieces { context: &self.context, located, writers: &self.writers }
+    fn pieces<'a>(&'a self, located: &'a ObjectPieces) -> PieceRunner<'a> {
+        PieceRunner { context: &self.context, located, writers: &self.writers }
     }
 
     /// Writes what needs no reading: absent chunks, and pieces in the cache, which leave the list.
     async fn write_known(&self, located: &mut ObjectPieces) -> Result<()> {
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         let mut turn = Turn::default();
         for &chunk in &located.absent {
-            scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut tally))?;
-            turn.pass(tally.bytes_delivered).await;
+            scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut stats))?;
+            turn.pass(stats.bytes_delivered).await;
         }
         if self.context.decoded.is_some() {
             for piece in std::mem::take(&mut located.pieces) {
@@ -152,13 +152,13 @@ impl CpuExecutor {
                     located.pieces.push(piece);
                     continue;
                 };
-                scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.tiles, &mut tally))?;
-                tally.cache_hits += 1;
-                turn.pass(tally.bytes_delivered).await;
+                scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.tiles, &mut stats))?;
+                stats.cache_hits += 1;
+                turn.pass(stats.bytes_delivered).await;
             }
         }
-        tally.chunks_cpu = located.pieces.chunk_by(|a, b| a.chunk == b.chunk).count() as u64;
-        located.source.counters.add(tally);
+        stats.chunks_cpu = located.pieces.chunk_by(|a, b| a.chunk == b.chunk).count() as u64;
+        located.source.counters.add(stats);
         Ok(())
     }
 
@@ -169,7 +169,7 @@ impl CpuExecutor {
             return Ok(());
         }
         let profile = located.source.location.store.profile();
-        let spans = pieces::fuse(&mut located.pieces, profile.coalescing);
+        let spans = pieces::coalesce(&mut located.pieces, profile.coalescing);
         let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
         let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.quota.threads());
         let is_raw = located.pieces[0].kind == PieceKind::Raw;
@@ -197,22 +197,22 @@ struct ObjectWork {
 impl ObjectWork {
     async fn run(self: Arc<Self>) -> Result<()> {
         let mut tasks = Tasks::new();
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         let mut turn = Turn::default();
         let context = &self.cpu.context;
         let mut waits = self.profile.high_latency;
         while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
-            turn.pass(tally.bytes_decoded).await;
+            turn.pass(stats.bytes_decoded).await;
             let spans = &spans[..spans.len().min(self.stride)];
-            for (span, in_place) in spans.iter().zip(self.read_in_place(spans, &mut tally)) {
+            for (span, in_place) in spans.iter().zip(self.read_in_place(spans, &mut stats)) {
                 let len = span.stored.end - span.stored.start;
-                if in_place == Some(true) || self.run_in_parts(span, &mut tally) {
+                if in_place == Some(true) || self.run_in_parts(span, &mut stats) {
                     continue;
                 }
                 let memory = context.budget.lease(len + self.scratch_bytes(span)).await;
                 if in_place.is_none()
                     && len <= KEPT_BYTES as u64
-                    && scratch::with(|scratch| self.run_cached(span, scratch, &mut tally))?
+                    && scratch::with(|scratch| self.run_cached(span, scratch, &mut stats))?
                 {
                     continue;
                 }
@@ -230,14 +230,14 @@ impl ObjectWork {
                 tasks.drain_to(REMEMBERED / 2).await?;
             }
         }
-        if tally.reads > 0 {
+        if stats.reads > 0 {
             context.quota.note_read(waits);
         }
-        self.located.source.counters.add(tally);
+        self.located.source.counters.add(stats);
         tasks.join().await
     }
 
-    fn pieces(&self) -> Pieces<'_> {
+    fn pieces(&self) -> PieceRunner<'_> {
         self.cpu.pieces(&self.located)
     }
 
@@ -257,7 +257,7 @@ impl ObjectWork {
     }
 
     /// For each span that can go from the page cache straight to its output, whether it did.
-    fn read_in_place(&self, spans: &[CoalescedRead], tally: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
+    fn read_in_place(&self, spans: &[CoalescedRead], stats: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
         let mut outcomes = [None; MOST_CACHED_READS];
         let mut reads = SmallVec::<[_; MOST_CACHED_READS]>::new();
         for (span, outcome) in spans.iter().zip(&mut outcomes) {
@@ -275,18 +275,18 @@ impl ObjectWork {
             outcomes.iter_mut().flatten().zip(&reads).for_each(|(outcome, read)| *outcome = read.is_done);
             reads.retain(|read| read.is_done);
             let bytes: usize = reads.iter().map(|read| read.into.len()).sum();
-            tally.count_cached_reads(reads.len(), bytes, start);
-            tally.bytes_decoded += bytes as u64;
-            tally.bytes_delivered += bytes as u64;
+            stats.count_cached_reads(reads.len(), bytes, start);
+            stats.bytes_decoded += bytes as u64;
+            stats.bytes_delivered += bytes as u64;
         }
         outcomes
     }
 
     /// Does a span that is one large chunk if it can be read as it is decoded, and says whether it did.
-    fn run_in_parts(&self, span: &CoalescedRead, tally: &mut LocalStats) -> bool {
+    fn run_in_parts(&self, span: &CoalescedRead, stats: &mut LocalStats) -> bool {
         let [piece] = &self.located.pieces[span.pieces.clone()] else { return false };
         span.stored.end - span.stored.start > IN_PARTS_BYTES
-            && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, tally))
+            && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, stats))
     }
 
     /// Does the span if the page cache holds it, and says whether it did.
@@ -294,16 +294,16 @@ impl ObjectWork {
         &self,
         span: &CoalescedRead,
         Scratch { staging, decoder, tiles }: &mut Scratch,
-        tally: &mut LocalStats,
+        stats: &mut LocalStats,
     ) -> Result<bool> {
         let staging = staging.first((span.stored.end - span.stored.start) as usize)?;
         let start = Instant::now();
         if !self.located.stored().read_cached(span.stored.start, staging) {
             return Ok(false);
         }
-        tally.count_cached_reads(1, staging.len(), start);
+        stats.count_cached_reads(1, staging.len(), start);
         let pieces = &self.located.pieces[span.pieces.clone()];
-        self.pieces().run_each(pieces, (span.stored.start, staging), decoder, tiles, tally).map(|()| true)
+        self.pieces().run_each(pieces, (span.stored.start, staging), decoder, tiles, stats).map(|()| true)
     }
 
     /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.
@@ -341,11 +341,11 @@ impl ObjectWork {
 
     /// Does pieces whose `bytes`, from `start` on, have been read.
     fn run_read(&self, pieces: &[Piece], start: u64, bytes: &Bytes) -> Result<()> {
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         scratch::with(|Scratch { decoder, tiles, .. }| {
-            self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut tally)
+            self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut stats)
         })?;
-        self.located.source.counters.add(tally);
+        self.located.source.counters.add(stats);
         Ok(())
     }
 }

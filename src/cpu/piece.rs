@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    fetch::{Context, LocalStats, ObjectPieces},
+    fetch::{LocalStats, ObjectPieces, ReadContext},
     memory::Buffer,
     plan::{
         Unit, granularity,
@@ -51,7 +51,7 @@ fn in_pairs(
     pieces: &[Piece],
     (start, bytes): (u64, &[u8]),
     decoder: &mut Decoder,
-    tally: &mut LocalStats,
+    stats: &mut LocalStats,
     mut run: impl FnMut(&Piece, &[u8], &mut Decoder, &mut LocalStats) -> Result<()>,
 ) -> Result<()> {
     let stored = |piece: &Piece| &bytes[(piece.stored.start - start) as usize..(piece.stored.end - start) as usize];
@@ -67,13 +67,13 @@ fn in_pairs(
             let mut room = std::mem::take(&mut decoder.pair);
             let began = Instant::now();
             let expanded = blosc::expand_pair(&mut decoder.state, [a, b], [a_size, b_size], &mut room);
-            tally.time_decode(0, began);
+            stats.time_decode(0, began);
             for (piece, stored) in two.iter().zip(expanded.unwrap_or([stored(first), stored(second)])) {
-                run(piece, stored, decoder, tally)?;
+                run(piece, stored, decoder, stats)?;
             }
             decoder.pair = room;
         } else {
-            two.iter().try_for_each(|piece| run(piece, stored(piece), decoder, tally))?;
+            two.iter().try_for_each(|piece| run(piece, stored(piece), decoder, stats))?;
         }
     }
     Ok(())
@@ -81,14 +81,14 @@ fn in_pairs(
 
 /// What the pieces of one object have in common.
 #[derive(Clone, Copy)]
-pub struct Pieces<'a> {
-    pub context: &'a Context,
+pub struct PieceRunner<'a> {
+    pub context: &'a ReadContext,
     pub located: &'a ObjectPieces,
     /// One for each of the request's targets.
     pub writers: &'a [Writer],
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> PieceRunner<'a> {
     fn size(&self) -> usize {
         self.located.source.layout.element.dtype.size()
     }
@@ -131,10 +131,10 @@ impl<'a> Pieces<'a> {
         (start, bytes): (u64, &[u8]),
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut LocalStats,
+        stats: &mut LocalStats,
     ) -> Result<()> {
-        in_pairs(pieces, (start, bytes), decoder, tally, |piece, stored, decoder, tally| {
-            self.run(piece, stored, decoder, tiles, tally)
+        in_pairs(pieces, (start, bytes), decoder, stats, |piece, stored, decoder, stats| {
+            self.run(piece, stored, decoder, tiles, stats)
         })
     }
 
@@ -144,24 +144,24 @@ impl<'a> Pieces<'a> {
         stored: &[u8],
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut LocalStats,
+        stats: &mut LocalStats,
     ) -> Result<()> {
         let keyed = |cache| Some((cache, self.located.cache_key(piece)?));
         let result = match self.context.decoded.as_ref().and_then(keyed) {
             Some((cache, key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
-                self.decode_all(piece, stored, decoder, tally).and_then(|decoded| {
+                self.decode_all(piece, stored, decoder, stats).and_then(|decoded| {
                     cache.insert(key, decoded.clone(), decoded.size());
-                    self.assemble_all(piece, &decoded, tiles, tally)
+                    self.assemble_all(piece, &decoded, tiles, stats)
                 })
             }
-            _ => self.decode_needed(piece, stored, decoder, tiles, tally),
+            _ => self.decode_needed(piece, stored, decoder, tiles, stats),
         };
         result.map_err(|error| self.located.with_location(piece.chunk as usize, error))
     }
 
     /// Decodes a chunk that is one Zstd frame straight from the page cache to its place, and says whether it did.
     /// Its stored bytes then pass through the core's cache a block at a time, and never through memory.
-    pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, tally: &mut LocalStats) -> bool {
+    pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, stats: &mut LocalStats) -> bool {
         const ZSTD: FastChain = FastChain { shuffle: None, compressor: Some(Compressor::Zstd), crc32c: false };
         let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
@@ -181,11 +181,11 @@ impl<'a> Pieces<'a> {
         };
         let done = decoder.state.own_zstd_from(len as usize, read, output) == Some(output.len());
         if done {
-            tally.time_decode(output.len(), start);
-            (tally.decode, tally.read) = (tally.decode.saturating_sub(reading), tally.read + reading);
-            (tally.reads, tally.bytes_read) = (tally.reads + 1, tally.bytes_read + len);
-            tally.bytes_decoded += output.len() as u64;
-            tally.bytes_delivered += output.len() as u64;
+            stats.time_decode(output.len(), start);
+            (stats.decode, stats.read) = (stats.decode.saturating_sub(reading), stats.read + reading);
+            (stats.reads, stats.bytes_read) = (stats.reads + 1, stats.bytes_read + len);
+            stats.bytes_decoded += output.len() as u64;
+            stats.bytes_delivered += output.len() as u64;
         }
         done
     }
@@ -196,8 +196,8 @@ impl<'a> Pieces<'a> {
     }
 
     /// Writes a piece from all of its decoded bytes.
-    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
-        self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, tally)
+    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
+        self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, stats)
     }
 
     /// The needed blocks of a whole chunk that is a Blosc frame, with their ranges counted within `stored`.
@@ -218,22 +218,22 @@ impl<'a> Pieces<'a> {
         stored: &[u8],
         decoder: &mut Decoder,
         tiles: &mut Tiles,
-        tally: &mut LocalStats,
+        stats: &mut LocalStats,
     ) -> Result<()> {
         if let Some(blocks) = self.blocks(piece, stored)? {
-            return in_pairs(&blocks, (0, stored), decoder, tally, |block, stored, decoder, tally| {
-                self.decode_needed(block, stored, decoder, tiles, tally)
+            return in_pairs(&blocks, (0, stored), decoder, stats, |block, stored, decoder, stats| {
+                self.decode_needed(block, stored, decoder, tiles, stats)
             });
         }
         let layout = &self.located.source.layout;
         let size = self.size();
         let len = self.decoded(piece).len();
         let start = Instant::now();
-        tally.bytes_decoded += len as u64;
+        stats.bytes_decoded += len as u64;
         let object = self.located.object_number(piece.chunk as usize);
         let mut whole = Buffer::default();
         let view = match (piece.kind, layout.codec.fast()) {
-            (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, tally),
+            (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, stats),
             (PieceKind::Block { header, index }, _) => {
                 blosc::view(decoder, &header.block(index as usize), stored, size, &piece.needed)?
             }
@@ -250,8 +250,8 @@ impl<'a> Pieces<'a> {
             // SAFETY: one task works on a piece, and the slice ends with this arm.
             (PieceKind::Chunk, _) if let Some(output) = unsafe { self.in_place(piece) } => {
                 chunk::decode(decoder, layout, object, stored, output)?;
-                tally.time_decode(len, start);
-                tally.bytes_delivered += len as u64;
+                stats.time_decode(len, start);
+                stats.bytes_delivered += len as u64;
                 return Ok(());
             }
             (PieceKind::Chunk, _) => {
@@ -260,8 +260,8 @@ impl<'a> Pieces<'a> {
                 View::plain(&whole[..len], size, 0)
             }
         };
-        tally.time_decode(len, start);
-        self.assemble(piece, &view, tiles, tally)?;
+        stats.time_decode(len, start);
+        self.assemble(piece, &view, tiles, stats)?;
         if whole.size() > 0 {
             decoder.chunk = whole;
         }
@@ -273,32 +273,32 @@ impl<'a> Pieces<'a> {
         piece: &Piece,
         stored: &[u8],
         decoder: &mut Decoder,
-        tally: &mut LocalStats,
+        stats: &mut LocalStats,
     ) -> Result<Arc<Buffer>> {
         let mut decoded = Buffer::new(self.decoded(piece).len())?;
         let start = Instant::now();
         decode_into(decoder, self.located, piece, stored, &mut decoded)?;
-        tally.time_decode(decoded.size(), start);
-        tally.bytes_decoded += decoded.size() as u64;
+        stats.time_decode(decoded.size(), start);
+        stats.bytes_decoded += decoded.size() as u64;
         Ok(Arc::new(decoded))
     }
 
-    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
+    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
         let start = Instant::now();
         let needed = piece.needed.start / view.size()..piece.needed.end / view.size();
         for &number in &piece.placements {
             let placement = &self.located.plan.placements[number as usize];
             let writer = &self.writers[placement.target as usize];
             let numbers = placement.within(&needed);
-            tally.bytes_delivered += (numbers.len() * writer.size()) as u64;
+            stats.bytes_delivered += (numbers.len() * writer.size()) as u64;
             writer.write(view, placement, numbers, tiles)?;
         }
-        tally.time_assembly(start);
+        stats.time_assembly(start);
         Ok(())
     }
 
     /// Writes the fill value to the places of an absent chunk.
-    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, tally: &mut LocalStats) -> Result<()> {
+    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
         let layout = &self.located.source.layout;
         let mut value = layout.element.fill;
         // The writers expect the chunk's byte order.
@@ -307,6 +307,6 @@ impl<'a> Pieces<'a> {
         }
         let piece = self.located.cutter(chunk).whole(0..0);
         let view = View::constant(value, self.size());
-        self.assemble(&piece, &view, tiles, tally).map_err(|error| self.located.with_location(chunk, error))
+        self.assemble(&piece, &view, tiles, stats).map_err(|error| self.located.with_location(chunk, error))
     }
 }

@@ -9,18 +9,18 @@ use std::{
     time::Instant,
 };
 
-use super::{Isa, assemble::Writer, piece::Pieces, scratch};
+use super::{Isa, assemble::Writer, piece::PieceRunner, scratch};
 use crate::{
     Stats,
     error::Result,
-    fetch::{Context, Counters, LocalStats, ObjectPieces, Request},
+    fetch::{Counters, LocalStats, ObjectPieces, ReadContext, Request},
     io::Bytes,
     plan::pieces::{Piece, PieceKind},
     runtime::{Tasks, yield_now},
 };
 
 /// Stored bytes of an object, and the pieces in them.
-pub struct Held {
+pub struct HeldRead {
     pub object: Arc<ObjectPieces>,
     /// Where in the object `bytes` begin.
     pub start: u64,
@@ -30,21 +30,21 @@ pub struct Held {
 
 /// Pieces to go through again and again.
 pub struct Replay {
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     work: Vec<Work>,
     /// The first that has not been taken.
     next: AtomicUsize,
 }
 
 struct Work {
-    held: Held,
+    held: HeldRead,
     /// The pieces with nowhere to go, which are only decoded.
     unplaced: Vec<Piece>,
     writers: Arc<[Writer]>,
 }
 
 impl Replay {
-    pub fn new(context: Arc<Context>) -> Self {
+    pub fn new(context: Arc<ReadContext>) -> Self {
         Self { context, work: Vec::new(), next: AtomicUsize::new(0) }
     }
 
@@ -53,7 +53,7 @@ impl Replay {
     /// # Safety
     ///
     /// The request must be [exclusive](Request#exclusive-writes) for as long as the replay lives.
-    pub unsafe fn add(&mut self, request: &Request, spans: Vec<Held>) -> Result<()> {
+    pub unsafe fn add(&mut self, request: &Request, spans: Vec<HeldRead>) -> Result<()> {
         // SAFETY: the caller promises that the request is exclusive.
         let writers: Arc<[Writer]> = (request.targets.iter())
             .map(|target| unsafe {
@@ -63,7 +63,7 @@ impl Replay {
         for held in spans {
             let context = &self.context;
             let mut cut = Vec::new();
-            let pieces = Pieces { context, located: &held.object, writers: &writers };
+            let pieces = PieceRunner { context, located: &held.object, writers: &writers };
             for piece in &held.pieces {
                 let with_location = |error| held.object.with_location(piece.chunk as usize, error);
                 match pieces.blocks(piece, held.of(piece)).map_err(with_location)? {
@@ -75,7 +75,7 @@ impl Replay {
             }
             let encoded = cut.iter().filter(|piece| piece.kind != PieceKind::Raw);
             let unplaced = encoded.map(|piece| Piece { placements: Default::default(), ..piece.clone() }).collect();
-            self.work.push(Work { held: Held { pieces: cut, ..held }, unplaced, writers: writers.clone() });
+            self.work.push(Work { held: HeldRead { pieces: cut, ..held }, unplaced, writers: writers.clone() });
         }
         Ok(())
     }
@@ -98,7 +98,7 @@ impl Replay {
         for _ in 0..self.threads() {
             let replay = self.clone();
             let counters = counters.clone();
-            tasks.spawn(async move { replay.take_turns(assemble, deadline).await.map(|tally| counters.add(tally)) });
+            tasks.spawn(async move { replay.take_turns(assemble, deadline).await.map(|stats| counters.add(stats)) });
         }
         tasks.join().await?;
         Ok(counters.stats())
@@ -106,28 +106,28 @@ impl Replay {
 
     async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<LocalStats> {
         const TURN_BYTES: u64 = 2 << 20;
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         let mut yielded_at = 0;
         while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
-            let pieces = Pieces { context: &self.context, located: &held.object, writers };
+            let pieces = PieceRunner { context: &self.context, located: &held.object, writers };
             let list = if assemble { &held.pieces } else { unplaced };
             let stored = (held.start, &held.bytes[..]);
             scratch::with(|scratch| {
-                pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.tiles, &mut tally)
+                pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.tiles, &mut stats)
             })?;
-            if tally.bytes_decoded - yielded_at >= TURN_BYTES {
+            if stats.bytes_decoded - yielded_at >= TURN_BYTES {
                 if Instant::now() >= deadline {
                     break;
                 }
-                yielded_at = tally.bytes_decoded;
+                yielded_at = stats.bytes_decoded;
                 yield_now().await;
             }
         }
-        Ok(tally)
+        Ok(stats)
     }
 }
 
-impl Held {
+impl HeldRead {
     fn of(&self, piece: &Piece) -> &[u8] {
         let Range { start, end } = piece.stored;
         &self.bytes[(start - self.start) as usize..(end - self.start) as usize]

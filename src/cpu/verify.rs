@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::{chunk, scratch};
 use crate::{
     error::{Error, Result},
-    fetch::{Context, LocalStats, ObjectPieces, Opening, Source},
+    fetch::{LocalStats, ObjectPieces, Opening, ReadContext, Source},
     memory::Buffer,
     plan::{AxisSelection, Indices, Planner, Read, pieces::PieceKind},
     runtime::yield_now,
 };
 
 /// The faults of the object's chunks. One that hides its chunks, such as a damaged shard index, is the error.
-pub async fn verify(context: Arc<Context>, source: Arc<Source>, object: u64) -> Result<Vec<Error>> {
+pub async fn verify(context: Arc<ReadContext>, source: Arc<Source>, object: u64) -> Result<Vec<Error>> {
     let layout = &source.layout;
     let picks = layout
         .object_extent(object)

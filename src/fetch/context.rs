@@ -29,7 +29,7 @@ pub struct RangeKey {
     pub end: u64,
 }
 
-pub struct Context {
+pub struct ReadContext {
     pub quota: Arc<ThreadQuota>,
     /// Working memory on the host. A wave's pinned memory is part of it, and has as much beside it on the device.
     pub budget: Budget,
@@ -40,7 +40,7 @@ pub struct Context {
     pub decoded: Option<Cache<RangeKey, Arc<Buffer>>>,
 }
 
-impl Context {
+impl ReadContext {
     pub fn new(threads: Option<usize>, memory: u64, cache: u64) -> Self {
         let tables = TABLE_BYTES.min(memory / 8);
         Self {

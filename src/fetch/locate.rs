@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 
-use super::{Context, LocalStats, Opening, Source, context::RangeKey};
+use super::{LocalStats, Opening, ReadContext, Source, context::RangeKey};
 use crate::{
     Missing,
     error::{Error, Result, bail, error},
@@ -12,7 +12,7 @@ use crate::{
     limits,
     plan::{
         ObjectRead, Plan, Unit, granularity,
-        pieces::{Cutter, Piece, fuse},
+        pieces::{Cutter, Piece, coalesce},
     },
     zarr::{
         blosc::{Frame, Header},
@@ -63,7 +63,7 @@ struct Found {
 impl ObjectPieces {
     /// Opens an object and reads its indexes. A Blosc frame of up to `whole_frames` bytes becomes one piece.
     pub async fn open(
-        context: &Context,
+        context: &ReadContext,
         source: Arc<Source>,
         plan: Arc<Plan>,
         opening: Opening,
@@ -143,10 +143,10 @@ impl ObjectPieces {
     /// Reads part of the object, and counts the read.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         let start = Instant::now();
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         let bytes = self.stored().read(range).await?;
-        tally.count_read(bytes.len(), start);
-        self.source.counters.add(tally);
+        stats.count_read(bytes.len(), start);
+        self.source.counters.add(stats);
         Ok(bytes)
     }
 
@@ -159,7 +159,7 @@ impl ObjectPieces {
         opened.reporting_surplus(move |bytes_read| counters.add(LocalStats { bytes_read, ..LocalStats::default() }))
     }
 
-    async fn find(&self, context: &Context, whole_frames: u64) -> Result<Found> {
+    async fn find(&self, context: &ReadContext, whole_frames: u64) -> Result<Found> {
         let mut found = Found::default();
         let chunks = self.object().chunks.clone();
         match (&self.opened, &self.opening.neighbours) {
@@ -186,7 +186,7 @@ impl ObjectPieces {
 
     /// Finds the pieces of a remote object as it was last seen, and gives them if the answers to their own reads show
     /// that it is still the same. A cached index so costs no request, and is never used stale.
-    async fn find_as_recalled(&mut self, context: &Context, whole_frames: u64) -> Result<Option<Found>> {
+    async fn find_as_recalled(&mut self, context: &ReadContext, whole_frames: u64) -> Result<Option<Found>> {
         let store = &self.source.location.store;
         let profile = store.profile();
         if profile.remote && self.opening.neighbours.is_none() {
@@ -200,11 +200,11 @@ impl ObjectPieces {
         };
         let mut unread: Vec<_> =
             found.iter().flat_map(|found| &found.pieces).filter(|piece| !is_decoded(piece)).cloned().collect();
-        let reads = fuse(&mut unread, profile.coalescing).into_iter().map(|span| span.stored).collect();
+        let reads = coalesce(&mut unread, profile.coalescing).into_iter().map(|span| span.stored).collect();
         if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
-    async fn open_in_store(&self, context: &Context, whole_frames: u64) -> Result<Option<Opened>> {
+    async fn open_in_store(&self, context: &ReadContext, whole_frames: u64) -> Result<Option<Opened>> {
         let Source { layout, location, outgrows_cache, .. } = &*self.source;
         let placements = self.opening.chunks(&self.plan).flat_map(|chunk| self.plan.chunks[chunk].placements.clone());
         let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
@@ -246,7 +246,7 @@ impl ObjectPieces {
     /// Follows the shard indexes from level `depth` down, for `chunks` that all lie within `stored`.
     fn descend<'a>(
         &'a self,
-        context: &'a Context,
+        context: &'a ReadContext,
         chunks: Range<usize>,
         stored: Range<u64>,
         depth: usize,
@@ -311,7 +311,7 @@ impl ObjectPieces {
         Ok(())
     }
 
-    async fn index(&self, context: &Context, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
+    async fn index(&self, context: &ReadContext, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
         let level = &self.source.layout.shards[depth];
         let key = self.range_key(self.object().chunks.start, shard);
         if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
@@ -335,14 +335,14 @@ impl ObjectPieces {
 
     /// Whether to cache an index that was just read. Those that cost little to read again would make memory grow with
     /// the data for next to no gain.
-    fn is_worth_keeping(&self, context: &Context, level: &ShardLevel, stored: &Bytes) -> bool {
+    fn is_worth_keeping(&self, context: &ReadContext, level: &ShardLevel, stored: &Bytes) -> bool {
         let is_scanned = self.plan.is_of_a_large_request && self.object().chunks.len() as u64 >= level.entries;
         let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
         self.source.location.store.profile().high_latency
             || !(is_scanned || is_at_hand && context.indexes.exceeds_fraction())
     }
 
-    async fn frame(&self, context: &Context, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
+    async fn frame(&self, context: &ReadContext, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
         let key = self.range_key(chunk, &stored);
         if let Some(frame) = key.and_then(|key| context.frames.get(&key)) {
             return Ok(frame);

@@ -64,14 +64,14 @@ macro_rules! counts {
         }
 
         impl Counters {
-            pub fn add(&self, tally: LocalStats) {
+            pub fn add(&self, stats: LocalStats) {
                 let add = |counter: &AtomicU64, amount| {
                     if amount > 0 {
                         counter.fetch_add(amount, Relaxed);
                     }
                 };
-                $(add(&self.$count, tally.$count);)+
-                $(add(&self.$time, tally.$time.as_nanos() as u64);)+
+                $(add(&self.$count, stats.$count);)+
+                $(add(&self.$time, stats.$time.as_nanos() as u64);)+
             }
 
             pub fn set_gpu_route(&self, route: String) {

@@ -1,4 +1,4 @@
-//! What a wave holds.
+//! The contents of a wave: its items, and the resources that its queued work uses.
 
 use std::{
     ops::Range,
@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    shared::Shared,
+    request_state::RequestState,
     slab::{Slab, Staging, Upload},
 };
 use crate::{
@@ -22,20 +22,20 @@ use crate::{
     },
 };
 
-/// What a wave's queued work uses.
+/// The resources that must stay alive until a wave's queued work is done.
 pub struct WaveResources {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<RequestState>,
     pub slab: Arc<Slab>,
-    /// Each keeps its slab too, which for tables that did not fit is another one.
+    /// The pinned buffers. Each keeps its slab alive too, which is a second slab if the tables did not fit the first.
     staging: Mutex<Vec<Arc<Staging>>>,
-    /// See [`crate::Tensor::begin_writes`].
+    /// The tokens from [`crate::Tensor::begin_writes`], which tell the owner of a lent output that writes are queued.
     pub writes: Mutex<Vec<Arc<()>>>,
-    /// Last, so that the wave counts until its slab is back in the pool.
+    /// This field is dropped last, so that the wave counts as live until its slab is back in the pool.
     _counted: Arc<()>,
 }
 
 impl WaveResources {
-    pub fn new(shared: Arc<Shared>, slab: Slab) -> Self {
+    pub fn new(shared: Arc<RequestState>, slab: Slab) -> Self {
         Self {
             _counted: shared.gpu.count_wave(),
             shared,
@@ -51,57 +51,59 @@ impl WaveResources {
         staging
     }
 
-    /// New staging for `part` of the slab, in a buffer of at least `least` bytes.
+    /// Allocates staging for `part` of the slab, in a buffer of at least `least` bytes.
     pub async fn stage(&self, part: Range<usize>, least: usize) -> Result<Arc<Staging>> {
         Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.shared.with_location(error))?))
     }
 }
 
-/// Which of a piece's bytes the slab holds.
+/// The form in which the slab holds a piece.
 #[derive(Clone)]
-pub enum Holds {
-    /// Its stored bytes, at these offsets. Their staging is absent if cuFile has passed the host by.
+pub enum SlabContent {
+    /// The slab holds the stored bytes at these offsets. They have no staging if cuFile read them straight to the
+    /// device.
     Stored(Range<usize>, Option<Arc<Staging>>),
+    /// The slab holds bytes that the CPU has decoded.
     Decoded,
 }
 
 /// A piece, and its place in the slab.
 #[derive(Clone)]
 pub struct StagedPiece {
-    /// Its object, which has been closed.
+    /// The piece's object, without its descriptor.
     pub object: Arc<ObjectPieces>,
     pub piece: Piece,
-    pub holds: Holds,
-    /// The offset of the room for its decoded bytes.
+    pub content: SlabContent,
+    /// The offset in the slab of the room for the piece's decoded bytes.
     pub decoded: usize,
-    /// Whether the GPU is to be credited with it.
+    /// Whether the statistics count the piece as decoded on the GPU.
     pub by_gpu: bool,
     /// This is true for one piece of each chunk, so that the statistics count each chunk once.
     pub counts: bool,
 }
 
-/// Something with a status of its own.
-pub enum Item {
+/// One unit of a wave's work, for which the kernels report a status.
+pub enum WaveItem {
     Piece(StagedPiece),
     Absent { object: Arc<ObjectPieces>, chunk: usize },
     Gather { gather: usize, placement: usize },
 }
 
-/// What a read leaves for its wave to do.
+/// The work that finished reads hand to their wave.
 #[derive(Default)]
-pub struct Filled {
-    pub items: Vec<Item>,
-    /// Parts of the slab that are too small for an upload of their own.
+pub struct WaveInput {
+    pub items: Vec<WaveItem>,
+    /// The parts of the slab that are yet to be uploaded, because each was too small for an upload of its own.
     pub uploads: Vec<Upload>,
 }
 
 impl StagedPiece {
-    /// Where in the slab all of its decoded bytes lie.
+    /// The range of the slab for all of the piece's decoded bytes.
     pub fn decoded_room(&self) -> Range<usize> {
         self.decoded..self.decoded + self.piece.decoded_bytes(&self.object.plan)
     }
 
-    /// Where in the slab the decoded bytes that are needed lie.
+    /// The range of the slab for those decoded bytes that are needed.
     pub fn needed(&self) -> Range<usize> {
         let first = self.piece.decoded_range(&self.object.plan).start;
         self.decoded + self.piece.needed.start - first..self.decoded + self.piece.needed.end - first
@@ -111,10 +113,10 @@ impl StagedPiece {
     ///
     /// # Safety
     ///
-    /// Nothing else uses that room.
+    /// Nothing else may use that room during the call.
     pub unsafe fn decode_on_cpu(
         &self,
-        shared: &Shared,
+        shared: &RequestState,
         stored: &[u8],
         staging: &Arc<Staging>,
         key: Option<RangeKey>,
@@ -130,10 +132,10 @@ impl StagedPiece {
         let start = Instant::now();
         cpu::decode_piece(&self.object, &self.piece, stored, decoded)?;
         let elapsed = trace::record("decode", Track::Thread, start, decoded.len() as u64);
-        let way = shared.way(&self.object.source);
-        way.codec.into_iter().for_each(|codec| way.rates.add_cpu(codec, decoded.len(), elapsed));
-        let tally = LocalStats { bytes_decoded: decoded.len() as u64, decode: elapsed, ..LocalStats::default() };
-        self.object.source.counters.add(tally);
+        let route = shared.route(&self.object.source);
+        route.codec.into_iter().for_each(|codec| route.rates.add_cpu(codec, decoded.len(), elapsed));
+        let stats = LocalStats { bytes_decoded: decoded.len() as u64, decode: elapsed, ..LocalStats::default() };
+        self.object.source.counters.add(stats);
         if let Some((cache, key)) = shared.context.decoded.as_ref().zip(key) {
             cache.insert(key, Arc::new(Buffer::from_slice(decoded)?), decoded.len());
         }

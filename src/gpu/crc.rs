@@ -1,4 +1,4 @@
-//! The constants with which a warp computes a CRC: see `kernels/checksum.cuh`.
+//! The constants with which a warp computes a CRC. `kernels/checksum.cuh` explains the method.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,6 +9,7 @@ pub struct Polynomial(u32);
 pub const CRC32C: Polynomial = Polynomial(0x82f6_3b78);
 pub const CRC32: Polynomial = Polynomial(0xedb8_8320);
 
+/// The tables of one polynomial, as `kernels/checksum.cuh` declares them.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct CrcTables {
@@ -21,6 +22,7 @@ pub struct CrcTables {
 impl Polynomial {
     const ONE: u32 = 1 << 31;
 
+    /// The product of two polynomials, modulo this one.
     pub fn multiply(self, a: u32, mut b: u32) -> u32 {
         let mut product = 0;
         for power in 0..32 {
@@ -30,7 +32,7 @@ impl Polynomial {
         product
     }
 
-    /// What a register is multiplied by when this many zero bytes follow.
+    /// The factor by which a CRC register is multiplied when this many zero bytes follow.
     pub fn skip(self, mut bytes: usize) -> u32 {
         let mut result = Self::ONE;
         let mut square = Self::ONE >> 8;
@@ -42,7 +44,7 @@ impl Polynomial {
         result
     }
 
-    /// The register after any message and its own checksum.
+    /// The value of the register after any message that is followed by its own checksum.
     pub fn residue(self) -> u32 {
         self.multiply(!0, self.skip(4))
     }

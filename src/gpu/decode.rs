@@ -1,4 +1,5 @@
-//! The decoding of one wave: a fixed number of launches for each decoder, however many streams there are.
+//! Lists the streams and checksums of one wave, and launches the kernels that decode and verify them. Each decoder
+//! takes a fixed number of launches, however many streams there are.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     crc::CRC32C,
-    decoder::{Decoder, Load},
+    decoder::{DecodeLoad, GpuDecoder},
     kernels::{Kernels, launch},
     nvcomp::{self, NvcompCall},
     stream::StreamDescriptor,
@@ -18,13 +19,13 @@ use crate::{
     error::Result,
 };
 
-/// The most bytes of which one warp computes the CRC32C.
+/// The most bytes that one warp checksums.
 const SEGMENT_BYTES: usize = 64 << 10;
 
-/// As in `kernels/crc32c.cu`.
+/// The part of a chunk that one warp checksums. Its twin is in `kernels/crc32c.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Segment {
+struct CrcSegment {
     source: u64,
     size: u32,
     piece: u32,
@@ -34,42 +35,42 @@ struct Segment {
     unused: u32,
 }
 
-const _: () = assert!(size_of::<Segment>() == 32);
+const _: () = assert!(size_of::<CrcSegment>() == 32);
 
-/// About how many bytes of tables and scratch a decoder takes for a piece of `count` streams.
-pub fn scratch_bytes(decoder: Decoder, count: usize, stored: usize, decoded: usize) -> usize {
+/// Estimates the bytes of tables and scratch that a decoder takes for a piece of `count` streams.
+pub fn scratch_bytes(decoder: GpuDecoder, count: usize, stored: usize, decoded: usize) -> usize {
     let own = match decoder {
-        Decoder::Lz4 | Decoder::BloscLz => count * size_of::<StreamDescriptor>(),
-        Decoder::Tiled(codec) => tiled::scratch_bytes(codec, count, decoded),
-        Decoder::Nvcomp(format) => nvcomp::scratch_bytes(format, count, stored, decoded),
+        GpuDecoder::Lz4 | GpuDecoder::BloscLz => count * size_of::<StreamDescriptor>(),
+        GpuDecoder::Tiled(codec) => tiled::scratch_bytes(codec, count, decoded),
+        GpuDecoder::Nvcomp(format) => nvcomp::scratch_bytes(format, count, stored, decoded),
     };
-    own + stored.div_ceil(SEGMENT_BYTES) * size_of::<Segment>()
+    own + stored.div_ceil(SEGMENT_BYTES) * size_of::<CrcSegment>()
 }
 
-/// What there is to decode.
+/// The checksums to verify and the streams to decode in one wave.
 #[derive(Default)]
-pub struct Decoding {
-    segments: Vec<Segment>,
-    streams: BTreeMap<Decoder, Vec<StreamDescriptor>>,
+pub struct DecodeList {
+    segments: Vec<CrcSegment>,
+    streams: BTreeMap<GpuDecoder, Vec<StreamDescriptor>>,
 }
 
-/// A [`Decoding`] whose tables are laid out.
-pub struct Decodes {
+/// The launches for a [`DecodeList`] whose tables have been written.
+pub struct DecodeLaunches {
     segments: (u64, u32),
-    calls: Vec<(Decoder, Load, Call)>,
+    calls: Vec<(GpuDecoder, DecodeLoad, DecoderCall)>,
 }
 
-enum Call {
-    /// A kernel that takes a warp for each of the streams at this address.
+enum DecoderCall {
+    /// This kernel gets one warp for each of the streams that are listed at this address.
     WarpEach(&'static Function, u64),
     Tiled(TiledCall),
     Nvcomp(NvcompCall),
 }
 
-/// The events on either side of one decoder's work.
+/// The CUDA events before and after one decoder's work.
 pub struct Timing {
-    pub decoder: Decoder,
-    pub load: Load,
+    pub decoder: GpuDecoder,
+    pub load: DecodeLoad,
     events: [Event; 2],
 }
 
@@ -79,14 +80,14 @@ impl Timing {
     }
 }
 
-impl Decoding {
-    pub fn add(&mut self, decoder: Decoder, stream: StreamDescriptor) {
+impl DecodeList {
+    pub fn add(&mut self, decoder: GpuDecoder, stream: StreamDescriptor) {
         self.streams.entry(decoder).or_default().push(stream);
     }
 
-    /// Verifies that the last four of the `len` bytes at `source` are the CRC32C of the others.
+    /// Adds a check that the last four of the `len` bytes at `source` are the CRC32C of the others.
     pub fn check_crc32c(&mut self, piece: u32, source: u64, len: usize) {
-        // From the end, so that each segment's factor follows from the one before.
+        // The segments are listed from the end, so that each one's factor follows from that of the one before.
         let factor = if len > SEGMENT_BYTES { CRC32C.skip(SEGMENT_BYTES) } else { 0 };
         let mut end = len;
         let mut to_chunk_end = CRC32C.skip(0);
@@ -95,40 +96,41 @@ impl Decoding {
             let (initial, residue) = if start == 0 { (!0, CRC32C.residue()) } else { (0, 0) };
             let source = source + start as u64;
             let size = (end - start) as u32;
-            self.segments.push(Segment { source, size, piece, initial, to_chunk_end, residue, unused: 0 });
+            self.segments.push(CrcSegment { source, size, piece, initial, to_chunk_end, residue, unused: 0 });
             (end, to_chunk_end) = (start, CRC32C.multiply(to_chunk_end, factor));
         }
     }
 
-    /// Writes the tables.
-    pub fn lay_out(self, tables: &mut Tables, kernels: &'static Kernels, stream: &Stream) -> Result<Decodes> {
+    /// Writes the tables, and returns the launches that use them.
+    pub fn lay_out(self, tables: &mut Tables, kernels: &'static Kernels, stream: &Stream) -> Result<DecodeLaunches> {
         let mut calls = Vec::new();
         for (decoder, mut streams) in self.streams {
-            // The longest go first, so that none is left to run alone at the end. Among those of one size, what is
-            // stored in more bytes has more to parse.
+            // The longest streams go first, so that none is left to run alone at the end. Among streams of one decoded
+            // size, a larger stored size means more to parse.
             streams.sort_by_key(|stream| std::cmp::Reverse((stream.target_size, stream.source_size)));
-            let mut load = Load::default();
+            let mut load = DecodeLoad::default();
             streams.iter().for_each(|stream| load.add(1, stream.target_size as usize));
             let call = match decoder {
-                Decoder::Lz4 => Call::WarpEach(&kernels.decode_lz4, tables.push(&streams)),
-                Decoder::BloscLz => Call::WarpEach(&kernels.decode_blosclz, tables.push(&streams)),
-                Decoder::Tiled(codec) => Call::Tiled(TiledCall::lay_out(codec, &streams, tables)),
-                Decoder::Nvcomp(format) => {
-                    Call::Nvcomp(NvcompCall::lay_out(format, &streams, load, tables, kernels, stream)?)
+                GpuDecoder::Lz4 => DecoderCall::WarpEach(&kernels.decode_lz4, tables.push(&streams)),
+                GpuDecoder::BloscLz => DecoderCall::WarpEach(&kernels.decode_blosclz, tables.push(&streams)),
+                GpuDecoder::Tiled(codec) => DecoderCall::Tiled(TiledCall::lay_out(codec, &streams, tables)),
+                GpuDecoder::Nvcomp(format) => {
+                    DecoderCall::Nvcomp(NvcompCall::lay_out(format, &streams, load, tables, kernels, stream)?)
                 }
             };
             calls.push((decoder, load, call));
         }
-        Ok(Decodes { segments: (tables.push(&self.segments), self.segments.len() as u32), calls })
+        Ok(DecodeLaunches { segments: (tables.push(&self.segments), self.segments.len() as u32), calls })
     }
 }
 
-impl Decodes {
-    /// Queues it all. `statuses` is the address of each piece's status.
+impl DecodeLaunches {
+    /// Queues the checksum kernel and each decoder. `statuses` is the address of the pieces' statuses.
     ///
     /// # Safety
     ///
-    /// The tables and the stored bytes are on the device by then, and all that the tables name outlives the work.
+    /// The tables and the stored bytes must reach the device first, and all memory that the tables name must outlive
+    /// the work.
     pub unsafe fn launch(&self, kernels: &Kernels, statuses: u64, stream: &Stream) -> Result<Vec<Timing>> {
         let (segments, count) = self.segments;
         // SAFETY: the arguments are the kernel's, and the caller vouches for the memory.
@@ -143,9 +145,11 @@ impl Decodes {
             // SAFETY: as above.
             unsafe {
                 match call {
-                    Call::WarpEach(kernel, streams) => launch(stream, kernel, count, &[streams, &count, &statuses]),
-                    Call::Tiled(call) => call.launch(kernels, statuses, stream),
-                    Call::Nvcomp(call) => call.launch(kernels, statuses, stream),
+                    DecoderCall::WarpEach(kernel, streams) => {
+                        launch(stream, kernel, count, &[streams, &count, &statuses])
+                    }
+                    DecoderCall::Tiled(call) => call.launch(kernels, statuses, stream),
+                    DecoderCall::Nvcomp(call) => call.launch(kernels, statuses, stream),
                 }
             }?;
             events[1].record(stream)?;

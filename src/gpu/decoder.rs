@@ -1,4 +1,4 @@
-//! The GPU's decoders, and which streams each takes.
+//! The GPU's decoders, and the formats that each one takes.
 
 use std::fmt;
 
@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// The kernels' 32-bit sums and positions cannot overflow on a stream that is smaller than this, stored or decoded.
+/// A stream must be smaller than this, stored and decoded, so that the kernels' 32-bit sums and positions cannot
+/// overflow.
 pub const STREAM_BYTES: usize = 1 << 29;
 
 /// A format of compressed streams that the GPU decodes.
@@ -25,15 +26,16 @@ pub enum Codec {
     Gzip,
 }
 
-/// A way to decode streams on the GPU.
+/// An implementation that decodes streams on the GPU. Every match on it is exhaustive, so a new one does not compile
+/// until each is handled.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Decoder {
-    /// One warp parses a stream and writes its output, which is the least work where streams are many.
+pub enum GpuDecoder {
+    /// One warp parses a stream and writes its output. That is the least work if there are many streams.
     Lz4,
     BloscLz,
-    /// A stream is parsed into sequences, which many warps execute: see [`super::tiled`].
+    /// A stream is parsed into sequences, which many warps then execute. See [`super::tiled`].
     Tiled(Codec),
-    /// nvCOMP is undefined on a damaged stream, so it takes only those that a CRC32C has cleared.
+    /// nvCOMP's behaviour on a damaged stream is undefined, so it takes only streams whose CRC32C has been verified.
     Nvcomp(Format),
 }
 
@@ -48,7 +50,8 @@ impl Codec {
         }
     }
 
-    /// The codec that a chunk's metadata leads one to expect: `None` if it is not compressed, or why the GPU has none.
+    /// The codec that the metadata names, or `None` if the chunks are not compressed. The error says why the GPU cannot
+    /// decode them.
     pub fn of_chunks(codec: &ChunkCodec, chunk_bytes: usize) -> Result<Option<Self>, &'static str> {
         let chain = codec.fast().ok_or("its codecs have no GPU decoder")?;
         if granularity(codec).read == Unit::Chunk && chunk_bytes >= STREAM_BYTES {
@@ -65,17 +68,17 @@ impl Codec {
         })
     }
 
-    /// The decoder that takes any stream of this codec, with only the driver installed.
-    pub fn decoder(self) -> Decoder {
+    /// The default decoder, which takes any stream of this codec and needs only the driver.
+    pub fn decoder(self) -> GpuDecoder {
         match self {
-            Self::Lz4 => Decoder::Lz4,
-            Self::BloscLz => Decoder::BloscLz,
-            Self::Zstd | Self::Zlib | Self::Gzip => Decoder::Tiled(self),
+            Self::Lz4 => GpuDecoder::Lz4,
+            Self::BloscLz => GpuDecoder::BloscLz,
+            Self::Zstd | Self::Zlib | Self::Gzip => GpuDecoder::Tiled(self),
         }
     }
 
-    /// nvCOMP's decoder, if it has one.
-    pub fn nvcomp(self) -> Option<Decoder> {
+    /// The decoder that nvCOMP has for this codec, if any.
+    pub fn nvcomp(self) -> Option<GpuDecoder> {
         match self {
             Self::Lz4 => Some(Format::Lz4),
             Self::BloscLz => None,
@@ -83,11 +86,11 @@ impl Codec {
             Self::Zlib => Some(Format::Deflate),
             Self::Gzip => Some(Format::Gzip),
         }
-        .map(Decoder::Nvcomp)
+        .map(GpuDecoder::Nvcomp)
     }
 }
 
-impl Decoder {
+impl GpuDecoder {
     pub const ALL: [Self; 11] = [
         Self::Lz4,
         Self::BloscLz,
@@ -141,8 +144,8 @@ impl Decoder {
 
 const _: () = {
     let mut index = 0;
-    while index < Decoder::ALL.len() {
-        assert!(Decoder::ALL[index].index() == index);
+    while index < GpuDecoder::ALL.len() {
+        assert!(GpuDecoder::ALL[index].index() == index);
         index += 1;
     }
 };
@@ -159,7 +162,7 @@ impl fmt::Display for Codec {
     }
 }
 
-impl fmt::Display for Decoder {
+impl fmt::Display for GpuDecoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Lz4 | Self::BloscLz => write!(f, "the {} kernel", self.codec()),
@@ -169,16 +172,17 @@ impl fmt::Display for Decoder {
     }
 }
 
-/// How much one decoder has to do.
+/// The amount of work that one decoder is given.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Load {
+pub struct DecodeLoad {
     pub streams: usize,
-    /// Decoded bytes of the largest stream, and of all.
+    /// The decoded bytes of the largest stream.
     pub largest: usize,
+    /// The decoded bytes of all the streams.
     pub total: usize,
 }
 
-impl Load {
+impl DecodeLoad {
     pub fn add(&mut self, streams: usize, each: usize) {
         self.streams += streams;
         self.largest = self.largest.max(each);

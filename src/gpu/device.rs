@@ -1,4 +1,4 @@
-//! One GPU, ready for reads; and which one is this process's.
+//! A GPU that is ready for reads, and the choice of which GPU this process uses.
 
 use std::{env, sync::Arc, time::Duration};
 
@@ -10,14 +10,15 @@ use crate::{
     runtime::numa,
 };
 
-/// Variables by which launchers tell a rank its number on this machine.
+/// The variables by which launchers tell a rank its number on this machine.
 const LOCAL_RANKS: [&str; 4] =
     ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"];
 
-/// The GPU that `device="auto"` stands for: the only one, else this rank's. Asking starts the driver.
+/// The GPU that `device="auto"` stands for: the only one, or else this rank's. This call starts the driver.
 pub fn default_ordinal() -> Option<u32> {
     let number = |name: &str| env::var(name).ok()?.trim().parse::<u32>().ok();
-    // A batch script, and a step's only task on a node, have the number 0, which every rank that they spawn inherits.
+    // Slurm gives the number 0 to a batch script and to a step's only task on a node, and every rank that they spawn
+    // inherits it.
     let shares_node = number("SLURM_STEP_NUM_TASKS").unwrap_or(1) > number("SLURM_STEP_NUM_NODES").unwrap_or(1);
     let rank = LOCAL_RANKS.into_iter().chain(shares_node.then_some("SLURM_LOCALID")).find_map(number);
     match Driver::get().ok()?.devices() {
@@ -34,29 +35,31 @@ pub fn current_ordinal() -> Result<u32> {
     Ok(current.map_err(|error| error.within("cuda is not available"))?.unwrap_or(0))
 }
 
-/// A device with its kernels loaded. It is kept for good.
+/// A device with its kernels loaded. It is kept until the process ends.
 pub struct Gpu {
     pub context: &'static Context,
     kernels: Result<Kernels>,
     pub(super) rates: Rates,
     pub(super) normalisations: Normalisations,
+    /// Whether this machine appears to have GPUDirect Storage.
     pub(super) likely_direct: bool,
     pub health: Health,
-    /// Each request under way holds a clone.
+    /// Each request under way holds a clone of this, so the reference count is their number.
     requests: Arc<()>,
-    /// So does each wave.
+    /// Each live wave holds a clone of this.
     waves: Arc<()>,
-    /// Held by the request that waits for a self-check, so that the others take no blocking thread for that.
+    /// The request that runs a self-check holds this, so that others wait for it without taking a blocking thread.
     pub checking: tokio::sync::Mutex<()>,
 }
 
 impl Gpu {
+    /// Loads the kernels, which blocks. If the device cannot run them, that error is kept and the load still succeeds.
     pub fn load(context: &'static Context, timeout: Duration) -> Result<Self> {
         let properties = context.driver().properties(context.ordinal())?;
         numa::keep_near(&properties.pci_address);
         let rates = Rates::new(properties.multiprocessors);
         let kernels = match Kernels::load(context, timeout).or_else(|_| Kernels::load(context, timeout)) {
-            Err(passing) if passing.kind() != ErrorKind::Device => return Err(passing),
+            Err(transient) if transient.kind() != ErrorKind::Device => return Err(transient),
             kernels => kernels,
         };
         let likely_direct = CuFile::is_likely_direct();

@@ -1,28 +1,28 @@
-//! Which features of a device work, as far as the self-check has found out.
+//! Records which features of a device the self-check has found to work.
 
 use std::{fmt, sync::OnceLock};
 
-use super::decoder::Decoder;
+use super::decoder::GpuDecoder;
 use crate::error::Error;
 
-/// Something that the GPU does, which is checked and switched off on its own.
+/// A kernel or a decoder that is checked, and switched off, independently of the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feature {
     Assembly,
     Crc32c,
-    Decoder(Decoder),
+    Decoder(GpuDecoder),
 }
 
 impl Feature {
-    const COUNT: usize = 2 + Decoder::ALL.len();
+    const COUNT: usize = 2 + GpuDecoder::ALL.len();
 
-    /// Each feature comes after those that its check relies on.
+    /// All the features, each after those that its check relies on.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Assembly, Self::Crc32c].into_iter().chain(Decoder::ALL.map(Self::Decoder))
+        [Self::Assembly, Self::Crc32c].into_iter().chain(GpuDecoder::ALL.map(Self::Decoder))
     }
 
     /// The decoder that the feature is, if it is one.
-    pub fn decoder(self) -> Option<Decoder> {
+    pub fn decoder(self) -> Option<GpuDecoder> {
         if let Self::Decoder(decoder) = self { Some(decoder) } else { None }
     }
 
@@ -45,30 +45,31 @@ impl fmt::Display for Feature {
     }
 }
 
+/// The result of a feature's self-check.
 #[derive(Debug, Clone)]
-pub enum Outcome {
+pub enum CheckOutcome {
     Passed,
-    /// Something that it needs is not there.
+    /// A library or another feature that it needs is not available.
     Missing(Error),
-    /// It gave an error, or other values than the CPU.
+    /// It gave an error, or values that differ from the CPU's.
     Failed(Error),
 }
 
 /// The outcome of each feature that has been checked.
 #[derive(Default)]
-pub struct Health([OnceLock<Outcome>; Feature::COUNT]);
+pub struct Health([OnceLock<CheckOutcome>; Feature::COUNT]);
 
 impl Health {
-    pub fn outcome(&self, feature: Feature) -> Option<&Outcome> {
+    pub fn outcome(&self, feature: Feature) -> Option<&CheckOutcome> {
         self.0[feature.index()].get()
     }
 
     pub fn has_passed(&self, feature: Feature) -> bool {
-        matches!(self.outcome(feature), Some(Outcome::Passed))
+        matches!(self.outcome(feature), Some(CheckOutcome::Passed))
     }
 
-    /// The first outcome of a feature stands.
-    pub fn record(&self, feature: Feature, outcome: Outcome) -> &Outcome {
+    /// Records the outcome of a feature, unless it has one already, and returns the one that stands.
+    pub fn record(&self, feature: Feature, outcome: CheckOutcome) -> &CheckOutcome {
         self.0[feature.index()].get_or_init(|| outcome)
     }
 }

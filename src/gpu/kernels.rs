@@ -11,12 +11,13 @@ use crate::{
     error::Result,
 };
 
-/// Warps of a block, as in `kernels/warp.cuh`.
+/// The warps of a thread block, as in `kernels/warp.cuh`.
 const WARPS: u32 = 4;
 
 const CONSTANT_BYTES: usize = 4096;
 
-/// The byte 0 as one stream in each of nvCOMP's formats, in the order of `Format` in `kernels/framing.cu`.
+/// A valid stream that decodes to one zero byte, in each of nvCOMP's formats and in the order of `Format` in
+/// `kernels/framing.cu`. nvCOMP gets it in place of a stream that is unfit for it.
 const STAND_INS: [&[u8]; 4] = [
     &[0x28, 0xb5, 0x2f, 0xfd, 0x20, 0x01, 0x09, 0x00, 0x00, 0x00],
     &[0x63, 0x00, 0x00],
@@ -24,6 +25,7 @@ const STAND_INS: [&[u8]; 4] = [
     &[0x10, 0x00],
 ];
 
+/// The entry points of the kernels, and the device addresses of their constants.
 pub struct Kernels {
     pub assemble: Function,
     pub check_crc32c: Function,
@@ -43,13 +45,13 @@ pub struct Kernels {
     pub verify_streams: Function,
     pub crc32_tables: u64,
     pub crc32c_tables: u64,
-    /// Their addresses and sizes.
+    /// The address and the size of each of the [`STAND_INS`].
     pub stand_ins: [(u64, u32); 4],
     _constants: Arc<DeviceMemory>,
 }
 
 impl Kernels {
-    /// It blocks, and waits for all work on the device.
+    /// Loads the modules and uploads the constants. This blocks, and waits for all work on the device.
     pub fn load(context: &'static Context, timeout: Duration) -> Result<Self> {
         let memory = Arc::new(DeviceMemory::new(context, CONSTANT_BYTES)?);
         let mut tables = Tables::new(memory.address()..memory.address() + CONSTANT_BYTES as u64);
@@ -96,7 +98,7 @@ impl Kernels {
 ///
 /// # Safety
 ///
-/// As for [`Stream::launch`].
+/// The conditions of [`Stream::launch`] apply.
 pub unsafe fn launch(stream: &Stream, kernel: &Function, count: u32, arguments: &[&dyn Argument]) -> Result<()> {
     if count == 0 {
         return Ok(());

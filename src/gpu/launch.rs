@@ -1,11 +1,11 @@
-//! Turns what a wave holds into tables, and queues its kernels.
+//! Writes the tables that describe a wave's items, and queues its kernels.
 
 use std::{ops::Range, sync::Arc};
 
 use super::{
     assemble::{Assembly, Decoded},
-    contents::{Holds, Item, StagedPiece, WaveResources},
-    decode::{Decodes, Decoding, Timing},
+    contents::{SlabContent, StagedPiece, WaveItem, WaveResources},
+    decode::{DecodeLaunches, DecodeList, Timing},
     decoder::{Codec, STREAM_BYTES},
     kernels,
     slab::{Slab, Staging, Upload},
@@ -22,18 +22,18 @@ use crate::{
     zarr::{blosc::Shuffle, codec::Compressor},
 };
 
-/// What can be read once the queued work is done.
+/// The results of a launch, which can be read once its queued work is done.
 pub struct Launched {
     statuses: Region,
-    /// For each item, what it adds to its array's counts if it is good.
-    pub tallies: Vec<LocalStats>,
+    /// What each item adds to its array's statistics, unless the GPU refuses it.
+    pub item_stats: Vec<LocalStats>,
     pub timings: Vec<Timing>,
 }
 
 impl Launched {
     /// # Safety
     ///
-    /// The queued work is done.
+    /// The queued work must be done.
     pub unsafe fn status(&self, item: usize) -> PieceStatus {
         // SAFETY: the download has ended.
         bytemuck::pod_read_unaligned(unsafe {
@@ -42,20 +42,21 @@ impl Launched {
     }
 }
 
-/// The tables of a wave, and where in them the kernels start.
-struct Laid {
+/// The tables of a wave, and the addresses in them that the kernels are given.
+struct WaveTables {
     tables: Tables,
-    decodes: Decodes,
+    decodes: DecodeLaunches,
+    /// The address and the length of the assemble kernel's list of tiles.
     tiles: (u64, u32),
     statuses: u64,
-    tallies: Vec<LocalStats>,
+    item_stats: Vec<LocalStats>,
 }
 
-/// Queues the `uploads`, the decoding and the assembly of `items`, with tables and scratch in the slab's `free` part.
-/// It may block.
+/// Queues the `uploads`, and then the decoding and the assembly of `items`. Tables and scratch go into the slab's
+/// `free` part. This may block.
 pub fn launch(
     queue: &GuardedStream<WaveResources>,
-    items: &[Item],
+    items: &[WaveItem],
     uploads: &[Upload],
     free: Range<usize>,
 ) -> Result<Launched> {
@@ -66,14 +67,15 @@ pub fn launch(
 
     let mut slab = queue.slab.clone();
     let mut free = free;
-    let mut laid = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
-    // Room is set aside by estimate, which tiny Blosc blocks or a frame of an unexpected codec can pass.
-    while laid.tables.size() > free.len() {
-        slab = Arc::new(Slab::allocate(shared.gpu.context, Slab::size_for(laid.tables.size()).next_power_of_two())?);
+    let mut laid_out = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
+    // The room for tables was an estimate, which tiny Blosc blocks or a frame of an unexpected codec can exceed.
+    while laid_out.tables.size() > free.len() {
+        slab =
+            Arc::new(Slab::allocate(shared.gpu.context, Slab::size_for(laid_out.tables.size()).next_power_of_two())?);
         free = 0..slab.len();
-        laid = lay_out(queue, items, slab.address(0)..slab.address(free.end))?;
+        laid_out = lay_out(queue, items, slab.address(0)..slab.address(free.end))?;
     }
-    let Laid { tables, decodes, tiles: (tiles, count), statuses, tallies } = laid;
+    let WaveTables { tables, decodes, tiles: (tiles, count), statuses, item_stats } = laid_out;
     let written = free.start..free.start + tables.bytes().len();
     let staging = queue.keep(Staging::allocate(&slab, written.clone())?);
     // The statuses come back to where they were uploaded from.
@@ -90,65 +92,67 @@ pub fn launch(
         staging.region(written.clone()).part(0, written.len()).copy_from_slice(tables.bytes());
         staging.upload(written, stream)?;
         let timings = decodes.launch(kernels, statuses, stream)?;
-        // Work that the caller queued on its own buffer comes first, but need not hold up the decoding.
+        // Assembly must wait for work that the caller queued on its own buffer, but decoding need not.
         shared.outputs.iter().filter_map(|output| output.free_after()).try_for_each(|event| stream.wait_for(event))?;
         kernels::launch(stream, &kernels.assemble, count, &[&tiles, &count, &statuses])?;
         staging.download(returned.clone(), returned.start, stream)?;
-        Ok(Launched { statuses: staging.region(returned), tallies, timings })
+        Ok(Launched { statuses: staging.region(returned), item_stats, timings })
     }
 }
 
-fn lay_out(queue: &GuardedStream<WaveResources>, items: &[Item], room: Range<u64>) -> Result<Laid> {
+/// Builds the tables for `items`, as they will lie at the device addresses `room`.
+fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range<u64>) -> Result<WaveTables> {
     let shared = &queue.shared;
     let assembly = Assembly::new(&shared.destinations);
-    let mut work = Work {
+    let mut builder = TableBuilder {
         wave: queue,
         tables: Tables::new(room),
-        decoding: Decoding::default(),
+        decoding: DecodeList::default(),
         assembly,
-        tally: LocalStats::default(),
+        stats: LocalStats::default(),
     };
     let mut statuses = Vec::with_capacity(items.len());
-    let mut tallies = Vec::with_capacity(items.len());
+    let mut item_stats = Vec::with_capacity(items.len());
     for (number, item) in (0..).zip(items) {
-        statuses.push(if work.add(item, number)? { PieceStatus::default() } else { PieceStatus::REFUSED });
-        tallies.push(std::mem::take(&mut work.tally));
+        statuses.push(if builder.add(item, number)? { PieceStatus::default() } else { PieceStatus::REFUSED });
+        item_stats.push(std::mem::take(&mut builder.stats));
     }
-    let Work { mut tables, decoding, assembly, .. } = work;
+    let TableBuilder { mut tables, decoding, assembly, .. } = builder;
     let decodes = decoding.lay_out(&mut tables, shared.gpu.kernels()?, queue.stream())?;
     let tiles = assembly.lay_out(&mut tables);
     let statuses = tables.push(&statuses);
-    Ok(Laid { tables, decodes, tiles, statuses, tallies })
+    Ok(WaveTables { tables, decodes, tiles, statuses, item_stats })
 }
 
-struct Work<'a> {
+/// Collects the table entries of a wave, item by item.
+struct TableBuilder<'a> {
     wave: &'a WaveResources,
     tables: Tables,
-    decoding: Decoding,
+    decoding: DecodeList,
     assembly: Assembly<'a>,
-    /// Of the item at hand.
-    tally: LocalStats,
+    /// The statistics of the item that is being added.
+    stats: LocalStats,
 }
 
-/// A piece in the slab, and the number of its status.
+/// A piece in the slab, with the index of its status.
 #[derive(Clone, Copy)]
-struct InSlab<'a> {
-    part: &'a StagedPiece,
+struct PieceInSlab<'a> {
+    staged: &'a StagedPiece,
     status: u32,
 }
 
-impl Work<'_> {
-    /// Says whether the GPU can try the item.
-    fn add(&mut self, item: &Item, status: u32) -> Result<bool> {
+impl TableBuilder<'_> {
+    /// Adds the entries for an item, and returns false if no kernel can take it. So do the other `add` methods.
+    fn add(&mut self, item: &WaveItem, status: u32) -> Result<bool> {
         match *item {
-            Item::Piece(ref part) => return self.add_part(InSlab { part, status }),
-            Item::Absent { ref object, chunk } => {
+            WaveItem::Piece(ref staged) => return self.add_piece(PieceInSlab { staged, status }),
+            WaveItem::Absent { ref object, chunk } => {
                 let fill = self.tables.push(&object.source.layout.element.fill);
                 for placement in &object.plan.placements[object.plan.chunks[chunk].placements.clone()] {
-                    self.tally.bytes_delivered += self.assembly.fill(&mut self.tables, fill, status, placement)? as u64;
+                    self.stats.bytes_delivered += self.assembly.fill(&mut self.tables, fill, status, placement)? as u64;
                 }
             }
-            Item::Gather { gather, placement } => {
+            WaveItem::Gather { gather, placement } => {
                 let gather = &self.wave.shared.gathers[gather];
                 let address = gather.input.as_ptr() as u64;
                 let bytes = 0..gather.input.nbytes();
@@ -160,17 +164,19 @@ impl Work<'_> {
         Ok(true)
     }
 
-    fn add_part(&mut self, at: InSlab) -> Result<bool> {
-        let StagedPiece { piece, decoded, holds, .. } = at.part;
-        match (holds, piece.kind) {
-            (Holds::Decoded, _) => self.place(at, piece, *decoded, (Shuffle::None, 1)).map(|()| true),
-            (Holds::Stored(stored, staging), PieceKind::Chunk) => self.add_chunk(at, stored.clone(), staging.as_ref()),
-            (Holds::Stored(stored, _), _) => self.add_block(at, piece, stored.clone(), *decoded),
+    fn add_piece(&mut self, at: PieceInSlab) -> Result<bool> {
+        let StagedPiece { piece, decoded, content, .. } = at.staged;
+        match (content, piece.kind) {
+            (SlabContent::Decoded, _) => self.place(at, piece, *decoded, (Shuffle::None, 1)).map(|()| true),
+            (SlabContent::Stored(stored, staging), PieceKind::Chunk) => {
+                self.add_chunk(at, stored.clone(), staging.as_ref())
+            }
+            (SlabContent::Stored(stored, _), _) => self.add_block(at, piece, stored.clone(), *decoded),
         }
     }
 
-    fn add_chunk(&mut self, at: InSlab, mut stored: Range<usize>, staging: Option<&Arc<Staging>>) -> Result<bool> {
-        let StagedPiece { object, piece, decoded, .. } = at.part;
+    fn add_chunk(&mut self, at: PieceInSlab, mut stored: Range<usize>, staging: Option<&Arc<Staging>>) -> Result<bool> {
+        let StagedPiece { object, piece, decoded, .. } = at.staged;
         let Some(chain) = object.source.layout.codec.fast() else { return Ok(false) };
         let bytes = piece.decoded_bytes(&object.plan);
         if chain.crc32c {
@@ -188,7 +194,7 @@ impl Work<'_> {
         let (codec, container) = match chain.compressor {
             None if stored.len() != bytes => return Ok(false),
             None => {
-                self.tally.bytes_decoded += bytes as u64;
+                self.stats.bytes_decoded += bytes as u64;
                 return self.place(at, piece, stored.start, shuffle).map(|()| true);
             }
             Some(Compressor::Blosc) => return staging.map_or(Ok(false), |staging| self.add_frame(at, stored, staging)),
@@ -201,9 +207,9 @@ impl Work<'_> {
         Ok(fit && self.place(at, piece, *decoded, shuffle).map(|()| true)?)
     }
 
-    /// A whole Blosc frame, which the host has too: its table tells where the needed blocks are.
-    fn add_frame(&mut self, at: InSlab, stored: Range<usize>, staging: &Arc<Staging>) -> Result<bool> {
-        let StagedPiece { object, piece, decoded, .. } = at.part;
+    /// Adds the needed blocks of a whole Blosc frame. They are found from the host's copy of its table.
+    fn add_frame(&mut self, at: PieceInSlab, stored: Range<usize>, staging: &Arc<Staging>) -> Result<bool> {
+        let StagedPiece { object, piece, decoded, .. } = at.staged;
         // SAFETY: the read has ended, and an upload only reads these bytes.
         let region = unsafe { staging.region(stored.clone()) };
         // SAFETY: as above.
@@ -212,7 +218,7 @@ impl Work<'_> {
             return Ok(false);
         };
         if let Some(largest) = blocks.iter().filter_map(Piece::blosc_stream_bytes).max() {
-            self.wave.shared.way(&object.source).rates.add_stream_size(largest);
+            self.wave.shared.route(&object.source).rates.add_stream_size(largest);
         }
         for block in &blocks {
             let stored = block.stored.start as usize..block.stored.end as usize;
@@ -223,13 +229,13 @@ impl Work<'_> {
         Ok(true)
     }
 
-    /// A Blosc block, or bytes that are stored as they are.
-    fn add_block(&mut self, at: InSlab, piece: &Piece, stored: Range<usize>, decoded: usize) -> Result<bool> {
+    /// Adds a Blosc block, or a range of uncompressed bytes.
+    fn add_block(&mut self, at: PieceInSlab, piece: &Piece, stored: Range<usize>, decoded: usize) -> Result<bool> {
         let block = match piece.kind {
             PieceKind::Block { header, index } => header.block(index as usize),
             PieceKind::Chunk => return Ok(false),
             PieceKind::Raw => {
-                self.tally.bytes_decoded += stored.len() as u64;
+                self.stats.bytes_decoded += stored.len() as u64;
                 return self.place(at, piece, stored.start, (Shuffle::None, 1)).map(|()| true);
             }
         };
@@ -239,10 +245,10 @@ impl Work<'_> {
         Ok(fit && self.place(at, piece, decoded, (block.shuffle, block.typesize)).map(|()| true)?)
     }
 
-    /// Lists `count` streams that decode to equal parts of `target`, and says whether a decoder can take them.
+    /// Adds `count` streams that decode to equal parts of `target`, if a decoder can take them.
     fn add_streams(
         &mut self,
-        at: InSlab,
+        at: PieceInSlab,
         codec: Codec,
         container: Container,
         stored: Range<usize>,
@@ -251,7 +257,7 @@ impl Work<'_> {
     ) -> bool {
         let sizes_fit =
             stored.len().max(target.len()) < STREAM_BYTES && !target.is_empty() && target.len().is_multiple_of(count);
-        let Some(decoder) = self.wave.shared.decoder(&at.part.object.source, codec).filter(|_| sizes_fit) else {
+        let Some(decoder) = self.wave.shared.decoder(&at.staged.object.source, codec).filter(|_| sizes_fit) else {
             return false;
         };
         let each = target.len() / count;
@@ -268,25 +274,25 @@ impl Work<'_> {
             };
             self.decoding.add(decoder, stream);
         }
-        self.tally.bytes_decoded += target.len() as u64;
+        self.stats.bytes_decoded += target.len() as u64;
         true
     }
 
-    /// Places a piece whose decoded bytes start at the offset `decoded` of the slab.
+    /// Adds the placements of a piece whose decoded bytes start at the offset `decoded` of the slab.
     fn place(
         &mut self,
-        at: InSlab,
+        at: PieceInSlab,
         piece: &Piece,
         decoded: usize,
         (shuffle, typesize): (Shuffle, usize),
     ) -> Result<()> {
-        let plan = &at.part.object.plan;
+        let plan = &at.staged.object.plan;
         let address = self.wave.slab.address(decoded);
         let bytes = piece.decoded_range(plan);
         let needed = piece.needed.clone();
         let from = Decoded { address, bytes, needed, shuffle, typesize, status: at.status };
         for &placement in &piece.placements {
-            self.tally.bytes_delivered +=
+            self.stats.bytes_delivered +=
                 self.assembly.place(&mut self.tables, &from, &plan.placements[placement as usize])? as u64;
         }
         Ok(())

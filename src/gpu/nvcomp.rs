@@ -1,9 +1,10 @@
-//! One call of nvCOMP, between the kernels of `kernels/framing.cu` that guard it.
+//! One batched call of nvCOMP. Kernels from `kernels/framing.cu` prepare its streams before it, and verify them after
+//! it.
 
 use nvcomp_sys::Format;
 
 use super::{
-    decoder::Load,
+    decoder::DecodeLoad,
     kernels::{Kernels, launch},
     stream::StreamDescriptor,
     tables::{SCRATCH_ALIGNMENT, Tables},
@@ -13,16 +14,17 @@ use crate::{
     error::{Result, bail},
 };
 
-/// The room for the output of a stand-in.
+/// The room for the output of a stand-in, which is the stream that nvCOMP gets in place of an unfit one.
 const SPARE_BYTES: usize = 16;
 
-/// The most alignment that nvCOMP's inputs and outputs can be given. Blosc's streams may decode to any size.
+/// The largest alignment that can be given to nvCOMP's inputs and outputs. Blosc's streams may decode to any size.
 const INPUT_ALIGNMENT: usize = 16;
 const OUTPUT_ALIGNMENT: usize = 1;
 
+/// The addresses of the call's tables. Its twin is in `kernels/framing.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Batch {
+struct CallTables {
     streams: u64,
     aligned_copies: u64,
     sources: u64,
@@ -40,15 +42,16 @@ struct Batch {
     alignment: u32,
 }
 
-const _: () = assert!(size_of::<Batch>() == 104);
+const _: () = assert!(size_of::<CallTables>() == 104);
 
-/// About how many bytes of tables and scratch `count` streams take together. nvCOMP is asked for the real figure later.
+/// Estimates the bytes of tables and scratch that `count` streams take together. nvCOMP is asked for the exact figure
+/// later.
 pub fn scratch_bytes(format: Format, count: usize, stored: usize, decoded: usize) -> usize {
     128 * count
         + match format {
-            // It takes three times the output, and 7 KB for each stream and each 128 KiB.
+            // nvCOMP takes three times the output, and 7 KB for each stream and for each 128 KiB.
             Format::Zstd => 3 * decoded + (7 << 10) * count + decoded / 16,
-            // Its input is copied to be aligned.
+            // The input is copied to align it.
             Format::Deflate => stored,
             Format::Gzip | Format::Lz4 => 0,
         }
@@ -57,7 +60,7 @@ pub fn scratch_bytes(format: Format, count: usize, stored: usize, decoded: usize
 /// The streams of one format in a wave, with their tables laid out.
 pub struct NvcompCall {
     format: Format,
-    batch: Batch,
+    batch: CallTables,
     scratch: u64,
     scratch_bytes: usize,
 }
@@ -66,7 +69,7 @@ impl NvcompCall {
     pub fn lay_out(
         format: Format,
         streams: &[StreamDescriptor],
-        load: Load,
+        load: DecodeLoad,
         tables: &mut Tables,
         kernels: &Kernels,
         stream: &Stream,
@@ -96,7 +99,7 @@ impl NvcompCall {
         };
         let [sources, source_sizes, targets, target_sizes, decoded_sizes, statuses, checksums, spares] =
             [8, 8, 8, 8, 8, 4, 4, SPARE_BYTES].map(|entry| tables.scratch(entry * streams.len(), SCRATCH_ALIGNMENT));
-        let batch = Batch {
+        let batch = CallTables {
             streams: tables.push(streams),
             aligned_copies: tables.push(&aligned_copies),
             sources,
@@ -117,11 +120,12 @@ impl NvcompCall {
         Ok(Self { format, batch, scratch: tables.scratch(scratch_bytes.max(1), SCRATCH_ALIGNMENT), scratch_bytes })
     }
 
-    /// Queues the call. `statuses` is the address of each piece's status.
+    /// Queues the call. `statuses` is the address of the pieces' statuses.
     ///
     /// # Safety
     ///
-    /// The tables and the stored bytes are on the device by then, and all that the tables name outlives the work.
+    /// The tables and the stored bytes must reach the device first, and all memory that the tables name must outlive
+    /// the work.
     pub unsafe fn launch(&self, kernels: &Kernels, statuses: u64, stream: &Stream) -> Result<()> {
         let batch = &self.batch;
         let arguments = nvcomp_sys::Batch {

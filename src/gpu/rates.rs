@@ -1,7 +1,7 @@
-//! How long each way of decoding an array should take, and which to use.
+//! Predicts how long each decoder will take on an array, and chooses among them.
 //!
-//! Every prediction starts from an estimate for an H100 that no hardware has confirmed. Real waves then scale it, for
-//! each array apart, since the time depends on how the values compress.
+//! Every prediction starts from an estimate for an H100 that no hardware has confirmed. The measured times of real
+//! waves then scale it, separately for each array, since the time depends on how the values compress.
 
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,7 @@ use std::{
 use nvcomp_sys::Format;
 
 use super::{
-    decoder::{Codec, Decoder, Load},
+    decoder::{Codec, DecodeLoad, GpuDecoder},
     tiled::ZSTD_BLOCK_BYTES,
 };
 use crate::{
@@ -23,40 +23,44 @@ use crate::{
     runtime::lock,
 };
 
-/// Bytes a second that reach the device from pinned memory: PCIe 4, with the host's own writes in the way.
+/// The bytes a second that reach the device from pinned memory, over PCIe 4 and while the host writes to that memory
+/// too.
 const UPLOAD_RATE: f64 = 20e9;
 
-/// The best of so many measurements stands, since one wave may have waited behind a trainer's long kernel.
+/// The best of this many recent measurements is used, since any one wave may have waited behind a trainer's long
+/// kernel.
 const SAMPLES: usize = 4;
 
-/// Less work than this measures overheads, and not a rate.
+/// Timing fewer bytes than this would measure overheads, and not a rate.
 const LEAST_MEASURED_BYTES: usize = 1 << 20;
 
-/// A loser is tried again once the winner has taken so many times as long as that try should. The factor doubles with
-/// each try, so that a wrong rate is soon corrected and a right one costs under 1%.
+/// A slower candidate is tried again once the winner has run for this many times as long as that try should take. The
+/// factor doubles with each try, so that a wrong rate is soon corrected and a right one costs under 1%.
 const FIRST_RETRY_FACTOR: f64 = 8.0;
 const LAST_RETRY_FACTOR: f64 = 256.0;
 
-/// nvCOMP is not tried where it should take so many times as long as the winner, as on a few large frames.
+/// nvCOMP is not tried if it should take this many times as long as the winner, as it would on a few large frames.
 const HOPELESS: f64 = 8.0;
 
-/// Who decodes.
+/// A processor and a decoder that could take an array's streams.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Route {
+pub enum Candidate {
     Cpu,
-    Gpu(Decoder),
+    Gpu(GpuDecoder),
 }
 
-impl Route {
+impl Candidate {
     fn is_nvcomp(self) -> bool {
         matches!(self, Self::Gpu(decoder) if decoder.is_nvcomp())
     }
 }
 
-impl Decoder {
-    /// The estimated seconds of the longest chain of steps in `load`, and of all its work on one multiprocessor.
-    fn estimate(self, load: Load) -> (f64, f64) {
-        // The bytes that one warp must take in order, the rate of that, and the rate of a full multiprocessor.
+impl GpuDecoder {
+    /// Estimates two times in seconds: that of the longest serial chain in `load`, and that of all its work on one
+    /// multiprocessor.
+    fn estimate(self, load: DecodeLoad) -> (f64, f64) {
+        // These are the bytes that one warp must decode in order, that warp's rate, and the rate of a full
+        // multiprocessor.
         let (serial_bytes, serial_rate, rate) = match self {
             Self::Lz4 | Self::BloscLz => (load.largest, 100e6, 700e6),
             Self::Tiled(Codec::Lz4 | Codec::BloscLz) => (load.largest, 250e6, 300e6),
@@ -81,17 +85,18 @@ impl Codec {
     }
 }
 
-/// What is known of one route for one array.
+/// The measurements of one candidate on one array.
 #[derive(Default)]
-struct Record {
-    /// The latest measured times over their estimates, newest last.
+struct CandidateRecord {
+    /// The latest ratios of measured to estimated time, newest last.
     scales: Vec<f64>,
-    /// The seconds that winners have taken since this route was last tried, and how often it was tried as a loser.
+    /// The seconds that winners have run since this candidate was last tried.
     passed_over: f64,
+    /// How often the candidate has been tried since it last won.
     retries: i32,
 }
 
-impl Record {
+impl CandidateRecord {
     fn add(&mut self, measured: Duration, estimated: f64) {
         self.scales.drain(..self.scales.len().saturating_sub(SAMPLES - 1));
         self.scales.push(measured.as_secs_f64() / estimated);
@@ -103,38 +108,39 @@ impl Record {
 }
 
 #[derive(Default)]
-struct Measured {
-    records: HashMap<Route, Record>,
-    /// The CPU's work that is not yet enough for a sample.
+struct Measurements {
+    records: HashMap<Candidate, CandidateRecord>,
+    /// The CPU's work since its last sample, which is not yet enough for another.
     cpu_bytes: usize,
     cpu_time: Duration,
-    /// The decoded bytes of the largest stream seen. Only a Blosc frame itself tells that.
+    /// The decoded bytes of the largest stream seen so far. For Blosc, only the frames themselves tell that.
     largest_stream: Option<usize>,
 }
 
-/// What one array's reads have shown of one device and of this machine's cores.
+/// The decoding speeds that one array has shown, on one device and on this machine's cores.
 pub struct ArrayRates {
     multiprocessors: f64,
-    measured: Mutex<Measured>,
+    measured: Mutex<Measurements>,
 }
 
 impl ArrayRates {
-    pub fn add_gpu(&self, decoder: Decoder, load: Load, time: Duration) {
+    /// Records the time that a decoder took on one wave.
+    pub fn add_gpu(&self, decoder: GpuDecoder, load: DecodeLoad, time: Duration) {
         if load.total >= LEAST_MEASURED_BYTES {
             let (chain, work) = decoder.estimate(load);
             let estimated = chain.max(work / self.multiprocessors);
-            lock(&self.measured).records.entry(Route::Gpu(decoder)).or_default().add(time, estimated);
+            lock(&self.measured).records.entry(Candidate::Gpu(decoder)).or_default().add(time, estimated);
         }
     }
 
-    /// Notes the work of one thread.
+    /// Records the time that one thread took to decode `bytes`.
     pub fn add_cpu(&self, codec: Codec, bytes: usize, time: Duration) {
         let measured = &mut *lock(&self.measured);
         measured.cpu_bytes += bytes;
         measured.cpu_time += time;
         if measured.cpu_bytes >= LEAST_MEASURED_BYTES {
             let estimated = std::mem::take(&mut measured.cpu_bytes) as f64 / codec.cpu_estimate();
-            measured.records.entry(Route::Cpu).or_default().add(std::mem::take(&mut measured.cpu_time), estimated);
+            measured.records.entry(Candidate::Cpu).or_default().add(std::mem::take(&mut measured.cpu_time), estimated);
         }
     }
 
@@ -147,20 +153,20 @@ impl ArrayRates {
         lock(&self.measured).largest_stream
     }
 
-    fn scale(&self, route: Route) -> Option<f64> {
-        lock(&self.measured).records.get(&route).and_then(Record::scale)
+    fn scale(&self, candidate: Candidate) -> Option<f64> {
+        lock(&self.measured).records.get(&candidate).and_then(CandidateRecord::scale)
     }
 }
 
 /// The rates of the arrays that are read to one device.
 pub struct Rates {
     multiprocessors: u32,
-    /// By the address of an array's counters, which its joined stores share.
-    arrays: Mutex<HashMap<usize, Entry>>,
+    /// The rates, by the address of an array's counters, which its joined stores share.
+    arrays: Mutex<HashMap<usize, RatesEntry>>,
 }
 
 /// The `Weak` keeps the address from being reused.
-type Entry = (Weak<Counters>, Arc<ArrayRates>);
+type RatesEntry = (Weak<Counters>, Arc<ArrayRates>);
 
 impl Rates {
     pub fn new(multiprocessors: u32) -> Self {
@@ -184,44 +190,45 @@ impl Rates {
     }
 }
 
-/// The streams of one codec in a request, and what they would run with.
+/// The streams of one codec in a request, and the conditions under which they would be decoded.
 pub struct Demand {
     pub codec: Codec,
-    /// Not empty.
-    pub arrays: Vec<(Arc<ArrayRates>, Load)>,
+    /// The rates and the load of each array. There is at least one.
+    pub arrays: Vec<(Arc<ArrayRates>, DecodeLoad)>,
     pub threads: usize,
-    /// The requests to this device that are under way, with this one. They hide each other's latency.
+    /// The number of requests under way on this device, including this one. They hide each other's latency.
     pub requests: usize,
-    /// Whether another library computes on the device, and so loses the time for which we fill it.
+    /// Whether another library computes on the device, and so loses whatever time the decoders take.
     pub is_shared: bool,
 }
 
 impl Demand {
-    pub fn load(&self) -> Load {
-        self.arrays.iter().fold(Load::default(), |sum, (_, load)| Load {
+    pub fn load(&self) -> DecodeLoad {
+        self.arrays.iter().fold(DecodeLoad::default(), |sum, (_, load)| DecodeLoad {
             streams: sum.streams + load.streams,
             largest: sum.largest.max(load.largest),
             total: sum.total + load.total,
         })
     }
 
-    /// Whether this is enough work to be measured, and so to try a loser on.
+    /// Whether this is enough work to measure, and so to try a slower candidate on.
     pub fn is_measured(&self) -> bool {
         self.load().total >= LEAST_MEASURED_BYTES
     }
 
-    /// The seconds that a route adds to the reading. `rounds` is how many of its waves must run one after another.
-    fn predict(&self, route: Route, rounds: usize) -> f64 {
+    /// Predicts the seconds that a candidate adds to the read. `rounds` is how many of its waves must run one after
+    /// another.
+    fn predict(&self, candidate: Candidate, rounds: usize) -> f64 {
         let mut chain: f64 = 0.0;
         let mut work = 0.0;
         for (rates, load) in &self.arrays {
-            let scale = rates.scale(route).unwrap_or(1.0);
-            let (own_chain, own_work) = match route {
-                Route::Gpu(decoder) => {
+            let scale = rates.scale(candidate).unwrap_or(1.0);
+            let (own_chain, own_work) = match candidate {
+                Candidate::Gpu(decoder) => {
                     let (chain, work) = decoder.estimate(*load);
                     (chain * rounds as f64, work / rates.multiprocessors)
                 }
-                Route::Cpu => {
+                Candidate::Cpu => {
                     let rate = self.codec.cpu_estimate();
                     (load.largest as f64 / rate, load.total as f64 / (rate * self.threads as f64))
                 }
@@ -230,45 +237,47 @@ impl Demand {
             work += scale * own_work;
         }
         let time = work.max(chain / self.requests as f64);
-        match route {
-            Route::Cpu => time.max(self.load().total as f64 / UPLOAD_RATE),
-            Route::Gpu(_) => time + if self.is_shared { work } else { 0.0 },
+        match candidate {
+            Candidate::Cpu => time.max(self.load().total as f64 / UPLOAD_RATE),
+            Candidate::Gpu(_) => time + if self.is_shared { work } else { 0.0 },
         }
     }
 
-    /// The fastest of `routes`, or now and then a slower one, to measure it. Each comes with its rounds of waves.
-    pub fn choose(&self, routes: &[(Route, usize)]) -> Route {
+    /// Chooses the fastest of `candidates`, or now and then a slower one in order to measure it. Each comes with its
+    /// rounds of waves.
+    pub fn choose(&self, candidates: &[(Candidate, usize)]) -> Candidate {
         let first = &self.arrays[0].0;
-        let times: Vec<(Route, f64)> =
-            routes.iter().map(|&(route, rounds)| (route, self.predict(route, rounds))).collect();
+        let times: Vec<(Candidate, f64)> =
+            candidates.iter().map(|&(candidate, rounds)| (candidate, self.predict(candidate, rounds))).collect();
         // nvCOMP is used only where it has measured faster.
-        let may_win = |route: Route| !route.is_nvcomp() || first.scale(route).is_some();
-        let best = times.iter().filter(|(route, _)| may_win(*route)).min_by(|a, b| a.1.total_cmp(&b.1));
+        let may_win = |candidate: Candidate| !candidate.is_nvcomp() || first.scale(candidate).is_some();
+        let best = times.iter().filter(|(candidate, _)| may_win(*candidate)).min_by(|a, b| a.1.total_cmp(&b.1));
         let &(winner, winning_time) = best.expect("the CPU or a decoder of ours is among the routes");
         if !self.is_measured() {
             return winner;
         }
         let records = &mut lock(&first.measured).records;
-        // Until the winner has been measured, its time is no yardstick.
+        // No other candidate is tried until the winner's own time has been measured.
         let own = records.entry(winner).or_default();
         own.retries = 0;
         if own.scales.is_empty() {
             return winner;
         }
         let mut chosen = winner;
-        for &(route, time) in times.iter().filter(|(route, _)| *route != winner) {
-            if route.is_nvcomp() && time > HOPELESS * winning_time {
+        for &(candidate, time) in times.iter().filter(|(candidate, _)| *candidate != winner) {
+            if candidate.is_nvcomp() && time > HOPELESS * winning_time {
                 continue;
             }
-            let record = records.entry(route).or_default();
+            let record = records.entry(candidate).or_default();
             record.passed_over += winning_time;
             let factor = (FIRST_RETRY_FACTOR * 2f64.powi(record.retries)).min(LAST_RETRY_FACTOR);
-            // A route whose only samples were slow may have been held up, so its estimate counts while they are few.
+            // A candidate with few samples may have been held up in them, so it is retried as soon as its estimate
+            // would justify.
             let doubted = if record.scales.len() < SAMPLES / 2 { record.scale().unwrap_or(1.0).max(1.0) } else { 1.0 };
             if chosen == winner && record.passed_over >= factor * time / doubted {
                 record.passed_over = 0.0;
                 record.retries = record.retries.saturating_add(1);
-                chosen = route;
+                chosen = candidate;
             }
         }
         chosen

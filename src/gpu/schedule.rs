@@ -1,4 +1,4 @@
-//! Opens a request's waves, and limits how many run at once.
+//! Opens and submits the waves of a request, and limits how many run at once.
 
 use std::{
     collections::VecDeque,
@@ -10,8 +10,8 @@ use std::{
 use async_task::Task;
 
 use super::{
-    contents::Item,
-    shared::Shared,
+    contents::WaveItem,
+    request_state::RequestState,
     sizes::{WAVES, slab_for},
     slab::{PAGE, Slab},
     wave::Wave,
@@ -22,26 +22,27 @@ use crate::{
     runtime::{blocking, lock, named_wait, spawn},
 };
 
-/// On a full device, how long a request waits for the slab of another's wave, and how often it looks. That wave may in
-/// turn be waiting for a descriptor of this request's.
-const TURN_TIMEOUT: Duration = Duration::from_millis(500);
-const TURN_TICK: Duration = Duration::from_millis(1);
+/// How long a request waits on a full device for another request's wave to free its slab, and how often it checks. The
+/// wait is bounded because that wave may itself be waiting for a descriptor that this request holds.
+const SLAB_WAIT: Duration = Duration::from_millis(500);
+const SLAB_WAIT_TICK: Duration = Duration::from_millis(1);
 
 /// The waves of one request.
 pub struct Waves {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<RequestState>,
     slab_bytes: usize,
+    /// The wave that is being filled.
     open: Option<Wave>,
-    /// Oldest first.
+    /// The tasks of the submitted waves, oldest first.
     running: VecDeque<Task<Result<()>>>,
-    /// Whether the youngest is larger than its lease.
-    alone: bool,
+    /// Whether the newest wave is larger than its lease, and so must run alone.
+    runs_alone: bool,
 }
 
 impl Waves {
-    /// `shared` holds one lease of `slab_bytes`.
-    pub fn new(shared: Shared, slab_bytes: usize) -> Self {
-        Self { shared: Arc::new(shared), slab_bytes, open: None, running: VecDeque::new(), alone: false }
+    /// Starts with no wave. `shared` must hold one lease of `slab_bytes`.
+    pub fn new(shared: RequestState, slab_bytes: usize) -> Self {
+        Self { shared: Arc::new(shared), slab_bytes, open: None, running: VecDeque::new(), runs_alone: false }
     }
 
     /// Whether the wave that is being filled has room for `need` bytes, from a multiple of `alignment` on.
@@ -56,7 +57,7 @@ impl Waves {
 
     /// Adds an item that needs no reading, or gives it back if the wave has no room for its `tables`.
     #[must_use]
-    pub fn try_add(&mut self, item: Item, tables: usize) -> Option<Item> {
+    pub fn try_add(&mut self, item: WaveItem, tables: usize) -> Option<WaveItem> {
         if !self.has_room(tables, 1) {
             return Some(item);
         }
@@ -90,7 +91,8 @@ impl Waves {
         Ok(Ok(()))
     }
 
-    /// The outer error is an earlier wave's, and the inner one the allocation's.
+    /// Allocates a slab of at least `least` bytes. The outer error is an earlier wave's, and the inner one is the
+    /// allocation's.
     async fn next_slab(&mut self, least: usize) -> Result<Result<Slab>> {
         let leases = {
             let mut leases = lock(&self.shared.leases);
@@ -98,14 +100,15 @@ impl Waves {
             leases.extend(wanted.then(|| self.shared.context.budget.try_lease(self.slab_bytes as u64)).flatten());
             leases.len()
         };
-        let was_alone = std::mem::replace(&mut self.alone, least > self.slab_bytes);
-        self.wait_until_running(if was_alone || self.alone { 0 } else { leases - 1 }).await?;
-        // The model needs the memory more. Fewer waves, smaller ones and taking turns with other reads are only slower.
+        let was_alone = std::mem::replace(&mut self.runs_alone, least > self.slab_bytes);
+        self.wait_until_running(if was_alone || self.runs_alone { 0 } else { leases - 1 }).await?;
+        // The model needs the device's headroom more than we do. So on a full device this runs fewer waves, then takes
+        // turns with other requests, and then shrinks the slab.
         let began = Instant::now();
         let gpu = self.shared.gpu;
         loop {
             let size = self.slab_bytes.max(least);
-            let may_wait = gpu.has_waves() && began.elapsed() < TURN_TIMEOUT;
+            let may_wait = gpu.has_waves() && began.elapsed() < SLAB_WAIT;
             let is_last_resort = self.running.is_empty() && size == least && !may_wait;
             match named_wait(&self.shared.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => {}
@@ -114,7 +117,7 @@ impl Waves {
             if !self.running.is_empty() {
                 self.wait_until_running(self.running.len() - 1).await?;
             } else if may_wait {
-                blocking(|| thread::sleep(TURN_TICK)).await?;
+                blocking(|| thread::sleep(SLAB_WAIT_TICK)).await?;
             } else {
                 self.slab_bytes = (size / 2).next_multiple_of(PAGE).min(size - PAGE);
             }

@@ -1,4 +1,4 @@
-//! Sets a request up on its device, and runs it there.
+//! Prepares a request for a GPU: it chooses the decode routes, sizes the slabs, and makes the executor.
 
 use std::{
     iter::Peekable,
@@ -10,107 +10,120 @@ use std::{
 use super::{
     assemble::Destination,
     choose::choose,
-    decoder::Decoder,
+    cufile::CuFileTransport,
+    decoder::GpuDecoder,
     device::Gpu,
-    direct::Direct,
+    executor::GpuExecutor,
     health::Feature,
-    options::Options,
-    pack::GpuExecutor,
+    options::GpuOptions,
+    request_state::RequestState,
+    route::{self, DecodeRoute},
     schedule::Waves,
-    shared::Shared,
     sizes::slab_bytes,
-    way::{self, DecodeRoute},
 };
 use crate::{
     Tensor,
     error::{Error, Result, error},
-    fetch::{Context, Request, Target},
+    fetch::{ReadContext, Request, Target},
     memory::CudaBuffer,
     plan::{Plan, Planner},
     runtime::{blocking, named_wait},
 };
 
-/// A request with its first plan made, and with the way of each source chosen by that plan.
-pub struct Prepared {
+/// A request whose first plan has been made, and has been used to choose the route of each source.
+pub struct PreparedRequest {
     gpu: &'static Gpu,
-    context: Arc<Context>,
-    /// Its reads have gone to the planner.
+    context: Arc<ReadContext>,
+    /// The request without its reads, which the planner has taken.
     request: Request,
-    options: Options,
+    options: GpuOptions,
     first_plan: Option<Plan>,
     later_plans: Peekable<Planner>,
-    ways: Vec<DecodeRoute>,
+    routes: Vec<DecodeRoute>,
 }
 
-impl Prepared {
-    /// The ways count on every feature that is not known to fail, checked or not.
-    pub fn new(gpu: &'static Gpu, context: Arc<Context>, mut request: Request, options: Options) -> Result<Self> {
+impl PreparedRequest {
+    /// Makes the first plan and chooses the routes. They may rely on features that have not been checked yet.
+    pub fn new(
+        gpu: &'static Gpu,
+        context: Arc<ReadContext>,
+        mut request: Request,
+        options: GpuOptions,
+    ) -> Result<Self> {
         let layouts = request.sources.iter().map(|source| source.layout.clone()).collect();
         let mut later_plans = Planner::new(layouts, mem::take(&mut request.reads)).peekable();
         let first_plan = later_plans.next();
-        let ways = choose(gpu, &context, &request.sources, first_plan.as_ref(), options.decode)?;
-        Ok(Self { gpu, context, request, options, first_plan, later_plans, ways })
+        let routes = choose(gpu, &context, &request.sources, first_plan.as_ref(), options.decode)?;
+        Ok(Self { gpu, context, request, options, first_plan, later_plans, routes })
     }
 
-    /// A feature that the ways use, and that has not been checked yet.
+    /// A feature that the routes use and that has not been checked yet, if there is one.
     pub fn unchecked_feature(&self) -> Option<Feature> {
-        let mut used = self.ways.iter().zip(&self.request.sources).flat_map(|(way, source)| {
-            let chosen = way.on_gpu.then_some(way.decoder);
-            chosen.into_iter().chain(way.contender.map(Some)).flat_map(|decoder| way::features(&source.layout, decoder))
+        let mut used = self.routes.iter().zip(&self.request.sources).flat_map(|(route, source)| {
+            let chosen = route.on_gpu.then_some(route.decoder);
+            chosen
+                .into_iter()
+                .chain(route.trial_decoder.map(Some))
+                .flat_map(|decoder| route::features(&source.layout, decoder))
         });
         used.find(|&feature| self.gpu.health.outcome(feature).is_none())
     }
 
-    /// Chooses the ways again, once a feature has turned out not to work.
+    /// Chooses the routes again, after a feature has turned out not to work.
     pub fn choose_again(&mut self) -> Result<()> {
         let Self { gpu, context, request, first_plan, options, .. } = self;
-        self.ways = choose(gpu, context, &request.sources, first_plan.as_ref(), options.decode)?;
+        self.routes = choose(gpu, context, &request.sources, first_plan.as_ref(), options.decode)?;
         Ok(())
     }
 
-    /// Gives the work to the GPU, and any streams to `decoder`, whatever is known of it. This is for the self-check.
-    pub fn force(&mut self, decoder: Option<Decoder>) {
-        for way in &mut self.ways {
-            way.on_gpu = true;
-            way.decoder = decoder;
+    /// Sends all the work to the GPU and all streams to `decoder`, even if that is unchecked. The self-check uses this.
+    pub fn force(&mut self, decoder: Option<GpuDecoder>) {
+        for route in &mut self.routes {
+            route.on_gpu = true;
+            route.decoder = decoder;
         }
     }
 
-    /// Starts cuFile if it is needed, uploads normalisation tables, and waits for memory. It gives the executor, and the
-    /// plans whose objects that is to be given.
+    /// Starts cuFile if it is needed, uploads the normalisation tables, and waits for memory. It returns the executor
+    /// and the request's plans.
     ///
     /// # Safety
     ///
     /// The request must be [exclusive](Request#exclusive-writes), and the executor may be given only its gathers and
     /// the objects of these plans, each once.
     pub async unsafe fn into_executor(self) -> Result<(GpuExecutor, impl Iterator<Item = Plan> + Send)> {
-        let Self { gpu, context, request, options, first_plan, mut later_plans, ways } = self;
+        let Self { gpu, context, request, options, first_plan, mut later_plans, routes } = self;
         let Request { sources, outputs, targets, gathers, .. } = request;
         let name = sources
             .first()
             .map_or_else(|| format!("cuda:{}", gpu.context.ordinal()), |source| source.location.store.name().into());
         let with_location = |error: Error| error.at(&name, "");
         let is_one_plan = later_plans.peek().is_none();
-        let slab_bytes = slab_bytes(&context, &sources, &ways, first_plan.as_ref(), &gathers, is_one_plan);
-        let direct =
-            named_wait(&name, "", "cuFile to start", Direct::choose(gpu.context, options.io, gpu.likely_direct))
-                .await
-                .map_err(with_location)?;
+        let slab_bytes = slab_bytes(&context, &sources, &routes, first_plan.as_ref(), &gathers, is_one_plan);
+        let direct = named_wait(
+            &name,
+            "",
+            "cuFile to start",
+            CuFileTransport::choose(gpu.context, options.io, gpu.likely_direct),
+        )
+        .await
+        .map_err(with_location)?;
         let (destinations, _normalisations) =
             named_wait(&name, "", "the GPU", destinations(gpu, &outputs, targets, options.timeout))
                 .await
                 .map_err(with_location)?;
 
-        // With one slab of its own a request can always go on, so it never waits for one while it holds descriptors.
+        // A request that owns one slab can always make progress, so it never waits for memory while it holds
+        // descriptors.
         let leases = Mutex::new(vec![context.budget.reserve(slab_bytes as u64).await]);
-        let shared = Shared {
+        let shared = RequestState {
             gpu,
             context,
             name,
             outputs,
             destinations,
             gathers,
-            ways: sources.iter().map(|source| source.id).zip(ways).collect(),
+            routes: sources.iter().map(|source| source.id).zip(routes).collect(),
             sources,
             _normalisations,
             leases,
@@ -119,6 +132,7 @@ impl Prepared {
     }
 }
 
+/// The destination of each target, and the normalisation tables that they point into. New tables are uploaded.
 async fn destinations(
     gpu: &'static Gpu,
     outputs: &[Tensor],

@@ -10,10 +10,10 @@ use crate::{
     runtime::blocking,
 };
 
-/// What O_DIRECT and GPUDirect Storage need of addresses, offsets and lengths.
+/// The alignment that O_DIRECT and GPUDirect Storage need of addresses, offsets and lengths.
 pub const PAGE: usize = 4096;
 
-/// The part of a device that waves leave free while they can, for batches and for the model; and the most bytes.
+/// Waves leave one part in this many of a device's memory free for batches and for the model, up to this many bytes.
 const HEADROOM_SHARE: usize = 32;
 const MOST_HEADROOM: usize = 1 << 30;
 
@@ -21,8 +21,8 @@ const MOST_HEADROOM: usize = 1 << 30;
 pub struct Slab(CudaBuffer);
 
 impl Slab {
-    /// An idle slab, or else a new one. That fails if it would take the device's headroom, unless it `is_last_resort`.
-    /// `size` is one that [`Self::size_for`] gives.
+    /// Reuses an idle slab, or allocates one. Allocating fails if it would take the device's headroom, unless it
+    /// `is_last_resort`. `size` must come from [`Self::size_for`].
     pub async fn new(context: &'static Context, size: usize, is_last_resort: bool) -> Result<Self> {
         if let Some(idle) = CudaBuffer::reuse(context, Side::Device, size) {
             return Ok(Self(idle));
@@ -37,12 +37,12 @@ impl Slab {
         blocking(allocate).await?
     }
 
-    /// A slab at any cost, on a thread that may block.
+    /// Allocates a slab whatever the headroom is. This blocks.
     pub fn allocate(context: &'static Context, size: usize) -> Result<Self> {
         CudaBuffer::new(context, Side::Device, size).map(Self)
     }
 
-    /// The least size of a slab with `len` bytes.
+    /// The size of the smallest slab that holds `len` bytes.
     pub fn size_for(len: usize) -> usize {
         len.next_multiple_of(PAGE)
     }
@@ -60,8 +60,8 @@ impl Slab {
     }
 }
 
-/// Pinned memory that stands for a range of a slab. Its methods take offsets in the slab, and one that is a multiple of
-/// a page is on a page of the host too.
+/// Pinned memory that mirrors a range of a slab. Its methods take offsets in the slab, and an offset that is
+/// page-aligned there is page-aligned on the host too.
 pub struct Staging {
     slab: Arc<Slab>,
     pinned: CudaBuffer,
@@ -71,7 +71,7 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Staging for at least `part`, in a buffer of at least `least` bytes.
+    /// Reuses or allocates staging that covers `part`, in a buffer of at least `least` bytes.
     pub async fn new(slab: &Arc<Slab>, part: Range<usize>, least: usize) -> Result<Arc<Self>> {
         let context = slab.0.context();
         let size = Self::size_for(part.len()).max(least);
@@ -82,13 +82,13 @@ impl Staging {
         Ok(Self::from_buffer(slab, pinned, part.start))
     }
 
-    /// As [`Self::new`], on a thread that may block.
+    /// Allocates staging that covers `part`. This blocks.
     pub fn allocate(slab: &Arc<Slab>, part: Range<usize>) -> Result<Arc<Self>> {
         let pinned = CudaBuffer::new(slab.0.context(), Side::Pinned, Self::size_for(part.len()).next_power_of_two())?;
         Ok(Self::from_buffer(slab, pinned, part.start))
     }
 
-    /// The buffer that covers `len` bytes at any offset.
+    /// The size of a buffer that can cover `len` bytes at any offset.
     pub fn size_for(len: usize) -> usize {
         len + PAGE
     }
@@ -99,6 +99,7 @@ impl Staging {
         Arc::new(Self { slab: slab.clone(), pinned, covers, skew })
     }
 
+    /// The range of the slab that this mirrors.
     pub fn covers(&self) -> &Range<usize> {
         &self.covers
     }
@@ -111,8 +112,8 @@ impl Staging {
 
     /// # Safety
     ///
-    /// Nothing else, a queued copy included, writes these bytes while they are used, or reads them while they are
-    /// written.
+    /// Nothing else may write these bytes while they are used, or read them while they are written. That includes
+    /// queued copies.
     pub unsafe fn region(self: &Arc<Self>, part: Range<usize>) -> Region {
         // SAFETY: the clone keeps the memory valid, and the caller keeps the users apart.
         unsafe { Region::new(self.host(&part), part.len(), self.clone()) }
@@ -122,7 +123,7 @@ impl Staging {
     ///
     /// # Safety
     ///
-    /// This outlives the copy, and nothing else uses the device's part or writes the host's meanwhile.
+    /// The staging must outlive the copy. Until then, nothing else may use the device's part or write the host's.
     pub unsafe fn upload(&self, part: Range<usize>, stream: &Stream) -> Result<()> {
         // SAFETY: the part is in bounds on both sides, and the caller promises the rest.
         unsafe { stream.upload(self.slab.address(part.start), self.host(&part), part.len()) }
@@ -132,7 +133,7 @@ impl Staging {
     ///
     /// # Safety
     ///
-    /// This outlives the copy, and nothing else uses the host's part meanwhile.
+    /// The staging must outlive the copy. Until then, nothing else may use the host's part.
     pub unsafe fn download(&self, part: Range<usize>, to: usize, stream: &Stream) -> Result<()> {
         assert!(part.end <= self.slab.len());
         // SAFETY: both parts are in bounds, and the caller promises the rest.
@@ -140,7 +141,7 @@ impl Staging {
     }
 }
 
-/// Bytes of a slab that are ready in their staging.
+/// A part of a slab whose bytes are ready in their staging.
 #[derive(Clone)]
 pub struct Upload {
     pub staging: Arc<Staging>,
@@ -161,7 +162,7 @@ impl Upload {
 
     /// # Safety
     ///
-    /// As for [`Staging::upload`].
+    /// The conditions of [`Staging::upload`] apply.
     pub unsafe fn queue(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the caller vouches for it.
         unsafe { self.staging.upload(self.part.clone(), stream) }

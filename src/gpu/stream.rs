@@ -1,17 +1,19 @@
-//! A compressed stream as the kernels are told of it, and what they find wrong with its piece.
+//! The description of a compressed stream that the kernels are given, and the status that they report for its piece.
 //!
-//! The structs are those of `kernels/stream.cuh`.
+//! The structs mirror those of `kernels/stream.cuh`.
 
 use bytemuck::{Pod, Zeroable};
 
-/// What lies around a stream.
+/// The framing around a compressed stream.
 #[derive(Clone, Copy)]
 pub enum Container {
     Bare = 0,
+    /// The decoded size comes first, in four bytes, as numcodecs writes LZ4.
     Sized = 1,
     BloscBlock = 2,
 }
 
+/// One stream to decode: where it is, where its output goes, and which piece's status takes its faults.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct StreamDescriptor {
@@ -27,7 +29,7 @@ pub struct StreamDescriptor {
 
 const _: () = assert!(size_of::<StreamDescriptor>() == 40);
 
-/// The reason for each bit of [`PieceStatus::refused`], from the lowest. The last is the host's own.
+/// The reason for each bit of [`PieceStatus::refused`], from the lowest. Only the host sets the last.
 const REFUSALS: [&str; 6] = [
     "it is damaged, or of a rare form such as several gzip members",
     "its output does not match its checksum",
@@ -37,7 +39,7 @@ const REFUSALS: [&str; 6] = [
     "its codec or its sizes are not those that the metadata states",
 ];
 
-/// What the kernels find wrong with a piece.
+/// The faults that the kernels have found in a piece. All zeros means none.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct PieceStatus {
@@ -47,10 +49,10 @@ pub struct PieceStatus {
 }
 
 impl PieceStatus {
-    /// The host's own, of a piece that no kernel can take.
+    /// The status that the host gives to a piece that no kernel can take.
     pub const REFUSED: Self = Self { checksum: 0, refused: 1 << (REFUSALS.len() - 1), out_of_range: 0 };
 
-    /// Why the piece was not placed, if it was not.
+    /// The reason why the GPU did not assemble the piece, if it did not.
     pub fn refusal(self) -> Option<&'static str> {
         if self.checksum != 0 {
             return Some("it does not match its CRC32C");

@@ -7,10 +7,11 @@ use bytemuck::Pod;
 /// Kernels load tables as vectors of this size.
 const TABLE_ALIGNMENT: usize = 16;
 
-/// More than any alignment that nvCOMP asks for.
+/// The alignment of scratch, which is more than nvCOMP ever asks for.
 pub const SCRATCH_ALIGNMENT: usize = 256;
 
-/// Room in device memory. Tables that the host writes fill it from below, and scratch from above.
+/// A builder for a range of device memory. Tables that the host writes fill the range from its start, and scratch fills
+/// it from its end.
 pub struct Tables {
     room: Range<u64>,
     bytes: Vec<u8>,
@@ -18,7 +19,7 @@ pub struct Tables {
 }
 
 impl Tables {
-    /// Both ends of `room` are multiples of [`SCRATCH_ALIGNMENT`].
+    /// Starts with no tables. Both ends of `room` must be multiples of [`SCRATCH_ALIGNMENT`].
     pub fn new(room: Range<u64>) -> Self {
         Self { room, bytes: Vec::new(), scratch: 0 }
     }
@@ -31,18 +32,18 @@ impl Tables {
         address
     }
 
-    /// The address of `len` bytes that only the device uses.
+    /// Reserves `len` bytes that only the device uses, and gives their address.
     pub fn scratch(&mut self, len: usize, alignment: usize) -> u64 {
         self.scratch = (self.scratch + len).next_multiple_of(alignment);
         self.room.end.wrapping_sub(self.scratch as u64)
     }
 
-    /// What to upload to the start of the room.
+    /// The bytes to upload to the start of the room.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The room that it all takes. If that is more than there is, the addresses mean nothing.
+    /// The bytes that the tables and the scratch take. If that exceeds the room, the addresses are invalid.
     pub fn size(&self) -> usize {
         (self.bytes.len() + self.scratch).next_multiple_of(SCRATCH_ALIGNMENT)
     }

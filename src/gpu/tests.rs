@@ -4,12 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::TestRunner};
 
-use super::Options;
+use super::GpuOptions;
 use crate::{
     DataType, Decode, Io, Tensor, TimeUnit, cpu,
     cuda::{self, Driver},
     error::Result,
-    fetch::{Context, Gather, Request, Target},
+    fetch::{Gather, ReadContext, Request, Target},
     memory::Side,
     pipeline,
     plan::{Axis, Conversion, Normalisation, Offsets, Placement},
@@ -59,10 +59,10 @@ fn gather(
         placements.push(Placement { target: output as u32, ..placement });
     }
     request.gathers.push(Gather { input: tensor(input, from)?, placements, counters: Default::default() });
-    let context = Arc::new(Context::new(None, 64 << 20, 0));
+    let context = Arc::new(ReadContext::new(None, 64 << 20, 0));
     let outputs = request.outputs.clone();
     let quota = context.quota.clone();
-    let options = Options { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT };
+    let options = GpuOptions { decode: Decode::Gpu, io: Io::Auto, timeout: TIMEOUT };
     // SAFETY: each placement has a new output of its own.
     let work = unsafe { pipeline::run(context, request, options) };
     JobHandle::start(&quota, TIMEOUT, work).wait()?;

@@ -1,5 +1,9 @@
-//! Our decoders that are parallel inside one stream. A parser turns each stream into sequences; then a warp for each
-//! tile of 8 KiB executes them. `kernels/job.cuh` and `kernels/tiles.cu` explain the stages, and hold these structs.
+//! The decoders that work in parallel within one stream.
+//!
+//! A parser turns each stream into sequences of literals and matches. Then one warp executes the sequences of each 8
+//! KiB *tile* of output. Where a match reaches into another tile, the warp writes a *word* that points to the source
+//! byte, and the *chase* kernel later follows those pointers. `kernels/job.cuh` and `kernels/tiles.cu` explain the
+//! stages, and hold the twins of these structs.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,7 +17,7 @@ use crate::{cuda::Stream, error::Result};
 
 const TILE_BYTES: usize = 8 << 10;
 
-/// The warps that chase the words of one tile.
+/// The number of warps that chase the words of one tile.
 const PARTS: usize = 8;
 
 /// Each launch of the chase divides the number of tiles that a word may yet pass through by this.
@@ -21,22 +25,23 @@ const CHASE_FACTOR: usize = 17;
 
 const _: () = assert!(STREAM_BYTES / TILE_BYTES <= CHASE_FACTOR.pow(4));
 
-/// What a block takes in the two lists of them.
+/// The bytes that one block takes in a job's two lists of blocks.
 const BLOCK_BYTES: usize = 48 + 64;
 const SEQUENCE_BYTES: usize = 16;
 
-/// The most bytes of a Zstd block.
+/// The most bytes that a Zstd block decodes to.
 pub const ZSTD_BLOCK_BYTES: usize = 128 << 10;
 
-/// A stream of shorter blocks goes to the CPU. libzstd splits none so far by itself.
+/// A stream whose blocks are shorter than this on average goes to the CPU. libzstd never splits so finely by itself.
 const LEAST_MEAN_ZSTD_BLOCK: usize = 1 << 10;
 
 /// An LZ4 or BloscLZ stream that is shorter than this gains nothing from tiles.
 pub const LEAST_TILED_LZ_BYTES: usize = 32 << 10;
 
+/// One stream, with the addresses and sizes of its scratch.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Job {
+struct StreamJob {
     stream: StreamDescriptor,
     blocks: u64,
     area: u64,
@@ -48,16 +53,18 @@ struct Job {
     results: [u32; 5],
 }
 
+/// One tile of one stream's output.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Tile {
+struct TileEntry {
     job: u32,
     index: u32,
 }
 
+/// The argument that every stage's kernel takes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Work {
+struct StageArguments {
     jobs: u64,
     tiles: u64,
     statuses: u64,
@@ -65,20 +72,20 @@ struct Work {
     tile_count: u32,
 }
 
-const _: () = assert!(size_of::<Job>() == 104 && size_of::<Work>() == 32);
+const _: () = assert!(size_of::<StreamJob>() == 104 && size_of::<StageArguments>() == 32);
 
-/// The scratch of one stream.
-struct Scratch {
+/// The sizes of the scratch of one stream.
+struct ScratchSizes {
     most_blocks: usize,
-    /// Bytes for its sequences and literals.
+    /// The bytes for the stream's sequences and literals.
     area: usize,
-    /// With one tile, a single warp writes the output at once and needs no words.
+    /// The number of tiles. With only one, a single warp writes the output directly and needs no words.
     tiles: usize,
     word_bytes: usize,
 }
 
-impl Scratch {
-    /// For a stream that decodes to `size` bytes.
+impl ScratchSizes {
+    /// The sizes for a stream that decodes to `size` bytes.
     fn new(codec: Codec, size: usize) -> Self {
         let (most_blocks, area, least_tiled) = match codec {
             // A match has four bytes or more, and the literals stay where they are.
@@ -97,30 +104,32 @@ impl Scratch {
     }
 }
 
-/// The tables and scratch that streams of `size` bytes together take at most, where they are `count` of one size.
+/// The most bytes of tables and scratch for `count` equal streams that decode to `size` bytes together.
 pub fn scratch_bytes(codec: Codec, count: usize, size: usize) -> usize {
-    let Scratch { most_blocks, area, tiles, word_bytes } = Scratch::new(codec, size.div_ceil(count));
+    let ScratchSizes { most_blocks, area, tiles, word_bytes } = ScratchSizes::new(codec, size.div_ceil(count));
     let padding = 3 * SEQUENCE_BYTES;
-    let tables = size_of::<Job>() + tiles * (size_of::<Tile>() + PARTS);
+    let tables = size_of::<StreamJob>() + tiles * (size_of::<TileEntry>() + PARTS);
     count * (most_blocks * BLOCK_BYTES + area + word_bytes + padding + tables)
 }
 
 /// The streams of one codec in a wave, with their tables laid out.
 pub struct TiledCall {
     codec: Codec,
-    work: Work,
-    /// The parts of tiles that have words, and the address of a flag for each.
+    work: StageArguments,
+    /// The number of parts of the tiles that have words.
     parts: u32,
+    /// The address of a flag for each of those parts.
     finished: u64,
     chase_rounds: u32,
 }
 
 impl TiledCall {
-    /// The longest of `streams` come first.
+    /// Writes the tables for `streams`, which must be sorted from the longest to the shortest.
     pub fn lay_out(codec: Codec, streams: &[StreamDescriptor], tables: &mut Tables) -> Self {
         let job = |&stream: &StreamDescriptor| {
-            let Scratch { most_blocks, area, tiles, word_bytes } = Scratch::new(codec, stream.target_size as usize);
-            Job {
+            let ScratchSizes { most_blocks, area, tiles, word_bytes } =
+                ScratchSizes::new(codec, stream.target_size as usize);
+            StreamJob {
                 stream,
                 blocks: tables.scratch(most_blocks * BLOCK_BYTES, SEQUENCE_BYTES),
                 area: tables.scratch(area, SEQUENCE_BYTES),
@@ -128,19 +137,19 @@ impl TiledCall {
                 area_size: area as u32,
                 most_blocks: most_blocks as u32,
                 tiles: tiles as u32,
-                ..Job::zeroed()
+                ..StreamJob::zeroed()
             }
         };
-        let jobs: Vec<Job> = streams.iter().map(job).collect();
+        let jobs: Vec<StreamJob> = streams.iter().map(job).collect();
         let with_words = jobs.partition_point(|job| job.tiles > 1);
         let mut tiles = Vec::new();
         for index in 0..jobs[0].tiles {
             let reaching = jobs[..with_words].partition_point(|job| job.tiles > index);
-            tiles.extend((0..reaching as u32).map(|job| Tile { job, index }));
+            tiles.extend((0..reaching as u32).map(|job| TileEntry { job, index }));
         }
         let parts = tiles.len() * PARTS;
-        tiles.extend((with_words..jobs.len()).map(|job| Tile { job: job as u32, index: 0 }));
-        let work = Work {
+        tiles.extend((with_words..jobs.len()).map(|job| TileEntry { job: job as u32, index: 0 }));
+        let work = StageArguments {
             jobs: tables.push(&jobs),
             tiles: tables.push(&tiles),
             statuses: 0,
@@ -152,14 +161,15 @@ impl TiledCall {
         Self { codec, work, parts: parts as u32, finished: tables.scratch(parts, 1), chase_rounds }
     }
 
-    /// Queues every stage. `statuses` is the address of each piece's status.
+    /// Queues every stage. `statuses` is the address of the pieces' statuses.
     ///
     /// # Safety
     ///
-    /// The tables and the stored bytes are on the device by then, and all that the tables name outlives the work.
+    /// The tables and the stored bytes must reach the device first, and all memory that the tables name must outlive
+    /// the work.
     pub unsafe fn launch(&self, kernels: &Kernels, statuses: u64, stream: &Stream) -> Result<()> {
-        let work = Work { statuses, ..self.work };
-        let Work { job_count, tile_count, .. } = work;
+        let work = StageArguments { statuses, ..self.work };
+        let StageArguments { job_count, tile_count, .. } = work;
         // SAFETY: each of these kernels takes only the work, and the caller vouches for the memory.
         let stage = |kernel, warps| unsafe { launch(stream, kernel, warps, &[&work]) };
         match self.codec {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::underway::{Underway, most_placements};
+use super::underway::{TaskWindow, most_placements};
 use crate::{
     cpu::CpuExecutor,
     error::Result,
-    fetch::{self, Context, ObjectPieces, Opening, Request, Source},
-    gpu::{GpuExecutor, Prepared},
+    fetch::{self, ObjectPieces, Opening, ReadContext, Request, Source},
+    gpu::{GpuExecutor, PreparedRequest},
     io::Profile,
     plan::{Plan, Planner, Read},
     runtime::Tasks,
@@ -32,7 +32,7 @@ pub trait Executor: Send + Sync + 'static {
     }
 
     /// Whether reads may be waiting for storage at present, so that more objects should be under way.
-    fn reads_wait(&self, _context: &Context) -> bool {
+    fn reads_wait(&self, _context: &ReadContext) -> bool {
         true
     }
 
@@ -41,7 +41,7 @@ pub trait Executor: Send + Sync + 'static {
 }
 
 impl Executor for CpuExecutor {
-    fn reads_wait(&self, context: &Context) -> bool {
+    fn reads_wait(&self, context: &ReadContext) -> bool {
         context.quota.is_cold()
     }
 
@@ -66,7 +66,7 @@ impl Executor for GpuExecutor {
 /// # Safety
 ///
 /// The request must be [exclusive](Request#exclusive-writes).
-pub async unsafe fn run_on_cpu(context: Arc<Context>, request: Request) -> Result<()> {
+pub async unsafe fn run_on_cpu(context: Arc<ReadContext>, request: Request) -> Result<()> {
     let Request { sources, outputs, targets, reads, gathers } = request;
     // SAFETY: the caller promises that the request is exclusive, and the executor gets only its reads and gathers.
     let executor = Arc::new(unsafe { CpuExecutor::new(context.clone(), &outputs, &targets) });
@@ -81,7 +81,7 @@ pub async unsafe fn run_on_cpu(context: Arc<Context>, request: Request) -> Resul
 /// # Safety
 ///
 /// The request must be [exclusive](Request#exclusive-writes).
-pub async unsafe fn run_on_gpu(prepared: Prepared) -> Result<()> {
+pub async unsafe fn run_on_gpu(prepared: PreparedRequest) -> Result<()> {
     // SAFETY: the caller promises that the request is exclusive, and the executor gets only its plans.
     let (executor, plans) = unsafe { prepared.into_executor() }.await?;
     let executor = Arc::new(executor);
@@ -99,7 +99,7 @@ pub fn plans(sources: &[Arc<Source>], reads: Vec<Read>) -> Planner {
 ///
 /// One task both opens and executes an object, so its index and its descriptor stay on one thread.
 pub async fn drive<E: Executor>(
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     sources: Vec<Arc<Source>>,
     plans: impl Iterator<Item = Plan>,
     executor: Arc<E>,
@@ -108,7 +108,7 @@ pub async fn drive<E: Executor>(
     let stages = Arc::new(Stages { context, sources, executor });
     let Stages { context, sources, executor } = &*stages;
     let mut tasks = Tasks::new();
-    let mut underway = Underway::default();
+    let mut underway = TaskWindow::default();
     for plan in plans {
         let plan = Arc::new(plan);
         let mut openings = fetch::openings(sources, &plan).await?.into_iter().peekable();
@@ -132,7 +132,7 @@ pub async fn drive<E: Executor>(
 
 /// What all the tasks of one request share.
 struct Stages<E> {
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     sources: Vec<Arc<Source>>,
     executor: Arc<E>,
 }

@@ -1,4 +1,4 @@
-//! The last resort, on a device where the kernels do not run: the CPU does everything, and the result is uploaded.
+//! The fallback for a device on which the kernels do not run. The CPU does all the work, and the result is uploaded.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use super::drive::run_on_cpu;
 use crate::{
     Decode, Tensor,
     error::{Error, Result, bail},
-    fetch::{Context, Request},
-    gpu::Options,
+    fetch::{ReadContext, Request},
+    gpu::GpuOptions,
     runtime::{blocking, named_wait},
 };
 
@@ -18,9 +18,9 @@ use crate::{
 /// The request must be [exclusive](Request#exclusive-writes).
 pub async unsafe fn run(
     name: &str,
-    context: Arc<Context>,
+    context: Arc<ReadContext>,
     mut request: Request,
-    options: Options,
+    options: GpuOptions,
     cause: &Error,
 ) -> Result<()> {
     let written: u64 =

@@ -12,8 +12,8 @@ use serde_json::json;
 use crate::{
     DataType, Decode, ErrorKind, Io, Tensor, cuda,
     error::Result,
-    fetch::{Context, Request, Source, Target},
-    gpu::Options,
+    fetch::{ReadContext, Request, Source, Target},
+    gpu::GpuOptions,
     io::{Extent, Extents, Object, OpenHint, Profile, Store, Version, location::Location},
     memory::{RegionMut, Side},
     plan::{AxisSelection, Conversion, Indices, Read},
@@ -133,7 +133,7 @@ fn source(store: &Arc<References>) -> Arc<Source> {
 }
 
 /// Reads `rows` to the host or to a GPU, and checks their values.
-fn check_read(context: &Arc<Context>, source: &Arc<Source>, rows: Range<u64>, on_gpu: bool) -> Result<()> {
+fn check_read(context: &Arc<ReadContext>, source: &Arc<Source>, rows: Range<u64>, on_gpu: bool) -> Result<()> {
     let shape = vec![rows.end - rows.start, COLUMNS];
     let axes = [Indices::range(rows.start, shape[0], 1), Indices::range(0, COLUMNS, 1)].map(AxisSelection::new);
     let output = match on_gpu {
@@ -147,7 +147,7 @@ fn check_read(context: &Arc<Context>, source: &Arc<Source>, rows: Range<u64>, on
         reads: vec![Read::dense(axes.into_iter().collect(), 0)],
         ..Request::default()
     };
-    let options = Options { decode: Decode::Gpu, io: Io::Pread, timeout: TIMEOUT };
+    let options = GpuOptions { decode: Decode::Gpu, io: Io::Pread, timeout: TIMEOUT };
     // SAFETY: the request is one dense read into a new tensor.
     JobHandle::start(&context.quota, TIMEOUT, unsafe { super::run(context.clone(), request, options) }).wait()?;
     let expected = rows.flat_map(|row| [if row == ABSENT { FILL } else { row as u8 }; COLUMNS as usize]);
@@ -160,7 +160,7 @@ fn check_neighbours_share_reads(on_gpu: bool) {
     for (profile, openings) in [(Profile::LOCAL, 2), (Profile::REMOTE, 4)] {
         let store = Arc::new(References::new(profile));
         let source = source(&store);
-        check_read(&Arc::new(Context::new(None, 64 << 20, 0)), &source, 0..ROWS, on_gpu).unwrap();
+        check_read(&Arc::new(ReadContext::new(None, 64 << 20, 0)), &source, 0..ROWS, on_gpu).unwrap();
         let stats = source.counters.stats();
         assert_eq!((*lock(&store.openings), stats.reads, stats.chunks_absent), (openings, 4, 1));
         assert_eq!(if on_gpu { stats.chunks_gpu } else { stats.chunks_cpu }, ROWS - 1);
@@ -180,7 +180,7 @@ fn neighbours_in_a_container_share_a_read_on_a_gpu() {
 #[test]
 fn a_decoded_chunk_is_found_in_the_cache_whichever_neighbours_it_is_read_with() {
     let source = source(&Arc::new(References::new(Profile::REMOTE)));
-    let context = Arc::new(Context::new(None, 64 << 20, 1 << 20));
+    let context = Arc::new(ReadContext::new(None, 64 << 20, 1 << 20));
     for (rows, hits) in [(0..5, 0), (2..3, 1), (1..4, 4), (0..8, 9)] {
         check_read(&context, &source, rows, false).unwrap();
         assert_eq!(source.counters.stats().cache_hits, hits);
@@ -191,7 +191,7 @@ fn a_decoded_chunk_is_found_in_the_cache_whichever_neighbours_it_is_read_with() 
 fn a_damaged_chunk_among_neighbours_is_named_by_its_own_key() {
     let mut store = References::new(Profile::REMOTE);
     store.containers[0][store.ranges[2].start as usize] ^= 1;
-    let context = Arc::new(Context::new(None, 64 << 20, 0));
+    let context = Arc::new(ReadContext::new(None, 64 << 20, 0));
     let error = check_read(&context, &source(&Arc::new(store)), 0..ROWS, false).unwrap_err();
     assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("2.0")));
 }

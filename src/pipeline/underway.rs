@@ -1,32 +1,32 @@
-//! How much of a request is begun before its oldest tasks are waited for.
+//! Limits how much of a request is started before its oldest tasks are waited for.
 
 use std::collections::VecDeque;
 
-/// Objects under way at once: enough to fill the deepest queue, and few enough to take little memory.
+/// The most objects under way at once. They fill the deepest I/O queue, and still take little memory.
 const OBJECTS: usize = 512;
 
-/// Their placements, which take memory too: enough to hide the latency of storage, even with small chunks.
+/// The most placements under way at once. They hide the latency of storage even with small chunks.
 const PLACEMENTS: usize = 32_768;
 
-/// Placements that keep a thread busy where no read waits.
+/// The placements that keep one thread busy when no read has to wait.
 const THREAD_PLACEMENTS: usize = 4096;
 
-/// The limit on a request's placements, for so many threads.
+/// The limit on the placements that a request has under way with this many threads.
 pub fn most_placements(threads: usize, reads_wait: bool) -> usize {
     if reads_wait { PLACEMENTS } else { PLACEMENTS.min(threads.saturating_mul(THREAD_PLACEMENTS)) }
 }
 
-/// The objects and placements of each task that is not known to be over, oldest first, and their sums.
+/// The objects and placements of each task that is not known to have ended, oldest first, and their sums.
 #[derive(Default)]
-pub struct Underway {
+pub struct TaskWindow {
     tasks: VecDeque<(usize, usize)>,
     objects: usize,
     placements: usize,
 }
 
-impl Underway {
-    /// Counts a new task, and gives how many of the youngest may be left when the next begins. At a limit it makes room
-    /// for a quarter more, so that one wait serves many tasks.
+impl TaskWindow {
+    /// Counts a new task, and returns how many of the newest tasks may still be running when the next one starts. At a
+    /// limit it frees a quarter of the room, so that one wait serves many tasks.
     pub fn add(&mut self, objects: usize, placements: usize, most_placements: usize) -> usize {
         (self.objects, self.placements) = (self.objects + objects, self.placements + placements);
         let is_full = self.objects >= OBJECTS || self.placements >= most_placements;
@@ -47,7 +47,7 @@ mod tests {
 
     /// The fewest and the most tasks that are left, in a long run of equal ones.
     fn left(objects: usize, placements: usize, most: usize) -> (usize, usize) {
-        let mut underway = Underway::default();
+        let mut underway = TaskWindow::default();
         let counts: Vec<usize> = (0..2000).map(|_| underway.add(objects, placements, most)).skip(1000).collect();
         (*counts.iter().min().unwrap(), *counts.iter().max().unwrap())
     }
@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn a_large_task_holds_no_small_one_back() {
-        let mut underway = Underway::default();
+        let mut underway = TaskWindow::default();
         underway.add(1, 16_384, PLACEMENTS);
         assert_eq!((0..500).map(|_| underway.add(1, 1, PLACEMENTS)).last(), Some(501));
     }

@@ -169,7 +169,7 @@ impl Cutter<'_> {
 }
 
 /// Sorts pieces by where they are stored, and gives the reads that fetch them. Pieces that lie close share a read.
-pub fn fuse(pieces: &mut [Piece], limits: CoalesceLimits) -> Vec<CoalescedRead> {
+pub fn coalesce(pieces: &mut [Piece], limits: CoalesceLimits) -> Vec<CoalescedRead> {
     if !pieces.is_sorted_by_key(|piece| piece.stored.start) {
         pieces.sort_unstable_by_key(|piece| piece.stored.start);
     }
@@ -214,7 +214,7 @@ mod tests {
                 chunk: 0, kind: PieceKind::Raw, stored: start..start + len, needed: 0..0, placements: SmallVec::new(),
             };
             let mut pieces: Vec<Piece> = ranges.into_iter().map(piece).collect();
-            let spans = fuse(&mut pieces, CoalesceLimits { gap, longest });
+            let spans = coalesce(&mut pieces, CoalesceLimits { gap, longest });
             prop_assert!(spans.iter().flat_map(|span| span.pieces.clone()).eq(0..pieces.len()));
             for span in spans {
                 let members = &pieces[span.pieces];

@@ -10,7 +10,7 @@ use std::{
 use crate::{
     DataType, Decode, Device, Io, Join, Missing, Tensor, cuda,
     error::{Error, Result, bail},
-    fetch::{Context, Request},
+    fetch::{ReadContext, Request},
     gpu,
     io::{
         backend::Backend,
@@ -79,7 +79,7 @@ pub struct Engine {
     pub settings: Settings,
     /// Bytes of memory that the machine has.
     pub machine_memory: u64,
-    context: PerProcess<Arc<Context>>,
+    context: PerProcess<Arc<ReadContext>>,
     remote: PerProcess<Arc<Remote>>,
     agreed: PerProcess<Mutex<HashSet<u64>>>,
 }
@@ -110,11 +110,11 @@ impl Engine {
         }))
     }
 
-    pub fn context(&self) -> &Arc<Context> {
+    pub fn context(&self) -> &Arc<ReadContext> {
         self.context.get_or(|| {
             let share = || self.machine_memory / MEMORY_SHARE / launcher::local_ranks(None) as u64;
             let memory = self.settings.memory.unwrap_or_else(|| share().clamp(MEMORY_BOUNDS.0, MEMORY_BOUNDS.1));
-            Arc::new(Context::new(self.settings.threads, memory, self.settings.cache))
+            Arc::new(ReadContext::new(self.settings.threads, memory, self.settings.cache))
         })
     }
 
@@ -171,7 +171,7 @@ impl Engine {
     pub unsafe fn execute(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
         let Settings { decode, io, timeout, .. } = self.settings;
         // SAFETY: the caller promises that the request is exclusive.
-        unsafe { pipeline::run(self.context().clone(), request, gpu::Options { decode, io, timeout }) }
+        unsafe { pipeline::run(self.context().clone(), request, gpu::GpuOptions { decode, io, timeout }) }
     }
 
     /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.

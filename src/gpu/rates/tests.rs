@@ -1,71 +1,77 @@
-//! The choice of a route, on made-up measurements.
+//! Tests of the choice of a decoder, on made-up measurements.
 
 use super::*;
 
-const ZSTD: Route = Route::Gpu(Decoder::Tiled(Codec::Zstd));
-const NVCOMP: Route = Route::Gpu(Decoder::Nvcomp(Format::Zstd));
+const ZSTD: Candidate = Candidate::Gpu(GpuDecoder::Tiled(Codec::Zstd));
+const NVCOMP: Candidate = Candidate::Gpu(GpuDecoder::Nvcomp(Format::Zstd));
 
 /// A request to an H100 beside sixteen cores, for an array of its own.
 fn demand(codec: Codec, streams: usize, each: usize) -> Demand {
-    let arrays =
-        vec![(Rates::new(132).of_counters(&Arc::default()), Load { streams, largest: each, total: streams * each })];
+    let arrays = vec![(
+        Rates::new(132).of_counters(&Arc::default()),
+        DecodeLoad { streams, largest: each, total: streams * each },
+    )];
     Demand { codec, arrays, threads: 16, requests: 1, is_shared: false }
 }
 
-fn choose(demand: &Demand, routes: &[Route]) -> Route {
-    demand.choose(&routes.iter().map(|&route| (route, 1)).collect::<Vec<_>>())
+fn choose(demand: &Demand, candidates: &[Candidate]) -> Candidate {
+    demand.choose(&candidates.iter().map(|&candidate| (candidate, 1)).collect::<Vec<_>>())
 }
 
-/// The routes of 1,000 requests, each of which takes `milliseconds(route, number)`.
-fn run(demand: &Demand, routes: &[Route], milliseconds: impl Fn(Route, usize) -> u64) -> Vec<Route> {
+/// The routes of 1,000 requests, each of which takes `milliseconds(candidate, number)`.
+fn run(demand: &Demand, candidates: &[Candidate], milliseconds: impl Fn(Candidate, usize) -> u64) -> Vec<Candidate> {
     let (rates, load) = &demand.arrays[0];
     let request = |number| {
-        let route = choose(demand, routes);
-        let time = Duration::from_millis(milliseconds(route, number));
-        match route {
-            Route::Cpu => rates.add_cpu(demand.codec, load.total, time * demand.threads as u32),
-            Route::Gpu(decoder) => rates.add_gpu(decoder, *load, time),
+        let candidate = choose(demand, candidates);
+        let time = Duration::from_millis(milliseconds(candidate, number));
+        match candidate {
+            Candidate::Cpu => rates.add_cpu(demand.codec, load.total, time * demand.threads as u32),
+            Candidate::Gpu(decoder) => rates.add_gpu(decoder, *load, time),
         }
-        route
+        candidate
     };
     (0..1000).map(request).collect()
 }
 
-fn count(routes: &[Route], route: Route) -> usize {
-    routes.iter().filter(|&&other| other == route).count()
+fn count(candidates: &[Candidate], candidate: Candidate) -> usize {
+    candidates.iter().filter(|&&other| other == candidate).count()
 }
 
 #[test]
 fn a_few_large_zstd_frames_go_to_the_gpu_and_a_few_large_deflate_streams_stay_on_the_cpu() {
-    assert_eq!(choose(&demand(Codec::Zstd, 4, 13 << 20), &[Route::Cpu, ZSTD]), ZSTD);
-    let deflate = Route::Gpu(Codec::Zlib.decoder());
-    assert_eq!(choose(&demand(Codec::Zlib, 4, 13 << 20), &[Route::Cpu, deflate]), Route::Cpu);
-    assert_eq!(choose(&demand(Codec::Zlib, 4000, 64 << 10), &[Route::Cpu, deflate]), deflate);
+    assert_eq!(choose(&demand(Codec::Zstd, 4, 13 << 20), &[Candidate::Cpu, ZSTD]), ZSTD);
+    let deflate = Candidate::Gpu(Codec::Zlib.decoder());
+    assert_eq!(choose(&demand(Codec::Zlib, 4, 13 << 20), &[Candidate::Cpu, deflate]), Candidate::Cpu);
+    assert_eq!(choose(&demand(Codec::Zlib, 4000, 64 << 10), &[Candidate::Cpu, deflate]), deflate);
 }
 
 #[test]
 fn lz4_is_tiled_where_its_streams_are_few() {
-    let routes = [Decoder::Lz4, Decoder::Tiled(Codec::Lz4)].map(Route::Gpu);
-    assert_eq!(choose(&demand(Codec::Lz4, 100, 128 << 10), &routes), routes[1]);
-    assert_eq!(choose(&demand(Codec::Lz4, 4000, 128 << 10), &routes), routes[0]);
+    let candidates = [GpuDecoder::Lz4, GpuDecoder::Tiled(Codec::Lz4)].map(Candidate::Gpu);
+    assert_eq!(choose(&demand(Codec::Lz4, 100, 128 << 10), &candidates), candidates[1]);
+    assert_eq!(choose(&demand(Codec::Lz4, 4000, 128 << 10), &candidates), candidates[0]);
 }
 
 #[test]
 fn prefetching_favours_the_gpu_and_a_trainer_on_it_favours_the_cpu() {
     let alone = demand(Codec::Zstd, 64, 128 << 10);
-    assert_eq!(choose(&alone, &[Route::Cpu, ZSTD]), Route::Cpu);
+    assert_eq!(choose(&alone, &[Candidate::Cpu, ZSTD]), Candidate::Cpu);
     let prefetched = Demand { requests: 16, threads: 24, ..alone };
-    assert_eq!(choose(&prefetched, &[Route::Cpu, ZSTD]), ZSTD);
-    assert_eq!(choose(&Demand { is_shared: true, ..prefetched }, &[Route::Cpu, ZSTD]), Route::Cpu);
+    assert_eq!(choose(&prefetched, &[Candidate::Cpu, ZSTD]), ZSTD);
+    assert_eq!(choose(&Demand { is_shared: true, ..prefetched }, &[Candidate::Cpu, ZSTD]), Candidate::Cpu);
 }
 
 #[test]
 fn the_route_that_measures_fastest_takes_nearly_every_request_and_the_others_are_still_tried() {
-    let routes = [Route::Cpu, ZSTD, NVCOMP];
-    for winner in routes {
-        let taken = run(&demand(Codec::Zstd, 1000, 64 << 10), &routes, |route, _| if route == winner { 4 } else { 6 });
+    let candidates = [Candidate::Cpu, ZSTD, NVCOMP];
+    for winner in candidates {
+        let taken = run(
+            &demand(Codec::Zstd, 1000, 64 << 10),
+            &candidates,
+            |candidate, _| if candidate == winner { 4 } else { 6 },
+        );
         assert!(count(&taken[100..], winner) > 880, "{winner:?} took {}", count(&taken[100..], winner));
-        assert!(routes.iter().all(|&route| count(&taken[100..], route) > 0));
+        assert!(candidates.iter().all(|&candidate| count(&taken[100..], candidate) > 0));
         assert_eq!(taken[0], ZSTD);
     }
 }
@@ -78,8 +84,8 @@ fn nvcomp_is_not_tried_on_a_few_large_frames() {
 #[test]
 fn one_wave_that_waited_behind_the_trainer_does_not_shut_the_gpu_out() {
     for slow in [0, 50] {
-        let time = |route, number| {
-            if route == Route::Cpu {
+        let time = |candidate, number| {
+            if candidate == Candidate::Cpu {
                 6
             } else if number == slow {
                 2000
@@ -87,7 +93,7 @@ fn one_wave_that_waited_behind_the_trainer_does_not_shut_the_gpu_out() {
                 2
             }
         };
-        let taken = run(&demand(Codec::Zstd, 1000, 64 << 10), &[Route::Cpu, ZSTD], time);
+        let taken = run(&demand(Codec::Zstd, 1000, 64 << 10), &[Candidate::Cpu, ZSTD], time);
         assert!(count(&taken, ZSTD) > 980);
     }
 }
@@ -96,11 +102,11 @@ fn one_wave_that_waited_behind_the_trainer_does_not_shut_the_gpu_out() {
 fn each_array_has_rates_of_its_own() {
     let rates = Rates::new(132);
     let counters: [Arc<Counters>; 2] = Default::default();
-    let load = Load { streams: 1000, largest: 64 << 10, total: 1000 << 16 };
+    let load = DecodeLoad { streams: 1000, largest: 64 << 10, total: 1000 << 16 };
     rates.of_counters(&counters[0]).add_gpu(Codec::Zstd.decoder(), load, Duration::from_secs(1));
-    let route = |counters| {
+    let candidate = |counters| {
         let arrays = vec![(rates.of_counters(counters), load)];
-        choose(&Demand { arrays, ..demand(Codec::Zstd, 1, 1) }, &[Route::Cpu, ZSTD])
+        choose(&Demand { arrays, ..demand(Codec::Zstd, 1, 1) }, &[Candidate::Cpu, ZSTD])
     };
-    assert_eq!(counters.each_ref().map(route), [Route::Cpu, ZSTD]);
+    assert_eq!(counters.each_ref().map(candidate), [Candidate::Cpu, ZSTD]);
 }

@@ -14,28 +14,28 @@ use crate::{
     zarr::{Layout, metadata::Node},
 };
 
-/// Elements of a row. They are `int32`.
+/// The number of elements in a row. Each is an `int32`.
 const COLUMNS: u64 = 64;
 const SIZE: usize = 4;
 
-/// Chunks that are stored. One more is absent.
+/// The number of chunks that are stored. The array has one more, which is absent.
 const CHUNKS: u64 = 2;
 
 #[derive(Clone, Copy)]
-pub enum Selection {
+pub enum CheckSelection {
     Whole,
-    /// Listed rows and a crop of each, normalised by column and cast to bfloat16.
+    /// This takes listed rows and a crop of each, normalises them by column, and casts them to bfloat16.
     Scattered,
 }
 
-pub struct Sample {
-    store: Arc<Chunks>,
+pub struct CheckArray {
+    store: Arc<ChunkStore>,
     layout: Arc<Layout>,
 }
 
-impl Sample {
-    /// An array in chunks of `rows`. `encoding` is a codec's name, "zstd" with a level, or "blosc" with the names of a
-    /// compressor and a shuffle. " + crc32c" may follow.
+impl CheckArray {
+    /// Encodes an array in chunks of `rows`. `encoding` is a codec's name, or "zstd" with a level, or "blosc" with the
+    /// names of a compressor and a shuffle. " + crc32c" may follow.
     pub fn new(encoding: &str, rows: u64) -> Result<Self> {
         let unchecked = encoding.strip_suffix(" + crc32c");
         let words: Vec<&str> = unchecked.unwrap_or(encoding).split(' ').collect();
@@ -67,24 +67,25 @@ impl Sample {
             Ok((layout.key(number), stored.into()))
         };
         let chunks = (0..CHUNKS).map(chunk).collect::<Result<_>>()?;
-        Ok(Self { store: Arc::new(Chunks { name: format!("the {encoding} sample"), chunks }), layout })
+        Ok(Self { store: Arc::new(ChunkStore { name: format!("the {encoding} sample"), chunks }), layout })
     }
 
     pub fn name(&self) -> &str {
         &self.store.name
     }
 
+    /// A request that reads the selection into a tensor from `allocate`.
     pub fn request(
         &self,
-        selection: Selection,
+        selection: CheckSelection,
         allocate: impl FnOnce(Vec<u64>, DataType) -> Result<Tensor>,
     ) -> Result<Request> {
         let rows = self.layout.shape[0];
         let mut conversion =
             Conversion { swap: self.layout.codec.swap, ..Conversion::cast(DataType::Int32, DataType::Int32) };
         let indices = match selection {
-            Selection::Whole => [Indices::range(0, rows, 1), Indices::range(0, COLUMNS, 1)],
-            Selection::Scattered => {
+            CheckSelection::Whole => [Indices::range(0, rows, 1), Indices::range(0, COLUMNS, 1)],
+            CheckSelection::Scattered => {
                 let (mean, std) = (0..COLUMNS).map(|column| (column as f64 * 1.3, 0.7 + column as f64)).unzip();
                 (conversion.normalise, conversion.to) =
                     (Some(Arc::new(Normalisation { mean, std })), DataType::BFloat16);
@@ -106,8 +107,8 @@ impl Sample {
     }
 }
 
-/// A quarter each of noise, of a noisy slope, of a short pattern and of one value: so there are streams that are
-/// stored raw, short sequences, matches that overlap themselves, and long runs.
+/// The values of a chunk, which are a quarter each of noise, a noisy slope, a short pattern and a constant. They give
+/// streams that are stored raw, short sequences, matches that overlap themselves, and long runs.
 fn values(seed: u64, count: u64) -> Vec<u8> {
     let value = |index: u64| {
         let noise = (index + seed * count + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -174,12 +175,12 @@ fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
     Ok(stored)
 }
 
-struct Chunks {
+struct ChunkStore {
     name: String,
     chunks: Vec<(String, Arc<[u8]>)>,
 }
 
-impl Store for Chunks {
+impl Store for ChunkStore {
     fn name(&self) -> &str {
         &self.name
     }

@@ -11,23 +11,24 @@ use crate::{
     runtime::blocking,
 };
 
-/// A call of cuFile costs about a millisecond, which is worth some megabytes.
-pub const FUSING: CoalesceLimits = CoalesceLimits { gap: 256 << 10, longest: 16 << 20 };
+/// A call of cuFile costs about a millisecond, which is as long as reading some megabytes takes.
+pub const COALESCING: CoalesceLimits = CoalesceLimits { gap: 256 << 10, longest: 16 << 20 };
 
 /// With `io="auto"`, shorter reads go through pinned memory.
 const LEAST_AUTO_BYTES: u64 = 1 << 20;
 
-/// cuFile, as one request may use it.
+/// The use of cuFile by one request.
 #[derive(Clone, Copy)]
-pub struct Direct {
+pub struct CuFileTransport {
     context: &'static Context,
     pub cufile: &'static CuFile,
-    /// Whether the caller asked for it by name, so that its failure is an error.
+    /// Whether the caller asked for cuFile by name, so that its failure is an error.
     pub required: bool,
 }
 
-impl Direct {
-    /// `None` where pinned memory is the better way, or the one that was asked for.
+impl CuFileTransport {
+    /// Starts cuFile if `io` asks for it, or leaves the choice open and GPUDirect Storage is `likely` to work. It
+    /// returns `None` if the request should use pinned memory.
     pub async fn choose(context: &'static Context, io: Io, likely: bool) -> Result<Option<Self>> {
         let required = io == Io::CuFile;
         if !(required || io == Io::Auto && likely) {
@@ -40,7 +41,7 @@ impl Direct {
         }
     }
 
-    /// The object as a cuFile handle, if it is a file and reads of about `read_bytes` are better made that way.
+    /// Registers the object with cuFile, if it is a file and reads of about `read_bytes` are faster that way.
     pub async fn open(self, object: &Opened, read_bytes: u64) -> Result<Option<Arc<CuFileHandle>>> {
         let Some(file) = object.file().filter(|_| self.required || read_bytes >= LEAST_AUTO_BYTES).cloned() else {
             return Ok(None);
@@ -51,7 +52,7 @@ impl Direct {
             if !self.required && page_cache::is_cached_blocking(&file, 0..len) == Some(true) {
                 return Ok(None);
             }
-            // A descriptor of its own, since O_DIRECT would change the other one's reads too.
+            // cuFile gets a descriptor of its own, since O_DIRECT would affect the object's other reads too.
             let own = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
             sys::set_direct(&own, true);
             self.cufile.register_file(self.context, own).map(|handle| Some(Arc::new(handle)))

@@ -1,4 +1,4 @@
-//! Gives each piece its room in a wave, and starts its read.
+//! The executor of a request on a GPU. It gives each piece its room in a wave, and starts the piece's read.
 
 use std::{collections::HashSet, ops::Range, sync::Arc};
 
@@ -6,48 +6,48 @@ use tokio::sync::Mutex;
 
 use super::{
     assemble::table_bytes,
-    contents::{Holds, Item, StagedPiece},
-    direct::{self, Direct},
-    fill::{Fill, Transport, finish_with},
-    read::Read,
+    contents::{SlabContent, StagedPiece, WaveItem},
+    cufile::{self, CuFileTransport},
+    read::RangeRead,
+    request_state::RequestState,
+    route::{self, DecodeRoute},
     schedule::Waves,
-    shared::Shared,
     sizes::whole_table_bytes,
     slab::PAGE,
+    slab_read::{SlabRead, Transport, release_object},
     tables::SCRATCH_ALIGNMENT,
-    wave::{Need, Wave},
-    way::{self, DecodeRoute},
+    wave::{SlabNeed, Wave},
 };
 use crate::{
     cuda::CuFileHandle,
     error::Result,
-    fetch::{Context, Gather, ObjectPieces, Source},
+    fetch::{Gather, ObjectPieces, ReadContext, Source},
     plan::pieces::{self, CoalesceLimits, Piece, PieceKind},
 };
 
-/// No core's cache has to hold what the GPU decodes, so its reads are fused up to this size.
-const SPAN_BYTES: u64 = 2 << 20;
+/// Reads are coalesced up to this size, since no core's cache has to hold bytes that the GPU decodes.
+const COALESCED_BYTES: u64 = 2 << 20;
 
-/// Pieces are decoded to multiples of this, which the kernels' vector loads need.
+/// Each decoded piece starts at a multiple of this, as the kernels' vector loads need.
 const PIECE_ALIGNMENT: usize = 32;
 
-/// One task makes short reads of an object until they are so many, or so long together. A task costs more than a row.
+/// A task costs more than a short read. So one task makes an object's reads, up to this many or this many bytes.
 const BATCH_READS: usize = 256;
 const BATCH_BYTES: usize = 512 << 10;
 
 /// The executor of one request whose outputs are on a GPU.
 pub struct GpuExecutor {
-    shared: Arc<Shared>,
-    direct: Option<Direct>,
+    shared: Arc<RequestState>,
+    direct: Option<CuFileTransport>,
     waves: Mutex<Waves>,
 }
 
 impl GpuExecutor {
-    pub(super) fn new(waves: Waves, direct: Option<Direct>) -> Self {
+    pub(super) fn new(waves: Waves, direct: Option<CuFileTransport>) -> Self {
         Self { shared: waves.shared.clone(), direct, waves: Mutex::new(waves) }
     }
 
-    pub fn context(&self) -> &Arc<Context> {
+    pub fn context(&self) -> &Arc<ReadContext> {
         &self.shared.context
     }
 
@@ -61,34 +61,36 @@ impl GpuExecutor {
     }
 
     /// Gives each piece of an object its room in a wave, and starts its read. Each wave that fills up is submitted.
-    pub async fn start_object(&self, mut located: ObjectPieces) -> Result<()> {
-        let mut pieces = std::mem::take(&mut located.pieces);
-        let closed = Arc::new(located.closed());
-        let way = self.shared.way(&located.source);
-        for &chunk in &located.absent {
-            let tables = located.plan.placements[located.plan.chunks[chunk].placements.clone()]
+    pub async fn start_object(&self, mut object: ObjectPieces) -> Result<()> {
+        let mut pieces = std::mem::take(&mut object.pieces);
+        let closed = Arc::new(object.closed());
+        let route = self.shared.route(&object.source);
+        for &chunk in &object.absent {
+            let tables = object.plan.placements[object.plan.chunks[chunk].placements.clone()]
                 .iter()
                 .map(whole_table_bytes)
                 .sum::<usize>()
                 + 64;
-            self.add(Item::Absent { object: closed.clone(), chunk }, tables).await?;
+            self.add(WaveItem::Absent { object: closed.clone(), chunk }, tables).await?;
         }
         if pieces.is_empty() {
             return Ok(());
         }
-        let direct = self.open_direct(&located, &pieces, way).await?;
-        let coalescing = match located.source.location.store.profile().coalescing {
-            _ if direct.is_some() => direct::FUSING,
-            coalescing if way.on_gpu => CoalesceLimits { longest: coalescing.longest.max(SPAN_BYTES), ..coalescing },
+        let direct = self.open_for_cufile(&object, &pieces, route).await?;
+        let coalescing = match object.source.location.store.profile().coalescing {
+            _ if direct.is_some() => cufile::COALESCING,
+            coalescing if route.on_gpu => {
+                CoalesceLimits { longest: coalescing.longest.max(COALESCED_BYTES), ..coalescing }
+            }
             coalescing => coalescing,
         };
         let mut starts_read = vec![false; pieces.len()];
-        pieces::fuse(&mut pieces, coalescing).into_iter().for_each(|span| starts_read[span.pieces.start] = true);
+        pieces::coalesce(&mut pieces, coalescing).into_iter().for_each(|read| starts_read[read.pieces.start] = true);
         if let Some(largest) = pieces.iter().filter_map(Piece::blosc_stream_bytes).max() {
-            way.rates.add_stream_size(largest);
+            route.rates.add_stream_size(largest);
         }
-        let object = Arc::new(located);
-        let mut reader = Reader::new(object.clone(), closed.clone(), way.clone(), direct, &pieces);
+        let object = Arc::new(object);
+        let mut reader = ObjectReader::new(object.clone(), closed.clone(), route.clone(), direct, &pieces);
         let mut counted = HashSet::new();
         let mut done = 0;
         while done < pieces.len() {
@@ -98,10 +100,10 @@ impl GpuExecutor {
                 waves.submit();
                 match waves.open_next(need).await? {
                     Ok(()) => {}
-                    Err(_) if reader.way.decoder.is_some() => {
-                        let mut way = way.clone();
-                        way.use_cpu("the device has no room for a decoder's scratch".into());
-                        reader = Reader::new(object.clone(), closed.clone(), way, None, &pieces);
+                    Err(_) if reader.route.decoder.is_some() => {
+                        let mut route = route.clone();
+                        route.use_cpu("the device has no room for a decoder's scratch".into());
+                        reader = ObjectReader::new(object.clone(), closed.clone(), route, None, &pieces);
                         continue;
                     }
                     Err(no_room) => return Err(no_room),
@@ -111,7 +113,7 @@ impl GpuExecutor {
             done += reader.start_batch(waves.filling(), &pieces[done..], &starts_read[done..], is_first).await?;
         }
         drop(reader);
-        finish_with(object).await
+        release_object(object).await
     }
 
     /// Submits the last wave, and waits for them all.
@@ -122,7 +124,7 @@ impl GpuExecutor {
     }
 
     /// Adds an item that needs no reading, and takes only `tables` bytes. It submits the wave first if that is full.
-    async fn add(&self, item: Item, tables: usize) -> Result<()> {
+    async fn add(&self, item: WaveItem, tables: usize) -> Result<()> {
         let mut waves = self.waves.lock().await;
         if let Some(item) = waves.try_add(item, tables) {
             waves.submit();
@@ -132,88 +134,93 @@ impl GpuExecutor {
         Ok(())
     }
 
+    /// Adds the request's gathers to waves. Each wave that fills up is submitted.
     pub async fn add_gathers(&self) -> Result<()> {
         for (gather, Gather { placements, .. }) in self.shared.gathers.iter().enumerate() {
             for (placement, tables) in placements.iter().map(whole_table_bytes).enumerate() {
-                self.add(Item::Gather { gather, placement }, tables + 64).await?;
+                self.add(WaveItem::Gather { gather, placement }, tables + 64).await?;
             }
         }
         Ok(())
     }
 
-    async fn open_direct(
+    /// Registers the object with cuFile, if its pieces are better read that way and the host need not see them.
+    async fn open_for_cufile(
         &self,
-        located: &ObjectPieces,
+        object: &ObjectPieces,
         pieces: &[Piece],
-        way: &DecodeRoute,
-    ) -> Result<Option<(Direct, Arc<CuFileHandle>)>> {
-        let is_blosc = way::is_blosc(&located.source.layout);
-        let needs_host = !way.on_gpu || (is_blosc && pieces.iter().any(|piece| piece.kind == PieceKind::Chunk));
+        route: &DecodeRoute,
+    ) -> Result<Option<(CuFileTransport, Arc<CuFileHandle>)>> {
+        let is_blosc = route::is_blosc(&object.source.layout);
+        let needs_host = !route.on_gpu || (is_blosc && pieces.iter().any(|piece| piece.kind == PieceKind::Chunk));
         let Some(direct) = self.direct.filter(|_| !needs_host) else { return Ok(None) };
         let mut sorted = pieces.to_vec();
-        let reads = pieces::fuse(&mut sorted, direct::FUSING).len() as u64;
+        let reads = pieces::coalesce(&mut sorted, cufile::COALESCING).len() as u64;
         let bytes: u64 = pieces.iter().map(|piece| piece.stored.end - piece.stored.start).sum();
-        Ok(direct.open(located.stored(), bytes / reads).await?.map(|handle| (direct, handle)))
+        Ok(direct.open(object.stored(), bytes / reads).await?.map(|handle| (direct, handle)))
     }
 }
 
-/// Starts the reads of one object.
-struct Reader {
+/// Starts the reads of one object, a batch at a time.
+struct ObjectReader {
     object: Arc<ObjectPieces>,
+    /// The same object without its descriptor, which the wave keeps after the reads have ended.
     closed: Arc<ObjectPieces>,
-    way: DecodeRoute,
-    direct: Option<(Direct, Arc<CuFileHandle>)>,
-    /// Whether decoded bytes are brought into the slab, and not stored ones.
+    route: DecodeRoute,
+    direct: Option<(CuFileTransport, Arc<CuFileHandle>)>,
+    /// Whether the slab gets bytes that the CPU has decoded, instead of stored ones.
     decodes_on_cpu: bool,
-    /// About what each stream of a whole chunk decodes to.
+    /// An estimate of the bytes that each stream of a whole chunk decodes to.
     stream_bytes: usize,
 }
 
-/// The reads that one task will make, as pieces are added to them.
+/// The reads that one task will make. They grow as pieces are added.
 #[derive(Default)]
-struct Batch {
-    reads: Vec<Read>,
-    /// For each piece, the index of its read.
+struct ReadBatch {
+    reads: Vec<RangeRead>,
+    /// The index in `reads` of each piece's read.
     piece_reads: Vec<usize>,
-    sizes: BatchSizes,
+    sizes: ReadBatchSizes,
 }
 
+/// The bytes that a batch takes as it is stored, once decoded, and in tables.
 #[derive(Default, Clone, Copy)]
-struct BatchSizes {
+struct ReadBatchSizes {
     stored: usize,
     decoded: usize,
     tables: usize,
 }
 
-impl Reader {
-    /// It also notes the route in the array's statistics.
+impl ObjectReader {
+    /// Makes the reader, and records the route in the array's statistics.
     fn new(
         object: Arc<ObjectPieces>,
         closed: Arc<ObjectPieces>,
-        way: DecodeRoute,
-        direct: Option<(Direct, Arc<CuFileHandle>)>,
+        route: DecodeRoute,
+        direct: Option<(CuFileTransport, Arc<CuFileHandle>)>,
         pieces: &[Piece],
     ) -> Self {
         let Source { layout, counters, .. } = &*object.source;
         let transport = if direct.is_some() { "by cuFile" } else { "into pinned memory" };
-        counters.set_gpu_route(format!("{}; read {transport}", way.describe()));
-        let decodes_on_cpu = !way.on_gpu && pieces.iter().any(|piece| piece.kind != PieceKind::Raw);
-        let stream_bytes = way.stream_bytes(layout, layout.chunk_bytes);
-        Self { object, closed, way, direct, decodes_on_cpu, stream_bytes }
+        counters.set_gpu_route(format!("{}; read {transport}", route.describe()));
+        let decodes_on_cpu = !route.on_gpu && pieces.iter().any(|piece| piece.kind != PieceKind::Raw);
+        let stream_bytes = route.stream_bytes(layout, layout.chunk_bytes);
+        Self { object, closed, route, direct, decodes_on_cpu, stream_bytes }
     }
 
+    /// The range that must be read to get `wanted`, given the alignment of the object and of cuFile.
     fn aligned(&self, wanted: &Range<u64>) -> Range<u64> {
         let own = self.object.stored().aligned(wanted);
         let page = if self.direct.is_some() { PAGE as u64 } else { 1 };
         own.start - own.start % page..own.end.next_multiple_of(page)
     }
 
-    /// What the offset of a read's memory must be a multiple of.
+    /// The alignment that the memory of each read must have.
     fn read_alignment(&self) -> usize {
         if self.aligned(&(1..1)).is_empty() { SCRATCH_ALIGNMENT } else { PAGE }
     }
 
-    /// The room for a piece's decoded bytes. An uncompressed piece that is brought in as it is stored needs none.
+    /// The room that a piece's decoded bytes take. An uncompressed piece that is uploaded as it is stored takes none.
     fn decoded_bytes(&self, piece: &Piece) -> usize {
         if piece.kind == PieceKind::Raw && !self.decodes_on_cpu {
             return 0;
@@ -221,7 +228,7 @@ impl Reader {
         piece.decoded_bytes(&self.object.plan).next_multiple_of(PIECE_ALIGNMENT)
     }
 
-    /// About how many bytes of tables and scratch a piece takes.
+    /// Estimates the bytes of tables and scratch that a piece takes.
     fn table_bytes(&self, piece: &Piece) -> usize {
         let plan = &self.object.plan;
         let elements = piece.needed.len() / self.object.source.layout.element.dtype.size();
@@ -229,45 +236,47 @@ impl Reader {
         let placing: usize = placements.map(|placement| table_bytes(placement, placement.len().min(elements))).sum();
         let decoded = self.decoded_bytes(piece);
         let streams = decoded.div_ceil(piece.blosc_stream_bytes().unwrap_or(self.stream_bytes).max(1));
-        placing + self.way.scratch_bytes(streams.max(1), (piece.stored.end - piece.stored.start) as usize, decoded)
+        placing + self.route.scratch_bytes(streams.max(1), (piece.stored.end - piece.stored.start) as usize, decoded)
     }
 
-    /// The last read of `batch` and its sizes, once it takes `piece` too: in a new read, or else in its last.
-    fn with(&self, batch: &Batch, piece: &Piece, in_new_read: bool) -> (Read, BatchSizes) {
+    /// The last read and the sizes that `batch` would have if it took `piece` too, in a new read or in its last one.
+    fn sizes_with(&self, batch: &ReadBatch, piece: &Piece, in_new_read: bool) -> (RangeRead, ReadBatchSizes) {
         let (wanted, at) = match batch.reads.last().filter(|_| !in_new_read) {
             Some(last) => (last.wanted.start..last.wanted.end.max(piece.stored.end), last.at),
             None => (piece.stored.clone(), batch.sizes.stored.next_multiple_of(self.read_alignment())),
         };
         let aligned = self.aligned(&wanted);
-        let sizes = BatchSizes {
+        let sizes = ReadBatchSizes {
             stored: at + (aligned.end - aligned.start) as usize,
             decoded: batch.sizes.decoded + self.decoded_bytes(piece),
             tables: batch.sizes.tables + self.table_bytes(piece),
         };
-        (Read { wanted, aligned, at }, sizes)
+        (RangeRead { wanted, aligned, at }, sizes)
     }
 
-    fn need(&self, BatchSizes { stored, decoded, tables }: BatchSizes) -> Need {
+    fn need(&self, ReadBatchSizes { stored, decoded, tables }: ReadBatchSizes) -> SlabNeed {
         match self.decodes_on_cpu {
-            // The stored bytes stay on the host, but count towards the budget all the same.
-            true => Need { brought: decoded, decoded: 0, tables: tables + stored },
-            false => Need { brought: stored, decoded, tables },
+            // The stored bytes stay on the host, but they still count towards the budget.
+            true => SlabNeed { incoming: decoded, decoded: 0, tables: tables + stored },
+            false => SlabNeed { incoming: stored, decoded, tables },
         }
     }
 
     /// The bytes of a wave that a batch of only this piece takes.
     fn least_need(&self, piece: &Piece) -> usize {
-        self.need(self.with(&Batch::default(), piece, true).1).total()
+        self.need(self.sizes_with(&ReadBatch::default(), piece, true).1).total()
     }
 
-    /// What the offset of a batch's room in a slab must be a multiple of.
+    /// The alignment that a batch's room must have in the slab.
     fn room_alignment(&self) -> usize {
         if self.decodes_on_cpu { SCRATCH_ALIGNMENT } else { self.read_alignment() }
     }
 
-    /// Starts one task's reads of as many of `pieces` as it and a wave have room for, and says how many that is.
-    /// `starts_read` tells which pieces are too far from the one before to share its read. `is_first` is asked about
-    /// each piece's chunk. The wave must have room for the first piece.
+    /// Starts a task that reads as many of `pieces` as fit one batch and the wave, and returns their number. The wave
+    /// must have room for the first.
+    ///
+    /// `starts_read` marks the pieces that are too far from the one before to share its read. `is_first` says whether a
+    /// piece is the first of its chunk.
     async fn start_batch(
         &self,
         wave: &mut Wave,
@@ -276,12 +285,12 @@ impl Reader {
         mut is_first: impl FnMut(u32) -> bool,
     ) -> Result<usize> {
         let alignment = self.room_alignment();
-        // cuFile's reads block, and only tasks of their own overlap them.
+        // cuFile's reads block, so they overlap only if each has a task of its own.
         let most_reads = if self.direct.is_some() { 1 } else { BATCH_READS };
-        let mut batch = Batch::default();
+        let mut batch = ReadBatch::default();
         for (piece, &starts_read) in pieces.iter().zip(starts_read) {
             let is_new = starts_read || batch.reads.is_empty();
-            let (read, sizes) = self.with(&batch, piece, is_new);
+            let (read, sizes) = self.sizes_with(&batch, piece, is_new);
             let is_full = is_new
                 && (batch.reads.len() >= most_reads || batch.sizes.stored.max(batch.sizes.decoded) >= BATCH_BYTES);
             if !batch.reads.is_empty() && (is_full || self.need(sizes).total() > wave.room(alignment)) {
@@ -295,7 +304,7 @@ impl Reader {
 
         let [room, decoded] = wave.reserve(self.need(batch.sizes), alignment);
         let transport = match self.direct.clone() {
-            Some((direct, handle)) => Transport::Direct(direct, handle),
+            Some((direct, handle)) => Transport::CuFile(direct, handle),
             None if self.decodes_on_cpu => Transport::Decoded(wave.staging_for(&room).await?, batch.sizes.stored),
             None => Transport::Stored(wave.staging_for(&room).await?),
         };
@@ -304,9 +313,9 @@ impl Reader {
             let staged = StagedPiece {
                 object: self.closed.clone(),
                 piece: piece.clone(),
-                holds: Holds::Decoded,
+                content: SlabContent::Decoded,
                 decoded: next,
-                by_gpu: self.way.on_gpu,
+                by_gpu: self.route.on_gpu,
                 counts: is_first(piece.chunk),
             };
             next += self.decoded_bytes(piece);
@@ -315,7 +324,7 @@ impl Reader {
         let pieces: Vec<_> = pieces.iter().zip(batch.piece_reads).map(stage).collect();
         let taken = pieces.len();
         let queue = wave.queue().clone();
-        wave.start(Fill { queue, object: self.object.clone(), transport, room, reads: batch.reads, pieces }.run());
+        wave.start(SlabRead { queue, object: self.object.clone(), transport, room, reads: batch.reads, pieces }.run());
         Ok(taken)
     }
 }

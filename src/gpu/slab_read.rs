@@ -1,11 +1,11 @@
-//! Brings a batch of one object's pieces into a wave's slab: stored, for the GPU to decode; or decoded by the CPU.
+//! Brings a batch of one object's pieces into a wave's slab, either as stored bytes or decoded by the CPU.
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use super::{
-    contents::{Filled, Holds, Item, StagedPiece, WaveResources},
-    direct::Direct,
-    read::{Read, read_all},
+    contents::{SlabContent, StagedPiece, WaveInput, WaveItem, WaveResources},
+    cufile::CuFileTransport,
+    read::{RangeRead, read_all},
     slab::{Staging, Upload},
 };
 use crate::{
@@ -17,44 +17,47 @@ use crate::{
     runtime::{Tasks, blocking},
 };
 
-/// This many bytes are uploaded as soon as they are there, while the rest of the wave is still being read. Fewer wait
-/// for their neighbours, since a copy costs as much as moving some tens of kilobytes.
+/// A batch of this many bytes is uploaded at once, while the rest of the wave is still being read. A smaller one waits
+/// for its neighbours, since starting a copy costs as much as moving some tens of kilobytes.
 const EARLY_UPLOAD_BYTES: usize = 512 << 10;
+/// Two uploads become one if no more than this many bytes lie between them.
 pub const UPLOAD_GAP: usize = 32 << 10;
 
-/// Decoded bytes that make it worth calling on another thread.
+/// The decoded bytes that make a task on another thread worthwhile.
 const SHARE_BYTES: usize = 512 << 10;
 
-/// How a batch's bytes get to its room.
+/// How the bytes of a batch reach its room in the slab.
 pub enum Transport {
     /// cuFile reads the stored bytes into the slab.
-    Direct(Direct, Arc<CuFileHandle>),
+    CuFile(CuFileTransport, Arc<CuFileHandle>),
     /// The stored bytes are read into staging.
     Stored(Arc<Staging>),
-    /// The stored bytes are read into so much ordinary memory, and the CPU decodes them into staging.
+    /// The stored bytes are read into this many bytes of ordinary memory, and the CPU decodes them into staging.
     Decoded(Arc<Staging>, usize),
 }
 
 /// A batch of reads of one object, with its room in a slab.
-pub struct Fill {
+pub struct SlabRead {
     pub queue: Arc<GuardedStream<WaveResources>>,
     pub object: Arc<ObjectPieces>,
     pub transport: Transport,
-    /// The room for what is brought in.
+    /// The range of the slab for the incoming bytes.
     pub room: Range<usize>,
-    pub reads: Vec<Read>,
-    /// Each with the index of its read. They hold decoded bytes until their stored ones are put in the slab.
+    pub reads: Vec<RangeRead>,
+    /// The pieces, each with the index of its read. They are marked as decoded until their stored bytes are put in the
+    /// slab.
     pub pieces: Vec<(StagedPiece, usize)>,
 }
 
-impl Fill {
-    pub async fn run(mut self) -> Result<Filled> {
+impl SlabRead {
+    /// Makes the reads, and queues the upload if it is large enough. It returns what is left for the wave to do.
+    pub async fn run(mut self) -> Result<WaveInput> {
         let mut uploads = match &self.transport {
-            Transport::Direct(direct, handle) if self.read_direct(*direct, handle).await? => {
+            Transport::CuFile(direct, handle) if self.read_by_cufile(*direct, handle).await? => {
                 self.hold_stored(None);
                 Vec::new()
             }
-            Transport::Direct(..) => {
+            Transport::CuFile(..) => {
                 let staging = self.queue.stage(self.room.clone(), 0).await?;
                 self.read_stored(staging).await?
             }
@@ -71,14 +74,15 @@ impl Fill {
             let uploaded = self.object.stored().named_wait("the GPU", blocking(upload)).await?;
             uploaded.map_err(|error| self.queue.shared.with_location(error))?;
         }
-        finish_with(self.object).await?;
-        Ok(Filled { items: self.pieces.into_iter().map(|(piece, _)| Item::Piece(piece)).collect(), uploads })
+        release_object(self.object).await?;
+        Ok(WaveInput { items: self.pieces.into_iter().map(|(piece, _)| WaveItem::Piece(piece)).collect(), uploads })
     }
 
+    /// Marks every piece as stored in the slab, where its read put it.
     fn hold_stored(&mut self, staging: Option<Arc<Staging>>) {
         for (staged, read) in &mut self.pieces {
             let Range { start, end } = self.reads[*read].offsets(&staged.piece.stored);
-            staged.holds = Holds::Stored(self.room.start + start..self.room.start + end, staging.clone());
+            staged.content = SlabContent::Stored(self.room.start + start..self.room.start + end, staging.clone());
         }
     }
 
@@ -91,11 +95,11 @@ impl Fill {
         Ok(vec![Upload { staging, part: self.room.clone() }])
     }
 
-    /// Says whether cuFile has read the bytes.
-    async fn read_direct(&self, direct: Direct, handle: &Arc<CuFileHandle>) -> Result<bool> {
+    /// Reads the batch through cuFile. It returns false if that failed and pinned memory may be used instead.
+    async fn read_by_cufile(&self, direct: CuFileTransport, handle: &Arc<CuFileHandle>) -> Result<bool> {
         let opened = self.object.stored();
         let profile = self.object.source.location.store.profile();
-        for Read { wanted, aligned, at } in &self.reads {
+        for RangeRead { wanted, aligned, at } in &self.reads {
             let _ahead = self.queue.shared.context.read_ahead(wanted.end - wanted.start, &profile).await;
             let start = Instant::now();
             let slab = self.queue.slab.clone();
@@ -115,9 +119,9 @@ impl Fill {
             };
             match opened.named_wait("cuFile", blocking(read)).await?.and_then(whole) {
                 Ok(count) => {
-                    let mut tally = LocalStats { bytes_cufile: count as u64, ..LocalStats::default() };
-                    tally.count_read(count, start);
-                    self.object.source.counters.add(tally);
+                    let mut stats = LocalStats { bytes_cufile: count as u64, ..LocalStats::default() };
+                    stats.count_read(count, start);
+                    self.object.source.counters.add(stats);
                 }
                 Err(error) if direct.required => return Err(opened.with_location(error)),
                 Err(_) => return Ok(false),
@@ -126,7 +130,7 @@ impl Fill {
         Ok(true)
     }
 
-    /// Decodes the pieces on the CPU, or takes them from the handle's cache.
+    /// Reads the pieces and decodes them on the CPU, except for those in the handle's cache.
     async fn read_decoded(&self, staging: &Arc<Staging>, stored_bytes: usize) -> Result<Vec<Upload>> {
         let shared = &self.queue.shared;
         let keyed = self.pieces.iter().map(|(staged, read)| (staged, *read, self.cache_key(staged)));
@@ -141,7 +145,7 @@ impl Fill {
             } else {
                 Buffer::new(stored_bytes).map(Buffer::into_region)
             }?;
-            let reads: Vec<Read> =
+            let reads: Vec<RangeRead> =
                 missed.chunk_by(|a, b| a.1 == b.1).map(|same| self.reads[same[0].1].clone()).collect();
             // SAFETY: the memory is new, and each read has a place of its own in it.
             unsafe { read_all(&shared.context, &self.object, &reads, &memory).await }?;
@@ -174,7 +178,7 @@ impl Fill {
 
         let needed = |(staged, _): &(StagedPiece, usize)| Upload { staging: staging.clone(), part: staged.needed() };
         let mut uploads = Upload::joined(self.pieces.iter().map(needed).collect(), UPLOAD_GAP);
-        // With its padding, the room touches its neighbours', and they make one copy.
+        // With its padding, the room touches the rooms beside it, so their uploads can become one copy.
         if let [only] = &mut uploads[..]
             && self.room.len() <= only.part.len() + UPLOAD_GAP
         {
@@ -201,8 +205,8 @@ impl Fill {
     }
 }
 
-/// Lets go of an object. Whoever is last makes sure that all of its reads were of one version.
-pub async fn finish_with(object: Arc<ObjectPieces>) -> Result<()> {
+/// Drops a reference to an object. The last holder checks that the object did not change between its reads.
+pub async fn release_object(object: Arc<ObjectPieces>) -> Result<()> {
     match Arc::into_inner(object) {
         Some(object) => object.stored().check_unchanged().await,
         None => Ok(()),
