@@ -1,12 +1,12 @@
-// Writes decoded pieces to their places in the outputs, in one pass: unshuffle, byte order, transpose, crop, index
-// lists, fill, cast and normalisation. src/gpu/assemble.rs writes the tables.
+// The GPU's assembly pass, which writes decoded pieces to their places in the outputs. It unshuffles, swaps bytes,
+// crops, flips, transposes, fills, normalises and casts on the way. src/gpu/assemble.rs builds its tables.
 //
-// A placement is rows along its last axis. A lane takes four neighbours of a row, chosen so that they make one
-// aligned store, and a warp takes a tile of such groups.
+// A placement consists of rows along its last axis. A lane takes a group of four neighbours in a row, chosen so that
+// they make one aligned store, and a warp takes a tile of such groups.
 #include "convert.cuh"
 #include "stream.cuh"
 
-// A place, or a move, in elements.
+// A position or a distance in the piece, the output and the normalisation table, counted in elements.
 struct Offsets {
     i64 source;
     i64 output;
@@ -29,11 +29,11 @@ struct __align__(16) Task {
     Piece piece;
     // The first element of the placement. Its `source` counts from the start of the piece.
     Offsets base;
-    // The elements of the piece that may be taken. The rest of the placement is other tasks'.
+    // The range of the piece that this task may take elements from. Other tasks write the rest of the placement.
     i64 source_start;
     i64 source_end;
     u64 output;
-    // Fastest first.
+    // The address of the axes, fastest first.
     u64 axes;
     u64 conversion;
     u32 rank;
@@ -85,7 +85,7 @@ DEVICE void store_vector(u64 address, u32 size, const u64 (&n)[GROUP]) {
 
 // One lane's four elements.
 struct Group {
-    // The first of them; or the first of their row, if the last axis is a list.
+    // The offsets of the first element, or those of the row's first element if the last axis is a list.
     Offsets start;
     u32 column;
     // Bit k is set if element k is this task's.

@@ -20,7 +20,8 @@ enum Operation : u32 {
     F64_TO_F32 = 11,
     I64_TO_F32 = 12,
     U64_TO_F32 = 13,
-    // These cut, and set the last bit if anything was lost, so that rounding further is rounding once.
+    // These truncate, and set the last bit if anything was lost, so that a further rounding gives what a single one
+    // would.
     F64_TO_ODD_F32 = 14,
     I64_TO_ODD_F32 = 15,
     U64_TO_ODD_F32 = 16,
@@ -60,7 +61,7 @@ struct __align__(16) Step {
 struct __align__(16) Conversion {
     u64 steps;
     u32 step_count;
-    // Of a real number. A complex one has two parts.
+    // The sizes are those of one real number. A complex number has two parts.
     u32 source_size;
     u32 output_size;
     u32 source_parts;

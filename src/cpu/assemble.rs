@@ -1,5 +1,7 @@
-//! Writes decoded elements to their places. Unshuffling, cropping, transposing and converting are one pass: a row
-//! goes straight from the view to the output, or through a tile in the L1 cache where it must change.
+//! The CPU's assembly pass, which writes decoded elements to their places in an output.
+//!
+//! Unshuffling, cropping, flipping, transposing and converting happen in this one pass. A row goes straight from the
+//! decoded piece to the output, or, if its values must change, through a strip that fits the L1 cache.
 
 mod reorder;
 mod transpose;
@@ -11,7 +13,7 @@ use transpose::{BAND, BAND_WIDTH};
 
 use super::{
     Isa,
-    convert::{Converter, Entries, TILE, Tile},
+    convert::{Converter, STRIP, StatsEntries, Strip},
     copy,
     unshuffle::{self, Stores},
     view::{View, sized},
@@ -25,10 +27,10 @@ use crate::{
 /// An output this large leaves the caches before anyone reads it, so it is written past them.
 const STREAMING_OUTPUT: usize = 16 << 20;
 
-/// A shorter row would stream few whole cache lines.
+/// Only rows of at least this many bytes are written past the caches, since a shorter one has few whole cache lines.
 const STREAMING_ROW: usize = 1024;
 
-/// How far ahead of short rows their places are fetched: about as many lines as a core can wait for at once.
+/// The places of short rows are prefetched this far ahead, which is about as many lines as a core can wait for at once.
 const PREFETCH_BYTES: usize = 4096;
 
 /// Short rows that run backwards are written forwards, and reversed after this many bytes, while they are in L1.
@@ -37,40 +39,41 @@ const REVERSED_BYTES: usize = 16 << 10;
 /// A row of up to this many bytes that directly follows another, such as the channels of a pixel, is moved as one value.
 const PIXEL_BYTES: usize = 32;
 
-/// A thread's tiles.
+/// The scratch buffers that one thread assembles with.
 pub struct Tiles {
-    row: RowTiles,
-    converted: Box<Tile>,
+    row: RowStrips,
+    converted: Box<Strip>,
     band: Vec<u8>,
-    /// The band, transposed.
+    /// This holds the band once it is transposed.
     columns: Vec<u8>,
 }
 
-struct RowTiles {
-    loaded: Box<Tile>,
-    spare: [Box<Tile>; 2],
+/// The buffers through which one row is loaded and converted.
+struct RowStrips {
+    loaded: Box<Strip>,
+    spare: [Box<Strip>; 2],
     entries: Vec<usize>,
 }
 
 impl Default for Tiles {
     fn default() -> Self {
-        let row = RowTiles { loaded: Tile::boxed(), spare: [Tile::boxed(), Tile::boxed()], entries: Vec::new() };
+        let row = RowStrips { loaded: Strip::boxed(), spare: [Strip::boxed(), Strip::boxed()], entries: Vec::new() };
         let [band, columns] = [(); 2].map(|()| vec![0; BAND * BAND_WIDTH * 16]);
-        Self { row, converted: Tile::boxed(), band, columns }
+        Self { row, converted: Strip::boxed(), band, columns }
     }
 }
 
-/// One target of a request.
+/// Writes placements to one target of a request, which is an output and the conversion on the way there.
 pub struct Writer {
     isa: Isa,
     output: Region,
-    /// Bytes of an output element.
+    /// The size of an output element in bytes.
     size: usize,
     converter: Converter,
     normalises: bool,
 }
 
-/// The part `range` of a box's fastest axis.
+/// The indices from `start` to `start + len` along one axis of a placement.
 #[derive(Clone, Copy)]
 struct Row<'a> {
     axis: &'a Axis,
@@ -79,6 +82,7 @@ struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// Cuts the row into parts of at most `most` indices.
     fn parts(self, most: usize) -> impl Iterator<Item = Row<'a>> {
         (0..self.len).step_by(most).map(move |done| Row {
             start: self.start + done,
@@ -101,6 +105,7 @@ impl<'a> Row<'a> {
     }
 }
 
+/// The axis that stands in for a placement of one element, which has none.
 static SINGLE: Axis = Axis::Strided { len: 1, step: Offsets { source: 1, output: 1, stats: 0 } };
 
 impl Writer {
@@ -114,7 +119,7 @@ impl Writer {
         Self { isa, output, size, converter: Converter::new(isa, conversion), normalises }
     }
 
-    /// Bytes of an output element.
+    /// The size of an output element in bytes.
     pub fn size(&self) -> usize {
         self.size
     }
@@ -183,6 +188,7 @@ impl Writer {
         result
     }
 
+    /// Makes the stores that went past the caches visible to other threads.
     #[inline]
     fn fence(&self) {
         if self.output.len() >= STREAMING_OUTPUT {
@@ -190,6 +196,7 @@ impl Writer {
         }
     }
 
+    /// The bytes of `count` consecutive output elements.
     #[inline]
     #[allow(clippy::mut_from_ref, reason = "each element is written by one placement")]
     fn place(&self, first: i64, count: usize) -> &mut [u8] {
@@ -197,7 +204,7 @@ impl Writer {
         unsafe { self.output.part(first as usize * self.size, count * self.size) }
     }
 
-    /// Writes the row `along` at each step `across`. Short rows that lie apart defeat the CPU's own prefetching.
+    /// Writes the row `along` at each step `across`. Short rows are prefetched, since the CPU does not foresee them.
     fn rows(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
         let bytes = along.len * self.size;
         match (along.step(), across.step()) {
@@ -285,7 +292,7 @@ impl Writer {
         across: Row,
         tiles: &mut Tiles,
     ) -> Result<()> {
-        for group in across.parts(TILE / len) {
+        for group in across.parts(STRIP / len) {
             let elements = group.len * len;
             let joined = Axis::Strided { len: elements, step };
             let converted = &mut tiles.converted.0[..elements * self.size];
@@ -314,6 +321,7 @@ impl Writer {
         }
     }
 
+    /// Writes one row, which is a plain copy where nothing changes.
     #[inline]
     fn row(&self, view: &View, base: Offsets, row: Row, tiles: &mut Tiles) -> Result<()> {
         let long = self.output.len() >= STREAMING_OUTPUT && row.len * self.size >= STREAMING_ROW;
@@ -324,14 +332,15 @@ impl Writer {
                 view.copy(self.isa, first.source as usize, self.place(first.output, row.len), stores);
                 Ok(())
             }
-            _ => self.row_by_tiles(view, base, row, stores, tiles),
+            _ => self.row_by_strips(view, base, row, stores, tiles),
         }
     }
 
-    fn row_by_tiles(&self, view: &View, base: Offsets, row: Row, stores: Stores, tiles: &mut Tiles) -> Result<()> {
+    /// Writes a row that is converted, reversed or scattered, a strip at a time.
+    fn row_by_strips(&self, view: &View, base: Offsets, row: Row, stores: Stores, tiles: &mut Tiles) -> Result<()> {
         let consecutive = row.step().is_some_and(|step| step.output.abs() == 1);
         let is_reversed = row.step().is_some_and(|step| step.output == -1);
-        for part in row.parts(TILE) {
+        for part in row.parts(STRIP) {
             let first = part.at(base, if is_reversed { part.len - 1 } else { 0 }).output;
             if consecutive && !is_reversed && stores == Stores::Cached {
                 self.produce(view, base, part, self.place(first, part.len), &mut tiles.row)?;
@@ -353,9 +362,9 @@ impl Writer {
         Ok(())
     }
 
-    /// Loads and converts a row of at most a tile.
+    /// Loads a row of at most one strip, and converts it into `output`.
     #[inline]
-    fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], tiles: &mut RowTiles) -> Result<()> {
+    fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], tiles: &mut RowStrips) -> Result<()> {
         let first = row.at(base, 0);
         let step = row.step();
         let load = |into: &mut [u8]| match step {
@@ -375,13 +384,13 @@ impl Writer {
             loaded
         });
         let entries = match step {
-            _ if !self.normalises => Entries::Same(0),
-            Some(Offsets { stats: 0, .. }) => Entries::Same(first.stats as usize),
-            Some(Offsets { stats: 1, .. }) => Entries::From(first.stats as usize),
+            _ if !self.normalises => StatsEntries::Same(0),
+            Some(Offsets { stats: 0, .. }) => StatsEntries::Same(first.stats as usize),
+            Some(Offsets { stats: 1, .. }) => StatsEntries::From(first.stats as usize),
             _ => {
                 tiles.entries.clear();
                 tiles.entries.extend((0..row.len).map(|index| row.at(base, index).stats as usize));
-                Entries::Each(&tiles.entries)
+                StatsEntries::Each(&tiles.entries)
             }
         };
         self.converter.run(row.len, input, output, entries, &mut tiles.spare)

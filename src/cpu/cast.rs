@@ -9,7 +9,7 @@ use half::{f16, slice::HalfFloatSliceExt};
 use super::Isa;
 use crate::{DataType as T, plan::same_bits};
 
-/// Converts all of its input, into an output of as many elements. Both are aligned unless they are a caller's.
+/// A loop that converts all of its input into an output of as many elements. A caller's memory may be unaligned.
 pub type Kernel = fn(Isa, &[u8], &mut [u8]);
 
 /// Applies `convert` to each element, with its number.
@@ -68,7 +68,7 @@ pub fn kernels(from: T, to: T) -> Vec<(Kernel, usize)> {
     }
 }
 
-/// The exact widening of a type that is not one of the four wide ones.
+/// The kernel that widens a type exactly, and the type that it gives, unless the type is one of the four wide ones.
 fn widen(from: T, for_float: bool) -> Option<(Kernel, T)> {
     macro_rules! integer {
         ($from:ty, $float:ty, $wide:expr) => {
@@ -93,7 +93,7 @@ fn widen(from: T, for_float: bool) -> Option<(Kernel, T)> {
     })
 }
 
-/// From a wide type to anything real but the 16-bit floats.
+/// The kernel from a wide type to any real type but the 16-bit floats.
 fn narrow(from: T, to: T) -> Kernel {
     macro_rules! from {
         ($from:ty) => {
@@ -120,7 +120,8 @@ fn narrow(from: T, to: T) -> Kernel {
     }
 }
 
-/// Cuts to an `f32` and sets its last bit if anything was lost, so that rounding it further is rounding once.
+/// The kernel that truncates to an `f32`, and sets its last bit if anything was lost. Rounding that result to 16 bits
+/// gives what a single rounding would.
 fn to_odd_float32(from: T) -> Kernel {
     fn integer(size: u64) -> f32 {
         let lost = 40u32.saturating_sub(size.leading_zeros());

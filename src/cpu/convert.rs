@@ -1,4 +1,6 @@
-//! Runs a [`Conversion`] on a tile of elements that fits the L1 cache. This is the formula that the GPU must match.
+//! Runs a [`Conversion`] on the CPU, a *strip* of elements at a time, so that its steps stay in the L1 cache.
+//!
+//! This is the formula that the GPU must match bit for bit.
 
 use std::{
     ops::{Div, Sub},
@@ -20,36 +22,39 @@ use crate::{
     zarr::cf::{Encoding, Time},
 };
 
-/// Elements of a tile.
-pub const TILE: usize = 1024;
+/// A strip has at most this many elements.
+pub const STRIP: usize = 1024;
 
-/// "Not a time".
+/// NumPy's "not a time".
 const NAT: i64 = i64::MIN;
 
-/// Room for [`TILE`] elements of any type.
+/// A buffer for [`STRIP`] elements of any type.
 #[repr(align(64))]
-pub struct Tile(pub [u8; TILE * 16]);
+pub struct Strip(pub [u8; STRIP * 16]);
 
-impl Tile {
+impl Strip {
     pub fn boxed() -> Box<Self> {
-        Box::new(Self([0; TILE * 16]))
+        Box::new(Self([0; STRIP * 16]))
     }
 }
 
-/// Which entries of the normalisation table a tile's elements use.
+/// The entries of the normalisation table that a strip's elements use.
 #[derive(Clone, Copy)]
-pub enum Entries<'a> {
+pub enum StatsEntries<'a> {
+    /// Every element uses this entry.
     Same(usize),
-    /// One after another from this one on.
+    /// The elements use consecutive entries, from this one on.
     From(usize),
+    /// Each element has its entry in this list.
     Each(&'a [usize]),
 }
 
-enum Step {
+/// One loop over a strip.
+enum ConversionStep {
     Kernel(Kernel),
-    /// Missing values, scale and offset, in the encoding's `compute` type.
+    /// This masks missing values, then scales and offsets, in the encoding's `compute` type.
     Unpack(Arc<Encoding>),
-    /// The cast of 64-bit integers to `f64` that makes the missing ones NaN, then scale and offset.
+    /// This casts 64-bit integers to `f64`, making the missing ones NaN, and then scales and offsets.
     UnpackWide(Arc<Encoding>),
     Time(Arc<Encoding>, Time),
     Normalise(Arc<Normalisation>, DataType),
@@ -59,8 +64,8 @@ enum Step {
 /// A conversion as a series of loops.
 pub struct Converter {
     isa: Isa,
-    /// Each with the size of the elements that it gives.
-    steps: Vec<(Step, usize)>,
+    /// Each step, with the size of the elements that it gives.
+    steps: Vec<(ConversionStep, usize)>,
 }
 
 impl Converter {
@@ -68,17 +73,17 @@ impl Converter {
         let mut converter = Self { isa, steps: Vec::new() };
         let mut dtype = conversion.from;
         if conversion.swap {
-            converter.steps.push((Step::Kernel(cast::swap(dtype.component().size())), dtype.size()));
+            converter.steps.push((ConversionStep::Kernel(cast::swap(dtype.component().size())), dtype.size()));
         }
         if let Some(cf) = &conversion.cf {
             if cf.masks_before_cast() {
-                converter.steps.push((Step::UnpackWide(cf.clone()), cf.compute.size()));
+                converter.steps.push((ConversionStep::UnpackWide(cf.clone()), cf.compute.size()));
             } else {
                 converter.cast(cf.stored, cf.compute);
-                converter.steps.push((Step::Unpack(cf.clone()), cf.compute.size()));
+                converter.steps.push((ConversionStep::Unpack(cf.clone()), cf.compute.size()));
             }
             match cf.time {
-                Some(time) => converter.steps.push((Step::Time(cf.clone(), time), cf.decoded.size())),
+                Some(time) => converter.steps.push((ConversionStep::Time(cf.clone(), time), cf.decoded.size())),
                 None => converter.cast(cf.compute, cf.decoded),
             }
             dtype = cf.decoded;
@@ -86,46 +91,47 @@ impl Converter {
         if let Some(tables) = &conversion.normalise {
             converter.cast(dtype, conversion.normalised_in());
             dtype = conversion.normalised_in();
-            converter.steps.push((Step::Normalise(tables.clone(), dtype), dtype.size()));
+            converter.steps.push((ConversionStep::Normalise(tables.clone(), dtype), dtype.size()));
         }
         if let Some(replacement) = conversion.nan_replacement() {
             converter.cast(dtype, replacement.dtype);
             dtype = replacement.dtype;
-            converter.steps.push((Step::ReplaceNan(replacement), dtype.size()));
+            converter.steps.push((ConversionStep::ReplaceNan(replacement), dtype.size()));
         }
         converter.cast(dtype, conversion.to);
         converter
     }
 
     fn cast(&mut self, from: DataType, to: DataType) {
-        self.steps.extend(cast::kernels(from, to).into_iter().map(|(kernel, size)| (Step::Kernel(kernel), size)));
+        self.steps
+            .extend(cast::kernels(from, to).into_iter().map(|(kernel, size)| (ConversionStep::Kernel(kernel), size)));
     }
 
     pub fn is_identity(&self) -> bool {
         self.steps.is_empty()
     }
 
-    /// Converts `count` elements, at most a tile of them.
+    /// Converts `count` elements, which are at most one strip.
     pub fn run(
         &self,
         count: usize,
         input: &[u8],
         output: &mut [u8],
-        entries: Entries,
-        spare: &mut [Box<Tile>; 2],
+        entries: StatsEntries,
+        spare: &mut [Box<Strip>; 2],
     ) -> Result<()> {
         let Some(((last, _), earlier)) = self.steps.split_last() else {
             output.copy_from_slice(input);
             return Ok(());
         };
-        let mut held = None;
+        let mut previous_len = None;
         for (step, size) in earlier {
             let [from, to] = &mut *spare;
-            step.run(self.isa, held.map_or(input, |len| &from.0[..len]), &mut to.0[..count * size], entries)?;
-            held = Some(count * size);
+            step.run(self.isa, previous_len.map_or(input, |len| &from.0[..len]), &mut to.0[..count * size], entries)?;
+            previous_len = Some(count * size);
             spare.swap(0, 1);
         }
-        last.run(self.isa, held.map_or(input, |len| &spare[0].0[..len]), output, entries)
+        last.run(self.isa, previous_len.map_or(input, |len| &spare[0].0[..len]), output, entries)
     }
 }
 
@@ -138,15 +144,15 @@ pub fn convert(isa: Isa, conversion: &Conversion, input: &[u8]) -> Result<Buffer
         bail!(Corrupt, "its {} bytes are no whole number of {} values", input.len(), conversion.from);
     }
     let mut output = Buffer::new(input.len() / from * to)?;
-    let mut spare = [Tile::boxed(), Tile::boxed()];
-    for (input, output) in input.chunks(TILE * from).zip(output.chunks_mut(TILE * to)) {
-        converter.run(input.len() / from, input, output, Entries::Same(0), &mut spare)?;
+    let mut spare = [Strip::boxed(), Strip::boxed()];
+    for (input, output) in input.chunks(STRIP * from).zip(output.chunks_mut(STRIP * to)) {
+        converter.run(input.len() / from, input, output, StatsEntries::Same(0), &mut spare)?;
     }
     Ok(output)
 }
 
-impl Step {
-    fn run(&self, isa: Isa, input: &[u8], output: &mut [u8], entries: Entries) -> Result<()> {
+impl ConversionStep {
+    fn run(&self, isa: Isa, input: &[u8], output: &mut [u8], entries: StatsEntries) -> Result<()> {
         match self {
             Self::Kernel(kernel) => kernel(isa, input, output),
             Self::Unpack(cf) => unpack(isa, cf, input, output),
@@ -200,7 +206,7 @@ fn mask<A: Pod + PartialEq, B: Pod>(
     }
 }
 
-/// The scale and the offset. Multiplying by 1 and adding -0 change no value.
+/// The scale and the offset of an encoding. The defaults, 1 and -0, change no value.
 fn factors(cf: &Encoding) -> (f64, f64) {
     (cf.scale.unwrap_or(1.0), cf.offset.unwrap_or(-0.0))
 }
@@ -236,7 +242,7 @@ fn decode_times(isa: Isa, cf: &Encoding, time: Time, input: &[u8], output: &mut 
         time.unwrap_or(NAT)
     };
     let units = |value: i64| match time.months {
-        // It was cast from a number too large for an `i64`.
+        // A negative value was cast from an unsigned one that is too large for an `i64`.
         _ if value < 0 && cf.stored == DataType::UInt64 => None,
         Some(months) => days_of_months(value.checked_mul(months)?),
         None => Some(value),
@@ -251,7 +257,7 @@ fn decode_times(isa: Isa, cf: &Encoding, time: Time, input: &[u8], output: &mut 
     if fits { Ok(()) } else { Err(time_out_of_range()) }
 }
 
-/// Days from 1970 to the start of the month that is this many months from it.
+/// The number of days from 1970 to the start of the month that is this many months later.
 fn days_of_months(months: i64) -> Option<i64> {
     let year = i32::try_from(1970 + months.div_euclid(12)).ok()?;
     Some(NaiveDate::from_ymd_opt(year, 1 + months.rem_euclid(12) as u32, 1)?.to_epoch_days().into())
@@ -265,7 +271,7 @@ pub fn time_out_of_range() -> Error {
 fn normalise<F>(
     isa: Isa,
     tables: &Normalisation,
-    entries: Entries,
+    entries: StatsEntries,
     input: &[u8],
     output: &mut [u8],
     cast: impl Fn(f64) -> F,
@@ -276,17 +282,17 @@ fn normalise<F>(
     let std = &tables.std[..];
     let count = input.len() / size_of::<F>();
     match entries {
-        Entries::Same(entry) => {
+        StatsEntries::Same(entry) => {
             let mean = cast(mean[entry]);
             let std = cast(std[entry]);
             map(isa, input, output, |_, value: F| (value - mean) / std);
         }
-        Entries::From(first) => {
+        StatsEntries::From(first) => {
             let mean = &mean[first..][..count];
             let std = &std[first..][..count];
             map(isa, input, output, |index, value: F| (value - cast(mean[index])) / cast(std[index]));
         }
-        Entries::Each(entries) => {
+        StatsEntries::Each(entries) => {
             map(isa, input, output, |index, value: F| (value - cast(mean[entries[index]])) / cast(std[entries[index]]))
         }
     }
@@ -354,10 +360,10 @@ mod tests {
             let normalise = normalise.filter(|_| cf.as_ref().unwrap().time.is_none());
             let conversion = Conversion { cf, normalise, ..Conversion::cast(DataType::Int16, DataType::Float64) };
             let list: Vec<usize> = (first..first + numbers.len()).rev().collect();
-            let entries = if listed { Entries::Each(&list) } else { Entries::From(first) };
+            let entries = if listed { StatsEntries::Each(&list) } else { StatsEntries::From(first) };
             let mut results = Isa::available().map(|isa| {
                 let mut output = vec![0; 8 * numbers.len()];
-                let mut spare = [Tile::boxed(), Tile::boxed()];
+                let mut spare = [Strip::boxed(), Strip::boxed()];
                 let input = bytemuck::cast_slice(&numbers);
                 Converter::new(isa, &conversion).run(numbers.len(), input, &mut output, entries, &mut spare).unwrap();
                 values(DataType::Float64, &output)
@@ -391,7 +397,7 @@ mod tests {
         let bits = |from, to, input: &[u8]| {
             bytemuck::pod_read_unaligned::<u16>(&convert(Isa::best(), &Conversion::cast(from, to), input).unwrap())
         };
-        // Each lies just above a tie, by less than an `f32` can hold.
+        // Each value lies just above a tie, by less than an `f32` can hold.
         assert_eq!(
             bits(DataType::Float64, DataType::Float16, &(1.0 + 2f64.powi(-11) + 2f64.powi(-40)).to_ne_bytes()),
             0x3c01

@@ -1,14 +1,16 @@
-//! The copies that LZ decoders are made of. Each moves whole vectors, and so reads and writes past its last byte.
+//! The short copies that LZ decoders are made of, and cache prefetches.
+//!
+//! Most of the copies move whole vectors, and so read and write past their last byte.
 
 use std::ptr;
 
-/// Bytes of a vector.
+/// A vector has this many bytes.
 pub const VECTOR: usize = 16;
 
 /// The most bytes that [`literals`] or [`matched`] touch beyond their count.
 pub const OVERRUN: usize = 2 * VECTOR;
 
-/// For each distance up to a vector, the byte of the source that each byte of a match repeats.
+/// For each distance up to a vector, this says which byte of the source each byte of a match repeats.
 static PATTERNS: Patterns = {
     let mut patterns = [[0; VECTOR]; VECTOR + 1];
     let mut index = VECTOR;
@@ -29,7 +31,7 @@ struct Patterns([[u8; VECTOR]; VECTOR + 1]);
 /// Both pointers must be valid for a vector.
 #[inline(always)]
 pub unsafe fn vector(from: *const u8, to: *mut u8) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the pointers.
     unsafe { to.cast::<[u8; VECTOR]>().write(from.cast::<[u8; VECTOR]>().read()) }
 }
 
@@ -43,7 +45,7 @@ pub unsafe fn vector(from: *const u8, to: *mut u8) {
 #[inline(always)]
 pub unsafe fn match_vector(to: *mut u8, distance: usize) {
     let pattern = &PATTERNS.0[distance.min(VECTOR)];
-    // SAFETY: the caller's, and a pattern is a vector.
+    // SAFETY: the caller vouches for the bytes and the CPU, and a pattern is one vector long.
     unsafe {
         let from = to.sub(distance);
         #[cfg(target_arch = "x86_64")]
@@ -71,7 +73,7 @@ pub unsafe fn match_vector(to: *mut u8, distance: usize) {
 /// Both pointers must be valid for `count + OVERRUN` bytes.
 #[inline(always)]
 pub unsafe fn literals(from: *const u8, to: *mut u8, count: usize) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the pointers.
     unsafe {
         if count > 16 * VECTOR {
             return ptr::copy_nonoverlapping(from, to, count);
@@ -91,10 +93,10 @@ pub unsafe fn literals(from: *const u8, to: *mut u8, count: usize) {
 ///
 /// # Safety
 ///
-/// As for [`match_vector`], and `to` must be valid for `count + OVERRUN` bytes.
+/// The conditions of [`match_vector`] apply, and `to` must be valid for `count + OVERRUN` bytes.
 #[inline(always)]
 pub unsafe fn matched(to: *mut u8, distance: usize, count: usize) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the pointers.
     unsafe {
         if count > 16 * VECTOR {
             return repeat(std::slice::from_raw_parts_mut(to.sub(distance), distance + count), distance);
@@ -122,7 +124,7 @@ pub fn repeat(bytes: &mut [u8], period: usize) {
     }
 }
 
-/// Asks for the cache lines of `len` bytes that are about to be used.
+/// Prefetches the cache lines of `len` bytes that are about to be used.
 #[inline(always)]
 pub fn prefetch(start: *const u8, len: usize) {
     let mut line = start.map_addr(|address| address & !63);
@@ -133,7 +135,7 @@ pub fn prefetch(start: *const u8, len: usize) {
     }
 }
 
-/// Asks for the cache line of one byte.
+/// Prefetches the cache line of one byte.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch_line(byte: *const u8) {
@@ -144,7 +146,7 @@ pub fn prefetch_line(byte: *const u8) {
     }
 }
 
-/// As [`prefetch`], but only into the L2 cache, so that the tables in use stay in L1.
+/// Does what [`prefetch`] does, but only into the L2 cache, so that the tables in use stay in L1.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch_far(start: *const u8, len: usize) {

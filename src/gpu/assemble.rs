@@ -1,6 +1,7 @@
-//! The tables of the assemble kernel: one launch writes all of a wave's placements.
+//! Builds the tables of the assemble kernel, one launch of which writes all of a wave's placements.
 //!
-//! The structs are those of `kernels/assemble.cu` and `kernels/unshuffle.cuh`.
+//! The `repr(C)` structs mirror those of `kernels/assemble.cu` and `kernels/unshuffle.cuh`, where their fields are
+//! explained.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -17,13 +18,14 @@ use crate::{
 
 const LANES: u32 = 32;
 
-/// Elements that a lane takes at once.
+/// A lane takes a *group* of this many elements at once.
 const GROUP: usize = 4;
 
-/// Groups that a warp takes: enough to hide its reading of the tables, and few enough to keep every warp busy.
+/// A warp takes this many groups, which is enough to hide its reading of the tables, and few enough to keep every warp
+/// busy.
 const TILE_GROUPS: usize = 1024;
 
-/// Shorter rows gain less from aligned stores than they lose to a group that is split in two.
+/// Only rows of at least this many elements get aligned stores. Shorter ones lose more to a group that is split in two.
 const LEAST_ALIGNED_ROW: usize = 8;
 
 const _: () = assert!(limits::GPU_ELEMENTS + 2 * TILE_GROUPS <= u32::MAX as usize);
@@ -37,17 +39,19 @@ struct AxisEntry {
     unused: [u32; 3],
 }
 
+/// How a lane loads its group.
 #[derive(Clone, Copy, PartialEq)]
-enum Load {
+enum GroupLoad {
     OneByOne = 0,
     Consecutive = 1,
     Planes = 2,
     Fill = 3,
 }
 
+/// The part of one placement that lies in one piece.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Task {
+struct PlacementTask {
     address: u64,
     shuffle: u32,
     typesize: u32,
@@ -67,46 +71,47 @@ struct Task {
     unused: u32,
 }
 
+/// The groups of one task that one warp writes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Tile {
+struct WarpTile {
     task: u64,
     first_group: u32,
     end_group: u32,
 }
 
-const _: () = assert!(size_of::<AxisEntry>() == 48 && size_of::<Task>() == 112);
+const _: () = assert!(size_of::<AxisEntry>() == 48 && size_of::<PlacementTask>() == 112);
 
-/// Where elements go, on the device.
+/// An output on the device, and the conversion on the way there.
 pub struct Destination {
     pub address: u64,
     pub conversion: Conversion,
-    /// The address of each mean with its deviation, or zero.
+    /// The address of the table of pairs of a mean and a deviation, or zero if there is none.
     pub normalisation: u64,
 }
 
-/// Decoded bytes of a chunk, on the device.
+/// Some decoded bytes of a chunk, on the device.
 pub struct Decoded {
     pub address: u64,
-    /// Which bytes of the chunk they are.
+    /// The range of the chunk that begins at `address`.
     pub bytes: Range<usize>,
-    /// Those that may be taken.
+    /// The part of that range that placements may take elements from.
     pub needed: Range<usize>,
     pub shuffle: Shuffle,
     pub typesize: usize,
-    /// The index of the status that must be good.
+    /// The index of the piece's status. The kernel writes nothing if that shows a fault.
     pub status: u32,
 }
 
-/// Gathers tasks and their tiles.
+/// Collects the tasks and tiles of one launch.
 pub struct Assembly<'a> {
     destinations: &'a [Destination],
-    tiles: Vec<Tile>,
-    /// By target, and by whether the source is a fill value.
+    tiles: Vec<WarpTile>,
+    /// The address of each conversion's tables, by its target and by whether the source is a fill value.
     conversions: HashMap<(u32, bool), u64>,
-    /// By the address of the host's list.
+    /// The address of each listed axis on the device, by the address of the host's list.
     lists: HashMap<usize, u64>,
-    /// Neighbouring placements mostly have the same shape.
+    /// The last placement's axes and their address, since neighbouring placements mostly have the same shape.
     last_axes: (SmallVec<[AxisEntry; 4]>, u64),
 }
 
@@ -118,7 +123,7 @@ fn triple(offsets: Offsets) -> [i64; 3] {
 pub fn table_bytes(placement: &Placement, elements: usize) -> usize {
     let list = |axis: &Axis| if let Axis::Listed(list) = axis { size_of_val(&list[..]) } else { 0 };
     let axes: usize = placement.axes.iter().map(|axis| size_of::<AxisEntry>() + list(axis)).sum();
-    size_of::<Task>() + axes + size_of::<Tile>() * (1 + 2 * elements / (GROUP * TILE_GROUPS))
+    size_of::<PlacementTask>() + axes + size_of::<WarpTile>() * (1 + 2 * elements / (GROUP * TILE_GROUPS))
 }
 
 impl<'a> Assembly<'a> {
@@ -132,12 +137,13 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Places the elements that `placement` takes from `from`, and gives how many bytes of output that is.
+    /// Adds the task that writes what `placement` takes from `from`, and gives how many bytes of output that is.
     pub fn place(&mut self, tables: &mut Tables, from: &Decoded, placement: &Placement) -> Result<usize> {
         self.add(tables, from, placement, false)
     }
 
-    /// Writes the one element at `address` all over `placement`, and gives how many bytes of output that is.
+    /// Adds the task that repeats the element at `address` all over `placement`, and gives how many bytes of output
+    /// that is.
     pub fn fill(&mut self, tables: &mut Tables, address: u64, status: u32, placement: &Placement) -> Result<usize> {
         let bytes = 0..placement.hull().end * self.destinations[placement.target as usize].conversion.from.size();
         let from = Decoded { address, needed: bytes.clone(), bytes, shuffle: Shuffle::None, typesize: 1, status };
@@ -168,18 +174,18 @@ impl<'a> Assembly<'a> {
         };
         let items = from.bytes.len() / from.typesize;
         let load = match from.shuffle {
-            _ if fill => Load::Fill,
-            _ if step.source != 1 || source.is_complex() => Load::OneByOne,
-            Shuffle::None => Load::Consecutive,
-            _ if from.typesize == source.size() && (from.address | items as u64).is_multiple_of(4) => Load::Planes,
-            _ => Load::OneByOne,
+            _ if fill => GroupLoad::Fill,
+            _ if step.source != 1 || source.is_complex() => GroupLoad::OneByOne,
+            Shuffle::None => GroupLoad::Consecutive,
+            _ if from.typesize == source.size() && (from.address | items as u64).is_multiple_of(4) => GroupLoad::Planes,
+            _ => GroupLoad::OneByOne,
         };
         let aligned_groups = step.output == 1 && row >= LEAST_ALIGNED_ROW && !output.is_complex();
         // To be aligned, a row's first group may start up to three elements early.
         let lead = if aligned_groups { GROUP - 1 } else { 0 };
         let groups_per_row = (row + lead).div_ceil(GROUP);
         let first = (from.bytes.start / source.size()) as i64;
-        // Whether a group's first element may be at no multiple of four in the piece.
+        // A group is skewed if the offset of its first element in the piece is no multiple of four.
         let is_skewed = |at: Offsets| (at.source - if aligned_groups { at.output } else { 0 }) % GROUP as i64 != 0;
         let output_start = (destination.address / output.size() as u64) as i64;
         let start = placement.base + Offsets { source: -first, output: output_start, stats: 0 };
@@ -188,7 +194,7 @@ impl<'a> Assembly<'a> {
             is_skewed(start) || outer.any(|axis| matches!(axis, Axis::Listed(_)) || is_skewed(axis.at(1)));
 
         let conversion = self.conversions.entry((placement.target, fill));
-        let task = Task {
+        let task = PlacementTask {
             address: from.address,
             shuffle: [Shuffle::None, Shuffle::Byte, Shuffle::Bit]
                 .iter()
@@ -208,14 +214,14 @@ impl<'a> Assembly<'a> {
             groups_per_row: groups_per_row as u32,
             load: load as u32,
             aligned_groups: aligned_groups.into(),
-            groups_at_once: if load == Load::Planes && may_straddle { LANES - 1 } else { LANES },
+            groups_at_once: if load == GroupLoad::Planes && may_straddle { LANES - 1 } else { LANES },
             unused: 0,
         };
         let task = tables.push(&[task]);
         let group = |element: usize, lead: usize| element / row * groups_per_row + (element % row + lead) / GROUP;
         let end = group(elements.end - 1, lead) + 1;
         let tile =
-            |first: usize| Tile { task, first_group: first as u32, end_group: end.min(first + TILE_GROUPS) as u32 };
+            |first: usize| WarpTile { task, first_group: first as u32, end_group: end.min(first + TILE_GROUPS) as u32 };
         self.tiles.extend((group(elements.start, 0)..end).step_by(TILE_GROUPS).map(tile));
         Ok(elements.len() * output.size())
     }
@@ -242,7 +248,7 @@ impl<'a> Assembly<'a> {
         self.last_axes.1
     }
 
-    /// The address and the number of the tiles, which are the kernel's first arguments.
+    /// Adds the tiles to the tables, and gives their address and their number, which are the kernel's first arguments.
     pub fn lay_out(self, tables: &mut Tables) -> (u64, u32) {
         (tables.push(&self.tiles), self.tiles.len() as u32)
     }

@@ -1,4 +1,5 @@
-//! Compiles a [`Conversion`] to the steps of `kernels/convert.cuh`. They give what `cpu::convert` gives.
+//! Compiles a [`Conversion`] to the steps that `kernels/convert.cuh` runs. They give the bits that `cpu::convert`
+//! gives.
 
 use std::{
     sync::{Arc, Mutex, Weak},
@@ -18,9 +19,9 @@ use crate::{
     zarr::cf::Encoding,
 };
 
-/// In the order of the kernel's `Operation`.
+/// The operation of one step. The order is that of `Operation` in the kernel, which explains each.
 #[derive(Clone, Copy)]
-enum Operation {
+enum Opcode {
     SwapBytes,
     ExtendSign,
     KeepBits,
@@ -58,11 +59,12 @@ enum Operation {
     MarkNan,
 }
 
-use Operation::*;
+use Opcode::*;
 
+/// The mirror of `Conversion` in the kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Entry {
+struct ConversionEntry {
     steps: u64,
     step_count: u32,
     source_size: u32,
@@ -72,11 +74,12 @@ struct Entry {
     passes: u32,
 }
 
-/// Writes a conversion's tables, and gives their address. `normalisation` is that of [`Normalisations::get`].
+/// Adds a conversion's steps to the tables, and gives their address. `normalisation` is the address of the buffer that
+/// [`Normalisations::get`] gives.
 pub fn lay_out(tables: &mut Tables, conversion: &Conversion, normalisation: u64, of_fill_value: bool) -> u64 {
     let from = conversion.from;
     let to = conversion.to;
-    let mut steps = Steps(Vec::new());
+    let mut steps = Program(Vec::new());
     let mut dtype = from.component();
     if conversion.swap && !of_fill_value {
         steps.push(SwapBytes, unused_bits(dtype));
@@ -98,7 +101,7 @@ pub fn lay_out(tables: &mut Tables, conversion: &Conversion, normalisation: u64,
     }
     steps.cast(dtype, to.component());
     let parts = |dtype: T| 1 + u32::from(dtype.is_complex());
-    let entry = Entry {
+    let entry = ConversionEntry {
         steps: tables.push(&steps.0),
         step_count: steps.0.len() as u32,
         source_size: from.component().size() as u32,
@@ -114,11 +117,11 @@ fn unused_bits(dtype: T) -> u64 {
     64 - 8 * dtype.size() as u64
 }
 
-/// Each is an operand and an operation.
-struct Steps(Vec<[u64; 2]>);
+/// The steps of a conversion. Each step is an operand and an opcode.
+struct Program(Vec<[u64; 2]>);
 
-impl Steps {
-    fn push(&mut self, operation: Operation, operand: u64) {
+impl Program {
+    fn push(&mut self, operation: Opcode, operand: u64) {
         self.0.push([operand, operation as u64]);
     }
 
@@ -131,7 +134,7 @@ impl Steps {
         if cf.masks_before_cast() {
             self.push(BlankMarked, f64::NAN.to_bits());
         }
-        let mut float = |[single, double]: [Operation; 2], number: f64| match cf.compute {
+        let mut float = |[single, double]: [Opcode; 2], number: f64| match cf.compute {
             T::Float32 => self.push(single, (number as f32).to_bits().into()),
             _ => self.push(double, number.to_bits()),
         };
@@ -156,7 +159,7 @@ impl Steps {
         }
     }
 
-    /// Between real types. It widens exactly to one of four types, and then narrows with one rounding.
+    /// Adds a cast between real types. It widens exactly to one of four types, and then narrows with one rounding.
     fn cast(&mut self, from: T, to: T) {
         if same_bits(from, to) {
             return;
@@ -174,7 +177,7 @@ impl Steps {
             wide => (None, wide),
         };
         widening.into_iter().for_each(|step| self.push(step, if from == T::Bool { 0xff } else { unused_bits(from) }));
-        let by_wide = |[signed, unsigned, float32, float64]: [Option<Operation>; 4]| match wide {
+        let by_wide = |[signed, unsigned, float32, float64]: [Option<Opcode>; 4]| match wide {
             T::Int64 => signed,
             T::UInt64 => unsigned,
             T::Float32 => float32,
@@ -201,8 +204,8 @@ impl Steps {
     }
 }
 
-/// Tables of means and deviations on one device. One may be as large as a sample, so each is uploaded once, and kept
-/// for as long as the host's copy lives.
+/// The tables of means and deviations that are on one device. A table may be as large as a sample, so each is uploaded
+/// once, and kept for as long as the host's copy lives.
 #[derive(Default)]
 pub struct Normalisations(Mutex<Vec<Uploaded>>);
 
@@ -219,7 +222,7 @@ impl Normalisations {
             .map(|entry| entry.2.clone())
     }
 
-    /// It blocks.
+    /// Uploads a table as pairs of `dtype`, and blocks until it is there.
     pub fn upload(
         &self,
         context: &'static Context,

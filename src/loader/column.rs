@@ -10,7 +10,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{
-    geometry::Block,
+    geometry::StoredBox,
     ranges::{AxisTiling, merged},
     schema::Schema,
     view::{Bounds, Role, Step, Variable, View},
@@ -240,28 +240,28 @@ impl Column {
         let bounds =
             along.map(|(axis, range)| if axis.role == Role::Whole { 0..axis.indices.len() } else { range.clone() });
         let start = Step { output: 0, ..variable.runs[0].start };
-        let mut block = Block { bounds: bounds.collect(), start, steps: SmallVec::new() };
-        for ((axis, range), output) in view.axes.iter().zip(&block.bounds).zip(self.strides(&block.bounds)) {
+        let mut stored = StoredBox { bounds: bounds.collect(), start, steps: SmallVec::new() };
+        for ((axis, range), output) in view.axes.iter().zip(&stored.bounds).zip(self.strides(&stored.bounds)) {
             let stats = if axis.role == Role::Sample { 0 } else { axis.step.stats };
-            block.start.stats += stats * range.start as i64;
-            block.steps.push(Step { output, stats });
+            stored.start.stats += stats * range.start as i64;
+            stored.steps.push(Step { output, stats });
         }
-        block.read(view)
+        stored.read(view)
     }
 
-    /// The placement that copies the part of `block` that lies in `tile` from its slot to the batch.
+    /// The placement that copies the part of `stored` that lies in `tile` from its slot to the batch.
     #[inline]
-    pub fn placement(&self, format: usize, slot: usize, tile: &Bounds, block: &Block, target: usize) -> Placement {
+    pub fn placement(&self, format: usize, slot: usize, tile: &Bounds, stored: &StoredBox, target: usize) -> Placement {
         let format = &self.formats[format];
         let strides = self.strides(tile);
         let uses_stats = i64::from(!format.is_final);
         let source = slot as i64 * format.stride as i64;
-        let base = Offsets { source, output: block.start.output, stats: block.start.stats * uses_stats };
+        let base = Offsets { source, output: stored.start.output, stats: stored.start.stats * uses_stats };
         let mut placement = Placement { target: target as u32, base, ..Placement::default() };
         for &axis in &self.axes {
-            let Step { output, stats } = block.steps[axis];
+            let Step { output, stats } = stored.steps[axis];
             let step = Offsets { source: strides[axis], output, stats: stats * uses_stats };
-            let wanted = &block.bounds[axis];
+            let wanted = &stored.bounds[axis];
             let first = wanted.start.max(tile[axis].start);
             placement.base = placement.base + Offsets { source: 0, ..step } * (first - wanted.start) as usize;
             placement.base.source += step.source * (first - tile[axis].start) as i64;

@@ -25,12 +25,14 @@ impl<T: Clone> ForkSafe<T> {
         Self { mutex: PerProcess::new(), value: AtomicPtr::new(Box::into_raw(Box::new(value))), owns: PhantomData }
     }
 
+    /// Looks at the value.
     pub fn read<R>(&self, look: impl FnOnce(&T) -> R) -> R {
         let _guard = lock(self.mutex.get());
         // SAFETY: the pointer is from a box, which only a holder of the mutex frees.
         look(unsafe { &*self.value.load(Ordering::Acquire) })
     }
 
+    /// Changes a copy of the value, and then puts the copy in its place.
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
         let guard = lock(self.mutex.get());
         // SAFETY: as in `read`.

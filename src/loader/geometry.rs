@@ -15,7 +15,7 @@ use crate::plan::{Axis, AxisSelection, Indices, Offsets, Placement, Read};
 
 /// A box that lies inside a view, and its place in a field's tensor.
 #[derive(Debug, Clone)]
-pub struct Block {
+pub struct StoredBox {
     pub bounds: Bounds,
     /// Where the box's first element goes.
     pub start: Step,
@@ -24,28 +24,28 @@ pub struct Block {
 }
 
 /// One of the parts that [`cut`] divides a sample into.
-pub enum Region<'a> {
+pub enum Portion<'a> {
     /// These elements come from the array.
-    Stored(&'a Block),
+    Stored(&'a StoredBox),
     /// These elements lie outside the array, and take the field's `outside` value.
     Outside(Placement),
 }
 
-/// Divides one run of a sample's offsets into regions, which cover the run's part of the tensor exactly once. The sample
-/// begins at element `sample_start` of the tensor.
+/// Divides one run of a sample's offsets into portions, which cover the run's part of the tensor exactly once. The
+/// sample begins at element `sample_start` of the tensor.
 #[inline]
-pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut visit: impl FnMut(Region)) {
+pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut visit: impl FnMut(Portion)) {
     let start = Step { output: sample_start + run.start.output, ..run.start };
-    let mut block = Block { bounds: Bounds::new(), start, steps: SmallVec::new() };
+    let mut stored = StoredBox { bounds: Bounds::new(), start, steps: SmallVec::new() };
     for axis in &view.axes {
-        block.bounds.push(0..if axis.role == Role::Sample { run.len() } else { axis.framing.len });
-        block.steps.push(axis.step);
+        stored.bounds.push(0..if axis.role == Role::Sample { run.len() } else { axis.framing.len });
+        stored.steps.push(axis.step);
     }
-    if block.bounds.iter().any(Range::is_empty) {
+    if stored.bounds.iter().any(Range::is_empty) {
         return;
     }
     if sample.flips != 0 || sample.turns != 0 {
-        block.orient(view, sample);
+        stored.orient(view, sample);
     }
     for (number, axis) in view.axes.iter().enumerate() {
         let Role::Crop(dimension) = axis.role else { continue };
@@ -56,18 +56,18 @@ pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut
         let first = position_of(0);
         let end = position_of(axis.indices.len());
         for outside in [0..first, end..len].into_iter().filter(|outside| !outside.is_empty()) {
-            visit(Region::Outside(block.fill(number, outside)));
+            visit(Portion::Outside(stored.fill(number, outside)));
         }
         if first == end {
             return;
         }
         let first_index = first.wrapping_add_signed(origin);
-        block.start.output += block.steps[number].output * first as i64;
-        block.start.stats += block.steps[number].stats * first_index as i64;
-        block.bounds[number] = first_index..first_index + (end - first);
+        stored.start.output += stored.steps[number].output * first as i64;
+        stored.start.stats += stored.steps[number].stats * first_index as i64;
+        stored.bounds[number] = first_index..first_index + (end - first);
     }
-    let Some(axis) = view.sample_axis() else { return visit(Region::Stored(&block)) };
-    // A block takes consecutive positions, so a repeated step or a jump begins a new one.
+    let Some(axis) = view.sample_axis() else { return visit(Portion::Stored(&stored)) };
+    // A box takes consecutive positions, so a repeated step or a jump begins a new one.
     let mut offset = run.offsets.start;
     while offset < run.offsets.end {
         let position = sample.position_at(offset);
@@ -77,15 +77,15 @@ pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut
             let steps = (offset..run.offsets.end).zip(position..);
             steps.take_while(|&(offset, expected)| sample.position_at(offset) == expected).count() as u64
         };
-        block.bounds[axis] = position..position + count;
-        visit(Region::Stored(&block));
-        block.start = block.start.plus(block.steps[axis], count);
+        stored.bounds[axis] = position..position + count;
+        visit(Portion::Stored(&stored));
+        stored.start = stored.start.plus(stored.steps[axis], count);
         offset += count as i64;
     }
 }
 
-impl Block {
-    /// Applies a sample's turns and flips to a block that is still the whole sample.
+impl StoredBox {
+    /// Applies a sample's turns and flips to a box that is still the whole sample.
     fn orient(&mut self, view: &View, sample: &Sample) {
         let mut reversed: SmallVec<[bool; 6]> =
             view.axes.iter().map(|axis| sample.flips & axis.framing.flip != 0).collect();
@@ -104,7 +104,7 @@ impl Block {
         }
     }
 
-    /// The placement that repeats one element over the part of the block that has these `positions` along an axis.
+    /// The placement that repeats one element over the part of the box that has these `positions` along an axis.
     fn fill(&self, axis: usize, positions: Range<u64>) -> Placement {
         let mut output = self.start.output + self.steps[axis].output * positions.start as i64;
         let mut axes = SmallVec::<[(i64, usize); 6]>::new();
@@ -123,7 +123,7 @@ impl Block {
         placement
     }
 
-    /// The part of the block that lies in `tile`, which it overlaps.
+    /// The part of the box that lies in `tile`, which it must overlap.
     pub fn within(&self, tile: &Bounds) -> Self {
         let mut part = self.clone();
         for ((range, tile), step) in part.bounds.iter_mut().zip(tile).zip(&self.steps) {
@@ -133,7 +133,7 @@ impl Block {
         part
     }
 
-    /// The read that brings the block from storage to its place. Its source and target are set when it is bound.
+    /// The read that brings the box from storage to its place. Its source and target are set when it is bound.
     pub fn read(&self, view: &View) -> Read {
         let along = view.axes.iter().zip(&self.bounds).zip(&self.steps);
         let picks = along.map(|((axis, range), step)| AxisSelection {

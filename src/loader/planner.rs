@@ -12,7 +12,7 @@ use tile_cache::TileCache;
 
 use super::{
     column::{Column, TileKey},
-    geometry::{self, Block, Region},
+    geometry::{self, Portion, StoredBox},
     sample::Sample,
     sampler::BatchSpec,
     view::{Bounds, Role, Variable},
@@ -94,7 +94,7 @@ struct Miss {
     key: TileKey,
     source_index: usize,
     tile: Bounds,
-    block: Block,
+    stored: StoredBox,
     needed_until: u64,
 }
 
@@ -190,12 +190,12 @@ impl BatchPlanner {
                 for run in &variable.runs {
                     let source_index = variable.source_index(sample, run);
                     let view = &variable.views[source_index];
-                    geometry::cut(view, sample, run, sample_start, |region| match region {
-                        Region::Outside(fill) => fills.push(Placement { target: variable.output as u32, ..fill }),
-                        Region::Stored(block) => column.visit_tiles(source_index, view, &block.bounds, |tile| {
+                    geometry::cut(view, sample, run, sample_start, |portion| match portion {
+                        Portion::Outside(fill) => fills.push(Placement { target: variable.output as u32, ..fill }),
+                        Portion::Stored(stored) => column.visit_tiles(source_index, view, &stored.bounds, |tile| {
                             let key = column.key(source_index, tile);
                             match find(&key, needed_until) {
-                                Some(slot) => placements.push(column.placement(format, slot, tile, block, gather)),
+                                Some(slot) => placements.push(column.placement(format, slot, tile, stored, gather)),
                                 None => misses.push(Miss {
                                     shard,
                                     gather,
@@ -203,7 +203,7 @@ impl BatchPlanner {
                                     key,
                                     source_index,
                                     tile: tile.clone(),
-                                    block: block.clone(),
+                                    stored: stored.clone(),
                                     needed_until,
                                 }),
                             }
@@ -225,7 +225,7 @@ impl BatchPlanner {
 
     /// Gives a missed tile a slot to be gathered from, or else reads the batch's part of it from storage.
     fn plan_miss(&mut self, miss: Miss, delivered: u64, plan: &mut BatchPlan) {
-        let Miss { cache: id, source_index, tile, block, .. } = miss;
+        let Miss { cache: id, source_index, tile, stored, .. } = miss;
         let cache = &mut self.caches[id.shard][id.column];
         let slot = cache.find(&miss.key, miss.needed_until).or_else(|| {
             let number = cache.claim(miss.key, miss.needed_until, delivered)?;
@@ -235,9 +235,9 @@ impl BatchPlanner {
         let shard = &mut plan.shards[miss.shard];
         let TileGather { variable, format, ref mut placements, .. } = shard.gathers[miss.gather];
         match slot {
-            Some(slot) => placements.push(self.columns[id.column].placement(format, slot, &tile, &block, miss.gather)),
+            Some(slot) => placements.push(self.columns[id.column].placement(format, slot, &tile, &stored, miss.gather)),
             None => {
-                let read = block.within(&tile).read(&self.variables[variable].views[source_index]);
+                let read = stored.within(&tile).read(&self.variables[variable].views[source_index]);
                 shard.reads.push(DirectRead { variable, source_index, read });
             }
         }
@@ -278,9 +278,9 @@ impl BatchPlanner {
                 for run in &variable.runs {
                     let source_index = variable.source_index(sample, run);
                     let view = &variable.views[source_index];
-                    geometry::cut(view, sample, run, 0, |region| {
-                        if let Region::Stored(block) = region {
-                            column.visit_tiles(source_index, view, &block.bounds, |tile| claim(source_index, tile));
+                    geometry::cut(view, sample, run, 0, |portion| {
+                        if let Portion::Stored(stored) = portion {
+                            column.visit_tiles(source_index, view, &stored.bounds, |tile| claim(source_index, tile));
                         }
                     });
                 }
@@ -319,10 +319,10 @@ impl ShardPlan {
             for run in &variable.runs {
                 let source_index = variable.source_index(sample, run);
                 let view = &variable.views[source_index];
-                geometry::cut(view, sample, run, place * variable.sample_elements, |region| match region {
-                    Region::Outside(fill) => self.fills.push(Placement { target: variable.output as u32, ..fill }),
-                    Region::Stored(block) => {
-                        let mut read = block.read(view);
+                geometry::cut(view, sample, run, place * variable.sample_elements, |portion| match portion {
+                    Portion::Outside(fill) => self.fills.push(Placement { target: variable.output as u32, ..fill }),
+                    Portion::Stored(stored) => {
+                        let mut read = stored.read(view);
                         if listed {
                             let positions = samples.iter().map(|sample| sample.position_at(run.offsets.start));
                             let indices = Indices::list(&positions.collect::<Vec<_>>());

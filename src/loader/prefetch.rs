@@ -12,12 +12,12 @@ use std::{
 };
 
 use producer::Producer;
-pub use producer::{Failure, Isolation};
+pub use producer::{BatchFailure, Isolation};
 use tokio::sync::Notify;
 
 use super::{
     Batch,
-    depth::{Depth, Visit},
+    depth::{QueueDepth, Visit},
     order::Cursor,
     sampler::Delivered,
     strategy::Strategy,
@@ -48,7 +48,7 @@ const BATCHES_PER_YIELD: usize = 64;
 /// Keeps batches under way, and hands them over in order. Dropping it stops all of its work.
 pub struct Prefetcher {
     producer_job: JobHandle<()>,
-    shared: Arc<Shared>,
+    handover: Arc<Handover>,
     strategy: Arc<Strategy>,
     /// The bundle that the caller is waiting for, once it has left the queue.
     head: Option<RunningBundle>,
@@ -57,11 +57,11 @@ pub struct Prefetcher {
     /// The cursor that came with the last batch that the caller took.
     next_cursor: Cursor,
     /// The depth counts a bundle as one batch, as the queue does.
-    depth: Depth,
+    depth: QueueDepth,
 }
 
 /// What the caller and the producer's task share.
-struct Shared {
+struct Handover {
     /// This is `None` once a new prefetcher has taken over.
     producer: Mutex<Option<Producer>>,
     queue: Mutex<BundleQueue>,
@@ -70,7 +70,7 @@ struct Shared {
 }
 
 struct BundleQueue {
-    bundles: VecDeque<Result<RunningBundle, Failure>>,
+    bundles: VecDeque<Result<RunningBundle, BatchFailure>>,
     /// How many bundles are started and not yet wholly delivered.
     under_way: usize,
     /// How many bundles may be under way.
@@ -90,28 +90,28 @@ impl Prefetcher {
         let engine = &strategy.schema.engine;
         let samples = strategy.order.batching.size * strategy.bundle;
         let bytes = strategy.schema.sample_bytes().saturating_mul(samples);
-        let depth = Depth::new(bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
+        let depth = QueueDepth::new(bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
         let depth = if strategy.schema.is_remote { depth.for_remote(bytes, samples) } else { depth };
         let previous = previous.and_then(Self::stop);
         // SAFETY: `stop` has dropped every job of the previous producer.
         let producer = unsafe { Producer::new(strategy.clone(), destinations, cursor.clone(), isolation, previous) };
         let delivered = Delivered { samples: 0, epoch: cursor.epoch };
-        let shared = Arc::new(Shared {
+        let handover = Arc::new(Handover {
             producer: Mutex::new(Some(producer)),
             queue: Mutex::new(BundleQueue { bundles: VecDeque::new(), under_way: 0, depth: depth.batches, delivered }),
             on_bundle: Condvar::new(),
             on_room: Notify::new(),
         });
-        let work = keep_full(shared.clone());
+        let work = keep_full(handover.clone());
         let producer_job = JobHandle::start(&engine.context().quota, engine.settings.timeout, work).borrowing(true);
-        Self { producer_job, shared, strategy, head: None, ready: Default::default(), next_cursor: cursor, depth }
+        Self { producer_job, handover, strategy, head: None, ready: Default::default(), next_cursor: cursor, depth }
     }
 
     /// Drops every job but the tile loads, and gives up the producer unless it has panicked halfway through a batch.
     fn stop(self) -> Option<Producer> {
-        let shared = self.shared.clone();
+        let handover = self.handover.clone();
         drop(self);
-        shared.producer.lock().ok()?.take()
+        handover.producer.lock().ok()?.take()
     }
 
     /// Whether the next batch is the one at this cursor. If so, its epoch counts as begun.
@@ -119,8 +119,8 @@ impl Prefetcher {
         if !Arc::ptr_eq(&self.strategy, strategy) || self.next_cursor != *cursor {
             return false;
         }
-        if std::mem::replace(&mut lock(&self.shared.queue).delivered.epoch, cursor.epoch) != cursor.epoch {
-            self.shared.on_room.notify_one();
+        if std::mem::replace(&mut lock(&self.handover.queue).delivered.epoch, cursor.epoch) != cursor.epoch {
+            self.handover.on_room.notify_one();
         }
         true
     }
@@ -131,15 +131,15 @@ impl Prefetcher {
     }
 
     /// Waits for the next batch. After an interrupt it may be called again, but after any other error it may not.
-    pub fn next(&mut self) -> Result<Batch, Failure> {
+    pub fn next(&mut self) -> Result<Batch, BatchFailure> {
         let seen = if self.ready.len() == 0 { Some(self.wait_for_bundle()?) } else { None };
         let (batch, cursor) = self.ready.next().expect("a bundle has at least one batch");
         self.next_cursor = cursor;
-        let mut queue = lock(&self.shared.queue);
+        let mut queue = lock(&self.handover.queue);
         if let Some((io_wait, took)) = seen.filter(|_| queue.delivered.samples > 0) {
             let middle = queue.bundles.get((queue.depth / 2).saturating_sub(1)).and_then(|bundle| bundle.as_ref().ok());
             let visit = match io_wait {
-                Some(on_latency) => Visit::Waited { on_latency },
+                Some(io_wait) => Visit::Waited { io_wait },
                 None => Visit::Ready { with_plenty: middle.is_some_and(|bundle| bundle.job.has_ended()) },
             };
             self.depth.observe(visit, took);
@@ -150,14 +150,14 @@ impl Prefetcher {
         let refill = queue.under_way + queue.depth.div_ceil(REFILL_SHARE) <= queue.depth;
         drop(queue);
         if refill {
-            self.shared.on_room.notify_one();
+            self.handover.on_room.notify_one();
         }
         Ok(batch)
     }
 
     /// Makes the next bundle's batches ready. It gives the time spent waiting for I/O, if the caller had to wait at
     /// all, and the time that the bundle's job took.
-    fn wait_for_bundle(&mut self) -> Result<(Option<Duration>, Duration), Failure> {
+    fn wait_for_bundle(&mut self) -> Result<(Option<Duration>, Duration), BatchFailure> {
         let mut has_waited = false;
         let head = match self.head.take() {
             Some(head) => head,
@@ -169,10 +169,10 @@ impl Prefetcher {
         let mut io_wait = Duration::ZERO;
         for AwaitedLoad { load, is_wholly_needed } in head.loads.iter().filter(|awaited| !awaited.load.is_filled()) {
             io_wait += wait(&load.job, quota)?;
-            load.job.result().map_err(|error| Failure::among(error, head.batches, !is_wholly_needed))?;
+            load.job.result().map_err(|error| BatchFailure::among(error, head.batches, !is_wholly_needed))?;
         }
         io_wait += wait(&head.job, quota)?;
-        let finished = head.job.take().map_err(|error| Failure::among(error, head.batches, false));
+        let finished = head.job.take().map_err(|error| BatchFailure::among(error, head.batches, false));
         let FinishedBundle { batches, took } = finished?;
         self.head = None;
         self.ready = batches.into_iter();
@@ -180,12 +180,12 @@ impl Prefetcher {
     }
 
     /// Waits for the queue's first entry.
-    fn pop(&self, has_waited: &mut bool) -> Result<Result<RunningBundle, Failure>> {
+    fn pop(&self, has_waited: &mut bool) -> Result<Result<RunningBundle, BatchFailure>> {
         loop {
-            let queue = lock(&self.shared.queue);
+            let queue = lock(&self.handover.queue);
             *has_waited |= queue.bundles.is_empty();
             let found =
-                self.shared.on_bundle.wait_timeout_while(queue, INTERRUPT_PERIOD, |queue| queue.bundles.is_empty());
+                self.handover.on_bundle.wait_timeout_while(queue, INTERRUPT_PERIOD, |queue| queue.bundles.is_empty());
             if let Some(bundle) = found.unwrap_or_else(PoisonError::into_inner).0.bundles.pop_front() {
                 return Ok(bundle);
             }
@@ -202,7 +202,7 @@ impl Drop for Prefetcher {
     fn drop(&mut self) {
         // The producer's task shares the queue, and is itself dropped only once a thread comes by.
         self.producer_job.cancel();
-        let bundles = std::mem::take(&mut lock(&self.shared.queue).bundles);
+        let bundles = std::mem::take(&mut lock(&self.handover.queue).bundles);
         drop(bundles);
     }
 }
@@ -227,30 +227,30 @@ fn wait<T>(job: &JobHandle<T>, quota: &ThreadQuota) -> Result<Duration> {
 }
 
 /// The producer's task, which starts bundles whenever the queue has room.
-async fn keep_full(shared: Arc<Shared>) -> Result<()> {
+async fn keep_full(handover: Arc<Handover>) -> Result<()> {
     let mut made_here = 0usize;
     loop {
         let (delivered, has_room) = {
-            let queue = lock(&shared.queue);
+            let queue = lock(&handover.queue);
             (queue.delivered, queue.under_way < queue.depth)
         };
         let start_next = |producer: &mut Producer| producer.start_next(delivered).transpose();
-        let Some(bundle) = has_room.then(|| lock(&shared.producer).as_mut().and_then(start_next)).flatten() else {
-            shared.on_bundle.notify_one();
-            lock(&shared.producer).iter_mut().for_each(|producer| producer.prefetch_next_window(delivered));
-            shared.on_room.notified().await;
+        let Some(bundle) = has_room.then(|| lock(&handover.producer).as_mut().and_then(start_next)).flatten() else {
+            handover.on_bundle.notify_one();
+            lock(&handover.producer).iter_mut().for_each(|producer| producer.prefetch_next_window(delivered));
+            handover.on_room.notified().await;
             continue;
         };
         let has_failed = bundle.is_err();
         let is_made = bundle.as_ref().is_ok_and(|bundle| bundle.job.has_ended());
         {
-            let mut queue = lock(&shared.queue);
+            let mut queue = lock(&handover.queue);
             queue.bundles.push_back(bundle);
             queue.under_way += 1;
         }
         made_here += usize::from(is_made);
         if !is_made || made_here.is_multiple_of(BATCHES_PER_NOTICE) {
-            shared.on_bundle.notify_one();
+            handover.on_bundle.notify_one();
         }
         if has_failed {
             return std::future::pending().await;

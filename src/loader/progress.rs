@@ -11,6 +11,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 const BAR_PERIOD: Duration = Duration::from_millis(200);
 const LOG_PERIOD: Duration = Duration::from_secs(30);
 
+/// The display of one pass over an epoch.
 pub struct Progress {
     bar: Option<ProgressBar>,
     epoch: u64,
@@ -33,7 +34,8 @@ impl Progress {
         Self { bar, epoch, done, batches, bytes: 0, waited: Duration::ZERO, began: now, shown: now }
     }
 
-    /// Counts a batch of so many bytes, for which the caller `waited`, and after which so many are `left`.
+    /// Counts a batch of so many bytes, and updates the display if that is due. The caller `waited` for the batch, and
+    /// so many batches are `left` after it.
     pub fn advance(&mut self, bytes: usize, waited: Duration, left: u64) {
         self.done = self.batches - left;
         self.bytes += bytes as u64;

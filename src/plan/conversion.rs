@@ -1,4 +1,4 @@
-//! What happens to each element between the decoded chunk and the output.
+//! A description of what happens to each element between the decoded chunk and the output.
 
 use std::sync::Arc;
 
@@ -8,21 +8,24 @@ use crate::{
     zarr::{cf::Encoding, number::Number},
 };
 
-/// The steps apply in the order of the fields. `cpu::convert` is the formula that every executor must match.
+/// The steps that an element goes through, in the order of the fields. Every executor must give what `cpu::convert`
+/// gives.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Conversion {
     pub from: DataType,
-    /// Reverses the bytes of each real number. A fill value is in native order already, and skips this step.
+    /// Whether the bytes of each real number are reversed. A fill value is in native order already, and skips this
+    /// step.
     pub swap: bool,
+    /// The CF encoding that is decoded: missing values, scale, offset and times.
     pub cf: Option<Arc<Encoding>>,
     pub normalise: Option<Arc<Normalisation>>,
     /// The value that replaces each NaN. See [`Self::nan_replacement`].
     pub nan: Option<f64>,
-    /// Casts as NumPy's `astype` does, with one rounding to the nearest even.
+    /// The type of the output. The cast is NumPy's `astype`, with one rounding to the nearest even value.
     pub to: DataType,
 }
 
-/// `(value - mean) / std`, with a true division. A placement's `stats` offset chooses the entry of both tables.
+/// The tables for `(value - mean) / std`, with a true division. A placement's `stats` offset chooses the entry of both.
 #[derive(Debug, PartialEq)]
 pub struct Normalisation {
     pub mean: Vec<f64>,
@@ -41,11 +44,12 @@ pub struct NanReplacement {
 }
 
 impl Conversion {
+    /// The conversion that only casts.
     pub fn cast(from: DataType, to: DataType) -> Self {
         Self { from, swap: false, cf: None, normalise: None, nan: None, to }
     }
 
-    /// The type after `cf`.
+    /// The type of the values once `cf` is decoded.
     pub fn decoded(&self) -> DataType {
         self.cf.as_ref().map_or(self.from, |cf| cf.decoded)
     }
@@ -69,7 +73,7 @@ impl Conversion {
         Some(NanReplacement { dtype, infinity: bits(f64::INFINITY)?, value: bits(value)? })
     }
 
-    /// Refuses what has no meaning.
+    /// Refuses a conversion that has no meaning, such as the normalising of dates.
     pub fn check(&self) -> Result<()> {
         let from = self.decoded();
         let to = self.to;

@@ -1,4 +1,4 @@
-//! A box of one decoded chunk, and where it lands.
+//! Placements, each of which maps a box of one decoded chunk to an output.
 
 use std::{
     ops::{Add, Mul, Range},
@@ -7,34 +7,39 @@ use std::{
 
 use smallvec::SmallVec;
 
-/// A place, or a move, in the three spaces that assembly walks together. All count elements.
+/// A position or a distance, in each of the three spaces that assembly walks together. All three count elements.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Offsets {
-    /// In the decoded chunk.
+    /// The offset in the decoded chunk.
     pub source: i64,
+    /// The offset in the output.
     pub output: i64,
-    /// In the normalisation table.
+    /// The offset in the normalisation table.
     pub stats: i64,
 }
 
 /// One dimension of a box. Along it, `source` starts at 0 and rises strictly.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Axis {
+    /// Neighbours are `step` apart.
     Strided { len: usize, step: Offsets },
+    /// Each index has its own distance from the first.
     Listed(Arc<[Offsets]>),
 }
 
-/// A box of elements. Taken in C order, their `source` rises strictly; so those in any one part of the chunk, such
-/// as a Blosc block, are one range of *element numbers*, which [`Self::within`] finds.
+/// A box of chunk elements, and their places in the output.
+///
+/// The elements are numbered in C order, which is also the order of their offsets in the chunk. So the elements in any
+/// one part of the chunk, such as a Blosc block, are one range of *element numbers*, which [`Self::within`] finds.
 ///
 /// The one exception is a fill: its `source` never moves, so it repeats a single element.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Placement {
-    /// Which of the request's targets.
+    /// The number of the request's target that the elements go to.
     pub target: u32,
-    /// The first element.
+    /// The offsets of the first element.
     pub base: Offsets,
-    /// Slowest first. None has fewer than two elements, so a single element has no axis.
+    /// The axes, slowest first. Each has at least two elements, so a placement of one element has no axis.
     pub axes: SmallVec<[Axis; 2]>,
 }
 
@@ -74,7 +79,7 @@ impl Axis {
         }
     }
 
-    /// The last index whose `source` is at most this one, which is not negative.
+    /// The last index whose `source` is at most the given one, which must not be negative.
     #[inline]
     fn floor(&self, source: i64) -> usize {
         match self {
@@ -105,7 +110,7 @@ impl Placement {
         self.axes.iter().map(Axis::len).product()
     }
 
-    /// The element of this number.
+    /// The offsets of the element of this number.
     pub fn element(&self, mut number: usize) -> Offsets {
         self.axes.iter().rev().fold(self.base, |sum, axis| {
             let index = number % axis.len();
@@ -114,7 +119,7 @@ impl Placement {
         })
     }
 
-    /// The elements of the chunk from the first that is taken to the last.
+    /// The range of the chunk from the first element that is taken to the last.
     #[inline]
     pub fn hull(&self) -> Range<usize> {
         let span: i64 = self.axes.iter().map(|axis| axis.at(axis.len() - 1).source).sum();
@@ -129,7 +134,7 @@ impl Placement {
         first..if part.end >= hull.end { self.len() } else { self.before(part.end) }
     }
 
-    /// How many elements lie before this one of the chunk.
+    /// How many of the placement's elements lie before this offset of the chunk.
     fn before(&self, source: usize) -> usize {
         let mut rest = source as i64 - self.base.source;
         if rest <= 0 {
@@ -150,7 +155,7 @@ impl Placement {
         matches!(self.axes[..], [] | [Axis::Strided { step: Offsets { source: 1, output: 1, .. }, .. }])
     }
 
-    /// Cuts a range of element numbers into as few boxes as will do, each given as a range along every axis.
+    /// Cuts a range of element numbers into the fewest boxes, and visits each as a range along every axis.
     pub fn boxes(&self, numbers: Range<usize>, mut visit: impl FnMut(&[Range<usize>])) {
         let mut ranges: SmallVec<[Range<usize>; 4]> = self.axes.iter().map(|axis| 0..axis.len()).collect();
         if numbers.len() == self.len() {

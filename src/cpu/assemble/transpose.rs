@@ -17,18 +17,20 @@ use crate::{
     plan::Offsets,
 };
 
-/// Rows that are transposed together: enough to write whole cache lines of most types.
+/// A band has this many rows, which is enough for each column to fill whole cache lines of most types.
 pub const BAND: usize = 32;
 
-/// Elements of each row of a band.
+/// Each row of a band has this many elements.
 pub const BAND_WIDTH: usize = 128;
 
-/// How many places ahead a transposition fetches, each of which is in another cache line.
+/// A transposition prefetches this many columns ahead, each of which is in another cache line.
 const PLACES_AHEAD: usize = 32;
 
 impl Writer {
-    /// Writes planes whose axis `along` is consecutive in the chunk, and whose axis `across` is in the output. Several
-    /// planes fit one band together. Their places for one column tend to be neighbours, which memory serves thrice as
+    /// Writes planes whose axis `along` is consecutive in the chunk, and whose axis `across` is consecutive in the
+    /// output.
+    ///
+    /// Low planes share a band. Their places for one column tend to be neighbours, which memory serves three times as
     /// fast as places that lie apart.
     pub(super) fn transpose(
         &self,
@@ -72,15 +74,15 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes the columns of a band, which has `height` rows for each of the `corners`. Inlined where that is a small
-    /// constant, a column is a few moves without a loop.
+    /// Writes the columns of a band, which has `height` rows for each of the planes that begin at `corners`. Where the
+    /// height is a small constant, a column is a few moves without a loop.
     #[inline(always)]
     fn scatter<const N: usize>(&self, rows: &[[[u8; N]; BAND_WIDTH]], height: usize, corners: &[i64], along: Row) {
         let ahead = along.step().map_or(0, |step| step.output * (PLACES_AHEAD / corners.len()) as i64) as isize;
         for column in 0..along.len.min(BAND_WIDTH) {
             let moved = along.at(Offsets::default(), column).output;
             for (corner, rows) in corners.iter().zip(rows.chunks_exact(height)) {
-                // SAFETY: as in `place`, whose element size is not a constant.
+                // SAFETY: as in `place`. This is written out so that the element size is a constant.
                 let output = unsafe { self.output.part((corner + moved) as usize * N, height * N) };
                 copy::prefetch_line(output.as_ptr().wrapping_offset(ahead.wrapping_mul(N as isize)));
                 output.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(element, row)| *element = row[column]);
@@ -113,7 +115,8 @@ impl Writer {
         }
     }
 
-    /// As [`Self::scatter`], for a height so low that vectors transpose the band, and a column is then one store.
+    /// Does what [`Self::scatter`] does for a very low band. Vectors transpose it first, and a column is then one
+    /// store.
     #[inline(never)]
     fn scatter_low<const N: usize, const HEIGHT: usize>(
         &self,

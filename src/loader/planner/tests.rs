@@ -27,7 +27,7 @@ const OFFSETS: Range<i64> = -1..2;
 const ELEMENTS: i64 = 3 * (SIDE * SIDE) as i64;
 
 /// What an element holds: its index in the array, or `None` outside it.
-type Value = Option<[u64; 3]>;
+type Content = Option<[u64; 3]>;
 
 fn variable() -> Variable {
     let axis = |number: usize, role, output: u64, flip| ViewAxis {
@@ -80,7 +80,7 @@ fn in_tile(row: u64) -> Sample {
 }
 
 /// The elements of a sample, by cropping, flipping and turning one step after another as NumPy would.
-fn model(sample: &Sample) -> Vec<Value> {
+fn model(sample: &Sample) -> Vec<Content> {
     let side = SIDE as usize;
     let step = |offset| {
         let index = |axis: usize, pixel: usize| {
@@ -89,7 +89,7 @@ fn model(sample: &Sample) -> Vec<Value> {
                 .filter(|&index| index < SHAPE[axis + 1])
         };
         let value = |y, x| Some([sample.position_at(offset), index(0, y)?, index(1, x)?]);
-        let mut rows: Vec<Vec<Value>> = (0..side).map(|y| (0..side).map(|x| value(y, x)).collect()).collect();
+        let mut rows: Vec<Vec<Content>> = (0..side).map(|y| (0..side).map(|x| value(y, x)).collect()).collect();
         if sample.flips & 1 != 0 {
             rows.reverse();
         }
@@ -105,7 +105,7 @@ fn model(sample: &Sample) -> Vec<Value> {
 }
 
 /// Each element of a read, with its place in the output.
-fn elements(read: &Read) -> Vec<(i64, Value)> {
+fn elements(read: &Read) -> Vec<(i64, Content)> {
     let mut elements = vec![(read.output, [0; 3])];
     for (axis, pick) in read.picks.iter().enumerate() {
         let Indices::Range { start, len, step: 1, position: 0, .. } = pick.indices else { panic!("{pick:?}") };
@@ -122,7 +122,7 @@ fn elements(read: &Read) -> Vec<(i64, Value)> {
 
 /// The contents of the shuffle buffer.
 #[derive(Default)]
-struct Arenas(HashMap<(CacheId, i64), Value>);
+struct Arenas(HashMap<(CacheId, i64), Content>);
 
 impl Arenas {
     fn load(&mut self, planner: &mut BatchPlanner, loads: &[TileLoad]) {
@@ -137,7 +137,7 @@ impl Arenas {
     }
 
     /// The tensor that a shard's plan makes. It fails unless each element is written exactly once.
-    fn assemble(&self, shard: &ShardPlan) -> Vec<Value> {
+    fn assemble(&self, shard: &ShardPlan) -> Vec<Content> {
         let each =
             |placement: &Placement| (0..placement.len()).map(|number| placement.element(number)).collect::<Vec<_>>();
         let mut written: Vec<_> = shard.reads.iter().flat_map(|direct| elements(&direct.read)).collect();
@@ -196,7 +196,7 @@ proptest! {
                 arenas.load(&mut planner, &loads);
             }
             let (samples, plan) = queue.pop_front().expect("the batch that the caller takes next is always planned");
-            let made: Vec<Value> = plan.shards.iter().flat_map(|shard| arenas.assemble(shard)).collect();
+            let made: Vec<Content> = plan.shards.iter().flat_map(|shard| arenas.assemble(shard)).collect();
             prop_assert_eq!(made, samples.iter().flat_map(model).collect::<Vec<_>>());
             delivered += samples.len() as u64;
         }

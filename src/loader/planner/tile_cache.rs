@@ -12,13 +12,13 @@ use crate::loader::column::TileKey;
 /// The slots of one column. The one whose tile has been unneeded longest is reused first.
 pub struct TileCache {
     capacity: usize,
-    slots: Vec<Slot>,
+    slots: Vec<SlotState>,
     by_key: HashMap<TileKey, usize>,
     /// Each slot's number, by a time that is brought up to its `needed_until` only when it comes first.
     by_time: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-struct Slot {
+struct SlotState {
     key: TileKey,
     needed_until: u64,
     /// Whether the slot's load has yet to succeed, and so may still write.
@@ -58,7 +58,7 @@ impl TileCache {
 
     /// Gives a slot to a tile that has none, if one is free. The caller must load it.
     pub fn claim(&mut self, key: TileKey, until: u64, delivered: u64) -> Option<usize> {
-        let slot = Slot { key: key.clone(), needed_until: until, is_loading: true };
+        let slot = SlotState { key: key.clone(), needed_until: until, is_loading: true };
         let number = if self.slots.len() < self.capacity {
             self.slots.push(slot);
             self.slots.len() - 1
@@ -85,8 +85,10 @@ impl TileCache {
         while found.is_none() && self.by_time.peek().is_some_and(|first| first.0.0 <= delivered) {
             let Reverse((time, number)) = self.by_time.pop()?;
             match self.slots[number] {
-                Slot { needed_until, .. } if needed_until > time => self.by_time.push(Reverse((needed_until, number))),
-                Slot { is_loading: true, .. } => loading.push(Reverse((time, number))),
+                SlotState { needed_until, .. } if needed_until > time => {
+                    self.by_time.push(Reverse((needed_until, number)))
+                }
+                SlotState { is_loading: true, .. } => loading.push(Reverse((time, number))),
                 _ => found = Some(number),
             }
         }

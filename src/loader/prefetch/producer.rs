@@ -25,20 +25,20 @@ pub struct Isolation {
 }
 
 /// An error in the place of the next batch.
-pub struct Failure {
+pub struct BatchFailure {
     pub error: Error,
     /// If the error may be a later batch's, then so many batches must be tried again in isolation. Otherwise it is 0.
     pub suspects: usize,
 }
 
-impl Failure {
+impl BatchFailure {
     /// An error of work that served so many batches, and perhaps later ones too.
     pub fn among(error: Error, batches: usize, may_be_later: bool) -> Self {
         Self { error, suspects: if batches > 1 || may_be_later { batches } else { 0 } }
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for BatchFailure {
     fn from(error: Error) -> Self {
         Self { error, suspects: 0 }
     }
@@ -97,7 +97,7 @@ impl Producer {
     }
 
     /// Starts the next bundle of batches, unless the caller must take more batches first.
-    pub fn start_next(&mut self, delivered: Delivered) -> Result<Option<RunningBundle>, Failure> {
+    pub fn start_next(&mut self, delivered: Delivered) -> Result<Option<RunningBundle>, BatchFailure> {
         self.buffer.allocate(&self.devices)?;
         self.buffer.collect_loaded(|slot| self.planner.mark_loaded(slot));
         // Bundles double in size from one batch, so that the first batch comes soon.
@@ -124,18 +124,18 @@ impl Producer {
         // SAFETY: the bundle awaits every load of its slots. The planner gives those to no other tile before the caller
         // has had the bundle's batches, or before its job has been dropped.
         let running = unsafe { bundle.start(&self.strategy.schema) };
-        running.map(Some).map_err(|error| Failure::among(error, batches, false))
+        running.map(Some).map_err(|error| BatchFailure::among(error, batches, false))
     }
 
     /// Starts a plan's tile loads, and adds the rest of its work to a bundle.
-    fn submit(&mut self, batch: BatchSpec, plan: BatchPlan, bundle: &mut Bundle) -> Result<(), Failure> {
+    fn submit(&mut self, batch: BatchSpec, plan: BatchPlan, bundle: &mut Bundle) -> Result<(), BatchFailure> {
         let earlier = self.buffer.loads_of(&plan.awaited).into_iter();
         bundle.loads.extend(earlier.map(|load| AwaitedLoad { is_wholly_needed: load.slots.len() == 1, load }));
         // SAFETY: the planner has just claimed these slots, which it does only once no load or batch uses them.
         let own = unsafe { self.buffer.start_loads(plan.loads, self.isolation.tiles) };
         bundle.loads.extend(own.into_iter().map(|load| AwaitedLoad { load, is_wholly_needed: true }));
         let added = bundle.add(&self.strategy.schema, batch, plan.shards, &self.destinations, &self.buffer, self.room);
-        added.map_err(|error| Failure::among(error, bundle.len() + 1, false))
+        added.map_err(|error| BatchFailure::among(error, bundle.len() + 1, false))
     }
 
     /// Starts to load tiles of the next window, as far as the shuffle buffer has room.
