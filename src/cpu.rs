@@ -1,7 +1,7 @@
-//! The CPU executor.
+//! The CPU executor, and the decoders that it uses.
 //!
-//! A thread reads a piece, decodes it into scratch that stays in its cache, and writes it once, to its place in the
-//! output. Where nothing needs changing, it reads or decodes straight into that place.
+//! A thread reads a piece, decodes it into scratch memory that stays in its cache, and writes it once, to its place in
+//! the output. If the elements need no change, it reads or decodes straight into that place.
 
 mod assemble;
 mod blosc;

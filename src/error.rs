@@ -109,7 +109,7 @@ impl Error {
         self.0.os_code
     }
 
-    /// Names the store and key, unless a lower layer already did. An empty key is none.
+    /// Names the store and the key in the error, unless a lower layer already did. An empty key is left out.
     #[cold]
     pub(crate) fn at(mut self, store: &str, key: &str) -> Self {
         let details = Arc::make_mut(&mut self.0);
@@ -120,7 +120,7 @@ impl Error {
         self
     }
 
-    /// Says which part of the named thing the cause is about.
+    /// Puts `part` before the cause, to say which part of the store or the key it concerns.
     #[cold]
     pub(crate) fn within(mut self, part: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
@@ -168,7 +168,7 @@ impl fmt::Display for Printable<'_> {
     }
 }
 
-/// Whether a character drives a terminal, breaks the line, or reorders the text around it.
+/// Whether a character controls a terminal, breaks the line, or reorders the text around it.
 pub(crate) fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

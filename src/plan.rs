@@ -1,4 +1,4 @@
-//! What to do, as plain data that either executor can run.
+//! Plans a read, as plain data that either executor can run. Nothing here does I/O.
 //!
 //! Planning has three stages, each a pure function. [`Selection`]s become [`Read`]s, which say where each selected
 //! element goes. The [`Planner`] cuts reads at chunk borders into [`Placement`]s and groups them by chunk, so that a

@@ -1,9 +1,9 @@
-//! Runs work without ever hanging its caller.
+//! The runtime, which runs work without ever hanging its caller.
 //!
-//! A [`JobHandle`] job is a tree of async tasks on the process's one pool of compute threads. A task never blocks:
-//! what may block goes to [`blocking`] or to an I/O back end, and the task is suspended meanwhile. So a read that
-//! never returns holds no compute thread, the caller's wait can time out and say what it waited for, and dropping
-//! the job stops all of it.
+//! A *job* is a tree of async tasks on the process's one pool of compute threads, and its caller holds a [`JobHandle`].
+//! A task never blocks. A call that may block goes to [`blocking`] or to an I/O back end, and the task is suspended
+//! meanwhile. So a read that never returns holds no compute thread, the caller's wait can time out and say what it
+//! waited for, and dropping the handle stops the whole job.
 
 mod blocking;
 mod handle;

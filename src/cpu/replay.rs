@@ -19,26 +19,26 @@ use crate::{
     runtime::{Tasks, yield_now},
 };
 
-/// Stored bytes of an object, and the pieces in them.
+/// The bytes of one read that are held in memory, and the pieces in them.
 pub struct HeldRead {
     pub object: Arc<ObjectPieces>,
-    /// Where in the object `bytes` begin.
+    /// The offset in the object at which `bytes` begin.
     pub start: u64,
     pub bytes: Bytes,
     pub pieces: Vec<Piece>,
 }
 
-/// Pieces to go through again and again.
+/// Pieces that can be decoded and assembled again and again.
 pub struct Replay {
     context: Arc<ReadContext>,
-    work: Vec<Work>,
-    /// The first that has not been taken.
+    work: Vec<ReplayItem>,
+    /// The index of the first work item that no thread has taken.
     next: AtomicUsize,
 }
 
-struct Work {
+struct ReplayItem {
     held: HeldRead,
-    /// The pieces with nowhere to go, which are only decoded.
+    /// The same pieces without their placements, for timing the decoding alone.
     unplaced: Vec<Piece>,
     writers: Arc<[Writer]>,
 }
@@ -48,34 +48,34 @@ impl Replay {
         Self { context, work: Vec::new(), next: AtomicUsize::new(0) }
     }
 
-    /// Adds what was read for `request`, whose outputs are in host memory.
+    /// Adds the reads that were made for `request`, whose outputs are in host memory.
     ///
     /// # Safety
     ///
     /// The request must be [exclusive](Request#exclusive-writes) for as long as the replay lives.
-    pub unsafe fn add(&mut self, request: &Request, spans: Vec<HeldRead>) -> Result<()> {
+    pub unsafe fn add(&mut self, request: &Request, reads: Vec<HeldRead>) -> Result<()> {
         // SAFETY: the caller promises that the request is exclusive.
         let writers: Arc<[Writer]> = (request.targets.iter())
             .map(|target| unsafe {
                 Writer::new(Isa::best(), request.outputs[target.output].region(), &target.conversion)
             })
             .collect();
-        for held in spans {
+        for held in reads {
             let context = &self.context;
             let mut cut = Vec::new();
-            let pieces = PieceRunner { context, located: &held.object, writers: &writers };
+            let pieces = PieceRunner { context, object: &held.object, writers: &writers };
             for piece in &held.pieces {
                 let with_location = |error| held.object.with_location(piece.chunk as usize, error);
                 match pieces.blocks(piece, held.of(piece)).map_err(with_location)? {
                     Some(blocks) => cut.extend(blocks.into_iter().map(|block| moved(block, piece.stored.start))),
-                    // Such a piece is read straight into its place.
+                    // Such a piece is read straight into its place, so it has nothing to decode or assemble.
                     None if piece.kind == PieceKind::Raw && pieces.fits_in_place(piece) => {}
                     None => cut.push(piece.clone()),
                 }
             }
             let encoded = cut.iter().filter(|piece| piece.kind != PieceKind::Raw);
             let unplaced = encoded.map(|piece| Piece { placements: Default::default(), ..piece.clone() }).collect();
-            self.work.push(Work { held: HeldRead { pieces: cut, ..held }, unplaced, writers: writers.clone() });
+            self.work.push(ReplayItem { held: HeldRead { pieces: cut, ..held }, unplaced, writers: writers.clone() });
         }
         Ok(())
     }
@@ -98,18 +98,18 @@ impl Replay {
         for _ in 0..self.threads() {
             let replay = self.clone();
             let counters = counters.clone();
-            tasks.spawn(async move { replay.take_turns(assemble, deadline).await.map(|stats| counters.add(stats)) });
+            tasks.spawn(async move { replay.run_items(assemble, deadline).await.map(|stats| counters.add(stats)) });
         }
         tasks.join().await?;
         Ok(counters.stats())
     }
 
-    async fn take_turns(&self, assemble: bool, deadline: Instant) -> Result<LocalStats> {
+    async fn run_items(&self, assemble: bool, deadline: Instant) -> Result<LocalStats> {
         const TURN_BYTES: u64 = 2 << 20;
         let mut stats = LocalStats::default();
         let mut yielded_at = 0;
-        while let Some(Work { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
-            let pieces = PieceRunner { context: &self.context, located: &held.object, writers };
+        while let Some(ReplayItem { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
+            let pieces = PieceRunner { context: &self.context, object: &held.object, writers };
             let list = if assemble { &held.pieces } else { unplaced };
             let stored = (held.start, &held.bytes[..]);
             scratch::with(|scratch| {

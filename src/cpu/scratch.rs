@@ -1,11 +1,12 @@
-//! The memory that each thread decodes in. It is the same from piece to piece, so it stays in the core's cache.
+//! The scratch memory in which each thread decodes. It is reused from piece to piece, so it stays in the core's cache.
 
 use std::cell::RefCell;
 
 use super::{Isa, assemble::Tiles, compress::Decompressors};
 use crate::memory::Buffer;
 
-/// A larger buffer goes back to the shared pool after each use, where the memory budget accounts for it.
+/// The largest buffer that a thread keeps. A larger one goes back to the shared pool after each use, where the memory
+/// budget accounts for it.
 pub const KEPT_BYTES: usize = 2 << 20;
 
 thread_local! {
@@ -14,7 +15,7 @@ thread_local! {
 
 #[derive(Default)]
 pub struct Scratch {
-    /// Stored bytes.
+    /// The buffer that stored bytes are read into.
     pub staging: Buffer,
     pub decoder: Decoder,
     pub tiles: Tiles,
@@ -25,11 +26,11 @@ pub struct Decoder {
     pub(super) state: Decompressors,
     /// The decompressed streams of a Blosc block.
     pub(super) streams: Buffer,
-    /// Its byte planes, where it was bit-shuffled.
+    /// The byte planes of a Blosc block that was bit-shuffled.
     pub(super) planes: Buffer,
     /// Two small Blosc blocks that were decompressed together.
     pub(super) pair: Buffer,
-    /// Something decoded whole.
+    /// A chunk or a block that was decoded whole.
     pub(super) chunk: Buffer,
 }
 

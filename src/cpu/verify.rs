@@ -1,4 +1,4 @@
-//! Decodes all of every chunk of one object, and keeps nothing.
+//! Decodes every chunk of one object in full, to find the damaged ones.
 
 use std::sync::Arc;
 
@@ -11,32 +11,33 @@ use crate::{
     runtime::yield_now,
 };
 
-/// The faults of the object's chunks. One that hides its chunks, such as a damaged shard index, is the error.
+/// Reads and decodes the object, and returns an error for each damaged chunk. A fault that hides the chunks, such as a
+/// damaged shard index, fails the whole call.
 pub async fn verify(context: Arc<ReadContext>, source: Arc<Source>, object: u64) -> Result<Vec<Error>> {
     let layout = &source.layout;
-    let picks = layout
+    let axes = layout
         .object_extent(object)
         .map(|extent| AxisSelection::new(Indices::range(extent.start, extent.end - extent.start, 1)));
     let mut faults = Vec::new();
-    for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks.collect(), 0)]) {
-        let located = ObjectPieces::open(&context, source.clone(), Arc::new(plan), Opening::alone(0), u64::MAX).await?;
-        for piece in &located.pieces {
-            let len = piece.decoded_bytes(&located.plan);
+    for plan in Planner::new(vec![layout.clone()], vec![Read::dense(axes.collect(), 0)]) {
+        let found = ObjectPieces::open(&context, source.clone(), Arc::new(plan), Opening::alone(0), u64::MAX).await?;
+        for piece in &found.pieces {
+            let len = piece.decoded_bytes(&found.plan);
             let _memory = context.budget.lease(piece.stored.end - piece.stored.start + len as u64).await;
-            let checked = located.read(piece.stored.clone()).await.and_then(|stored| match piece.kind {
+            let checked = found.read(piece.stored.clone()).await.and_then(|stored| match piece.kind {
                 PieceKind::Raw => Ok(()),
                 _ => scratch::with(|scratch| {
                     chunk::decode(&mut scratch.decoder, layout, object, &stored, &mut Buffer::new(len)?)
                 }),
             });
-            faults.extend(checked.err().map(|error| located.with_location(piece.chunk as usize, error)));
+            faults.extend(checked.err().map(|error| found.with_location(piece.chunk as usize, error)));
             yield_now().await;
         }
-        if let Some(opened) = located.opened.as_ref().filter(|_| faults.is_empty()) {
+        if let Some(opened) = found.opened.as_ref().filter(|_| faults.is_empty()) {
             opened.check_unchanged().await?;
         }
         source.counters.add(LocalStats {
-            chunks_cpu: (located.plan.chunks.len() - located.absent.len()) as u64,
+            chunks_cpu: (found.plan.chunks.len() - found.absent.len()) as u64,
             ..LocalStats::default()
         });
     }

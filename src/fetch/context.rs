@@ -9,17 +9,18 @@ use crate::{
     zarr::{blosc::Frame, shard::ShardIndex},
 };
 
-/// The most bytes of shard indexes, and of Blosc tables, that a handle keeps. Neither takes more than an eighth of
+/// The most bytes of shard indexes that a handle caches, and also of Blosc tables. Neither takes more than an eighth of
 /// its memory.
 const TABLE_BYTES: u64 = 128 << 20;
 
-/// Bytes that are being read or waiting to be decoded. More would only push them out of the caches.
+/// The most bytes that are being read or waiting to be decoded. More would only push each other out of the CPU's
+/// caches.
 const AHEAD_BYTES: u64 = 32 << 20;
 
-/// Reads in flight at once, however small: of a local store, and of a remote one.
+/// The most reads in flight, however small they are: for a fast store, and for one with high latency.
 const AHEAD_READS: (u64, u64) = (256, 1024);
 
-/// Something at a byte offset of one version of a stored object.
+/// The cache key of a range of one version of a stored object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RangeKey {
     pub source: u64,
@@ -29,14 +30,17 @@ pub struct RangeKey {
     pub end: u64,
 }
 
+/// The thread quota, the memory budget and the caches that all reads of one handle share.
 pub struct ReadContext {
     pub quota: Arc<ThreadQuota>,
-    /// Working memory on the host. A wave's pinned memory is part of it, and has as much beside it on the device.
+    /// The budget for working memory on the host. It includes a wave's pinned memory, and the wave takes as much again
+    /// on its device.
     pub budget: Budget,
+    /// The budget for reads in flight.
     ahead: Budget,
     pub(super) indexes: Cache<RangeKey, Arc<ShardIndex>>,
     pub(super) frames: Cache<RangeKey, Arc<Frame>>,
-    /// Decoded pieces, if the caller asked to keep any.
+    /// The cache of decoded pieces, if the caller asked for one.
     pub decoded: Option<Cache<RangeKey, Arc<Buffer>>>,
 }
 
@@ -53,8 +57,8 @@ impl ReadContext {
         }
     }
 
-    /// Waits for a place among the reads in flight. However large they are, two fit for each thread; and a remote
-    /// store, whose latency only many requests can hide, is bound by their number and by the budget alone.
+    /// Waits until another read may be in flight. Two reads fit for each thread, however large they are. Only many
+    /// requests can hide high latency, so for such a store only their number and the memory budget count.
     pub async fn read_ahead(&self, bytes: u64, profile: &Profile) -> Lease {
         let least = AHEAD_BYTES / AHEAD_READS.0;
         let most = AHEAD_BYTES / (2 * self.quota.threads() as u64);
@@ -63,7 +67,7 @@ impl ReadContext {
             .await
     }
 
-    /// Forgets all that is cached.
+    /// Empties the caches.
     pub fn clear(&self) {
         self.indexes.clear();
         self.frames.clear();

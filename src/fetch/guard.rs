@@ -1,7 +1,8 @@
 //! Notices an array that vanished, or was rewritten, since its metadata was read.
 //!
-//! Its chunks would otherwise read as fill values, or be decoded by the wrong layout. The guard looks at the array's
-//! metadata document after a request has opened its chunks, so a document that is unchanged then vouches for them.
+//! Its chunks would otherwise read as fill values, or be decoded with the wrong layout. The guard checks the array's
+//! metadata document after a request has opened its chunks. If the document is unchanged then, those chunks belong to
+//! the expected array.
 
 use std::{
     sync::{
@@ -32,15 +33,16 @@ const REREAD_PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_
 /// Attributes that change what every stored number means when they are changed, added or removed.
 const PACKING: [&str; 3] = ["scale_factor", "add_offset", "_Unsigned"];
 
-/// Attributes that do so when they are changed. Adding one only describes the numbers better.
+/// Attributes that change what the numbers mean only when they are changed. Adding one only describes the numbers
+/// better.
 const DESCRIPTIONS: [&str; 4] = ["units", "calendar", "_FillValue", "missing_value"];
 
 /// Where an array's metadata was taken from.
 #[derive(Debug, Clone, Copy)]
 pub enum Provenance {
-    /// The array's own document, which had this version.
+    /// It came from the array's own document, which had this version.
     Own(Option<Version>),
-    /// A copy that may be stale, such as consolidated metadata.
+    /// It came from a copy that may be stale, such as consolidated metadata.
     Copy,
 }
 
@@ -52,12 +54,12 @@ pub struct MetadataGuard {
     agreed: PerProcess<Mutex<Option<Version>>>,
     /// Whether the array has been seen to have a document of its own.
     has_document: AtomicBool,
-    /// This is set once a copy has been compared with the document, so that concurrent requests share that look.
+    /// This is set once a copy has been compared with the document, so that concurrent requests share that check.
     confirmed: PerProcess<OnceCell<()>>,
     absent_objects: AtomicU64,
-    /// When the youngest remote object that was opened had been written, in seconds since 1970.
+    /// The latest modification time among the remote objects that were opened, in seconds since 1970.
     newest_object: AtomicU64,
-    /// The time up to which the document is known to have agreed, likewise.
+    /// The time up to which the document is known to have agreed, in seconds since 1970.
     agreed_until: AtomicU64,
 }
 
@@ -76,7 +78,7 @@ impl MetadataGuard {
         }
     }
 
-    /// Takes note of a chunk or a shard that was opened, or that the store lacks.
+    /// Records that a chunk or a shard was opened, or with `None` that the store lacks it.
     pub fn note_object(&self, opened: Option<&Opened>) {
         match opened.map(Opened::modified) {
             None => _ = self.absent_objects.fetch_add(1, Relaxed),
@@ -85,7 +87,7 @@ impl MetadataGuard {
         }
     }
 
-    /// Whether an object was written after the last look, and so may belong to a rewritten array.
+    /// Whether an object was written after the last check, and so may belong to a rewritten array.
     pub fn has_newer_object(&self) -> bool {
         self.newest_object.load(Relaxed) > self.agreed_until.load(Relaxed)
     }
@@ -102,11 +104,12 @@ impl MetadataGuard {
 
     /// Compares a copy with the array's own document, unless that has been done.
     pub async fn confirm(&self, location: &Location) -> Result<()> {
-        self.confirmed.get().get_or_try_init(|| self.look(location, false)).await.copied()
+        self.confirmed.get().get_or_try_init(|| self.check(location, false)).await.copied()
     }
 
-    /// Fails if the array has changed. `met_absence` says that a request filled in for an absent object.
-    pub async fn look(&self, location: &Location, met_absence: bool) -> Result<()> {
+    /// Reads the array's metadata again if need be, and fails if the array has changed. `met_absence` says that a
+    /// request used the fill value for an absent object.
+    pub async fn check(&self, location: &Location, met_absence: bool) -> Result<()> {
         // A server's clock may be ahead of this one.
         let now = seconds(SystemTime::now()).max(self.newest_object.load(Relaxed));
         if let Some(change) = self.find_change(location, met_absence).await? {
@@ -116,7 +119,8 @@ impl MetadataGuard {
         Ok(())
     }
 
-    /// The error of a chunk that is absent or undecodable, or the change of the array that caused it.
+    /// Replaces the error of an absent or undecodable chunk with the change of the array that caused it, if there was
+    /// one.
     pub async fn explain(&self, location: &Location, error: Error) -> Error {
         if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound) {
             return error;
@@ -145,8 +149,8 @@ impl MetadataGuard {
         Ok(None)
     }
 
-    /// Whether a remote document that has no version is, by its time, the one that last agreed.
-    fn predates_last_look(&self, document: &Opened) -> bool {
+    /// Whether a remote document without a version is old enough to be the one that last agreed.
+    fn predates_last_check(&self, document: &Opened) -> bool {
         let is_old = document.modified().is_some_and(|time| seconds(time) <= self.agreed_until.load(Relaxed));
         document.is_remote()
             && is_old
@@ -159,7 +163,8 @@ impl MetadataGuard {
         self.agreed.get_or(|| Mutex::new(if let Provenance::Own(version) = self.provenance { version } else { None }))
     }
 
-    /// An array that only consolidated metadata describes is taken to exist as long as its folder or its chunks do.
+    /// Decides whether a missing document means that the array has vanished. An array that only consolidated metadata
+    /// describes is taken to exist as long as its folder or its chunks do.
     async fn judge_absence(&self, location: &Location, name: &str, met_absence: bool) -> Result<Option<Error>> {
         let cause = if self.has_document.load(Relaxed) {
             error!(NotFound, "the array has vanished since it was opened: its {name} is gone")
@@ -171,6 +176,7 @@ impl MetadataGuard {
         Ok(Some(location.with_location(cause)))
     }
 
+    /// Reads the opened document, and returns an error that describes how it differs from `expected`, if it does.
     async fn compare(
         &self,
         location: &Location,
@@ -178,7 +184,7 @@ impl MetadataGuard {
         opened: Opened,
         expected: &ArrayMetadata,
     ) -> Result<Option<Error>> {
-        let keeps_attributes = self.predates_last_look(&opened);
+        let keeps_attributes = self.predates_last_check(&opened);
         let content = documents::read_opened(&opened).await;
         drop(opened);
         let mut current = match content {
@@ -233,7 +239,8 @@ async fn current_node(location: &Location, content: Result<Object>, expected: &A
     Node::from_v2_array(content, attributes)
 }
 
-/// What keeps the chunks of `new` from being read as `old` describes them, if anything does. Growth does not.
+/// Describes the change, if any, that keeps the chunks of `new` from being read as `old` describes them. Growth is no
+/// such change.
 fn change(old: &ArrayMetadata, new: &ArrayMetadata) -> Option<String> {
     if old.shape.len() != new.shape.len() || old.shape.iter().zip(&new.shape).any(|(old, new)| new < old) {
         return Some(format!("its shape was {:?}, and is now {:?}", old.shape, new.shape));

@@ -1,4 +1,4 @@
-//! What an executor is asked to do.
+//! A request, which is all the work that the pipeline is given at once.
 
 use std::sync::{
     Arc,
@@ -28,40 +28,41 @@ use crate::{
 #[derive(Default)]
 pub struct Request {
     pub sources: Vec<Arc<Source>>,
-    /// All on one device.
+    /// The tensors to fill, which are all on one device.
     pub outputs: Vec<Tensor>,
     pub targets: Vec<Target>,
     pub reads: Vec<Read>,
     pub gathers: Vec<Gather>,
 }
 
-/// One stored array.
+/// One stored array that a request reads from.
 pub struct Source {
-    /// Tells this array's entries from all others in a cache.
+    /// A unique number, which tells this array's cache entries from all others.
     pub id: u64,
     pub location: Location,
     pub layout: Arc<Layout>,
     pub missing: Missing,
-    /// The data set is too large for the page cache, so there is no gain in passing through it.
+    /// Whether the data set is too large for the page cache, so that passing through that cache gains nothing.
     pub outgrows_cache: bool,
     pub counters: Arc<Counters>,
     /// This is `None` for an array that cannot change, such as one in memory.
     pub guard: Option<MetadataGuard>,
 }
 
-/// An output, and what happens to elements on their way there.
+/// An output, and the conversion that elements undergo on their way there.
 #[derive(Clone)]
 pub struct Target {
-    /// Which of the request's outputs.
+    /// The index among the request's outputs.
     pub output: usize,
     pub conversion: Conversion,
 }
 
-/// Placements whose source is a tensor on the outputs' device, and not a chunk.
+/// A copy of elements that are decoded already. Its placements take from a tensor on the outputs' device instead of
+/// from a chunk.
 pub struct Gather {
     pub input: Tensor,
     pub placements: Vec<Placement>,
-    /// Where the time that it takes on the CPU is counted.
+    /// The counters that get the CPU time of the gather.
     pub counters: Arc<Counters>,
 }
 
@@ -71,7 +72,7 @@ impl Request {
         if let Device::Cuda(ordinal) = self.outputs.first()?.device() { Some(ordinal) } else { None }
     }
 
-    /// One request for all that several for the same device ask for, in which they share each object's opening.
+    /// Combines requests for one device into one, so that an object which several of them need is opened once.
     pub fn merged(mut requests: Vec<Self>) -> Self {
         if requests.len() == 1 {
             return requests.remove(0);

@@ -1,7 +1,8 @@
-//! Runs a request under the guards of its arrays, and decides when those look at the metadata.
+//! Runs a request under the [`MetadataGuard`]s of its arrays, and decides when those check the metadata.
 //!
-//! A local array is looked at once for each request. A remote one is looked at only for a request that meets an absent
-//! chunk or one written since the last look, and beside its first request if its metadata is a copy.
+//! A local array is checked once for each request. A remote one is checked only after a request that meets an absent
+//! chunk, or a chunk that was written since the last check. If its metadata came from a copy, it is also checked
+//! alongside its first request.
 
 use std::sync::Arc;
 
@@ -11,23 +12,23 @@ use smallvec::SmallVec;
 use super::{Source, guard::MetadataGuard};
 use crate::error::Result;
 
-/// Arrays whose documents are opened at once.
-const LOOKS_AT_ONCE: usize = 32;
+/// The most arrays whose documents are opened at once.
+const CHECKS_AT_ONCE: usize = 32;
 
 /// The guarded arrays of one request.
-pub struct Guards(SmallVec<[Guarded; 2]>);
+pub struct Guards(SmallVec<[GuardedSource; 2]>);
 
-struct Guarded {
+struct GuardedSource {
     source: Arc<Source>,
     /// The array's count of absent objects before the request.
     absent_before: u64,
 }
 
 impl Guards {
-    /// The guards for a request of these sources that has not begun.
+    /// The guards for a request that reads these sources. The request must not have begun.
     pub fn of(sources: &[Arc<Source>]) -> Self {
         let guarded = |source: &Arc<Source>| {
-            Some(Guarded { absent_before: source.guard.as_ref()?.absent_objects(), source: source.clone() })
+            Some(GuardedSource { absent_before: source.guard.as_ref()?.absent_objects(), source: source.clone() })
         };
         Self(sources.iter().filter_map(guarded).collect())
     }
@@ -38,20 +39,21 @@ impl Guards {
         confirmed.and(outcome)?;
         match &self.0[..] {
             [] => Ok(()),
-            [only] => only.look().await,
-            arrays => Box::pin(all(arrays.iter().map(Guarded::look).collect())).await,
+            [only] => only.check().await,
+            arrays => Box::pin(run_all(arrays.iter().map(GuardedSource::check).collect())).await,
         }
     }
 
+    /// Compares the remote arrays whose metadata came from a copy with their own documents.
     async fn confirm_copies(&self) -> Result<()> {
-        let is_due = |array: &&Guarded| array.is_remote() && array.guard().is_unconfirmed();
-        let looks: Vec<_> =
+        let is_due = |array: &&GuardedSource| array.is_remote() && array.guard().is_unconfirmed();
+        let checks: Vec<_> =
             self.0.iter().filter(is_due).map(|array| array.guard().confirm(&array.source.location)).collect();
-        if looks.is_empty() { Ok(()) } else { Box::pin(all(looks)).await }
+        if checks.is_empty() { Ok(()) } else { Box::pin(run_all(checks)).await }
     }
 }
 
-impl Guarded {
+impl GuardedSource {
     fn guard(&self) -> &MetadataGuard {
         self.source.guard.as_ref().expect("only guarded sources are listed")
     }
@@ -60,15 +62,15 @@ impl Guarded {
         self.source.location.store.profile().remote
     }
 
-    async fn look(&self) -> Result<()> {
+    async fn check(&self) -> Result<()> {
         let met_absence = self.guard().absent_objects() != self.absent_before;
         if met_absence || !self.is_remote() || self.guard().has_newer_object() {
-            self.guard().look(&self.source.location, met_absence).await?;
+            self.guard().check(&self.source.location, met_absence).await?;
         }
         Ok(())
     }
 }
 
-async fn all(looks: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
-    stream::iter(looks).buffer_unordered(LOOKS_AT_ONCE).try_collect().await
+async fn run_all(checks: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    stream::iter(checks).buffer_unordered(CHECKS_AT_ONCE).try_collect().await
 }

@@ -1,4 +1,4 @@
-//! Counts of the work done.
+//! Statistics of the work that reads have done.
 
 use std::{
     sync::{
@@ -27,13 +27,14 @@ macro_rules! counts {
             pub gpu_refusal: Option<&'static str>,
         }
 
-        /// What one task has done, which it adds to its [`Counters`] in one go.
+        /// The work of one task, which it adds to its [`Counters`] all at once.
         #[derive(Debug, Default)]
         pub struct LocalStats {
             $(pub $count: u64,)+
             $(pub $time: Duration,)+
         }
 
+        /// The statistics of one array, which any thread may add to.
         #[derive(Default)]
         pub struct Counters {
             $($count: AtomicU64,)+
@@ -43,7 +44,7 @@ macro_rules! counts {
         }
 
         impl Stats {
-            /// The work of both.
+            /// The sum of two sets of statistics.
             pub(crate) fn plus(self, other: &Self) -> Self {
                 Self {
                     $($count: self.$count + other.$count,)+
@@ -53,7 +54,7 @@ macro_rules! counts {
                 }
             }
 
-            /// The work that was added to an `earlier` count.
+            /// The work that has been done since the `earlier` statistics were taken.
             pub(crate) fn since(self, earlier: &Self) -> Self {
                 Self {
                     $($count: self.$count - earlier.$count,)+
@@ -115,11 +116,11 @@ counts! {
     bytes_uploaded,
     /// Stored bytes that cuFile read into a GPU's memory.
     bytes_cufile,
-    /// Batches of work that a GPU was given.
+    /// Waves that a GPU was given. A wave is a set of pieces that share their kernel launches.
     waves,
-    /// Pieces that were meant for a GPU's decoder but were odd or damaged, and went to the CPU.
+    /// Pieces that a GPU's decoder refused as unusual or damaged, and that went to the CPU.
     pieces_refused,
-    /// What those pieces decode to.
+    /// Bytes that the refused pieces decode to.
     bytes_refused,
     ;
     /// Time from asking for bytes to having them, summed over requests, which overlap.
@@ -133,12 +134,12 @@ counts! {
 }
 
 impl LocalStats {
-    /// Counts a read of `bytes` that began at `start` and has just ended, for which a task waited.
+    /// Counts a read of `bytes` that a task has waited for since `start`.
     pub fn count_read(&mut self, bytes: usize, start: Instant) {
         self.count_reads_on(Track::Overlapping, 1, bytes, start);
     }
 
-    /// As [`Self::count_read`], for so many that this thread copied from the page cache.
+    /// Counts reads that this thread has copied from the page cache since `start`.
     pub fn count_cached_reads(&mut self, reads: usize, bytes: usize, start: Instant) {
         self.count_reads_on(Track::Thread, reads, bytes, start);
     }

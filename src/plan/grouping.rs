@@ -5,44 +5,47 @@ use std::ops::Range;
 use super::{Offsets, Placement};
 use crate::zarr::Address;
 
-/// Each level holds ranges of the next.
+/// The work for some of a request's stored objects. Each object has a range of `chunks`, and each chunk a range of
+/// `placements`.
 #[derive(Debug)]
 pub struct Plan {
     pub objects: Vec<ObjectRead>,
     pub chunks: Vec<ChunkRead>,
     pub placements: Vec<Placement>,
-    /// Whether it was cut with as many placements as are ever grouped together.
+    /// Whether the request has at least as many placements as are ever grouped together.
     pub is_of_a_large_request: bool,
 }
 
+/// One stored object that a plan needs. The objects are sorted by source.
 #[derive(Debug, Clone)]
 pub struct ObjectRead {
-    /// Which of the request's arrays.
+    /// The index of the array among the request's sources.
     pub source: u32,
-    /// [`Address::object`].
+    /// The object's number in its array, as in [`Address::object`].
     pub object: u64,
-    /// In the order of the shard index.
+    /// The object's chunks in the plan, in the order of the shard index.
     pub chunks: Range<usize>,
 }
 
+/// One chunk that a plan needs.
 #[derive(Debug, Clone)]
 pub struct ChunkRead {
     pub address: Address,
-    /// Bytes of the decoded chunk.
+    /// The size of the decoded chunk in bytes.
     pub bytes: usize,
     pub placements: Range<usize>,
 }
 
-/// A placement that serves for many chunks, which differ only in where they land.
-pub(super) struct Pattern {
+/// A placement that can serve many chunks, which differ only in where they go in the output.
+pub(super) struct PlacementPattern {
     pub placement: Placement,
-    /// [`ChunkRead::bytes`].
+    /// The size of the decoded chunk in bytes.
     pub bytes: usize,
-    /// The move in the output from one position to the next.
+    /// The offsets from one position of the first axis to the next.
     pub step: Offsets,
 }
 
-/// A placement in a quarter of its size: a pattern, moved by some positions.
+/// A compact placement, for sorting. It is a pattern that is moved by some positions along the first axis.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cut {
     pub source: u32,
@@ -57,23 +60,23 @@ impl Cut {
     }
 }
 
-/// Cuts that are sorted together, so that each of their objects is in one plan.
+/// A group of cuts that were sorted together, from which plans are taken. All the cuts of one object go into one plan.
 #[derive(Default)]
-pub(super) struct Grouping {
-    patterns: Vec<Pattern>,
+pub(super) struct SortedCuts {
+    patterns: Vec<PlacementPattern>,
     cuts: Vec<Cut>,
     /// How many of the cuts are in plans already.
     planned: usize,
     is_of_a_large_request: bool,
 }
 
-impl Grouping {
-    pub fn new(patterns: Vec<Pattern>, mut cuts: Vec<Cut>, is_of_a_large_request: bool) -> Self {
+impl SortedCuts {
+    pub fn new(patterns: Vec<PlacementPattern>, mut cuts: Vec<Cut>, is_of_a_large_request: bool) -> Self {
         cuts.sort_unstable();
         Self { patterns, cuts, planned: 0, is_of_a_large_request }
     }
 
-    /// The plan of as many further objects as it takes to have `enough` placements.
+    /// Takes the next plan, with as many objects as it needs to have `enough` placements.
     pub fn next(&mut self, enough: usize) -> Option<Plan> {
         let left = &self.cuts[self.planned..];
         let last = left.get(enough - 1).or(left.last())?;
@@ -103,7 +106,7 @@ impl Grouping {
 
     #[inline]
     fn placement(&self, cut: &Cut) -> Placement {
-        let Pattern { placement, step, .. } = &self.patterns[cut.pattern as usize];
+        let PlacementPattern { placement, step, .. } = &self.patterns[cut.pattern as usize];
         let moved = Offsets { source: 0, output: step.output * cut.positions, stats: step.stats * cut.positions };
         Placement { base: placement.base + moved, ..placement.clone() }
     }

@@ -1,4 +1,4 @@
-//! The last stage of a plan: the pieces of a chunk that decode alone, and the reads that fetch them.
+//! The last stage of planning, which cuts chunks into pieces that decode alone, and coalesces their reads.
 
 use std::ops::Range;
 
@@ -10,31 +10,31 @@ use crate::{
     zarr::blosc::{self, Frame, Header},
 };
 
-/// Uncompressed chunks are cut at multiples of this, so that a piece stays in a core's cache and a crop skips what
-/// lies between its rows.
+/// Uncompressed chunks are cut at multiples of this. A piece then fits a core's cache, and a crop can skip what lies
+/// between its rows.
 const RAW_WINDOW: usize = 256 << 10;
 
-/// The smallest part of a chunk that decodes alone.
+/// A part of a chunk that can be decoded without the rest.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Piece {
-    /// Which of the plan's chunks.
+    /// The index of its chunk in the plan.
     pub chunk: u32,
     pub kind: PieceKind,
-    /// The bytes of the stored object that hold it.
+    /// The bytes of the stored object that hold the piece.
     pub stored: Range<u64>,
-    /// The bytes of the decoded chunk, from the first that is needed from this piece to the last.
+    /// The range of the decoded chunk from the first byte that is needed from this piece to the last.
     pub needed: Range<usize>,
-    /// Which of the plan's placements take elements from `needed`.
+    /// The indices of the plan's placements that take elements from `needed`.
     pub placements: SmallVec<[u32; 4]>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum PieceKind {
-    /// A whole chunk, to pass through its whole codec chain.
+    /// The piece is a whole chunk, which passes through the whole codec chain.
     Chunk,
-    /// One block of a Blosc frame. It holds whole elements.
+    /// The piece is one block of a Blosc frame. No element lies across its borders.
     Block { header: Header, index: u32 },
-    /// The `needed` bytes themselves.
+    /// The piece is not encoded, so its stored bytes are the `needed` ones.
     Raw,
 }
 
@@ -42,16 +42,16 @@ pub enum PieceKind {
 #[derive(Debug, Clone, PartialEq)]
 pub struct CoalescedRead {
     pub stored: Range<u64>,
-    /// A range of the list that was fused.
+    /// The indices of its pieces in the list that was coalesced.
     pub pieces: Range<usize>,
 }
 
-/// When two reads are better as one.
+/// The limits within which two nearby reads become one.
 #[derive(Debug, Clone, Copy)]
 pub struct CoalesceLimits {
-    /// The most unwanted bytes between two pieces of a span.
+    /// The most unwanted bytes that may lie between two ranges of one read.
     pub gap: u64,
-    /// A span grows no longer than this by fusing.
+    /// The length in bytes beyond which a read takes in no further range.
     pub longest: u64,
 }
 
@@ -65,7 +65,7 @@ impl Piece {
         }
     }
 
-    /// Bytes that decoding the whole piece gives.
+    /// The number of bytes that all of the piece decodes to.
     pub fn decoded_bytes(&self, plan: &Plan) -> usize {
         self.decoded_range(plan).len()
     }
@@ -78,7 +78,7 @@ impl Piece {
     }
 }
 
-/// A chunk of a plan, with elements of `size` bytes, to cut into pieces.
+/// Cuts one chunk of a plan into pieces. The chunk's elements have `size` bytes.
 #[derive(Clone, Copy)]
 pub struct Cutter<'a> {
     pub plan: &'a Plan,
@@ -91,7 +91,7 @@ impl Cutter<'_> {
         self.plan.chunks[self.chunk].placements.clone().map(|number| (number as u32, &self.plan.placements[number]))
     }
 
-    /// The whole chunk, which is stored at `stored`.
+    /// The one piece for the whole chunk, which is stored at `stored`.
     pub fn whole(&self, stored: Range<u64>) -> Piece {
         let hulls = self.placements().map(|(_, placement)| placement.hull());
         let hull = hulls.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
@@ -100,7 +100,7 @@ impl Cutter<'_> {
         Piece { chunk: self.chunk as u32, kind: PieceKind::Chunk, stored, needed, placements }
     }
 
-    /// The needed parts of a chunk that is stored as it is, from byte `start` on.
+    /// Adds the needed parts of an uncompressed chunk that is stored from byte `start` on.
     pub fn raw(&self, start: u64, pieces: &mut Vec<Piece>) {
         for (number, placement) in self.placements() {
             self.windows(placement, RAW_WINDOW, |_, needed| {
@@ -111,7 +111,8 @@ impl Cutter<'_> {
         }
     }
 
-    /// The needed blocks of a Blosc frame that is stored from byte `start` on.
+    /// Adds the needed blocks of a Blosc frame that is stored from byte `start` on. It adds the whole chunk instead if
+    /// an element lies across two blocks.
     pub fn blosc(&self, frame: &Frame, start: u64, pieces: &mut Vec<Piece>) {
         let header = frame.header;
         if header.is_memcpy() {
@@ -149,7 +150,8 @@ impl Cutter<'_> {
         Ok(Some(blocks).filter(|blocks| blocks.iter().all(|block| block.kind != PieceKind::Chunk)))
     }
 
-    /// Visits each window of `window` bytes that the placement takes from, with the bytes that it spans there.
+    /// Divides the chunk into windows of `window` bytes, and visits each one that the placement takes from. `visit`
+    /// gets the window's index and the bytes that the placement spans there.
     #[inline]
     fn windows(&self, placement: &Placement, window: usize, mut visit: impl FnMut(usize, Range<usize>)) {
         let hull = placement.hull();
@@ -207,24 +209,24 @@ mod tests {
         #![proptest_config(crate::testing::seeded(256))]
 
         #[test]
-        fn fused_spans_hold_every_piece_and_keep_their_limits(
+        fn coalesced_reads_hold_every_piece_and_keep_their_limits(
             ranges in prop::collection::vec((0..500u64, 0..60u64), 0..30), gap in 0..40u64, longest in 0..200u64,
         ) {
             let piece = |(start, len)| Piece {
                 chunk: 0, kind: PieceKind::Raw, stored: start..start + len, needed: 0..0, placements: SmallVec::new(),
             };
             let mut pieces: Vec<Piece> = ranges.into_iter().map(piece).collect();
-            let spans = coalesce(&mut pieces, CoalesceLimits { gap, longest });
-            prop_assert!(spans.iter().flat_map(|span| span.pieces.clone()).eq(0..pieces.len()));
-            for span in spans {
-                let members = &pieces[span.pieces];
+            let reads = coalesce(&mut pieces, CoalesceLimits { gap, longest });
+            prop_assert!(reads.iter().flat_map(|read| read.pieces.clone()).eq(0..pieces.len()));
+            for read in reads {
+                let members = &pieces[read.pieces];
                 let mut end = members[0].stored.end;
-                prop_assert!(span.stored.end <= end.max(span.stored.start + longest));
+                prop_assert!(read.stored.end <= end.max(read.stored.start + longest));
                 for piece in members {
-                    prop_assert!(span.stored.start <= piece.stored.start && piece.stored.start <= end + gap);
+                    prop_assert!(read.stored.start <= piece.stored.start && piece.stored.start <= end + gap);
                     end = end.max(piece.stored.end);
                 }
-                prop_assert_eq!(span.stored.end, end);
+                prop_assert_eq!(read.stored.end, end);
             }
         }
     }

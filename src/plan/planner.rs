@@ -1,4 +1,4 @@
-//! Cuts reads at chunk borders.
+//! Cuts reads at chunk borders into placements.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     Axis, AxisSelection, Indices, Offsets, Placement, Plan, Read,
-    grouping::{Cut, Grouping, Pattern},
+    grouping::{Cut, PlacementPattern, SortedCuts},
 };
 use crate::zarr::{Address, Layout, grid::Cells};
 
@@ -14,35 +14,37 @@ use crate::zarr::{Address, Layout, grid::Cells};
 /// stays small.
 const PLACEMENTS: usize = 16_384;
 
-/// The plans of a request, made one at a time.
+/// An iterator over the plans of a request, which makes each one when it is asked for.
 pub struct Planner {
     layouts: Vec<Arc<Layout>>,
     reads: Vec<Read>,
-    /// The read being cut.
+    /// The index of the read that is being cut.
     current: usize,
-    /// For each of its dimensions, the part of the pick that the next placement takes.
-    segments: SmallVec<[Segment; 6]>,
+    /// For each dimension of that read, the entries that the next placement takes.
+    segments: SmallVec<[AxisSegment; 6]>,
+    /// Whether `segments` belong to the current read.
     started: bool,
     /// The most placements that are grouped together.
-    most: usize,
-    /// A plan with so many placements takes no further object.
-    enough: usize,
-    grouping: Grouping,
+    group_limit: usize,
+    /// A plan that has this many placements takes no further object.
+    plan_limit: usize,
+    grouping: SortedCuts,
 }
 
-/// The consecutive entries of a pick that rise within one chunk.
-struct Segment {
+/// A run of entries of one axis's selection whose indices rise within one chunk.
+struct AxisSegment {
     entries: Range<u64>,
     /// The indices that the chunk spans.
     chunk: Range<u64>,
     address: Address,
 }
 
-impl Segment {
+impl AxisSegment {
+    /// The longest segment that begins with the entry numbered `first`.
     #[inline]
-    fn new(layout: &Layout, axis: usize, pick: &AxisSelection, first: u64) -> Self {
+    fn new(layout: &Layout, axis: usize, selection: &AxisSelection, first: u64) -> Self {
         let (cell, chunk, count);
-        match pick.indices {
+        match selection.indices {
             Indices::Range { start, step, len, .. } => {
                 let index = start + first * step;
                 (cell, chunk) = layout.grid[axis].locate(index);
@@ -59,24 +61,26 @@ impl Segment {
         Self { entries: first..first + count, chunk, address: layout.address(axis, cell) }
     }
 
-    /// The first element and the axis, where neighbours in the chunk are `stride` elements apart.
+    /// The offsets of the segment's first element, and its axis of a placement. Neighbours along the axis are `stride`
+    /// elements apart in the chunk.
     #[inline]
-    fn place(&self, pick: &AxisSelection, stride: i64) -> (Offsets, Axis) {
+    fn place(&self, selection: &AxisSelection, stride: i64) -> (Offsets, Axis) {
         let len = (self.entries.end - self.entries.start) as usize;
-        let at = |index: u64, position| pick.offsets((index - self.chunk.start) as i64 * stride, position);
-        match pick.indices {
+        let at = |index: u64, position| selection.offsets((index - self.chunk.start) as i64 * stride, position);
+        match selection.indices {
             Indices::Range { start, step, position, direction, .. } => {
                 let first = self.entries.start;
                 let direction = i64::from(direction);
                 // A step that leaves the chunk is never taken, and may be too large to scale.
                 let source = if len > 1 { step as i64 * stride } else { 1 };
-                let axis = Axis::Strided { len, step: pick.offsets(source, direction) };
+                let axis = Axis::Strided { len, step: selection.offsets(source, direction) };
                 (at(start + first * step, position + first as i64 * direction), axis)
             }
             Indices::List(ref entries) => {
                 let entries = &entries[self.entries.start as usize..][..len];
                 let (index, position) = entries[0];
-                let offsets = |entry: &(u64, i64)| pick.offsets((entry.0 - index) as i64 * stride, entry.1 - position);
+                let offsets =
+                    |entry: &(u64, i64)| selection.offsets((entry.0 - index) as i64 * stride, entry.1 - position);
                 let step = entries.get(1).map_or(Offsets::default(), offsets);
                 let even = entries.iter().enumerate().all(|(number, entry)| offsets(entry) == step * number);
                 let axis = if even {
@@ -95,17 +99,28 @@ impl Planner {
     pub fn new(layouts: Vec<Arc<Layout>>, mut reads: Vec<Read>) -> Self {
         reads.retain(|read| !read.is_empty());
         let segments = SmallVec::new();
-        let grouping = Grouping::default();
-        Self { layouts, reads, current: 0, segments, started: false, most: PLACEMENTS, enough: PLACEMENTS, grouping }
+        let grouping = SortedCuts::default();
+        Self {
+            layouts,
+            reads,
+            current: 0,
+            segments,
+            started: false,
+            group_limit: PLACEMENTS,
+            plan_limit: PLACEMENTS,
+            grouping,
+        }
     }
 
-    /// Makes plans of about so many `placements`, which take less memory. No object is in more plans for it.
+    /// Makes smaller plans, of about this many `placements`, to save memory. This never splits an object between more
+    /// plans.
     pub fn in_plans_of(self, placements: usize) -> Self {
-        // No two placements can then share an object, so there is no gain in grouping more.
-        let is_range = |pick: &AxisSelection| matches!(pick.indices, Indices::Range { .. });
-        let is_lone = matches!(&self.reads[..], [read]
+        // In one read of ranges from an unsharded array, no two placements share an object. So grouping more of them
+        // gains nothing.
+        let is_range = |selection: &AxisSelection| matches!(selection.indices, Indices::Range { .. });
+        let is_plain_box = matches!(&self.reads[..], [read]
             if self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range));
-        Self { most: if is_lone { placements } else { self.most }, enough: placements, ..self }
+        Self { group_limit: if is_plain_box { placements } else { self.group_limit }, plan_limit: placements, ..self }
     }
 
     /// Moves to the next combination of segments, of this read or the next. Returns false at the end.
@@ -113,21 +128,25 @@ impl Planner {
         while let Some(read) = self.reads.get(self.current) {
             let layout = &self.layouts[read.source as usize];
             if self.started {
-                let has_more = |(segment, pick): (&Segment, &AxisSelection)| segment.entries.end < pick.indices.len();
+                let has_more = |(segment, selection): (&AxisSegment, &AxisSelection)| {
+                    segment.entries.end < selection.indices.len()
+                };
                 let Some(axis) = self.segments.iter().zip(&read.picks).rposition(has_more) else {
                     (self.current, self.started) = (self.current + 1, false);
                     continue;
                 };
-                self.segments[axis] = Segment::new(layout, axis, &read.picks[axis], self.segments[axis].entries.end);
+                self.segments[axis] =
+                    AxisSegment::new(layout, axis, &read.picks[axis], self.segments[axis].entries.end);
                 for faster in axis + 1..read.picks.len() {
                     if self.segments[faster].entries.start > 0 {
-                        self.segments[faster] = Segment::new(layout, faster, &read.picks[faster], 0);
+                        self.segments[faster] = AxisSegment::new(layout, faster, &read.picks[faster], 0);
                     }
                 }
             } else {
                 self.segments.clear();
-                self.segments
-                    .extend(read.picks.iter().enumerate().map(|(axis, pick)| Segment::new(layout, axis, pick, 0)));
+                self.segments.extend(
+                    read.picks.iter().enumerate().map(|(axis, selection)| AxisSegment::new(layout, axis, selection, 0)),
+                );
             }
             self.started = true;
             return true;
@@ -135,7 +154,7 @@ impl Planner {
         false
     }
 
-    /// The placement of the present segments, with its chunk's address and decoded bytes.
+    /// The address and the decoded bytes of the chunk that the current segments lie in, and their placement.
     fn place(&self) -> (Address, usize, Placement) {
         let read = &self.reads[self.current];
         let layout = &self.layouts[read.source as usize];
@@ -155,57 +174,59 @@ impl Planner {
         (address, stride(0) as usize * layout.element.dtype.size(), placement)
     }
 
-    /// Whether each index of the first dimension is a chunk, and no other dimension is cut.
+    /// Whether the read takes several rows that are each a chunk, and is cut along no other dimension. One pattern then
+    /// serves all the rows.
     fn is_row_by_row(&self) -> bool {
         let read = &self.reads[self.current];
-        let is_uncut = |(segment, pick): (&Segment, &AxisSelection)| segment.entries == (0..pick.indices.len());
+        let is_uncut =
+            |(segment, selection): (&AxisSegment, &AxisSelection)| segment.entries == (0..selection.indices.len());
         self.layouts[read.source as usize].grid.first() == Some(&Cells::Regular(1))
             && read.picks[0].indices.len() > 1
             && self.segments.iter().zip(&read.picks).skip(1).all(is_uncut)
     }
 
-    /// Adds `cut`, and the same moved to each further row, for as long as there is room.
+    /// Adds `cut` and a copy of it for each further row, until the read ends or the group is full.
     fn repeat_for_rows(&mut self, cut: Cut, cuts: &mut Vec<Cut>) {
         let read = &self.reads[self.current];
         let segment = &mut self.segments[0];
         let layout = &self.layouts[read.source as usize];
-        let pick = &read.picks[0];
+        let selection = &read.picks[0];
         let at = cut.address;
         let first = segment.address;
-        let position = pick.indices.position(segment.entries.start);
+        let position = selection.indices.position(segment.entries.start);
         loop {
             let object = at.object - first.object + segment.address.object;
             let inner = at.inner - first.inner + segment.address.inner;
-            let positions = pick.indices.position(segment.entries.start) - position;
+            let positions = selection.indices.position(segment.entries.start) - position;
             cuts.push(Cut { address: Address { object, inner }, positions, ..cut });
-            if cuts.len() == self.most || segment.entries.end == pick.indices.len() {
+            if cuts.len() == self.group_limit || segment.entries.end == selection.indices.len() {
                 return;
             }
-            *segment = Segment::new(layout, 0, pick, segment.entries.end);
+            *segment = AxisSegment::new(layout, 0, selection, segment.entries.end);
         }
     }
 
-    /// Cuts as much as is grouped together.
-    fn cut(&mut self) -> Grouping {
+    /// Cuts the next group of placements.
+    fn cut(&mut self) -> SortedCuts {
         // An index list tends to make a placement of each entry.
-        let listed = |read: &Read| match read.picks.first().map(|pick| &pick.indices) {
+        let listed = |read: &Read| match read.picks.first().map(|selection| &selection.indices) {
             Some(Indices::List(entries)) => entries.len(),
             _ => 1,
         };
-        let reads = self.reads[self.current..].iter().take(self.most);
-        let expected = reads.clone().map(listed).sum::<usize>().min(self.most);
+        let reads = self.reads[self.current..].iter().take(self.group_limit);
+        let expected = reads.clone().map(listed).sum::<usize>().min(self.group_limit);
         let mut patterns = Vec::with_capacity(reads.len());
         let mut cuts = Vec::with_capacity(expected);
-        while cuts.len() < self.most && self.advance() {
+        while cuts.len() < self.group_limit && self.advance() {
             let read = &self.reads[self.current];
             let (address, bytes, placement) = self.place();
             let cut = Cut { source: read.source, address, pattern: patterns.len() as u32, positions: 0 };
-            let step = read.picks.first().map_or(Offsets::default(), |pick| pick.offsets(0, 1));
-            patterns.push(Pattern { placement, bytes, step });
+            let step = read.picks.first().map_or(Offsets::default(), |selection| selection.offsets(0, 1));
+            patterns.push(PlacementPattern { placement, bytes, step });
             if self.is_row_by_row() { self.repeat_for_rows(cut, &mut cuts) } else { cuts.push(cut) }
         }
-        let is_full = cuts.len() == self.most;
-        Grouping::new(patterns, cuts, is_full)
+        let is_full = cuts.len() == self.group_limit;
+        SortedCuts::new(patterns, cuts, is_full)
     }
 }
 
@@ -213,9 +234,9 @@ impl Iterator for Planner {
     type Item = Plan;
 
     fn next(&mut self) -> Option<Plan> {
-        self.grouping.next(self.enough).or_else(|| {
+        self.grouping.next(self.plan_limit).or_else(|| {
             self.grouping = self.cut();
-            self.grouping.next(self.enough)
+            self.grouping.next(self.plan_limit)
         })
     }
 }

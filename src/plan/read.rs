@@ -1,4 +1,4 @@
-//! A selection whose elements each have a place in an output.
+//! A [`Read`] is a selection in which each element has been given its place in an output.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,36 +6,40 @@ use smallvec::SmallVec;
 
 use super::Offsets;
 
-/// Elements of one stored array, and where each goes.
+/// Some elements of one stored array, and where each one goes.
 #[derive(Debug, Clone)]
 pub struct Read {
-    /// Which of the request's arrays.
+    /// The index of the array among the request's sources.
     pub source: u32,
-    /// Which of the request's targets: an output, and the conversion on the way there.
+    /// The index among the request's targets, each of which is an output and a conversion.
     pub target: u32,
-    /// The element of the output at which position 0 of every pick lands.
+    /// The element of the output that the first position along every axis goes to.
     pub output: i64,
-    /// The entry of the normalisation table at position 0 of every pick.
+    /// The entry of the normalisation table for the first position along every axis.
     pub stats: i64,
-    /// One for each dimension of the array.
+    /// The selection along each dimension of the array.
     pub picks: SmallVec<[AxisSelection; 4]>,
 }
 
-/// The indices taken along one dimension. Each has a *position*: its place in the order that was asked for.
+/// The indices that are taken along one dimension. Each has a *position*, which is its place in the order that the
+/// caller asked for.
 #[derive(Debug, Clone)]
 pub struct AxisSelection {
     pub indices: Indices,
-    /// Elements of the output between one position and the next.
+    /// The distance in output elements from one position to the next.
     pub output_step: i64,
-    /// Entries of the normalisation table between one position and the next.
+    /// The distance in entries of the normalisation table from one position to the next.
     pub stats_step: i64,
 }
 
+/// Indices along one dimension with their positions. They are sorted so that the planner meets each chunk as few times
+/// as possible.
 #[derive(Debug, Clone)]
 pub enum Indices {
     /// The rising indices `start + k * step`, at the positions `position + k * direction`.
     Range { start: u64, step: u64, len: u64, position: i64, direction: i8 },
-    /// Indices with their positions, in rising runs: every distinct index, then every second occurrence, and so on.
+    /// Pairs of an index and its position, in rising runs. The first run has every distinct index, the next has every
+    /// second occurrence, and so on.
     List(Arc<[(u64, i64)]>),
 }
 
@@ -79,7 +83,7 @@ impl Indices {
         }
     }
 
-    /// The position of the index of this number.
+    /// The position of the entry with this `number`, where entries are counted in their sorted order.
     #[inline]
     pub(super) fn position(&self, number: u64) -> i64 {
         match *self {
@@ -88,7 +92,7 @@ impl Indices {
         }
     }
 
-    /// The indices that lie in `part`, counted from its start, at the positions that they had.
+    /// The indices that lie in `part`, counted from its start. They keep their positions.
     pub fn within(&self, part: Range<u64>) -> Self {
         match *self {
             Self::Range { start, step, len, position, direction } => {
@@ -106,8 +110,9 @@ impl Indices {
         }
     }
 
-    /// Cuts the indices into the parts of an axis, each as [`Self::within`] gives it and with its number. `part_of`
-    /// gives the number and the span of the part that holds an index. Parts that hold none are left out.
+    /// Splits the indices among the parts of an axis, such as joined stores. `part_of` gives the number and the range
+    /// of the part that holds an index. The result has each part's number and its indices as [`Self::within`] gives
+    /// them, and leaves out parts with none.
     pub fn split(&self, part_of: impl Fn(u64) -> (usize, Range<u64>)) -> SmallVec<[(usize, Self); 2]> {
         match *self {
             Self::Range { start, step, len, .. } => {
@@ -148,7 +153,7 @@ impl AxisSelection {
         Self { indices, output_step: 0, stats_step: 0 }
     }
 
-    /// The move of `source` elements of a chunk and of `positions` along this pick.
+    /// The offsets for moving `source` elements in the chunk and `positions` positions along this axis.
     #[inline]
     pub(super) fn offsets(&self, source: i64, positions: i64) -> Offsets {
         Offsets { source, output: positions * self.output_step, stats: positions * self.stats_step }
@@ -156,19 +161,19 @@ impl AxisSelection {
 }
 
 impl Read {
-    /// A read that fills the output in C order from element `output` on.
+    /// A read that fills the output in C order, from element `output` on.
     #[inline]
     pub fn dense(mut picks: SmallVec<[AxisSelection; 4]>, output: i64) -> Self {
         let mut step = 1;
-        for pick in picks.iter_mut().rev() {
-            pick.output_step = step;
-            step = step.saturating_mul(pick.indices.len() as i64);
+        for selection in picks.iter_mut().rev() {
+            selection.output_step = step;
+            step = step.saturating_mul(selection.indices.len() as i64);
         }
         Self { source: 0, target: 0, output, stats: 0, picks }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.picks.iter().any(|pick| pick.indices.len() == 0)
+        self.picks.iter().any(|selection| selection.indices.len() == 0)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which elements of an array a caller asks for.
+//! Selections, which say what elements of an array a caller asks for.
 
 use std::{
     ops::{Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeTo},
@@ -66,13 +66,15 @@ impl Selection {
         Self::default()
     }
 
-    /// The one selection that gives the same as these stacked, if each is just a position of the first dimension.
+    /// Turns selections that are each one position of the first dimension into one index list, which gives the same
+    /// result as stacking them.
     pub(crate) fn of_rows(selections: &[Self]) -> Option<Self> {
         let row = |selection: &Self| if let [Index::At(row)] = selection.0[..] { Some(row) } else { None };
         selections.iter().map(row).collect::<Option<Vec<_>>>().filter(|rows| !rows.is_empty()).map(Self::from)
     }
 
-    /// The positions along each dimension of `shape`, with no place in an output yet; and the shape of the result.
+    /// Checks the selection against an array's `shape`. It returns the indices along each dimension, which have no
+    /// place in an output yet, and the shape of the result.
     pub(crate) fn resolve(&self, shape: &[u64]) -> Result<(PerAxis<AxisSelection>, PerAxis<u64>)> {
         let named = self.0.iter().filter(|index| **index != Index::Ellipsis).count();
         if self.0.len() - named > 1 {
@@ -133,6 +135,7 @@ impl Index {
         Self::List(positions.into_iter().map(saturated).collect())
     }
 
+    /// The indices that this takes from a dimension of `length`. `axis` is the dimension's number, for errors.
     pub(crate) fn resolve(&self, axis: usize, length: u64) -> Result<Indices> {
         let signed = length as i64;
         let position = |index: i64| match if index < 0 { index + signed } else { index } {

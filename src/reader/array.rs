@@ -21,12 +21,13 @@ use crate::{
     zarr::{Layout, document},
 };
 
-/// What an error calls an array that each of the joined stores has its own copy of.
+/// The words with which an error begins when the joined stores disagree on an array that each has its own copy of.
 const UNJOINED: &str = "the array lacks the joined dimension, and its value";
 
 /// A Zarr array, or one array of several stores joined along a dimension.
 ///
-/// Any number of threads may read through it at once. Clones are the same handle.
+/// Any number of threads may read through it at once, and clones share its caches and statistics. Start with
+/// [`read`](Self::read), or with [`select`](Self::select) for more options.
 #[derive(Clone)]
 pub struct Array {
     pub(crate) engine: Arc<Engine>,
@@ -38,8 +39,8 @@ pub struct Array {
 }
 
 impl Array {
-    /// The array that is `stored` in each store that has it; `lacking` is the first that does not. Unless it has `dim`
-    /// to be joined along, it is read from the first store.
+    /// Makes the handle of an array from its node in each store that has it. `lacking` is the first store that does
+    /// not. If the array has no `dim` to be joined along, it is read from the first store.
     pub(super) fn new(
         engine: Arc<Engine>,
         mut stored: Vec<StoredNode>,
@@ -69,7 +70,7 @@ impl Array {
         self.joined.dtype
     }
 
-    /// The shape of a chunk: of an inner chunk if the array is sharded, and of the largest if they differ.
+    /// The shape of a chunk. That is an inner chunk if the array is sharded, and the largest if chunks differ.
     pub fn chunks(&self) -> Vec<u64> {
         self.layout().chunk_shape()
     }
@@ -104,7 +105,7 @@ impl Array {
         &self.joined.parts[0].source.layout
     }
 
-    /// Decoded bytes of the whole array as it is stored, or `u64::MAX`.
+    /// The decoded bytes of the whole array in its stored type, or `u64::MAX` if that overflows.
     pub(crate) fn bytes(&self) -> u64 {
         self.joined.parts.iter().map(|part| part.source.layout.bytes()).fold(0, u64::saturating_add)
     }
@@ -137,8 +138,8 @@ impl Array {
         by_position.map_or(Ok(()), |alignment| Err(alignment.refusal.clone()))
     }
 
-    /// Each joined store's own copy of this array, if they differ and the first does not stand for all. They have one
-    /// shape, and their numbers mean the same. The first call reads and compares them.
+    /// A handle for each joined store's own copy of this array, or `None` if the copies are equal. The copies must have
+    /// one shape, and their numbers must mean the same. The first call reads and compares them.
     pub(crate) fn differing_copies(&self) -> Result<Option<Vec<Self>>> {
         if self.copies.difference(&self.engine)?.is_none() {
             return Ok(None);
@@ -166,8 +167,8 @@ impl Array {
         Ok(Some(copies))
     }
 
-    /// For each part, the array `name` in that store's group or in one above it, to be read by `engine`. The list is
-    /// empty if the first store has none.
+    /// Finds the array `name` for each store, in this array's group or in one above it. The handles read through
+    /// `engine`. The list is empty if the first store has no such array.
     pub(crate) fn beside(&self, name: &str, engine: &Arc<Engine>) -> Result<Vec<Option<Self>>> {
         let parts = surroundings::with_parents(&self.engine, self.copies.stored[..self.joined.parts.len()].to_vec())?;
         let mut found = surroundings::beside_each(&self.engine, &parts[..1], name)?;
@@ -193,7 +194,8 @@ impl Array {
         agreement::read_labels(&self.engine, &first[0], axis)
     }
 
-    /// Reads the labels along an axis, store after store where it is the joined one. Each of those must have them.
+    /// Reads the labels along an axis. Along the joined axis it reads those of every store in turn, and each store must
+    /// have them.
     pub(crate) fn joined_labels(&self, axis: usize) -> Result<Option<Vec<Label>>> {
         let stores = self.copies.stored[..self.joined.parts_along(axis).count()].to_vec();
         let stores = surroundings::with_parents(&self.engine, stores)?;
@@ -201,7 +203,7 @@ impl Array {
         Ok(each.collect::<Result<Option<Vec<_>>>>()?.map(|each| each.concat()))
     }
 
-    /// A handle for an array of one store, which is closed with this one.
+    /// A handle for an array in a single store, which is closed when this one is.
     fn alone(&self, stored: StoredNode, engine: &Arc<Engine>) -> Result<Self> {
         Self::new(engine.clone(), vec![stored], None, None, self.close_flag.child())
     }

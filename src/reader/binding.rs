@@ -10,20 +10,21 @@ use crate::{
     plan::{Conversion, Normalisation, Read},
 };
 
-/// An array on its way to one output of one request.
+/// The link between an array and one output of a request. It adds the request's sources and targets as reads first need
+/// them.
 pub struct Binding<'a> {
     array: &'a Joined,
     output: usize,
     to: DataType,
     normalise: Option<Arc<Normalisation>>,
     nan: Option<f64>,
-    /// The parts used so far, in rising order.
+    /// The stores that reads have used so far, in rising order.
     bound: Vec<BoundPart>,
     /// How many sources the request had before this binding added any.
     earlier_sources: Option<usize>,
 }
 
-/// A part of the array, with its source and its target in the request.
+/// One store of the array, with the indices of its source and its target in the request.
 #[derive(Clone, Copy)]
 struct BoundPart {
     part: usize,
@@ -81,6 +82,7 @@ impl<'a> Binding<'a> {
         Ok(())
     }
 
+    /// Adds the source and the target for the store with this `number` to the request.
     fn bind(&mut self, request: &mut Request, number: usize) -> Result<BoundPart> {
         let part = &self.array.parts[number];
         // The handle's attributes are the first store's, so stored numbers that mean something else would be misread.

@@ -1,4 +1,4 @@
-//! The closing of handles.
+//! The flag that marks a handle as closed.
 
 use std::sync::{
     Arc,
@@ -19,11 +19,12 @@ pub struct CloseFlag {
 }
 
 impl CloseFlag {
+    /// The flag for a handle that comes from this one, and so is closed with it.
     pub fn child(self: &Arc<Self>) -> Arc<Self> {
         Arc::new(Self { closed: AtomicBool::new(false), parent: Some(self.clone()) })
     }
 
-    /// Closes the handle. The one that `open` gave also frees the caches, and idle GPU memory.
+    /// Closes the handle. Closing the one that `open` gave also frees the caches and idle GPU memory.
     pub fn close(&self, engine: &Engine) {
         self.closed.store(true, Relaxed);
         if self.parent.is_none() {
@@ -32,6 +33,7 @@ impl CloseFlag {
         }
     }
 
+    /// Fails if the handle is closed.
     pub fn check(&self) -> Result<()> {
         if self.closed.load(Relaxed) {
             bail!(InvalidArgument, "the handle is closed");

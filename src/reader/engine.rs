@@ -1,4 +1,4 @@
-//! What all handles from one `open` share, and the choice of executor.
+//! The engine, which holds what all the handles from one `open` share, and starts their requests as jobs.
 
 use std::{
     collections::HashSet,
@@ -22,11 +22,11 @@ use crate::{
     runtime::{JobHandle, PerProcess, is_background, launcher, lock, machine},
 };
 
-/// The default budget is this part of a rank's memory, within these bounds.
+/// The default memory budget is one part in this many of a rank's memory, within these bounds.
 const MEMORY_SHARE: u64 = 8;
 const MEMORY_BOUNDS: (u64, u64) = (64 << 20, 4 << 30);
 
-/// A caller works on its own read only if no chunk is larger than this, so that an interrupt is never far away.
+/// A caller works on its own read only if no chunk is larger than this, so that it notices an interrupt promptly.
 const QUICK_CHUNK_BYTES: usize = 32 << 20;
 
 /// The options of `open` that hold for every read.
@@ -68,16 +68,17 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The same, for reading what a coordinate means on the host.
+    /// The settings for reading a coordinate's decoded values to the host.
     pub fn for_coordinates(&self) -> Self {
         let io = if self.io == Io::CuFile { Io::Auto } else { self.io };
         Self { device: Device::Cpu, io, decode_cf: true, missing: Missing::Fill, ..self.clone() }
     }
 }
 
+/// The settings, the caches and the connections that all the handles from one `open` share.
 pub struct Engine {
     pub settings: Settings,
-    /// Bytes of memory that the machine has.
+    /// The bytes of memory that the machine has.
     pub machine_memory: u64,
     context: PerProcess<Arc<ReadContext>>,
     remote: PerProcess<Arc<Remote>>,
@@ -110,6 +111,7 @@ impl Engine {
         }))
     }
 
+    /// The limits and caches of this process's reads. A forked child gets new ones.
     pub fn context(&self) -> &Arc<ReadContext> {
         self.context.get_or(|| {
             let share = || self.machine_memory / MEMORY_SHARE / launcher::local_ranks(None) as u64;
@@ -118,7 +120,7 @@ impl Engine {
         })
     }
 
-    /// The way to remote stores, which all of the handle's sources share.
+    /// The client for remote stores, which all of the handle's sources share.
     pub fn remote(&self) -> &Arc<Remote> {
         let Settings { storage, timeout, disk_cache, disk_cache_size, .. } = &self.settings;
         self.remote.get_or(|| {
@@ -129,12 +131,13 @@ impl Engine {
         })
     }
 
-    /// Digests that stand for the coordinates which have been found to agree between stores.
+    /// The digests of the coordinates that have been found to agree between stores.
     pub fn agreed(&self) -> MutexGuard<'_, HashSet<u64>> {
         lock(self.agreed.get())
     }
 
-    /// The device that `asked`, or else the handle's own choice, stands for. It is one that a tensor can report.
+    /// Resolves `asked`, or else the handle's own choice, to a concrete device. It starts a GPU that has not been used
+    /// yet.
     pub fn device(&self, asked: Option<Device>) -> Result<Device> {
         match asked.unwrap_or(self.settings.device) {
             Device::Auto => self.device(Some(gpu::default_ordinal().map_or(Device::Cpu, Device::Cuda))),
@@ -153,7 +156,7 @@ impl Engine {
         }
     }
 
-    /// A tensor of unspecified values on a device that [`Self::device`] gave.
+    /// Allocates a tensor on a device. Its values are unspecified.
     pub fn allocate(&self, device: Device, shape: Vec<u64>, dtype: DataType) -> Result<Tensor> {
         match device {
             Device::Auto | Device::CurrentCuda => self.allocate(self.device(Some(device))?, shape, dtype),
@@ -163,7 +166,7 @@ impl Engine {
         }
     }
 
-    /// Runs a request on the executor that its outputs' device calls for. It must be awaited within a job.
+    /// Gives the future that runs a request through the [`pipeline`]. It must be awaited within a job.
     ///
     /// # Safety
     ///
@@ -194,13 +197,14 @@ impl Engine {
         start(quota, timeout, work).borrowing(borrows)
     }
 
-    /// Does work that only reads metadata, within the handle's timeout.
+    /// Runs `work` as a job under the handle's timeout, and waits for it. The work may only read metadata.
     pub fn wait<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         JobHandle::start_here(&self.context().quota, self.settings.timeout, work).wait()
     }
 }
 
-/// Pinned memory serves every device, but is allocated in one's context: preferably one that exists already.
+/// The context in which to allocate pinned memory. That memory serves every device, so a context that exists already is
+/// preferred.
 fn pinning_context() -> Result<&'static cuda::Context> {
     let driver = cuda::Driver::get().map_err(|error| error.within("pinned memory is not available"))?;
     driver.contexts().next().map_or_else(|| driver.context(gpu::default_ordinal().unwrap_or(0)), Ok)

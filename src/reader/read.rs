@@ -74,6 +74,7 @@ pub struct ReadBuilder<'a> {
     array: &'a Array,
     selections: Vec<Selection>,
     sel: Vec<(Dim, Sel)>,
+    /// Whether the result has a new first axis, with a position for each selection.
     stacked: bool,
     device: Option<Device>,
     dtype: Option<DataType>,
@@ -158,7 +159,8 @@ impl<'a> ReadBuilder<'a> {
         self.start(None, false)
     }
 
-    /// Starts the read, into `out` if there is one. A caller that is `waiting` for it lends its thread.
+    /// Builds the request and starts its job, into `out` if there is one. A caller that is `waiting` for the result
+    /// works on the job too.
     pub(crate) fn start(mut self, out: Option<Borrowed>, waiting: bool) -> Result<PendingRead> {
         if !self.sel.is_empty() {
             let array = &self.array.with_labels(&std::mem::take(&mut self.sel), &mut self.selections)?;
@@ -188,12 +190,12 @@ impl<'a> ReadBuilder<'a> {
         Ok(PendingRead::new(job, out, engine.settings.timeout))
     }
 
-    /// Adds a read for each selection, and gives the shape of the result.
+    /// Adds a read for each selection to the request, and returns the shape of the result.
     pub(crate) fn add_reads(&self, request: &mut Request, dtype: DataType) -> Result<Vec<u64>> {
         let mut binding = self.array.bind(0, dtype, None)?;
         let mut common = None;
         for (number, selection) in self.selections.iter().enumerate() {
-            let (picks, shape) = selection.resolve(self.array.shape())?;
+            let (axes, shape) = selection.resolve(self.array.shape())?;
             let (first, elements) = match &common {
                 Some(common) => common,
                 None => common.insert((shape.clone(), (Tensor::bytes_of(&shape, dtype)? / dtype.size()) as i64)),
@@ -204,7 +206,7 @@ impl<'a> ReadBuilder<'a> {
                     "a batch's selections must have one shape, but the first has {first:?} and number {number} has {shape:?}"
                 );
             }
-            binding.add(request, Read::dense(picks, elements.saturating_mul(number as i64)))?;
+            binding.add(request, Read::dense(axes, elements.saturating_mul(number as i64)))?;
         }
         let Some((shape, _)) = common else { bail!(InvalidArgument, "a batch needs at least one selection") };
         Ok(self.stacked.then_some(self.selections.len() as u64).into_iter().chain(shape).collect())

@@ -10,11 +10,12 @@ use crate::{
     runtime::{JobHandle, interrupted},
 };
 
-/// Objects under way at once, for each thread.
-const OBJECTS_A_THREAD: usize = 4;
+/// The objects that are under way at once for each thread.
+const OBJECTS_PER_THREAD: usize = 4;
 
 impl Array {
-    /// Decodes each stored object on the CPU, and tells `report` the decoded bytes that it stands for and its faults.
+    /// Decodes every stored object on the CPU. For each one, `report` gets its share of the array's decoded bytes and
+    /// its faults.
     pub(crate) fn verify(&self, mut report: impl FnMut(u64, Vec<Error>)) -> Result<()> {
         let context = self.engine.context();
         let timeout = self.engine.settings.timeout;
@@ -36,7 +37,7 @@ impl Array {
         let mut under_way = VecDeque::new();
         loop {
             for (source, object, bytes) in
-                objects.by_ref().take((OBJECTS_A_THREAD * context.quota.threads()).saturating_sub(under_way.len()))
+                objects.by_ref().take((OBJECTS_PER_THREAD * context.quota.threads()).saturating_sub(under_way.len()))
             {
                 under_way.push_back((
                     bytes,
@@ -52,7 +53,7 @@ impl Array {
         }
         match self.engine.wait(guards.run(async { Ok(()) })) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            looked => report(0, looked.err().into_iter().collect()),
+            checked => report(0, checked.err().into_iter().collect()),
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The caller's side of a job: waiting for it with a deadline, and cancelling it.
+//! The caller's side of a job, which starts it, waits for it with a timeout, and cancels it.
 
 use std::{
     cell::RefCell,
@@ -20,8 +20,8 @@ thread_local! {
     static INTERRUPT: RefCell<Option<Box<dyn Fn() -> bool>>> = const { RefCell::new(None) };
 }
 
-/// Runs `work`. Whenever it waits on this thread, `check` is asked now and then, and true ends the wait with an
-/// [`Interrupted`](crate::ErrorKind::Interrupted) error.
+/// Runs `work`, and calls `check` now and then whenever it waits on this thread. If `check` returns true, the wait ends
+/// with an [`Interrupted`](crate::ErrorKind::Interrupted) error.
 pub fn interruptible<T>(check: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Box<dyn Fn() -> bool>>);
     impl Drop for Restore {
@@ -35,7 +35,7 @@ pub fn interruptible<T>(check: impl Fn() -> bool + 'static, work: impl FnOnce() 
 
 /// Fails if this thread has been asked to stop. See [`interruptible`].
 pub fn interrupted() -> Result<()> {
-    // Taken out meanwhile, since the check may run a signal handler that reads too.
+    // The check is taken out while it runs, since it may run a signal handler that starts a read of its own.
     let check = INTERRUPT.take();
     let stop = check.as_ref().is_some_and(|check| check());
     INTERRUPT.set(check);
@@ -46,16 +46,17 @@ pub fn interrupted() -> Result<()> {
 }
 
 #[derive(PartialEq)]
-enum Start {
+enum StartMode {
     InBackground,
     AmongPeers,
     Here,
 }
 
-/// A job that gives a `T`. Dropping it cancels the job.
+/// The handle of a job that gives a `T`. Dropping it cancels the job.
 pub struct JobHandle<T> {
     job: Arc<Job>,
     value: Arc<Mutex<Option<T>>>,
+    /// The [`generation`] of the process that started the job.
     generation: u64,
     /// Whether the job writes to memory that its caller may use again as soon as the job is over.
     borrows: bool,
@@ -68,26 +69,26 @@ impl<T: Send + 'static> JobHandle<T> {
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(quota, timeout, work, Start::InBackground)
+        Self::new(quota, timeout, work, StartMode::InBackground)
     }
 
-    /// As [`Self::start`], for one of many like jobs, which threads had better take one each.
+    /// Starts one of many small, similar jobs. Threads prefer to take one such job each, rather than to share one.
     pub fn start_among_peers(
         quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(quota, timeout, work, Start::AmongPeers)
+        Self::new(quota, timeout, work, StartMode::AmongPeers)
     }
 
-    /// Starts a job and works on it for a moment on this thread. Every poll of it must be short, and keep clear of
-    /// zarrs' codecs and of CUDA.
+    /// Starts a job, and works on it briefly on this thread. Each of its polls must be short, and must call neither
+    /// zarrs' codecs nor CUDA.
     pub fn start_here(
         quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self::new(quota, timeout, work, Start::Here)
+        Self::new(quota, timeout, work, StartMode::Here)
     }
 
     /// A job whose work has been done already.
@@ -100,11 +101,11 @@ impl<T: Send + 'static> JobHandle<T> {
         quota: &Arc<ThreadQuota>,
         timeout: Duration,
         work: impl Future<Output = Result<T>> + Send + 'static,
-        start: Start,
+        start: StartMode,
     ) -> Self {
         let now = Instant::now();
-        let here = start == Start::Here;
-        let job = Job::new(quota.clone(), start == Start::AmongPeers, timeout, now);
+        let here = start == StartMode::Here;
+        let job = Job::new(quota.clone(), start == StartMode::AmongPeers, timeout, now);
         let value = Arc::new(Mutex::new(None));
         if is_exiting() {
             job.end(Err(error!(Interrupted, "the process is exiting")));
@@ -126,13 +127,14 @@ impl<T: Send + 'static> JobHandle<T> {
 }
 
 impl<T> JobHandle<T> {
-    /// Makes a failed or cancelled job let its running polls finish before the caller goes on.
+    /// Marks the job as using its caller's memory. After a failure or a cancellation, the caller then waits until no
+    /// poll of the job is running.
     pub fn borrowing(mut self, borrows: bool) -> Self {
         self.borrows = borrows;
         self
     }
 
-    /// Whether the job has ended. Unlike [`Self::is_done`], it does not look for a stall.
+    /// Whether the job has ended. Unlike [`Self::is_done`], this does not check for a stall.
     pub fn has_ended(&self) -> bool {
         self.job.has_ended()
     }
@@ -163,11 +165,12 @@ impl<T> JobHandle<T> {
         if self.job.has_ended() { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Waits until the job is done or `patience` runs out, and says which. An interrupt leaves the job running.
-    pub fn wait_for(&self, patience: Duration) -> Result<bool> {
+    /// Waits until the job is done or `timeout` has passed, and says whether it is done. An interrupt leaves the job
+    /// running.
+    pub fn wait_for(&self, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         while !self.is_done() {
-            let Some(left) = patience.checked_sub(start.elapsed()) else { return Ok(false) };
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(false) };
             if !self.ends_within(left.min(TICK)) {
                 interrupted()?;
             }
@@ -175,9 +178,10 @@ impl<T> JobHandle<T> {
         Ok(true)
     }
 
-    /// Waits for a moment, in which it looks for neither an interrupt nor a stall. The job must be of this process.
-    pub fn ends_within(&self, moment: Duration) -> bool {
-        let waited = self.job.on_end.wait_timeout_while(lock(&self.job.outcome), moment, |outcome| outcome.is_none());
+    /// Waits up to `timeout` for the job to end, and checks for neither an interrupt nor a stall. The job must belong
+    /// to this process.
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        let waited = self.job.on_end.wait_timeout_while(lock(&self.job.outcome), timeout, |outcome| outcome.is_none());
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
@@ -186,14 +190,14 @@ impl<T> JobHandle<T> {
         self.take()
     }
 
-    /// As [`Self::wait`], but an error leaves the job to be asked again.
+    /// Waits for the job's result and takes it. After an error, such as an interrupt, this can be called again.
     pub fn take(&self) -> Result<T> {
         self.wait_for(Duration::MAX)?;
         self.outcome()?;
         lock(&self.value).take().ok_or_else(cancelled)
     }
 
-    /// Waits for the job's result, and keeps it for the next to ask.
+    /// Waits for the job's result, and returns a copy of it.
     pub fn result(&self) -> Result<T>
     where
         T: Clone,
@@ -203,13 +207,13 @@ impl<T> JobHandle<T> {
         lock(&self.value).clone().ok_or_else(cancelled)
     }
 
-    /// Ends a job of this process, unless it has ended.
+    /// Cancels the job, unless it has ended. The job must belong to this process.
     pub fn cancel(&self) {
         if !self.job.has_ended() {
             self.job.end(Err(cancelled()));
         }
         if lock(&self.job.outcome).as_ref().is_some_and(Result::is_err) {
-            self.settle();
+            self.wait_for_polls();
         }
     }
 
@@ -218,11 +222,11 @@ impl<T> JobHandle<T> {
             bail!(Interrupted, "this read was started before the process forked; start it again in the child");
         }
         let outcome = lock(&self.job.outcome).clone().unwrap_or_else(|| Err(cancelled()));
-        outcome.inspect_err(|_| self.settle())
+        outcome.inspect_err(|_| self.wait_for_polls())
     }
 
-    /// Outlasts the polls that were running when the job ended. None of them blocks, so this is short.
-    fn settle(&self) {
+    /// Waits for the polls that were running when a borrowing job ended. None of them blocks, so this is brief.
+    fn wait_for_polls(&self) {
         while self.borrows && self.job.is_polling() {
             thread::sleep(Duration::from_micros(100));
         }
@@ -232,7 +236,7 @@ impl<T> JobHandle<T> {
 impl<T> Drop for JobHandle<T> {
     fn drop(&mut self) {
         if self.generation != generation() {
-            // The job's locks and threads are the parent's.
+            // This is a forked child. The job's locks and threads belong to the parent, so the job is leaked.
             std::mem::forget((self.job.clone(), self.value.clone()));
         } else {
             self.cancel();
@@ -250,7 +254,7 @@ mod tests {
         runtime::{Tasks, blocking, named_wait},
     };
 
-    const PATIENT: Duration = Duration::from_secs(60);
+    const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
     #[test]
     fn a_young_job_starts_its_reads_before_an_old_one_decodes_only_while_reads_wait() {
@@ -294,8 +298,8 @@ mod tests {
 
     #[test]
     fn an_awaited_job_times_out_though_nobody_polls_it() {
-        struct Signal(mpsc::Sender<()>);
-        impl std::task::Wake for Signal {
+        struct TestWaker(mpsc::Sender<()>);
+        impl std::task::Wake for TestWaker {
             fn wake(self: Arc<Self>) {
                 self.0.send(()).unwrap();
             }
@@ -303,8 +307,8 @@ mod tests {
         let work = named_wait("store", "0.1", "a read", pending::<Result<()>>());
         let job = JobHandle::start(&ThreadQuota::new(None), Duration::from_millis(100), work);
         let (sender, woken) = mpsc::channel();
-        assert!(job.poll_done(&Arc::new(Signal(sender)).into()).is_pending());
-        woken.recv_timeout(PATIENT).unwrap();
+        assert!(job.poll_done(&Arc::new(TestWaker(sender)).into()).is_pending());
+        woken.recv_timeout(LONG_TIMEOUT).unwrap();
         assert!(job.has_ended());
         assert_eq!(job.wait().unwrap_err().kind(), ErrorKind::Timeout);
     }
@@ -317,7 +321,7 @@ mod tests {
             tasks.spawn(async { panic!("boom") });
             tasks.join().await
         };
-        let error = JobHandle::start_here(&ThreadQuota::new(None), PATIENT, work).wait().unwrap_err();
+        let error = JobHandle::start_here(&ThreadQuota::new(None), LONG_TIMEOUT, work).wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Internal);
         assert!(error.to_string().contains("boom"));
     }
@@ -333,9 +337,9 @@ mod tests {
             });
             tasks.join().await
         };
-        let job = JobHandle::start(&ThreadQuota::new(None), PATIENT, work);
+        let job = JobHandle::start(&ThreadQuota::new(None), LONG_TIMEOUT, work);
         assert_eq!(interruptible(|| true, || job.wait()).unwrap_err().kind(), ErrorKind::Interrupted);
-        assert_eq!(released.recv_timeout(PATIENT), Err(mpsc::RecvTimeoutError::Disconnected));
+        assert_eq!(released.recv_timeout(LONG_TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
     }
 
     #[test]
@@ -349,11 +353,11 @@ mod tests {
             send.send(()).unwrap();
             tasks.join().await
         };
-        JobHandle::start(&ThreadQuota::new(None), PATIENT, work).wait().unwrap();
+        JobHandle::start(&ThreadQuota::new(None), LONG_TIMEOUT, work).wait().unwrap();
     }
 
     #[test]
-    fn a_lane_of_one_thread_runs_one_task_at_a_time() {
+    fn a_quota_of_one_thread_runs_one_task_at_a_time() {
         let work = async {
             let mut tasks = Tasks::new();
             let seat = Arc::new(Mutex::new(()));
@@ -368,6 +372,6 @@ mod tests {
             tasks.join().await
         };
         let _wide = ThreadQuota::new(Some(4));
-        JobHandle::start_here(&ThreadQuota::new(Some(1)), PATIENT, work).wait().unwrap();
+        JobHandle::start_here(&ThreadQuota::new(Some(1)), LONG_TIMEOUT, work).wait().unwrap();
     }
 }

@@ -1,4 +1,4 @@
-//! What the tasks of one job share: its fate, its signs of progress and the things that it waits for.
+//! The state that the tasks of one job share: its outcome, its progress, and the things that it waits for.
 
 use std::{
     any::Any,
@@ -19,7 +19,7 @@ use async_task::Task;
 
 use super::{
     PerProcess, ThreadQuota, lock,
-    pool::{Pool, TaskKind, Ticket},
+    pool::{ComputePool, TaskKind, Ticket},
     stall_timer::StallTimer,
 };
 use crate::error::{Error, Result, error};
@@ -32,7 +32,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Arc<Job>>> = const { RefCell::new(None) };
 }
 
-/// Something outside the pool that a task is suspended on.
+/// A wait of one task for something outside the pool, with the names that a timeout reports.
 #[derive(Clone)]
 pub(super) struct Wait {
     pub since: Instant,
@@ -42,26 +42,28 @@ pub(super) struct Wait {
 }
 
 pub(super) struct Job {
-    pub pool: &'static Pool,
+    pub pool: &'static ComputePool,
     pub ticket: Ticket,
     pub timeout: Duration,
-    /// The task that all others descend from, until the job ends.
+    /// The task from which all others descend. It is dropped when the job ends.
     root: Mutex<Option<Task<Result<()>>>>,
-    /// See [`keep_until_job_ends`].
+    /// The values that were given to [`keep_until_job_ends`].
     kept: Mutex<Vec<Arc<dyn Send + Sync>>>,
-    /// Set once `outcome` is. No task is polled afterwards.
+    /// This is set after `outcome`, and no task is polled afterwards.
     ended: AtomicBool,
     pub outcome: Mutex<Option<Result<()>>>,
     pub on_end: Condvar,
     /// The async callers to wake when the job ends.
     wakers: Mutex<Vec<Waker>>,
-    /// Tasks being polled at this moment.
+    /// The number of tasks that are being polled at this moment.
     polling: AtomicUsize,
+    /// The number of polls that have finished.
     progress: AtomicU64,
+    /// The waits that are in progress, oldest first.
     waits: Mutex<BTreeMap<u64, Wait>>,
     /// Whether the job is in [`WATCHED`].
     watched: AtomicBool,
-    /// Its own, and the pool's.
+    /// These timers measure how long this job and the whole pool have made no progress.
     pub stall_timers: Mutex<[StallTimer; 2]>,
 }
 
@@ -81,7 +83,7 @@ fn next_id() -> u64 {
 impl Job {
     pub fn new(quota: Arc<ThreadQuota>, is_peer: bool, timeout: Duration, now: Instant) -> Arc<Self> {
         Arc::new(Self {
-            pool: Pool::get(),
+            pool: ComputePool::get(),
             ticket: Ticket { job: next_id(), quota, is_peer },
             timeout,
             root: Mutex::new(None),
@@ -98,7 +100,7 @@ impl Job {
         })
     }
 
-    /// A job that has succeeded before anyone could wait for it, which saves the system call that wakes those who do.
+    /// A job that has succeeded already. Making it so avoids the system call with which [`Self::end`] wakes waiters.
     pub fn finished(quota: Arc<ThreadQuota>) -> Arc<Self> {
         let job = Self::new(quota, false, Duration::MAX, Instant::now());
         *lock(&job.outcome) = Some(Ok(()));
@@ -106,13 +108,14 @@ impl Job {
         job
     }
 
-    /// Starts the job's first task. See [`Self::spawn`].
+    /// Starts the job's root task. `wake` is as for [`Self::spawn`].
     pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
         let mut slot = lock(&self.root);
         *slot = (!self.has_ended()).then(|| self.spawn(root, TaskKind::Fetching, wake));
     }
 
-    /// Settles the job, unless it is settled already. Its tasks are dropped, and give back all that they hold.
+    /// Ends the job with this outcome, unless it has one already. Its tasks are dropped, which frees all that they
+    /// hold.
     pub fn end(&self, outcome: Result<()>) {
         lock(&self.kept).clear();
         lock(&self.outcome).get_or_insert(outcome);
@@ -148,7 +151,7 @@ impl Job {
         lock(&self.waits).values().next().cloned()
     }
 
-    /// Starts a task. With `wake` false, the caller must go on to help the pool.
+    /// Starts a task. If `wake` is false no thread is woken for it, so the caller must go on to call [`ComputePool::help`].
     fn spawn<T: Send + 'static>(
         self: &Arc<Self>,
         future: impl Future<Output = Result<T>> + Send + 'static,
@@ -167,9 +170,10 @@ impl Job {
         task
     }
 
-    /// Polls a task unless the job has ended. Its error or panic ends the job at once.
+    /// Polls a task, unless the job has ended. An error or a panic in the task ends the job at once.
     fn supervise<T>(self: &Arc<Self>, poll: impl FnOnce() -> Poll<Result<T>>) -> Poll<Result<T>> {
-        // Counted before the check, so that whoever ends the job and then sees no poll knows that none will follow.
+        // The poll is counted before the check. So a thread that ends the job and then sees no poll knows that none
+        // will follow.
         self.polling.fetch_add(1, Ordering::SeqCst);
         let polled = if self.has_ended() {
             Poll::Ready(Err(cancelled()))
@@ -202,17 +206,19 @@ fn current() -> Arc<Job> {
     CURRENT.with_borrow(Clone::clone).expect("only a job's task spawns or waits")
 }
 
-/// Starts a task of the current job. Dropping the handle cancels it, and its error ends the whole job.
+/// Starts a task of the current job. Dropping the returned handle cancels the task, and an error in it ends the whole
+/// job.
 pub fn spawn<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Task<Result<T>> {
     current().spawn(future, TaskKind::Fetching, true)
 }
 
-/// As [`spawn`], for work that only computes, and so lets the tasks that fetch go first.
+/// Starts a task that only computes, and so lets tasks that fetch go first.
 pub(super) fn spawn_computing(work: impl FnOnce() -> Result<()> + Send + 'static) -> Task<Result<()>> {
     current().spawn(async move { work() }, TaskKind::Computing, true)
 }
 
-/// Keeps `value` for the rest of the current job, if there is one. It is let go before the job's caller goes on.
+/// Keeps `value` alive for the rest of the current job, if there is one. It is dropped before the job's caller
+/// continues.
 pub fn keep_until_job_ends(value: Arc<dyn Send + Sync>) {
     if let Some(job) = CURRENT.with_borrow(Clone::clone) {
         lock(&job.kept).push(value);
@@ -221,8 +227,8 @@ pub fn keep_until_job_ends(value: Arc<dyn Send + Sync>) {
 
 /// Awaits something outside the pool. If it takes too long, the job's timeout names `store`, `key` and `what`.
 pub async fn named_wait<T>(store: &str, key: &str, what: &'static str, future: impl Future<Output = T>) -> T {
-    struct Entry(Arc<Job>, u64);
-    impl Drop for Entry {
+    struct WaitGuard(Arc<Job>, u64);
+    impl Drop for WaitGuard {
         fn drop(&mut self) {
             lock(&self.0.waits).remove(&self.1);
         }
@@ -232,7 +238,7 @@ pub async fn named_wait<T>(store: &str, key: &str, what: &'static str, future: i
     poll_fn(|context| {
         let polled = future.as_mut().poll(context);
         if polled.is_pending() && entry.is_none() {
-            let Entry(job, id) = entry.insert(Entry(current(), next_id()));
+            let WaitGuard(job, id) = entry.insert(WaitGuard(current(), next_id()));
             lock(&job.waits).insert(*id, Wait { since: Instant::now(), store: store.into(), key: key.into(), what });
             if !job.watched.swap(true, Ordering::Relaxed) {
                 lock(WATCHED.get()).insert(job.ticket.job, Arc::downgrade(job));

@@ -1,4 +1,4 @@
-//! What the program that started this process says of its ranks.
+//! Finds this process's rank and the number of ranks, from the launcher that started it.
 
 mod family;
 
@@ -6,8 +6,8 @@ use std::{env, net::IpAddr};
 
 use family::Process;
 
-/// The variables for the rank and for the number of ranks, of torchrun and Ray Train, Open MPI, MPICH and Slurm. An
-/// inner launcher comes before one that may have started it.
+/// The variables for the rank and for the number of ranks, as torchrun and Ray Train, Open MPI, MPICH and Slurm set
+/// them. An inner launcher comes before one that may have started it.
 const RANKS: [(&str, &str); 5] = [
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -16,7 +16,7 @@ const RANKS: [(&str, &str); 5] = [
     ("SLURM_PROCID", "SLURM_NTASKS"),
 ];
 
-/// The same for the ranks on this machine.
+/// The variables for the local rank and for the number of ranks on this machine, in the same order.
 const LOCAL_RANKS: [(&str, &str); 5] = [
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -28,17 +28,17 @@ const LOCAL_RANKS: [(&str, &str); 5] = [
 /// Slurm numbers the steps that have no tasks, such as a batch script or the shell of `salloc`, from here on.
 const SPECIAL_STEPS: u64 = 0xffff_fff0;
 
-/// What a process knows of its launcher.
-struct Launch<F> {
+/// The sources of facts about the launcher. Tests replace them.
+struct LaunchFacts<F> {
     variable: F,
-    /// As [`family::is_slurm_task`].
+    /// This is [`family::is_slurm_task`] outside tests.
     is_slurm_task: fn() -> Option<bool>,
-    /// As [`family::ranks_started_together`].
+    /// This is [`family::ranks_started_together`] outside tests.
     ranks_started_together: fn() -> u64,
 }
 
-fn own() -> Launch<impl Fn(&str) -> Option<String>> {
-    Launch {
+fn own() -> LaunchFacts<impl Fn(&str) -> Option<String>> {
+    LaunchFacts {
         variable: |name: &str| env::var(name).ok(),
         is_slurm_task: family::is_slurm_task,
         ranks_started_together: family::ranks_started_together,
@@ -50,12 +50,13 @@ pub fn ranks() -> Option<(u64, u64)> {
     own().ranks()
 }
 
-/// How many ranks of one job run on this machine. `world_size` is the framework's, where it has told.
+/// How many ranks of one job run on this machine. `world_size` is the number of ranks that the training framework
+/// reports, if it does.
 pub fn local_ranks(world_size: Option<u64>) -> usize {
     own().local_ranks(world_size) as usize
 }
 
-/// The process that started the ranks: the nearest ancestor that does not itself have this rank.
+/// The process that started the ranks. It is the nearest ancestor that does not have this rank itself.
 pub fn process() -> libc::pid_t {
     let name = own().local().map(|(name, _)| name);
     let rank = name.and_then(|name| env::var(name).ok());
@@ -65,7 +66,7 @@ pub fn process() -> libc::pid_t {
     ancestors.iter().find(|process| !is_wrapper(process)).or(ancestors.last()).unwrap_or(&parent).0
 }
 
-impl<F: Fn(&str) -> Option<String>> Launch<F> {
+impl<F: Fn(&str) -> Option<String>> LaunchFacts<F> {
     fn text(&self, name: &str) -> Option<String> {
         (self.variable)(name)
     }
@@ -75,14 +76,15 @@ impl<F: Fn(&str) -> Option<String>> Launch<F> {
         self.text(name)?.trim().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
     }
 
-    /// A variable's number, unless it counts tasks of Slurm that do not run this program.
+    /// A variable's number, unless it counts Slurm tasks that do not run this program.
     fn launched(&self, name: &str) -> Option<u64> {
         // Slurm sets the variables of PMI too. MPICH's launcher sets them along with its own.
         let is_slurms = name.starts_with("SLURM") || name.starts_with("PMI") && self.text("MPI_LOCALNRANKS").is_none();
         self.number(name).filter(|_| !(is_slurms && self.is_alone_in_allocation()))
     }
 
-    /// Whether this is part of a batch script or of a shell. Those are told the size of the allocation, but run once.
+    /// Whether this process belongs to a batch script or a shell. Slurm tells those the size of the allocation, but
+    /// runs them once.
     fn is_alone_in_allocation(&self) -> bool {
         let step = self.number("SLURM_STEP_ID").or_else(|| self.number("SLURM_STEPID"));
         if step.is_none() && self.text("ENVIRONMENT").as_deref() == Some("BATCH") {
@@ -93,7 +95,8 @@ impl<F: Fn(&str) -> Option<String>> Launch<F> {
         }
         match step {
             None | Some(SPECIAL_STEPS..) => true,
-            // The steps and scripts that are started from a terminal inherit its variables, so ancestors decide first.
+            // Steps and scripts that are started from a terminal inherit its variables, so the process's ancestors are
+            // consulted first.
             Some(_) => !(self.is_slurm_task)().unwrap_or_else(|| self.text("SLURM_PTY_PORT").is_none()),
         }
     }
@@ -108,7 +111,8 @@ impl<F: Fn(&str) -> Option<String>> Launch<F> {
     }
 
     fn local_ranks(&self, world_size: Option<u64>) -> u64 {
-        // Lightning's own launchers and `torch.multiprocessing` give no count, but ranks that meet on loopback are here.
+        // Lightning's own launchers and `torch.multiprocessing` give no count. But ranks that meet on loopback are all
+        // on this machine.
         let is_loopback = |host: String| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
         let all = world_size.or(self.number("WORLD_SIZE"));
         let here = || all.filter(|_| self.text("MASTER_ADDR").is_some_and(is_loopback));
@@ -131,11 +135,11 @@ impl<F: Fn(&str) -> Option<String>> Launch<F> {
 
 #[cfg(test)]
 mod tests {
-    use super::Launch;
+    use super::LaunchFacts;
 
     /// A process with these variables, whose relatives tell nothing.
-    fn with(pairs: &str) -> Launch<impl Fn(&str) -> Option<String>> {
-        Launch {
+    fn with(pairs: &str) -> LaunchFacts<impl Fn(&str) -> Option<String>> {
+        LaunchFacts {
             variable: |name: &str| {
                 pairs.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
             },

@@ -1,4 +1,4 @@
-//! How much of the machine this process may use.
+//! Finds out how many cores, how much memory and how many files this process may use.
 
 use std::{
     collections::BTreeSet,
@@ -20,7 +20,7 @@ pub fn core_share() -> usize {
     core_share_among(launcher::local_ranks(None))
 }
 
-/// The same, if so many ranks run on this machine.
+/// A rank's share of the cores if `ranks` ranks run on this machine.
 pub fn core_share_among(ranks: usize) -> usize {
     match ranks {
         1 => cores(),
@@ -28,19 +28,19 @@ pub fn core_share_among(ranks: usize) -> usize {
     }
 }
 
-/// Ranks divide the cores that they share. A rank whose affinity is narrower than its launcher's was given cores
-/// of its own, or of a few ranks, already.
+/// Divides the cores among the ranks that share them. A rank whose affinity is narrower than its launcher's has been
+/// given cores of its own, or shares them with only a few ranks.
 fn share(cores: usize, own_and_launchers: Option<(usize, usize)>, ranks: usize) -> usize {
     let sharing = own_and_launchers.map_or(ranks, |(own, launchers)| (ranks * own / launchers.max(own)).max(1));
     (cores / sharing).max(1)
 }
 
-/// How many cores a process may run on; 0 is this one.
+/// How many cores a process may run on. The id 0 means this process.
 fn affinity(process: libc::pid_t) -> Option<usize> {
     allowed_cores(process).map(|cores| cores.len())
 }
 
-/// The cores that this process may run on, whichever its calling thread is kept on.
+/// The cores that this process may run on, even if the calling thread is confined to fewer.
 pub fn affinity_of_process() -> Option<BTreeSet<usize>> {
     allowed_cores(std::process::id() as libc::pid_t)
 }
@@ -55,7 +55,7 @@ fn allowed_cores(process: libc::pid_t) -> Option<BTreeSet<usize>> {
     }
 }
 
-/// Keeps the calling thread on these allowed cores. With none, or if the system refuses, it stays where it is.
+/// Confines the calling thread to `cores`. If there are none, or the system refuses, nothing changes.
 #[cfg(target_os = "linux")]
 pub fn keep_thread_on(cores: &BTreeSet<usize>) {
     // SAFETY: zeros are a valid empty set, each allowed core is within it, and the call only reads it.
@@ -74,7 +74,7 @@ fn allowed_cores(_: libc::pid_t) -> Option<BTreeSet<usize>> {
 #[cfg(not(target_os = "linux"))]
 pub fn keep_thread_on(_: &BTreeSet<usize>) {}
 
-/// Bytes of memory: the machine's, or the cgroup's limit where that is less.
+/// The bytes of memory that the machine has, or the cgroup's limit if that is less.
 pub fn memory() -> u64 {
     // SAFETY: `sysconf` has no preconditions.
     let (pages, page) = unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
@@ -83,7 +83,8 @@ pub fn memory() -> u64 {
     limits.fold(pages.max(1) as u64 * page.max(1) as u64, u64::min)
 }
 
-/// The files that may limit a process of these cgroups. A scheduler sets its limit on a group above the process's own.
+/// The files that may hold a memory limit for a process in these cgroups. A scheduler sets its limit on a group above
+/// the process's own.
 fn memory_limit_files(cgroups: &str) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for (controllers, group) in cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {

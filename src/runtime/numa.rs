@@ -15,10 +15,10 @@ use super::{PerProcess, lock, machine};
 
 type Cores = BTreeSet<usize>;
 
-/// The cores beside any GPU in use, and those that the threads are to run on.
+/// The cores that are near any GPU in use, and the cores that the threads should run on.
 static PLACEMENT: PerProcess<Mutex<(Cores, Cores)>> = PerProcess::new();
 
-/// Counts the changes of placement, so that a thread can look for one without a lock.
+/// This counts the changes of `PLACEMENT`, so that a thread can notice one without the lock.
 static CHANGES: AtomicU64 = AtomicU64::new(0);
 
 /// Asks the threads to stay near the device at this PCI address, as well as near those named before.
@@ -34,7 +34,8 @@ pub fn keep_near(pci_address: &str) {
     CHANGES.fetch_add(1, Relaxed);
 }
 
-/// Moves this thread, if the placement has changed since it had `seen` so many changes.
+/// Moves this thread to the chosen cores if they have changed. `seen` is the count of changes that the thread has
+/// followed.
 #[inline]
 pub(super) fn follow(seen: &mut u64) {
     if std::mem::replace(seen, CHANGES.load(Relaxed)) != *seen {
@@ -55,7 +56,8 @@ fn cores_beside(device: &Path) -> Option<Cores> {
     Some(cores)
 }
 
-/// The near cores that are allowed, unless they are too few for the threads: a far core is better than none.
+/// The allowed cores that are near. If those are too few for the threads it is all the allowed ones, since a far core
+/// is better than none.
 fn choose(near: &Cores, allowed: Cores, threads: usize) -> Cores {
     Some(near & &allowed).filter(|cores| cores.len() >= threads).unwrap_or(allowed)
 }

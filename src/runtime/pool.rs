@@ -1,13 +1,15 @@
 //! The process's compute threads, and the order in which they take tasks.
 //!
-//! Older jobs go first, so that the batch needed soonest is finished soonest. A caller that waits for a job may take
-//! a thread's seat and run the job's tasks itself, which saves two thread wake-ups on a small read.
+//! Older jobs go first, so that the batch that is needed soonest is finished soonest. The pool has a number of *seats*,
+//! which is how many tasks may run at once. A caller that waits for a job may take a seat and run that job's tasks
+//! itself, which saves two thread wake-ups on a small read.
 //!
-//! While reads must wait for storage, the tasks that lead up to a read go before those of older jobs that decode.
-//! A young job would otherwise ask for its bytes only once the threads had nothing left to do.
+//! While reads must wait for storage, the tasks that lead up to a read go before older jobs' decoding. Otherwise a new
+//! job would ask for its bytes only once the threads had nothing left to do.
 //!
-//! Jobs that are *peers* are another exception. A thread leaves one that another thread is working on, if a later one is
-//! free: threads that share a job pass its cache lines back and forth, which between sockets can halve their speed.
+//! Small, similar jobs can be marked as *peers*. A thread skips a peer that another thread is working on, if a later
+//! one is free. Threads that share a job pass its cache lines back and forth, which between sockets can halve their
+//! speed.
 
 use std::{
     cell::Cell,
@@ -27,13 +29,13 @@ use super::{
     worker::{self, Worker},
 };
 
-/// How long an idle thread looks for work before it sleeps: about the gap between two reads of a tight loop.
+/// How long an idle thread looks for work before it sleeps. This is about the gap between two reads of a tight loop.
 const SPIN: Duration = Duration::from_micros(150);
 
-/// After this many tasks that fetch, older work that computes has a turn.
+/// After this many fetching tasks in a row, an older computing task gets a turn.
 const FETCHES_IN_A_ROW: usize = 32;
 
-static POOL: PerProcess<Pool> = PerProcess::new();
+static POOL: PerProcess<ComputePool> = PerProcess::new();
 
 thread_local! {
     /// Whether this thread is running a task, and so will keep its core.
@@ -44,15 +46,15 @@ thread_local! {
 #[derive(Debug)]
 pub struct ThreadQuota {
     threads: AtomicUsize,
-    /// Changed only under the pool's lock.
+    /// The number of the group's tasks that are running. It changes only under the pool's lock.
     running: AtomicUsize,
     is_cold: AtomicBool,
 }
 
 impl ThreadQuota {
-    /// A lane of `threads` threads, for which the pool grows if it must, or of this rank's share of the cores.
+    /// A quota of `threads` threads, or by default of this rank's share of the cores. The pool grows to fit it.
     pub fn new(threads: Option<usize>) -> Arc<Self> {
-        let pool = Pool::get();
+        let pool = ComputePool::get();
         let threads = threads.unwrap_or(pool.share);
         let mut state = lock(&pool.state);
         state.seats = state.seats.max(threads);
@@ -63,32 +65,32 @@ impl ThreadQuota {
         self.threads.load(Relaxed)
     }
 
-    /// Gives up threads, for a rank that has learnt of others on its cores.
+    /// Lowers the limit to `threads`. A rank does this when it learns that others share its cores.
     pub fn narrow(&self, threads: usize) {
         self.threads.fetch_min(threads, Relaxed);
     }
 
-    /// Notes whether a read has to wait for storage.
+    /// Records whether the latest read had to wait for storage.
     #[inline]
     pub fn note_read(&self, waits: bool) {
-        // Threads that only look keep the cache line between them.
+        // Writing only on a change lets the threads go on sharing the cache line.
         if self.is_cold() != waits {
             self.is_cold.store(waits, Relaxed);
         }
     }
 
-    /// Whether its latest read had to wait for storage.
+    /// Whether the group's latest read had to wait for storage.
     pub fn is_cold(&self) -> bool {
         self.is_cold.load(Relaxed)
     }
 
-    /// Whether one of its threads is idle at this moment.
+    /// Whether the group may start another task at this moment.
     pub fn has_room(&self) -> bool {
         self.running.load(Relaxed) < self.threads()
     }
 }
 
-/// What the pool knows of a job.
+/// The facts about a job by which the pool orders its tasks.
 #[derive(Clone)]
 pub(super) struct Ticket {
     pub job: u64,
@@ -96,64 +98,66 @@ pub(super) struct Ticket {
     pub is_peer: bool,
 }
 
-/// What a task does, in the order in which they run.
+/// The priority class of a task. An earlier variant runs first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum TaskKind {
-    /// It finds and reads stored bytes, and computes much only if those are at hand.
+    /// The task finds and reads stored bytes, and decodes only those that arrive without waiting.
     Fetching,
     Computing,
 }
 
-/// The runnable tasks of one job that have one errand.
-struct Queue {
+/// The runnable tasks of one job that are of one kind.
+struct JobQueue {
     kind: TaskKind,
     ticket: Ticket,
     tasks: VecDeque<Runnable>,
 }
 
 #[derive(Default)]
-struct State {
-    /// Sorted by errand and then by job, and none is empty.
-    queues: VecDeque<Queue>,
+struct PoolState {
+    /// The queues, sorted by kind and then by job. None is empty.
+    queues: VecDeque<JobQueue>,
     /// How many tasks may run at once.
     seats: usize,
     running: usize,
     /// The job of each running task.
     occupied: Vec<u64>,
-    /// Tasks that were taken to fetch since the last that was taken to compute.
+    /// The number of fetching tasks that have been taken since the last computing one.
     fetches: usize,
     threads: usize,
-    /// The one that slept last, whose caches are warmest, is woken first.
+    /// The sleeping threads. The one that slept last has the warmest caches, and is woken first.
     sleeping: Vec<Arc<Worker>>,
     /// The thread that is spinning, and on which core.
     spinning: Option<(Arc<Worker>, Option<usize>)>,
-    /// Threads that are awake without a task, and will look at the queues before they sleep.
+    /// The number of threads that are awake without a task, and will check the queues before they sleep.
     searching: usize,
 }
 
-impl State {
+impl PoolState {
     fn find(&self, kind: TaskKind, job: u64) -> Result<usize, usize> {
         self.queues.binary_search_by_key(&(kind, job), |queue| (queue.kind, queue.ticket.job))
     }
 
+    /// The index of the queue with the highest priority whose job may start a task now.
     fn first_runnable(&self) -> Option<usize> {
         if self.running >= self.seats {
             return None;
         }
-        let has_room = |queue: &Queue| queue.ticket.quota.has_room();
+        let has_room = |queue: &JobQueue| queue.ticket.quota.has_room();
         let first = self.queues.iter().position(has_room)?;
         let computing = self.queues.partition_point(|queue| queue.kind == TaskKind::Fetching);
         let Some(other) = (first < computing).then(|| self.queues.range(computing..).position(has_room)).flatten()
         else {
             return Some(first);
         };
-        // Fetching passes older work only of its own lane, and not for ever.
+        // A fetching task overtakes older work only within its own quota, and only a limited number of times in a row.
         let [fetching, waiting] = [first, computing + other].map(|index| &self.queues[index].ticket);
-        let passes = Arc::ptr_eq(&fetching.quota, &waiting.quota) && self.fetches < FETCHES_IN_A_ROW;
-        Some(if passes || fetching.job < waiting.job { first } else { computing + other })
+        let overtakes = Arc::ptr_eq(&fetching.quota, &waiting.quota) && self.fetches < FETCHES_IN_A_ROW;
+        Some(if overtakes || fetching.job < waiting.job { first } else { computing + other })
     }
 
-    /// The queue that a thread should take from: the first that can run, or a free peer of it.
+    /// The queue that a thread should take from. It is the first runnable one, or else a peer of that on which no
+    /// thread is working.
     fn best_runnable(&self) -> Option<usize> {
         let first = self.first_runnable()?;
         let tickets = self.queues.range(first..).map(|queue| &queue.ticket);
@@ -178,20 +182,22 @@ impl State {
     }
 }
 
-pub(super) struct Pool {
+pub(super) struct ComputePool {
+    /// This rank's share of the cores, which is the default size of a quota.
     share: usize,
-    state: Mutex<State>,
-    /// Counts the moments at which work may have become available, for a spinning thread to watch without the lock.
+    state: Mutex<PoolState>,
+    /// This counts the moments at which work may have become available, so that a spinning thread can watch it without
+    /// the lock.
     changes: AtomicU64,
-    /// Counts finished progress, as a sign of life.
+    /// This counts finished polls, so that a stall of the whole pool can be noticed.
     progress: AtomicU64,
 }
 
-impl Pool {
+impl ComputePool {
     pub fn get() -> &'static Self {
         POOL.get_or(|| {
             let share = machine::core_share();
-            let state = Mutex::new(State { seats: share, ..State::default() });
+            let state = Mutex::new(PoolState { seats: share, ..PoolState::default() });
             Self { share, state, changes: AtomicU64::new(0), progress: AtomicU64::new(0) }
         })
     }
@@ -210,7 +216,7 @@ impl Pool {
         if state.threads == 0 && !state.queues.is_empty() { self.start_thread(&mut state) } else { Ok(()) }
     }
 
-    fn start_thread(&'static self, state: &mut State) -> std::io::Result<()> {
+    fn start_thread(&'static self, state: &mut PoolState) -> std::io::Result<()> {
         thread::Builder::new().name("zarrdirect".into()).spawn(|| self.work())?;
         state.threads += 1;
         state.searching += 1;
@@ -221,13 +227,13 @@ impl Pool {
         lock(&self.state).running > 0
     }
 
-    /// Queues a task. A `resumed` task goes before its job's new ones, since it holds memory or a descriptor.
-    /// With `wake` false, the caller must go on to [`Self::help`].
+    /// Queues a task. A `resumed` task goes before its job's new ones, since it already holds memory or a descriptor.
+    /// If `wake` is false, the caller must go on to call [`Self::help`].
     pub fn push(&'static self, ticket: &Ticket, task: Runnable, kind: TaskKind, resumed: bool, wake: bool) {
         let kind = if ticket.quota.is_cold() { kind } else { TaskKind::Computing };
         let mut state = lock(&self.state);
         let index = state.find(kind, ticket.job).unwrap_or_else(|index| {
-            state.queues.insert(index, Queue { kind, ticket: ticket.clone(), tasks: VecDeque::new() });
+            state.queues.insert(index, JobQueue { kind, ticket: ticket.clone(), tasks: VecDeque::new() });
             index
         });
         let tasks = &mut state.queues[index].tasks;
@@ -237,11 +243,12 @@ impl Pool {
             tasks.push_back(task)
         }
         if wake {
-            self.offer(state);
+            self.wake_a_thread(state);
         }
     }
 
-    /// Runs tasks of `job` on this thread until it is `done`, `until` has passed, or for a moment it has none to run.
+    /// Runs tasks of `job` on this thread. It returns once the job is `done`, `until` has passed, or the job has had no
+    /// runnable task for a moment.
     pub fn help(&'static self, job: u64, until: Instant, done: impl Fn() -> bool) {
         let mut state = lock(&self.state);
         while state.running < state.seats && !done() && Instant::now() < until {
@@ -253,7 +260,8 @@ impl Pool {
             if state.first_runnable().is_some() {
                 break;
             }
-            // The seat is kept meanwhile, or the job's last task would wake a thread that has no core to run on.
+            // The seat is kept while spinning. Otherwise the job's last task would wake a thread that has no core to
+            // run on.
             state.running += 1;
             let seen = self.changes.load(Relaxed);
             drop(state);
@@ -264,11 +272,12 @@ impl Pool {
                 break;
             }
         }
-        self.offer(state);
+        self.wake_a_thread(state);
     }
 
-    /// Sees that some thread will come for the runnable tasks, if there are any. That thread changes the rest in turn.
-    fn offer(&'static self, mut state: MutexGuard<'_, State>) {
+    /// Wakes or starts a thread if tasks are runnable and no thread is looking for one. The woken thread wakes another
+    /// if runnable tasks remain.
+    fn wake_a_thread(&'static self, mut state: MutexGuard<'_, PoolState>) {
         if state.queues.is_empty() {
             return;
         }
@@ -289,15 +298,17 @@ impl Pool {
             drop(state);
             sleeper.unpark();
         } else if state.threads < state.seats {
-            // If no thread can be had, those that exist do the work; with none, whoever waits reports it.
+            // If no thread can be started, the existing ones do the work. If there are none, the stall check reports
+            // it.
             let _ = self.start_thread(&mut state);
         }
     }
 
-    fn run(&'static self, mut state: MutexGuard<'static, State>, index: usize) -> MutexGuard<'static, State> {
+    /// Runs the first task of a queue, without the lock.
+    fn run(&'static self, mut state: MutexGuard<'static, PoolState>, index: usize) -> MutexGuard<'static, PoolState> {
         let (task, Ticket { job, quota, .. }) = state.take(index);
         SEATED.set(true);
-        self.offer(state);
+        self.wake_a_thread(state);
         task.run();
         SEATED.set(false);
         self.note_progress();
@@ -309,6 +320,7 @@ impl Pool {
         state
     }
 
+    /// The loop of a pool thread.
     fn work(&'static self) {
         // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
         // member of a pool of its own, this thread runs those calls in place.
@@ -347,7 +359,7 @@ impl Pool {
     }
 }
 
-/// Waits a moment for `ready` without sleeping, but gives way to any thread that wants the core.
+/// Spins briefly until `ready`, and says whether that happened. It yields to any thread that wants the core.
 fn spin_until(ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !ready() {
@@ -364,17 +376,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn fetching_passes_only_its_own_lane_and_only_so_often() {
-        let lanes =
+    fn fetching_overtakes_only_within_its_own_quota_and_only_so_often() {
+        let quotas =
             [(); 2].map(|()| Arc::new(ThreadQuota { threads: 8.into(), running: 0.into(), is_cold: true.into() }));
         let taken = |(job, quota): (u64, usize), fetches| {
-            let queue = |kind, job, quota: usize| Queue {
+            let queue = |kind, job, quota: usize| JobQueue {
                 kind,
-                ticket: Ticket { job, quota: lanes[quota].clone(), is_peer: false },
+                ticket: Ticket { job, quota: quotas[quota].clone(), is_peer: false },
                 tasks: [].into(),
             };
             let queues = [queue(TaskKind::Fetching, 5, 0), queue(TaskKind::Computing, job, quota)].into();
-            let state = State { queues, seats: 8, fetches, ..State::default() };
+            let state = PoolState { queues, seats: 8, fetches, ..PoolState::default() };
             state.queues[state.best_runnable().unwrap()].kind
         };
         assert_eq!(taken((4, 0), 0), TaskKind::Fetching);
@@ -387,13 +399,13 @@ mod tests {
     fn a_thread_passes_over_an_occupied_job_only_for_a_free_peer() {
         let best = |peers: [bool; 3], occupied: &[u64]| {
             let quota = Arc::new(ThreadQuota { threads: 8.into(), running: 0.into(), is_cold: false.into() });
-            let queue = |(job, is_peer)| Queue {
+            let queue = |(job, is_peer)| JobQueue {
                 kind: TaskKind::Computing,
                 ticket: Ticket { job, quota: quota.clone(), is_peer },
                 tasks: [].into(),
             };
             let queues = (0..).zip(peers).map(queue).collect();
-            State { queues, seats: 8, occupied: occupied.into(), ..State::default() }.best_runnable()
+            PoolState { queues, seats: 8, occupied: occupied.into(), ..PoolState::default() }.best_runnable()
         };
         assert_eq!(best([true; 3], &[]), Some(0));
         assert_eq!(best([true; 3], &[0, 1]), Some(2));

@@ -1,4 +1,4 @@
-//! State that belongs to one process, and the two events that end it: fork and exit.
+//! State that belongs to one process, and the handling of the two events that end it, fork and exit.
 
 use std::{
     marker::PhantomData,
@@ -13,12 +13,13 @@ use std::{
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static HOOKED: AtomicBool = AtomicBool::new(false);
-/// Forks under way, and threads within [`without_fork`].
+/// The number of forks under way.
 static FORKING: AtomicUsize = AtomicUsize::new(0);
+/// The number of threads that are within [`without_fork`].
 static UNFORKABLE: AtomicUsize = AtomicUsize::new(0);
 
 /// The longest that a fork and [`without_fork`] wait for each other.
-const FORK_PATIENCE: Duration = Duration::from_secs(5);
+const FORK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A number that changes in the child of every fork.
 pub fn generation() -> u64 {
@@ -37,7 +38,8 @@ pub fn generation() -> u64 {
     extern "C" fn exiting() {
         EXITING.store(true, Ordering::Relaxed);
     }
-    // Not a `Once`, which stays locked for ever in a child forked while it runs. Hooking twice is harmless.
+    // A `Once` would stay locked for ever in a child that is forked while it runs. Installing the hooks twice is
+    // harmless.
     if !HOOKED.load(Ordering::Acquire) {
         // SAFETY: in a forked child and at exit, the handlers only store to atomics.
         unsafe {
@@ -49,33 +51,33 @@ pub fn generation() -> u64 {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// Runs brief `work` that takes another library's global lock, or sets up its global state. A fork waits for it, since
-/// its child would find that lock held for ever. `work` must not call this again.
+/// Runs brief `work` that takes another library's global lock or sets up its global state. A fork waits for the work,
+/// since the child would otherwise find that lock held for ever. `work` must not call this function again.
 pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
-    let _bar = ForkBar::new();
+    let _guard = ForkGuard::new();
     work()
 }
 
-/// Makes a fork wait until it is dropped.
-struct ForkBar;
+/// A guard that makes forks wait until it is dropped.
+struct ForkGuard;
 
-impl ForkBar {
+impl ForkGuard {
     fn new() -> Self {
         generation();
-        let mut patient = true;
+        let mut may_wait = true;
         loop {
             UNFORKABLE.fetch_add(1, Ordering::SeqCst);
-            let bar = Self;
-            if !patient || FORKING.load(Ordering::SeqCst) == 0 {
-                return bar;
+            let guard = Self;
+            if !may_wait || FORKING.load(Ordering::SeqCst) == 0 {
+                return guard;
             }
-            drop(bar);
-            patient = wait_for_zero(&FORKING);
+            drop(guard);
+            may_wait = wait_for_zero(&FORKING);
         }
     }
 }
 
-impl Drop for ForkBar {
+impl Drop for ForkGuard {
     fn drop(&mut self) {
         UNFORKABLE.fetch_sub(1, Ordering::SeqCst);
     }
@@ -84,7 +86,7 @@ impl Drop for ForkBar {
 fn wait_for_zero(count: &AtomicUsize) -> bool {
     let start = Instant::now();
     while count.load(Ordering::SeqCst) > 0 {
-        if start.elapsed() > FORK_PATIENCE {
+        if start.elapsed() > FORK_TIMEOUT {
             return false;
         }
         thread::sleep(Duration::from_micros(50));
@@ -102,19 +104,19 @@ pub fn begin_exit() {
     EXITING.store(true, Ordering::SeqCst);
 }
 
-/// Whether this is one of this crate's own threads, all of whose names start with the crate's, and not a caller's.
+/// Whether the calling thread is one of this crate's own. Their names all start with the crate's name.
 pub fn is_background() -> bool {
     std::thread::current().name().is_some_and(|name| name.starts_with("zarrdirect"))
 }
 
-/// Locks a mutex even if a holder panicked: a panic fails its own job, and must not fail later ones.
+/// Locks a mutex even if a holder has panicked. A panic fails its own job, and must not fail later ones.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A value made on first use, and made anew in a forked child.
+/// A value that is made on first use, and made again in a forked child.
 ///
-/// The parent's value is leaked there, since its locks may be held by threads that no longer exist.
+/// The child leaks the parent's value, since its locks may be held by threads that no longer exist.
 pub struct PerProcess<T> {
     slot: AtomicPtr<(u64, T)>,
     owns: PhantomData<Mutex<T>>,
@@ -125,7 +127,7 @@ impl<T: Sync> PerProcess<T> {
         Self { slot: AtomicPtr::new(std::ptr::null_mut()), owns: PhantomData }
     }
 
-    /// This process's value. Threads that race may each call `make`, and all but one result is dropped.
+    /// Returns this process's value. Threads that race may each call `make`, and then all but one result is dropped.
     pub fn get_or(&self, make: impl FnOnce() -> T) -> &T {
         let now = generation();
         let seen = self.slot.load(Ordering::Acquire);

@@ -6,7 +6,7 @@ use async_task::Task;
 
 use crate::error::Result;
 
-/// Tasks of the current job, which are cancelled if this is dropped.
+/// A set of tasks of the current job, oldest first. Dropping it cancels them.
 #[derive(Default)]
 pub struct Tasks(VecDeque<Task<Result<()>>>);
 
@@ -19,12 +19,13 @@ impl Tasks {
         self.0.push_back(super::spawn(future));
     }
 
-    /// Starts work that only computes. Tasks that lead up to a read from slow storage go before it.
+    /// Starts a task that only computes. Tasks that lead up to a read from slow storage run before it.
     pub fn compute(&mut self, work: impl FnOnce() -> Result<()> + Send + 'static) {
         self.0.push_back(super::job::spawn_computing(work));
     }
 
-    /// Polls `future` here and now, and makes it a task only if it must wait. That is for work too small for a task.
+    /// Polls `future` in the calling task, and gives it a task of its own only if it must wait. This suits work that
+    /// costs less than a task does.
     pub async fn begin(&mut self, future: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
         let mut future = Box::pin(future);
         match futures_util::poll!(&mut future) {
@@ -46,7 +47,7 @@ impl Tasks {
         Ok(())
     }
 
-    /// Waits for every task. The youngest tends to end last, so starting there suspends about once.
+    /// Waits for every task. It starts with the newest, which tends to end last, so the caller is suspended about once.
     pub async fn join(mut self) -> Result<()> {
         while let Some(task) = self.0.pop_back() {
             task.await?;
@@ -55,7 +56,8 @@ impl Tasks {
     }
 }
 
-/// Lets the tasks of older jobs run, shows progress, and ends the task here if its job has ended.
+/// Suspends the task for a moment. That lets older jobs run, counts as progress, and stops the task if its job has
+/// ended.
 pub async fn yield_now() {
     let mut yielded = false;
     std::future::poll_fn(|context| {

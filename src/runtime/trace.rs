@@ -20,7 +20,8 @@ use serde_json::json;
 use super::{PerProcess, lock};
 use crate::error::{Result, bail};
 
-/// The most spans of one trace. They take 50 MB here and 100 MB as a file, which a browser still loads with ease.
+/// The most spans that one trace keeps. They take 50 MB in memory and 100 MB as a file, which a browser still loads
+/// easily.
 const SPANS: usize = 1 << 20;
 
 static TRACING: AtomicBool = AtomicBool::new(false);
@@ -29,13 +30,13 @@ static RECORDING: PerProcess<Mutex<Option<Recording>>> = PerProcess::new();
 /// Where a span is drawn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Track {
-    /// On the thread that records it, which did nothing else meanwhile.
+    /// The span is drawn on the thread that records it, which did nothing else meanwhile.
     Thread,
-    /// Among the spans of its name, which hold no thread and may overlap.
+    /// The span is drawn among those of the same name. They occupy no thread, and may overlap.
     Overlapping,
 }
 
-struct Span {
+struct TraceSpan {
     name: &'static str,
     thread: Option<u32>,
     start: Duration,
@@ -45,12 +46,12 @@ struct Span {
 
 struct Recording {
     start: Instant,
-    spans: Vec<Span>,
+    spans: Vec<TraceSpan>,
     threads: BTreeMap<u32, String>,
     dropped: u64,
 }
 
-/// Notes that work on `bytes` began at `start` and has just ended, and gives its length.
+/// Records a span of work on `bytes` that began at `start` and has just ended, and returns its length.
 #[inline]
 pub fn record(name: &'static str, track: Track, start: Instant, bytes: u64) -> Duration {
     let length = start.elapsed();
@@ -60,7 +61,7 @@ pub fn record(name: &'static str, track: Track, start: Instant, bytes: u64) -> D
     length
 }
 
-/// Gives this thread's time since its last lap a span of this name, or with `None` only starts the next lap.
+/// Records this thread's time since its last lap as a span of this name. With `None` it only starts the next lap.
 pub fn lap(name: Option<&'static str>) {
     thread_local!(static BEGAN: Cell<Option<Instant>> = const { Cell::new(None) });
     let now = TRACING.load(Relaxed).then(Instant::now);
@@ -84,7 +85,7 @@ fn push(name: &'static str, track: Track, start: Instant, length: Duration, byte
     if let Some(thread) = thread {
         recording.threads.entry(thread).or_insert_with(|| thread::current().name().unwrap_or("caller").to_owned());
     }
-    recording.spans.push(Span { name, thread, start: start - recording.start, length, bytes });
+    recording.spans.push(TraceSpan { name, thread, start: start - recording.start, length, bytes });
 }
 
 /// A trace of every read and loader of this process, from [`Trace::start`] to [`Trace::finish`].
@@ -139,11 +140,11 @@ impl Recording {
             |kind, track, name| json!({"ph": "M", "name": kind, "pid": process, "tid": track, "args": {"name": name}});
         write!(to, "{{\"traceEvents\":[\n{}", name("process_name", 0, "zarrdirect".to_owned()))?;
 
-        // Spans of one track must nest, so those that overlap are dealt to as many tracks as that takes.
+        // The spans of one track must nest, so overlapping ones are spread over as many tracks as they need.
         self.spans.sort_by_key(|span| (span.start, Reverse(span.length)));
-        let mut rows: BTreeMap<&str, Rows> = BTreeMap::new();
+        let mut rows: BTreeMap<&str, OverlappingTracks> = BTreeMap::new();
         let mut last_track = self.threads.keys().next_back().copied().unwrap_or(0);
-        for Span { name, thread, start, length, bytes } in self.spans {
+        for TraceSpan { name, thread, start, length, bytes } in self.spans {
             let track = thread.unwrap_or_else(|| {
                 rows.entry(name).or_default().place(start, length, |row| {
                     last_track += 1;
@@ -169,14 +170,15 @@ impl Recording {
 
 /// The tracks of the overlapping spans of one name.
 #[derive(Default)]
-struct Rows {
-    /// Each with the end of its last span.
+struct OverlappingTracks {
+    /// The tracks in use, each with the end of its last span.
     busy: BinaryHeap<Reverse<(Duration, u32)>>,
     free: BinaryHeap<Reverse<u32>>,
 }
 
-impl Rows {
-    /// The first track that is free at `start`, which no earlier call's follows; or else one that `add` makes.
+impl OverlappingTracks {
+    /// Gives a span the first track that is free at `start`, or else a new one from `add`. Spans must come in order of
+    /// their starts.
     fn place(&mut self, start: Duration, length: Duration, add: impl FnOnce(usize) -> u32) -> u32 {
         while let Some(&Reverse((end, track))) = self.busy.peek()
             && end < start
@@ -196,7 +198,7 @@ mod tests {
 
     #[test]
     fn overlapping_spans_take_the_first_free_track() {
-        let mut rows = Rows::default();
+        let mut rows = OverlappingTracks::default();
         let spans =
             [(0, 10), (1, 3), (2, 20), (5, 1), (11, 1)].map(|span| <[u64; 2]>::from(span).map(Duration::from_secs));
         assert_eq!(spans.map(|[start, length]| rows.place(start, length, |row| row as u32)), [1, 2, 3, 2, 1]);

@@ -5,11 +5,12 @@ use std::sync::Mutex;
 use super::{PerProcess, lock};
 use crate::error::Printable;
 
-/// The most that are kept where no one takes them.
+/// The most warnings that are kept if nobody takes them.
 const KEPT: usize = 32;
 
 static WARNINGS: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
 
+/// Logs a warning, and keeps it for [`take_warnings`].
 pub fn warn(text: String) {
     let text = Printable(&text).to_string();
     tracing::warn!("{text}");
@@ -19,7 +20,7 @@ pub fn warn(text: String) {
     }
 }
 
-/// The warnings since the last call.
+/// Takes the warnings that have been given since the last call.
 pub fn take_warnings() -> Vec<String> {
     std::mem::take(&mut lock(WARNINGS.get()))
 }

@@ -1,4 +1,5 @@
-//! The processes around this one, as `/proc` shows them. They tell what a launcher's variables leave open.
+//! This process's ancestors, siblings and children, as `/proc` shows them. They settle what a launcher's variables
+//! leave open.
 
 use std::{fs, iter};
 
@@ -32,7 +33,7 @@ impl Process {
         listed.split_whitespace().filter_map(|child| child.parse().ok().map(Self)).collect()
     }
 
-    /// Its command line, with a space after each argument.
+    /// The process's command line, with a space after each argument.
     pub fn command(self) -> String {
         self.read("cmdline").replace('\0', " ")
     }
@@ -50,7 +51,7 @@ impl Process {
     /// The numbers of its parent, process group, session and terminal.
     fn relations(self) -> Option<[pid_t; 4]> {
         let status = self.read("stat");
-        // They follow the name, which is in brackets and may hold anything, and the state.
+        // The numbers follow the state and the name, which is in brackets and may hold any character.
         let numbers = status.rsplit_once(')')?.1.split_whitespace().skip(1).take(4);
         numbers.map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
     }
