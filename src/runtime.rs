@@ -18,7 +18,6 @@ mod stall_timer;
 mod tasks;
 pub mod trace;
 mod warnings;
-mod worker;
 
 pub use blocking::{THREADS as BLOCKING_THREADS, blocking, drop_blocking};
 pub use handle::{JobHandle, interrupted, interruptible};

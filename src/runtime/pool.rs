@@ -12,22 +12,18 @@
 //! speed.
 
 use std::{
-    cell::Cell,
     collections::VecDeque,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
-    thread,
+    thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 use async_task::Runnable;
 
-use super::{
-    PerProcess, lock, machine, numa, without_fork,
-    worker::{self, Worker},
-};
+use super::{PerProcess, lock, machine, numa, without_fork};
 
 /// How long an idle thread looks for work before it sleeps. This is about the gap between two reads of a tight loop.
 const SPIN: Duration = Duration::from_micros(150);
@@ -36,11 +32,6 @@ const SPIN: Duration = Duration::from_micros(150);
 const FETCHES_IN_A_ROW: usize = 32;
 
 static POOL: PerProcess<ComputePool> = PerProcess::new();
-
-thread_local! {
-    /// Whether this thread is running a task, and so will keep its core.
-    static SEATED: Cell<bool> = const { Cell::new(false) };
-}
 
 /// A limit on how many threads a group of jobs, such as those of one handle, may occupy together.
 #[derive(Debug)]
@@ -126,9 +117,7 @@ struct PoolState {
     fetches: usize,
     threads: usize,
     /// The sleeping threads. The one that slept last has the warmest caches, and is woken first.
-    sleeping: Vec<Arc<Worker>>,
-    /// The thread that is spinning, and on which core.
-    spinning: Option<(Arc<Worker>, Option<usize>)>,
+    sleeping: Vec<Thread>,
     /// The number of threads that are awake without a task, and will check the queues before they sleep.
     searching: usize,
 }
@@ -282,19 +271,11 @@ impl ComputePool {
             return;
         }
         self.changes.fetch_add(1, Relaxed);
-        if state.first_runnable().is_none() {
+        if state.searching > 0 || state.first_runnable().is_none() {
             return;
         }
-        if state.searching > 0 {
-            if let Some((spinner, _)) = state.spinning.take_if(|(_, core)| SEATED.get() && *core == worker::core()) {
-                spinner.bar_from_here();
-            }
-        } else if let Some(sleeper) = state.sleeping.pop() {
+        if let Some(sleeper) = state.sleeping.pop() {
             state.searching += 1;
-            // With no task running, the waker may be a trainer, which the thread would push off its core.
-            if SEATED.get() || state.running == 0 {
-                sleeper.bar_from_here();
-            }
             drop(state);
             sleeper.unpark();
         } else if state.threads < state.seats {
@@ -307,10 +288,8 @@ impl ComputePool {
     /// Runs the first task of a queue, without the lock.
     fn run(&'static self, mut state: MutexGuard<'static, PoolState>, index: usize) -> MutexGuard<'static, PoolState> {
         let (task, Ticket { job, quota, .. }) = state.take(index);
-        SEATED.set(true);
         self.wake_a_thread(state);
         task.run();
-        SEATED.set(false);
         self.note_progress();
         let mut state = lock(&self.state);
         state.running -= 1;
@@ -325,7 +304,7 @@ impl ComputePool {
         // zarrs calls rayon, whose global pool is dead after a fork and knows nothing of our limits. As the only
         // member of a pool of its own, this thread runs those calls in place.
         let _rayon = without_fork(|| rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
-        let this = Worker::current();
+        let this = thread::current();
         let mut state = lock(&self.state);
         let mut may_spin = true;
         let mut idle_since = Instant::now();
@@ -339,19 +318,15 @@ impl ComputePool {
                 (may_spin, idle_since) = (true, Instant::now());
             } else if may_spin && state.searching == 1 {
                 let seen = self.changes.load(Relaxed);
-                state.spinning = Some((this.clone(), worker::core()));
                 drop(state);
                 may_spin = spin_until(|| self.changes.load(Relaxed) != seen) && idle_since.elapsed() < SPIN;
                 state = lock(&self.state);
-                state.spinning = None;
-                this.unbar();
             } else {
                 state.searching -= 1;
                 state.sleeping.push(this.clone());
-                while state.sleeping.iter().any(|sleeper| Arc::ptr_eq(sleeper, &this)) {
+                while state.sleeping.iter().any(|sleeper| sleeper.id() == this.id()) {
                     drop(state);
                     thread::park();
-                    this.unbar();
                     state = lock(&self.state);
                 }
             }
