@@ -339,7 +339,6 @@ def test_a_read_that_timed_out_does_not_fill_its_buffer_later(tmp_path):
         "defaults.set('remote_io_max_concurrent_requests', 4)",
         "nsys_plugin_search_dir()",
         "numcodecs.CudaCodec()",
-        "utils.LocalHttpServer('.')",
     ],
 )
 def test_what_is_left_out_says_so(call):
@@ -360,3 +359,30 @@ def test_a_large_cold_read_is_right_and_goes_through_the_page_cache(tmp_path):
         kvikio.drop_file_page_cache(path)
         with pytest.raises(RuntimeError, match="EOF"):
             file.read(out, file_offset=15 << 20)
+
+
+def test_install_makes_every_import_of_kvikio_give_our_own_modules(tmp_path):
+    (tmp_path / "kvikio").mkdir()
+    (tmp_path / "kvikio/__init__.py").touch()
+    (tmp_path / "kvikio/benchmarks.py").touch()
+    code = """
+        import importlib.util, pytest, zarrdirect.kvikio as ours
+        import kvikio.benchmarks
+        with pytest.warns(RuntimeWarning, match="imported already"):
+            ours.install()
+        ours.install()
+        import kvikio, kvikio.defaults
+        from kvikio.numpy import fromfile
+        assert (kvikio, kvikio.defaults, fromfile) == (ours, ours.defaults, ours.numpy.fromfile)
+        assert importlib.util.find_spec("kvikio") and kvikio.defaults.__spec__.name == "zarrdirect.kvikio.defaults"
+        with pytest.raises(ModuleNotFoundError, match="kvikio.benchmarks"):
+            import kvikio.benchmarks
+    """
+    run_python(code, cwd=tmp_path)
+
+
+def test_the_local_server_answers_ranges(path):
+    with kvikio.utils.LocalHttpServer(path.parent) as server:
+        out = np.zeros(100, "u1")
+        kvikio.RemoteFile.open_http(f"{server.url}/data").read(out, file_offset=len(DATA) - 100)
+    assert_same(out, DATA[-100:])

@@ -181,3 +181,19 @@ def test_a_url_that_cannot_be_parsed_is_not_quoted(opener):
     with pytest.raises(ValueError, match="no valid URL") as caught:
         getattr(kvikio.RemoteFile, opener)(f"http://me:[{SECRET}]@127.0.0.1:1/data")
     assert SECRET not in str(caught.value) and caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (404, "The requested URL returned error: 404"),
+        (403, "The requested URL returned error: 403"),
+        (503, r"KvikIO: HTTP request reached maximum number of attempts \(2\).*Got HTTP code 503"),
+        ("stall", "Operation timed out"),
+    ],
+)
+def test_a_failed_request_has_the_words_that_kvikios_callers_match(server, fault, words):
+    server.fail("data", fault)
+    settings = {"http_max_attempts": 2, "http_timeout": 1 if fault == "stall" else 60}
+    with kvikio.defaults.set(settings), pytest.raises(RuntimeError, match=words):
+        kvikio.RemoteFile.open_http(f"{server.url}/data")

@@ -1,10 +1,13 @@
-"""kvikIO's Python API on zarrdirect's reader: `import zarrdirect.kvikio as kvikio`."""
+"""kvikIO's Python API on zarrdirect's reader.
+
+Use `import zarrdirect.kvikio as kvikio`, or call `install()` so that every `import kvikio` gives this package.
+"""
 
 import importlib
 from types import ModuleType
 
 from zarrdirect.kvikio import cufile_driver, defaults
-from zarrdirect.kvikio._errors import absent
+from zarrdirect.kvikio._install import install
 from zarrdirect.kvikio.buffer import bounce_buffer_free, memory_deregister, memory_register
 from zarrdirect.kvikio.cufile import (
     CuFile,
@@ -15,6 +18,7 @@ from zarrdirect.kvikio.cufile import (
 )
 from zarrdirect.kvikio.defaults import CompatMode, RemoteIOBackend, RemoteReactorDispatch
 from zarrdirect.kvikio.mmap import Mmap
+from zarrdirect.kvikio.nsys import nsys_plugin_search_dir
 from zarrdirect.kvikio.remote_file import (
     RemoteEndpointType,
     RemoteFile,
@@ -29,8 +33,6 @@ __version__ = "26.10.00"
 """The version of kvikIO whose API this is. The package's own is `zarrdirect.__version__`."""
 
 __git_commit__ = ""
-
-nsys_plugin_search_dir = absent("nsys_plugin_search_dir", "zarrdirect has no plugin for Nsight Systems")
 
 __all__ = [
     "CompatMode",
@@ -52,6 +54,7 @@ __all__ = [
     "drop_system_page_cache",
     "get_page_cache_info",
     "infer_remote_endpoint_type",
+    "install",
     "is_remote_file_available",
     "kvikio_deprecation_notice",
     "memory_deregister",

@@ -1,5 +1,6 @@
 """kvikIO raises `RuntimeError` for every failure of storage. These are that, and zarrdirect's own exception too."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -51,11 +52,26 @@ def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def _twin(error: _errors.Error) -> _errors.Error:
-    twin = _TWINS[type(error)](str(error))
+    twin = _TWINS[type(error)](f"{error}{_in_kvikios_words(error)}")
     twin.store, twin.key = error.store, error.key
     if isinstance(twin, OSError) and isinstance(error, OSError):
         twin.errno = error.errno
     return twin
+
+
+def _in_kvikios_words(error: _errors.Error) -> str:
+    """Returns what kvikIO would say of a failed request, to append to the message. Its callers match on that text."""
+    if "://" not in (error.store or "") or getattr(error, "errno", None):
+        return ""
+    gave_up = "KvikIO: HTTP request reached maximum number of attempts"
+    answer = re.search(r"the server answered (\d{3})(?:.*, after (\d+) attempts)?", str(error))
+    if isinstance(error, _errors.StalledError):
+        return f" [{gave_up}. Operation timed out.]"
+    if answer and answer[2]:
+        return f" [{gave_up} ({answer[2]}). Got HTTP code {answer[1]}.]"
+    if answer or isinstance(error, _errors.NotFoundError):
+        return f" [The requested URL returned error: {answer[1] if answer else 404}]"
+    return ""
 
 
 def left_out(name: str, advice: str) -> NotImplementedError:

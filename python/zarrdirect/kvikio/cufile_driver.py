@@ -1,10 +1,10 @@
 """What cuFile says of itself. Asking starts CUDA and opens cuFile, and raises `RuntimeError` without them."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
-from zarrdirect.kvikio._errors import absent, call
+from zarrdirect.kvikio._errors import call, left_out
 
 _NAMES = (
     "allow_compat_mode",
@@ -18,7 +18,15 @@ _NAMES = (
     "poll_thresh_size",
 )
 
-set = absent("cufile_driver.set", "put cuFile's settings in the file that CUFILE_ENV_PATH_JSON names")
+_SETTABLE = ("max_device_cache_size", "max_pinned_memory_size", "poll_mode", "poll_thresh_size")
+
+
+def set(*config: Any) -> NoReturn:
+    """Raises `NotImplementedError`, or as in kvikIO `KeyError` for a property that is unknown or read-only."""
+    for name in config[0] if config and isinstance(config[0], dict) else config[:1]:
+        if name not in _SETTABLE:
+            raise KeyError(f"{name} is read-only" if name in _NAMES else name)
+    raise left_out("cufile_driver.set", "put cuFile's settings in the file that CUFILE_ENV_PATH_JSON names")
 
 
 def _ask() -> dict[str, Any]:

@@ -68,6 +68,8 @@ def _fits(kind: RemoteEndpointType, url: str) -> bool:
 
 def _candidates(url: str, kinds: Sequence[RemoteEndpointType]) -> list[RemoteEndpointType]:
     """Those of `kinds` that fit a URL, in their order. There is at least one."""
+    if not _split(url).scheme:
+        raise _errors.FailedError(f"{shown_url(url)}: Bad scheme: a URL starts with one such as s3:// or https://")
     can_sign = all(os.environ.get(variable) for variable in _S3_VARIABLES.values())
     found = [kind for kind in kinds if _fits(kind, url) and (can_sign or kind != RemoteEndpointType.S3)]
     if not found:

@@ -121,7 +121,7 @@ class Summary:
         for name, totals in self.by_backend.items():
             if all_rows or totals["num_ops"]:
                 rows[name] = f"{totals['num_ops']:,} operations, of {totals['bytes_transferred']:,} bytes"
-        return "".join(f"{name:<17}{text}\n" for name, text in rows.items())
+        return "KvikIO I/O summary\n" + "".join(f"{name:<17}{text}\n" for name, text in rows.items())
 
     def __str__(self) -> str:
         return self.report()
