@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from zarrdirect import _evaluator, _native, _trace
 from zarrdirect._errors import InvalidError
-from zarrdirect._evaluator import Batch, LoaderEvaluator, check_count, fresh, replayed, wait_for_gpu
+from zarrdirect._evaluator import Batch, LoaderEvaluator, check_count, copy_containers, replayed, wait_for_gpu
 from zarrdirect._loader import Loader
 
-# The speed-ups above which the loader is the bottleneck, and possibly is.
+# Above these speed-ups the loader is called the bottleneck, or a possible one.
 BOTTLENECK, POSSIBLE = 1.5, 1.1
 
 # From this many decoded bytes for each delivered one, wasted work matters more than a stage's speed.
@@ -29,7 +29,7 @@ REMEDIES = {
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` found. Printing it gives the same in words."""
+    """The findings of `diagnose`. Printing them gives the same in words."""
 
     steps: int
     """The steps of each of the two epochs."""
@@ -120,14 +120,14 @@ def diagnose(
             raise InvalidError("the loader gave no batch, so there is nothing to time")
         first_seconds = now() - start
         _native.trace_lap("next batch")
-        train_step(fresh(first[0]))
+        train_step(copy_containers(first[0]))
 
         cached: list[Batch] = []
         start = now()
         steps = _train(itertools.chain(first, batches), train_step, cached, num_cached_batches)
         real_seconds = first_seconds + now() - start
         after = own.stats() if own is not None else {}
-        # Workers that go on loading would take their time from the replay.
+        # Ending the iterator stops its workers, which would otherwise slow the replay.
         del batches
 
         start = now()
@@ -150,7 +150,7 @@ def _train(batches: Iterable[Batch], train_step: Callable[[Batch], object], kept
     for batch in batches:
         _native.trace_lap("next batch")
         if steps < keep:
-            kept.append(fresh(batch))
+            kept.append(copy_containers(batch))
         train_step(batch)
         _native.trace_lap("train step")
         steps += 1
@@ -158,11 +158,11 @@ def _train(batches: Iterable[Batch], train_step: Callable[[Batch], object], kept
 
 
 def _fault(work: Mapping[str, Any], threads: int, seconds: float) -> tuple[str, str]:
-    """The stage that took most of an epoch's `seconds`, from the loader's counts of its `work`; and a remedy."""
+    """Returns the stage that took most of an epoch's `seconds`, and a remedy. `work` holds the loader's counts."""
     times = {"decode": work["decode_seconds"] / threads, "assembly": work["assemble_seconds"] / threads}
     computing = sum(times.values())
     times["GPU decode"] = min(work["gpu_decode_seconds"], seconds)
-    # Reads overlap with each other and with the rest, so they answer only for time in which nothing else was busy.
+    # Reads overlap with each other and with decoding, so they count only for the time when nothing else was busy.
     times["storage"] = min(work["read_seconds"], seconds - max(computing, times["GPU decode"]))
     stage = max(times, key=times.__getitem__) if sum(times.values()) > seconds / 3 else "overhead"
     waste = work["bytes_decoded"] / max(work["bytes_delivered"], 1)

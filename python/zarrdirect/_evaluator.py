@@ -29,25 +29,25 @@ def wait_for_gpu() -> None:
         cupy.cuda.Device().synchronize()
 
 
-def fresh(batch: Batch) -> Batch:
-    """The same tensors in containers of their own, for a step that pops or replaces a part of its batch."""
+def copy_containers(batch: Batch) -> Batch:
+    """Returns the same tensors in new containers, for a step that pops or replaces a part of its batch."""
     copied: Any = batch
     if isinstance(batch, MutableMapping):
         copied = copy.copy(batch)
         for key, part in batch.items():
-            copied[key] = fresh(part)
+            copied[key] = copy_containers(part)
     elif type(batch) in (list, tuple) and isinstance(batch, Sequence):
-        copied = type(copied)(map(fresh, batch))
+        copied = type(copied)(map(copy_containers, batch))
     return copied  # type: ignore[no-any-return]
 
 
 def replayed(batches: Sequence[Batch], count: int) -> Iterator[Batch]:
-    """`count` batches, going round `batches`."""
-    return map(fresh, itertools.islice(itertools.cycle(batches), count))
+    """Yields `count` batches, cycling through `batches`."""
+    return map(copy_containers, itertools.islice(itertools.cycle(batches), count))
 
 
 def check_count(name: str, count: int) -> None:
-    """Refuses what is not a whole number from 1 on."""
+    """Refuses a count that is not a whole number of at least 1."""
     if not hasattr(count, "__index__") or count < 1:
         raise InvalidError(f"{name} must be a whole number of at least 1, not {count!r}")
 
@@ -82,7 +82,7 @@ class LoaderEvaluator(Generic[Batch]):
         self._count = 0
         if mode == "replay":
             batches = iter(loader)
-            self._cached = [fresh(batch) for batch in itertools.islice(batches, num_cached_batches)]
+            self._cached = [copy_containers(batch) for batch in itertools.islice(batches, num_cached_batches)]
             self._count = len(self._cached)
             if self._count == num_cached_batches:
                 try:
@@ -119,7 +119,7 @@ class LoaderEvaluator(Generic[Batch]):
         return clock()
 
     def metrics(self) -> dict[str, float]:
-        """The latest epoch so far: its `batches` and `seconds`, and the time that was spent waiting for batches."""
+        """Returns the latest epoch's `batches` and `seconds` so far, and the time spent waiting for batches."""
         waits = sorted(self._waits) or [0.0]
         return {
             "batches": len(self._waits),

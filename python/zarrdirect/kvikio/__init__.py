@@ -66,7 +66,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These are not in `__all__`, where they would hide the packages of the same names.
+    # These submodules are not in `__all__`, where they would hide the packages of the same names.
     if name in ("numcodecs", "numpy", "zarr"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

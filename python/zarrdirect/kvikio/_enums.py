@@ -1,12 +1,12 @@
-"""What kvikIO's enumerations have in common."""
+"""The base class of kvikIO's enumerations."""
 
 import inspect
 
 
 class LookedUpByValue:
-    """A base for enumerations with members, whose call finds a member by its value.
+    """Gives an enumeration the signature of looking a member up by its value.
 
-    Python says so from 3.12 on. Before that, `help` and editors show the arguments that create a new enumeration.
+    Python does this itself from 3.12 on. Before that, `help` shows the arguments that create a new enumeration.
     """
 
     __signature__ = inspect.Signature([inspect.Parameter("values", inspect.Parameter.VAR_POSITIONAL)])

@@ -1,4 +1,4 @@
-"""kvikIO raises `RuntimeError` for every failure of storage. These are that, and zarrdirect's own exception too."""
+"""The exceptions of storage. Each is zarrdirect's own, and also the `RuntimeError` that kvikIO raises."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class OutOfMemoryError(_errors.OutOfMemoryError, RuntimeError):
     """Host or pinned memory ran out."""
 
 
-_TWINS: dict[type[_errors.Error], type[_errors.Error]] = {
+_AS_RUNTIME_ERROR: dict[type[_errors.Error], type[_errors.Error]] = {
     _errors.NotFoundError: NotFoundError,
     _errors.PermissionDeniedError: PermissionDeniedError,
     _errors.StorageError: StorageError,
@@ -45,18 +45,18 @@ def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     try:
         return function(*args, **kwargs)
     except _errors.Error as error:
-        if type(error) not in _TWINS:
+        if type(error) not in _AS_RUNTIME_ERROR:
             raise
-        # A local name for the twin would form a cycle with its traceback, which would keep the file open.
-        raise _twin(error) from None
+        # A local name for the new exception would form a cycle with its traceback, and so keep the file open.
+        raise _as_runtime_error(error) from None
 
 
-def _twin(error: _errors.Error) -> _errors.Error:
-    twin = _TWINS[type(error)](f"{error}{_in_kvikios_words(error)}")
-    twin.store, twin.key = error.store, error.key
-    if isinstance(twin, OSError) and isinstance(error, OSError):
-        twin.errno = error.errno
-    return twin
+def _as_runtime_error(error: _errors.Error) -> _errors.Error:
+    converted = _AS_RUNTIME_ERROR[type(error)](f"{error}{_in_kvikios_words(error)}")
+    converted.store, converted.key = error.store, error.key
+    if isinstance(converted, OSError) and isinstance(error, OSError):
+        converted.errno = error.errno
+    return converted
 
 
 def _in_kvikios_words(error: _errors.Error) -> str:
@@ -75,12 +75,12 @@ def _in_kvikios_words(error: _errors.Error) -> str:
 
 
 def left_out(name: str, advice: str) -> NotImplementedError:
-    """The error for a part of kvikIO that is not here."""
+    """Returns the error for a part of kvikIO that this package lacks."""
     return NotImplementedError(f"zarrdirect.kvikio has no {name}: {advice}")
 
 
 def absent(name: str, advice: str) -> Callable[..., NoReturn]:
-    """Stands in for a function of kvikIO that is not here."""
+    """Returns a stand-in for a function of kvikIO that this package lacks, which raises when it is called."""
 
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
         raise left_out(name, advice)

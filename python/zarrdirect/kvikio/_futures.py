@@ -1,4 +1,7 @@
-"""Transfers that run in the background, and the care that none is lost: not by being dropped, and not at exit."""
+"""Futures of transfers that run in the background.
+
+A transfer goes on when its future is dropped, and a failed write is reported even if no one asks for its result.
+"""
 
 import atexit
 import functools
@@ -12,21 +15,24 @@ from zarrdirect.kvikio._errors import call
 
 
 class Operation:
-    """A transfer and its outcome. It is kept until someone has taken that, since dropping a transfer cancels it."""
+    """A transfer and its outcome.
 
-    __slots__ = ("__weakref__", "_state", "is_write", "must_be_told")
+    An operation is kept until its outcome has been claimed, since dropping a native transfer cancels it.
+    """
+
+    __slots__ = ("__weakref__", "_state", "is_write", "must_report_failure")
 
     def __init__(self, transfer: _native.RawTransfer, is_write: bool, on_stream: bool = False) -> None:
         self._state: _native.RawTransfer | _errors.Error | int = transfer
         self.is_write = is_write
         # Work on a stream uses the bytes of a read whether or not anyone asks for its outcome.
-        self.must_be_told = is_write or on_stream
+        self.must_report_failure = is_write or on_stream
         _UNCLAIMED.add(self)
-        if self.must_be_told:
+        if self.must_report_failure:
             _hook_worker_exit()
 
     def claim(self) -> int:
-        """Waits, and gives the number of bytes or raises the error."""
+        """Waits for the transfer, and returns the number of bytes or raises its error."""
         state = self._outcome()
         _UNCLAIMED.discard(self)
         if isinstance(state, _errors.Error):
@@ -37,11 +43,11 @@ class Operation:
         state = self._state
         return not isinstance(state, _native.RawTransfer) or state.done()
 
-    def untold_error(self) -> _errors.Error | None:
-        """Waits, and gives the error that someone must be told of and no one has been."""
+    def unreported_error(self) -> _errors.Error | None:
+        """Waits for the transfer, and returns its error if that must be reported and has not been claimed."""
         state = self._outcome()
-        is_untold = self.must_be_told and self in _UNCLAIMED.operations
-        return state if is_untold and isinstance(state, _errors.Error) else None
+        is_unreported = self.must_report_failure and self in _UNCLAIMED.operations
+        return state if is_unreported and isinstance(state, _errors.Error) else None
 
     def cancel(self) -> None:
         _UNCLAIMED.discard(self)
@@ -69,17 +75,17 @@ class IOFuture:
         self, transfer: _native.RawTransfer, write: bool, *, on_stream: bool = False, file: object = None
     ) -> None:
         self._operation = Operation(transfer, write, on_stream)
-        # A file waits for its writes when it is dropped, which it need not while their futures are held.
+        # A file that is dropped waits for its writes. Holding it here postpones that until the future is done with.
         self._file = file
 
     def get(self) -> int:
-        """Waits until every byte is moved, and gives their number. After Ctrl-C it can be called again."""
+        """Waits until every byte is moved, and returns their number. It can be called again, also after Ctrl-C."""
         count = self._operation.claim()
         self._file = None
         return count
 
     def done(self) -> bool:
-        """Whether `get()` would return at once."""
+        """Returns whether `get()` would return at once."""
         return self._operation.is_done()
 
 
@@ -92,34 +98,34 @@ class IOFutureStream:
         self._count = count
 
     def check_bytes_done(self) -> int:
-        """Waits until the stream has passed the transfer, and gives the number of bytes or raises its error."""
+        """Waits until the stream has run the transfer, and returns the number of bytes or raises its error."""
         return self._count.get()
 
 
 class _Unclaimed:
-    """The operations whose outcome no one has taken."""
+    """Holds the operations whose outcome no one has claimed, and now and then drops those that ended well."""
 
     def __init__(self) -> None:
         self.operations: set[Operation] = set()
-        self._after_sweep = 0
+        self._size_after_sweep = 0
 
     def add(self, operation: Operation) -> None:
         self.operations.add(operation)
-        if len(self.operations) > 2 * self._after_sweep + 16:
+        if len(self.operations) > 2 * self._size_after_sweep + 16:
             for other in self.operations.copy():
-                if other.is_done() and not other.untold_error():
+                if other.is_done() and not other.unreported_error():
                     self.discard(other)
-            self._after_sweep = len(self.operations)
+            self._size_after_sweep = len(self.operations)
 
     def discard(self, operation: Operation) -> None:
         self.operations.discard(operation)
-        self._after_sweep = min(self._after_sweep, len(self.operations))
+        self._size_after_sweep = min(self._size_after_sweep, len(self.operations))
 
 
 def finish(operations: list[Operation]) -> None:
-    """Waits for all, and raises the first error that would otherwise go unnoticed."""
+    """Waits for all `operations`, and raises the first error that would otherwise go unnoticed."""
     try:
-        for operation in [operation for operation in operations if operation.untold_error()]:
+        for operation in [operation for operation in operations if operation.unreported_error()]:
             operation.claim()
     finally:
         for operation in operations:
@@ -127,13 +133,13 @@ def finish(operations: list[Operation]) -> None:
 
 
 def wait_for_writes(operations: Iterable[Operation]) -> list[_errors.Error]:
-    """Waits for the writes among `operations`, and gives the errors so far that no one has been told of."""
-    errors = [operation.untold_error() for operation in operations if operation.is_write or operation.is_done()]
+    """Waits for the writes among `operations`, and returns the errors so far that have not been reported."""
+    errors = [operation.unreported_error() for operation in operations if operation.is_write or operation.is_done()]
     return [error for error in errors if error]
 
 
 def _report_at_exit() -> bool:
-    """Waits for all writes, prints the failures that no one has been told of, and says whether there are any."""
+    """Waits for all writes, prints the failures that have not been reported, and returns whether there are any."""
     errors = wait_for_writes(_UNCLAIMED.operations.copy())
     for message in dict.fromkeys(map(str, errors)):
         print(f"zarrdirect.kvikio: a transfer failed, and no one asked for its result: {message}", file=sys.stderr)
@@ -154,7 +160,7 @@ def _at_worker_exit() -> None:
 
 @functools.cache
 def _hook_worker_exit() -> None:
-    """A forked worker of `multiprocessing` ends without running `atexit`, but it runs that package's finalizers."""
+    """Hooks the exit of a forked `multiprocessing` worker, which runs that package's finalizers but not `atexit`."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
         finalize = importlib.import_module("multiprocessing.util").Finalize

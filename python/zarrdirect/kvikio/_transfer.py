@@ -1,4 +1,4 @@
-"""What local, mapped and remote files share: from a call's arguments to a transfer."""
+"""The base class of local, mapped and remote files, which turns a call's arguments into a transfer."""
 
 import warnings
 import weakref
@@ -18,21 +18,21 @@ class Request(NamedTuple):
 
     memory: _native.RawMemory
     start: int
-    spans: Any
+    ranges: Any
     settings: _native.RawSettings
 
 
-def one_span(
+def range_request(
     memory: _native.RawMemory, size: int | None, file_offset: int, settings: _native.RawSettings, start: int = 0
 ) -> Request:
-    """`size` bytes, or else as many as the buffer has after its first `start`."""
+    """Makes a request for `size` bytes, or else for as many as the buffer has after its first `start`."""
     start = defaults._count(start)
     size = max(memory.nbytes - start, 0) if size is None else defaults._count(size)
     return Request(memory, start, (defaults._count(file_offset), size), settings)
 
 
-def many_spans(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings: _native.RawSettings) -> Request:
-    """Ranges of a file that land end to end in `buf`."""
+def ranges_request(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings: _native.RawSettings) -> Request:
+    """Makes a request for ranges of a file that land end to end in `buf`."""
     offsets, lengths = np.asarray(file_offsets), np.asarray(sizes)
     if offsets.ndim != 1 or lengths.shape not in ((), offsets.shape):
         raise _errors.InvalidError(
@@ -41,9 +41,9 @@ def many_spans(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings: _n
         )
     if any(numbers.size and (numbers.dtype.kind not in "iu" or numbers.min() < 0) for numbers in (offsets, lengths)):
         raise _errors.InvalidError("offsets and sizes must be integers, and not negative")
-    spans = np.empty((len(offsets), 2), np.uint64)
-    spans[:, 0], spans[:, 1] = offsets, lengths
-    return Request(_native.RawMemory(buf, False, rows=True), 0, spans, settings)
+    ranges = np.empty((len(offsets), 2), np.uint64)
+    ranges[:, 0], ranges[:, 1] = offsets, lengths
+    return Request(_native.RawMemory(buf, False, rows=True), 0, ranges, settings)
 
 
 class Handle:
@@ -57,7 +57,7 @@ class Handle:
         self._operations: weakref.WeakSet[Operation] = weakref.WeakSet()
 
     def __del__(self) -> None:
-        # As Python's own files are flushed when they are dropped: a process may be ended without any exit handler.
+        # Python's own files are also flushed when they are dropped, since a process may end without exit handlers.
         if getattr(self, "_operations", None):
             for error in wait_for_writes(list(self._operations))[:1]:
                 warnings.warn(f"a transfer of a file that was never closed failed: {error}", RuntimeWarning, 2)

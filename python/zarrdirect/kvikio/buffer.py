@@ -1,4 +1,4 @@
-"""Device memory that is registered with cuFile, and the pinned buffers that serve without it."""
+"""Registers device memory with cuFile, and frees the pinned buffers that are used without cuFile."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
 
 _REGISTERED: dict[int, _native.RawRegistration] = {}
-"""By the first address of each allocation."""
+"""The registrations, by the first address of their allocations."""
 
 
 def memory_register(buf: Any) -> None:
@@ -27,5 +27,5 @@ def memory_deregister(buf: Any) -> None:
 
 
 def bounce_buffer_free() -> int:
-    """Frees the idle pinned buffers, and gives their bytes. It waits for all work on their devices."""
+    """Frees the idle pinned buffers, and returns their bytes. It waits for all work on their devices."""
     return _native.release_pinned()

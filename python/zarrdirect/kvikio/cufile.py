@@ -1,4 +1,4 @@
-"""Local files, and the page cache."""
+"""Reads and writes local files, and inspects the page cache."""
 
 import contextlib
 import fcntl
@@ -15,7 +15,7 @@ from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
 from zarrdirect.kvikio._futures import IOFuture, IOFutureStream
-from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
+from zarrdirect.kvikio._transfer import Handle, Request, range_request, ranges_request
 from zarrdirect.kvikio.utils import kvikio_deprecation_notice
 
 __all__ = [
@@ -34,7 +34,7 @@ _DROP_CACHES = "/proc/sys/vm/drop_caches"
 
 
 def _open_flags(flags: str) -> int:
-    """The flags of `open(2)`. As in kvikIO, only the first two characters count."""
+    """Converts a mode to the flags of `open(2)`. As in kvikIO, only its first two characters count."""
     letters = str(flags)
     update = letters[1:2] == "+"
     if letters[:1] == "r":
@@ -46,7 +46,7 @@ def _open_flags(flags: str) -> int:
 
 
 def _is_memory_map(buf: Any) -> bool:
-    """Whether a buffer is an `mmap`, or a view of one such as NumPy's `memmap`."""
+    """Returns whether a buffer is an `mmap`, or a view of one such as NumPy's `memmap`."""
     while isinstance(buf, np.ndarray | memoryview):
         buf = buf.base if isinstance(buf, np.ndarray) else buf.obj
     return isinstance(buf, mmap.mmap)
@@ -72,9 +72,9 @@ class CuFile(Handle):
         self._access = access & os.O_ACCMODE
 
     def close(self) -> None:
-        """Waits for the file's reads and writes, and closes it. It raises the errors that no future has.
+        """Waits for the file's reads and writes, and closes it.
 
-        That is for writes and for transfers on a stream.
+        It raises the error of a write, or of a transfer on a stream, whose future no one has asked.
         """
         file = self._file
         super().close()
@@ -87,66 +87,66 @@ class CuFile(Handle):
         return self._file is None
 
     def fileno(self) -> int:
-        """The descriptor, or -1 once the file is closed."""
+        """Returns the file descriptor, or -1 once the file is closed."""
         return -1 if self.closed else self._open_file().fileno()
 
     def open_flags(self) -> int:
-        """The descriptor's flags, as `open(2)` names them."""
+        """Returns the descriptor's flags, as `open(2)` names them."""
         return fcntl.fcntl(self._open_file().fileno(), fcntl.F_GETFL)
 
     def is_direct_io_supported(self) -> bool:
-        """Whether the file system offers direct I/O, and a setting allows it for reads or for writes."""
+        """Returns whether the file system offers direct I/O, and a setting allows it for reads or for writes."""
         allowed = not self.closed and any(defaults.get(f"auto_direct_io_{way}") for way in ("read", "write"))
         return allowed and call(self._open_file().supports_direct, defaults._native_settings())
 
     def read(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> int:
-        """Reads into `buf`, and gives the number of bytes."""
+        """Reads into `buf`, and returns the number of bytes."""
         return self._run(self._request(buf, False, size, file_offset, task_size))
 
     def write(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> int:
-        """Writes from `buf`, and gives the number of bytes."""
+        """Writes from `buf`, and returns the number of bytes."""
         return self._run(self._request(buf, True, size, file_offset, task_size))
 
     def pread(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> IOFuture:
-        """As `read`, in the background."""
+        """Starts a `read` in the background, and returns its future."""
         return self._start(self._request(buf, False, size, file_offset, task_size))
 
     def pwrite(self, buf: Any, size: int | None = None, file_offset: int = 0, task_size: int | None = None) -> IOFuture:
-        """As `write`, in the background."""
+        """Starts a `write` in the background, and returns its future."""
         return self._start(self._request(buf, True, size, file_offset, task_size), write=True)
 
     def read_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> int:
-        """Reads many ranges at once, and gives the number of bytes. kvikIO has no such method.
+        """Reads many ranges at once, and returns the number of bytes. kvikIO has no such method.
 
         Args:
             buf: Where the ranges land, end to end and in the order given. It must be in C order.
             file_offsets: Where each range starts in the file. Ranges may overlap and repeat.
             sizes: The bytes of each range, or one number for all.
         """
-        return self._run(many_spans(buf, file_offsets, sizes, defaults._native_settings()))
+        return self._run(ranges_request(buf, file_offsets, sizes, defaults._native_settings()))
 
     def pread_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> IOFuture:
-        """As `read_ranges`, in the background."""
-        return self._start(many_spans(buf, file_offsets, sizes, defaults._native_settings()))
+        """Starts a `read_ranges` in the background, and returns its future."""
+        return self._start(ranges_request(buf, file_offsets, sizes, defaults._native_settings()))
 
     def raw_read(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
-        """As `read`, into `buf` from its byte `dev_offset` on."""
+        """Reads into `buf` from its byte `dev_offset` on, and returns the number of bytes."""
         return self._run(self._raw_request(buf, False, size, file_offset, dev_offset))
 
     def raw_write(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
-        """As `write`, from the byte `dev_offset` of `buf` on."""
+        """Writes from the byte `dev_offset` of `buf` on, and returns the number of bytes."""
         return self._run(self._raw_request(buf, True, size, file_offset, dev_offset))
 
     def raw_read_async(
         self, buf: Any, raw_stream: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0
     ) -> IOFutureStream:
-        """Queues `raw_read` on a CUDA stream, after the work that it holds and before any later. It does not wait."""
+        """Queues a `raw_read` in the order of a CUDA stream, and returns without waiting for it."""
         return self._queue(self._raw_request(buf, False, size, file_offset, dev_offset), False, raw_stream)
 
     def raw_write_async(
         self, buf: Any, raw_stream: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0
     ) -> IOFutureStream:
-        """As `raw_read_async`, for `raw_write`."""
+        """Queues a `raw_write` in the order of a CUDA stream, and returns without waiting for it."""
         return self._queue(self._raw_request(buf, True, size, file_offset, dev_offset), True, raw_stream)
 
     def _queue(self, request: Request, write: bool, stream: Any) -> IOFutureStream:
@@ -154,10 +154,12 @@ class CuFile(Handle):
         return IOFutureStream(self._track(transfer, write, on_stream=True))
 
     def _request(self, buf: Any, write: bool, size: int | None, file_offset: int, task_size: int | None) -> Request:
-        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
+        return range_request(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
 
     def _raw_request(self, buf: Any, write: bool, size: int | None, file_offset: int, dev_offset: int) -> Request:
-        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(raw=True), dev_offset)
+        return range_request(
+            self._borrow(buf, write), size, file_offset, defaults._native_settings(raw=True), dev_offset
+        )
 
     def _borrow(self, buf: Any, write: bool) -> _native.RawMemory:
         memory = _native.RawMemory(buf, write)
@@ -180,7 +182,7 @@ def _descriptor(file: _Path | int | io.IOBase) -> Iterator[int]:
 
 
 def get_page_cache_info(file: _Path | int | io.IOBase, offset: int = 0, length: int = 0) -> tuple[int, int]:
-    """How many of the pages that a range of a file touches are cached, and how many there are.
+    """Returns how many pages of a range of a file are in the page cache, and how many the range has.
 
     A `length` of 0 means the rest of the file.
     """
@@ -200,12 +202,12 @@ def drop_file_page_cache(
 
 
 def drop_system_page_cache(reclaim_dentries_and_inodes: bool = True, sync_first: bool = True) -> bool:
-    """Empties the whole machine's page cache, and says whether this process was allowed to. It never runs `sudo`."""
+    """Empties the machine's page cache, and returns whether this process was allowed to. It never runs `sudo`."""
     level = 3 if reclaim_dentries_and_inodes else 1
     return call(_native.evict_all_pages, _DROP_CACHES, level, bool(sync_first), defaults._native_settings())
 
 
 @kvikio_deprecation_notice("Call drop_system_page_cache, which does the same.", since="26.04")
 def clear_page_cache(reclaim_dentries_and_inodes: bool = True, clear_dirty_pages: bool = True) -> bool:
-    """The old name of `drop_system_page_cache`."""
+    """Calls `drop_system_page_cache`. kvikIO still has this older name."""
     return drop_system_page_cache(reclaim_dentries_and_inodes, clear_dirty_pages)

@@ -1,4 +1,4 @@
-"""What cuFile says of itself. Asking starts CUDA and opens cuFile, and raises `RuntimeError` without them."""
+"""The properties of cuFile. Asking for one starts CUDA and opens cuFile, and raises `RuntimeError` without them."""
 
 from typing import Any, NoReturn
 
@@ -29,16 +29,16 @@ def set(*config: Any) -> NoReturn:
     raise left_out("cufile_driver.set", "put cuFile's settings in the file that CUFILE_ENV_PATH_JSON names")
 
 
-def _ask() -> dict[str, Any]:
+def _query_properties() -> dict[str, Any]:
     return call(_native.cufile_properties, defaults._native_settings())
 
 
 def get(config_name: str) -> Any:
-    """A property of cuFile. Without cuFile, `"is_gds_available"` is false and any other raises."""
+    """Returns a property of cuFile. Without cuFile, `"is_gds_available"` is false and any other raises."""
     if config_name not in _NAMES:
         raise KeyError(config_name)
     try:
-        return _ask()[config_name]
+        return _query_properties()[config_name]
     except _errors.FailedError:
         if config_name == "is_gds_available":
             return False
@@ -46,7 +46,7 @@ def get(config_name: str) -> Any:
 
 
 class DriverProperties:
-    """The names of `get`, as attributes."""
+    """Offers the properties of `get` as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in _NAMES:
@@ -61,9 +61,9 @@ properties = DriverProperties()
 
 
 def libcufile_version() -> tuple[int, int]:
-    """cuFile's major and minor version, or `(0, 0)` if it cannot be had or does not tell."""
+    """Returns cuFile's major and minor version, or `(0, 0)` if cuFile is absent or does not tell."""
     try:
-        major, minor = _ask()["library_version"]
+        major, minor = _query_properties()["library_version"]
     except _errors.FailedError:
         return 0, 0
     return major, minor
@@ -71,7 +71,7 @@ def libcufile_version() -> tuple[int, int]:
 
 def driver_open() -> None:
     """Opens cuFile now, and not at the first transfer that needs it."""
-    _ask()
+    _query_properties()
 
 
 def driver_close() -> None:
@@ -79,5 +79,5 @@ def driver_close() -> None:
 
 
 def initialize() -> None:
-    """The same as `driver_open`."""
+    """Opens cuFile, as `driver_open` does."""
     driver_open()

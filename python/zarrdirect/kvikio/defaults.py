@@ -14,25 +14,25 @@ from zarrdirect.kvikio._errors import left_out
 
 
 class CompatMode(LookedUpByValue, enum.IntEnum):
-    """Whether device memory does without cuFile."""
+    """Chooses whether transfers of device memory do without cuFile."""
 
     OFF = 0
-    """It uses cuFile, and fails without."""
+    """Transfers use cuFile, and fail without it."""
     ON = 1
-    """It goes through pinned memory."""
+    """Transfers go through pinned memory."""
     AUTO = 2
-    """It uses cuFile where GPUDirect Storage is proven to work."""
+    """Transfers use cuFile where GPUDirect Storage is proven to work."""
 
 
 class RemoteIOBackend(LookedUpByValue, enum.IntEnum):
-    """kvikIO's ways to drive requests. Here both mean the one way, with many requests in flight."""
+    """kvikIO's ways to drive requests. They have no effect here, where many requests are always in flight."""
 
     EASY_THREADPOOL = 0
     MULTI_POLL = 1
 
 
 class RemoteReactorDispatch(LookedUpByValue, enum.IntEnum):
-    """kvikIO's ways to spread requests over its reactors, of which there are none here."""
+    """kvikIO's ways to spread requests over its reactor threads. They have no effect here."""
 
     PER_CHUNK = 0
     PER_PREAD = 1
@@ -42,7 +42,7 @@ _TRUTHS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "of
 
 
 def _count(value: Any) -> int:
-    """A size or an offset. Like kvikIO, this takes a float such as `1e6`."""
+    """Checks a size or an offset. Like kvikIO, this accepts a float such as `1e6`."""
     number = int(value) if isinstance(value, float) else operator.index(value)
     if not 0 <= number < 1 << 64:
         raise OverflowError(f"{number} is a negative value, or too large for a size or an offset")
@@ -86,7 +86,7 @@ class _Setting(NamedTuple):
     check: Callable[[Any], Any]
     parse: Callable[[str], Any] = int
     variables: tuple[str, ...] = ()
-    """If they are not `KVIKIO_` and the setting's name."""
+    """The setting's environment variables, if they are not just `KVIKIO_` and its name."""
 
 
 _SETTINGS = {
@@ -141,7 +141,7 @@ def _update(values: dict[str, Any]) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _native_settings(task_size: int | None = None, remote: bool = False, raw: bool = False) -> _native.RawSettings:
-    """The settings for a transfer. A `raw` one uses cuFile, if at all, however small it is."""
+    """Returns the settings of a transfer. A `raw` transfer may use cuFile however small it is."""
     values = _values()
     return _native.RawSettings(
         _count(task_size or values["task_size"]),
@@ -155,7 +155,7 @@ def _native_settings(task_size: int | None = None, remote: bool = False, raw: bo
 
 
 def _io() -> str:
-    """The compatibility mode, as zarrdirect's option `io`."""
+    """Returns the compatibility mode as a value of zarrdirect's option `io`."""
     return {CompatMode.OFF: "cufile", CompatMode.ON: "pread", CompatMode.AUTO: "auto"}[get("compat_mode")]
 
 
@@ -191,11 +191,11 @@ def set(*config: Any) -> ConfigContextManager:
 
 
 def get(config_name: str) -> Any:
-    """The value of a setting."""
+    """Returns the value of a setting."""
     value = _values()[_canonical(config_name)]
     return value.copy() if isinstance(value, list) else value
 
 
 def is_compat_mode_preferred() -> bool:
-    """Whether a file that is opened now moves device memory without cuFile."""
+    """Returns whether a file that is opened now would move device memory without cuFile."""
     return not _native.prefers_cufile(_io(), _native_settings())

@@ -7,7 +7,7 @@ from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
 from zarrdirect.kvikio._futures import IOFuture
-from zarrdirect.kvikio._transfer import Handle, Request, one_span
+from zarrdirect.kvikio._transfer import Handle, Request, range_request
 from zarrdirect.kvikio.cufile import _open_flags, _Path
 
 
@@ -55,42 +55,42 @@ class Mmap(Handle):
         self._window = range(start, end) if self._size > 0 else range(0)
 
     def initial_map_size(self) -> int:
-        """The bytes of the window, or 0 once the file is closed."""
+        """Returns the size of the window, or 0 once the file is closed."""
         return 0 if self.closed() else len(self._window)
 
     def initial_map_offset(self) -> int:
-        """Where the window starts, or 0 once the file is closed."""
+        """Returns where the window starts, or 0 once the file is closed."""
         return 0 if self.closed() else self._window.start
 
     def file_size(self) -> int:
-        """The bytes of the file, or 0 once it is closed."""
+        """Returns the size of the file, or 0 once it is closed."""
         return 0 if self.closed() else call(self._open_file().size, defaults._native_settings())
 
     def closed(self) -> bool:
-        """Whether the file is closed."""
+        """Returns whether the file is closed."""
         return self._file is None
 
     def read(self, buf: Any, size: int | None = None, offset: int = 0) -> int:
-        """Reads `size` bytes, or else the rest of the file, from the file's byte `offset`. It gives their number.
+        """Reads `size` bytes, or else the rest of the file, from the file's byte `offset`, and returns their number.
 
         Raises:
-            IndexError: They are not all within the window.
+            IndexError: The bytes are not all within the window.
         """
         return self._run(self._request(buf, size, offset, None))
 
     def pread(self, buf: Any, size: int | None = None, offset: int = 0, task_size: int | None = None) -> IOFuture:
-        """As `read`, in the background."""
+        """Starts a `read` in the background, and returns its future."""
         return self._start(self._request(buf, size, offset, task_size))
 
     def _request(self, buf: Any, size: int | None, offset: int, task_size: int | None) -> Request:
         self._open_file()
         memory, start, window = _native.RawMemory(buf, False), defaults._count(offset), self._window
         end = self._size if size is None else start + defaults._count(size)
-        # A size that the buffer cannot hold is the transfer's to refuse.
+        # If the buffer is too small, the transfer raises that error instead.
         if (size is None or size <= memory.nbytes) and not window.start <= start <= end <= window.stop:
             problem = "Offset is past the end of file" if start > self._size else "Read is out of bound"
             raise _errors.SelectionError(
                 f"{self._name}: {problem}: bytes {start} to {end} are not within the window of {window.start} to "
                 f"{window.stop}"
             )
-        return one_span(memory, end - start, start, defaults._native_settings(task_size))
+        return range_request(memory, end - start, start, defaults._native_settings(task_size))

@@ -6,7 +6,7 @@ _ADVICE = "zarrdirect.open decodes the usual codecs on the GPU"
 
 
 class CudaCodec:
-    """Raises `NotImplementedError` when it is derived from or made."""
+    """Stands in for kvikIO's class. Deriving from it or creating one raises `NotImplementedError`."""
 
     def __init_subclass__(cls) -> None:
         raise left_out("CudaCodec", _ADVICE)

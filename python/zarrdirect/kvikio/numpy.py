@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call, left_out
-from zarrdirect.kvikio._transfer import one_span
+from zarrdirect.kvikio._transfer import range_request
 from zarrdirect.kvikio.cufile import CuFile, _Path
 
 
@@ -43,8 +43,8 @@ def _is_open_file(file: Any) -> bool:
 
 
 def _has_own_descriptor(file: Any) -> bool:
-    """Whether an open file's bytes are those of its descriptor, as a compressed one's are not."""
-    # The layers of a named temporary file, a text file and a buffered file.
+    """Returns whether an open file holds the same bytes as its descriptor. A compressed one does not."""
+    # This unwraps a named temporary file, a text file and a buffered file.
     for layer in ("file", "buffer", "raw"):
         file = getattr(file, layer, file)
     return isinstance(file, io.FileIO)
@@ -55,7 +55,7 @@ def _is_plain(file: Any) -> bool:
 
 
 def _path(file: Any) -> _Path:
-    """A path to the file. That of an open one leads to its descriptor, whatever has become of its name."""
+    """Returns a path to the file. For an open file it leads to the descriptor, since the name may have changed."""
     if _is_open_file(file):
         return f"/dev/fd/{file.fileno()}"
     path: _Path = file if isinstance(file, str | bytes | os.PathLike) else file.name
@@ -97,8 +97,8 @@ def fromfile(
 
 def tofile(ary: Any, file: _Path | FileLike) -> None:
     """Writes an array's elements in C order: in place of a path's content, or at an open file's position."""
-    # Before the file is touched, so that an array that cannot be written loses nothing.
-    array = np.ascontiguousarray(ary, like=ary) if hasattr(ary, "__array_function__") else _dense(ary)
+    # The array is checked before the file is touched, so that the file loses nothing if the array is refused.
+    array = np.ascontiguousarray(ary, like=ary) if hasattr(ary, "__array_function__") else _in_c_order(ary)
     memory = _native.RawMemory(array, True)
     if not _is_open_file(file):
         _write(memory, _path(file), None)
@@ -125,7 +125,7 @@ def tofile(ary: Any, file: _Path | FileLike) -> None:
 
 
 def _write_in_order(array: Any, memory: _native.RawMemory, stream: BinaryIO) -> None:
-    """Gives the bytes to a file that takes no offsets. Those of a tensor or a device pass through a temporary file."""
+    """Writes to a file that cannot seek. The bytes of a tensor or of a device pass through a temporary file."""
     if isinstance(array, np.ndarray):
         stream.write(array.reshape(-1).view(np.uint8).data)
         return
@@ -141,13 +141,13 @@ def _write(memory: _native.RawMemory, path: _Path, position: int | None) -> int:
     call(file.unshare, memory, settings)
     if position is None:
         call(file.truncate, memory.nbytes, settings)
-    count = call(file.run, *one_span(memory, None, position or 0, settings))
+    count = call(file.run, *range_request(memory, None, position or 0, settings))
     call(file.flush, settings)
     return count
 
 
-def _dense(array: Any) -> Any:
-    """In C order, for what does not take part in NumPy's dispatch: a tensor of PyTorch, say, or a list."""
+def _in_c_order(array: Any) -> Any:
+    """Makes an array contiguous that does not take part in NumPy's dispatch, such as a PyTorch tensor or a list."""
     if hasattr(array, "contiguous"):
         return array.contiguous()
     return array if isinstance(array, _native.Tensor) else np.ascontiguousarray(array)

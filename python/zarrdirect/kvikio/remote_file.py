@@ -1,4 +1,4 @@
-"""Files on HTTP servers and in S3."""
+"""Reads files on HTTP servers and in S3."""
 
 import contextlib
 import enum
@@ -16,7 +16,7 @@ from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._enums import LookedUpByValue
 from zarrdirect.kvikio._errors import PermissionDeniedError, call, left_out
 from zarrdirect.kvikio._futures import IOFuture
-from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
+from zarrdirect.kvikio._transfer import Handle, Request, range_request, ranges_request
 
 _AMAZON_HOST = re.compile(r"(?P<bucket>.+\.)?s3([.-][^.]+)?\.amazonaws\.com")
 
@@ -42,14 +42,14 @@ _EVERY_TYPE = tuple(RemoteEndpointType)[1:]
 
 
 def _split(url: str) -> SplitResult:
-    """The parts of a URL. The standard library's own error would quote its password."""
+    """Splits a URL into its parts. The standard library's own error would quote its password."""
     with contextlib.suppress(ValueError):
         return urlsplit(url)
     raise _errors.InvalidError(f"{shown_url(url)}: it is no valid URL")
 
 
 def _fits(kind: RemoteEndpointType, url: str) -> bool:
-    """Whether a URL has the form of this kind."""
+    """Returns whether a URL has the form of this kind of endpoint."""
     parts = _split(url)
     if parts.scheme == "s3":
         return kind in (RemoteEndpointType.S3, RemoteEndpointType.S3_PUBLIC) and bool(parts.netloc and parts.path[1:])
@@ -67,7 +67,7 @@ def _fits(kind: RemoteEndpointType, url: str) -> bool:
 
 
 def _candidates(url: str, kinds: Sequence[RemoteEndpointType]) -> list[RemoteEndpointType]:
-    """Those of `kinds` that fit a URL, in their order. There is at least one."""
+    """Returns those of `kinds` that fit a URL, in their order, or raises if none does."""
     if not _split(url).scheme:
         raise _errors.FailedError(f"{shown_url(url)}: Bad scheme: a URL starts with one such as s3:// or https://")
     can_sign = all(os.environ.get(variable) for variable in _S3_VARIABLES.values())
@@ -78,12 +78,12 @@ def _candidates(url: str, kinds: Sequence[RemoteEndpointType]) -> list[RemoteEnd
 
 
 def infer_remote_endpoint_type(url: str) -> RemoteEndpointType:
-    """The kind that `RemoteFile.open` tries first. That is `S3` only if the environment has credentials."""
+    """Returns the kind that `RemoteFile.open` tries first. That is `S3` only if the environment has credentials."""
     return _candidates(url, _EVERY_TYPE)[0]
 
 
 def is_remote_file_available() -> bool:
-    """True: every build reads remote files."""
+    """Returns true, since every build of this package reads remote files."""
     return True
 
 
@@ -94,14 +94,15 @@ def _s3_options(region: str | None, key: str | None, secret: str | None, token: 
         if not values[-1]:
             raise _errors.InvalidError(f"S3 needs the argument `{argument}` or the variable {variable}")
     options = dict(zip(("region", "access_key_id", "secret_access_key"), values, strict=True))
-    # The environment's token belongs to temporary keys, and is not for whichever server takes the given ones.
+    # The environment's session token goes only with temporary keys or the environment's own, so that it is not sent to
+    # another server.
     if not token and (not key or key.startswith("ASIA") or key == os.environ.get("AWS_ACCESS_KEY_ID")):
         token = os.environ.get("AWS_SESSION_TOKEN")
     return options | {"session_token": token or None}
 
 
 class RemoteFile(Handle):
-    """A file on a server, which one of the `open` methods gives.
+    """A file on a server. Use one of the `open` methods to make one.
 
     Each of those takes `nbytes`, the file's size. With it, no request is made before the first read. The settings
     `http_max_attempts` and `http_status_codes` are those at the time of opening. No read gives a mix of two contents.
@@ -187,7 +188,7 @@ class RemoteFile(Handle):
         aws_endpoint_url: str | None = None,
         aws_session_token: str | None = None,
     ) -> Self:
-        """As `open_s3`, for `s3://bucket/key` or for an object's HTTP URL, which needs no endpoint."""
+        """Opens `s3://bucket/key` as `open_s3` does, or an object's HTTP URL, which needs no endpoint."""
         parts = re.fullmatch(r"(s3|https?)://([^/@?#]+)/(.+)", url, re.IGNORECASE | re.DOTALL)
         if not parts:
             raise _errors.InvalidError(f"Unsupported protocol, or no object named: {shown_url(url)}")
@@ -223,32 +224,34 @@ class RemoteFile(Handle):
         """Has no effect, as in kvikIO: connections are shared, and the file can still be read."""
 
     def remote_endpoint_type(self) -> RemoteEndpointType:
-        """The kind that the file was opened as."""
+        """Returns the kind of endpoint that the file was opened as."""
         return self._kind
 
     def nbytes(self) -> int:
-        """The file's size. No request is made."""
+        """Returns the file's size, without making a request."""
         return self._size
 
     def read(self, buf: Any, size: int | None = None, file_offset: int = 0) -> int:
-        """Reads `size` bytes, or else as many as `buf` holds, and gives their number."""
-        return self._run(self._one(buf, size, file_offset))
+        """Reads `size` bytes, or else as many as `buf` holds, and returns their number."""
+        return self._run(self._request(buf, size, file_offset))
 
     def pread(self, buf: Any, size: int | None = None, file_offset: int = 0) -> IOFuture:
-        """As `read`, in the background."""
-        return self._start(self._one(buf, size, file_offset))
+        """Starts a `read` in the background, and returns its future."""
+        return self._start(self._request(buf, size, file_offset))
 
     def read_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> int:
-        """As `CuFile.read_ranges`."""
-        return self._run(many_spans(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
+        """Reads many ranges at once, as `CuFile.read_ranges` does."""
+        return self._run(ranges_request(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
 
     def pread_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> IOFuture:
-        """As `read_ranges`, in the background."""
-        return self._start(many_spans(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
+        """Starts a `read_ranges` in the background, and returns its future."""
+        return self._start(ranges_request(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
 
-    def _one(self, buf: Any, size: int | None, file_offset: int) -> Request:
-        request = one_span(_native.RawMemory(buf, False), size, file_offset, defaults._native_settings(remote=True))
-        offset, length = request.spans
+    def _request(self, buf: Any, size: int | None, file_offset: int) -> Request:
+        request = range_request(
+            _native.RawMemory(buf, False), size, file_offset, defaults._native_settings(remote=True)
+        )
+        offset, length = request.ranges
         if length > 0 and offset + length > self._size:
             raise _errors.InvalidError(
                 f"{self._name}: cannot read {offset}+{length} bytes into a {self._size} bytes file"

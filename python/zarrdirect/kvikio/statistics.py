@@ -17,7 +17,7 @@ from zarrdirect.kvikio._errors import left_out
 _FORMAT_VERSION = 1
 
 _BACKENDS = ("POSIX", "GDS", "MMAP", "REMOTE_HTTP", "REMOTE_HDFS")
-"""The extension module's routes in its order, and then one that is never used."""
+"""The extension module's routes in its order, and then HDFS, which kvikIO has and this package does not."""
 
 _COUNT, _FAILED, _REQUESTED, _MOVED, _DURATION = range(5)
 _READ, _WRITE = range(2)
@@ -28,8 +28,8 @@ class _Reading(NamedTuple):
 
     unix_ns: int
     busy_ns: int
-    tallies: list[list[list[int]]]
-    """By route, direction and kind of number."""
+    counts: list[list[list[int]]]
+    """The counts, indexed by route, by direction and by what is counted."""
 
 
 class _Counters(dict[str, int]):
@@ -45,7 +45,7 @@ class Summary:
     """
 
     class BackendTotals(TypedDict):
-        """The part of the totals that went one way."""
+        """The part of the totals that one back end moved."""
 
         num_ops: int
         bytes_transferred: int
@@ -72,11 +72,11 @@ class Summary:
     mean_duration_ns: int
 
     def _bounds(self) -> tuple[str, _Reading, _Reading]:
-        """What it was made from. That is no field, so that `dataclasses.asdict` gives what kvikIO's does."""
+        """Returns the monitor's id and the two readings. They are no fields, which `dataclasses.asdict` would show."""
         return vars(self)["_made_from"]  # type: ignore[no-any-return]
 
     def since(self, previous: "Summary") -> "Summary":
-        """The totals from the end of `previous`, an earlier reading of the same monitor, to the end of this one."""
+        """Returns the totals since `previous`, which is an earlier reading of the same monitor."""
         (span, start, end), (its_span, its_start, its_end) = self._bounds(), previous._bounds()
         if (span, start) != (its_span, its_start) or its_end.unix_ns > end.unix_ns:
             raise _errors.InvalidError(
@@ -85,16 +85,16 @@ class Summary:
         return _between(uuid.uuid4().hex, its_end, end)
 
     def to_json(self) -> str:
-        """The fields, as a JSON object."""
+        """Returns the fields as a JSON object."""
         return json.dumps(dataclasses.asdict(self))
 
     def serialize(self) -> bytes:
-        """Bytes from which `deserialize` makes the same summary. kvikIO cannot read them."""
+        """Returns bytes from which `deserialize` makes the same summary. kvikIO cannot read them."""
         return json.dumps({"version": _FORMAT_VERSION, "bounds": self._bounds()}).encode()
 
     @staticmethod
     def deserialize(data: bytes) -> "Summary":
-        """The summary that `serialize` was called on."""
+        """Restores a summary from the result of `serialize`."""
         try:
             stored = json.loads(data)
             if stored["version"] != _FORMAT_VERSION:
@@ -108,7 +108,7 @@ class Summary:
         return Summary.deserialize, (self.serialize(),)
 
     def report(self, all_rows: bool = False) -> str:
-        """The summary as lines for people. `all_rows` adds the back ends that were not used."""
+        """Returns the summary as lines of text. `all_rows` adds the back ends that were not used."""
         rows = {
             "wall time": f"{self.wall_ns / 1e9:.3f} s",
             "busy time": f"{self.busy_ns / 1e9:.3f} s ({self.busy_fraction:.1%})",
@@ -128,9 +128,9 @@ class Summary:
 
 
 def _between(span: str, start: _Reading, end: _Reading) -> Summary:
-    tallies: NDArray[np.int64] = np.zeros((len(_BACKENDS), 2, 5), np.int64)
-    tallies[:-1] = np.subtract(end.tallies, start.tallies)
-    total, by_direction, by_route = (tallies.sum(axes).tolist() for axes in ((0, 1), 0, 1))
+    counts: NDArray[np.int64] = np.zeros((len(_BACKENDS), 2, 5), np.int64)
+    counts[:-1] = np.subtract(end.counts, start.counts)
+    total, by_direction, by_route = (counts.sum(axes).tolist() for axes in ((0, 1), 0, 1))
     wall = end.unix_ns - start.unix_ns
     busy = min(end.busy_ns - start.busy_ns, wall)
     summary = Summary(
@@ -169,7 +169,7 @@ class SummaryMonitor:
     """Counts every thread's operations in this process, from when it is made or reset until it is stopped."""
 
     def __init__(self) -> None:
-        # A monotonic clock measures, so that setting the system's changes no duration.
+        # Times are taken from a monotonic clock, so that setting the system's clock changes no duration.
         self._epoch = time.time_ns() - time.monotonic_ns()
         self._end: _Reading | None = None
         self.reset()
@@ -179,7 +179,7 @@ class SummaryMonitor:
         return self._end or _Reading(self._epoch + time.monotonic_ns(), *_native.transfer_totals())
 
     def get(self) -> Summary:
-        """The totals so far."""
+        """Returns the totals so far."""
         return _between(self._span, self._start, self._now())
 
     def reset(self) -> None:
@@ -187,7 +187,7 @@ class SummaryMonitor:
         self._span, self._start = uuid.uuid4().hex, self._now()
 
     def since(self, previous: Summary) -> Summary:
-        """The totals since `previous`, an earlier result of `get`."""
+        """Returns the totals since `previous`, an earlier result of `get`."""
         return self.get().since(previous)
 
     def stop(self) -> None:
@@ -203,7 +203,7 @@ class SummaryMonitor:
 
 
 def _start_anew() -> None:
-    """A forked child's totals start from zero, and so must its monitors."""
+    """Resets the monitors in a forked child, whose totals start from zero."""
     for monitor in _RUNNING:
         monitor.reset()
 

@@ -20,7 +20,7 @@ __all__ = ["GDSStore"]
 
 
 def _wanted(request: ByteRequest | None, size: int) -> range:
-    """The bytes that a file of this size has of a request."""
+    """Returns the part of a request that a file of this size has."""
     match request:
         case None:
             return range(size)
@@ -48,7 +48,7 @@ def _load(path: Path, prototype: BufferPrototype, request: ByteRequest | None) -
 
 
 def _save(path: Path, value: Buffer, exclusive: bool) -> None:
-    """Writes beside `path` first, so that a failure leaves what was there. The file keeps its permissions."""
+    """Writes a temporary file and renames it, so that a failure leaves the old content. Permissions are kept."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     mode = None
@@ -74,7 +74,7 @@ class GDSStore(LocalStore):
     async def get(
         self, key: str, prototype: BufferPrototype | None = None, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        """The bytes under `key`, or `None` if there is no such file."""
+        """Reads the bytes under `key`, or returns `None` if there is no such file."""
         await self._ensure_open()
         return await asyncio.to_thread(_load, self.root / key, prototype or default_buffer_prototype(), byte_range)
 
