@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, fs, time::Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::runtime::machine;
 
 /// The processor time that has been spent until one moment.
@@ -51,9 +53,7 @@ fn busy_ticks(statistics: &str, cores: &BTreeSet<usize>) -> u64 {
 
 /// The processor time of all threads of this process, the kernel's I/O workers included.
 pub fn cpu_seconds() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes one `timespec`.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 

@@ -5,7 +5,6 @@ use std::{
     fs::{self, File},
     io,
     ops::Range,
-    os::fd::AsRawFd,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -196,9 +195,5 @@ fn evict(file: &File, len: u64) -> io::Result<f64> {
 
 fn is_on_zfs(file: &File) -> bool {
     const ZFS: u32 = 0x2fc1_2fc1;
-    // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
-    unsafe {
-        let mut status: libc::statfs = std::mem::zeroed();
-        libc::fstatfs(file.as_raw_fd(), &mut status) == 0 && status.f_type as u32 == ZFS
-    }
+    rustix::fs::fstatfs(file).is_ok_and(|status| status.f_type as u32 == ZFS)
 }

@@ -1,30 +1,29 @@
 //! Finds the parts of a file that storage holds. The rest are holes, which read as zeros at memory's speed.
 
-use std::{fs::File, io, ops::Range, os::fd::AsRawFd};
+use std::{fs::File, ops::Range};
+
+use rustix::{
+    fs::{SeekFrom, seek},
+    io::Errno,
+};
 
 /// The ranges within the first `len` bytes that are no holes, up to `most` bytes of them.
 pub fn data_ranges(file: &File, len: u64, mut most: u64) -> Vec<Range<u64>> {
     let mut ranges = Vec::new();
     let mut position = 0;
     while position < len && most > 0 {
-        let start = match seek(file, position, libc::SEEK_DATA) {
+        let start = match seek(file, SeekFrom::Data(position)) {
             Ok(start) if start < len => start.max(position),
             // A file system that cannot tell is taken to hold everything.
-            Err(cause) if cause.raw_os_error() != Some(libc::ENXIO) => position,
+            Err(cause) if cause != Errno::NXIO => position,
             _ => break,
         };
-        let hole = seek(file, start, libc::SEEK_HOLE).ok().filter(|&hole| hole > start);
+        let hole = seek(file, SeekFrom::Hole(start)).ok().filter(|&hole| hole > start);
         position = hole.unwrap_or(len).min(len).min(start.saturating_add(most));
         most -= position - start;
         ranges.push(start..position);
     }
     ranges
-}
-
-fn seek(file: &File, offset: u64, whence: libc::c_int) -> io::Result<u64> {
-    // SAFETY: only the position of this open file changes.
-    let found = unsafe { libc::lseek(file.as_raw_fd(), offset as libc::off_t, whence) };
-    u64::try_from(found).map_err(|_| io::Error::last_os_error())
 }
 
 #[cfg(all(test, target_os = "linux"))]

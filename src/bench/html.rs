@@ -1,6 +1,6 @@
 //! A report as one page with charts. It has no script and loads nothing, and its policy forbids both.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::fmt::{self, Display, Formatter};
 
 use super::{
     report::{Figure, Latency, Pipeline, Report, Stage, ratio},
@@ -13,10 +13,7 @@ struct Text<'a>(&'a str);
 
 impl Display for Text<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        Printable(self.0).to_string().chars().try_for_each(|character| match character {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(character)),
-            _ => f.write_char(character),
-        })
+        f.write_str(&quick_xml::escape::escape(Printable(self.0).to_string()))
     }
 }
 
@@ -175,6 +172,6 @@ mod tests {
         }
         let page = report.html();
         assert!(!page.contains("<script"));
-        assert_eq!(page.matches("&#60;script&#62;alert(&#39;&#38;&#39;)").count(), 6);
+        assert_eq!(page.matches("&lt;script&gt;alert(&apos;&amp;&apos;)").count(), 6);
     }
 }

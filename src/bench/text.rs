@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use indicatif::DecimalBytes;
+
 use super::report::{Cache, Kind, Pattern, Pipeline, Report, Skipped, ratio};
 use crate::error::Printable;
 
@@ -11,12 +13,8 @@ const BAR: usize = 20;
 /// The longest bar, in ceilings of the limiting stage.
 const SCALE: f64 = 2.5;
 
-/// Three significant digits, in the decimal unit that suits.
 pub fn bytes(count: f64) -> String {
-    let power = (0..5).find(|&power| count < 999.5 * 1000f64.powi(power)).unwrap_or(5);
-    let number = count / 1000f64.powi(power);
-    let unit = ["B", "kB", "MB", "GB", "TB", "PB"][power as usize];
-    format!("{} {unit}", if power == 0 { format!("{number:.0}") } else { significant(number) })
+    DecimalBytes(count.round() as u64).to_string()
 }
 
 pub fn rate(bytes_per_second: f64) -> String {
@@ -26,11 +24,8 @@ pub fn rate(bytes_per_second: f64) -> String {
 pub fn time(seconds: f64) -> String {
     let (scale, unit) =
         [(1e6, "µs"), (1e3, "ms")].into_iter().find(|(scale, _)| seconds * scale < 999.5).unwrap_or((1.0, "s"));
-    format!("{} {unit}", significant(seconds * scale))
-}
-
-fn significant(number: f64) -> String {
-    format!("{number:.*}", usize::from(number < 99.95) + usize::from(number < 9.995))
+    let number = seconds * scale;
+    format!("{number:.*} {unit}", usize::from(number < 99.95) + usize::from(number < 9.995))
 }
 
 fn lengths(lengths: &[u64]) -> String {
@@ -161,17 +156,17 @@ impl fmt::Display for Report {
         }
         let width = self.stages.iter().map(|figure| figure.method.len()).max().unwrap_or(0).max(6);
         let longest = self.scale();
-        writeln!(f, "\n{:<19}{:<width$}  {:<20}spread  cores  ceiling, in delivered bytes", "stage", "method", "rate")?;
+        writeln!(f, "\n{:<19}{:<width$}  {:<22}spread  cores  ceiling, in delivered bytes", "stage", "method", "rate")?;
         for figure in &self.stages {
             write!(f, "{:<19}{:<width$}  ", figure.stage.label(), figure.method)?;
-            write!(f, "{:>9} {:<10}", rate(figure.bytes_per_second), figure.counts.label())?;
+            write!(f, "{:>11} {:<10}", rate(figure.bytes_per_second), figure.counts.label())?;
             write!(f, "{:>5.0}%{:>7.1}  ", 100.0 * figure.spread, figure.cores)?;
             let mark = if Some(figure.stage) == self.verdict.limiting_stage && self.pipeline.is_some() {
                 " ◀ limit"
             } else {
                 ""
             };
-            writeln!(f, "{:>9} {}{mark}", rate(figure.ceiling), bar(ratio(figure.ceiling, longest)))?;
+            writeln!(f, "{:>11} {}{mark}", rate(figure.ceiling), bar(ratio(figure.ceiling, longest)))?;
         }
         if let Some(pipeline) = &self.pipeline {
             writeln!(f, "\nThe whole pipeline, over {}", time(pipeline.seconds))?;
@@ -195,8 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn figures_have_three_digits_also_where_they_round_up() {
-        assert_eq!([0.0, 999.6, 12_340.0, 99.96e9].map(bytes), ["0 B", "1.00 kB", "12.3 kB", "100 GB"]);
+    fn times_have_three_digits_also_where_they_round_up() {
         assert_eq!([0.000_25, 0.999_9, 61.0].map(time), ["250 µs", "1.00 s", "61.0 s"]);
     }
 }

@@ -46,8 +46,7 @@ pub fn evict(descriptor: BorrowedFd<'_>, offset: i64, len: i64, sync: bool, time
 pub fn evict_all(control: PathBuf, level: u8, sync: bool, timeout: Duration) -> Result<bool> {
     call("the page cache", "it to empty", timeout, move || {
         if sync {
-            // SAFETY: `sync` has no preconditions.
-            unsafe { libc::sync() };
+            rustix::fs::sync();
         }
         Ok(fs::write(control, level.to_string()).is_ok())
     })

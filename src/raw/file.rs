@@ -327,9 +327,8 @@ fn options(flags: i32) -> std::fs::OpenOptions {
 #[cfg(target_os = "linux")]
 fn lack_of_room(file: &File, bytes: std::ops::Range<u64>) -> Option<io::Error> {
     let len = bytes.end.checked_sub(bytes.start).filter(|&len| len > 0)?;
-    // SAFETY: only the length of the file changes.
-    let status = unsafe { libc::fallocate(file.as_raw_fd(), 0, bytes.start as libc::off_t, len as libc::off_t) };
-    let failure = (status != 0).then(io::Error::last_os_error);
+    let allocated = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), bytes.start, len);
+    let failure = allocated.err().map(io::Error::from);
     failure.filter(|cause| matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG)))
 }
 

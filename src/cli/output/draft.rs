@@ -73,14 +73,7 @@ fn copy_rights(from: &File, to: &File) -> io::Result<()> {
     to.set_permissions(status.permissions())
 }
 
-#[cfg(target_os = "linux")]
 fn has_access_list(file: &File) -> bool {
-    use std::os::fd::AsRawFd;
-    // SAFETY: with no buffer, the call only gives the attribute's size.
-    unsafe { libc::fgetxattr(file.as_raw_fd(), c"system.posix_acl_access".as_ptr(), std::ptr::null_mut(), 0) > 0 }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn has_access_list(_: &File) -> bool {
-    false
+    // With an empty buffer, the call returns the attribute's size.
+    rustix::fs::fgetxattr(file, c"system.posix_acl_access", &mut [0u8; 0]).is_ok_and(|size| size > 0)
 }
