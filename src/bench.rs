@@ -9,22 +9,26 @@ mod compute;
 mod contention;
 mod device;
 mod files;
+mod histogram;
 mod holes;
 mod html;
 mod measure;
+mod options;
 mod pipeline;
 mod report;
 mod sample;
 mod storage;
 mod subject;
 mod survey;
+mod sweep;
 mod text;
 mod verdict;
 mod workload;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-pub use report::{Cache, Pattern, Report};
+pub use options::Options;
+pub use report::{BlockSetting, Cache, Pattern, Report};
 pub use subject::{enclosing_store, is_metadata};
 
 use self::{
@@ -36,42 +40,11 @@ use self::{
     survey::Survey,
     workload::Workload,
 };
-use crate::{
-    DataType, OpenOptions,
-    error::{Result, bail},
-    reader::engine::Engine,
-};
-
-/// The most that the buffers of a storage stage may take: its block size times its queue depth.
-const QUEUE_BYTES: u64 = 2 << 30;
-
-/// What to measure, and how. `zarrdirect bench --help` explains each.
-pub struct Options {
-    pub path: Option<PathBuf>,
-    pub open: OpenOptions,
-    pub array: Option<String>,
-    pub dtype: Option<DataType>,
-    pub pattern: Pattern,
-    pub batch_size: Option<u64>,
-    pub crop: Option<Vec<u64>>,
-    pub block_size: u64,
-    pub queue_depth: usize,
-    /// The GPUs to feed at once, of which none stands for all. Without a list, `open` names the one device.
-    pub devices: Option<Vec<u32>>,
-    /// Without a choice the run is cold where that can be had.
-    pub cache: Option<Cache>,
-    pub size: u64,
-    pub repeats: usize,
-    /// How long each repeat of each stage lasts.
-    pub duration: Duration,
-    pub seed: u64,
-}
+use crate::{error::Result, reader::engine::Engine};
 
 /// Runs the benchmark. It tells `progress` what it is at, and what share of the whole is done.
 pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
-    if options.block_size.saturating_mul(options.queue_depth as u64) > QUEUE_BYTES {
-        bail!(InvalidArgument, "the block size times the queue depth passes the limit of {} GiB", QUEUE_BYTES >> 30);
-    }
+    options.check()?;
     let engine = Engine::new(options.open.settings.clone())?;
     let devices = device::choose(&engine, options.devices.as_deref())?;
     let subject = Subject::find(options, &engine, progress)?;
@@ -85,13 +58,15 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
     let (cache, cache_note) = files.settle(options.cache)?;
     files.find_data(options.size)?;
 
-    let mut trials: Vec<Trial> = storage::trials(&engine, &files, cache, options)?;
+    let before = CpuTimes::now();
+    let sweep = sweep::run(&engine, &files, cache, options, progress)?;
+    let setting = report::fastest(&sweep).map_or(options.block_settings[0], |point| point.setting);
+    let mut trials: Vec<Trial> = storage::trials(&engine, &files, cache, setting, options)?;
     trials.push(survey::trial(survey.as_ref(), cache)?);
-    trials.extend(device::trials(&engine, &devices, &files, survey.as_ref(), cache, options)?);
+    trials.extend(device::trials(&engine, &devices, &files, survey.as_ref(), cache, setting, options)?);
     trials.extend(compute::trials(survey.as_ref())?);
     trials.extend(pipeline::trials(survey.as_ref(), &devices, cache)?);
     trials.sort_by_key(|trial| trial.stage);
-    let before = CpuTimes::now();
     let (measured, skipped): (Vec<Measured>, Vec<Skipped>) = measure::run(trials, &files, options, progress)?;
     let conditions = Conditions {
         busy_cores: before.zip(CpuTimes::now()).map_or(0.0, |(before, after)| after.cores_taken_since(&before)),
@@ -120,8 +95,8 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
             pattern: options.pattern,
             sample_shape: workload.as_ref().map(|workload| workload.sample_shape.clone()),
             batch_size: workload.as_ref().map(|workload| workload.batch_size),
-            block_size: options.block_size,
-            queue_depth: options.queue_depth,
+            block_size: setting.block_size,
+            queue_depth: setting.queue_depth,
             threads: engine.context().quota.threads(),
             devices: devices.iter().map(ToString::to_string).collect(),
             cache,
@@ -131,11 +106,14 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
             seconds: options.duration.as_secs_f64(),
         },
         conditions,
+        sweep,
         stages,
         skipped,
         pipeline,
         verdict: Default::default(),
+        expectation: None,
     };
     report.verdict = verdict::of(&report);
+    report.expectation = options.expected_rate.map(|rate| verdict::of_expectation(&report, rate));
     Ok(report)
 }

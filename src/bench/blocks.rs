@@ -14,6 +14,7 @@ use futures_util::future::try_join_all;
 use super::{
     Options,
     files::{Files, at_path},
+    histogram::Recorder,
     measure::{Pass, Work},
     report::Pattern,
 };
@@ -44,6 +45,7 @@ pub struct Blocks<F> {
     /// The file, the offset and the length of each block.
     order: Vec<(usize, u64, usize)>,
     next: AtomicUsize,
+    latencies: Recorder,
 }
 
 /// One read, which may reach past the end of its file.
@@ -52,11 +54,15 @@ pub struct Block<'a, F> {
     pub offset: u64,
     pub len: usize,
     name: &'a str,
+    taken_at: Instant,
+    latencies: &'a Recorder,
 }
 
 impl<F> Block<'_, F> {
-    pub fn with_location(&self, error: impl Into<Error>) -> Error {
-        error.into().at(self.name, "")
+    /// Records how long the read took, and returns its count of bytes or its error with the file's name.
+    pub fn finish(self, read: Result<usize, impl Into<Error>>) -> Result<u64> {
+        self.latencies.record(self.taken_at.elapsed());
+        read.map(|count| count as u64).map_err(|error| error.into().at(self.name, ""))
     }
 }
 
@@ -67,10 +73,10 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         engine: &Engine,
         files: &Files,
         direct: bool,
+        size: u64,
         options: &Options,
         mut adapt: impl FnMut(File) -> Result<F>,
     ) -> Result<Self> {
-        let size = options.block_size;
         if let Some(reason) = files.absence() {
             bail!(Unsupported, "{reason}");
         }
@@ -108,7 +114,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
             let places = Permutation::new(Key::new(options.seed), order.len() as u64);
             order = (0..order.len() as u64).map(|place| order[places.at(place) as usize]).collect();
         }
-        Ok(Self { files: opened, order, next: AtomicUsize::new(0) })
+        Ok(Self { files: opened, order, next: AtomicUsize::new(0), latencies: Recorder::new() })
     }
 
     /// Blocks that no other lane has taken: `least` of them, and more until it is `end`.
@@ -116,7 +122,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         (0..).take_while(move |&taken| taken < least || Instant::now() < end).map_while(|_| {
             let &(file, offset, len) = self.order.get(self.next.fetch_add(1, Relaxed))?;
             let (file, name) = &self.files[file];
-            Some(Block { file, offset, len, name })
+            Some(Block { file, offset, len, name, taken_at: Instant::now(), latencies: &self.latencies })
         })
     }
 
@@ -146,7 +152,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
             blocks.next.store(0, Relaxed);
             let pass = try_join_all(lanes.iter().map(run));
             let counts = JobHandle::start(&engine.context().quota, engine.settings.timeout, pass).wait()?;
-            Ok(Pass::of(counts.into_iter().sum()))
+            Ok(Pass { read_latencies: blocks.latencies.take(), ..Pass::of(counts.into_iter().sum()) })
         })
     }
 
@@ -156,8 +162,10 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         end: Instant,
         read: impl Fn(&Block<F>) -> Result<usize> + Send + 'static,
     ) -> Result<u64> {
-        let read =
-            move |block: Block<F>| read(&block).map(|count| count as u64).map_err(|error| block.with_location(error));
+        let read = move |block: Block<F>| {
+            let count = read(&block);
+            block.finish(count)
+        };
         blocking(move || self.take(1, end).map(read).sum()).await?
     }
 }

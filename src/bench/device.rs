@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
-    Options,
+    BlockSetting, Options,
     blocks::{self, Blocks},
     files::Files,
     measure::{Pass, Trial, Work, or_reason},
@@ -72,6 +72,7 @@ pub fn trials<'a>(
     files: &Files,
     survey: Option<&'a Survey>,
     cache: Cache,
+    setting: BlockSetting,
     options: &Options,
 ) -> Result<[Trial<'a>; 4]> {
     let contexts = contexts(devices);
@@ -91,8 +92,8 @@ pub fn trials<'a>(
         Ok(Err(_)) => "cuFile, not proven direct",
         Err(_) => "cuFile",
     };
-    let (lanes, note) = blocks::threads(devices.len() * options.queue_depth);
-    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, lanes, files, options));
+    let (lanes, note) = blocks::threads(devices.len() * setting.queue_depth);
+    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, lanes, files, setting.block_size, options));
     let upload = gpus().and_then(|gpus| upload(engine, gpus, options.size.min(COPY_BYTES) as usize));
     let decode = gpus().and_then(|_| decode(needed(survey)?, devices));
     let assemble = gpus().and_then(|_| assemble(needed(survey)?, devices));
@@ -111,11 +112,12 @@ fn read<'a>(
     gpus: &[&'static Context],
     lanes: usize,
     files: &Files,
+    block_size: u64,
     options: &Options,
 ) -> Result<Work<'a>> {
-    let blocks = Blocks::open(engine, files, true, options, |file| cufile.register_file(gpus[0], file))?;
+    let blocks = Blocks::open(engine, files, true, block_size, options, |file| cufile.register_file(gpus[0], file))?;
     let quota = |&context| {
-        let buffer = CudaBuffer::new(context, Side::Device, options.block_size as usize)?;
+        let buffer = CudaBuffer::new(context, Side::Device, block_size as usize)?;
         buffer.register(cufile);
         Ok(Arc::new(buffer))
     };

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{
-    report::{Figure, Latency, Pipeline, Report, Stage, ratio},
+    report::{Figure, Latency, Pipeline, Report, Stage, SweepPoint, ratio},
     text::{bytes, rate, time},
 };
 use crate::error::Printable;
@@ -37,7 +37,14 @@ impl Report {
         writeln!(f, "<title>zarrdirect bench: {}</title>", Text(&self.subject.path))?;
         writeln!(f, "<style>\n{}</style>\n</head>\n<body>\n<h1>zarrdirect bench</h1>", include_str!("page.css"))?;
         writeln!(f, r#"<p class="verdict">{}</p>"#, Text(&self.verdict.sentence))?;
+        if let Some(expectation) = &self.expectation {
+            let class = if expectation.met { "verdict met" } else { "verdict" };
+            writeln!(f, r#"<p class="{class}">{}</p>"#, Text(&expectation.sentence))?;
+        }
         list(f, &self.setting())?;
+        if !self.sweep.is_empty() {
+            self.sweep_chart(f)?;
+        }
         self.stage_chart(f)?;
         if let Some(pipeline) = &self.pipeline {
             writeln!(f, r#"<div class="columns"><section>"#)?;
@@ -54,6 +61,25 @@ impl Report {
             writeln!(f, "</ul>")?;
         }
         writeln!(f, "<footer>zarrdirect {}</footer>\n</body>\n</html>", Text(&self.zarrdirect))
+    }
+
+    fn sweep_chart(&self, f: &mut Formatter) -> fmt::Result {
+        let most = 1.1 * self.sweep_scale();
+        let line = if self.expectation.is_some() { " The dashed line is the expected rate." } else { "" };
+        write!(f, r#"<h2>{}</h2><p class="note">A bar is the rate of a sweep's pair. "#, self.sweep_heading())?;
+        writeln!(f, "The times are percentiles of the latency of one read.{line}</p>")?;
+        write!(f, r#"<div class="scroll"><table><tr><th>method"#)?;
+        SweepPoint::HEADINGS.iter().try_for_each(|heading| write!(f, r#"<th class="number">{heading}"#))?;
+        writeln!(f, "<th></tr>")?;
+        for point in &self.sweep {
+            let class = if self.is_best_of_sweep(point) { "best" } else { "stage" };
+            write!(f, r#"<tr class="{class}"><td>{}"#, Text(&point.method))?;
+            point.cells().iter().try_for_each(|cell| write!(f, r#"<td class="number">{cell}"#))?;
+            bar(f, point.bytes_per_second, most)?;
+            self.expectation.iter().try_for_each(|it| dashed_line(f, it.expected_bytes_per_second, most))?;
+            writeln!(f, "</svg></tr>")?;
+        }
+        writeln!(f, "</table></div>")
     }
 
     fn stage_chart(&self, f: &mut Formatter) -> fmt::Result {
@@ -95,9 +121,7 @@ impl Report {
             for ceiling in ceilings(figure).into_iter().filter(|ceiling| *ceiling <= most) {
                 write!(f, r#"<circle cx="{}" cy="9" r="2.5"/>"#, percent(ceiling, most))?;
             }
-            if let Some(whole) = whole {
-                write!(f, r#"<line x1="{0}" x2="{0}" y1="-8" y2="26"/>"#, percent(whole.ceiling, most))?;
-            }
+            whole.iter().try_for_each(|whole| dashed_line(f, whole.ceiling, most))?;
             writeln!(f, "</svg></tr>")?;
         }
         writeln!(f, "</table></div>")
@@ -119,6 +143,11 @@ fn bar(f: &mut Formatter, value: f64, most: f64) -> fmt::Result {
     } else {
         ""
     })
+}
+
+/// Draws a line across a bar's cell at `value`.
+fn dashed_line(f: &mut Formatter, value: f64, most: f64) -> fmt::Result {
+    write!(f, r#"<line x1="{0}" x2="{0}" y1="-8" y2="26"/>"#, percent(value, most))
 }
 
 fn flow_chart(f: &mut Formatter, pipeline: &Pipeline) -> fmt::Result {

@@ -6,6 +6,7 @@ use super::{
     Options,
     contention::cpu_seconds,
     files::Files,
+    histogram::Histogram,
     report::{Cache, Counted, Figure, Skipped, Stage, median, ratio},
 };
 use crate::{
@@ -47,6 +48,8 @@ pub struct Pass {
     pub latencies: Vec<f64>,
     /// The array's counts before and after.
     pub stats: Option<[Stats; 2]>,
+    /// The latency of each read, in a stage that reads blocks.
+    pub read_latencies: Histogram,
 }
 
 impl Pass {
@@ -64,6 +67,8 @@ pub struct Measured {
     pub passes: Vec<Pass>,
     pub wall_seconds: f64,
     cpu_seconds: f64,
+    pub bytes: u64,
+    pub read_latencies: Histogram,
     /// How many evictions there had been when the trial's data was last brought into the page cache.
     warmed_at: Option<u64>,
 }
@@ -77,12 +82,7 @@ pub fn run(
 ) -> Result<(Vec<Measured>, Vec<Skipped>)> {
     let mut running = Vec::new();
     for Trial { stage, method, counts, cache, work } in trials {
-        let (rates, passes, warmed_at) = Default::default();
-        running.push((
-            Measured { stage, method, counts, rates, passes, wall_seconds: 0.0, cpu_seconds: 0.0, warmed_at },
-            cache,
-            work,
-        ));
+        running.push((Measured::new(stage, method, counts), cache, work));
     }
     let steps = options.repeats * running.len();
     for step in 0..steps {
@@ -110,6 +110,21 @@ pub fn run(
 }
 
 impl Measured {
+    fn new(stage: Stage, method: String, counts: Counted) -> Self {
+        Self {
+            stage,
+            method,
+            counts,
+            rates: Vec::new(),
+            passes: Vec::new(),
+            wall_seconds: 0.0,
+            cpu_seconds: 0.0,
+            bytes: 0,
+            read_latencies: Histogram::default(),
+            warmed_at: None,
+        }
+    }
+
     fn repeat(&mut self, work: &mut Work, cache: Option<Cache>, files: &Files, duration: Duration) -> Result<()> {
         // Threads and pooled buffers, which lapse while other stages run, come back outside the measurement.
         let needs_all = match cache {
@@ -139,9 +154,11 @@ impl Measured {
             timed += wall;
             bytes += pass.bytes;
             seconds += pass.seconds.unwrap_or(wall.as_secs_f64());
+            self.read_latencies.add(&pass.read_latencies);
             self.passes.extend(pass.stats.is_some().then_some(pass));
         }
         self.wall_seconds += timed.as_secs_f64();
+        self.bytes += bytes;
         self.rates.push(ratio(bytes as f64, seconds));
         Ok(())
     }

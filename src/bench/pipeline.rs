@@ -52,7 +52,7 @@ pub fn work<'a>(
         let finish = |(start, read): (Instant, PendingRead)| read.result().map(|_| start.elapsed().as_secs_f64());
         let latencies = survey.each_batch(in_flight * twins.len(), deadline, start, finish)?;
         let bytes = latencies.len() as u64 * workload.batch_bytes();
-        Ok(Pass { bytes, seconds: None, latencies, stats: Some([before, array.stats()]) })
+        Ok(Pass { latencies, stats: Some([before, array.stats()]), ..Pass::of(bytes) })
     }))
 }
 

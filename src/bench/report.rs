@@ -12,10 +12,15 @@ pub struct Report {
     pub settings: Settings,
     #[serde(default)]
     pub conditions: Conditions,
+    /// The rate from storage to host at each pair of a block size and a queue depth.
+    #[serde(default)]
+    pub sweep: Vec<SweepPoint>,
     pub stages: Vec<Figure>,
     pub skipped: Vec<Skipped>,
     pub pipeline: Option<Pipeline>,
     pub verdict: Verdict,
+    #[serde(default)]
+    pub expectation: Option<Expectation>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -150,6 +155,52 @@ pub struct Figure {
     /// The delivered bytes a second that this stage would allow if the others took no time.
     pub ceiling: f64,
     pub cores: f64,
+}
+
+/// The size of the blocks in which files are read, and how many of those reads are under way at once.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct BlockSetting {
+    pub block_size: u64,
+    pub queue_depth: usize,
+}
+
+/// What reading the files gave at one block size and queue depth.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SweepPoint {
+    #[serde(flatten)]
+    pub setting: BlockSetting,
+    pub method: String,
+    /// This is false if the page cache served the reads.
+    pub from_storage: bool,
+    pub bytes_per_second: f64,
+    pub spread: f64,
+    pub iops: f64,
+    pub latency: ReadLatency,
+}
+
+/// Percentiles of the time from starting a read of a block to seeing it done, to within 2%.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct ReadLatency {
+    pub median_seconds: f64,
+    pub p90_seconds: f64,
+    pub p99_seconds: f64,
+    pub p999_seconds: f64,
+    pub max_seconds: f64,
+}
+
+/// Whether storage reached the rate that the operator expects.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Expectation {
+    pub expected_bytes_per_second: f64,
+    /// The best rate from storage to host. There is none if no read came from storage.
+    pub measured_bytes_per_second: Option<f64>,
+    pub met: bool,
+    pub sentence: String,
+}
+
+/// Returns the point of a sweep that has the highest rate.
+pub fn fastest(sweep: &[SweepPoint]) -> Option<&SweepPoint> {
+    sweep.iter().max_by(|a, b| a.bytes_per_second.total_cmp(&b.bytes_per_second))
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use super::{
     blocks::{self, Blocks},
     files::Files,
     measure::{Trial, Work, or_reason},
-    report::{Cache, Counted, Stage},
+    report::{BlockSetting, Cache, Counted, Stage},
 };
 use crate::{
     Io,
@@ -20,60 +20,98 @@ use crate::{
     reader::engine::Engine,
 };
 
+/// How a read reaches memory.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
-    /// Into ordinary pages, as fio reads unless it is told otherwise.
+enum ReadMode {
+    /// The read bypasses the page cache and goes into ordinary pages, as fio's direct reads do by default.
     Direct,
-    /// As the reader does.
+    /// The read bypasses the page cache and goes into huge pages, as the reader's direct reads do.
     DirectToHugePages,
     Buffered,
 }
 
-impl Way {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Direct => "direct",
-            Self::DirectToHugePages => "direct, huge pages",
-            Self::Buffered => "buffered",
-        }
-    }
+/// One way to read blocks.
+#[derive(Clone, Copy)]
+pub struct Method {
+    io: Io,
+    mode: ReadMode,
 }
 
-/// A trial for each back end, or for the one that is asked for. A cold run also tries each around the page cache.
-pub fn trials<'a>(engine: &'a Engine, files: &Files, cache: Cache, options: &Options) -> Result<Vec<Trial<'a>>> {
+/// Lists each back end, or the one that is asked for, in each mode. Only a cold run tries direct reads.
+fn methods(engine: &Engine, cache: Cache) -> Vec<Method> {
     let backends = match engine.settings.io {
         Io::Auto | Io::CuFile => {
             [Io::Uring, Io::Pread].into_iter().chain(cfg!(feature = "tokio-uring").then_some(Io::TokioUring)).collect()
         }
         asked => vec![asked],
     };
-    let mut trials = Vec::new();
-    for io in backends {
-        let (depth, note) =
-            if io == Io::Pread { blocks::threads(options.queue_depth) } else { (options.queue_depth, String::new()) };
-        let name = if io == Io::Uring { "io_uring".into() } else { io.to_string() };
-        for way in [Way::Direct, Way::DirectToHugePages, Way::Buffered] {
-            if way == Way::Buffered || cache == Cache::Cold {
-                trials.push(Trial {
-                    stage: Stage::StorageToHost,
-                    method: format!("{name}, {}{note}", way.label()),
-                    counts: Counted::Stored,
-                    cache: Some(cache),
-                    work: or_reason(work(engine, io, files, way, depth, options))?,
-                });
-            }
-        }
-    }
-    Ok(trials)
+    let modes = [ReadMode::Direct, ReadMode::DirectToHugePages, ReadMode::Buffered];
+    let all = backends.into_iter().flat_map(|io| modes.map(|mode| Method { io, mode }));
+    all.filter(|method| method.mode == ReadMode::Buffered || cache == Cache::Cold).collect()
 }
 
-fn work<'a>(engine: &'a Engine, io: Io, files: &Files, way: Way, depth: usize, options: &Options) -> Result<Work<'a>> {
+/// Lists the methods that the reader uses, direct ones first. Only a direct read's latency is all storage's, because
+/// the kernel reads ahead of buffered ones.
+pub fn preferred_methods(engine: &Engine, cache: Cache) -> Vec<Method> {
+    let mut methods = methods(engine, cache);
+    methods.retain(|method| method.mode != ReadMode::Direct);
+    methods.sort_by_key(|method| method.mode == ReadMode::Buffered);
+    methods
+}
+
+/// Prepares a trial for each method.
+pub fn trials<'a>(
+    engine: &'a Engine,
+    files: &Files,
+    cache: Cache,
+    setting: BlockSetting,
+    options: &Options,
+) -> Result<Vec<Trial<'a>>> {
+    methods(engine, cache).into_iter().map(|method| trial(engine, files, cache, method, setting, options)).collect()
+}
+
+/// Opens the files and allocates the buffers for one method.
+pub fn trial<'a>(
+    engine: &'a Engine,
+    files: &Files,
+    cache: Cache,
+    method: Method,
+    setting: BlockSetting,
+    options: &Options,
+) -> Result<Trial<'a>> {
+    let Method { io, mode } = method;
+    let (queue_depth, note) =
+        if io == Io::Pread { blocks::threads(setting.queue_depth) } else { (setting.queue_depth, String::new()) };
+    let name = if io == Io::Uring { "io_uring".into() } else { io.to_string() };
+    let mode = match mode {
+        ReadMode::Direct => "direct",
+        ReadMode::DirectToHugePages => "direct, huge pages",
+        ReadMode::Buffered => "buffered",
+    };
+    Ok(Trial {
+        stage: Stage::StorageToHost,
+        method: format!("{name}, {mode}{note}"),
+        counts: Counted::Stored,
+        cache: Some(cache),
+        work: or_reason(work(engine, files, method, BlockSetting { queue_depth, ..setting }, options))?,
+    })
+}
+
+fn work<'a>(
+    engine: &'a Engine,
+    files: &Files,
+    method: Method,
+    setting: BlockSetting,
+    options: &Options,
+) -> Result<Work<'a>> {
+    let Method { io, mode } = method;
     let backend = Backend::choose(io)?;
-    let blocks = Blocks::open(engine, files, way != Way::Buffered, options, |file| Ok(Arc::new(file)))?;
-    let len = options.block_size as usize;
+    let is_direct = mode != ReadMode::Buffered;
+    let blocks = Blocks::open(engine, files, is_direct, setting.block_size, options, |file| Ok(Arc::new(file)))?;
+    let len = setting.block_size as usize;
     let buffer =
-        |_| if way == Way::DirectToHugePages { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
-    let buffers = (0..depth).map(buffer).collect::<Result<Vec<_>>>()?;
+        |_| if mode == ReadMode::DirectToHugePages { staging(len) } else { Buffer::new(len).map(Buffer::into_region) };
+    let buffers = (0..setting.queue_depth).map(buffer).collect::<Result<Vec<_>>>()?;
     Ok(match io {
         #[cfg(target_os = "linux")]
         Io::Uring => blocks.work(engine, vec![Arc::from(buffers)], ring::turn),
@@ -98,7 +136,8 @@ async fn through_backend(
         // With the end just past the start, a short read of a file's last block is not followed by an unaligned one.
         // SAFETY: the buffer is used by one read at a time.
         let read = unsafe { backend.read(block.file, block.offset, block.offset + 1, into.slice(0..block.len)) };
-        bytes += read.await.map_err(|error| block.with_location(error))? as u64;
+        let count = read.await;
+        bytes += block.finish(count)?;
     }
     Ok(bytes)
 }
@@ -147,8 +186,8 @@ mod ring {
             for done in ring.completion() {
                 let slot = done.user_data() as usize;
                 let block = reading[slot].take().expect("a read completes once");
-                let count = u64::try_from(done.result())
-                    .map_err(|_| block.with_location(io::Error::from_raw_os_error(-done.result())));
+                let read = usize::try_from(done.result()).map_err(|_| io::Error::from_raw_os_error(-done.result()));
+                let count = block.finish(read);
                 result = result.and_then(|bytes| Ok(bytes + count?));
                 free.push(slot);
             }

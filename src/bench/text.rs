@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use indicatif::DecimalBytes;
+use indicatif::{BinaryBytes, DecimalBytes, HumanCount};
 
-use super::report::{Cache, Kind, Pattern, Pipeline, Report, Skipped, ratio};
+use super::report::{Cache, Kind, Pattern, Pipeline, Report, Skipped, SweepPoint, fastest, ratio};
 use crate::error::Printable;
 
 /// The longest bar, in characters.
@@ -66,7 +66,7 @@ impl Report {
         }
         lines.push((
             "blocks",
-            format!("{}, {order}, at a queue depth of {}", bytes(settings.block_size as f64), settings.queue_depth),
+            format!("{}, {order}, at a queue depth of {}", BinaryBytes(settings.block_size), settings.queue_depth),
         ));
         let cache = match (settings.cache, settings.resident_share, &settings.cache_note) {
             (Cache::Cold, share, _) => {
@@ -100,6 +100,62 @@ impl Report {
             }
         }
         groups
+    }
+}
+
+impl Report {
+    /// Returns the heading of the sweep, which says where its bytes came from.
+    pub(super) fn sweep_heading(&self) -> &'static str {
+        match self.settings.cache {
+            Cache::Cold => "Storage to host, by block size and queue depth",
+            Cache::Warm => "The page cache to host, by block size and queue depth (these are not storage's figures)",
+        }
+    }
+
+    /// Returns the rate that the sweep's longest bar stands for, which leaves room for the expected rate.
+    pub(super) fn sweep_scale(&self) -> f64 {
+        let expected = self.expectation.iter().map(|expectation| expectation.expected_bytes_per_second);
+        self.sweep.iter().map(|point| point.bytes_per_second).chain(expected).fold(0.0, f64::max)
+    }
+
+    /// Returns whether a point is the fastest of several.
+    pub(super) fn is_best_of_sweep(&self, point: &SweepPoint) -> bool {
+        self.sweep.len() > 1 && fastest(&self.sweep).is_some_and(|best| best.setting == point.setting)
+    }
+
+    fn write_sweep(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.sweep.iter().map(|point| point.method.len()).max().unwrap_or(0);
+        let columns = |cells: &[&str]| cells.iter().map(|cell| format!("{cell:>12}")).collect::<String>();
+        writeln!(f, "\n{}\n{:<width$}{}", self.sweep_heading(), "method", columns(&SweepPoint::HEADINGS))?;
+        for point in &self.sweep {
+            let cells = columns(&point.cells().each_ref().map(String::as_str));
+            let bar = bar(ratio(point.bytes_per_second, self.sweep_scale()));
+            writeln!(
+                f,
+                "{:<width$}{cells} {bar}{}",
+                point.method,
+                if self.is_best_of_sweep(point) { " ◀ best" } else { "" }
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl SweepPoint {
+    pub(super) const HEADINGS: [&str; 8] = ["block", "mean read", "depth", "IOPS", "median", "99%", "99.9%", "rate"];
+
+    /// Returns the figures under [`Self::HEADINGS`]. Reads are shorter than the block where the files are.
+    pub(super) fn cells(&self) -> [String; 8] {
+        [
+            BinaryBytes(self.setting.block_size).to_string(),
+            BinaryBytes(ratio(self.bytes_per_second, self.iops).round() as u64).to_string(),
+            self.setting.queue_depth.to_string(),
+            HumanCount(self.iops.round() as u64).to_string(),
+            time(self.latency.median_seconds),
+            time(self.latency.p99_seconds),
+            time(self.latency.p999_seconds),
+            rate(self.bytes_per_second),
+        ]
     }
 }
 
@@ -154,6 +210,9 @@ impl fmt::Display for Report {
         for (heading, line) in self.setting() {
             writeln!(f, "{heading:<9}{}", Printable(&line))?;
         }
+        if !self.sweep.is_empty() {
+            self.write_sweep(f)?;
+        }
         let width = self.stages.iter().map(|figure| figure.method.len()).max().unwrap_or(0).max(6);
         let longest = self.scale();
         writeln!(f, "\n{:<19}{:<width$}  {:<22}spread  cores  ceiling, in delivered bytes", "stage", "method", "rate")?;
@@ -181,7 +240,8 @@ impl fmt::Display for Report {
         for (names, reason) in self.absences() {
             writeln!(f, "  {names}:\n    {}", Printable(reason))?;
         }
-        writeln!(f, "\n{}", self.verdict.sentence)
+        writeln!(f, "\n{}", self.verdict.sentence)?;
+        self.expectation.iter().try_for_each(|expectation| writeln!(f, "{}", expectation.sentence))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Names the stage that limits a run, and what to change.
 
 use super::{
-    report::{Cache, Figure, Pipeline, Report, Stage, Verdict, ratio},
+    report::{Cache, Expectation, Figure, Pipeline, Report, Stage, Verdict, fastest, ratio},
     text::{bytes, rate},
 };
 
@@ -46,13 +46,40 @@ pub fn of(report: &Report) -> Verdict {
     verdict
 }
 
+/// Judges the best rate from storage to host against `expected`. A rate that is not storage's never meets it.
+pub fn of_expectation(report: &Report, expected: f64) -> Expectation {
+    let swept = fastest(&report.sweep).map(|point| point.bytes_per_second);
+    let best = report.best(Stage::StorageToHost).map(|figure| figure.bytes_per_second);
+    let any_rate = swept.into_iter().chain(best).reduce(f64::max);
+    let measured = any_rate.filter(|_| report.settings.cache == Cache::Cold);
+    let met = measured.is_some_and(|measured| measured >= expected);
+    let finding = match (measured, any_rate) {
+        (Some(measured), _) if !met && is_contended(report) => {
+            format!("storage gave {}, but other processes kept the cores busy", rate(measured))
+        }
+        (Some(measured), _) if report.conditions.on_file_server => {
+            format!("the file server gave {}, which may have come from its cache", rate(measured))
+        }
+        (Some(measured), _) => format!("storage gave {}", rate(measured)),
+        (None, Some(_)) => "the data came from the page cache, so storage was not measured".into(),
+        (None, None) => "no file could be read block by block, so storage was not measured".into(),
+    };
+    let sentence =
+        format!("{}: {} was expected, and {finding}.", if met { "PASSED" } else { "FAILED" }, rate(expected));
+    Expectation { expected_bytes_per_second: expected, measured_bytes_per_second: measured, met, sentence }
+}
+
+fn is_contended(report: &Report) -> bool {
+    report.conditions.busy_cores >= CONTENDED * report.machine.cores as f64
+}
+
 /// Each reason why a figure is not that of this storage and these cores alone.
 fn caveats(report: &Report) -> Vec<String> {
     let Report { conditions, machine, settings, pipeline, .. } = report;
     let is_cold = settings.cache == Cache::Cold;
     let percent = |share: f64| format!("{:.0}%", 100.0 * share);
     let mut caveats = Vec::new();
-    if conditions.busy_cores >= CONTENDED * machine.cores as f64 {
+    if is_contended(report) {
         caveats.push(format!(
             "Other processes kept the cores busy for {} of the time, so the figures are below an idle machine's",
             percent(conditions.busy_cores / machine.cores as f64)

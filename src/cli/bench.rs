@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     DataType,
-    bench::{self, Cache, Options, Pattern, Report},
+    bench::{self, BlockSetting, Cache, Options, Pattern, Report},
     error::{Result, bail, error},
     options::parse_size,
 };
@@ -33,12 +33,15 @@ pub struct Arguments {
     /// Cast to this type
     #[arg(long)]
     dtype: Option<DataType>,
-    /// The size of each read of the stages that read files block by block
-    #[arg(long, default_value = "1MiB", value_name = "SIZE", value_parser = positive_size)]
-    block_size: u64,
-    /// How many of those reads are under way at once
-    #[arg(long, default_value_t = 32, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
-    queue_depth: usize,
+    /// The size of each read where files are read block by block, or a list of sizes to try, such as 4KiB,1MiB
+    #[arg(long, default_value = "1MiB", value_delimiter = ',', value_name = "SIZES", value_parser = positive_size)]
+    block_size: Vec<u64>,
+    /// How many of those reads are under way at once, or a list of depths to try with each size, such as 1,32
+    #[arg(long, default_value = "32", value_delimiter = ',', value_name = "DEPTHS", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    queue_depth: Vec<usize>,
+    /// Exit with 1 unless storage reaches this rate to the host at the best size and depth, such as 5GB/s
+    #[arg(long, value_name = "RATE", value_parser = bytes_per_second)]
+    expect: Option<f64>,
     /// Feed several GPUs at once: "all", or ordinals such as 0,1
     #[arg(long, value_name = "LIST", value_parser = ordinals, conflicts_with = "device")]
     devices: Option<Ordinals>,
@@ -86,6 +89,15 @@ fn positive_size(text: &str) -> Result<u64> {
     Some(parse_size(text)?).filter(|&size| size > 0).ok_or_else(|| error!(InvalidArgument, "it must be more than 0"))
 }
 
+fn bytes_per_second(text: &str) -> Result<f64> {
+    let size = text.trim().trim_end_matches("/s");
+    // Networks are rated in bits, and taking 100Gb/s for bytes would be wrong eightfold.
+    if size.ends_with("bit") || size.ends_with("bps") || (size.ends_with('b') && size.contains(char::is_uppercase)) {
+        bail!(InvalidArgument, "give the rate in bytes and not in bits, such as 5GB/s");
+    }
+    Ok(positive_size(size)? as f64)
+}
+
 fn duration(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| error!(InvalidArgument, "it must be from 0.001 to 3600"))
@@ -98,6 +110,14 @@ pub fn run(arguments: Arguments, printer: Printer, page: Option<&Output>) -> Res
         (Some(_), Some(_)) => bail!(InvalidArgument, "--crop needs --pattern crops"),
         (pattern, None) => pattern.unwrap_or(Pattern::Sequential),
     };
+    let mut block_settings = Vec::new();
+    for &block_size in &arguments.block_size {
+        for setting in arguments.queue_depth.iter().map(|&queue_depth| BlockSetting { block_size, queue_depth }) {
+            if !block_settings.contains(&setting) {
+                block_settings.push(setting);
+            }
+        }
+    }
     let options = Options {
         path: arguments.path,
         open: arguments.store.options()?,
@@ -106,8 +126,8 @@ pub fn run(arguments: Arguments, printer: Printer, page: Option<&Output>) -> Res
         pattern,
         batch_size: arguments.batch_size,
         crop: arguments.crop,
-        block_size: arguments.block_size,
-        queue_depth: arguments.queue_depth,
+        block_settings,
+        expected_rate: arguments.expect,
         devices: arguments.devices.map(|ordinals| ordinals.0),
         cache: arguments.cold.then_some(Cache::Cold).or(arguments.warm.then_some(Cache::Warm)),
         size: arguments.size,
@@ -129,4 +149,8 @@ pub fn run(arguments: Arguments, printer: Printer, page: Option<&Output>) -> Res
     Ok(status)
 }
 
-impl report::Report for Report {}
+impl report::Report for Report {
+    fn succeeded(&self) -> bool {
+        self.expectation.as_ref().is_none_or(|expectation| expectation.met)
+    }
+}

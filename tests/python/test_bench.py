@@ -283,3 +283,37 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path, arguments, status, wor
     done = run_command("bench", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "") and words in done.stderr, done.stderr
     assert snapshot(tmp_path) == before
+
+
+def test_a_sweep_tries_each_pair_and_the_stages_run_at_the_fastest(disk):
+    (disk / "data.bin").write_bytes(os.urandom(2 << 20))
+    report = bench(disk / "data.bin", "--block-size=4KiB,256KiB", "--queue-depth=1,4,4", "--expect=1kB/s", "--io=pread")
+    pairs = [(point["block_size"], point["queue_depth"]) for point in report["sweep"]]
+    assert pairs == [(4096, 1), (4096, 4), (262144, 1), (262144, 4)]
+    for point in report["sweep"]:
+        assert point["from_storage"] and point["iops"] * point["block_size"] == pytest.approx(point["bytes_per_second"])
+        assert 0 < point["latency"]["median_seconds"] <= point["latency"]["p99_seconds"]
+    best = max(report["sweep"], key=lambda point: point["bytes_per_second"])
+    assert all(report["settings"][name] == best[name] for name in ("block_size", "queue_depth"))
+    assert (
+        report["expectation"]["met"] and report["expectation"]["measured_bytes_per_second"] >= best["bytes_per_second"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--expect=900TB/s"], "storage gave"), (["--expect=1kB/s", "--warm"], "the data came from the page cache")],
+)
+def test_a_rate_that_is_too_low_or_not_storages_fails_the_expectation(disk, arguments, words):
+    (disk / "data.bin").write_bytes(os.urandom(1 << 20))
+    brief = ["--seconds=0.001", "--repeats=1", "--io=pread", "--queue-depth=1,2", f"--html={disk / 'page.html'}"]
+    done = run_command("bench", disk / "data.bin", *arguments, *brief)
+    last = done.stdout.splitlines()[-1]
+    assert done.returncode == 1 and last.startswith("FAILED") and words in last
+    assert done.stdout.count("◀ best") == 1 == (disk / "page.html").read_text().count('class="best"')
+
+
+@pytest.mark.parametrize("rate", ["100Gb/s", "10Gbit/s", "fast", "0"])
+def test_an_expected_rate_is_in_bytes(rate):
+    done = run_command("bench", f"--expect={rate}")
+    assert done.returncode == 2 and "--expect" in done.stderr
