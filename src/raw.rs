@@ -1,17 +1,19 @@
-//! Plain bytes between a file and a caller's memory, which is what `zarrdirect.kvikio` offers.
+//! Moves plain bytes between a file and a caller's memory, for `zarrdirect.kvikio`.
 //!
-//! A [`Transfer`] is a job like any Zarr read, on the same threads, back ends and pools. Its [`FileRange`]s of the file lie
-//! end to end in memory. They are cut into batches, and a few tasks each move one batch at a time: straight to or from
-//! host memory, and by cuFile or a pinned buffer for a device. Transfers of the same bytes keep their `order`, and
-//! those that are `streamed` keep to a caller's CUDA stream instead.
+//! A [`Transfer`] is a job like any Zarr read, and uses the same threads, back ends and pools. It moves [`FileRange`]s
+//! that lie end to end in the caller's memory. The ranges are grouped into [`portions`], and a few tasks each move one
+//! portion at a time. Host memory is read and written directly, and device memory by cuFile or through a pinned buffer.
+//!
+//! [`order`] makes transfers of the same bytes run in the order of their calls. [`streamed`] runs a transfer in the
+//! order of a caller's CUDA stream instead.
 
-mod batches;
 mod block_on;
 pub mod cache;
 mod device;
 mod file;
 mod mapping;
 mod order;
+mod portions;
 mod remote;
 mod settings;
 mod streamed;
@@ -20,27 +22,27 @@ mod transfer;
 
 use std::{sync::Arc, time::Duration};
 
-pub use batches::FileRange;
 pub use device::{RegisteredMemory, cufile_properties, prefers_cufile};
 pub use file::RawFile;
+pub use portions::FileRange;
 pub use remote::RemoteFile;
 pub use settings::{Storage, Tuning};
 pub use streamed::start_on_stream;
-pub use totals::{Route, Totals, TransferCount};
-pub use transfer::{Transfer, Underway};
+pub use totals::{TransferCount, TransferRoute, TransferTotals};
+pub use transfer::{StartedTransfer, Transfer};
 
 use crate::{
     error::Result,
     runtime::{JobHandle, PerProcess, ThreadQuota, blocking, named_wait},
 };
 
-/// All transfers together may use this rank's share of the cores.
+/// Returns the limit that all transfers share, which is this rank's share of the cores.
 fn quota() -> &'static Arc<ThreadQuota> {
-    static LANE: PerProcess<Arc<ThreadQuota>> = PerProcess::new();
-    LANE.get_or(|| ThreadQuota::new(None))
+    static QUOTA: PerProcess<Arc<ThreadQuota>> = PerProcess::new();
+    QUOTA.get_or(|| ThreadQuota::new(None))
 }
 
-/// Makes the process's exit status 1, whatever it exits with. It is for a write that turns out lost during the exit.
+/// Makes the process exit with status 1, whatever status it asks for. This reports a write that fails during the exit.
 pub fn fail_at_exit() {
     extern "C" fn fail() {
         // SAFETY: both calls may be made from an exit handler, and a null stream stands for all.
@@ -54,7 +56,7 @@ pub fn fail_at_exit() {
 }
 
 /// Makes a call that may block for ever, and waits for it until `timeout` or an interrupt. Errors carry `name`.
-fn call<T: Send + 'static>(
+fn call_blocking<T: Send + 'static>(
     name: &str,
     what: &'static str,
     timeout: Duration,

@@ -1,4 +1,4 @@
-//! Files as plain bytes, which `zarrdirect.kvikio` is written on.
+//! Reads and writes files as plain bytes. `zarrdirect.kvikio` is built on these classes.
 
 use std::{
     os::fd::{BorrowedFd, RawFd},
@@ -11,8 +11,8 @@ use pyo3::{buffer::PyBuffer, prelude::*};
 use zarrdirect::internal::{
     Borrowed,
     raw::{
-        self, Direction, FileRange, RawFile, RegisteredMemory, RemoteFile, Route, Storage, Totals, TransferCount,
-        Tuning, Underway,
+        self, Direction, FileRange, RawFile, RegisteredMemory, RemoteFile, StartedTransfer, Storage, TransferCount,
+        TransferRoute, TransferTotals, Tuning,
     },
 };
 
@@ -40,7 +40,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(transfer_totals, module)?)
 }
 
-/// How transfers are carried out.
+/// The settings of a transfer.
 #[pyclass(frozen, name = "RawSettings")]
 struct Settings(Tuning);
 
@@ -60,7 +60,7 @@ impl Settings {
     }
 }
 
-/// A caller's buffer, which serves one transfer or registration.
+/// A caller's buffer, which is borrowed for one transfer or one registration.
 #[pyclass(name = "RawMemory")]
 struct Memory {
     borrowed: Option<Borrowed>,
@@ -84,7 +84,7 @@ impl Memory {
         Ok(Self { nbytes: borrowed.nbytes(), borrowed: Some(borrowed), direction })
     }
 
-    /// The first address of the device allocation that holds the buffer.
+    /// Returns the first address of the device allocation that holds the buffer.
     fn allocation(&mut self) -> PyResult<u64> {
         RegisteredMemory::base(self.borrowed.as_ref().ok_or_else(used_up)?).map_err(exception)
     }
@@ -109,9 +109,9 @@ struct Registration {
     _kept: Arc<RegisteredMemory>,
 }
 
-/// One span as an offset and a length, or many as a buffer of such pairs.
+/// One range as an offset and a length, or many as a buffer of such pairs.
 #[derive(FromPyObject)]
-enum Spans {
+enum FileRanges {
     One(u64, usize),
     Many(PyBuffer<u64>),
 }
@@ -126,7 +126,7 @@ impl File {
     fn open(path: PathBuf, flags: i32, io: &Bound<'_, PyAny>, mapped: bool, settings: &Settings) -> PyResult<Self> {
         let py = io.py();
         let io = parsed(io)?;
-        let route = if mapped { Route::Mapped } else { Route::Posix };
+        let route = if mapped { TransferRoute::Mapped } else { TransferRoute::Posix };
         let file = detached(py, || RawFile::open(path, flags, io, route, settings.0.timeout))?;
         Ok(Self(Storage::Local(Arc::new(file))))
     }
@@ -163,7 +163,7 @@ impl File {
         detached(py, || file.truncate(planned, settings.0.timeout))
     }
 
-    /// Puts a copy in the place of `memory` if that is a mapping of this file.
+    /// Replaces `memory` with a copy if it is a mapping of this file.
     fn unshare(&self, mut memory: PyRefMut<'_, Memory>, settings: &Settings) -> PyResult<()> {
         let file = self.local()?;
         let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
@@ -171,41 +171,47 @@ impl File {
         Ok(())
     }
 
-    /// Moves `spans`, which lie end to end in `memory` from its byte `start` on, and gives the number of bytes.
-    fn run(&self, memory: PyRefMut<'_, Memory>, start: usize, spans: Spans, settings: &Settings) -> PyResult<usize> {
+    /// Moves `ranges`, which lie end to end in `memory` from its byte `start` on, and gives the number of bytes.
+    fn run(
+        &self,
+        memory: PyRefMut<'_, Memory>,
+        start: usize,
+        ranges: FileRanges,
+        settings: &Settings,
+    ) -> PyResult<usize> {
         let py = memory.py();
-        let begin = self.prepare(memory, start, spans, settings)?;
+        let begin = self.prepare(memory, start, ranges, settings)?;
         detached(py, || begin(true)?.wait())
     }
 
-    /// As `run`, in the background.
+    /// Starts the same transfer as `run` in the background.
     fn start(
         &self,
         memory: PyRefMut<'_, Memory>,
         start: usize,
-        spans: Spans,
+        ranges: FileRanges,
         settings: &Settings,
     ) -> PyResult<Transfer> {
-        let transfer = self.prepare(memory, start, spans, settings)?(false).map_err(exception)?;
+        let transfer = self.prepare(memory, start, ranges, settings)?(false).map_err(exception)?;
         Ok(Transfer(Box::new(transfer)))
     }
 
-    /// As `start`, for one span, in the order of a CUDA stream.
+    /// Queues the transfer of one range in the order of a CUDA stream.
     fn start_on_stream(
         &self,
         mut memory: PyRefMut<'_, Memory>,
         start: usize,
-        span: (u64, usize),
+        range: (u64, usize),
         settings: &Settings,
         stream: &Bound<'_, PyAny>,
     ) -> PyResult<Transfer> {
         let file = self.local()?.clone();
         let handle = stream_handle(stream)?;
-        let span = FileRange { offset: span.0, len: span.1 };
+        let range = FileRange { offset: range.0, len: range.1 };
         let borrowed = memory.borrowed.take().ok_or_else(used_up)?;
         let direction = memory.direction;
         // SAFETY: whoever names a stream by its handle vouches for it.
-        let queue = || unsafe { raw::start_on_stream(file, direction, span, (borrowed, start), settings.0, handle) };
+        let queue = || unsafe { raw::start_on_stream(file, direction, range, (borrowed, start), settings.0, handle) };
         detached(stream.py(), queue).map(Transfer)
     }
 }
@@ -218,17 +224,17 @@ impl File {
         }
     }
 
-    /// What starts a transfer without the GIL, given whether its caller is waiting.
+    /// Returns a function that starts the transfer without the GIL. Its argument says whether the caller will wait.
     fn prepare(
         &self,
         mut memory: PyRefMut<'_, Memory>,
         start: usize,
-        spans: Spans,
+        ranges: FileRanges,
         settings: &Settings,
     ) -> PyResult<impl FnOnce(bool) -> zarrdirect::Result<raw::Transfer> + Send + use<>> {
-        let spans = match spans {
-            Spans::One(offset, len) => vec![FileRange { offset, len }],
-            Spans::Many(pairs) => {
+        let ranges = match ranges {
+            FileRanges::One(offset, len) => vec![FileRange { offset, len }],
+            FileRanges::Many(pairs) => {
                 let numbers = pairs.to_vec(memory.py())?;
                 numbers.as_chunks().0.iter().map(|&[offset, len]| FileRange { offset, len: len as usize }).collect()
             }
@@ -237,13 +243,13 @@ impl File {
         let direction = memory.direction;
         let storage = self.0.clone();
         let tuning = settings.0;
-        Ok(move |waiting| raw::Transfer::start(storage, direction, spans, (borrowed, start), tuning, waiting))
+        Ok(move |waiting| raw::Transfer::start(storage, direction, ranges, (borrowed, start), tuning, waiting))
     }
 }
 
 /// A transfer under way. Dropping it cancels it, unless it is queued on a stream.
 #[pyclass(frozen, name = "RawTransfer")]
-struct Transfer(Box<dyn Underway>);
+struct Transfer(Box<dyn StartedTransfer>);
 
 #[pymethods]
 impl Transfer {
@@ -309,12 +315,13 @@ fn cufile_properties<'py>(py: Python<'py>, settings: &Settings) -> PyResult<Boun
     from_json(py, &serde_json::json!(properties).to_string())
 }
 
-/// Busy nanoseconds; and by route and direction the transfers, failures, bytes asked for and moved, and nanoseconds.
+/// Returns the nanoseconds in which any transfer was under way, and counts for each route and direction: transfers,
+/// failures, bytes asked for, bytes moved and nanoseconds.
 #[pyfunction]
 fn transfer_totals() -> (u128, [[[u64; 5]; 2]; 4]) {
-    let Totals { tallies, busy } = Totals::now();
-    let numbers = |tally: TransferCount| {
-        [tally.count, tally.failed, tally.requested, tally.moved, tally.duration.as_nanos() as u64]
+    let TransferTotals { by_route, busy } = TransferTotals::now();
+    let numbers = |counts: TransferCount| {
+        [counts.count, counts.failed, counts.requested, counts.moved, counts.duration.as_nanos() as u64]
     };
-    (busy.as_nanos(), tallies.map(|route| route.map(numbers)))
+    (busy.as_nanos(), by_route.map(|route| route.map(numbers)))
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-/// How often a wait looks up.
+/// How often a waiting thread wakes to check for a timeout or an interrupt.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
 struct Signal(mpsc::Sender<()>);
@@ -18,18 +18,22 @@ impl Wake for Signal {
     }
 }
 
-/// Polls `future` until it is ready. Before each poll, `goes_on` is told for how long the future has not been woken,
-/// and false drops it. That time counts in ticks, so a suspended process does not add to it.
-pub(super) fn block_on<T>(future: impl Future<Output = T>, mut goes_on: impl FnMut(Duration) -> bool) -> Option<T> {
+/// Polls `future` until it is ready. Before each poll, `keeps_waiting` is given the time since the future was last
+/// woken, and if it returns false the future is dropped. That time is counted in ticks, so it stands still while the
+/// process is suspended.
+pub(super) fn block_on<T>(
+    future: impl Future<Output = T>,
+    mut keeps_waiting: impl FnMut(Duration) -> bool,
+) -> Option<T> {
     let (sender, wakes) = mpsc::channel();
     let waker = Waker::from(Arc::new(Signal(sender)));
     let mut future = pin!(future);
-    let mut still = Duration::ZERO;
-    while goes_on(still) {
+    let mut idle = Duration::ZERO;
+    while keeps_waiting(idle) {
         if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(value);
         }
-        still = if wakes.recv_timeout(TICK).is_ok() { Duration::ZERO } else { still + TICK };
+        idle = if wakes.recv_timeout(TICK).is_ok() { Duration::ZERO } else { idle + TICK };
     }
     None
 }

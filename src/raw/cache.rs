@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::call;
+use super::call_blocking;
 use crate::{
     error::Result,
     io::{page_cache, sys},
@@ -21,10 +21,10 @@ fn with_file<T: Send + 'static>(
     work: impl FnOnce(File) -> io::Result<T> + Send + 'static,
 ) -> Result<T> {
     let file = File::from(descriptor.try_clone_to_owned()?);
-    call(&format!("descriptor {}", descriptor.as_raw_fd()), "the page cache", timeout, move || Ok(work(file)?))
+    call_blocking(&format!("descriptor {}", descriptor.as_raw_fd()), "the page cache", timeout, move || Ok(work(file)?))
 }
 
-/// How many of the pages that `len` bytes at `offset` touch are cached, and how many there are. 0 bytes mean the rest.
+/// Counts the cached pages, and all pages, of the `len` bytes at `offset`. A `len` of 0 means the rest of the file.
 pub fn resident(descriptor: BorrowedFd<'_>, offset: u64, len: u64, timeout: Duration) -> Result<(u64, u64)> {
     with_file(descriptor, timeout, move |file| {
         let size = file.metadata()?.len();
@@ -32,7 +32,8 @@ pub fn resident(descriptor: BorrowedFd<'_>, offset: u64, len: u64, timeout: Dura
     })
 }
 
-/// Drops the clean pages within `len` bytes at `offset`. 0 bytes mean the rest. `sync` first makes all pages clean.
+/// Drops the clean pages within the `len` bytes at `offset`. A `len` of 0 means the rest of the file. `sync` first
+/// writes the changed pages back, which makes them clean.
 pub fn evict(descriptor: BorrowedFd<'_>, offset: i64, len: i64, sync: bool, timeout: Duration) -> Result<()> {
     with_file(descriptor, timeout, move |file| {
         if sync {
@@ -44,7 +45,7 @@ pub fn evict(descriptor: BorrowedFd<'_>, offset: i64, len: i64, sync: bool, time
 
 /// Writes `level` to the kernel's `control` file for dropping caches, and says whether that is allowed.
 pub fn evict_all(control: PathBuf, level: u8, sync: bool, timeout: Duration) -> Result<bool> {
-    call("the page cache", "it to empty", timeout, move || {
+    call_blocking("the page cache", "it to empty", timeout, move || {
         if sync {
             rustix::fs::sync();
         }

@@ -1,4 +1,4 @@
-//! The device's end of a transfer: cuFile where it serves, and otherwise copies from and to pinned buffers.
+//! The device's end of a transfer. It uses cuFile where that is chosen, and otherwise copies through pinned buffers.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use super::{FileRange, RawFile, Storage, Tuning, batches::Batch, call, file::check_complete};
+use super::{FileRange, RawFile, Storage, Tuning, call_blocking, file::check_complete, portions::Portion};
 use crate::{
     Device, ErrorKind, Io,
     cuda::{Context, CuFile, CuFileHandle, CuFileProperties, GuardedStream, Registration},
@@ -22,30 +22,30 @@ use crate::{
     tensor::Borrowed,
 };
 
-/// What to do when cuFile is insisted on and cannot be had.
+/// The advice for a caller who requires cuFile where it is not available.
 const ADVICE: &str = "set the compatibility mode to AUTO, or see `zarrdirect doctor`";
 
-/// The allocations that callers have registered, by their first address.
+/// The allocations that callers have registered, keyed by their first address.
 static REGISTERED: PerProcess<Mutex<BTreeMap<u64, Weak<RegisteredMemory>>>> = PerProcess::new();
 
-pub(super) struct OnDevice {
+pub(super) struct DeviceEnd {
     context: &'static Context,
-    cufile: Option<ByCuFile>,
+    cufile: Option<CuFilePath>,
 }
 
-struct ByCuFile {
+struct CuFilePath {
     handle: Arc<CuFileHandle>,
     registered: Option<Arc<RegisteredMemory>>,
     least_bytes: usize,
     required: bool,
-    /// Set once cuFile has refused this file, after which pinned memory serves.
+    /// This is set once cuFile has refused the file. The rest of the transfer then goes through pinned memory.
     refused: AtomicBool,
 }
 
-/// cuFile, if `io` insists on it, or allows it and its direct path is proven. It blocks.
-fn choose(context: &'static Context, io: Io) -> Result<Option<&'static CuFile>> {
+/// Opens cuFile if `io` requires it, or if `io` allows it and its direct path is proven. This blocks.
+fn choose_cufile(context: &'static Context, io: Io) -> Result<Option<&'static CuFile>> {
     match io {
-        Io::CuFile => CuFile::get(context).map(Some).map_err(advise),
+        Io::CuFile => CuFile::get(context).map(Some).map_err(with_advice),
         Io::Auto if CuFile::is_likely_direct() => {
             Ok(CuFile::get(context).ok().filter(|cufile| cufile.check_direct().is_ok()))
         }
@@ -53,41 +53,42 @@ fn choose(context: &'static Context, io: Io) -> Result<Option<&'static CuFile>> 
     }
 }
 
-fn advise(cause: Error) -> Error {
+fn with_advice(cause: Error) -> Error {
     error!(Device, "{cause}; {ADVICE}")
 }
 
-/// The file as cuFile knows it, if it is to be used. It blocks.
-fn handle(context: &'static Context, file: &RawFile) -> Result<Option<Arc<CuFileHandle>>> {
-    let Some(cufile) = choose(context, file.io)? else { return Ok(None) };
+/// Registers the file with cuFile once, if cuFile is to be used. This blocks.
+fn register_file(context: &'static Context, file: &RawFile) -> Result<Option<Arc<CuFileHandle>>> {
+    let Some(cufile) = choose_cufile(context, file.io)? else { return Ok(None) };
     let register = || cufile.register_file(context, file.reopen()?.0).map(Arc::new);
     match file.cufile.get().get_or_init(register).clone() {
-        Err(cause) if file.io == Io::CuFile => Err(advise(cause)),
+        Err(cause) if file.io == Io::CuFile => Err(with_advice(cause)),
         handle => Ok(handle.ok()),
     }
 }
 
-impl OnDevice {
-    /// Waits for the work that the owner of `memory` has queued on it. Host memory gives `None`.
+impl DeviceEnd {
+    /// Waits for the work that the owner of `memory` has queued on it, and chooses whether to use cuFile. It returns
+    /// `None` for host memory.
     pub async fn prepare(
         storage: &Storage,
         direction: Direction,
         memory: Borrowed,
-        spans: &[FileRange],
+        ranges: &[FileRange],
         tuning: &Tuning,
     ) -> Result<Option<Self>> {
         let Device::Cuda(ordinal) = memory.device else { return Ok(None) };
         let name = storage.name();
         let context = Context::get(ordinal)?;
         if let Some(event) = memory.free_after() {
-            // cuFile is on no stream, so the host has to wait.
+            // cuFile does not run on a stream, so the host has to wait.
             let queue = GuardedStream::new(context, ())?;
             queue.stream().wait_for(event)?;
             named_wait(name, "", "the work that is queued on the buffer's stream", queue.finish()).await?;
         }
         let address = memory.region.as_ptr() as u64;
         let least_bytes = tuning.cufile_bytes;
-        let (Storage::Local(file), Some(long)) = (storage, spans.iter().find(|span| span.len >= least_bytes)) else {
+        let (Storage::Local(file), Some(long)) = (storage, ranges.iter().find(|range| range.len >= least_bytes)) else {
             return Ok(Some(Self { context, cufile: None }));
         };
         let file = file.clone();
@@ -98,50 +99,58 @@ impl OnDevice {
             let cached = !required
                 && direction == Direction::Read
                 && page_cache::is_cached_blocking(&file.file, bytes) == Some(true);
-            if cached { Ok(None) } else { handle(context, &file) }
+            if cached { Ok(None) } else { register_file(context, &file) }
         };
         let handle = named_wait(name, "", "cuFile to open it", blocking(open)).await.flatten();
         let cufile = handle.map_err(|error| error.at(name, ""))?.map(|handle| {
             let registered = RegisteredMemory::around(address);
-            ByCuFile { handle, registered, least_bytes, required, refused: AtomicBool::new(false) }
+            CuFilePath { handle, registered, least_bytes, required, refused: AtomicBool::new(false) }
         });
         Ok(Some(Self { context, cufile }))
     }
 
-    /// Moves a batch by cuFile if that is the way for it, and says whether it did.
-    pub async fn by_cufile(&self, name: &str, direction: Direction, batch: &Batch, memory: &Region) -> Result<bool> {
-        let suits = |by: &&ByCuFile| memory.len() / batch.spans.len() >= by.least_bytes && !by.refused.load(Relaxed);
-        let Some(by) = self.cufile.as_ref().filter(suits) else { return Ok(false) };
+    /// Moves a portion by cuFile if its ranges are long enough and cuFile accepts it, and returns whether it did.
+    pub async fn move_by_cufile(
+        &self,
+        name: &str,
+        direction: Direction,
+        portion: &Portion,
+        memory: &Region,
+    ) -> Result<bool> {
+        let suits =
+            |path: &&CuFilePath| memory.len() / portion.ranges.len() >= path.least_bytes && !path.refused.load(Relaxed);
+        let Some(path) = self.cufile.as_ref().filter(suits) else { return Ok(false) };
         let context = self.context;
-        let handle = by.handle.clone();
-        let registered = by.registered.clone();
-        let (places, memory): (Vec<_>, _) = (batch.places().collect(), memory.clone());
+        let handle = path.handle.clone();
+        let registered = path.registered.clone();
+        let (places, memory): (Vec<_>, _) = (portion.places().collect(), memory.clone());
         let transfer = move || {
             let address = memory.as_ptr() as u64;
             let base = registered.as_ref().map_or(address, |registered| registered.addresses.start);
-            places.into_iter().try_for_each(|(span, place)| {
+            places.into_iter().try_for_each(|(range, place)| {
                 let offset = (address - base) as usize + place.start;
-                // SAFETY: `memory` keeps the range, which is this batch's alone, and its owner's work is done.
+                // SAFETY: `memory` keeps the range, which is this portion's alone, and its owner's work is done.
                 let count = unsafe {
                     match direction {
-                        Direction::Read => handle.read(context, base, offset, span.len, span.offset),
-                        Direction::Write => handle.write(context, base, offset, span.len, span.offset),
+                        Direction::Read => handle.read(context, base, offset, range.len, range.offset),
+                        Direction::Write => handle.write(context, base, offset, range.len, range.offset),
                     }
                 }?;
-                check_complete(direction, span, span.offset + count as u64)
+                check_complete(direction, range, range.offset + count as u64)
             })
         };
         match named_wait(name, "", "cuFile", blocking(transfer)).await? {
-            // cuFile refuses by a code of its own or by an errno. A real fault of the file shows again without it.
-            Err(error) if !by.required && (error.kind() == ErrorKind::Device || error.raw_os_error().is_some()) => {
-                by.refused.store(true, Relaxed);
+            // cuFile refuses with a code of its own or with an errno. If the file is really at fault, the retry through
+            // pinned memory reports that.
+            Err(error) if !path.required && (error.kind() == ErrorKind::Device || error.raw_os_error().is_some()) => {
+                path.refused.store(true, Relaxed);
                 Ok(false)
             }
             result => result.map(|()| true),
         }
     }
 
-    /// `len` bytes of pinned memory.
+    /// Allocates `len` bytes of pinned memory.
     pub async fn pinned(&self, name: &str, len: usize) -> Result<Region> {
         pinned(self.context, name, len).await
     }
@@ -152,7 +161,7 @@ impl OnDevice {
         let address = device.as_ptr() as u64;
         let len = device.len();
         let queue = GuardedStream::new(self.context, (pinned, device))?;
-        // SAFETY: the queue keeps both regions, which are of one size and are this batch's alone.
+        // SAFETY: the queue keeps both regions, which are of one size and are this portion's alone.
         unsafe {
             match direction {
                 Direction::Read => queue.stream().upload(address, host as *const u8, len),
@@ -163,7 +172,7 @@ impl OnDevice {
     }
 }
 
-/// `len` bytes of pinned memory. Allocating it waits for no work on the device.
+/// Allocates `len` bytes of pinned memory, without waiting for any work on the device.
 pub(super) async fn pinned(context: &'static Context, name: &str, len: usize) -> Result<Region> {
     let capacity = len.next_power_of_two();
     let allocate = move || CudaBuffer::new(context, Side::Pinned, capacity);
@@ -175,14 +184,15 @@ pub(super) async fn pinned(context: &'static Context, name: &str, len: usize) ->
     Ok(unsafe { Region::new(buffer.start(), len, Arc::new(buffer)) })
 }
 
-/// A caller's allocation, which cuFile reaches without a buffer of its own for as long as this lives.
+/// A caller's allocation that is registered with cuFile for as long as this lives. cuFile then reaches it without a
+/// buffer of its own.
 pub struct RegisteredMemory {
     addresses: Range<u64>,
     _registration: Registration,
 }
 
 impl RegisteredMemory {
-    /// The first address of the allocation that holds `memory`.
+    /// Returns the first address of the allocation that holds `memory`.
     pub fn base(memory: &Borrowed) -> Result<u64> {
         Ok(allocation(memory)?.1.start)
     }
@@ -193,8 +203,8 @@ impl RegisteredMemory {
         if let Some(known) = Self::around(addresses.start) {
             return Ok(Some(known));
         }
-        call("cuFile", "it to register memory", timeout, move || {
-            let Some(cufile) = choose(context, io)? else { return Ok(None) };
+        call_blocking("cuFile", "it to register memory", timeout, move || {
+            let Some(cufile) = choose_cufile(context, io)? else { return Ok(None) };
             // SAFETY: the region keeps its allocation.
             let registration = unsafe { cufile.register_range(context, addresses.clone(), Arc::new(memory.region)) }?;
             let registered = Arc::new(Self { addresses, _registration: registration });
@@ -219,13 +229,14 @@ fn allocation(memory: &Borrowed) -> Result<(&'static Context, Range<u64>)> {
     Ok((context, context.allocation_around(memory.region.as_ptr() as u64)?))
 }
 
-/// Whether device memory is moved by cuFile under `io`. It starts CUDA only where there is a sign of the direct path.
+/// Returns whether device memory would be moved by cuFile under `io`. It starts CUDA only if the machine shows signs of
+/// GPUDirect Storage.
 pub fn prefers_cufile(io: Io, timeout: Duration) -> Result<bool> {
     if io != Io::Auto || !CuFile::is_likely_direct() {
         return Ok(io == Io::CuFile);
     }
-    call("cuFile", "it to open", timeout, move || {
-        Ok(default_context().and_then(|context| choose(context, io)).is_ok_and(|cufile| cufile.is_some()))
+    call_blocking("cuFile", "it to open", timeout, move || {
+        Ok(default_context().and_then(|context| choose_cufile(context, io)).is_ok_and(|cufile| cufile.is_some()))
     })
 }
 
@@ -233,9 +244,9 @@ pub(super) fn default_context() -> Result<&'static Context> {
     Context::get(default_ordinal().unwrap_or(0))
 }
 
-/// Opens cuFile, and tells what it says of itself.
+/// Opens cuFile, and returns its properties.
 pub fn cufile_properties(timeout: Duration) -> Result<CuFileProperties> {
-    call("cuFile", "it to open", timeout, || {
+    call_blocking("cuFile", "it to open", timeout, || {
         let context = default_context()?;
         CuFile::get(context)?.properties(context)
     })

@@ -1,4 +1,4 @@
-//! An open local file, and how one span of it is moved to or from host memory.
+//! An open local file, and how one range of it is moved to or from host memory.
 
 use std::{
     fs::File,
@@ -13,7 +13,7 @@ use std::{
 };
 
 use super::{
-    FileRange, Route, call, mapping,
+    FileRange, TransferRoute, call_blocking, mapping,
     order::{self, Access, Space},
     quota,
 };
@@ -33,16 +33,16 @@ use crate::{
     tensor::Borrowed,
 };
 
-/// From this size on, a request through the page cache is mostly copying. Plain calls spread that over the cores,
-/// where the ring's one thread would do it all.
+/// From this size on, a request through the page cache is mostly copying. `pread` spreads that over the cores, whereas
+/// io_uring's one thread would do it all.
 const COPY_BOUND_BYTES: usize = 128 << 10;
 
 /// The permissions of a new file.
 const MODE: u32 = 0o644;
 
-/// Whose memory a read fills.
+/// Says whose memory a read fills.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Target {
+pub(super) enum MemoryOwner {
     /// Memory that nothing else uses until the read has really ended.
     Ours,
     /// Memory that its owner may use again after a timeout, when storage can still answer.
@@ -54,7 +54,7 @@ pub struct RawFile {
     pub(super) name: String,
     pub(super) file: Arc<File>,
     pub(super) io: Io,
-    pub(super) route: Route,
+    pub(super) route: TransferRoute,
     pub(super) cufile: PerProcess<OnceLock<Result<Arc<CuFileHandle>>>>,
     /// The same file with `O_DIRECT`, opened when it is first needed.
     direct: PerProcess<OnceLock<Option<Arc<File>>>>,
@@ -62,17 +62,19 @@ pub struct RawFile {
     medium: Medium,
     device: u64,
     inode: u64,
-    /// How many bytes the file had once it was open.
-    first_len: u64,
+    /// The file's size just after it was opened.
+    len_at_opening: u64,
 }
 
 impl RawFile {
-    /// Opens `path` with the `flags` of `open(2)`. For device memory, `io` is [`Io::CuFile`] to insist on cuFile,
-    /// [`Io::Auto`] to use it where it is proven direct, and anything else to do without.
-    pub fn open(path: PathBuf, flags: i32, io: Io, route: Route, timeout: Duration) -> Result<Self> {
-        // A URL is no file, but is easily given for one.
+    /// Opens `path` with the `flags` of `open(2)`.
+    ///
+    /// `io` concerns device memory. [`Io::CuFile`] requires cuFile, [`Io::Auto`] uses it where it is proven direct, and
+    /// any other value does without it.
+    pub fn open(path: PathBuf, flags: i32, io: Io, route: TransferRoute, timeout: Duration) -> Result<Self> {
+        // A caller may give a URL by mistake, and its credentials must stay out of the error.
         let name = shown(&path.to_string_lossy());
-        let (medium, status, file) = call(&name, "it to open", timeout, move || {
+        let (medium, status, file) = call_blocking(&name, "it to open", timeout, move || {
             let open = || {
                 // The file is emptied below, once the earlier transfers through other handles have ended.
                 let file = sys::open_without_waiting(&mut options(flags), flags & !libc::O_TRUNC, &path)?;
@@ -101,7 +103,7 @@ impl RawFile {
             medium,
             device: status.dev(),
             inode: status.ino(),
-            first_len: if truncates { 0 } else { status.len() },
+            len_at_opening: if truncates { 0 } else { status.len() },
         };
         if truncates {
             opened.truncate(0, timeout)?;
@@ -148,13 +150,13 @@ impl RawFile {
         Space::File { device: self.device, inode: self.inode }
     }
 
-    /// The bytes of the file that a transfer of `spans` depends on.
-    pub(super) fn access(&self, direction: Direction, spans: &[FileRange]) -> Access {
-        let used = || spans.iter().filter(|span| span.len > 0);
-        let start = used().map(|span| span.offset).min().unwrap_or(0);
+    /// Returns the bytes of the file that a transfer of `ranges` depends on.
+    pub(super) fn access(&self, direction: Direction, ranges: &[FileRange]) -> Access {
+        let used = || ranges.iter().filter(|range| range.len > 0);
+        let start = used().map(|range| range.offset).min().unwrap_or(0);
         let end = used().map(FileRange::end).max().unwrap_or(0);
         // A read that would pass the end of the file also needs any write further on, which moves that end.
-        let end = if direction == Direction::Read && end > self.first_len { u64::MAX } else { end };
+        let end = if direction == Direction::Read && end > self.len_at_opening { u64::MAX } else { end };
         Access { space: self.space(), bytes: start..end, is_write: direction == Direction::Write }
     }
 
@@ -169,7 +171,8 @@ impl RawFile {
         Err(refusal.within(format_args!("it is not open for {purpose}")).at(&self.name, ""))
     }
 
-    /// `memory`, or a copy if it is a mapping of this file, which writing to the file would change under the write.
+    /// Returns `memory`, or a copy of it if it maps this file. Writing the file would change such a mapping during the
+    /// write.
     pub fn unshared(&self, memory: Borrowed, timeout: Duration) -> Result<Borrowed> {
         if matches!(memory.device, Device::Cuda(_)) {
             return Ok(memory);
@@ -187,31 +190,31 @@ impl RawFile {
         Ok(unsafe { Borrowed::new(copy.as_ptr(), copy.len(), Device::Cpu, None, Arc::new(copy)) })
     }
 
-    /// How host memory is read and written.
+    /// Returns the back end that reads and writes host memory.
     fn host_io(&self) -> Io {
         self.medium.safe(Io::Auto)
     }
 
-    /// The descriptor, which has no `O_DIRECT`.
+    /// Returns the descriptor, which does not have `O_DIRECT`.
     pub fn descriptor(&self) -> RawFd {
         self.file.as_raw_fd()
     }
 
-    /// How many bytes the file has, after the writes that are under way.
+    /// Waits for the writes that are under way, and returns the file's size.
     pub fn size(&self, timeout: Duration) -> Result<u64> {
         self.after_transfers(Direction::Read, "its size", timeout, |file| Ok(file.metadata()?.len()))
     }
 
-    /// Whether the file system lets this file bypass the page cache.
+    /// Returns whether the file system lets this file bypass the page cache.
     pub fn supports_direct(self: &Arc<Self>, timeout: Duration) -> Result<bool> {
         let this = self.clone();
-        call(&self.name, "it to open", timeout, move || Ok(this.open_direct().is_some()))
+        call_blocking(&self.name, "it to open", timeout, move || Ok(this.open_direct().is_some()))
     }
 
     /// Reports what closing the file would: a network file system may learn only then that its disk is full.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         let file = self.file.clone();
-        call(&self.name, "it to close", timeout, move || {
+        call_blocking(&self.name, "it to close", timeout, move || {
             // SAFETY: the copy of the descriptor is owned by nothing else.
             match unsafe { libc::close(file.try_clone()?.into_raw_fd()) } {
                 0 => Ok(()),
@@ -220,7 +223,7 @@ impl RawFile {
         })
     }
 
-    /// A descriptor of its own for the same file, with `O_DIRECT` if the file system agrees, and whether it did. It
+    /// Opens the same file again, with `O_DIRECT` if the file system allows it, and returns whether it does. This
     /// blocks.
     pub(super) fn reopen(&self) -> io::Result<(File, bool)> {
         let file = options(self.flags).open(format!("/proc/self/fd/{}", self.descriptor()))?;
@@ -233,7 +236,7 @@ impl RawFile {
         self.direct.get().get_or_init(open).clone()
     }
 
-    /// The file with `O_DIRECT`, if it can be had.
+    /// Returns the file with `O_DIRECT`, if the file system allows it. The first call opens it.
     pub(super) async fn direct(self: &Arc<Self>) -> Result<Option<Arc<File>>> {
         if let Some(known) = self.direct.get().get() {
             return Ok(known.clone());
@@ -242,16 +245,16 @@ impl RawFile {
         named_wait(&self.name, "", "it to open", blocking(move || this.open_direct())).await
     }
 
-    /// Fills `into` from `offset`, by `direct` if there is one.
+    /// Fills `into` from `offset`, through the `direct` descriptor if there is one.
     pub(super) async fn read(
         &self,
         direct: Option<&Arc<File>>,
         offset: u64,
         into: Region,
-        target: Target,
+        owner: MemoryOwner,
     ) -> Result<()> {
         if let Some(direct) = direct
-            && is_taken(read_direct(self.host_io(), direct, offset, &into).await)?
+            && was_accepted(read_direct(self.host_io(), direct, offset, &into).await)?
         {
             return Ok(());
         }
@@ -263,7 +266,8 @@ impl RawFile {
         {
             blocking(move || sys::fetch_in_large_units(&file, offset, len)).await?;
         }
-        // A try that fails has still started the read, which is most of its cost, on this core and not on the ring's.
+        // Even a try that fails starts the read. That is most of its cost, which so falls on this core and not on
+        // io_uring's thread.
         // SAFETY: the region is this read's alone.
         if sys::read_cached(&self.file, offset, unsafe { into.part(0, len) }) {
             if len >= COPY_BOUND_BYTES {
@@ -271,7 +275,7 @@ impl RawFile {
             }
             return Ok(());
         }
-        if target == Target::Ours || self.is_in_memory(offset, len) {
+        if owner == MemoryOwner::Ours || self.is_in_memory(offset, len) {
             return buffered(self.host_io(), Direction::Read, &self.file, offset, into).await;
         }
         // A request cannot be taken back, so one that may stall gets a buffer of its own.
@@ -282,7 +286,7 @@ impl RawFile {
         Ok(())
     }
 
-    /// Whether a read needs no storage, though the file system would not promise so: overlayfs and tmpfs never do.
+    /// Returns whether a read needs no storage. This serves overlayfs and tmpfs, which refuse reads that must not wait.
     fn is_in_memory(&self, offset: u64, len: usize) -> bool {
         let counts = || page_cache::resident_pages(&self.file, offset..offset + len as u64);
         match self.medium {
@@ -293,8 +297,9 @@ impl RawFile {
         }
     }
 
-    /// Writes all of `from` at `offset`: what suits it by `direct` if there is one, and the rest through the cache.
-    /// Only whole units of that cache suit it: one that is written both ways at once can be flushed over the direct write.
+    /// Writes all of `from` at `offset`. Whole units of the page cache go through `direct`, if there is one, and the
+    /// rest through the cache. If one unit were written both ways at once, the cache could be flushed over the direct
+    /// write.
     pub(super) async fn write(&self, direct: Option<&Arc<File>>, offset: u64, from: Region) -> Result<()> {
         let start = ((offset.next_multiple_of(FOLIO as u64) - offset) as usize).min(from.len());
         let end = from.len() - (from.len() - start) % FOLIO;
@@ -303,7 +308,7 @@ impl RawFile {
         };
         match direct.filter(|_| end > start) {
             Some(direct)
-                if is_taken(
+                if was_accepted(
                     write_direct(self.host_io(), direct, offset + start as u64, from.slice(start..end)).await,
                 )? =>
             {
@@ -315,7 +320,7 @@ impl RawFile {
     }
 }
 
-/// The access that `flags` ask for.
+/// Converts `flags` to the options for opening a file.
 fn options(flags: i32) -> std::fs::OpenOptions {
     let access = flags & libc::O_ACCMODE;
     let mut options = File::options();
@@ -323,7 +328,7 @@ fn options(flags: i32) -> std::fs::OpenOptions {
     options
 }
 
-/// Why the file cannot grow by these bytes, if the file system says so. Asking may allocate them.
+/// Returns the reason why the file cannot grow by these bytes, if the file system gives one. This may allocate them.
 #[cfg(target_os = "linux")]
 fn lack_of_room(file: &File, bytes: std::ops::Range<u64>) -> Option<io::Error> {
     let len = bytes.end.checked_sub(bytes.start).filter(|&len| len > 0)?;
@@ -337,29 +342,29 @@ fn lack_of_room(_: &File, _: std::ops::Range<u64>) -> Option<io::Error> {
     None
 }
 
-/// Whether a direct request was carried out.
-fn is_taken(result: Result<()>) -> Result<bool> {
+/// Returns whether a direct request was carried out, or was refused and must go through the page cache.
+fn was_accepted(result: Result<()>) -> Result<bool> {
     match result {
         Err(error) if sys::refuses_direct(&error) => Ok(false),
         result => result.map(|()| true),
     }
 }
 
-/// Fails unless a request for `span` that moved bytes up to `reached` moved them all.
-pub(super) fn check_complete(direction: Direction, span: FileRange, reached: u64) -> Result<()> {
+/// Fails unless a request for `range`, which moved the bytes up to `reached`, moved all of them.
+pub(super) fn check_complete(direction: Direction, range: FileRange, reached: u64) -> Result<()> {
     match direction {
-        _ if reached >= span.end() => Ok(()),
+        _ if reached >= range.end() => Ok(()),
         Direction::Read => bail!(Io, "the read passes the end of the file (EOF): there is no byte {reached}"),
         Direction::Write => bail!(Io, "the file takes no more bytes after {reached}"),
     }
 }
 
 async fn buffered(io: Io, direction: Direction, file: &Arc<File>, offset: u64, memory: Region) -> Result<()> {
-    let span = FileRange { offset, len: memory.len() };
-    let backend = Backend::choose(if span.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
-    // SAFETY: each span of a transfer has a place of its own.
-    let count = unsafe { backend.transfer(direction, file, offset, span.end(), memory) }.await?;
-    check_complete(direction, span, offset + count as u64)
+    let range = FileRange { offset, len: memory.len() };
+    let backend = Backend::choose(if range.len >= COPY_BOUND_BYTES { Io::Pread } else { io })?;
+    // SAFETY: each range of a transfer has a place of its own.
+    let count = unsafe { backend.transfer(direction, file, offset, range.end(), memory) }.await?;
+    check_complete(direction, range, offset + count as u64)
 }
 
 fn is_aligned(memory: &Region) -> bool {
@@ -367,31 +372,31 @@ fn is_aligned(memory: &Region) -> bool {
 }
 
 async fn read_direct(io: Io, file: &Arc<File>, offset: u64, into: &Region) -> Result<()> {
-    let span = FileRange { offset, len: into.len() };
+    let range = FileRange { offset, len: into.len() };
     let head = (offset % DIRECT_ALIGNMENT as u64) as usize;
     let start = offset - head as u64;
     let fits = head == 0 && is_aligned(into);
-    let target = if fits { into.clone() } else { staging((head + span.len).next_multiple_of(DIRECT_ALIGNMENT))? };
+    let target = if fits { into.clone() } else { staging((head + range.len).next_multiple_of(DIRECT_ALIGNMENT))? };
     // SAFETY: the target is this read's alone.
-    let count = unsafe { Backend::choose(io)?.read(file, start, span.end(), target.clone()) }.await?;
-    check_complete(Direction::Read, span, offset.max(start + count as u64))?;
+    let count = unsafe { Backend::choose(io)?.read(file, start, range.end(), target.clone()) }.await?;
+    check_complete(Direction::Read, range, offset.max(start + count as u64))?;
     if !fits {
         // SAFETY: the read is over, and both regions are this call's alone.
-        unsafe { into.part(0, span.len).copy_from_slice(&target.bytes()[head..][..span.len]) };
+        unsafe { into.part(0, range.len).copy_from_slice(&target.bytes()[head..][..range.len]) };
     }
     Ok(())
 }
 
 async fn write_direct(io: Io, file: &Arc<File>, offset: u64, mut from: Region) -> Result<()> {
-    let span = FileRange { offset, len: from.len() };
+    let range = FileRange { offset, len: from.len() };
     if !is_aligned(&from) {
-        let bounce = staging(span.len)?;
+        let bounce = staging(range.len)?;
         // SAFETY: the bounce buffer is this call's alone, and nothing changes what is being written.
-        unsafe { bounce.part(0, span.len).copy_from_slice(from.bytes()) };
-        // The original carries the transfer's turn.
+        unsafe { bounce.part(0, range.len).copy_from_slice(from.bytes()) };
+        // The original region holds the transfer's turn, so it must outlive the write.
         from = bounce.keeping(from);
     }
     // SAFETY: nothing changes what is being written.
-    let count = unsafe { Backend::choose(io)?.transfer(Direction::Write, file, offset, span.end(), from) }.await?;
-    check_complete(Direction::Write, span, offset + count as u64)
+    let count = unsafe { Backend::choose(io)?.transfer(Direction::Write, file, offset, range.end(), from) }.await?;
+    check_complete(Direction::Write, range, offset + count as u64)
 }

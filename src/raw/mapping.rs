@@ -2,8 +2,9 @@
 
 use std::{fs, ops::Range};
 
-/// Whether any of `addresses` may map the file with this inode. Devices are not compared, since some file systems
-/// number theirs differently here. It blocks.
+/// Returns whether any of `addresses` may map the file with this inode. This blocks.
+///
+/// Device numbers are not compared, since some file systems report other ones in `/proc`.
 pub(super) fn may_map(addresses: Range<usize>, inode: u64) -> bool {
     let maps_it = |line: &str| {
         let mut columns = line.split_ascii_whitespace();

@@ -16,9 +16,9 @@ use crate::{
     runtime::{PerProcess, generation, lock, named_wait},
 };
 
-static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
+static TABLE: PerProcess<Mutex<TurnTable>> = PerProcess::new();
 
-/// What a range of bytes lies in.
+/// The space that a range of bytes lies in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Space {
     /// The addresses of the host and of all devices.
@@ -42,36 +42,36 @@ impl Access {
     }
 }
 
-/// What carries a transfer out.
+/// Says what carries a transfer out.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Runner {
-    /// A job, which has its own deadline.
+    /// The transfer is a job, which has its own deadline.
     Job,
-    /// A caller's CUDA stream.
+    /// The transfer is queued on a caller's CUDA stream.
     Stream,
-    /// Nothing: it has failed, and only requests that storage has not answered are left.
+    /// The transfer has failed, and only its requests that storage has not answered are left.
     Abandoned,
 }
 
-struct Entry {
+struct TurnState {
     runner: Runner,
     /// Dropping these wakes the transfers that wait for this one.
     waiters: Vec<oneshot::Sender<()>>,
 }
 
 #[derive(Default)]
-struct Table {
+struct TurnTable {
     next_number: u64,
-    entries: BTreeMap<u64, Entry>,
-    /// The end of each access, by its space, whether it writes, its start and the number of its turn.
+    entries: BTreeMap<u64, TurnState>,
+    /// The end of each access, keyed by its space, whether it writes, its start and the number of its turn.
     ends: BTreeMap<(Space, bool, u64, u64), u64>,
     /// The longest read and the longest write since the table was last empty, which bound the search for an overlap.
     longest: [u64; 2],
 }
 
-impl Table {
-    /// A turn before `number` that one of `accesses` must follow. A stream orders its own transfers, and its owner
-    /// orders them with those of other streams.
+impl TurnTable {
+    /// Finds a turn before `number` that one of `accesses` must follow. Two transfers on streams never conflict here,
+    /// since a stream orders its own, and the caller orders those of different streams.
     fn find_conflict(&self, accesses: &[Access], number: u64, runner: Runner) -> Option<u64> {
         let among = |Access { space, bytes, .. }: &Access, writes: bool| {
             let least_start = bytes.start.saturating_sub(self.longest[usize::from(writes)]);
@@ -101,7 +101,7 @@ impl Turn {
         let number = table.next_number;
         table.next_number += 1;
         let must_wait = table.find_conflict(&accesses, number, runner).is_some();
-        table.entries.insert(number, Entry { runner, waiters: Vec::new() });
+        table.entries.insert(number, TurnState { runner, waiters: Vec::new() });
         for Access { space, bytes, is_write } in accesses.iter().filter(|access| !access.bytes.is_empty()) {
             table.ends.insert((*space, *is_write, bytes.start, number), bytes.end);
             let longest = &mut table.longest[usize::from(*is_write)];
@@ -127,13 +127,13 @@ impl Turn {
         self.update(|entry| entry.runner = Runner::Abandoned);
     }
 
-    fn update(&self, change: impl FnOnce(&mut Entry)) {
+    fn update(&self, change: impl FnOnce(&mut TurnState)) {
         let is_ours = self.generation == generation();
         let waiters = lock(TABLE.get()).entries.get_mut(&self.number).filter(|_| is_ours).map(|entry| {
             change(entry);
             std::mem::take(&mut entry.waiters)
         });
-        // They are woken outside the lock.
+        // The waiters are woken outside the lock.
         drop(waiters);
     }
 }

@@ -1,4 +1,4 @@
-//! An object on a server, as the other end of transfers.
+//! An object on a server, which transfers can read.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,15 +25,16 @@ pub struct RemoteFile {
 }
 
 impl RemoteFile {
-    /// The `given` options are those of [`OpenOptions::storage_options`](crate::OpenOptions::storage_options), and requests are
-    /// tried again within `timeout`. No request is made yet.
+    /// Describes the object at `url`, without making a request. `given` is as for
+    /// [`OpenOptions::storage_options`](crate::OpenOptions::storage_options), and failed requests are retried within
+    /// `timeout`.
     pub fn new(url: String, given: Vec<(String, String)>, timeout: Duration) -> Self {
         let mut options = StorageOptions::default();
         given.into_iter().for_each(|(name, value)| options.set(name, value));
         Self { name: shown(&url), url, options, timeout, opened: PerProcess::new() }
     }
 
-    /// How many bytes the object had when it was opened.
+    /// Opens the object if need be, and returns the size that it had then.
     pub fn size(self: &Arc<Self>) -> Result<u64> {
         let this = self.clone();
         JobHandle::start(quota(), self.timeout, async move { Ok(this.opened().await?.len()) }).wait()
@@ -51,15 +52,21 @@ impl RemoteFile {
     }
 
     /// Fills `into`, from the `recording` of its transfer if that has one.
-    pub(super) async fn read(&self, recording: Option<&Opened>, span: FileRange, into: Region) -> Result<()> {
+    pub(super) async fn read(&self, recording: Option<&Opened>, range: FileRange, into: Region) -> Result<()> {
         let opened = match recording {
             Some(recording) => recording,
             None => self.opened().await?,
         };
-        if span.end() > opened.len() {
-            bail!(InvalidArgument, "cannot read {}+{} bytes into a {} bytes file", span.offset, span.len, opened.len());
+        if range.end() > opened.len() {
+            bail!(
+                InvalidArgument,
+                "cannot read {}+{} bytes into a {} bytes file",
+                range.offset,
+                range.len,
+                opened.len()
+            );
         }
-        // SAFETY: each span of a transfer has a place of its own.
-        opened.read_into(&(span.offset..span.end()), unsafe { RegionMut::new(into) }).await.map(drop)
+        // SAFETY: each range of a transfer has a place of its own.
+        opened.read_into(&(range.offset..range.end()), unsafe { RegionMut::new(into) }).await.map(drop)
     }
 }

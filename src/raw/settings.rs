@@ -1,4 +1,4 @@
-//! What a transfer is given besides its memory.
+//! The settings of a transfer, and the storage at its other end.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,10 +8,10 @@ use crate::io::{
     sys::{self, FOLIO},
 };
 
-/// A smaller batch would be mostly overhead, and a larger one would delay an interrupt.
-const BATCH_BYTES: (usize, usize) = (64 << 10, 32 << 20);
+/// A smaller portion would be mostly overhead, and a larger one would delay an interrupt.
+const PORTION_BYTES: (usize, usize) = (64 << 10, 32 << 20);
 
-/// How a transfer is carried out. None of it changes what is moved.
+/// The settings of how a transfer is carried out. None of them changes which bytes are moved.
 #[derive(Debug, Clone, Copy)]
 pub struct Tuning {
     /// The bytes that a task moves at a time.
@@ -20,18 +20,18 @@ pub struct Tuning {
     pub tasks: usize,
     /// The most bytes of one pinned buffer.
     pub pinned_bytes: usize,
-    /// A shorter span goes through pinned memory even where there is cuFile.
+    /// A shorter range goes through pinned memory even where there is cuFile.
     pub cufile_bytes: usize,
     /// Whether reads bypass the page cache where they can.
     pub direct_reads: bool,
-    /// Whether writes do.
+    /// Whether writes bypass the page cache where they can.
     pub direct_writes: bool,
-    /// How long it may make no progress.
+    /// How long the transfer may make no progress.
     pub timeout: Duration,
 }
 
 impl Tuning {
-    pub(super) fn batch_bytes(&self, storage: &Storage, on_host: bool) -> usize {
+    pub(super) fn portion_bytes(&self, storage: &Storage, on_host: bool) -> usize {
         let asked = match (storage, on_host) {
             // A remote store cuts a long read itself, and knows not to if its server ignores `Range`.
             (Storage::Remote(_), true) => return isize::MAX as usize,
@@ -41,7 +41,7 @@ impl Tuning {
         bounded(asked)
     }
 
-    /// Whether a transfer of `len` bytes should bypass the page cache.
+    /// Returns whether a transfer of `len` bytes should bypass the page cache.
     pub(super) fn is_direct(&self, direction: Direction, len: usize) -> bool {
         match direction {
             Direction::Read => self.direct_reads,
@@ -49,14 +49,14 @@ impl Tuning {
         }
     }
 
-    /// The bytes that one host function of a transfer on a stream moves.
+    /// Returns the bytes that one host function moves in a transfer on a stream.
     pub(super) fn part_bytes(&self) -> usize {
         bounded(self.pinned_bytes)
     }
 }
 
-fn bounded(batch_bytes: usize) -> usize {
-    batch_bytes.clamp(BATCH_BYTES.0, BATCH_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT)
+fn bounded(portion_bytes: usize) -> usize {
+    portion_bytes.clamp(PORTION_BYTES.0, PORTION_BYTES.1).next_multiple_of(sys::DIRECT_ALIGNMENT)
 }
 
 /// The other end of a transfer.

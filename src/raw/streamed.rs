@@ -1,4 +1,4 @@
-//! Transfers in the order of a caller's CUDA stream.
+//! Runs transfers in the order of a caller's CUDA stream.
 //!
 //! All the work is queued on that stream before the call returns. For each part of the transfer, a host function moves
 //! it between the file and pinned memory, and a copy before or after that moves it between there and the device. A last
@@ -25,14 +25,14 @@ use futures_util::future::join_all;
 
 use super::{
     FileRange, RawFile, Storage, Transfer, Tuning,
-    batches::Batches,
     block_on::{TICK, block_on},
     device::{default_context, pinned},
-    file::Target,
+    file::MemoryOwner,
     order::{Access, Runner, Turn},
+    portions::Portions,
     quota,
-    totals::Operation,
-    transfer::{Underway, check_bounds},
+    totals::CountedTransfer,
+    transfer::{StartedTransfer, check_bounds},
 };
 use crate::{
     Device,
@@ -44,10 +44,10 @@ use crate::{
     tensor::Borrowed,
 };
 
-/// How long a cancelled transfer still waits for the requests that it has in flight.
-const SETTLE: Duration = Duration::from_millis(250);
+/// How long a cancelled transfer idle waits for the requests that it has in flight.
+const SETTLE_TIME: Duration = Duration::from_millis(250);
 
-/// Queues the transfer of `span` on `stream`, to or from `memory` from its byte `start` on. It waits only if an earlier
+/// Queues the transfer of `range` on `stream`, to or from `memory` from its byte `start` on. It waits only if an earlier
 /// transfer that is on no stream uses the same bytes. Host memory in a process without CUDA is moved in the background.
 ///
 /// # Safety
@@ -56,18 +56,18 @@ const SETTLE: Duration = Duration::from_millis(250);
 pub unsafe fn start_on_stream(
     file: Arc<RawFile>,
     direction: Direction,
-    span: FileRange,
+    range: FileRange,
     (memory, start): (Borrowed, usize),
     tuning: Tuning,
     stream: usize,
-) -> Result<Box<dyn Underway>> {
+) -> Result<Box<dyn StartedTransfer>> {
     // SAFETY: the caller vouches for the stream.
     let stream = unsafe { ForeignStream::new(stream) };
     let Some(context) = context_of(&memory, stream)? else {
         return Ok(Box::new(Transfer::start(
             Storage::Local(file),
             direction,
-            vec![span],
+            vec![range],
             (memory, start),
             tuning,
             false,
@@ -75,17 +75,17 @@ pub unsafe fn start_on_stream(
     };
     let name = file.name.clone();
     let queue = || {
-        let len = check_bounds(&[span], start, memory.region.len())?;
+        let len = check_bounds(&[range], start, memory.region.len())?;
         file.check_allowed(direction, len)?;
         let on_device = matches!(memory.device, Device::Cuda(_));
         let region = memory.region.slice(start..start + len);
-        let request = Request { file, direction, span, region, on_device, tuning };
+        let request = StreamRequest { file, direction, range, region, on_device, tuning };
         StreamTransfer::queue(request, context, stream)
     };
     Ok(Box::new(queue().map_err(|error| error.at(&name, ""))?))
 }
 
-/// The context that `stream` belongs to, unless it can hold no work.
+/// Finds the context that `stream` belongs to, or returns `None` if there is no CUDA work that it could hold.
 fn context_of(memory: &Borrowed, stream: ForeignStream) -> Result<Option<&'static Context>> {
     if let Device::Cuda(ordinal) = memory.device {
         return Context::get(ordinal).map(Some);
@@ -100,30 +100,31 @@ fn context_of(memory: &Borrowed, stream: ForeignStream) -> Result<Option<&'stati
     }
 }
 
-/// What is to be moved.
-struct Request {
+/// The arguments of one transfer on a stream.
+struct StreamRequest {
     file: Arc<RawFile>,
     direction: Direction,
-    span: FileRange,
+    range: FileRange,
     region: Region,
     on_device: bool,
     tuning: Tuning,
 }
 
 /// Pinned memory that the transfers of one stream use in turn, so that a long queue pins no more than a short one.
-struct Staging {
+struct StreamStaging {
     region: Region,
-    /// Set once a request that storage has not answered may still use it, after which no transfer may trust it.
+    /// This is set if a request that storage has not answered may still write to the memory. No transfer may use it
+    /// after that.
     is_lost: AtomicBool,
 }
 
-/// What the transfers of one stream share.
+/// The state that the transfers of one stream share.
 #[derive(Default)]
 struct StreamState {
-    /// It rises while any of their host functions runs.
+    /// This count rises while any of the stream's host functions runs.
     heartbeat: AtomicU64,
     /// The staging, and the end of the last transfer that uses it. The lock is held while a transfer is queued.
-    last: Mutex<Option<(Arc<Staging>, Arc<Event>)>>,
+    last: Mutex<Option<(Arc<StreamStaging>, Arc<Event>)>>,
 }
 
 impl StreamState {
@@ -140,14 +141,15 @@ impl StreamState {
     }
 }
 
-/// What a transfer's host functions share with its caller. It keeps all the memory that the queued work uses.
-struct Shared {
-    request: Request,
+/// The state that a transfer's host functions share with its caller. It keeps alive all memory that the queued work
+/// uses.
+struct QueuedTransfer {
+    request: StreamRequest,
     direct: Option<Arc<File>>,
-    staging: Option<Arc<Staging>>,
+    staging: Option<Arc<StreamStaging>>,
     stream: Arc<StreamState>,
     turn: Mutex<Option<Arc<Turn>>>,
-    operation: Operation,
+    operation: CountedTransfer,
     /// The first error. The parts after it are skipped.
     failure: OnceLock<Error>,
     outcome: Mutex<Option<Result<usize>>>,
@@ -156,32 +158,32 @@ struct Shared {
 
 /// A transfer that is queued on a stream. It goes on if this is dropped.
 struct StreamTransfer {
-    shared: Arc<Shared>,
+    shared: Arc<QueuedTransfer>,
     end: Arc<Event>,
     generation: u64,
 }
 
 impl StreamTransfer {
-    fn queue(request: Request, context: &'static Context, stream: ForeignStream) -> Result<Self> {
-        let Request { ref file, direction, span, ref region, on_device, tuning } = request;
+    fn queue(request: StreamRequest, context: &'static Context, stream: ForeignStream) -> Result<Self> {
+        let StreamRequest { ref file, direction, range, ref region, on_device, tuning } = request;
         let queue = CallerStream::new(context, stream)?;
-        let operation = Operation::begin(direction, file.route, span.len);
-        let accesses = [file.access(direction, &[span]), Access::of_memory(region.as_ptr(), span.len, direction)];
+        let operation = CountedTransfer::begin(direction, file.route, range.len);
+        let accesses = [file.access(direction, &[range]), Access::of_memory(region.as_ptr(), range.len, direction)];
         let turn = Turn::take(accesses, Runner::Stream);
         let prepare = {
             let file = file.clone();
             let turn = turn.clone();
             async move {
                 turn.wait(&file.name).await;
-                if tuning.is_direct(direction, span.len) { file.direct().await } else { Ok(None) }
+                if tuning.is_direct(direction, range.len) { file.direct().await } else { Ok(None) }
             }
         };
         let direct = JobHandle::start_here(quota(), tuning.timeout, prepare).wait()?;
 
         let state = StreamState::of(context, stream);
         let mut last = lock(&state.last);
-        let room = span.len.min(tuning.part_bytes());
-        let is_usable = |staging: &Staging| staging.region.len() >= room && !staging.is_lost.load(Relaxed);
+        let room = range.len.min(tuning.part_bytes());
+        let is_usable = |staging: &StreamStaging| staging.region.len() >= room && !staging.is_lost.load(Relaxed);
         let staging = match last.take_if(|_| on_device).filter(|(staging, _)| is_usable(staging)) {
             // The wait matters only if a new stream has got the handle of one that was destroyed with work to do.
             Some((staging, used_until)) => queue.wait_for(&used_until).map(|()| Some(staging))?,
@@ -189,11 +191,11 @@ impl StreamTransfer {
                 let name = file.name.clone();
                 let allocate = async move { pinned(context, &name, room.next_power_of_two()).await };
                 let region = JobHandle::start(quota(), tuning.timeout, allocate).wait()?;
-                Some(Arc::new(Staging { region, is_lost: AtomicBool::new(false) }))
+                Some(Arc::new(StreamStaging { region, is_lost: AtomicBool::new(false) }))
             }
             None => None,
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(QueuedTransfer {
             request,
             direct,
             staging: staging.clone(),
@@ -212,7 +214,7 @@ impl StreamTransfer {
     }
 }
 
-impl Underway for StreamTransfer {
+impl StartedTransfer for StreamTransfer {
     fn is_done(&self) -> bool {
         self.generation != generation() || lock(&self.shared.outcome).is_some()
     }
@@ -224,7 +226,7 @@ impl Underway for StreamTransfer {
         let shared = &self.shared;
         let timeout = shared.request.tuning.timeout;
         let mut heartbeat = shared.stream.heartbeat.load(Relaxed);
-        let mut still = Duration::ZERO;
+        let mut idle = Duration::ZERO;
         loop {
             let waited = shared.on_outcome.wait_timeout_while(lock(&shared.outcome), TICK, |outcome| outcome.is_none());
             if let Some(outcome) = waited.unwrap_or_else(PoisonError::into_inner).0.clone() {
@@ -236,8 +238,8 @@ impl Underway for StreamTransfer {
                 shared.give_up(error);
             }
             let before = std::mem::replace(&mut heartbeat, shared.stream.heartbeat.load(Relaxed));
-            still = if before == heartbeat { still + TICK } else { Duration::ZERO };
-            if still >= timeout.max(2 * TICK) {
+            idle = if before == heartbeat { idle + TICK } else { Duration::ZERO };
+            if idle >= timeout.max(2 * TICK) {
                 shared.give_up(timed_out(timeout, "the earlier work of its stream"));
             }
         }
@@ -250,12 +252,12 @@ impl Underway for StreamTransfer {
     }
 }
 
-impl Shared {
+impl QueuedTransfer {
     /// Queues every part and the end, and gives an event that follows them.
     fn queue_all(self: &Arc<Self>, queue: &CallerStream) -> Result<Event> {
-        let Request { span, tuning, .. } = self.request;
-        let mut parts = Batches::new(vec![span], tuning.part_bytes());
-        let queued = parts.try_for_each(|part| self.queue_part(queue, part.spans[0], part.memory));
+        let StreamRequest { range, tuning, .. } = self.request;
+        let mut parts = Portions::new(vec![range], tuning.part_bytes());
+        let queued = parts.try_for_each(|part| self.queue_part(queue, part.ranges[0], part.memory));
         let queued = queued.inspect_err(|error| self.fail(error.clone()));
         let shared = self.clone();
         if let Err(error) = queue.launch_on_host(move || shared.finish()) {
@@ -267,36 +269,36 @@ impl Shared {
         queued.and_then(|()| queue.mark())
     }
 
-    fn queue_part(self: &Arc<Self>, queue: &CallerStream, span: FileRange, place: Range<usize>) -> Result<()> {
+    fn queue_part(self: &Arc<Self>, queue: &CallerStream, range: FileRange, place: Range<usize>) -> Result<()> {
         let memory = self.request.region.slice(place);
         let launch = |host: Region| {
             let shared = self.clone();
-            queue.launch_on_host(move || shared.run_part(span, &host))
+            queue.launch_on_host(move || shared.run_part(range, &host))
         };
         let Some(staging) = &self.staging else { return launch(memory) };
-        let host = staging.region.slice(0..span.len);
+        let host = staging.region.slice(0..range.len);
         match self.request.direction {
             Direction::Read => {
                 launch(host.clone())?;
                 // SAFETY: the transfer's last host function keeps both regions, which only this stream uses meanwhile.
-                unsafe { queue.upload(memory.as_ptr() as u64, host.as_ptr(), span.len) }
+                unsafe { queue.upload(memory.as_ptr() as u64, host.as_ptr(), range.len) }
             }
             Direction::Write => {
                 // SAFETY: as above.
-                unsafe { queue.download(host.as_ptr(), memory.as_ptr() as u64, span.len) }?;
+                unsafe { queue.download(host.as_ptr(), memory.as_ptr() as u64, range.len) }?;
                 launch(host)
             }
         }
     }
 
-    /// The host function of one part.
-    fn run_part(&self, span: FileRange, host: &Region) {
+    /// Moves one part between the file and host memory. The stream calls this as a host function.
+    fn run_part(&self, range: FileRange, host: &Region) {
         let is_lost = || self.staging.as_ref().is_some_and(|staging| staging.is_lost.load(Relaxed));
         if is_lost() {
             self.fail(error!(Timeout, "storage has not answered an earlier transfer on the same stream"));
         }
         if self.failure.get().is_none() {
-            let moved = catch_unwind(AssertUnwindSafe(|| self.move_part(span, host)));
+            let moved = catch_unwind(AssertUnwindSafe(|| self.move_part(range, host)));
             moved.unwrap_or_else(|panic| Err(bug(&*panic))).unwrap_or_else(|error| self.fail(error));
         }
         let will_be_uploaded = self.staging.is_some() && self.request.direction == Direction::Read;
@@ -307,23 +309,25 @@ impl Shared {
         }
     }
 
-    fn move_part(&self, span: FileRange, host: &Region) -> Result<()> {
-        let Request { ref file, direction, tuning, on_device, .. } = self.request;
+    fn move_part(&self, range: FileRange, host: &Region) -> Result<()> {
+        let StreamRequest { ref file, direction, tuning, on_device, .. } = self.request;
         let turn = lock(&self.turn).clone().ok_or_else(|| error!(Interrupted, "the transfer was cancelled"))?;
-        let request = async |span: FileRange, memory: Region| match direction {
-            Direction::Read if on_device => file.read(self.direct.as_ref(), span.offset, memory, Target::Ours).await,
-            Direction::Read => {
-                file.read(self.direct.as_ref(), span.offset, memory.keeping(turn.clone()), Target::Callers).await
+        let request = async |range: FileRange, memory: Region| match direction {
+            Direction::Read if on_device => {
+                file.read(self.direct.as_ref(), range.offset, memory, MemoryOwner::Ours).await
             }
-            Direction::Write => file.write(self.direct.as_ref(), span.offset, memory.keeping(turn.clone())).await,
+            Direction::Read => {
+                file.read(self.direct.as_ref(), range.offset, memory.keeping(turn.clone()), MemoryOwner::Callers).await
+            }
+            Direction::Write => file.write(self.direct.as_ref(), range.offset, memory.keeping(turn.clone())).await,
         };
-        let batches = Batches::new(vec![span], tuning.batch_bytes(&Storage::Local(file.clone()), true));
+        let portions = Portions::new(vec![range], tuning.portion_bytes(&Storage::Local(file.clone()), true));
         // All requests are awaited even if one fails, so that none uses the staging after its turn.
-        let requests = join_all(batches.map(|batch| request(batch.spans[0], host.slice(batch.memory))));
-        let answers = block_on(requests, |still| {
+        let requests = join_all(portions.map(|portion| request(portion.ranges[0], host.slice(portion.memory))));
+        let answers = block_on(requests, |idle| {
             self.stream.heartbeat.fetch_add(1, Relaxed);
             turn.show_progress();
-            still < if self.failure.get().is_some() || is_exiting() { SETTLE } else { tuning.timeout }
+            idle < if self.failure.get().is_some() || is_exiting() { SETTLE_TIME } else { tuning.timeout }
         });
         let Some(answers) = answers else {
             self.staging.iter().for_each(|staging| staging.is_lost.store(true, Relaxed));
@@ -333,7 +337,7 @@ impl Shared {
         answers.into_iter().collect()
     }
 
-    /// The last host function.
+    /// Ends the transfer. The stream calls this as its last host function.
     fn finish(&self) {
         lock(&self.turn).take();
         self.publish();
@@ -343,14 +347,14 @@ impl Shared {
         let _ = self.failure.set(error.at(&self.request.file.name, ""));
     }
 
-    /// Fails the transfer at once for those who wait. What is queued still runs, and skips the file.
+    /// Fails the transfer at once for those who wait for it. The queued host functions still run, but skip the file.
     fn give_up(&self, error: Error) {
         self.fail(error);
         self.publish();
     }
 
     fn publish(&self) {
-        let outcome = self.failure.get().cloned().map_or(Ok(self.request.span.len), Err);
+        let outcome = self.failure.get().cloned().map_or(Ok(self.request.range.len), Err);
         self.operation.end(outcome.is_ok());
         lock(&self.outcome).get_or_insert(outcome);
         self.on_outcome.notify_all();

@@ -13,11 +13,11 @@ use crate::{
     runtime::{PerProcess, generation, lock},
 };
 
-static STATE: PerProcess<Mutex<State>> = PerProcess::new();
+static STATE: PerProcess<Mutex<RunningTotals>> = PerProcess::new();
 
-/// What a transfer is counted under.
+/// The kind of storage access that a transfer is counted under.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum TransferRoute {
     /// A local file, by system calls.
     Posix,
     /// A local file, with at least a part by cuFile.
@@ -28,10 +28,10 @@ pub enum Route {
     Http,
 }
 
-/// Transfers that have ended.
+/// The counts of transfers that have ended.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TransferCount {
-    /// How many there were.
+    /// The number of transfers.
     pub count: u64,
     /// How many of them failed or were cancelled.
     pub failed: u64,
@@ -43,24 +43,24 @@ pub struct TransferCount {
     pub duration: Duration,
 }
 
-/// All that has happened since the process began.
+/// The counts of all transfers since the process began.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Totals {
-    /// By [`Route`], reads and then writes.
-    pub tallies: [[TransferCount; 2]; 4],
+pub struct TransferTotals {
+    /// The counts for each [`TransferRoute`], of reads and then of writes.
+    pub by_route: [[TransferCount; 2]; 4],
     /// The time in which any transfer was under way.
     pub busy: Duration,
 }
 
 #[derive(Default)]
-struct State {
-    totals: Totals,
+struct RunningTotals {
+    totals: TransferTotals,
     running: usize,
     /// When `totals.busy` was last brought up to date.
     updated: Option<Instant>,
 }
 
-impl State {
+impl RunningTotals {
     fn advance(&mut self) -> Instant {
         let now = Instant::now();
         if let Some(before) = self.updated.replace(now).filter(|_| self.running > 0) {
@@ -70,8 +70,8 @@ impl State {
     }
 }
 
-impl Totals {
-    /// The totals at this moment.
+impl TransferTotals {
+    /// Returns the totals at this moment.
     pub fn now() -> Self {
         let mut state = lock(STATE.get());
         state.advance();
@@ -79,10 +79,10 @@ impl Totals {
     }
 }
 
-/// One transfer, which counts as failed if it is dropped before it ends.
-pub(super) struct Operation {
+/// Counts one transfer in the totals. If this is dropped before [`Self::end`], the transfer counts as failed.
+pub(super) struct CountedTransfer {
     direction: Direction,
-    route: Route,
+    route: TransferRoute,
     bytes: u64,
     began: Instant,
     generation: u64,
@@ -90,8 +90,8 @@ pub(super) struct Operation {
     ended: AtomicBool,
 }
 
-impl Operation {
-    pub fn begin(direction: Direction, route: Route, bytes: usize) -> Self {
+impl CountedTransfer {
+    pub fn begin(direction: Direction, route: TransferRoute, bytes: usize) -> Self {
         let mut state = lock(STATE.get());
         let began = state.advance();
         state.running += 1;
@@ -103,7 +103,7 @@ impl Operation {
         self.used_cufile.store(true, Relaxed);
     }
 
-    /// Counts the transfer, the first time.
+    /// Adds the transfer to the totals. Only the first call has an effect.
     pub fn end(&self, succeeded: bool) {
         if self.ended.swap(true, Relaxed) || self.generation != generation() {
             return;
@@ -111,17 +111,17 @@ impl Operation {
         let mut state = lock(STATE.get());
         let duration = state.advance() - self.began;
         state.running -= 1;
-        let route = if self.used_cufile.load(Relaxed) { Route::CuFile } else { self.route };
-        let tally = &mut state.totals.tallies[route as usize][self.direction as usize];
-        tally.count += 1;
-        tally.failed += u64::from(!succeeded);
-        tally.requested += self.bytes;
-        tally.moved += if succeeded { self.bytes } else { 0 };
-        tally.duration += duration;
+        let route = if self.used_cufile.load(Relaxed) { TransferRoute::CuFile } else { self.route };
+        let counts = &mut state.totals.by_route[route as usize][self.direction as usize];
+        counts.count += 1;
+        counts.failed += u64::from(!succeeded);
+        counts.requested += self.bytes;
+        counts.moved += if succeeded { self.bytes } else { 0 };
+        counts.duration += duration;
     }
 }
 
-impl Drop for Operation {
+impl Drop for CountedTransfer {
     fn drop(&mut self) {
         self.end(false);
     }

@@ -1,4 +1,4 @@
-//! The job that moves spans of a file to or from a caller's memory.
+//! The job that moves ranges of a file to or from a caller's memory.
 
 use std::{
     fs::File,
@@ -13,13 +13,13 @@ use std::{
 use futures_util::future::try_join_all;
 
 use super::{
-    FileRange, Route, Storage, Tuning,
-    batches::{Batch, Batches},
-    device::OnDevice,
-    file::Target,
+    FileRange, Storage, TransferRoute, Tuning,
+    device::DeviceEnd,
+    file::MemoryOwner,
     order::{Access, Runner, Turn},
+    portions::{Portion, Portions},
     quota,
-    totals::Operation,
+    totals::CountedTransfer,
 };
 use crate::{
     Device,
@@ -30,57 +30,57 @@ use crate::{
     tensor::Borrowed,
 };
 
-/// Batches in flight in one transfer: enough to keep a drive busy, and a bound on what can be asked for.
+/// The fewest and the most portions in flight in one transfer. The fewest are enough to keep a drive busy.
 const TASKS: (usize, usize) = (8, 256);
 
-/// Bytes of bounce and pinned buffers that all transfers together may hold.
+/// The most bytes of bounce buffers and pinned buffers that all transfers together may hold.
 const STAGING_BYTES: u64 = 256 << 20;
 
 /// How long a transfer that failed waits for the requests that it still has in flight.
-const SETTLE: Duration = Duration::from_millis(250);
+const SETTLE_TIME: Duration = Duration::from_millis(250);
 
 /// A transfer that has been started.
-pub trait Underway: Send + Sync {
-    /// Whether [`Self::result`] would return at once.
+pub trait StartedTransfer: Send + Sync {
+    /// Returns whether [`Self::result`] would return at once.
     fn is_done(&self) -> bool;
 
     /// Waits until every byte is moved, and gives their count. An interrupt leaves the transfer running.
     fn result(&self) -> Result<usize>;
 
-    /// Stops the transfer, unless it is done. What it has moved so far stays.
+    /// Stops the transfer, unless it is done. The bytes that it has moved stay where they are.
     fn cancel(&self);
 }
 
-/// The caller's memory and the transfer's turn, which each request that uses that memory keeps.
-type Kept = (Region, Arc<Turn>);
+/// The caller's memory and the transfer's turn. Each request that uses the memory keeps both alive.
+type MemoryAndTurn = (Region, Arc<Turn>);
 
 /// A transfer that runs as a job. Dropping it cancels it.
 pub struct Transfer {
     job: JobHandle<usize>,
-    operation: Arc<Operation>,
-    /// Alive while any request refers to the caller's memory.
-    memory: Weak<Kept>,
+    operation: Arc<CountedTransfer>,
+    /// This can be upgraded for as long as any request refers to the caller's memory.
+    memory: Weak<MemoryAndTurn>,
 }
 
 impl Transfer {
-    /// Starts to move `spans` of `storage`, which lie end to end in `memory` from its byte `start` on. A caller that is
+    /// Starts to move `ranges` of `storage`, which lie end to end in `memory` from its byte `start` on. A caller that is
     /// `waiting` for the result lends its thread.
     pub fn start(
         storage: Storage,
         direction: Direction,
-        spans: Vec<FileRange>,
+        ranges: Vec<FileRange>,
         (memory, start): (Borrowed, usize),
         tuning: Tuning,
         waiting: bool,
     ) -> Result<Self> {
-        let len = check_bounds(&spans, start, memory.region.len()).map_err(|error| error.at(storage.name(), ""))?;
-        let route = if let Storage::Local(file) = &storage { file.route } else { Route::Http };
-        let operation = Arc::new(Operation::begin(direction, route, len));
+        let len = check_bounds(&ranges, start, memory.region.len()).map_err(|error| error.at(storage.name(), ""))?;
+        let route = if let Storage::Local(file) = &storage { file.route } else { TransferRoute::Http };
+        let operation = Arc::new(CountedTransfer::begin(direction, route, len));
         let on_host = !matches!(memory.device, Device::Cuda(_));
         let address = memory.region.as_ptr().wrapping_add(start);
         let in_memory = Access::of_memory(address, len, direction);
         let in_file = match &storage {
-            Storage::Local(file) => file.access(direction, &spans),
+            Storage::Local(file) => file.access(direction, &ranges),
             Storage::Remote(_) => Access { bytes: 0..0, ..in_memory },
         };
         let turn = Turn::take([in_file, in_memory], Runner::Job);
@@ -89,7 +89,7 @@ impl Transfer {
         // SAFETY: these are bytes of the region that their owner holds.
         let region = unsafe { Region::new(address, len, whole) };
 
-        let batch_bytes = tuning.batch_bytes(&storage, on_host);
+        let portion_bytes = tuning.portion_bytes(&storage, on_host);
         let counted = operation.clone();
         let mut unfinished = AbandonOnDrop(Some(turn.clone()));
         let work = async move {
@@ -97,7 +97,7 @@ impl Transfer {
                 file.check_allowed(direction, len)?;
             }
             turn.wait(storage.name()).await;
-            let device = OnDevice::prepare(&storage, direction, memory, &spans, &tuning).await?;
+            let device = DeviceEnd::prepare(&storage, direction, memory, &ranges, &tuning).await?;
             let direct = match &storage {
                 Storage::Local(file) if tuning.is_direct(direction, len) => file.direct().await?,
                 _ => None,
@@ -106,10 +106,21 @@ impl Transfer {
                 Storage::Remote(object) if len > 0 => object.open_recording().await?,
                 _ => None,
             };
-            let batches = Mutex::new(Batches::new(spans, batch_bytes));
+            let portions = Mutex::new(Portions::new(ranges, portion_bytes));
             let cold = AtomicBool::new(direct.is_some());
             let operation = counted.clone();
-            let work = Work { storage, direction, region, batches, direct, recording, device, cold, operation, turn };
+            let work = TransferTasks {
+                storage,
+                direction,
+                region,
+                portions,
+                direct,
+                recording,
+                device,
+                cold,
+                operation,
+                turn,
+            };
             Arc::new(work).run(tuning.tasks.max(quota().threads()).clamp(TASKS.0, TASKS.1)).await?;
             unfinished.disarm();
             counted.end(true);
@@ -119,13 +130,13 @@ impl Transfer {
         Ok(Self { job: start(quota(), tuning.timeout, work).borrowing(true), operation, memory: tracked })
     }
 
-    /// As [`Underway::result`], but an interrupt cancels the transfer.
+    /// Waits as [`StartedTransfer::result`] does, except that an interrupt cancels the transfer.
     pub fn wait(self) -> Result<usize> {
         self.job.wait().inspect_err(|_| settle(&self.operation, &self.memory))
     }
 }
 
-impl Underway for Transfer {
+impl StartedTransfer for Transfer {
     fn is_done(&self) -> bool {
         self.job.is_done()
     }
@@ -136,7 +147,7 @@ impl Underway for Transfer {
     }
 
     fn cancel(&self) {
-        // One from before a fork counts as done.
+        // A transfer from before a fork counts as done.
         if !self.is_done() {
             self.job.cancel();
         }
@@ -158,19 +169,20 @@ impl Drop for AbandonOnDrop {
     }
 }
 
-/// Lets the requests of a failed transfer end, so that none writes to memory that the caller goes on to use. One that
-/// storage never answers keeps the memory alive instead.
-fn settle(operation: &Operation, memory: &Weak<Kept>) {
+/// Waits briefly for the requests of a failed transfer, so that none writes to memory that the caller goes on to use. A
+/// request that storage never answers keeps the memory alive instead.
+fn settle(operation: &CountedTransfer, memory: &Weak<MemoryAndTurn>) {
     operation.end(false);
     let began = Instant::now();
-    while memory.strong_count() > 0 && began.elapsed() < SETTLE {
+    while memory.strong_count() > 0 && began.elapsed() < SETTLE_TIME {
         thread::sleep(Duration::from_micros(200));
     }
 }
 
-/// The bytes of all spans, if a file can have them and they fit into `room` bytes after the first `start`.
-pub(super) fn check_bounds(spans: &[FileRange], start: usize, room: usize) -> Result<usize> {
-    let len: u128 = spans.iter().map(|span| span.len as u128).sum();
+/// Checks that a file can have these ranges and that they fit into a buffer of `room` bytes after its first `start`,
+/// and returns their total size.
+pub(super) fn check_bounds(ranges: &[FileRange], start: usize, room: usize) -> Result<usize> {
+    let len: u128 = ranges.iter().map(|range| range.len as u128).sum();
     if start as u128 + len > room as u128 {
         let place = if start > 0 { format!(" from its byte {start} on") } else { String::new() };
         bail!(
@@ -179,25 +191,25 @@ pub(super) fn check_bounds(spans: &[FileRange], start: usize, room: usize) -> Re
         );
     }
     // To io_uring, the offset -1 would mean the file's own position.
-    if let Some(span) = spans.iter().find(|span| span.offset.saturating_add(span.len as u64) > i64::MAX as u64) {
-        bail!(InvalidArgument, "no file has {} bytes at offset {}", span.len, span.offset);
+    if let Some(range) = ranges.iter().find(|range| range.offset.saturating_add(range.len as u64) > i64::MAX as u64) {
+        bail!(InvalidArgument, "no file has {} bytes at offset {}", range.len, range.offset);
     }
     Ok(len as usize)
 }
 
-/// What the tasks of one transfer share.
-struct Work {
+/// The state that the tasks of one transfer share.
+struct TransferTasks {
     storage: Storage,
     direction: Direction,
     region: Region,
-    batches: Mutex<Batches>,
+    portions: Mutex<Portions>,
     direct: Option<Arc<File>>,
     /// See [`super::RemoteFile::open_recording`].
     recording: Option<Opened>,
-    device: Option<OnDevice>,
-    /// Set by the first read that the page cache cannot serve. The others then go straight to a back end.
+    device: Option<DeviceEnd>,
+    /// This is set by the first read that the page cache cannot serve. Later reads go straight to a back end.
     cold: AtomicBool,
-    operation: Arc<Operation>,
+    operation: Arc<CountedTransfer>,
     turn: Arc<Turn>,
 }
 
@@ -207,14 +219,14 @@ async fn lease_staging(bytes: usize) -> Lease {
     STAGING.get_or(|| Budget::new(STAGING_BYTES)).lease(bytes as u64).await
 }
 
-impl Work {
+impl TransferTasks {
     async fn run(self: Arc<Self>, most_tasks: usize) -> Result<()> {
         let Some(first) = self.take() else { return Ok(()) };
         let mut tasks = Tasks::new();
         while tasks.len() + 1 < most_tasks
-            && let Some(batch) = self.take()
+            && let Some(portion) = self.take()
         {
-            tasks.spawn(self.clone().task(batch));
+            tasks.spawn(self.clone().task(portion));
         }
         self.clone().task(first).await?;
         tasks.join().await?;
@@ -224,57 +236,57 @@ impl Work {
         }
     }
 
-    fn take(&self) -> Option<Batch> {
-        lock(&self.batches).next()
+    fn take(&self) -> Option<Portion> {
+        lock(&self.portions).next()
     }
 
-    async fn task(self: Arc<Self>, mut batch: Batch) -> Result<()> {
+    async fn task(self: Arc<Self>, mut portion: Portion) -> Result<()> {
         loop {
-            self.move_batch(&batch).await.map_err(|error| error.at(self.storage.name(), ""))?;
-            if lock(&self.batches).is_empty() {
+            self.move_portion(&portion).await.map_err(|error| error.at(self.storage.name(), ""))?;
+            if lock(&self.portions).is_empty() {
                 return Ok(());
             }
             yield_now().await;
             let Some(next) = self.take() else { return Ok(()) };
-            batch = next;
+            portion = next;
         }
     }
 
-    async fn move_batch(&self, batch: &Batch) -> Result<()> {
-        let part = self.region.slice(batch.memory.clone());
+    async fn move_portion(&self, portion: &Portion) -> Result<()> {
+        let part = self.region.slice(portion.memory.clone());
         let name = self.storage.name();
         if let Some(device) = &self.device
-            && device.by_cufile(name, self.direction, batch, &part).await?
+            && device.move_by_cufile(name, self.direction, portion, &part).await?
         {
             self.operation.used_cufile();
             return Ok(());
         }
         let copies = usize::from(self.device.is_some()) + usize::from(self.direct.is_some());
         if copies == 0 {
-            return self.move_on_host(batch, &part).await;
+            return self.move_on_host(portion, &part).await;
         }
         let _lease = lease_staging(copies * part.len()).await;
-        let Some(device) = &self.device else { return self.move_on_host(batch, &part).await };
+        let Some(device) = &self.device else { return self.move_on_host(portion, &part).await };
         let pinned = device.pinned(name, part.len()).await?;
         match self.direction {
             Direction::Read => {
-                self.move_on_host(batch, &pinned).await?;
+                self.move_on_host(portion, &pinned).await?;
                 device.copy(name, Direction::Read, pinned, part).await
             }
             Direction::Write => {
                 device.copy(name, Direction::Write, pinned.clone(), part).await?;
-                self.move_on_host(batch, &pinned.keeping(self.turn.clone())).await
+                self.move_on_host(portion, &pinned.keeping(self.turn.clone())).await
             }
         }
     }
 
-    async fn move_on_host(&self, batch: &Batch, memory: &Region) -> Result<()> {
-        let waiting = batch.places().filter(|(span, place)| {
-            // SAFETY: each span has a place of its own.
+    async fn move_on_host(&self, portion: &Portion, memory: &Region) -> Result<()> {
+        let waiting = portion.places().filter(|(range, place)| {
+            // SAFETY: each range has a place of its own.
             self.direction == Direction::Write
-                || !self.read_cached(span.offset, unsafe { memory.part(place.start, span.len) })
+                || !self.read_cached(range.offset, unsafe { memory.part(place.start, range.len) })
         });
-        let requests: Vec<_> = waiting.map(|(span, place)| self.request(span, memory.slice(place))).collect();
+        let requests: Vec<_> = waiting.map(|(range, place)| self.request(range, memory.slice(place))).collect();
         // A read that must wait for a file may take a buffer of its own. Any other transfer holds its lease already.
         let may_copy = self.direction == Direction::Read && matches!(self.storage, Storage::Local(_));
         let is_leased = self.device.is_some() || self.direct.is_some();
@@ -295,14 +307,14 @@ impl Work {
         done
     }
 
-    async fn request(&self, span: FileRange, memory: Region) -> Result<()> {
+    async fn request(&self, range: FileRange, memory: Region) -> Result<()> {
         match (&self.storage, self.direction) {
             (Storage::Local(file), Direction::Read) => {
-                let target = if self.device.is_some() { Target::Ours } else { Target::Callers };
-                file.read(self.direct.as_ref(), span.offset, memory, target).await
+                let owner = if self.device.is_some() { MemoryOwner::Ours } else { MemoryOwner::Callers };
+                file.read(self.direct.as_ref(), range.offset, memory, owner).await
             }
-            (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), span.offset, memory).await,
-            (Storage::Remote(object), Direction::Read) => object.read(self.recording.as_ref(), span, memory).await,
+            (Storage::Local(file), Direction::Write) => file.write(self.direct.as_ref(), range.offset, memory).await,
+            (Storage::Remote(object), Direction::Read) => object.read(self.recording.as_ref(), range, memory).await,
             (Storage::Remote(_), Direction::Write) => bail!(Unsupported, "a remote file cannot be written to"),
         }
     }
