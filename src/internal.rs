@@ -9,6 +9,7 @@ pub use crate::{
     reader::objects::{list_folders, read_object},
     runtime::{bug, interruptible, is_background, take_warnings, trace::lap as trace_lap, without_fork},
     tensor::{Borrowed, dlpack_device},
+    zarr::metadata::DOCUMENTS,
 };
 
 /// Plain bytes between a file and a caller's memory.

@@ -39,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
         folders.filter_map(|folder| folder.ok()?.extract().ok()).collect::<Vec<_>>(),
     );
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("DOCUMENTS", zarrdirect::internal::DOCUMENTS)?;
     module.add_class::<array::Array>()?;
     module.add_class::<dataset::Dataset>()?;
     module.add_class::<future::Future>()?;

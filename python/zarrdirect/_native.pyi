@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 __version__: str
+DOCUMENTS: list[str]
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | Sequence[int] | NDArray[Any]
 _Selection: TypeAlias = _Index | tuple[_Index, ...]

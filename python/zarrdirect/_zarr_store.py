@@ -14,8 +14,6 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarrdirect import _native
 from zarrdirect._errors import InvalidError, UnsupportedError, make
 
-_DOCUMENTS = {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
-
 # dask unpickles a store for each task. Those unpickled last stay open, so that it is not opened anew each time.
 _RESTORED: OrderedDict[str, _native.Dataset] = OrderedDict()
 _MOST_RESTORED = 64
@@ -70,7 +68,7 @@ class Store(zarr.abc.store.Store):
         content = await self._read(key, start, end)
         if content is not None:
             return prototype.buffer.from_bytes(content)
-        if key.rpartition("/")[2] not in _DOCUMENTS:
+        if key.rpartition("/")[2] not in _native.DOCUMENTS:
             self.absent_chunks += 1
             if self._missing == "error":
                 raise self.error("NotFound", key, 'the chunk is absent, and missing="error"')
@@ -85,7 +83,7 @@ class Store(zarr.abc.store.Store):
             return await asyncio.to_thread(self.dataset._object, key, start, end)
         except PermissionError:
             # Some buckets refuse a key that they lack. Opening has made sure that none of these is needed and refused.
-            if key in _DOCUMENTS:
+            if key in _native.DOCUMENTS:
                 return None
             raise
 

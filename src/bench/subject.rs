@@ -17,10 +17,8 @@ use crate::{
     error::{Result, bail, error},
     io::sys,
     reader::engine::Engine,
+    zarr::metadata::DOCUMENTS,
 };
-
-/// The files that make a folder a node of a store.
-const METADATA: [&str; 4] = ["zarr.json", ".zarray", ".zgroup", ".zmetadata"];
 
 pub struct Subject {
     pub path: PathBuf,
@@ -107,12 +105,12 @@ impl Subject {
 }
 
 fn is_node(folder: &Path) -> bool {
-    METADATA.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
+    DOCUMENTS.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
 /// Whether a path has the name of a store's metadata.
 pub fn is_metadata(path: &Path) -> bool {
-    METADATA.iter().any(|name| path.ends_with(name))
+    DOCUMENTS.iter().any(|name| path.ends_with(name))
 }
 
 /// The nearest folder at or above `path` that is part of a store, with links followed or as the path is written: a

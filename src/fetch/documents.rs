@@ -8,9 +8,6 @@ use crate::{
     zarr::document::{self, Object},
 };
 
-/// The names that a node's documents have. `zarr.json`, which makes the others needless, is first.
-pub const NAMES: [&str; 5] = ["zarr.json", ".zarray", ".zattrs", ".zmetadata", ".zgroup"];
-
 /// A larger document is parsed on a thread of its own, so that a caller who lends its thread can still be interrupted.
 const QUICK_DOCUMENT_BYTES: usize = 1 << 20;
 

@@ -21,6 +21,7 @@ use crate::{
     ErrorKind, Io,
     error::{Error, Result, bail, error},
     runtime::{blocking, named_wait},
+    zarr::metadata::{DOCUMENTS, NODE_DOCUMENTS},
 };
 
 /// Remote archives whose directories are read at once.
@@ -202,7 +203,7 @@ fn find(path: &Path) -> Result<Vec<Found>> {
 
 /// The first names in the group that `path` would be a member of, if its parent is one.
 fn members_beside(path: &Path) -> Option<Vec<OsString>> {
-    let is_node = |folder: &Path| ["zarr.json", ".zgroup", ".zarray"].iter().any(|name| folder.join(name).exists());
+    let is_node = |folder: &Path| NODE_DOCUMENTS.iter().any(|name| folder.join(name).exists());
     let entries = fs::read_dir(path.parent().filter(|parent| is_node(parent))?).ok()?.flatten();
     let mut names: Vec<_> =
         entries.filter(|entry| is_node(&entry.path())).map(|entry| entry.file_name()).take(NAMES_SHOWN).collect();
@@ -215,7 +216,7 @@ fn probe(path: &Path) -> io::Result<Found> {
     let file = match fs::metadata(&path) {
         Ok(status) if status.is_dir() => None,
         Ok(_) => match path.file_name().and_then(|name| name.to_str()) {
-            Some("zarr.json" | ".zarray" | ".zgroup" | ".zmetadata") => return probe(path.parent().unwrap_or(&path)),
+            Some(name) if DOCUMENTS.contains(&name) => return probe(path.parent().unwrap_or(&path)),
             _ => Some(path.clone()),
         },
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => {

@@ -268,7 +268,7 @@ impl<'a> Documents<'a> {
         let mut fetched = Vec::new();
         if location.store.profile().remote {
             let ask = |name| documents::read(location, name).map(move |it| (name, it));
-            let mut answers = FuturesOrdered::from_iter(documents::NAMES.map(ask));
+            let mut answers = FuturesOrdered::from_iter(metadata::DOCUMENTS.map(ask));
             fetched.extend(answers.next().await);
             if !matches!(fetched[0].1, Ok(Some(_))) {
                 fetched.extend(answers.collect::<Vec<_>>().await);

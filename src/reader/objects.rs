@@ -6,6 +6,7 @@ use crate::{
     fetch::documents,
     io::{FirstRead, OpenHint, Opened},
     limits,
+    zarr::metadata::DOCUMENTS,
 };
 
 /// Bytes `start..end` of the object under `key` in the group's first store, or `None` if it is absent. As in a Python
@@ -13,7 +14,7 @@ use crate::{
 pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -> Result<Option<Vec<u8>>> {
     dataset.check_open()?;
     check(key)?;
-    let is_document = key.rsplit('/').next().is_some_and(|name| documents::NAMES.contains(&name));
+    let is_document = key.rsplit('/').next().is_some_and(|name| DOCUMENTS.contains(&name));
     let location = &dataset.groups[0].location;
     let store = location.store.clone();
     let key = location.key(key);

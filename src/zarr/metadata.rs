@@ -14,6 +14,12 @@ use crate::{
     limits,
 };
 
+/// The names of the files that hold a node's metadata. `zarr.json`, which makes the others needless, is first.
+pub const DOCUMENTS: [&str; 5] = ["zarr.json", ".zarray", ".zgroup", ".zmetadata", ".zattrs"];
+
+/// The documents that make their folder an array or a group.
+pub const NODE_DOCUMENTS: &[&str] = DOCUMENTS.split_at(3).0;
+
 /// The fields of a v3 group, but for its attributes.
 const GROUP_FIELDS: [&str; 3] = ["zarr_format", "node_type", "consolidated_metadata"];
 

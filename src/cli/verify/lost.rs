@@ -4,9 +4,8 @@ use crate::{
     Array, Dataset, ErrorKind, Node,
     error::{Error, Result, error},
     reader::objects::{list_folders, read_object},
+    zarr::metadata::NODE_DOCUMENTS,
 };
-
-const DOCUMENTS: [&str; 3] = ["zarr.json", ".zarray", ".zgroup"];
 
 /// Keys that are left of a node without its metadata: its attributes, or its first chunk where that is in no folder.
 const REMAINS: [&str; 7] = [".zattrs", "0", "0.0", "0.0.0", "0.0.0.0", "0.0.0.0.0", "c.0"];
@@ -15,7 +14,7 @@ const REMAINS: [&str; 7] = [".zattrs", "0", "0.0", "0.0.0", "0.0.0.0", "0.0.0.0.
 pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()> {
     let Node::Dataset(root) = store else { return Ok(()) };
     // A store may be published with nothing but its consolidated metadata.
-    if !has_any(root, "", &DOCUMENTS)? {
+    if !has_any(root, "", NODE_DOCUMENTS)? {
         return Ok(());
     }
     let mut groups = vec![(String::new(), root.clone())];
@@ -26,7 +25,7 @@ pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()
         for name in names {
             let path = format!("{prefix}{name}");
             let is_member = members.contains(&name);
-            let cause = match has_any(&group, &format!("{name}/"), &DOCUMENTS)? {
+            let cause = match has_any(&group, &format!("{name}/"), NODE_DOCUMENTS)? {
                 true => None,
                 false if is_member => Some("only the consolidated metadata names it"),
                 false => has_remains(&group, &name)?.then_some("it holds parts of an array or a group"),
@@ -50,7 +49,7 @@ pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()
 /// Whether a folder holds chunks, attributes or nodes, and so is no stray folder of other files.
 fn has_remains(group: &Dataset, name: &str) -> Result<bool> {
     for inner in folders(group, name)? {
-        if inner == "c" || inner == "0" || has_any(group, &format!("{name}/{inner}/"), &DOCUMENTS)? {
+        if inner == "c" || inner == "0" || has_any(group, &format!("{name}/{inner}/"), NODE_DOCUMENTS)? {
             return Ok(true);
         }
     }

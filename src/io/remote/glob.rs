@@ -10,6 +10,7 @@ use crate::{
     error::{Result, bail, error},
     io::Store,
     runtime::named_wait,
+    zarr::metadata::DOCUMENTS,
 };
 
 /// Folders that are listed at once.
@@ -34,7 +35,7 @@ fn is_archive(name: &str) -> bool {
 pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
     let given = remote.store(url).await?;
     let mut parts: Vec<_> = given.address.path.trim_end_matches('/').split('/').collect();
-    parts.pop_if(|last| matches!(*last, "zarr.json" | ".zarray" | ".zgroup" | ".zmetadata"));
+    parts.pop_if(|last| DOCUMENTS.contains(last));
     let paths = paths(&given, &parts).await.map_err(|error| error.at(given.name(), ""))?;
     let found = paths.into_iter().map(|path| {
         let parts: Vec<_> = path.split('/').collect();
