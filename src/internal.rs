@@ -12,6 +12,21 @@ pub use crate::{
     zarr::metadata::DOCUMENTS,
 };
 
+/// The stores of other libraries.
+pub mod sources {
+    pub use crate::{
+        io::{
+            references::{
+                Endpoint,
+                icechunk::{Session, SessionNode, describe_session},
+                manifests::ManifestsBuilder,
+            },
+            relay::*,
+        },
+        reader::sources::{GivenStore, SourceItem},
+    };
+}
+
 /// Plain bytes between a file and a caller's memory.
 pub mod raw {
     pub use crate::{io::Direction, memory::release_idle_pinned, raw::*};

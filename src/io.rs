@@ -8,6 +8,8 @@ pub mod location;
 mod mount;
 mod opened;
 pub mod page_cache;
+pub mod references;
+pub mod relay;
 pub mod remote;
 mod request;
 #[cfg(target_os = "linux")]

@@ -74,3 +74,19 @@ pub const THREADS: usize = 1024;
 /// Elements that a GPU read takes from one chunk. The assemble kernel counts rows and groups in 32 bits, and this
 /// leaves room for two more tiles.
 pub const GPU_ELEMENTS: usize = u32::MAX as usize - 2048;
+
+/// Bytes that a table of references takes while it is built: enough for some 200 million, or for a hundred times the
+/// inline chunks of a real set.
+pub const REFERENCE_TABLE_BYTES: u64 = 8 << 30;
+
+/// Bytes of a reference set in JSON, once decompressed. A reference takes about a hundred.
+pub const REFERENCE_JSON_BYTES: u64 = 32 << 30;
+
+/// References that a set's `gen` makes. Each takes microseconds to render, however small the set is.
+pub const GENERATED_REFERENCES: u64 = 1 << 25;
+
+/// Bytes of an Icechunk snapshot or manifest, or of a Parquet file of references. A flatbuffer cannot be larger.
+pub const REFERENCE_FILE_BYTES: u64 = 2 << 30;
+
+/// Rows of one Parquet file of references. kerchunk writes 100,000 by default.
+pub const RECORD_ROWS: u64 = 1 << 25;

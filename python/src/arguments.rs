@@ -6,7 +6,7 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict, PyFrozenSet, PyList, PyMapping, PySet, PyString, PyTuple},
 };
-use zarrdirect::{DataType, Dim, Error, OpenOptions, Sources, internal};
+use zarrdirect::{DataType, Dim, Error, OpenOptions, internal};
 
 use crate::{
     calls::{exception, invalid},
@@ -56,25 +56,6 @@ pub fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     }
 }
 
-/// A path or URL, or a sequence of them.
-pub fn sources(value: &Bound<'_, PyAny>) -> PyResult<Sources> {
-    let refused = |value: &Bound<'_, PyAny>| {
-        invalid(format!("a source is a path, a URL or a list of them, not {}", value.get_type()))
-    };
-    let path = |value: &Bound<'_, PyAny>| -> PyResult<PathBuf> {
-        value.py().import("os")?.call_method1("fsdecode", (value,)).map_err(|_| refused(value))?.extract()
-    };
-    if value.is_instance_of::<PyString>() || value.is_instance_of::<PyBytes>() || value.hasattr("__fspath__")? {
-        return Ok(path(value)?.into());
-    }
-    // Going through a group would give the names of its members, and through an array its values.
-    let is_group = value.hasattr("keys")? && !value.hasattr("tolist")?;
-    if is_group || value.hasattr("chunks")? {
-        return Err(refused(value));
-    }
-    Ok(value.try_iter().map_err(|_| refused(value))?.map(|item| path(&item?)).collect::<PyResult<Vec<_>>>()?.into())
-}
-
 /// A mapping as names and texts. One nested in it, such as fsspec's `client_kwargs`, gives names with dots.
 pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String)>> {
     let refused = || invalid(format!("storage_options must be a mapping, not {}", given.get_type()));
@@ -121,6 +102,13 @@ fn option_text(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<St
     }
 }
 
+/// The prefixes of `allow`: one URL or path, or several.
+fn prefixes(given: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+    let text = |prefix: &Bound<'_, PyAny>| given.py().import("os")?.call_method1("fsdecode", (prefix,))?.extract();
+    let prefixes = text(given).map(|only| vec![only]).or_else(|_| given.try_iter()?.map(|it| text(&it?)).collect());
+    prefixes.map_err(|_| invalid(format!("allow must be a list of URLs and paths, not this {}", given.get_type())))
+}
+
 /// The keyword arguments of `open`. One that is absent or `None` keeps its default.
 pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
     given.iter().try_fold(OpenOptions::new(), |options, (name, value)| {
@@ -144,6 +132,10 @@ pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
                     .map_err(|_| invalid(format!("disk_cache must be the path of a folder, not {value:?}")))?,
             ),
             "disk_cache_size" => options.disk_cache_size(size(&value)?),
+            "version" => options.version(
+                value.extract::<String>().map_err(|_| invalid(format!("version must be text, not {value:?}")))?,
+            ),
+            "allow" => options.allow(prefixes(&value)?),
             "storage_options" => options.storage_options(storage_options(&value)?),
             other => return Err(invalid(format!("there is no option {other:?}"))),
         })

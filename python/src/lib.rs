@@ -12,7 +12,9 @@ mod loader;
 mod open;
 mod raw;
 mod recipe;
+mod relay;
 mod selection;
+mod sources;
 mod statistics;
 mod tensor;
 mod trace;
@@ -55,6 +57,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tensor::address, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::pass_fence, module)?)?;
     module.add_function(wrap_pyfunction!(shown_url, module)?)?;
+    module.add_function(wrap_pyfunction!(sources::describe_session, module)?)?;
+    relay::register(module)?;
     raw::register(module)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -1,6 +1,6 @@
 //! Remembers how a handle was opened, so that it pickles.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use pyo3::{
     prelude::*,
@@ -10,13 +10,13 @@ use pyo3::{
 /// The arguments of `open` that give a handle again, in any process.
 #[derive(Clone)]
 pub struct Recipe {
-    root: Arc<(Vec<PathBuf>, Py<PyDict>)>,
+    root: Arc<(Py<PyTuple>, Py<PyDict>)>,
     /// Below the root, or empty.
     path: String,
 }
 
 impl Recipe {
-    pub fn new(sources: Vec<PathBuf>, options: Py<PyDict>, path: &str) -> Self {
+    pub fn new(sources: Py<PyTuple>, options: Py<PyDict>, path: &str) -> Self {
         Self { root: Arc::new((sources, options)), path: path.to_owned() }
     }
 
@@ -25,7 +25,7 @@ impl Recipe {
     }
 
     pub fn reduce<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let sources: Vec<_> = self.root.0.iter().map(|source| source.as_os_str()).collect();
+        let sources = self.root.0.bind(py).to_list();
         (py.import("zarrdirect._native")?.getattr("open")?, (sources, &self.root.1, &self.path)).into_pyobject(py)
     }
 }

@@ -131,7 +131,7 @@ class Loader:
             finish = _frameworks.finisher(chosen, self._native.names, devices, split is not None, form)
         self._passes = Passes(self._native, finish)
         self._streams: list[Any] = []
-        self._arguments = self._native.paths or source, fields, {**own, **options, "framework": chosen}
+        self._arguments = _source.resolved(source, self._native.paths), fields, {**own, **options, "framework": chosen}
         self._device = "auto" if mesh else given_names[0] if split is None else given_names
         self._flags_padding = bool(positions)
         is_drawn = weights is not None or samples_per_epoch is not None

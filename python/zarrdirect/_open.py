@@ -1,18 +1,21 @@
 """Opens stores."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
-from zarrdirect import _native
+from zarrdirect import _foreign, _native
 
 Path: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = Path | Iterable[Path]
+# The objects of zarr-python and xarray have no types here, since neither library need be installed.
+Source: TypeAlias = Path | Iterable[Path] | Any
 
 
 def open(
     source: Source,
     *,
+    version: str | None = None,
+    allow: Path | Iterable[Path] | None = None,
     dim: str | int | None = None,
     join: Literal["exact", "override"] = "exact",
     device: Any = "auto",
@@ -31,7 +34,12 @@ def open(
     """Opens a Zarr array as an `Array`, or a group as a `Dataset`.
 
     Args:
-        source: A path or URL, of a folder or a zip archive; a list of them, kept in order; or a glob, sorted naturally.
+        source: A path or URL, of a Zarr folder, a zip archive, a kerchunk reference set or an Icechunk repository; a
+            store, group or array of zarr-python, Icechunk or VirtualiZarr; a list of these, kept in order; a glob,
+            sorted naturally; or an xarray object as it was opened from one of these.
+        version: The branch, tag or snapshot id of an Icechunk repository. The default is `"main"`.
+        allow: Prefixes that references may name, such as `"s3://other/"` or `"file:///data/"`. By default a remote
+            set may name only its own bucket or origin, and a local set only local files.
         dim: The dimension to join several stores along, by name or axis number.
         join: `"exact"` refuses stores whose units, labels or coordinates differ. `"override"` takes the first store's.
         device: Where tensors go: `"cpu"`, `"pinned"`, `"cuda:N"`, or `"auto"` for this rank's GPU if there is one.
@@ -48,6 +56,8 @@ def open(
         storage_options: The endpoint, credentials and other settings of an object store.
     """
     options = {
+        "version": version,
+        "allow": list(allow) if isinstance(allow, Iterator) else allow,
         "dim": dim,
         "join": join,
         "device": device,
@@ -63,4 +73,13 @@ def open(
         "timeout": timeout,
         "storage_options": storage_options or None,
     }
-    return _native.open(source, options)
+    return open_with(source, options)
+
+
+def open_with(source: Any, options: dict[str, Any]) -> Any:
+    """Opens any source with those options of `open` that are given."""
+    if not _foreign.is_xarray_object(source):
+        return _native.open(source, options)
+    from zarrdirect._foreign.xarray import open_object
+
+    return open_object(source, options)

@@ -1,16 +1,18 @@
 """A loader's source, and how to build its native part again in another process."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from zarrdirect import _native
-from zarrdirect._open import Source
+from zarrdirect import _foreign, _native
+from zarrdirect._errors import InvalidError
+from zarrdirect._open import Source, open_with
 
 Handle: TypeAlias = _native.Array | _native.Dataset
 LoaderSource: TypeAlias = Source | Handle | Iterable[Handle]
 
 OPEN_OPTIONS = (
+    "version",
+    "allow",
     "join",
     "decode",
     "io",
@@ -41,12 +43,19 @@ def settled(source: Any, options: Mapping[str, Any]) -> Any:
     if isinstance(source, _native.Array | _native.Dataset):
         recipe: Any = source.__reduce__()[1]
         sources, own, path = recipe
+        if options.get("version") not in (None, own.get("version")):
+            raise InvalidError("a handle stays on the snapshot that it opened; give `version` with a repository's path")
         same = all(own.get(name) == value for name, value in options.items())
         return source if same else _native.open(sources, {**own, **options}, path)
-    # Another library's group or array is no list of sources, and stays whole so that opening can refuse it by name.
-    if isinstance(source, str | bytes | os.PathLike) or hasattr(source, "keys") or hasattr(source, "chunks"):
-        return source
-    return [settled(item, options) for item in source] if isinstance(source, Iterable) else source
+    if _foreign.is_xarray_object(source):
+        return open_with(source, dict(options))
+    return [settled(item, options) for item in source] if _foreign.is_list(source) else _foreign.describe(source)
+
+
+def resolved(source: Any, paths: list[str]) -> Any:
+    """What opens the same stores as a `settled` source did, whose resolved `paths` are empty for each object."""
+    objects = (item for item in (source if isinstance(source, list) else [source]) if not isinstance(item, str))
+    return [path or next(objects) for path in paths] or source
 
 
 def storable(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,8 @@ _DECODERS = (
 )
 _OF_ZARR = ("consolidated", "zarr_format", "use_zarr_fill_value_as_mask")
 _OF_OPEN = (
+    "version",
+    "allow",
     "storage_options",
     "io",
     "missing",

@@ -49,7 +49,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         own = {"dim": dim, "dtype": dtype, "crop": crop, "stride": stride, "seed": seed, "positions": positions}
         own |= _source.storable({"edges": edges, "gaps": gaps, "indices": indices, "exclude": exclude})
         self._open(source, fields, own, options)
-        self._arguments = self._native.paths or source, fields, own, options
+        self._arguments = _source.resolved(source, self._native.paths), fields, own, options
         self._epoch = _shared_epoch(own, None)
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:

@@ -31,6 +31,12 @@ pub struct StoreOptions {
     /// Whether joined stores must agree in units, labels and coordinates: exact or override
     #[arg(long, default_value_t)]
     join: Join,
+    /// The branch, tag or snapshot of an Icechunk repository [default: main]
+    #[arg(long)]
+    version: Option<String>,
+    /// A prefix that references may name, such as s3://other/ or file:///data/; may be repeated
+    #[arg(long, value_name = "PREFIX")]
+    allow: Vec<String>,
     /// Apply scale_factor, add_offset, _FillValue and time units
     #[arg(long)]
     decode_cf: bool,
@@ -92,7 +98,7 @@ impl StoreOptions {
     pub fn options(&self) -> Result<OpenOptions> {
         let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing).join(self.join);
         options.dim = self.dim.as_ref().map(|dim| dim.parse().map_or_else(|_| Dim::Name(dim.clone()), Dim::Axis));
-        Ok(options)
+        Ok(self.version.iter().fold(options.allow(&self.allow), OpenOptions::version))
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, SystemTime},
@@ -105,6 +105,7 @@ struct LocalFile {
     descriptor: Arc<Descriptor>,
     status: Metadata,
     version: Option<Version>,
+    etag: OnceLock<String>,
     io: Io,
     medium: Medium,
     direct: bool,
@@ -214,6 +215,7 @@ impl LocalStore {
             file: descriptor.file().clone(),
             descriptor,
             version: version(&status),
+            etag: OnceLock::new(),
             status,
             io: medium.safe(self.io),
             medium,
@@ -346,6 +348,13 @@ impl Object for LocalFile {
         let status = &self.status;
         let times = [status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()];
         self.version.map(|_| format!("{} {times:?}", status.ino()))
+    }
+
+    /// A file has the tag that `object_store` makes up for it, which Icechunk records as a virtual chunk's checksum.
+    fn etag(&self) -> Option<&str> {
+        let status = &self.status;
+        let microseconds = i128::from(status.mtime()) * 1_000_000 + i128::from(status.mtime_nsec()) / 1000;
+        Some(self.etag.get_or_init(|| format!("\"{:x}-{microseconds:x}-{:x}\"", status.ino(), status.len())))
     }
 
     fn modified(&self) -> Option<SystemTime> {

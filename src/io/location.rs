@@ -9,10 +9,8 @@ use std::{
     sync::Arc,
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-
 use super::{
-    FirstRead, OpenHint, Opened, Store,
+    Store,
     local::{Folder, LocalStore},
     remote::{self, Remote},
     zip::ZipStore,
@@ -23,12 +21,6 @@ use crate::{
     runtime::{blocking, named_wait},
     zarr::metadata::{DOCUMENTS, NODE_DOCUMENTS},
 };
-
-/// Remote archives whose directories are read at once.
-const ARCHIVES_AT_ONCE: usize = 16;
-
-/// The bytes of a file that are read to say what it is, if it is no archive.
-const SNIFFED_BYTES: u64 = 64;
 
 /// Names that an error lists.
 pub const NAMES_SHOWN: usize = 40;
@@ -42,6 +34,11 @@ pub struct Location {
 }
 
 impl Location {
+    /// The top of a store.
+    pub fn root(store: Arc<dyn Store>) -> Self {
+        Self { store, prefix: String::new() }
+    }
+
     /// The place at `path` below this one.
     pub fn child(&self, path: &str) -> Self {
         Self { store: self.store.clone(), prefix: format!("{}{path}/", self.prefix) }
@@ -79,24 +76,75 @@ impl std::fmt::Display for Location {
     }
 }
 
-/// The places that one source stands for, each with the absolute source that names it alone.
-pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
+/// One of the things that a source stands for, before it is known what kind of store it is.
+///
+/// A local path is either a folder or leads into a file. A URL that has a part named like a file may be either.
+pub struct Candidate {
+    /// The absolute path or the URL that names it alone.
+    pub source: PathBuf,
+    pub folder: Option<Location>,
+    pub file: Option<StoredFile>,
+}
+
+/// A file that may hold a store.
+pub struct StoredFile {
+    pub store: Arc<dyn Store>,
+    pub key: String,
+    /// The file's path or URL, fit for a message.
+    pub name: String,
+    /// The path that the source goes on with inside the file. It may be empty.
+    pub inside: String,
+}
+
+impl StoredFile {
+    pub fn is_named_like_an_archive(&self) -> bool {
+        self.name.to_ascii_lowercase().ends_with(".zip")
+    }
+
+    /// Reads the file's directory as that of a zip archive, and gives the place that the source names in it.
+    async fn open_archive(&self) -> Result<Location> {
+        let store = ZipStore::new(self.store.clone(), self.key.clone(), self.name.clone()).await;
+        let store = store.map_err(|error| error.at(&self.name, ""))?;
+        let inside = if self.inside.is_empty() { String::new() } else { format!("{}/", self.inside) };
+        let wrapping = store.wrapping_folder().filter(|folder| !inside.starts_with(folder)).unwrap_or("");
+        let prefix = format!("{wrapping}{inside}");
+        Ok(Location { store: Arc::new(store), prefix })
+    }
+}
+
+impl Candidate {
+    /// The place in a folder or a zip archive that this is. An archive's directory is read.
+    pub async fn location(&self) -> Result<Location> {
+        match (&self.file, &self.folder) {
+            (Some(file), None) => file.open_archive().await,
+            (Some(file), Some(folder)) if file.is_named_like_an_archive() => match file.open_archive().await {
+                // A folder may be named like an archive.
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(folder.clone()),
+                location => location,
+            },
+            (_, folder) => Ok(folder.clone().expect("what is no file is a folder")),
+        }
+    }
+}
+
+/// Everything that one source stands for, in natural order. This looks at the file system, or lists a bucket.
+pub async fn expand(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<Candidate>> {
     if let url = source.to_string_lossy()
         && remote::is_url(&url)
     {
-        return resolve_url(&url, remote).await;
+        return expand_url(&url, remote).await;
     }
     let name = source.display().to_string();
     let found = named_wait(&name, "", "the file system", blocking(move || find(&local_path(source)?))).await;
+    let found = found.flatten().map_err(|error| error.at(&name, ""))?;
+    found.into_iter().map(|found| found.into_candidate(io, remote)).collect()
+}
+
+/// The folders and the places in zip archives that one source stands for, each with the source that names it alone.
+pub async fn resolve(source: PathBuf, io: Io, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
     let mut places = Vec::new();
-    for Found { path, file, folder } in found.flatten().map_err(|error| error.at(&name, ""))? {
-        let location = match file {
-            None => {
-                Location { store: local_store(folder, path.display().to_string(), io, remote), prefix: String::new() }
-            }
-            Some(file) => archive(folder, &file, path.strip_prefix(&file).unwrap_or(Path::new("")), io, remote).await?,
-        };
-        places.push((path, location));
+    for candidate in expand(source, io, remote).await? {
+        places.push((candidate.source.clone(), candidate.location().await?));
     }
     Ok(places)
 }
@@ -118,29 +166,47 @@ pub fn split_source(source: &Path) -> Option<(PathBuf, String)> {
     Some((format!("{above}{}", &url[query..]).into(), name.into()))
 }
 
-async fn resolve_url(url: &str, remote: &Remote) -> Result<Vec<(PathBuf, Location)>> {
+async fn expand_url(url: &str, remote: &Remote) -> Result<Vec<Candidate>> {
     let mut matches = remote::expand(remote, url).await?;
     matches.sort_by(|a, b| natural_order(a.store.name().as_bytes(), b.store.name().as_bytes()));
-    let locate = |found: remote::Match| async move {
-        if let Some((outer, inside)) = found.archive {
-            let name = outer.name().to_owned();
-            match within_archive(remote.cached(Arc::new(outer)), "", &name, &inside).await {
-                // A folder may be named like an archive.
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                location => return Ok((found.source.into(), location?)),
-            }
-        }
-        Ok((found.source.into(), Location { store: remote.cached(Arc::new(found.store)), prefix: String::new() }))
+    let candidate = |found: remote::Match| Candidate {
+        source: found.source.into(),
+        folder: Some(Location::root(remote.cached(Arc::new(found.store)))),
+        file: found.file.map(|(store, inside)| StoredFile {
+            name: store.name().to_owned(),
+            store: remote.cached(Arc::new(store)),
+            key: String::new(),
+            inside,
+        }),
     };
-    stream::iter(matches).map(locate).buffered(ARCHIVES_AT_ONCE).try_collect().await
+    Ok(matches.into_iter().map(candidate).collect())
 }
 
+/// A local path that exists, or that leads into a file.
 struct Found {
     path: PathBuf,
     /// The file that `path` is, or leads into.
     file: Option<PathBuf>,
     /// The folder that holds that file, or else `path`.
     folder: Folder,
+}
+
+impl Found {
+    fn into_candidate(self, io: Io, remote: &Remote) -> Result<Candidate> {
+        let Some(file) = self.file else {
+            let store = local_store(self.folder, self.path.display().to_string(), io, remote);
+            return Ok(Candidate { source: self.path, folder: Some(Location::root(store)), file: None });
+        };
+        let name = file.display().to_string();
+        let key = file.file_name().and_then(|key| key.to_str());
+        let inside = self.path.strip_prefix(&file).ok().and_then(Path::to_str);
+        let (Some(holder), Some(key), Some(inside)) = (file.parent(), key, inside) else {
+            return Err(error!(InvalidArgument, "the file's name is not UTF-8").at(&name, ""));
+        };
+        let store = local_store(self.folder, holder.display().to_string(), io, remote);
+        let file = StoredFile { store, key: key.to_owned(), name, inside: inside.to_owned() };
+        Ok(Candidate { source: self.path, folder: None, file: Some(file) })
+    }
 }
 
 fn local_path(source: PathBuf) -> Result<PathBuf> {
@@ -226,39 +292,6 @@ fn probe(path: &Path) -> io::Result<Found> {
     };
     let folder = Folder::probe(file.as_deref().and_then(Path::parent).unwrap_or(&path));
     Ok(Found { path, file, folder })
-}
-
-async fn archive(holder: Folder, file: &Path, inside: &Path, io: Io, remote: &Remote) -> Result<Location> {
-    let name = file.display().to_string();
-    let (Some(folder), Some(key), Some(inside)) =
-        (file.parent(), file.file_name().and_then(|key| key.to_str()), inside.to_str())
-    else {
-        return Err(error!(InvalidArgument, "the archive's name is not UTF-8").at(&name, ""));
-    };
-    let outer = local_store(holder, folder.display().to_string(), io, remote);
-    within_archive(outer, key, &name, inside).await
-}
-
-/// The place at `inside` of the archive under `key`, which messages call `name`.
-async fn within_archive(outer: Arc<dyn Store>, key: &str, name: &str, inside: &str) -> Result<Location> {
-    let store = match ZipStore::new(outer.clone(), key.to_owned(), name.to_owned()).await {
-        Err(error) if error.kind() == ErrorKind::Metadata && begins_as_json(&outer, key).await => {
-            Err(error!(Metadata, "it is not a Zarr store but a JSON file; a kerchunk reference set cannot be read"))
-        }
-        store => store,
-    };
-    let store = store.map_err(|error| error.at(name, ""))?;
-    let inside = if inside.is_empty() { String::new() } else { format!("{inside}/") };
-    let wrapping = store.wrapping_folder().filter(|folder| !inside.starts_with(folder)).unwrap_or("");
-    let prefix = format!("{wrapping}{inside}");
-    Ok(Location { store: Arc::new(store), prefix })
-}
-
-async fn begins_as_json(store: &Arc<dyn Store>, key: &str) -> bool {
-    let hint = OpenHint { first: FirstRead::Prefix(SNIFFED_BYTES), ..OpenHint::default() };
-    let Ok(Some(file)) = Opened::new(store, key.to_owned(), hint).await else { return false };
-    let start = file.read(0..file.len().min(SNIFFED_BYTES)).await;
-    start.is_ok_and(|start| start.iter().find(|byte| byte.is_ascii_graphic()) == Some(&b'{'))
 }
 
 /// Orders names as people do, with `part-2` before `part-10`.

@@ -39,7 +39,7 @@ mod store;
 
 mod glob;
 
-pub use address::{is_url, shown};
+pub use address::{Address, Provider, is_url, shown};
 pub use disk_cache::DiskCache;
 pub use glob::{Match, expand};
 pub use options::StorageOptions;

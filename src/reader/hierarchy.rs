@@ -72,21 +72,9 @@ impl StoredNode {
         }
     }
 
-    /// The node that `source` names, which is at `location`.
-    pub async fn root(source: PathBuf, location: Location) -> Result<Self> {
-        if let Some(root) = Self::from_store(location.clone(), None).await? {
-            return Ok(Self { source: Some(source), ..root });
-        }
-        let folders = location.folders().await.ok().flatten().unwrap_or_default();
-        let holds = |name: &str| folders.iter().any(|folder| folder == name);
-        let hint = match folders.len() {
-            _ if holds("snapshots") && holds("manifests") => "; an Icechunk repository cannot be read".into(),
-            0 if location.to_string().ends_with(".json") => "; a kerchunk reference set cannot be read".into(),
-            0 => String::new(),
-            count => format!("; it holds the folders {:?}", &folders[..count.min(8)]),
-        };
-        Err(location
-            .with_location(error!(NotFound, "it is not a Zarr store: it has no zarr.json, .zarray or .zgroup{hint}")))
+    /// This node as the one that `source` names, by which the group above it can be found.
+    pub fn named_by(self, source: PathBuf) -> Self {
+        Self { source: Some(source), ..self }
     }
 
     /// The metadata, if this is an array.
@@ -158,7 +146,7 @@ impl StoredNode {
     /// The node at `path`, with no group between this one and it.
     async fn member(&self, path: &str) -> Result<Option<Self>> {
         let location = self.location.child(path);
-        let found = if self.consolidated.is_some() && location.store.profile().remote {
+        let found = if self.consolidated.is_some() && location.store.profile().prefers_consolidated {
             self.child_from_consolidated(location)?
         } else {
             match Self::from_store(location.clone(), self.consolidated.clone()).await {
@@ -179,7 +167,7 @@ impl StoredNode {
             let below = documents.range(prefix.to_owned()..).map_while(|(key, _)| key.strip_prefix(prefix));
             names.extend(below.filter_map(|key| Some(key.split_once('/')?.0.to_owned())));
         }
-        if self.consolidated.is_none() || !self.location.store.profile().remote {
+        if self.consolidated.is_none() || !self.location.store.profile().prefers_consolidated {
             match self.location.folders().await? {
                 Some(folders) => names.extend(folders),
                 None if self.consolidated.is_some() => {}
@@ -223,9 +211,10 @@ impl StoredNode {
             let own = documents.take(".zmetadata").await?.map(|document| document.content);
             // Its chunks are in other files, and would all seem absent.
             if own.as_ref().is_some_and(|own| own.contains_key("record_size")) {
-                return Err(
-                    location.with_location(error!(Unsupported, "a kerchunk reference set in Parquet cannot be read"))
-                );
+                return Err(location.with_location(error!(
+                    Unsupported,
+                    "it is a kerchunk reference set in Parquet; open it by its own path"
+                )));
             }
             let own = own.map(metadata::consolidated_v2);
             let attributes = match (documents.take(".zgroup").await?, &own) {

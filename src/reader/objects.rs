@@ -22,6 +22,7 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         (0, None) => FirstRead::Whole,
         (0, Some(end)) => FirstRead::Prefix(end),
         (..0, _) => FirstRead::Suffix(start.unsigned_abs()),
+        (start, Some(end)) if start.unsigned_abs() < end => FirstRead::Range(start.unsigned_abs(), end),
         _ => FirstRead::Unknown,
     };
     dataset.engine.wait(async move {

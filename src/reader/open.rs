@@ -1,24 +1,19 @@
 //! From sources and options to a handle.
 
-use std::{
-    fmt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
-
-use futures_util::{StreamExt, TryStreamExt, stream};
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use super::{
     Node,
     engine::{Engine, Settings},
-    hierarchy::{NODES_AT_ONCE, StoredNode},
+    hierarchy::StoredNode,
+    roots,
+    sources::Sources,
     surroundings,
 };
 use crate::{
     Decode, Device, Dim, Io, Join, Missing,
     error::{Result, bail},
-    io::{location, remote},
+    io::{references::Access, remote},
     zarr::metadata::{ArrayMetadata, Format},
 };
 
@@ -32,40 +27,6 @@ use crate::{
 /// ```
 pub fn open(source: impl Into<Sources>) -> Result<Node> {
     OpenOptions::new().open(source)
-}
-
-/// What to open: a path, a URL or a glob, or a list of them. A list keeps its order; a glob sorts naturally.
-#[derive(Clone)]
-pub struct Sources(pub(crate) Vec<PathBuf>);
-
-impl fmt::Debug for Sources {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|source| remote::shown(&source.to_string_lossy()))).finish()
-    }
-}
-
-macro_rules! one_source {
-    ($($path:ty),+) => {$(
-        impl From<$path> for Sources {
-            fn from(path: $path) -> Self {
-                Self(vec![path.into()])
-            }
-        }
-    )+};
-}
-
-one_source!(&str, String, &String, &Path, PathBuf, &PathBuf);
-
-impl<P: Into<PathBuf>> From<Vec<P>> for Sources {
-    fn from(paths: Vec<P>) -> Self {
-        Self(paths.into_iter().map(Into::into).collect())
-    }
-}
-
-impl<P: Into<PathBuf>, const N: usize> From<[P; N]> for Sources {
-    fn from(paths: [P; N]) -> Self {
-        Vec::from(paths).into()
-    }
 }
 
 /// The options of opening a store.
@@ -82,6 +43,18 @@ impl<P: Into<PathBuf>, const N: usize> From<[P; N]> for Sources {
 pub struct OpenOptions {
     pub(crate) dim: Option<Dim>,
     pub(crate) settings: Settings,
+    version: Option<String>,
+    allow: Prefixes,
+}
+
+/// The prefixes of `allow`, whose URLs may hold credentials.
+#[derive(Clone, Default)]
+struct Prefixes(Vec<String>);
+
+impl fmt::Debug for Prefixes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|prefix| remote::shown(prefix))).finish()
+    }
 }
 
 impl OpenOptions {
@@ -189,6 +162,29 @@ impl OpenOptions {
         self
     }
 
+    /// The branch, tag or snapshot id at which an Icechunk repository is opened. The default is the branch `main`.
+    ///
+    /// A handle stays on the snapshot that it opened, whatever is committed later.
+    pub fn version(mut self, version: impl Into<String>) -> Self {
+        self.version = Some(version.into());
+        self
+    }
+
+    /// Adds prefixes that the references of a kerchunk set or an Icechunk repository may name.
+    ///
+    /// References are untrusted. By default a remote set may name only its own bucket or origin, and a local set only
+    /// local files.
+    ///
+    /// ```no_run
+    /// let options = zarrdirect::OpenOptions::new().allow(["s3://other/", "file:///data/"]);
+    /// let era5 = options.version("v1").open("s3://bucket/repository")?;
+    /// # Ok::<(), zarrdirect::Error>(())
+    /// ```
+    pub fn allow(mut self, prefixes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.allow.0.extend(prefixes.into_iter().map(Into::into));
+        self
+    }
+
     /// Opens an array or a group.
     pub fn open(&self, source: impl Into<Sources>) -> Result<Node> {
         self.open_resolving(source.into()).map(|(node, _)| node)
@@ -198,7 +194,7 @@ impl OpenOptions {
     #[doc(hidden)]
     pub fn open_resolving(&self, sources: Sources) -> Result<(Node, Vec<PathBuf>)> {
         let engine = Engine::new(self.settings.clone())?;
-        let (paths, roots) = roots(&engine, sources)?;
+        let (paths, roots) = self.read_roots(&engine, sources)?;
         if roots.len() > 1 && self.dim.is_none() {
             bail!(InvalidArgument, "there are {} stores; give `dim`, the dimension to join them along", roots.len());
         }
@@ -216,36 +212,27 @@ impl OpenOptions {
     /// As [`Self::open_resolving`], but each store on its own. They share their threads, memory and caches.
     pub(crate) fn open_each(&self, sources: Sources) -> Result<(Vec<Node>, Vec<PathBuf>)> {
         let engine = Engine::new(self.settings.clone())?;
-        let (paths, roots) = roots(&engine, sources)?;
+        let (paths, roots) = self.read_roots(&engine, sources)?;
         let nodes = roots.into_iter().map(|root| Node::new(engine.clone(), vec![root], None, Arc::default()));
         Ok((nodes.collect::<Result<_>>()?, paths))
     }
-}
 
-/// Each store that the sources stand for, with the absolute source that names it alone.
-fn roots(engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<StoredNode>)> {
-    if sources.0.is_empty() {
-        bail!(InvalidArgument, "the list of sources is empty");
+    /// Reads the root of each store that the sources stand for, and gives it with the source that names it alone.
+    fn read_roots(&self, engine: &Engine, sources: Sources) -> Result<(Vec<PathBuf>, Vec<StoredNode>)> {
+        if sources.0.is_empty() {
+            bail!(InvalidArgument, "the list of sources is empty");
+        }
+        let access = Arc::new(Access::new(engine.settings.io, engine.remote().clone(), &self.allow.0)?);
+        let roots = engine.wait(roots::open(sources.0, self.version.clone(), access))?;
+        let (paths, roots): (_, Vec<StoredNode>) = roots.into_iter().map(|root| (root.source, root.node)).unzip();
+        // Only its group names the axes of an OME-Zarr image in Zarr v2. A lone remote array is spared that round trip.
+        let lacks_names = |array: &ArrayMetadata| {
+            array.format == Format::V2 && array.shape.len() > 1 && array.dimensions.iter().all(Option::is_none)
+        };
+        let is_lone_and_remote = roots.len() == 1 && roots[0].location.store.profile().remote;
+        if !is_lone_and_remote && roots.iter().filter_map(StoredNode::array).any(lacks_names) {
+            return Ok((paths, surroundings::with_parents(engine, roots)?));
+        }
+        Ok((paths, roots))
     }
-    let io = engine.settings.io;
-    let remote = engine.remote().clone();
-    let (paths, roots): (_, Vec<StoredNode>) = engine.wait(async move {
-        let places: Vec<_> = stream::iter(sources.0)
-            .map(|source| location::resolve(source, io, &remote))
-            .buffered(NODES_AT_ONCE)
-            .try_concat()
-            .await?;
-        let paths = places.iter().map(|(path, _)| path.clone()).collect();
-        let roots = stream::iter(places).map(|(path, location)| StoredNode::root(path, location));
-        Ok((paths, roots.buffered(NODES_AT_ONCE).try_collect().await?))
-    })?;
-    // Only its group names the axes of an OME-Zarr image in Zarr v2. A lone remote array is spared that round trip.
-    let lacks_names = |array: &ArrayMetadata| {
-        array.format == Format::V2 && array.shape.len() > 1 && array.dimensions.iter().all(Option::is_none)
-    };
-    let is_lone_and_remote = roots.len() == 1 && roots[0].location.store.profile().remote;
-    if !is_lone_and_remote && roots.iter().filter_map(StoredNode::array).any(lacks_names) {
-        return Ok((paths, surroundings::with_parents(engine, roots)?));
-    }
-    Ok((paths, roots))
 }

@@ -82,7 +82,7 @@ pub fn source(value: &Value) -> PyResult<LoaderSource> {
         Ok(list) => list.iter().map(|item| handle(&item)).collect(),
         Err(_) => handle(value).map(|only| vec![only]),
     };
-    handles.map_or_else(|| Ok(arguments::sources(value)?.into()), |handles| Ok(LoaderSource::handles(handles)))
+    handles.map_or_else(|| Ok(crate::sources::sources(value)?.into()), |handles| Ok(LoaderSource::handles(handles)))
 }
 
 /// A `zarrdirect.Field`.

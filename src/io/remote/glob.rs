@@ -23,12 +23,17 @@ pub struct Match {
     /// The URL that names it alone, with its credentials.
     pub source: String,
     pub store: RemoteStore,
-    /// If the path has a part named like a zip archive: the store at that part, and the rest of the path.
-    pub archive: Option<(RemoteStore, String)>,
+    /// If the path has a part named like a zip archive or a reference set: the store at that part, and the rest of the
+    /// path.
+    pub file: Option<(RemoteStore, String)>,
 }
 
 fn is_archive(name: &str) -> bool {
     name.to_ascii_lowercase().ends_with(".zip")
+}
+
+fn is_json(name: &str) -> bool {
+    [".json", ".json.gz", ".json.zst", ".json.zstd"].iter().any(|end| name.to_ascii_lowercase().ends_with(end))
 }
 
 /// The stores that `url` stands for, in no order.
@@ -39,11 +44,10 @@ pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
     let paths = paths(&given, &parts).await.map_err(|error| error.at(given.name(), ""))?;
     let found = paths.into_iter().map(|path| {
         let parts: Vec<_> = path.split('/').collect();
-        let archive = parts.iter().position(|part| is_archive(part));
-        let archive =
-            archive.map(|at| (given.at(&parts[..=at].join("/")), given.address.key(&parts[at + 1..].join("/"))));
+        let file = parts.iter().position(|part| is_archive(part) || is_json(part));
+        let file = file.map(|at| (given.at(&parts[..=at].join("/")), given.address.key(&parts[at + 1..].join("/"))));
         let store = given.at(&path);
-        Match { source: store.address.source(), store, archive }
+        Match { source: store.address.source(), store, file }
     });
     Ok(found.collect())
 }
@@ -90,7 +94,8 @@ async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Resul
                 _ => name == pattern,
             };
             folders.extend(listing.folders.iter().filter(fits).map(|name| store.address.below(name)));
-            let files = listing.objects.iter().filter(fits).filter(|name| is_archive(name));
+            // A note in JSON may lie among the stores, so only a pattern that asks for JSON matches it.
+            let files = listing.objects.iter().filter(fits).filter(|name| is_archive(name) || is_json(pattern));
             archives.extend(files.map(|name| store.address.below(&[&[name.as_str()], rest].concat().join("/"))));
         }
     }

@@ -2,6 +2,8 @@
 
 use std::{fmt, path::Path};
 
+use object_store::ClientConfigKey;
+
 use super::address::Provider;
 use crate::error::{Result, bail};
 
@@ -29,6 +31,10 @@ const NEEDLESS: &[&str] = &[
     "use_ssl",
 ];
 
+/// The settings of a connection that `object_store`'s client has no name for.
+const OF_THE_CONNECTION: &[&str] =
+    &["anon", "anonymous", "ca_bundle", "max_attempts", "retries.max_attempts", "retry_statuses", "ssl", "verify"];
+
 /// Names and values, in the order given. A nested option's name is its path, as in `client_kwargs.region_name`.
 #[derive(Clone, Default)]
 pub struct StorageOptions(Vec<(String, String)>);
@@ -38,11 +44,21 @@ impl StorageOptions {
         self.0.push((name.into(), value.into()));
     }
 
+    /// The settings of the connection, which hold no credential for a server. With them come the headers, and a cloud's
+    /// endpoint and credentials, only if they are asked for.
+    pub fn narrowed(&self, with_headers: bool, with_cloud: bool) -> Self {
+        let is_kept = |name: &str| match unnested(name).to_ascii_lowercase() {
+            name if name.starts_with("headers.") => with_headers,
+            name => with_cloud || OF_THE_CONNECTION.contains(&&*name) || name.parse::<ClientConfigKey>().is_ok(),
+        };
+        Self(self.0.iter().filter(|(name, _)| is_kept(name)).cloned().collect())
+    }
+
     /// The options by `object_store`'s names, or by ours where it has none. This may look at files.
     pub(super) fn respelled(&self, provider: Provider) -> Result<Vec<(String, String)>> {
         let mut options = Vec::new();
         for (name, value) in &self.0 {
-            let name = ["client_kwargs.", "config_kwargs."].iter().find_map(|n| name.strip_prefix(n)).unwrap_or(name);
+            let name = unnested(name);
             if name.starts_with("headers.") {
                 options.push((name.to_owned(), value.clone()));
             } else {
@@ -53,6 +69,11 @@ impl StorageOptions {
         }
         Ok(options)
     }
+}
+
+/// An option's name without the dict of s3fs that it was given in.
+fn unnested(name: &str) -> &str {
+    ["client_kwargs.", "config_kwargs."].iter().find_map(|outer| name.strip_prefix(outer)).unwrap_or(name)
 }
 
 impl fmt::Debug for StorageOptions {

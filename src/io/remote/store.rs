@@ -67,6 +67,11 @@ impl Remote {
         Self { memory: self.memory, disk_cache: self.disk_cache.clone(), ..Self::new(options, self.timeout) }
     }
 
+    /// The options that its stores are opened with.
+    pub fn options(&self) -> &StorageOptions {
+        &self.options
+    }
+
     /// Opens the one object at `url`, which must exist.
     pub async fn object(&self, url: &str) -> Result<Opened> {
         let store: Arc<dyn Store> = Arc::new(RemoteStore { checks_reads: false, ..self.store(url).await? });
