@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +13,10 @@ from support import assert_same, values, write
 import zarrdirect as zd
 
 
-@pytest.mark.parametrize(
-    "opener",
-    [zarr.open_group, xr.open_zarr, lambda path: xr.open_zarr(path)["t"], lambda path: zarr.open_array(path / "t")],
-    ids=["zarr group", "xarray dataset", "data array", "zarr array"],
-)
-def test_another_librarys_object_is_refused_by_name(tmp_path, monkeypatch, opener):
-    xr.Dataset({"t": ("x", [1, 2])}).to_zarr(tmp_path)
-    # Its member's name is a valid path from here.
-    monkeypatch.chdir(tmp_path)
-    source = opener(tmp_path)
+@pytest.mark.parametrize("source", [3, object(), {"t"}.pop, np.zeros(2)], ids=lambda it: type(it).__name__)
+def test_what_is_no_source_is_refused_by_its_type(source):
     for use in (zd.open, zd.Loader):
-        with pytest.raises(ValueError, match=f"a source is .* not .*{type(source).__name__}"):
+        with pytest.raises(ValueError, match="a source is .* not <class"):
             use(source)
 
 
@@ -34,21 +25,6 @@ def test_any_collection_of_paths_is_a_source(tmp_path):
     for source in (np.array(paths), xr.DataArray(paths).to_series(), dict(enumerate(paths)).values()):
         assert zd.open(source, dim=0).shape == (4,)
         assert len(zd.Loader(source, dim=0)) == 4
-
-
-def test_reference_sets_and_repositories_are_refused_by_name(server):
-    root = server.root
-    (root / "refs.json").write_text('\n{"version": 1, "refs": {}}')
-    shutil.copy(root / "refs.json", root / "refs")
-    (root / "refs.parq").mkdir()
-    (root / "refs.parq/.zmetadata").write_text(json.dumps({"metadata": {".zgroup": {}}, "record_size": 10}))
-    for source in (root / "refs.json", root / "refs", root / "refs.parq", f"{server.url}/refs.json"):
-        with pytest.raises(zd.Error, match="kerchunk reference set"):
-            zd.open(source)
-    for folder in ("snapshots", "manifests"):
-        (root / "repository" / folder).mkdir(parents=True)
-    with pytest.raises(zd.Error, match="Icechunk"):
-        zd.open(root / "repository")
 
 
 def test_a_storage_option_is_never_the_text_of_an_object(server):

@@ -58,7 +58,7 @@ def _is_path(source: Any) -> bool:
 
 def _within(store: Any, path: str) -> str | Described:
     """The node at `path` in a zarr-python store. A subclass may change what its objects are, so it is relayed."""
-    from zarrdirect._foreign import icechunk, obstore, relay, virtualizarr
+    from zarrdirect._foreign import obstore, relay, virtualizarr
 
     description: Endpoint | Manifests | Session | Relayed | None = None
     match type(store).__module__.partition(".")[0], type(store).__name__:
@@ -69,6 +69,8 @@ def _within(store: Any, path: str) -> str | Described:
         case "zarr", "ObjectStore":
             description = obstore.endpoint(store.store)
         case "icechunk", "IcechunkStore":
+            from zarrdirect._foreign import icechunk
+
             description = icechunk.describe(store)
         case "virtualizarr", "ManifestStore":
             description = virtualizarr.describe_store(store)

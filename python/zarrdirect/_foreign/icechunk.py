@@ -9,39 +9,60 @@ import json
 import os
 from typing import Any
 
+import icechunk
+from icechunk._icechunk_python import PyStore
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from zarrdirect import _native
 from zarrdirect._foreign.descriptions import Endpoint, Manifests, Session
+from zarrdirect._foreign.relay import ZarrStore
 
 
 class _UnrecognisedError(Exception):
     """A part of the state has no translation."""
 
 
-def describe(store: Any) -> Session | Manifests | None:
-    """The session of an `IcechunkStore` as it is now, unless only Icechunk can read it."""
-    session = store.session
-    state = session._session.as_bytes()
-    described = json.loads(_native.describe_session(state) or "null")
-    if described is None or described["snapshot"] != session.snapshot_id:
-        return None
-    storage = described["storage"].get("backend", described["storage"])
-    if storage.get("object_store_provider_type") == "in_memory_object_store_provider":
-        # Icechunk alone knows the checksums of the virtual chunks of a repository in memory.
-        return None if session.all_virtual_chunk_locations() else Manifests("<Icechunk>", sync(_copy(store)), [], [])
-    has_changes = session.has_uncommitted_changes
-    if described["changed_chunks"] != (sum(map(len, session.status().updated_chunks.values())) if has_changes else 0):
-        return None
+class _SessionCopy(ZarrStore):
+    """A session as it was at one moment, read by Icechunk itself. Unlike a writable session's store, it pickles."""
+
+    def __init__(self, state: bytes) -> None:
+        super().__init__(icechunk.IcechunkStore(PyStore.from_bytes(state)))
+        self._state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SessionCopy, (self._state,)
+
+
+def describe(store: Any) -> Session | Manifests | ZarrStore:
+    """The session of an `IcechunkStore` as it is now."""
+    state = store.session._session.as_bytes()
+    # The state has none of the contents of a repository in memory.
+    if b"in_memory_object_store_provider" in state:
+        # Icechunk alone knows the checksums of its virtual chunks.
+        has_virtual_chunks = store.session.all_virtual_chunk_locations()
+        return ZarrStore(store) if has_virtual_chunks else Manifests("<IcechunkStore>", sync(_copy(store)), [], [])
     try:
-        containers, credentials, *_ = described["resolver"]
-        authorised = [_container(url, kind, credentials[url]) for _, url, kind in containers if url in credentials]
-        repository = _repository(storage)
+        return _translated(store, state)
     except (_UnrecognisedError, ValueError):
-        return None
-    named = {name: url for name, url, _ in containers if name}
-    return Session(state, repository, authorised, named, sync(_nodes(store, "")) if has_changes else None)
+        return _SessionCopy(store._store.as_bytes())
+
+
+def _translated(store: Any, state: bytes) -> Session:
+    session = store.session
+    has_changes = session.has_uncommitted_changes
+    changed_chunks = sum(map(len, session.status().updated_chunks.values())) if has_changes else 0
+    described = json.loads(_native.describe_session(state) or "{}")
+    if (described.get("snapshot"), described.get("changed_chunks")) != (session.snapshot_id, changed_chunks):
+        raise _UnrecognisedError
+    containers, credentials, *_ = described["resolver"]
+    return Session(
+        state,
+        repository=_repository(described["storage"].get("backend", described["storage"])),
+        authorised=[_container(url, kind, credentials[url]) for _, url, kind in containers if url in credentials],
+        containers={name: url for name, url, _ in containers if name},
+        nodes=sync(_nodes(store, "")) if has_changes else None,
+    )
 
 
 async def _get(store: Any, key: str) -> bytes | None:

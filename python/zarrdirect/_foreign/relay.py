@@ -104,7 +104,7 @@ class _Server:
         try:
             _native.answer_call(number, await store.answer(*call))
         # Whatever a store raises must fail its read, and must not end the event loop.
-        except BaseException as error:  # noqa: BLE001
+        except BaseException as error:
             cause = f"its store raised {type(error).__name__}: {error}"
             _native.fail_call(number, cause, isinstance(error, PermissionError))
 
