@@ -234,7 +234,7 @@ impl ObjectPieces {
             return Opened::extent(&location.store, key, neighbours.range.clone(), hint).await.map(Some);
         }
         let most_bytes = layout.shards.is_empty().then(|| limits::stored_bytes(layout.chunk_bytes));
-        let hint = OpenHint { first, caching, most_bytes };
+        let hint = OpenHint { first, caching, most_bytes, needs_no_len: !layout.shards.is_empty() };
         match Opened::new(&location.store, key, hint).await? {
             None if let Some(key) = layout.second_key(object) => {
                 Opened::new(&location.store, location.key(&key), hint).await

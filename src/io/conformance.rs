@@ -38,7 +38,7 @@ pub fn check(store: Arc<dyn Store>, contents: &[(&str, &[u8])]) {
     let suite = async move {
         let cachings = [Caching::Never, Caching::WhenReused, Caching::Always].into_iter().cycle();
         for (first, caching) in FIRST_READS.into_iter().zip(cachings) {
-            let hint = OpenHint { first, caching, most_bytes: None };
+            let hint = OpenHint { first, caching, ..OpenHint::default() };
             assert!(Opened::new(&store, ABSENT_KEY.into(), hint).await?.is_none(), "{ABSENT_KEY} is not absent");
             for (key, expected) in &contents {
                 let object = Opened::new(&store, key.clone(), hint).await?;

@@ -32,7 +32,7 @@ use crate::{
 /// The calls of one store that are unanswered at once.
 const CALLS_AT_ONCE: usize = 64;
 
-/// The length that an object is given when only a part of it has been read, since a store may have to download all of
+/// The length that an object is given when its reader needs none, since a store may have to download all of
 /// it to learn the real one. Bytes that were read from the object's end are the last of this length.
 const UNKNOWN_LEN: u64 = 1 << 62;
 
@@ -206,10 +206,9 @@ impl RelayedStore {
                 has_read_more: false.into(),
             })
         };
-        // A chunk's length is checked, so it must be the real one. Only a shard, which has no bound, can do without.
-        let (question, start, count) = match (hint.first, hint.most_bytes) {
-            (FirstRead::Prefix(count @ 1..), None) => (Question::Range(0..count), 0, count),
-            (FirstRead::Suffix(count @ 1..), None) => {
+        let (question, start, count) = match (hint.first, hint.needs_no_len) {
+            (FirstRead::Prefix(count @ 1..), true) => (Question::Range(0..count), 0, count),
+            (FirstRead::Suffix(count @ 1..), true) => {
                 (Question::Suffix(count), UNKNOWN_LEN.saturating_sub(count), count)
             }
             (FirstRead::Whole | FirstRead::PrefixThenRest(_), _) => (Question::Whole, 0, u64::MAX),

@@ -179,6 +179,10 @@ pub struct OpenHint {
     pub caching: Caching,
     /// The greatest length that the object may have, if that is known. A download of unknown length stops there.
     pub most_bytes: Option<u64>,
+    /// Whether the reader can do without the object's length, since the first read says where all else is, as a
+    /// shard's index does. A store for which the length is dear may then give a larger one, and serve the first read
+    /// of a suffix at the end of that.
+    pub needs_no_len: bool,
 }
 
 /// When a file that the page cache lacks is read through that cache. Bypassing the cache is faster and takes less than

@@ -215,9 +215,7 @@ def test_a_session_reads_only_the_containers_that_it_is_authorised_for(tmp_path)
 
 @pytest.mark.parametrize("absent", [404, 403])
 @SPEC_VERSIONS
-def test_a_remote_repository_costs_one_request_a_read_once_its_indexes_are_known(
-    spec_version, absent, tmp_path, server
-):
+def test_a_remote_shard_costs_one_request_a_read_once_its_index_is_known(spec_version, absent, tmp_path, server):
     commit(virtual.repository(tmp_path / "repo", spec_version=spec_version), DATA, shards=DATA.shape)
     server.absent = absent
     array = zd.open(f"{server.url}/repo")["a"]

@@ -16,7 +16,7 @@ import zarrdirect as zd
 @pytest.mark.parametrize("source", [3, object(), {"t"}.pop, np.zeros(2)], ids=lambda it: type(it).__name__)
 def test_what_is_no_source_is_refused_by_its_type(source):
     for use in (zd.open, zd.Loader):
-        with pytest.raises(ValueError, match="a source is .* not <class"):
+        with pytest.raises(ValueError, match=r"a source is .* not <class"):
             use(source)
 
 

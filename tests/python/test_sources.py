@@ -169,6 +169,8 @@ def test_an_xarray_object_is_a_source_only_as_it_was_opened(opening, tmp_path):
 
 
 def test_an_xarray_object_of_another_format_is_refused_by_name(tmp_path):
-    with xr.open_dataset(virtual.write_file(tmp_path / "weather.nc")) as dataset:
-        with pytest.raises(zd.InvalidError, match=r"xarray\.Dataset .* no Zarr store .* VirtualiZarr"):
-            zd.Loader(dataset, "t", dim="time")
+    with (
+        xr.open_dataset(virtual.write_file(tmp_path / "weather.nc")) as dataset,
+        pytest.raises(zd.InvalidError, match=r"xarray\.Dataset .* no Zarr store .* VirtualiZarr"),
+    ):
+        zd.Loader(dataset, "t", dim="time")

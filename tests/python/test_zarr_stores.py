@@ -110,7 +110,7 @@ def test_a_program_forks_and_exits_cleanly_with_calls_under_way(tmp_path, server
     program = """
         import os, sys, zarr, zarrdirect as zd
         array = zd.open(zarr.storage.FsspecStore.from_url(sys.argv[1], read_only=True), device="cpu")["group/a"]
-        stuck = array.read(7, wait=False)
+        stuck = array.submit(7)
         first = array.read(0).numpy()
         if os.fork() == 0:
             print((array.read(0).numpy() == first).all(), flush=True)
