@@ -255,7 +255,7 @@ impl<'a> Documents<'a> {
     /// A remote store is asked for all at once, and only `zarr.json` is waited for if it is there.
     async fn new(location: &'a Location) -> Self {
         let mut fetched = Vec::new();
-        if location.store.profile().remote {
+        if location.store.profile().prefers_consolidated {
             let ask = |name| documents::read(location, name).map(move |it| (name, it));
             let mut answers = FuturesOrdered::from_iter(metadata::DOCUMENTS.map(ask));
             fetched.extend(answers.next().await);
