@@ -1,4 +1,4 @@
-//! Python's spellings of types, devices, sizes and options.
+//! Converts Python arguments into the library's types, sizes and options.
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
@@ -13,12 +13,12 @@ use crate::{
     cuda,
 };
 
-/// Anything whose text names a value, such as `"pread"` or a `torch.device`.
+/// Parses any object whose text names a value, such as `"pread"` or a `torch.device`.
 pub fn parsed<T: FromStr<Err = Error>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
     value.str()?.to_cow()?.parse().map_err(exception)
 }
 
-/// A name, or a type of NumPy, PyTorch or JAX.
+/// Converts a type's name, or a type of NumPy, PyTorch or JAX.
 pub fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DataType> {
     value.str()?.to_cow()?.trim_start_matches("torch.").parse().or_else(|error| {
         let by_numpy = value.py().import("numpy")?.call_method1("dtype", (value,));
@@ -26,7 +26,7 @@ pub fn dtype(value: &Bound<'_, PyAny>) -> PyResult<DataType> {
     })
 }
 
-/// The NumPy type. Without `ml_dtypes`, which NumPy needs for it, bfloat16 is its name.
+/// Returns the NumPy type. NumPy needs `ml_dtypes` for bfloat16, so without it that type is given as its name.
 pub fn numpy_dtype(py: Python<'_>, dtype: DataType) -> PyResult<Bound<'_, PyAny>> {
     let name = PyString::new(py, &dtype.to_string()).into_any();
     if dtype == DataType::BFloat16 && py.import("ml_dtypes").is_err() {
@@ -35,11 +35,12 @@ pub fn numpy_dtype(py: Python<'_>, dtype: DataType) -> PyResult<Bound<'_, PyAny>
     py.import("numpy")?.call_method1("dtype", (name,))
 }
 
-/// Bytes, or text such as `"256MiB"`.
+/// Converts a count of bytes, or text such as `"256MiB"`.
 pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
     value.extract().or_else(|_| internal::parse_size(&value.str()?.to_cow()?).map_err(exception))
 }
 
+/// Converts a dimension's name or an axis number.
 pub fn dim(value: &Bound<'_, PyAny>) -> PyResult<Dim> {
     let named = value.extract().map(Dim::Name);
     named
@@ -47,7 +48,7 @@ pub fn dim(value: &Bound<'_, PyAny>) -> PyResult<Dim> {
         .map_err(|_| invalid(format!("{value:?} is no dimension's name or number")))
 }
 
-/// Seconds, where `None` and infinity mean no limit.
+/// Converts a number of seconds, where `None` and infinity mean no limit.
 pub fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     match value.extract::<Option<f64>>() {
         Ok(None) => Ok(Duration::MAX),
@@ -56,7 +57,7 @@ pub fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     }
 }
 
-/// A mapping as names and texts. One nested in it, such as fsspec's `client_kwargs`, gives names with dots.
+/// Flattens a mapping into names and texts. A nested mapping, such as fsspec's `client_kwargs`, gives names with dots.
 pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String)>> {
     let refused = || invalid(format!("storage_options must be a mapping, not {}", given.get_type()));
     let py = given.py();
@@ -75,7 +76,8 @@ pub fn storage_options(given: &Bound<'_, PyAny>) -> PyResult<Vec<(String, String
     Ok(options)
 }
 
-/// The value of a storage option as text. Other objects, such as credentials, are refused: their text is not their value.
+/// Converts the value of a storage option to text. An object such as a credentials provider is refused, since its text
+/// is not its value.
 fn option_text(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<String> {
     let kind = value.get_type().name()?;
     let is_list = value.is_instance_of::<PyList>()
@@ -102,14 +104,14 @@ fn option_text(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<St
     }
 }
 
-/// The prefixes of `allow`: one URL or path, or several.
+/// Converts the prefixes of `allow`: one URL or path, or several.
 fn prefixes(given: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
     let text = |prefix: &Bound<'_, PyAny>| given.py().import("os")?.call_method1("fsdecode", (prefix,))?.extract();
     let prefixes = text(given).map(|only| vec![only]).or_else(|_| given.try_iter()?.map(|it| text(&it?)).collect());
     prefixes.map_err(|_| invalid(format!("allow must be a list of URLs and paths, not this {}", given.get_type())))
 }
 
-/// The keyword arguments of `open`. One that is absent or `None` keeps its default.
+/// Converts the keyword arguments of `open`. One that is absent or `None` keeps its default.
 pub fn open_options(given: &Bound<'_, PyDict>) -> PyResult<OpenOptions> {
     given.iter().try_fold(OpenOptions::new(), |options, (name, value)| {
         Ok(match &*name.str()?.to_cow()? {

@@ -1,4 +1,4 @@
-//! Opens handles.
+//! The native `open`, which `zarrdirect.open` and unpickling both call.
 
 use pyo3::{
     IntoPyObjectExt,

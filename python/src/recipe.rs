@@ -10,8 +10,9 @@ use pyo3::{
 /// The arguments of `open` that give a handle again, in any process.
 #[derive(Clone)]
 pub struct Recipe {
+    /// The resolved sources, and the options that they were opened with.
     root: Arc<(Py<PyTuple>, Py<PyDict>)>,
-    /// Below the root, or empty.
+    /// The node's path below the root, which is empty for the root itself.
     path: String,
 }
 
@@ -20,10 +21,12 @@ impl Recipe {
         Self { root: Arc::new((sources, options)), path: path.to_owned() }
     }
 
+    /// Returns the recipe of the node at the path `name` below this one.
     pub fn child(&self, name: &str) -> Self {
         Self { root: self.root.clone(), path: format!("{}/{name}", self.path) }
     }
 
+    /// Returns the function and the arguments that `__reduce__` gives to `pickle`.
     pub fn reduce<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let sources = self.root.0.bind(py).to_list();
         (py.import("zarrdirect._native")?.getattr("open")?, (sources, &self.root.1, &self.path)).into_pyobject(py)

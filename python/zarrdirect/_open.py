@@ -1,4 +1,4 @@
-"""Opens stores."""
+"""`zarrdirect.open`, which opens a source as an `Array` or a `Dataset`."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping

@@ -18,8 +18,8 @@ _DECODERS = (
     "use_cftime",
     "decode_timedelta",
 )
-_OF_ZARR = ("consolidated", "zarr_format", "use_zarr_fill_value_as_mask")
-_OF_OPEN = (
+_ZARR_OPTIONS = ("consolidated", "zarr_format", "use_zarr_fill_value_as_mask")
+_OPEN_OPTIONS = (
     "version",
     "allow",
     "storage_options",
@@ -38,7 +38,7 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
     """`engine="zarrdirect"`: the datasets of `xr.open_zarr`, with their numbers read by zarrdirect."""
 
     description = "Open Zarr stores, local or remote, and read them with zarrdirect"
-    open_dataset_parameters = ("filename_or_obj", *_DECODERS, "group", *_OF_ZARR, *_OF_OPEN)
+    open_dataset_parameters = ("filename_or_obj", *_DECODERS, "group", *_ZARR_OPTIONS, *_OPEN_OPTIONS)
     supports_groups = True
 
     def open_dataset(
@@ -50,17 +50,17 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
         **options: Any,
     ) -> xr.Dataset:
         """Opens one group."""
-        stores, store = _open(filename_or_obj, options)
-        opened = stores.open_group(store, group=group, **_of_zarr(options))
+        group_class, store = _open(filename_or_obj, options)
+        opened = group_class.open_group(store, group=group, **_zarr_options(options))
         return _decode(opened, {"drop_variables": drop_variables, **options})
 
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
         """Opens a group and all below it, by their paths: absolute ones, or relative to `group` if it is given."""
-        stores, store = _open(filename_or_obj, options)
+        group_class, store = _open(filename_or_obj, options)
         top = "/" + (group or "").strip("/")
-        opened = stores.open_store(store, group=top, **_of_zarr(options))
+        opened = group_class.open_store(store, group=top, **_zarr_options(options))
         return {os.path.relpath(path, top) if group else path: _decode(it, options) for path, it in opened.items()}
 
     def open_datatree(self, filename_or_obj: Any, **options: Any) -> xr.DataTree:
@@ -69,8 +69,8 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
 
 
 def _open(source: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """xarray's class of Zarr groups as this engine extends it, and the store to give to it."""
-    for name in options.keys() - {*_DECODERS, *_OF_ZARR, *_OF_OPEN, "cache"}:
+    """Opens a source, and returns this engine's subclass of xarray's `ZarrStore` with the store to pass to it."""
+    for name in options.keys() - {*_DECODERS, *_ZARR_OPTIONS, *_OPEN_OPTIONS, "cache"}:
         raise InvalidError(f"the zarrdirect engine has no option {name!r}")
     try:
         import zarr.abc.store  # noqa: F401
@@ -80,12 +80,12 @@ def _open(source: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     from zarrdirect._zarr_store import Store
 
     # xarray keeps the name `cache` for an option of its own.
-    own = {name.removeprefix("chunk_"): options[name] for name in ("cache", *_OF_OPEN) if name in options}
+    own = {name.removeprefix("chunk_"): options[name] for name in ("cache", *_OPEN_OPTIONS) if name in options}
     return GroupStore, Store.of(source, own)
 
 
-def _of_zarr(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options.get(name) for name in _OF_ZARR}
+def _zarr_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options.get(name) for name in _ZARR_OPTIONS}
 
 
 def _decode(store: Any, options: Mapping[str, Any]) -> xr.Dataset:

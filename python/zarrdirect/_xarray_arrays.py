@@ -1,7 +1,7 @@
 """The variables of the xarray engine.
 
 xarray's own Zarr code interprets the metadata, so attributes and encodings are those of `xr.open_zarr` in any version
-of it. Only the arrays behind the variables are exchanged.
+of it. Only the arrays behind the variables are replaced, by ones that zarrdirect reads.
 """
 
 import asyncio
@@ -23,17 +23,18 @@ from zarrdirect import _native
 from zarrdirect._errors import UnsupportedError
 
 # xarray decodes values by these attributes, so an array in which they changed is no longer the one that was opened.
-# Adding one of the second kind only describes the values better.
+# Adding one of `_DESCRIPTIONS` is harmless, since it only describes the same values better.
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _DESCRIPTIONS = ("_FillValue", "missing_value", "units", "calendar")
 
-# Points are picked from the box of their rows and columns, unless that is both this many times larger and this large.
+# Scattered points are normally read as the box of all their rows and columns. They are read as a batch instead if that
+# box has `_BOX_EXCESS` times as many elements and more than `_BOX_BYTES`.
 _BOX_EXCESS = 16
 _BOX_BYTES = 64 << 20
 
 
 class GroupStore(ZarrStore):
-    """A group of a `zarrdirect._zarr_store.Store`."""
+    """xarray's view of one group in a `zarrdirect._zarr_store.Store`."""
 
     def open_store_variable(self, name: str) -> xr.Variable:
         variable: xr.Variable = super().open_store_variable(name)  # type: ignore[no-untyped-call]
@@ -68,7 +69,7 @@ class _Array(ZarrArrayWrapper):
         return json.dumps(document).encode(), json.dumps(attributes).encode()
 
     def _direct(self) -> _native.Array | None:
-        """The same array as zarrdirect has it, unless it has a type or a codec that only Python knows."""
+        """Returns zarrdirect's handle of this array, or `None` if only Python knows its type or one of its codecs."""
         array = self._array
         if self.dtype.kind not in "biufcmM":
             return None
@@ -81,6 +82,7 @@ class _Array(ZarrArrayWrapper):
         return direct if direct.dtype == self.dtype.newbyteorder("=") else None
 
     def _read_by_zarr(self, key: indexing.ExplicitIndexer) -> Any:
+        """Reads through zarr-python, and then checks that the array has neither vanished nor been rewritten."""
         array = self._array
         store = array.store
         absent_before = store.absent_chunks
@@ -122,6 +124,7 @@ def _was_rewritten(old: Any, new: Any) -> bool:
 
 
 def _is_scattered(key: tuple[Any, ...], itemsize: int) -> bool:
+    """Whether the points of a vectorised key are too few in their box for that box to be read."""
     if any(isinstance(index, slice) for index in key):
         return False
     points = math.prod(np.broadcast_shapes(*(index.shape for index in key)))
@@ -130,7 +133,7 @@ def _is_scattered(key: tuple[Any, ...], itemsize: int) -> bool:
 
 
 def _read_scattered(array: _native.Array, key: tuple[NDArray[Any], ...]) -> NDArray[Any]:
-    """`array[key]` as NumPy means it, for index arrays of one rank.
+    """Reads `array[key]` as NumPy means it, for index arrays that all have the same number of dimensions.
 
     Along a dimension of the result on which only one index varies, that index is an ordinary list. The other
     dimensions make the batch, so the series of many stations take one selection a station.
@@ -140,7 +143,8 @@ def _read_scattered(array: _native.Array, key: tuple[NDArray[Any], ...]) -> NDAr
     varies = [[dim for dim in dims if np.diff(index, axis=dim).any()] for index in key]
     shared = [dim for dim in dims if sum(dim in own for own in varies) > 1]
     private = [[dim for dim in own if dim not in shared] for own in varies]
-    count, lists = math.prod(shape[dim] for dim in shared), []
+    count = math.prod(shape[dim] for dim in shared)
+    lists = []
     for index, own in zip(key, private, strict=True):
         ordered = np.moveaxis(np.broadcast_to(index, shape), shared + own, range(len(shared + own)))
         lists.append(ordered.reshape(count, math.prod(shape[dim] for dim in own), -1)[..., 0])

@@ -1,4 +1,7 @@
-"""A read-only zarr-python store on zarrdirect's storage, which so needs no fsspec and no second set of options."""
+"""A read-only zarr-python store on zarrdirect's storage.
+
+The xarray engine reads metadata through it, and so needs neither fsspec nor a second set of options.
+"""
 
 import asyncio
 import pickle
@@ -14,13 +17,13 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarrdirect import _native
 from zarrdirect._errors import InvalidError, UnsupportedError, make
 
-# dask unpickles a store for each task. Those unpickled last stay open, so that it is not opened anew each time.
+# dask unpickles a store for each task. The stores that were unpickled last stay open, so that a task need not open one.
 _RESTORED: OrderedDict[str, _native.Dataset] = OrderedDict()
 _MOST_RESTORED = 64
 
 
 class Store(zarr.abc.store.Store):
-    """The objects of `dataset`. Copies of it in any process share the `token`.
+    """Serves the stored objects of `dataset`. Its copies in all processes have the same `token`, and so are equal.
 
     `missing` is the option of `zarrdirect.open`, which the chunks that zarr-python decodes obey too.
     """
@@ -75,14 +78,15 @@ class Store(zarr.abc.store.Store):
         return None
 
     def error(self, kind: str, key: str, cause: str) -> Exception:
-        """The error of this kind about the object under `key`."""
+        """Makes an error of this kind about the object under `key`."""
         return make(kind, f"{self!r}: {key}: {cause}", None, key, None)
 
     async def _read(self, key: str, start: int, end: int | None) -> bytes | None:
         try:
             return await asyncio.to_thread(self.dataset._object, key, start, end)
         except PermissionError:
-            # Some buckets refuse a key that they lack. Opening has made sure that none of these is needed and refused.
+            # Some buckets refuse a key that they lack. If a root document that exists were refused, `open` would have
+            # failed already.
             if key in _native.DOCUMENTS:
                 return None
             raise
@@ -96,7 +100,7 @@ class Store(zarr.abc.store.Store):
         return await self._read(key, 1, 1) is not None
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        """Only the folders, which is all that finding a group's members takes."""
+        """Lists only folders, which is enough to find a group's members."""
         for name in await asyncio.to_thread(self.dataset._folders, prefix.strip("/")):
             yield name
 

@@ -1,7 +1,7 @@
-//! Reads the metadata of one store.
+//! Reads the metadata of one store, and walks its hierarchy of groups and arrays.
 //!
-//! A local node's own documents come first, since consolidated metadata can be stale. On a remote store the
-//! consolidated copy does, since each request is slow.
+//! In a local store a node is read from its own documents, since consolidated metadata can be stale. In a remote store
+//! the consolidated copy is preferred, since each request is slow.
 
 use std::{
     path::PathBuf,
@@ -27,32 +27,32 @@ use crate::{
     },
 };
 
-/// Nodes whose documents are read at once.
+/// The most nodes whose documents are read at the same time.
 pub const NODES_AT_ONCE: usize = 16;
 
 /// The consolidated metadata of a group, and the length of that group's prefix.
-type Inherited = Option<(Arc<Consolidated>, usize)>;
+type InheritedMetadata = Option<(Arc<Consolidated>, usize)>;
 
-/// A node of one store.
+/// An array or a group, with its location in one store.
 #[derive(Clone)]
 pub struct StoredNode {
     pub location: Location,
-    /// The node, with what it inherits from its surroundings.
+    /// The node's metadata, completed with what it inherits from the groups above it.
     pub node: Arc<Node>,
-    /// The node as its documents have it.
+    /// The node's metadata exactly as its own documents give it.
     written: Arc<Node>,
     provenance: Provenance,
     /// The nearest group above, if that is known, and this node's path below it.
     parent: Option<Arc<(StoredNode, String)>>,
-    /// The source that named this node, until the group above it has been looked for.
+    /// The path or URL that named this node. It is taken when the group above the node is looked for.
     pub source: Option<PathBuf>,
-    /// The arrays of a group that name their bounds, once they have been looked for.
+    /// For a group, this caches its arrays that have a CF `bounds` attribute.
     pub bounded_arrays: Arc<OnceLock<Arc<[ArrayMetadata]>>>,
-    /// That of the nearest group that has any.
-    consolidated: Inherited,
+    /// The consolidated metadata of the nearest group, from this node upwards, that has any.
+    consolidated: InheritedMetadata,
 }
 
-/// Whether a text can be the path of a node below a group.
+/// Returns whether `path` can name a node below a group. It may have no empty name, `.` or `..` in it.
 pub fn is_path(path: &str) -> bool {
     !path.contains('\0') && !path.split('/').any(|name| matches!(name, "" | "." | ".."))
 }
@@ -72,12 +72,12 @@ impl StoredNode {
         }
     }
 
-    /// This node as the one that `source` names, by which the group above it can be found.
+    /// Records the path or URL that named this node, from which the group above it can be found.
     pub fn named_by(self, source: PathBuf) -> Self {
         Self { source: Some(source), ..self }
     }
 
-    /// The metadata, if this is an array.
+    /// Returns the array's metadata, or `None` for a group.
     pub fn array(&self) -> Option<&ArrayMetadata> {
         if let Node::Array(array) = &*self.node { Some(array) } else { None }
     }
@@ -88,12 +88,12 @@ impl StoredNode {
         }
     }
 
-    /// What notices that this array has changed in its store.
+    /// Makes the guard that notices when this array vanishes or is rewritten.
     pub fn guard(&self) -> MetadataGuard {
         MetadataGuard::new(self.written.clone(), self.provenance)
     }
 
-    /// The known groups above this node, nearest first, each with this node's path below it.
+    /// Returns the known groups above this node, nearest first, each with this node's path below it.
     pub fn ancestors(&self) -> impl Iterator<Item = (&Self, String)> {
         let nearest = self.parent.as_deref().map(|(group, path)| (group, path.clone()));
         std::iter::successors(nearest, |(below, rest)| {
@@ -101,7 +101,8 @@ impl StoredNode {
         })
     }
 
-    /// This node as the one at `path` in `group`. A level of an OME-Zarr image takes its dimensions from there.
+    /// Records that this node is at `path` in `group`. A level of an OME-Zarr image then takes the names of its
+    /// dimensions from the image's attributes.
     pub fn within(self, group: &Self, path: &str) -> Self {
         let node = Self { parent: Some(Arc::new((group.clone(), path.to_owned()))), ..self };
         let Some(array) = node.array().filter(|array| array.dimensions.iter().all(Option::is_none)) else {
@@ -117,12 +118,12 @@ impl StoredNode {
         }
     }
 
-    /// This array with metadata that its surroundings have completed.
+    /// Replaces this array's metadata by a version that was completed from the nodes around it.
     pub fn described_as(self, array: ArrayMetadata) -> Self {
         Self { node: Arc::new(Node::Array(array)), ..self }
     }
 
-    /// The node at `path` below this one, if there is one. The groups along the path are read too.
+    /// Reads the node at `path` below this one, if there is one, and the groups along that path.
     pub async fn child(&self, path: &str) -> Result<Option<Self>> {
         let mut nearest = None;
         let mut start = 0;
@@ -143,7 +144,7 @@ impl StoredNode {
         nearest.as_ref().unwrap_or(self).member(&path[start..]).await
     }
 
-    /// The node at `path`, with no group between this one and it.
+    /// Reads the node at `path` as a direct member of this group, without looking for groups in between.
     async fn member(&self, path: &str) -> Result<Option<Self>> {
         let location = self.location.child(path);
         let found = if self.consolidated.is_some() && location.store.profile().prefers_consolidated {
@@ -159,7 +160,8 @@ impl StoredNode {
         Ok(found.map(|node| node.within(self, path)))
     }
 
-    /// The names that nodes directly below this one may have, in natural order. No document is read.
+    /// Lists the names that this group's members may have, in natural order. No document is read, so a name may turn
+    /// out to be no node.
     pub async fn names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         if let Some((documents, root)) = &self.consolidated {
@@ -183,7 +185,7 @@ impl StoredNode {
         Ok(names)
     }
 
-    /// The nodes directly below this one, in natural order. One whose metadata is unreadable comes as its error.
+    /// Reads this group's members, in natural order. A member whose metadata is unreadable is given as its error.
     pub async fn children(&self) -> Result<Vec<(String, Result<Self>)>> {
         let names = self.names().await?;
         let load = |name: String| async move { Ok(self.member(&name).await.transpose().map(|child| (name, child))) };
@@ -191,13 +193,13 @@ impl StoredNode {
         Ok(children?.into_iter().flatten().collect())
     }
 
-    /// The node that the documents at `location` describe, if it has any.
-    pub async fn from_store(location: Location, inherited: Inherited) -> Result<Option<Self>> {
+    /// Reads the node whose documents are at `location`, or gives `None` if there are none.
+    pub async fn from_store(location: Location, inherited: InheritedMetadata) -> Result<Option<Self>> {
         let with_location = |name| {
             let location = &location;
             move |error: Error| error.at(location.store.name(), &location.key(name))
         };
-        let mut documents = Documents::new(&location).await;
+        let mut documents = DocumentReader::new(&location).await;
         let (node, version, own) = if let Some(Document { mut content, version }) = documents.take("zarr.json").await? {
             let own = metadata::take_consolidated_v3(&mut content);
             (Node::from_v3(content).map_err(with_location("zarr.json"))?, version, own)
@@ -209,7 +211,7 @@ impl StoredNode {
             )
         } else {
             let own = documents.take(".zmetadata").await?.map(|document| document.content);
-            // Its chunks are in other files, and would all seem absent.
+            // Read as Zarr, a Parquet reference set would seem to have no chunks at all.
             if own.as_ref().is_some_and(|own| own.contains_key("record_size")) {
                 return Err(location.with_location(error!(
                     Unsupported,
@@ -244,15 +246,15 @@ impl StoredNode {
     }
 }
 
-/// The documents that a node may have.
-struct Documents<'a> {
+/// Reads the metadata documents of one node, each at most once.
+struct DocumentReader<'a> {
     location: &'a Location,
-    /// Those that have been asked for already.
+    /// The documents that were requested ahead of their use, by name.
     fetched: Vec<(&'static str, Result<Option<Document>>)>,
 }
 
-impl<'a> Documents<'a> {
-    /// A remote store is asked for all at once, and only `zarr.json` is waited for if it is there.
+impl<'a> DocumentReader<'a> {
+    /// Requests all documents at once if the store is slow. If `zarr.json` exists, the others are not waited for.
     async fn new(location: &'a Location) -> Self {
         let mut fetched = Vec::new();
         if location.store.profile().prefers_consolidated {
@@ -263,9 +265,11 @@ impl<'a> Documents<'a> {
                 fetched.extend(answers.collect::<Vec<_>>().await);
             }
         }
-        // A bucket that may be read but not listed refuses a key that it lacks, and calls none absent.
-        let any = |present| fetched.iter().any(|(_, it)| it.as_ref().is_ok_and(|it| it.is_some() == present));
-        if any(true) && !any(false) {
+        // A bucket that may be read but not listed answers 403 for a key that it lacks. So a refusal means absence if
+        // another document was served and none was called absent.
+        let any_with_presence =
+            |present| fetched.iter().any(|(_, it)| it.as_ref().is_ok_and(|it| it.is_some() == present));
+        if any_with_presence(true) && !any_with_presence(false) {
             for (_, document) in &mut fetched {
                 if document.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
                     *document = Ok(None);
@@ -282,7 +286,7 @@ impl<'a> Documents<'a> {
         }
     }
 
-    /// The attributes of a v2 node.
+    /// Reads the attributes of a v2 node.
     async fn attributes(&mut self) -> Result<Object> {
         Ok(self.take(".zattrs").await?.map(|document| document.content).unwrap_or_default())
     }

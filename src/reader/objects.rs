@@ -1,4 +1,4 @@
-//! A group's objects as they are stored, for another library that reads the format and borrows the storage.
+//! Reads a group's objects as they are stored, so that zarr-python and `verify` can use this crate's storage.
 
 use super::{Dataset, hierarchy::is_path};
 use crate::{
@@ -9,11 +9,11 @@ use crate::{
     zarr::metadata::DOCUMENTS,
 };
 
-/// Bytes `start..end` of the object under `key` in the group's first store, or `None` if it is absent. As in a Python
-/// slice, a negative start counts from the end, and the range is cut to the object.
+/// Reads bytes `start..end` of the object under `key` in the group's first store, or gives `None` if it is absent. As in
+/// a Python slice, a negative start counts from the end, and the range is cut to the object.
 pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -> Result<Option<Vec<u8>>> {
     dataset.check_open()?;
-    check(key)?;
+    check_key(key)?;
     let is_document = key.rsplit('/').next().is_some_and(|name| DOCUMENTS.contains(&name));
     let location = &dataset.groups[0].location;
     let store = location.store.clone();
@@ -34,7 +34,7 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
         let start = u64::try_from(start).unwrap_or_else(|_| opened.len().saturating_add_signed(start));
         if is_document {
             documents::check_size(&opened)?;
-            // Only a document of this size can pass the limit on values, which parsing checks.
+            // Parsing enforces the limit on a document's values, which only a document of this size can exceed.
             if opened.len() > limits::METADATA_VALUES as u64 {
                 documents::read_opened(&opened).await?;
             }
@@ -50,12 +50,12 @@ pub fn read_object(dataset: &Dataset, key: &str, start: i64, end: Option<u64>) -
     })
 }
 
-/// The folders directly in the one at `path` below the group, which is empty for the group itself.
+/// Lists the folders directly in the folder at `path` below the group. The empty path is the group itself.
 pub fn list_folders(dataset: &Dataset, path: &str) -> Result<Vec<String>> {
     dataset.check_open()?;
     let mut location = dataset.groups[0].location.clone();
     if !path.is_empty() {
-        check(path)?;
+        check_key(path)?;
         location = location.child(path);
     }
     dataset.engine.wait(async move {
@@ -66,7 +66,7 @@ pub fn list_folders(dataset: &Dataset, path: &str) -> Result<Vec<String>> {
     })
 }
 
-fn check(key: &str) -> Result<()> {
+fn check_key(key: &str) -> Result<()> {
     if !is_path(key) {
         bail!(InvalidArgument, "{key:?} is not a key within the store");
     }

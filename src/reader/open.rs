@@ -1,4 +1,4 @@
-//! From sources and options to a handle.
+//! Opens sources with a caller's options, and gives a handle: an array or a dataset.
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -29,7 +29,7 @@ pub fn open(source: impl Into<Sources>) -> Result<Node> {
     OpenOptions::new().open(source)
 }
 
-/// The options of opening a store.
+/// A builder of the options with which sources are opened.
 ///
 /// ```no_run
 /// use zarrdirect::{DataType, OpenOptions};
@@ -58,66 +58,68 @@ impl fmt::Debug for Prefixes {
 }
 
 impl OpenOptions {
-    /// The defaults.
+    /// Returns the default options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The dimension along which several stores are joined.
+    /// Sets the dimension along which several stores are joined.
     pub fn dim(mut self, dim: impl Into<Dim>) -> Self {
         self.dim = Some(dim.into());
         self
     }
 
-    /// Whether joined stores must agree in their units, labels and coordinates, which by default they must.
+    /// Sets whether joined stores must agree in their units, labels and coordinates. By default they must.
     pub fn join(mut self, join: Join) -> Self {
         self.settings.join = join;
         self
     }
 
-    /// Where tensors go, unless a read says otherwise.
+    /// Sets the device that tensors are read to, unless a read says otherwise.
     pub fn device(mut self, device: Device) -> Self {
         self.settings.device = device;
         self
     }
 
-    /// Where chunks are decoded when the tensor is on a GPU.
+    /// Sets where chunks are decoded when the tensor is on a GPU.
     pub fn decode(mut self, decode: Decode) -> Self {
         self.settings.decode = decode;
         self
     }
 
-    /// How local files are read.
+    /// Sets how local files are read.
     pub fn io(mut self, io: Io) -> Self {
         self.settings.io = io;
         self
     }
 
-    /// Whether to apply `scale_factor`, `add_offset`, `_FillValue` and time `units` as xarray does, each store's own.
+    /// Sets whether `scale_factor`, `add_offset`, `_FillValue` and time `units` are applied as xarray does. Each joined
+    /// store is decoded by its own attributes.
     pub fn decode_cf(mut self, decode_cf: bool) -> Self {
         self.settings.decode_cf = decode_cf;
         self
     }
 
-    /// What an absent chunk means.
+    /// Sets whether an absent chunk reads as the fill value or is an error.
     pub fn missing(mut self, missing: Missing) -> Self {
         self.settings.missing = missing;
         self
     }
 
-    /// The most threads that decode at once. The default is this rank's share of the cores.
+    /// Sets the most threads that decode at once. The default is this rank's share of the cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = Some(threads);
         self
     }
 
-    /// The most bytes of working memory, on the host and on the device each. A larger piece runs alone.
+    /// Sets the most bytes of working memory, on the host and on the device each. A chunk that needs more is still read,
+    /// with nothing beside it.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.settings.memory = Some(bytes);
         self
     }
 
-    /// Bytes of decoded pieces to keep from one read to the next. The default is none.
+    /// Sets how many bytes of decoded chunks are kept from one read to the next. The default is none.
     pub fn cache(mut self, bytes: u64) -> Self {
         self.settings.cache = bytes;
         self
@@ -136,13 +138,13 @@ impl OpenOptions {
         self
     }
 
-    /// The most bytes that the disk cache may hold. The default is half of the free space of its file system.
+    /// Sets the most bytes that the disk cache may hold. The default is half of the free space of its file system.
     pub fn disk_cache_size(mut self, bytes: u64) -> Self {
         self.settings.disk_cache_size = Some(bytes);
         self
     }
 
-    /// How long a read may make no progress before it fails. The default is a minute.
+    /// Sets how long a read may make no progress before it fails. The default is a minute.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
         self
@@ -162,7 +164,7 @@ impl OpenOptions {
         self
     }
 
-    /// The branch, tag or snapshot id at which an Icechunk repository is opened. The default is the branch `main`.
+    /// Sets the branch, tag or snapshot id at which an Icechunk repository is opened. The default is the branch `main`.
     ///
     /// A handle stays on the snapshot that it opened, whatever is committed later.
     pub fn version(mut self, version: impl Into<String>) -> Self {
@@ -185,12 +187,13 @@ impl OpenOptions {
         self
     }
 
-    /// Opens an array or a group.
+    /// Opens an array or a group. This reads its metadata, and blocks until that is done.
     pub fn open(&self, source: impl Into<Sources>) -> Result<Node> {
         self.open_resolving(source.into()).map(|(node, _)| node)
     }
 
-    /// Opens, and also gives the absolute sources that would open the same stores from any working directory.
+    /// Opens as [`Self::open`] does, and also gives a source for each store that opens it again from any working
+    /// directory and on the same snapshot. That source is empty for a store that was given as an object.
     #[doc(hidden)]
     pub fn open_resolving(&self, sources: Sources) -> Result<(Node, Vec<PathBuf>)> {
         let engine = Engine::new(self.settings.clone())?;
@@ -209,7 +212,8 @@ impl OpenOptions {
         Ok((node, paths))
     }
 
-    /// As [`Self::open_resolving`], but each store on its own. They share their threads, memory and caches.
+    /// Opens as [`Self::open_resolving`] does, but gives a handle for each store in place of joining them. The handles
+    /// share their threads, memory and caches.
     pub(crate) fn open_each(&self, sources: Sources) -> Result<(Vec<Node>, Vec<PathBuf>)> {
         let engine = Engine::new(self.settings.clone())?;
         let (paths, roots) = self.read_roots(&engine, sources)?;
@@ -225,7 +229,8 @@ impl OpenOptions {
         let access = Arc::new(Access::new(engine.settings.io, engine.remote().clone(), &self.allow.0)?);
         let roots = engine.wait(roots::open(sources.0, self.version.clone(), access))?;
         let (paths, roots): (_, Vec<StoredNode>) = roots.into_iter().map(|root| (root.source, root.node)).unzip();
-        // Only its group names the axes of an OME-Zarr image in Zarr v2. A lone remote array is spared that round trip.
+        // In Zarr v2 the axes of an OME-Zarr image are named only by its group, so that is read too. A single remote
+        // array is spared the round trip.
         let lacks_names = |array: &ArrayMetadata| {
             array.format == Format::V2 && array.shape.len() > 1 && array.dimensions.iter().all(Option::is_none)
         };
