@@ -6,7 +6,7 @@ pub use crate::{
     cuda::add_package_folders,
     io::remote::shown as shown_url,
     options::parse_size,
-    reader::objects::{list_folders, read_object},
+    reader::objects::{has_references, list_folders, read_object},
     runtime::{bug, interruptible, is_background, take_warnings, trace::lap as trace_lap, without_fork},
     tensor::{Borrowed, dlpack_device},
     zarr::metadata::DOCUMENTS,

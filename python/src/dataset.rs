@@ -51,6 +51,11 @@ impl Dataset {
         detached(py, || internal::list_folders(&self.dataset, path))
     }
 
+    /// Whether the store is made of references.
+    fn _has_references(&self) -> bool {
+        internal::has_references(&self.dataset)
+    }
+
     /// The array at `path` as zarr-python has read its metadata.
     fn _described(
         &self,

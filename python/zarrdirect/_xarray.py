@@ -51,7 +51,7 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
     ) -> xr.Dataset:
         """Opens one group."""
         group_class, store = _open(filename_or_obj, options)
-        opened = group_class.open_group(store, group=group, **_zarr_options(options))
+        opened = group_class.open_group(store, group=group, **_zarr_options(store, options))
         return _decode(opened, {"drop_variables": drop_variables, **options})
 
     def open_groups_as_dict(
@@ -60,7 +60,7 @@ class ZarrdirectBackendEntrypoint(BackendEntrypoint):
         """Opens a group and all below it, by their paths: absolute ones, or relative to `group` if it is given."""
         group_class, store = _open(filename_or_obj, options)
         top = "/" + (group or "").strip("/")
-        opened = group_class.open_store(store, group=top, **_zarr_options(options))
+        opened = group_class.open_store(store, group=top, **_zarr_options(store, options))
         return {os.path.relpath(path, top) if group else path: _decode(it, options) for path, it in opened.items()}
 
     def open_datatree(self, filename_or_obj: Any, **options: Any) -> xr.DataTree:
@@ -84,8 +84,12 @@ def _open(source: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     return GroupStore, Store.of(source, own)
 
 
-def _zarr_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options.get(name) for name in _ZARR_OPTIONS}
+def _zarr_options(store: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: options.get(name) for name in _ZARR_OPTIONS}
+    # References gain nothing from consolidated metadata, and xarray would warn that they have none.
+    if given["consolidated"] is None and store.dataset._has_references():
+        given["consolidated"] = False
+    return given
 
 
 def _decode(store: Any, options: Mapping[str, Any]) -> xr.Dataset:

@@ -72,3 +72,8 @@ fn check_key(key: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// Returns whether the group's first store is made of references, whose metadata is all in memory.
+pub fn has_references(dataset: &Dataset) -> bool {
+    dataset.groups[0].location.store.extents().is_some()
+}

@@ -71,6 +71,13 @@ def test_a_source_reads_and_loads_also_once_pickled(kind, sources, options):
         assert_same(np.concatenate([batch.numpy() for batch in each]), EXPECTED.t.values)
 
 
+@pytest.mark.filterwarnings("error:.*onsolidated")
+def test_the_xarray_engine_takes_a_version_and_does_not_ask_references_to_be_consolidated(sources):
+    assert (
+        xr.open_dataset(sources["icechunk-2"], engine="zarrdirect", version="main", allow=[]).t.shape == virtual.SHAPE
+    )
+
+
 @pytest.mark.parametrize("kind", PATHS + OBJECTS[:-1])
 def test_the_xarray_engine_opens_a_source(kind, sources):
     dataset = xr.open_dataset(sources[kind], engine="zarrdirect")
