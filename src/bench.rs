@@ -1,7 +1,8 @@
 //! Measures each stage between storage and a device alone, and then the whole pipeline, and names the slowest.
 //!
-//! A [`subject`] is read in the batches of a [`workload`]. A [`survey`] finds the bytes that those need. Each stage
-//! is a trial, which [`measure`] repeats in turn with the others. The figures make a [`report`], which ends in a
+//! The [`subject`] is the store or file to measure, and the [`workload`] is the batches to read from it. A [`survey`]
+//! finds the stored bytes that those batches need. A [`sweep`] finds the best block size and queue depth. Then each
+//! stage becomes a trial, and [`measure`] repeats the trials in turn. Their figures make a [`report`], which ends in a
 //! [`verdict`] and is shown as [`text`], as JSON or as [`html`].
 
 mod blocks;
@@ -42,7 +43,7 @@ use self::{
 };
 use crate::{error::Result, reader::engine::Engine};
 
-/// Runs the benchmark. It tells `progress` what it is at, and what share of the whole is done.
+/// Runs the benchmark. It calls `progress` with what it is doing, and with the share of that which is done.
 pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
     options.check()?;
     let engine = Engine::new(options.open.settings.clone())?;
@@ -55,7 +56,7 @@ pub fn run(options: &Options, progress: &dyn Fn(&str, f64)) -> Result<Report> {
         Some(survey) => Files::new(&engine, survey.files.clone(), survey.is_remote),
         None => Files::plain(&engine, &subject.path)?,
     };
-    let (cache, cache_note) = files.settle(options.cache)?;
+    let (cache, cache_note) = files.choose_cache_state(options.cache)?;
     files.find_data(options.size)?;
 
     let before = CpuTimes::now();

@@ -62,7 +62,7 @@ enum Command {
 }
 
 impl Command {
-    /// The path that it reads, if that could be a file which an output would replace.
+    /// Returns the path that the command reads, so that no output replaces it.
     fn input(&self) -> Option<&Path> {
         match self {
             Self::Info(info::Arguments { store })
@@ -73,7 +73,7 @@ impl Command {
         }
     }
 
-    /// The file that it writes, besides a trace.
+    /// Returns the file that the command writes, other than a trace.
     fn output(&self) -> Option<(&Path, Content)> {
         match self {
             Self::Read(arguments) => Some((arguments.output.as_deref()?, Content::Values)),
@@ -132,7 +132,8 @@ fn execute(Arguments { command, json, trace }: Arguments) -> Result<u8> {
     Ok(status)
 }
 
-/// The first Ctrl-C stops the work in good order, so that temporary files are removed. A second ends the process.
+/// Installs the signal handlers. The first Ctrl-C stops the work cleanly, so that temporary files are removed. A second
+/// ends the process.
 fn catch_stop_signals() {
     extern "C" fn stop(signal: libc::c_int) {
         STOP.store(true, Relaxed);

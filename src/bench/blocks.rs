@@ -1,4 +1,4 @@
-//! The blocks of some files, and passes over them with many reads under way, as fio makes.
+//! Reads files block by block with many reads under way, as fio does.
 
 use std::{
     fs::File,
@@ -15,7 +15,7 @@ use super::{
     Options,
     files::{Files, at_path},
     histogram::Recorder,
-    measure::{Pass, Work},
+    measure::{PassResult, PassRunner},
     report::Pattern,
 };
 use crate::{
@@ -26,21 +26,21 @@ use crate::{
     runtime::{BLOCKING_THREADS, JobHandle, blocking, machine, named_wait},
 };
 
-/// What the offset and the length of a direct read must be multiples of.
+/// The offset and the length of a direct read must be multiples of this.
 const ALIGNMENT: u64 = 4096;
 
-/// The most files that are read. They stay open, for each of the stage's methods.
+/// The most files that are read. Each of a stage's methods keeps all of them open.
 const FILES: usize = 256;
 
 /// The most blocks of one pass, whose order is held in memory.
 const BLOCKS: u64 = 1 << 20;
 
-/// How long a lane reads before it shows that it makes progress, and learns whether it has been cancelled.
-const TURN: Duration = Duration::from_millis(250);
+/// A worker reads for this long, and then reports progress and checks whether it has been cancelled.
+const BURST: Duration = Duration::from_millis(250);
 
 /// Open files, and the order in which their blocks are read.
 pub struct Blocks<F> {
-    /// Each with its name.
+    /// The open files, each with its name.
     files: Vec<(F, String)>,
     /// The file, the offset and the length of each block.
     order: Vec<(usize, u64, usize)>,
@@ -49,7 +49,7 @@ pub struct Blocks<F> {
 }
 
 /// One read, which may reach past the end of its file.
-pub struct Block<'a, F> {
+pub struct BlockRead<'a, F> {
     pub file: &'a F,
     pub offset: u64,
     pub len: usize,
@@ -58,7 +58,7 @@ pub struct Block<'a, F> {
     latencies: &'a Recorder,
 }
 
-impl<F> Block<'_, F> {
+impl<F> BlockRead<'_, F> {
     /// Records how long the read took, and returns its count of bytes or its error with the file's name.
     pub fn finish(self, read: Result<usize, impl Into<Error>>) -> Result<u64> {
         self.latencies.record(self.taken_at.elapsed());
@@ -67,8 +67,8 @@ impl<F> Block<'_, F> {
 }
 
 impl<F: Send + Sync + 'static> Blocks<F> {
-    /// The blocks of the first of `files`, up to the size of a pass, each opened as an `F` by `adapt`. None lies
-    /// in a hole.
+    /// Opens the first of `files`, up to the size of a pass, and lists their blocks of `size` bytes. `adapt` turns each
+    /// open file into an `F`. Holes are left out.
     pub fn open(
         engine: &Engine,
         files: &Files,
@@ -86,7 +86,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         let mut opened = Vec::new();
         let mut order = Vec::new();
         let mut left = options.size.min(BLOCKS * size);
-        let stored = files.extents.iter().filter(|extent| !extent.data.is_empty());
+        let stored = files.list.iter().filter(|extent| !extent.data.is_empty());
         for extent in stored.take(FILES.min(machine::descriptor_limit() / 16).max(1)) {
             let file = at_path(engine, &extent.path, |path| File::open(path))?;
             if direct && !sys::set_direct(&file, true) {
@@ -117,32 +117,38 @@ impl<F: Send + Sync + 'static> Blocks<F> {
         Ok(Self { files: opened, order, next: AtomicUsize::new(0), latencies: Recorder::new() })
     }
 
-    /// Blocks that no other lane has taken: `least` of them, and more until it is `end`.
-    pub fn take(&self, least: usize, end: Instant) -> impl Iterator<Item = Block<'_, F>> + Send {
+    /// Yields blocks that no other worker has taken: at least `least` of them, and then more until the time `end`.
+    pub fn take(&self, least: usize, end: Instant) -> impl Iterator<Item = BlockRead<'_, F>> + Send {
         (0..).take_while(move |&taken| taken < least || Instant::now() < end).map_while(|_| {
             let &(file, offset, len) = self.order.get(self.next.fetch_add(1, Relaxed))?;
             let (file, name) = &self.files[file];
-            Some(Block { file, offset, len, name, taken_at: Instant::now(), latencies: &self.latencies })
+            Some(BlockRead { file, offset, len, name, taken_at: Instant::now(), latencies: &self.latencies })
         })
     }
 
-    /// Passes in which all `lanes` read at once. In its `turn`, a lane reads until a time, and counts the bytes.
-    pub fn work<'a, L, R>(self, engine: &'a Engine, lanes: Vec<L>, turn: fn(Arc<Self>, L, Instant) -> R) -> Work<'a>
+    /// Returns a runner whose passes have all `workers` read at once. `burst` makes one worker read until a given time,
+    /// and returns its count of bytes.
+    pub fn into_runner<'a, L, R>(
+        self,
+        engine: &'a Engine,
+        workers: Vec<L>,
+        burst: fn(Arc<Self>, L, Instant) -> R,
+    ) -> PassRunner<'a>
     where
         L: Clone + Send + Sync + 'static,
         R: Future<Output = Result<u64>> + Send + 'static,
     {
         let blocks = Arc::new(self);
         Box::new(move |deadline: Instant| {
-            let run = |quota: &L| {
+            let run = |worker: &L| {
                 let blocks = blocks.clone();
-                let quota = quota.clone();
+                let worker = worker.clone();
                 async move {
                     let mut bytes = 0;
                     let name = if let [(_, name)] = &blocks.files[..] { name } else { "storage" };
                     loop {
-                        let end = deadline.min(Instant::now() + TURN);
-                        bytes += named_wait(name, "", "a read", turn(blocks.clone(), quota.clone(), end)).await?;
+                        let end = deadline.min(Instant::now() + BURST);
+                        bytes += named_wait(name, "", "a read", burst(blocks.clone(), worker.clone(), end)).await?;
                         if Instant::now() >= deadline || blocks.next.load(Relaxed) >= blocks.order.len() {
                             return Ok(bytes);
                         }
@@ -150,19 +156,19 @@ impl<F: Send + Sync + 'static> Blocks<F> {
                 }
             };
             blocks.next.store(0, Relaxed);
-            let pass = try_join_all(lanes.iter().map(run));
+            let pass = try_join_all(workers.iter().map(run));
             let counts = JobHandle::start(&engine.context().quota, engine.settings.timeout, pass).wait()?;
-            Ok(Pass { read_latencies: blocks.latencies.take(), ..Pass::of(counts.into_iter().sum()) })
+            Ok(PassResult { read_latencies: blocks.latencies.take(), ..PassResult::of(counts.into_iter().sum()) })
         })
     }
 
-    /// A turn on a thread of its own, which makes one blocking `read` after another.
+    /// Runs a burst on a blocking thread, which makes one `read` after another.
     pub async fn on_thread(
         self: Arc<Self>,
         end: Instant,
-        read: impl Fn(&Block<F>) -> Result<usize> + Send + 'static,
+        read: impl Fn(&BlockRead<F>) -> Result<usize> + Send + 'static,
     ) -> Result<u64> {
-        let read = move |block: Block<F>| {
+        let read = move |block: BlockRead<F>| {
             let count = read(&block);
             block.finish(count)
         };
@@ -170,7 +176,7 @@ impl<F: Send + Sync + 'static> Blocks<F> {
     }
 }
 
-/// How many of `wanted` lanes can each have a thread, and what to add to the method's name if that is fewer.
+/// Returns how many of the `wanted` workers can each have a thread, and a note for the method's name if that is fewer.
 pub fn threads(wanted: usize) -> (usize, String) {
     let note = if wanted > BLOCKING_THREADS { format!(", {BLOCKING_THREADS} threads") } else { String::new() };
     (wanted.min(BLOCKING_THREADS), note)

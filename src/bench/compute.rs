@@ -1,11 +1,11 @@
-//! Decoding and assembly on the CPU, from stored bytes that are in memory.
+//! Measures decoding and assembly on the CPU, from stored bytes that are already in memory.
 
 use std::time::Instant;
 
 use super::{
-    measure::{Pass, Trial, Work, or_reason},
+    measure::{PassResult, PassRunner, Trial, or_reason},
     report::{Counted, Stage},
-    survey::{Survey, needed},
+    survey::{Survey, required},
 };
 use crate::{
     Stats,
@@ -15,8 +15,8 @@ use crate::{
 
 pub fn trials(survey: Option<&Survey>) -> Result<[Trial<'_>; 2]> {
     let trial = |stage, counts, work| Trial { stage, method: "CPU".into(), counts, cache: None, work };
-    let decode = or_reason(needed(survey).and_then(decode))?;
-    let assemble = or_reason(needed(survey).and_then(assemble))?;
+    let decode = or_reason(required(survey).and_then(decode))?;
+    let assemble = or_reason(required(survey).and_then(assemble))?;
     Ok([trial(Stage::CpuDecode, Counted::Decoded, decode), trial(Stage::CpuAssembly, Counted::Delivered, assemble)])
 }
 
@@ -26,21 +26,22 @@ fn replay(survey: &Survey, assemble: bool, deadline: Instant) -> Result<Stats> {
     JobHandle::start(&engine.context().quota, engine.settings.timeout, work).wait()
 }
 
-fn decode(survey: &Survey) -> Result<Work<'_>> {
+fn decode(survey: &Survey) -> Result<PassRunner<'_>> {
     if !survey.replay.decodes() {
         bail!(Unsupported, "no chunk needs decoding");
     }
-    Ok(Box::new(|deadline| replay(survey, false, deadline).map(|stats| Pass::of(stats.bytes_decoded))))
+    Ok(Box::new(|deadline| replay(survey, false, deadline).map(|stats| PassResult::of(stats.bytes_decoded))))
 }
 
-/// Assembly reads what decoding has just left in a core's cache, so it follows decoding here too, and is timed apart.
-fn assemble(survey: &Survey) -> Result<Work<'_>> {
+/// Prepares the assembly stage. In a real read, assembly finds its input in the core's cache because decoding has just
+/// put it there. So this stage decodes too, but times only the assembly.
+fn assemble(survey: &Survey) -> Result<PassRunner<'_>> {
     if replay(survey, true, Instant::now())?.assemble_seconds == 0.0 {
         bail!(Unsupported, "none is needed, since each piece is read or decoded straight into its place");
     }
     Ok(Box::new(|deadline| {
         let stats = replay(survey, true, deadline)?;
         let seconds = stats.assemble_seconds / survey.replay.threads() as f64;
-        Ok(Pass { seconds: Some(seconds), ..Pass::of(stats.bytes_delivered) })
+        Ok(PassResult { seconds: Some(seconds), ..PassResult::of(stats.bytes_delivered) })
     }))
 }

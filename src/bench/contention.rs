@@ -6,12 +6,12 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::runtime::machine;
 
-/// The processor time that has been spent until one moment.
+/// The processor time that has been spent up to one moment.
 pub struct CpuTimes {
     at: Instant,
     /// How many cores this process may run on, whatever its quota.
     cores: usize,
-    /// Seconds that any process, or the host of a virtual machine, has taken of those cores.
+    /// The seconds that all processes, and the host of a virtual machine, have taken of those cores.
     all_seconds: f64,
     own_seconds: f64,
 }
@@ -20,7 +20,7 @@ pub struct CpuTimes {
 const TICK_SECONDS: f64 = 0.01;
 
 impl CpuTimes {
-    /// `None` where the system does not tell.
+    /// Reads the times, or returns `None` where the system does not offer them.
     pub fn now() -> Option<Self> {
         let cores = machine::affinity_of_process()?;
         let ticks = busy_ticks(&fs::read_to_string("/proc/stat").ok()?, &cores);
@@ -28,7 +28,8 @@ impl CpuTimes {
         Some(Self { at: Instant::now(), cores: cores.len(), all_seconds, own_seconds: cpu_seconds() })
     }
 
-    /// The mean number of this process's cores that others took. Under a quota, they first fill the cores beyond it.
+    /// Returns the mean number of this process's cores that other processes took. Under a CPU quota, they are taken to
+    /// fill the cores beyond the quota first.
     pub fn cores_taken_since(&self, earlier: &Self) -> f64 {
         let others = (self.all_seconds - earlier.all_seconds) - (self.own_seconds - earlier.own_seconds);
         // Each core's count may be a tick ahead, which matters in a very short run.
@@ -38,7 +39,8 @@ impl CpuTimes {
     }
 }
 
-/// The ticks of user, nice, system and stolen time on these cores. Interrupts are left out: our reads cause them.
+/// Adds up the ticks of user, nice, system and stolen time on these cores. Interrupts are left out, since our own reads
+/// cause them.
 fn busy_ticks(statistics: &str, cores: &BTreeSet<usize>) -> u64 {
     const COLUMNS: [usize; 4] = [0, 1, 2, 7];
     let of_line = |line: &str| {
@@ -51,7 +53,7 @@ fn busy_ticks(statistics: &str, cores: &BTreeSet<usize>) -> u64 {
     statistics.lines().filter_map(of_line).sum()
 }
 
-/// The processor time of all threads of this process, the kernel's I/O workers included.
+/// Returns the processor time of all threads of this process, including the kernel's I/O workers.
 pub fn cpu_seconds() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9

@@ -1,4 +1,4 @@
-//! The stages that need a GPU. Each runs on all of the run's devices at once, and its rate is their sum.
+//! Measures the stages that need a GPU. Each runs on all of the run's devices at once, and its rate is their sum.
 
 use std::{sync::Arc, time::Instant};
 
@@ -6,10 +6,10 @@ use super::{
     BlockSetting, Options,
     blocks::{self, Blocks},
     files::Files,
-    measure::{Pass, Trial, Work, or_reason},
+    measure::{PassResult, PassRunner, Trial, or_reason},
     pipeline,
     report::{Cache, Counted, Machine, Stage},
-    survey::{Survey, needed},
+    survey::{Survey, required},
     workload::IN_FLIGHT,
 };
 use crate::{
@@ -23,10 +23,11 @@ use crate::{
     runtime::{JobHandle, blocking, machine},
 };
 
-/// The most bytes of one copy to a device: about a wave's, and enough to hide the cost of starting it.
+/// The most bytes of one copy to a device. That is about the size of a wave, and enough to hide the cost of starting
+/// it.
 const COPY_BYTES: u64 = 128 << 20;
 
-/// The devices to feed. An empty list of ordinals stands for all.
+/// Starts the devices to feed, and returns them. An empty list of ordinals means all of them.
 pub fn choose(engine: &Engine, ordinals: Option<&[u32]>) -> Result<Vec<Device>> {
     let start = |ordinal| engine.device(Some(Device::Cuda(ordinal)));
     match ordinals {
@@ -43,7 +44,7 @@ pub fn choose(engine: &Engine, ordinals: Option<&[u32]>) -> Result<Vec<Device>> 
     }
 }
 
-/// The contexts of the devices, or why they are not GPUs.
+/// Returns the contexts of the devices, or an error that says why they are not GPUs.
 fn contexts(devices: &[Device]) -> Result<Vec<&'static Context>> {
     let context = |device: &Device| match *device {
         Device::Cuda(ordinal) => Context::get(ordinal),
@@ -92,11 +93,11 @@ pub fn trials<'a>(
         Ok(Err(_)) => "cuFile, not proven direct",
         Err(_) => "cuFile",
     };
-    let (lanes, note) = blocks::threads(devices.len() * setting.queue_depth);
-    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, lanes, files, setting.block_size, options));
+    let (workers, note) = blocks::threads(devices.len() * setting.queue_depth);
+    let read = cufile.and_then(|cufile| read(engine, cufile, gpus()?, workers, files, setting.block_size, options));
     let upload = gpus().and_then(|gpus| upload(engine, gpus, options.size.min(COPY_BYTES) as usize));
-    let decode = gpus().and_then(|_| decode(needed(survey)?, devices));
-    let assemble = gpus().and_then(|_| assemble(needed(survey)?, devices));
+    let decode = gpus().and_then(|_| decode(required(survey)?, devices));
+    let assemble = gpus().and_then(|_| assemble(required(survey)?, devices));
     Ok([
         trial(Stage::StorageToDevice, &format!("{path}{note}"), Counted::Stored, Some(cache), read)?,
         trial(Stage::HostToDevice, "pinned memory", Counted::Uploaded, None, upload)?,
@@ -105,32 +106,33 @@ pub fn trials<'a>(
     ])
 }
 
-/// Reads blocks of the files into registered device memory, by `lanes` threads that are dealt to the devices.
+/// Prepares to read blocks of the files into registered device memory, by `workers` threads that are spread over the
+/// devices.
 fn read<'a>(
     engine: &'a Engine,
     cufile: &'static CuFile,
     gpus: &[&'static Context],
-    lanes: usize,
+    workers: usize,
     files: &Files,
     block_size: u64,
     options: &Options,
-) -> Result<Work<'a>> {
+) -> Result<PassRunner<'a>> {
     let blocks = Blocks::open(engine, files, true, block_size, options, |file| cufile.register_file(gpus[0], file))?;
-    let quota = |&context| {
+    let allocate = |&context| {
         let buffer = CudaBuffer::new(context, Side::Device, block_size as usize)?;
         buffer.register(cufile);
         Ok(Arc::new(buffer))
     };
-    let lanes = gpus.iter().cycle().take(lanes).map(quota).collect::<Result<Vec<_>>>()?;
-    Ok(blocks.work(engine, lanes, |blocks, into, end| {
-        // SAFETY: the buffer is this lane's, and no block is larger.
+    let workers = gpus.iter().cycle().take(workers).map(allocate).collect::<Result<Vec<_>>>()?;
+    Ok(blocks.into_runner(engine, workers, |blocks, into, end| {
+        // SAFETY: the buffer is this worker's, and no block is larger.
         blocks.on_thread(end, move |block| unsafe {
             block.file.read(into.context(), into.address(), 0, block.len, block.offset)
         })
     }))
 }
 
-fn upload<'a>(engine: &'a Engine, gpus: &[&'static Context], len: usize) -> Result<Work<'a>> {
+fn upload<'a>(engine: &'a Engine, gpus: &[&'static Context], len: usize) -> Result<PassRunner<'a>> {
     let queue = |&context| {
         let from = CudaBuffer::new(context, Side::Pinned, len)?;
         let to = CudaBuffer::new(context, Side::Device, len)?;
@@ -146,31 +148,33 @@ fn upload<'a>(engine: &'a Engine, gpus: &[&'static Context], len: usize) -> Resu
             unsafe { queue.stream().upload(to.address(), from.start(), len) }?;
         }
         queues.iter().try_for_each(|queue| queue.wait(engine.settings.timeout))?;
-        Ok(Pass::of((len * queues.len()) as u64))
+        Ok(PassResult::of((len * queues.len()) as u64))
     }))
 }
 
-/// Reads one batch at a time to each device, and takes the time of the decoders alone from the device's own clock.
-fn decode<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
+/// Prepares the GPU's decoding stage. It reads one batch at a time to each device, and takes the decoders' time from
+/// the device's own clock.
+fn decode<'a>(survey: &'a Survey, devices: &[Device]) -> Result<PassRunner<'a>> {
     if !survey.replay.decodes() {
         bail!(Unsupported, "no chunk needs decoding");
     }
     let mut read = pipeline::work(survey, devices, Some(Decode::Gpu), 1, Cache::Warm)?;
     let count = devices.len();
     Ok(Box::new(move |deadline| {
-        let Pass { stats: Some([before, after]), latencies, .. } = read(deadline)? else {
+        let PassResult { stats: Some([before, after]), latencies, .. } = read(deadline)? else {
             bail!(Internal, "the pipeline gave no counts");
         };
         if after.chunks_gpu == before.chunks_gpu || after.gpu_decode_seconds == before.gpu_decode_seconds {
             return Err(error!(Unsupported, "no decoder ran on the GPU ({})", after.gpu_route.unwrap_or_default()));
         }
         let seconds = (after.gpu_decode_seconds - before.gpu_decode_seconds) / count.min(latencies.len()) as f64;
-        Ok(Pass { seconds: Some(seconds), ..Pass::of(after.bytes_decoded - before.bytes_decoded) })
+        Ok(PassResult { seconds: Some(seconds), ..PassResult::of(after.bytes_decoded - before.bytes_decoded) })
     }))
 }
 
-/// Makes each batch out of one decoded chunk that is on the device already, and stands for all of them.
-fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
+/// Prepares the GPU's assembly stage. It makes each batch from one decoded chunk that is already on the device and
+/// stands in for all chunks.
+fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<PassRunner<'a>> {
     let workload = &survey.workload;
     let array = &survey.workload.array;
     let engine = &array.engine;
@@ -198,6 +202,6 @@ fn assemble<'a>(survey: &'a Survey, devices: &[Device]) -> Result<Work<'a>> {
         };
         let finish = |started: JobHandle<_>| started.wait().map(drop);
         let batches = survey.each_batch(IN_FLIGHT * chunks.len(), deadline, start, finish)?.len();
-        Ok(Pass::of(batches as u64 * workload.batch_bytes()))
+        Ok(PassResult::of(batches as u64 * workload.batch_bytes()))
     }))
 }

@@ -21,19 +21,19 @@ use crate::{
     runtime::{blocking, named_wait},
 };
 
-/// The most of the files that the page cache may hold when a pass that is called cold begins.
+/// A pass counts as cold if the page cache holds at most this share of the files when it begins.
 const COLD_SHARE: f64 = 0.01;
 
-/// The first `len` bytes of a file.
+/// A file whose first `len` bytes are read.
 #[derive(Debug, Clone)]
-pub struct Extent {
+pub struct MeasuredFile {
     pub path: PathBuf,
     pub len: u64,
-    /// The parts of those bytes that are no holes, once [`Files::find_data`] has looked.
+    /// The parts of those bytes that are not holes. [`Files::find_data`] fills this in.
     pub data: Vec<Range<u64>>,
 }
 
-impl Extent {
+impl MeasuredFile {
     pub fn new(path: PathBuf, len: u64) -> Self {
         Self { path, len, data: Vec::new() }
     }
@@ -41,7 +41,7 @@ impl Extent {
 
 pub struct Files {
     engine: Arc<Engine>,
-    pub extents: Vec<Extent>,
+    pub list: Vec<MeasuredFile>,
     is_remote: bool,
     is_plain: bool,
     is_on_server: bool,
@@ -49,7 +49,7 @@ pub struct Files {
     most_resident: Cell<f64>,
 }
 
-/// Makes a call on a file system that may never answer, within the timeout and open to Ctrl-C.
+/// Makes a call on a file system that may never answer. The wait ends at the timeout or on Ctrl-C.
 pub fn at_path<T: Send + 'static>(
     engine: &Engine,
     path: &Path,
@@ -69,10 +69,10 @@ async fn on_path<T: Send + 'static>(
 }
 
 impl Files {
-    pub fn new(engine: &Arc<Engine>, extents: Vec<Extent>, is_remote: bool) -> Self {
+    pub fn new(engine: &Arc<Engine>, list: Vec<MeasuredFile>, is_remote: bool) -> Self {
         Self {
             engine: engine.clone(),
-            extents,
+            list,
             is_remote,
             is_plain: false,
             is_on_server: false,
@@ -81,45 +81,46 @@ impl Files {
         }
     }
 
-    /// One file that is no store.
+    /// Describes a single file that is not a store.
     pub fn plain(engine: &Arc<Engine>, path: &Path) -> Result<Self> {
         let len = at_path(engine, path, |path| File::open(path).and_then(|_| fs::metadata(path)))?.len();
         if len == 0 {
             bail!(InvalidArgument, "{}: the file is empty, so there is nothing to measure", path.display());
         }
-        Ok(Self { is_plain: true, ..Self::new(engine, vec![Extent::new(path.to_owned(), len)], false) })
+        Ok(Self { is_plain: true, ..Self::new(engine, vec![MeasuredFile::new(path.to_owned(), len)], false) })
     }
 
     /// Finds the parts of the files that storage holds, and cuts a plain file after `most` bytes of those.
     ///
-    /// It comes after [`Self::settle`], since allocated but unwritten space counts as a hole only while not cached.
+    /// This must be called after [`Self::choose_cache_state`], because space that is allocated but unwritten counts as
+    /// a hole only while it is not cached.
     pub fn find_data(&mut self, most: u64) -> Result<()> {
         let most = if self.is_plain { most } else { u64::MAX };
-        for extent in &mut self.extents {
-            let len = extent.len;
-            let (data, medium) = at_path(&self.engine, &extent.path, move |path| {
+        for entry in &mut self.list {
+            let len = entry.len;
+            let (data, medium) = at_path(&self.engine, &entry.path, move |path| {
                 File::open(path).map(|file| (holes::data_ranges(&file, len, most), sys::medium(&file)))
             })?;
             if self.is_plain {
                 let Some(last) = data.last() else {
-                    let path = extent.path.display();
+                    let path = entry.path.display();
                     bail!(
                         InvalidArgument,
                         "{path}: the file is all holes, which no storage is read for; fill it first"
                     );
                 };
-                extent.len = last.end;
+                entry.len = last.end;
             }
-            extent.data = data;
+            entry.data = data;
             self.is_on_server |= medium.has_server();
         }
         Ok(())
     }
 
-    /// The share of the files' bytes that lie in holes.
+    /// Returns the share of the files' bytes that lie in holes.
     pub fn hole_share(&self) -> f64 {
-        let all: u64 = self.extents.iter().map(|extent| extent.len).sum();
-        let data: u64 = self.extents.iter().flat_map(|extent| &extent.data).map(|range| range.end - range.start).sum();
+        let all: u64 = self.list.iter().map(|entry| entry.len).sum();
+        let data: u64 = self.list.iter().flat_map(|entry| &entry.data).map(|range| range.end - range.start).sum();
         ratio((all - data) as f64, all as f64)
     }
 
@@ -127,14 +128,15 @@ impl Files {
         self.is_on_server
     }
 
-    /// Why there are no files, if there are none.
+    /// Returns the reason why there are no files, if there are none.
     pub fn absence(&self) -> Option<&'static str> {
         let reason = if self.is_remote { "the store is not in local files" } else { "none of the chunks is stored" };
-        self.extents.is_empty().then_some(reason)
+        self.list.is_empty().then_some(reason)
     }
 
-    /// The state that the run has, and why if it is not the usual one.
-    pub fn settle(&self, wanted: Option<Cache>) -> Result<(Cache, Option<String>)> {
+    /// Decides whether the run is cold or warm, by trying to evict the files. If it must be warm, this also returns the
+    /// reason.
+    pub fn choose_cache_state(&self, wanted: Option<Cache>) -> Result<(Cache, Option<String>)> {
         let evicted = match (wanted, self.absence()) {
             (Some(Cache::Warm), _) => return Ok((Cache::Warm, None)),
             (_, Some(reason)) => {
@@ -153,11 +155,11 @@ impl Files {
     /// Evicts the files from the page cache, and checks that they are gone.
     pub fn evict(&self) -> Result<()> {
         self.evictions.set(self.evictions.get() + 1);
-        let extents: Vec<_> = self.extents.iter().map(|extent| (extent.path.clone(), extent.len)).collect();
-        let total = extents.iter().map(|(_, len)| *len as f64).sum();
+        let list: Vec<_> = self.list.iter().map(|entry| (entry.path.clone(), entry.len)).collect();
+        let total = list.iter().map(|(_, len)| *len as f64).sum();
         let resident = self.engine.wait(async {
             let mut resident = 0.0;
-            for (path, len) in extents {
+            for (path, len) in list {
                 resident += len as f64 * on_path(path, move |path| evict(&File::open(path)?, len)).await?;
             }
             Ok(resident)
@@ -179,7 +181,7 @@ impl Files {
         self.evictions.get()
     }
 
-    /// The largest share that an eviction has left in the page cache.
+    /// Returns the largest share of the files that any eviction has left in the page cache.
     pub fn most_resident(&self) -> f64 {
         self.most_resident.get()
     }

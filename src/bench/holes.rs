@@ -7,7 +7,7 @@ use rustix::{
     io::Errno,
 };
 
-/// The ranges within the first `len` bytes that are no holes, up to `most` bytes of them.
+/// Lists the ranges within the first `len` bytes that are not holes, until they add up to `most` bytes.
 pub fn data_ranges(file: &File, len: u64, mut most: u64) -> Vec<Range<u64>> {
     let mut ranges = Vec::new();
     let mut position = 0;

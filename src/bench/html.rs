@@ -1,4 +1,5 @@
-//! A report as one page with charts. It has no script and loads nothing, and its policy forbids both.
+//! Renders a report as one page with charts. The page has no script and loads nothing, and its security policy forbids
+//! both.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -8,16 +9,16 @@ use super::{
 };
 use crate::error::Printable;
 
-/// Text that stays text within an element or a quoted attribute.
-struct Text<'a>(&'a str);
+/// Escapes text for use within an element or a quoted attribute.
+struct Escaped<'a>(&'a str);
 
-impl Display for Text<'_> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&quick_xml::escape::escape(Printable(self.0).to_string()))
     }
 }
 
-/// The part of a chart's width that `value` takes, if `most` takes all of it.
+/// Returns the part of a chart's width that `value` takes, if `most` takes all of it.
 fn percent(value: f64, most: f64) -> String {
     format!("{:.2}%", 100.0 * ratio(value, most).min(1.0))
 }
@@ -34,14 +35,14 @@ impl Report {
             f,
             r#"<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#
         )?;
-        writeln!(f, "<title>zarrdirect bench: {}</title>", Text(&self.subject.path))?;
+        writeln!(f, "<title>zarrdirect bench: {}</title>", Escaped(&self.subject.path))?;
         writeln!(f, "<style>\n{}</style>\n</head>\n<body>\n<h1>zarrdirect bench</h1>", include_str!("page.css"))?;
-        writeln!(f, r#"<p class="verdict">{}</p>"#, Text(&self.verdict.sentence))?;
+        writeln!(f, r#"<p class="verdict">{}</p>"#, Escaped(&self.verdict.sentence))?;
         if let Some(expectation) = &self.expectation {
             let class = if expectation.met { "verdict met" } else { "verdict" };
-            writeln!(f, r#"<p class="{class}">{}</p>"#, Text(&expectation.sentence))?;
+            writeln!(f, r#"<p class="{class}">{}</p>"#, Escaped(&expectation.sentence))?;
         }
-        list(f, &self.setting())?;
+        list(f, &self.description())?;
         if !self.sweep.is_empty() {
             self.sweep_chart(f)?;
         }
@@ -56,11 +57,11 @@ impl Report {
         if !self.skipped.is_empty() {
             writeln!(f, "<h2>Not measured</h2>\n<ul>")?;
             for (names, reason) in self.absences() {
-                writeln!(f, "<li>{}: <small>{}</small></li>", Text(&names), Text(reason))?;
+                writeln!(f, "<li>{}: <small>{}</small></li>", Escaped(&names), Escaped(reason))?;
             }
             writeln!(f, "</ul>")?;
         }
-        writeln!(f, "<footer>zarrdirect {}</footer>\n</body>\n</html>", Text(&self.zarrdirect))
+        writeln!(f, "<footer>zarrdirect {}</footer>\n</body>\n</html>", Escaped(&self.zarrdirect))
     }
 
     fn sweep_chart(&self, f: &mut Formatter) -> fmt::Result {
@@ -73,7 +74,7 @@ impl Report {
         writeln!(f, "<th></tr>")?;
         for point in &self.sweep {
             let class = if self.is_best_of_sweep(point) { "best" } else { "stage" };
-            write!(f, r#"<tr class="{class}"><td>{}"#, Text(&point.method))?;
+            write!(f, r#"<tr class="{class}"><td>{}"#, Escaped(&point.method))?;
             point.cells().iter().try_for_each(|cell| write!(f, r#"<td class="number">{cell}"#))?;
             bar(f, point.bytes_per_second, most)?;
             self.expectation.iter().try_for_each(|it| dashed_line(f, it.expected_bytes_per_second, most))?;
@@ -108,7 +109,7 @@ impl Report {
                 _ if is_limit => "limit",
                 _ => "stage",
             };
-            write!(f, r#"<tr class="{class}"><td>{}<td>{}"#, Text(figure.stage.label()), Text(&figure.method))?;
+            write!(f, r#"<tr class="{class}"><td>{}<td>{}"#, Escaped(figure.stage.label()), Escaped(&figure.method))?;
             write!(
                 f,
                 r#"<td class="number">{}<td><small>{}</small>"#,
@@ -130,11 +131,11 @@ impl Report {
 
 fn list(f: &mut Formatter, entries: &[(&str, String)]) -> fmt::Result {
     writeln!(f, "<dl>")?;
-    entries.iter().try_for_each(|(name, value)| writeln!(f, "<dt>{name}</dt><dd>{}</dd>", Text(value)))?;
+    entries.iter().try_for_each(|(name, value)| writeln!(f, "<dt>{name}</dt><dd>{}</dd>", Escaped(value)))?;
     writeln!(f, "</dl>")
 }
 
-/// A table cell with a bar, whose drawing is left open.
+/// Writes a table cell with a bar. The caller adds to its SVG element and closes it.
 fn bar(f: &mut Formatter, value: f64, most: f64) -> fmt::Result {
     let width = percent(value, most);
     write!(f, r#"<td class="chart"><svg height="18" aria-hidden="true"><rect width="{width}" height="18" rx="2"/>"#)?;

@@ -19,32 +19,33 @@ use crate::{
 };
 
 /// A repeat ends after this many times its duration, however much of that went into preparing its passes.
-const OVERHEAD: u32 = 3;
+const MOST_OVERRUN: u32 = 3;
 
-/// As good as no deadline.
-const LONG: Duration = Duration::from_secs(24 * 60 * 60);
+/// A time that no pass reaches.
+const NO_DEADLINE: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Goes through a stage's data once. It starts nothing new after the deadline, unless it has done nothing yet.
-pub type Work<'a> = Box<dyn FnMut(Instant) -> Result<Pass> + 'a>;
+/// A function that makes one pass through a stage's data. It starts nothing new after the deadline, unless it has done
+/// nothing yet.
+pub type PassRunner<'a> = Box<dyn FnMut(Instant) -> Result<PassResult> + 'a>;
 
-/// One stage, done one way.
+/// One stage with one method, ready to be measured.
 pub struct Trial<'a> {
     pub stage: Stage,
     pub method: String,
     pub counts: Counted,
     /// What the page cache must hold before a pass, if the stage reads files.
     pub cache: Option<Cache>,
-    /// Or why the stage cannot run.
-    pub work: Result<Work<'a>, String>,
+    /// The function that runs a pass, or the reason why the stage cannot run.
+    pub work: Result<PassRunner<'a>, String>,
 }
 
 /// What one pass did.
 #[derive(Default)]
-pub struct Pass {
+pub struct PassResult {
     pub bytes: u64,
     /// The stage's own time, where the pass also does other work.
     pub seconds: Option<f64>,
-    /// Of each batch.
+    /// The latency of each batch.
     pub latencies: Vec<f64>,
     /// The array's counts before and after.
     pub stats: Option<[Stats; 2]>,
@@ -52,19 +53,19 @@ pub struct Pass {
     pub read_latencies: Histogram,
 }
 
-impl Pass {
+impl PassResult {
     pub fn of(bytes: u64) -> Self {
         Self { bytes, ..Self::default() }
     }
 }
 
-/// The repeats of a trial.
+/// The results of all repeats of a trial.
 pub struct Measured {
     pub stage: Stage,
     method: String,
     counts: Counted,
     rates: Vec<f64>,
-    pub passes: Vec<Pass>,
+    pub passes: Vec<PassResult>,
     pub wall_seconds: f64,
     cpu_seconds: f64,
     pub bytes: u64,
@@ -73,7 +74,8 @@ pub struct Measured {
     warmed_at: Option<u64>,
 }
 
-/// Measures the trials that can run, and lists the others. Only the pipeline's failure is the run's.
+/// Measures the trials that can run, and lists the others. A trial that fails is listed too, but a failure of the whole
+/// pipeline is an error.
 pub fn run(
     trials: Vec<Trial>,
     files: &Files,
@@ -125,23 +127,24 @@ impl Measured {
         }
     }
 
-    fn repeat(&mut self, work: &mut Work, cache: Option<Cache>, files: &Files, duration: Duration) -> Result<()> {
-        // Threads and pooled buffers, which lapse while other stages run, come back outside the measurement.
+    fn repeat(&mut self, work: &mut PassRunner, cache: Option<Cache>, files: &Files, duration: Duration) -> Result<()> {
+        // An untimed pass comes first. It brings back the threads and pooled buffers that lapsed while other stages
+        // ran.
         let needs_all = match cache {
             Some(Cache::Warm) => self.warmed_at.replace(files.evictions()) != Some(files.evictions()),
             Some(Cache::Cold) => false,
             None => self.rates.is_empty(),
         };
         if needs_all && cache == Some(Cache::Warm) {
-            // A first pass in bulk goes past the page cache.
-            work(Instant::now() + LONG)?;
+            // The first bulk read of a file bypasses the page cache, so warming it takes two passes.
+            work(Instant::now() + NO_DEADLINE)?;
         }
-        work(Instant::now() + if needs_all { LONG } else { duration / 8 })?;
+        work(Instant::now() + if needs_all { NO_DEADLINE } else { duration / 8 })?;
         let began = Instant::now();
         let mut timed = Duration::ZERO;
         let mut bytes = 0;
         let mut seconds = 0.0;
-        while timed.is_zero() || (timed < duration && began.elapsed() < duration * OVERHEAD) {
+        while timed.is_zero() || (timed < duration && began.elapsed() < duration * MOST_OVERRUN) {
             interrupted()?;
             if cache == Some(Cache::Cold) {
                 files.evict()?;
@@ -163,12 +166,12 @@ impl Measured {
         Ok(())
     }
 
-    /// The mean number of cores that were busy.
+    /// Returns the mean number of cores that were busy.
     pub fn cores(&self) -> f64 {
         ratio(self.cpu_seconds, self.wall_seconds)
     }
 
-    /// `delivered_per` gives the bytes that are delivered for each byte of a kind.
+    /// Summarises the repeats. `delivered_per` returns how many bytes are delivered for each byte of a kind.
     pub fn figure(&self, delivered_per: impl Fn(Counted) -> f64) -> Figure {
         let mut sorted = self.rates.clone();
         let rate = median(&mut sorted);

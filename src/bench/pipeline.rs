@@ -1,11 +1,11 @@
-//! The whole pipeline: batches from the store to tensors on the devices, through the public reader.
+//! Measures the whole pipeline, from the store to tensors on the devices, through the public reader.
 
 use std::time::Instant;
 
 use super::{
-    measure::{Measured, Pass, Trial, Work, or_reason},
+    measure::{Measured, PassResult, PassRunner, Trial, or_reason},
     report::{Cache, Counted, Latency, Pipeline, Stage, ratio},
-    survey::{Survey, needed},
+    survey::{Survey, required},
     workload::IN_FLIGHT,
 };
 use crate::{
@@ -14,11 +14,11 @@ use crate::{
     reader::engine::{Engine, Settings},
 };
 
-/// The pipeline as the run asks for it, and warm as well if that is cold.
+/// Prepares the pipeline's trial. A cold run gets a second, warm one.
 pub fn trials<'a>(survey: Option<&'a Survey>, devices: &[Device], cache: Cache) -> Result<Vec<Trial<'a>>> {
     let names = devices.iter().map(ToString::to_string).collect::<Vec<_>>().join(" + ");
     let trial = |stage, cache, method| {
-        let work = or_reason(needed(survey).and_then(|survey| work(survey, devices, None, IN_FLIGHT, cache)))?;
+        let work = or_reason(required(survey).and_then(|survey| work(survey, devices, None, IN_FLIGHT, cache)))?;
         Ok(Trial { stage, method, counts: Counted::Delivered, cache: Some(cache), work })
     };
     let bypasses_cache = |survey: &Survey| survey.workload.array.joined.parts[0].source.outgrows_cache;
@@ -27,36 +27,37 @@ pub fn trials<'a>(survey: Option<&'a Survey>, devices: &[Device], cache: Cache) 
     [trial(Stage::Pipeline, cache, format!("to {names}"))].into_iter().chain(warm).collect()
 }
 
-/// Deals the batches to the devices in turn. Each has its own memory budget, as a rank would, and all share the cores.
+/// Prepares passes that send the batches to the devices in turn. Each device has its own memory budget, as a rank
+/// would, and all share the cores.
 pub fn work<'a>(
     survey: &'a Survey,
     devices: &[Device],
     decode: Option<Decode>,
     in_flight: usize,
     cache: Cache,
-) -> Result<Work<'a>> {
+) -> Result<PassRunner<'a>> {
     let workload = &survey.workload;
     let array = &survey.workload.array;
-    let twin = |&device| {
+    let handle_for = |&device| {
         let settings = array.engine.settings.clone();
         let engine = Engine::new(Settings { device, decode: decode.unwrap_or(settings.decode), ..settings })?;
         Ok(Array { engine, ..array.clone() })
     };
-    let twins = devices.iter().map(twin).collect::<Result<Vec<_>>>()?;
+    let handles = devices.iter().map(handle_for).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |deadline| {
         if cache == Cache::Cold {
-            twins.iter().for_each(|twin| twin.engine.context().clear());
+            handles.iter().for_each(|handle| handle.engine.context().clear());
         }
         let before = array.stats();
-        let start = |batch| Ok((Instant::now(), workload.select(&twins[batch % twins.len()], batch).submit()?));
+        let start = |batch| Ok((Instant::now(), workload.select(&handles[batch % handles.len()], batch).submit()?));
         let finish = |(start, read): (Instant, PendingRead)| read.result().map(|_| start.elapsed().as_secs_f64());
-        let latencies = survey.each_batch(in_flight * twins.len(), deadline, start, finish)?;
+        let latencies = survey.each_batch(in_flight * handles.len(), deadline, start, finish)?;
         let bytes = latencies.len() as u64 * workload.batch_bytes();
-        Ok(Pass { latencies, stats: Some([before, array.stats()]), ..Pass::of(bytes) })
+        Ok(PassResult { latencies, stats: Some([before, array.stats()]), ..PassResult::of(bytes) })
     }))
 }
 
-/// What the pipeline did over all of its repeats.
+/// Sums up what the pipeline did over all of its repeats.
 pub fn summarise(measured: &[Measured], survey: &Survey) -> Option<Pipeline> {
     let measured = measured.iter().find(|measured| measured.stage == Stage::Pipeline)?;
     let sum = |count: fn(&Stats) -> u64| -> u64 {

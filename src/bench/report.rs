@@ -1,5 +1,5 @@
-//! What a run found, as plain data. Its JSON form is stored by users, so a field is never renamed or given a new
-//! meaning within a version.
+//! The findings of a run, as plain data. Users store its JSON form, so within a version no field is renamed or given a
+//! new meaning.
 
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +49,7 @@ pub enum Kind {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ArrayLayout {
-    /// Its path within the store.
+    /// The array's path within the store.
     pub name: String,
     pub shape: Vec<u64>,
     pub dtype: String,
@@ -73,13 +73,13 @@ pub struct Settings {
     pub cache: Cache,
     /// The most that the page cache held of the files when a cold pass began.
     pub resident_share: Option<f64>,
-    /// Why the run is not cold, or not warm, where that was not asked for.
+    /// The reason why the run is warm, if that was not asked for.
     pub cache_note: Option<String>,
     pub repeats: usize,
     pub seconds: f64,
 }
 
-/// What else than the machine and the storage went into the figures.
+/// The conditions, other than the machine and its storage, that affected the figures.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Conditions {
     /// How many of the cores that the run may use were taken by other processes, on average.
@@ -111,13 +111,13 @@ pub enum Cache {
     Warm,
 }
 
-/// In the order in which bytes pass through them.
+/// The stages, in the order in which bytes pass through them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// Blocks of the files, by one back end: what the machine can deliver.
+    /// Reading blocks of the files by one back end, which shows what the machine can deliver.
     StorageToHost,
-    /// The byte ranges that the batches need: what the store gets.
+    /// Reading the byte ranges that the batches need, which shows what this store gets.
     StoreReads,
     StorageToDevice,
     HostToDevice,
@@ -141,7 +141,7 @@ pub enum Counted {
     Delivered,
 }
 
-/// How fast one stage is, done one way.
+/// The speed of one stage with one method.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Figure {
     pub stage: Stage,
@@ -150,7 +150,7 @@ pub struct Figure {
     /// The median of `repeats`.
     pub bytes_per_second: f64,
     pub repeats: Vec<f64>,
-    /// The range of `repeats`, over their median.
+    /// The range of `repeats`, divided by their median.
     pub spread: f64,
     /// The delivered bytes a second that this stage would allow if the others took no time.
     pub ceiling: f64,
@@ -222,11 +222,11 @@ pub struct Pipeline {
     pub uploaded_bytes: u64,
     pub cufile_bytes: u64,
     pub reads: u64,
-    /// Decoded over stored bytes of the pieces that were needed.
+    /// The decoded bytes of the pieces that were needed, divided by their stored bytes.
     pub compression_ratio: f64,
-    /// Bytes read, over what the delivered values take in the store.
+    /// The bytes read, divided by what the delivered values take in the store.
     pub read_amplification: f64,
-    /// Bytes decoded, over what the delivered values take before any cast.
+    /// The bytes decoded, divided by what the delivered values take before any cast.
     pub decode_amplification: f64,
     /// Whether chunks were decoded Blosc block by Blosc block.
     pub by_blosc_blocks: bool,
@@ -257,7 +257,7 @@ pub struct Verdict {
 }
 
 impl Report {
-    /// The fastest way through a stage.
+    /// Returns the figure of the fastest method of a stage.
     pub fn best(&self, stage: Stage) -> Option<&Figure> {
         self.stages.iter().filter(|figure| figure.stage == stage).max_by(|a, b| a.ceiling.total_cmp(&b.ceiling))
     }
@@ -291,7 +291,7 @@ impl Counted {
 impl Latency {
     const BINS: usize = 40;
 
-    /// Of at least one time.
+    /// Summarises the latencies, of which there must be at least one.
     pub fn of(mut seconds: Vec<f64>) -> Self {
         let median_seconds = median(&mut seconds);
         let max_seconds = seconds[seconds.len() - 1];
@@ -309,7 +309,7 @@ pub fn median(values: &mut [f64]) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-/// A quotient that is 0 where there is nothing to divide by, since JSON has no NaN.
+/// Divides, but returns 0 where there is nothing to divide by, since JSON has no NaN.
 pub fn ratio(above: f64, below: f64) -> f64 {
     if below > 0.0 { above / below } else { 0.0 }
 }

@@ -20,7 +20,7 @@ use crate::{
     runtime::{interrupted, machine, warn},
 };
 
-/// Levels, latitudes and longitudes of a time step: ERA5 at half a degree.
+/// The levels, latitudes and longitudes of a time step, which are those of ERA5 at half a degree.
 const STEP: [usize; 3] = [13, 361, 720];
 
 /// A small sample has a coarser grid, so that it still has this many steps.
@@ -74,7 +74,8 @@ impl Sample {
         Ok(Self { path: tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep() })
     }
 
-    /// Every writer has ended when this returns, so that none can put a file back after the removal.
+    /// Writes the chunks. Every writer has ended when this returns, so that none can create a file after the store is
+    /// removed.
     fn write_steps(&self, steps: u64, step: [usize; 3], seed: u64, progress: impl Fn(f64)) -> Result<()> {
         let next = AtomicU64::new(0);
         let write = || {
@@ -92,7 +93,7 @@ impl Sample {
             written.inspect_err(|_| next.store(steps, Relaxed))
         };
         thread::scope(|scope| {
-            // One more than the cores, since each waits for the disk in its turn.
+            // There is one more writer than cores, since each in turn waits for the disk.
             let writers: Vec<_> = (0..(machine::cores() + 1).min(WRITERS)).map(|_| scope.spawn(write)).collect();
             while !writers.iter().all(|writer| writer.is_finished()) {
                 interrupted().inspect_err(|_| next.store(steps, Relaxed))?;
@@ -119,7 +120,7 @@ impl Drop for Sample {
     }
 }
 
-/// How many steps of what shape make about `bytes`.
+/// Returns the number and the shape of the time steps that make about `bytes`.
 fn shape(bytes: u64) -> (u64, [usize; 3]) {
     let (mut step, step_bytes) = (STEP, |step: [usize; 3]| (step.iter().product::<usize>() * size_of::<f32>()) as u64);
     while step[1] > 8 && step_bytes(step) * LEAST_STEPS > bytes {

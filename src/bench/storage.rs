@@ -1,7 +1,7 @@
-//! Storage to host: what the machine delivers by each way of reading.
+//! Measures the stage from storage to host, by each way of reading.
 //!
-//! The thread that waits for a read starts the next, so nothing but the system is measured. What the reader's own
-//! scheduling costs shows in the stage of the store's reads.
+//! The thread that waits for a read starts the next, so only the system is measured. The cost of the reader's own
+//! scheduling shows in the stage of the store's reads.
 
 use std::{fs::File, os::unix::fs::FileExt, sync::Arc, time::Instant};
 
@@ -9,7 +9,7 @@ use super::{
     Options,
     blocks::{self, Blocks},
     files::Files,
-    measure::{Trial, Work, or_reason},
+    measure::{PassRunner, Trial, or_reason},
     report::{BlockSetting, Cache, Counted, Stage},
 };
 use crate::{
@@ -103,7 +103,7 @@ fn work<'a>(
     method: Method,
     setting: BlockSetting,
     options: &Options,
-) -> Result<Work<'a>> {
+) -> Result<PassRunner<'a>> {
     let Method { io, mode } = method;
     let backend = Backend::choose(io)?;
     let is_direct = mode != ReadMode::Buffered;
@@ -114,18 +114,18 @@ fn work<'a>(
     let buffers = (0..setting.queue_depth).map(buffer).collect::<Result<Vec<_>>>()?;
     Ok(match io {
         #[cfg(target_os = "linux")]
-        Io::Uring => blocks.work(engine, vec![Arc::from(buffers)], ring::turn),
-        Io::Pread => blocks.work(engine, buffers, |blocks, into, end| {
+        Io::Uring => blocks.into_runner(engine, vec![Arc::from(buffers)], ring::burst),
+        Io::Pread => blocks.into_runner(engine, buffers, |blocks, into, end| {
             blocks.on_thread(end, move |block| {
-                // SAFETY: the buffer is this lane's, and no block is larger.
+                // SAFETY: the buffer is this worker's, and no block is larger.
                 Ok(block.file.read_at(unsafe { into.part(0, block.len) }, block.offset)?)
             })
         }),
-        _ => blocks.work(engine, buffers.into_iter().map(|into| (backend, into)).collect(), through_backend),
+        _ => blocks.into_runner(engine, buffers.into_iter().map(|into| (backend, into)).collect(), through_backend),
     })
 }
 
-/// A turn by a back end that has threads of its own.
+/// Runs a burst through a back end that has threads of its own.
 async fn through_backend(
     blocks: Arc<Blocks<Arc<File>>>,
     (backend, into): (Backend, Region),
@@ -151,8 +151,8 @@ mod ring {
     use super::*;
     use crate::runtime::blocking;
 
-    /// A turn on one thread and one ring, with a read under way in each of `buffers`.
-    pub async fn turn(blocks: Arc<Blocks<Arc<File>>>, buffers: Arc<[Region]>, end: Instant) -> Result<u64> {
+    /// Runs a burst on one thread and one ring, with a read under way in each of `buffers`.
+    pub async fn burst(blocks: Arc<Blocks<Arc<File>>>, buffers: Arc<[Region]>, end: Instant) -> Result<u64> {
         blocking(move || drive(&blocks, &buffers, end)).await?
     }
 

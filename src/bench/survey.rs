@@ -1,4 +1,5 @@
-//! Makes the reads that a workload needs, and decodes nothing: once to learn what they are, and then as a stage.
+//! Makes the reads that a workload needs, without decoding them. It does so once to learn what they are, and then as
+//! the stage of the store's reads.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -11,8 +12,8 @@ use std::{
 };
 
 use super::{
-    files::{Extent, at_path},
-    measure::{Pass, Trial, Work, or_reason},
+    files::{MeasuredFile, at_path},
+    measure::{PassResult, PassRunner, Trial, or_reason},
     report::{Cache, Counted, Stage, ratio},
     workload::{IN_FLIGHT, Workload},
 };
@@ -34,34 +35,34 @@ const SURVEY_TIME: Duration = Duration::from_secs(3);
 /// processor's caches hold.
 const HELD_BYTES: u64 = 256 << 20;
 
-/// Bytes after which a task that reads from the page cache lets others have their turn.
-const TURN_BYTES: u64 = 2 << 20;
+/// A task that reads from the page cache yields to other tasks after this many bytes.
+const YIELD_BYTES: u64 = 2 << 20;
 
-/// What the first batches of a workload need.
+/// The reads and files that the first batches of a workload need.
 pub struct Survey {
     pub workload: Arc<Workload>,
-    /// How many batches that is.
+    /// The number of batches that were surveyed.
     pub batches: usize,
-    pub totals: Totals,
-    pub files: Vec<Extent>,
+    pub totals: ReadTotals,
+    pub files: Vec<MeasuredFile>,
     pub is_remote: bool,
     pub replay: Arc<Replay>,
 }
 
 #[derive(Default)]
-pub struct Totals {
-    /// Bytes read, with the gaps between pieces.
+pub struct ReadTotals {
+    /// The bytes read, including the gaps between pieces.
     read: u64,
-    /// Bytes of the pieces.
+    /// The stored bytes of the pieces.
     pub stored: u64,
     pub decoded: u64,
     pub has_blosc_blocks: bool,
 }
 
-/// What a survey gathers.
+/// The findings of a survey while it runs.
 #[derive(Default)]
-struct Notes {
-    totals: Totals,
+struct Findings {
+    totals: ReadTotals,
     /// The store's name, the key and the length of each object, in the order of first use.
     objects: Vec<(String, String, u64)>,
     seen: HashSet<(u64, u64)>,
@@ -72,15 +73,15 @@ struct Notes {
 impl Survey {
     pub fn new(workload: &Arc<Workload>) -> Result<Self> {
         let engine = &workload.array.engine;
-        let notes = Arc::new(Mutex::new(Notes::default()));
+        let findings = Arc::new(Mutex::new(Findings::default()));
         let start = Instant::now();
         let mut replay = Replay::new(engine.context().clone());
         let mut batches = 0;
         while batches == 0 || (batches < workload.batches.len() && start.elapsed() < SURVEY_TIME) {
             interrupted()?;
             let (mut request, shape) = workload.request(batches)?;
-            start_reads(workload, &mut request, Some(notes.clone())).wait()?;
-            let held = std::mem::take(&mut lock(&notes).held);
+            start_reads(workload, &mut request, Some(findings.clone())).wait()?;
+            let held = std::mem::take(&mut lock(&findings).held);
             if !held.is_empty() && batches as u64 * workload.batch_bytes() < HELD_BYTES {
                 request.outputs.push(engine.allocate(Device::Cpu, shape, workload.dtype)?);
                 // SAFETY: the reads are dense, and only the replay has the new output.
@@ -88,13 +89,13 @@ impl Survey {
             }
             batches += 1;
         }
-        let Notes { totals, objects, .. } = std::mem::take(&mut *lock(&notes));
+        let Findings { totals, objects, .. } = std::mem::take(&mut *lock(&findings));
         let is_remote = workload.array.joined.parts.iter().any(|part| part.source.location.store.profile().remote);
         let files = if is_remote { Vec::new() } else { at_path(engine, Path::new("."), |_| Ok(local_files(objects)))? };
         Ok(Self { workload: workload.clone(), batches, totals, files, is_remote, replay: Arc::new(replay) })
     }
 
-    /// Bytes that are delivered for each byte of this kind.
+    /// Returns how many bytes are delivered for each byte of this kind.
     pub fn delivered_per(&self, counted: Counted) -> f64 {
         let delivered = self.batches as f64 * self.workload.batch_bytes() as f64;
         match counted {
@@ -104,7 +105,7 @@ impl Survey {
         }
     }
 
-    /// The share of a pass's reads that exceeds the size of its files, and so must repeat earlier ones.
+    /// Returns the share of a pass's reads that exceeds the size of its files, and so must repeat earlier reads.
     pub fn reread_share(&self) -> f64 {
         let held: u64 = self.files.iter().map(|extent| extent.len).sum();
         if held == 0 { 0.0 } else { ratio(self.totals.read.saturating_sub(held) as f64, self.totals.read as f64) }
@@ -137,19 +138,19 @@ impl Survey {
     }
 }
 
-/// The survey, for a stage that cannot run without a store.
-pub fn needed(survey: Option<&Survey>) -> Result<&Survey> {
+/// Returns the survey for a stage that cannot run without a store, or the reason why there is none.
+pub fn required(survey: Option<&Survey>) -> Result<&Survey> {
     survey.ok_or_else(|| error!(Unsupported, "a plain file has no chunks"))
 }
 
-/// The files that hold these objects. A store that is a file, as a zip archive is, stands for all of its own.
-fn local_files(objects: Vec<(String, String, u64)>) -> Vec<Extent> {
+/// Lists the files that hold these objects. A store that is one file, such as a zip archive, holds all of its objects.
+fn local_files(objects: Vec<(String, String, u64)>) -> Vec<MeasuredFile> {
     let mut files = Vec::new();
     for objects in objects.chunk_by(|a, b| a.0 == b.0) {
         let root = PathBuf::from(&objects[0].0);
         match root.metadata() {
-            Ok(status) if status.is_file() => files.push(Extent::new(root, status.len())),
-            Ok(_) => files.extend(objects.iter().map(|(_, key, len)| Extent::new(root.join(key), *len))),
+            Ok(status) if status.is_file() => files.push(MeasuredFile::new(root, status.len())),
+            Ok(_) => files.extend(objects.iter().map(|(_, key, len)| MeasuredFile::new(root.join(key), *len))),
             Err(_) => {}
         }
     }
@@ -158,19 +159,19 @@ fn local_files(objects: Vec<(String, String, u64)>) -> Vec<Extent> {
     files
 }
 
-/// The stage of the store's own reads.
+/// Prepares the stage of the store's own reads.
 pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
-    let work = needed(survey).and_then(|survey| {
+    let work = required(survey).and_then(|survey| {
         let workload = &survey.workload;
         let array = &survey.workload.array;
-        let work: Work = Box::new(move |deadline| {
+        let work: PassRunner = Box::new(move |deadline| {
             if cache == Cache::Cold {
                 array.engine.context().clear();
             }
             let before = array.stats().bytes_read;
             let start = |batch| Ok(start_reads(workload, &mut workload.request(batch)?.0, None));
             survey.each_batch(IN_FLIGHT, deadline, start, JobHandle::wait)?;
-            Ok(Pass::of(array.stats().bytes_read - before))
+            Ok(PassResult::of(array.stats().bytes_read - before))
         });
         (survey.totals.read > 0).then_some(work).ok_or_else(|| error!(Unsupported, "none of the chunks is stored"))
     });
@@ -180,32 +181,33 @@ pub fn trial(survey: Option<&Survey>, cache: Cache) -> Result<Trial<'_>> {
 }
 
 /// Starts the reads of a request, which are taken out of it.
-fn start_reads(workload: &Workload, request: &mut Request, notes: Option<Arc<Mutex<Notes>>>) -> JobHandle<()> {
+fn start_reads(workload: &Workload, request: &mut Request, findings: Option<Arc<Mutex<Findings>>>) -> JobHandle<()> {
     let engine = &workload.array.engine;
     let reads = std::mem::take(&mut request.reads);
     let context = engine.context().clone();
     let sources = request.sources.clone();
-    let reader = Arc::new(Reader { context: context.clone(), notes });
+    let reader = Arc::new(ReadOnlyExecutor { context: context.clone(), findings });
     let plans = pipeline::plans(&sources, reads);
     JobHandle::start(&engine.context().quota, engine.settings.timeout, pipeline::drive(context, sources, plans, reader))
 }
 
 /// An executor that only reads.
-struct Reader {
+struct ReadOnlyExecutor {
     context: Arc<ReadContext>,
-    notes: Option<Arc<Mutex<Notes>>>,
+    findings: Option<Arc<Mutex<Findings>>>,
 }
 
-impl Executor for Reader {
-    async fn execute(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
-        let spans = pieces::coalesce(&mut located.pieces, located.source.location.store.profile().coalescing);
-        if spans.is_empty() {
+impl Executor for ReadOnlyExecutor {
+    async fn execute(self: Arc<Self>, mut object_pieces: ObjectPieces) -> Result<()> {
+        let reads =
+            pieces::coalesce(&mut object_pieces.pieces, object_pieces.source.location.store.profile().coalescing);
+        if reads.is_empty() {
             return Ok(());
         }
-        self.notes.iter().for_each(|notes| lock(notes).add(&located, &spans));
-        let runners = spans.len().div_ceil(8).min(self.context.quota.threads());
-        let closed = Arc::new(located.closed());
-        let object = Arc::new(ObjectReads { reader: self, located, closed, spans, next: AtomicUsize::new(0) });
+        self.findings.iter().for_each(|findings| lock(findings).add(&object_pieces, &reads));
+        let runners = reads.len().div_ceil(8).min(self.context.quota.threads());
+        let closed = Arc::new(object_pieces.closed());
+        let object = Arc::new(ObjectReads { reader: self, object_pieces, closed, reads, next: AtomicUsize::new(0) });
         let mut tasks = Tasks::new();
         (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
         object.run().await?;
@@ -213,73 +215,75 @@ impl Executor for Reader {
     }
 }
 
-impl Notes {
-    fn add(&mut self, located: &ObjectPieces, spans: &[CoalescedRead]) {
+impl Findings {
+    fn add(&mut self, object_pieces: &ObjectPieces, reads: &[CoalescedRead]) {
         let totals = &mut self.totals;
-        totals.read += spans.iter().map(|span| span.stored.end - span.stored.start).sum::<u64>();
-        for piece in &located.pieces {
+        totals.read += reads.iter().map(|read| read.stored.end - read.stored.start).sum::<u64>();
+        for piece in &object_pieces.pieces {
             totals.stored += piece.stored.end - piece.stored.start;
-            totals.decoded += piece.decoded_bytes(&located.plan) as u64;
+            totals.decoded += piece.decoded_bytes(&object_pieces.plan) as u64;
             totals.has_blosc_blocks |= matches!(piece.kind, PieceKind::Block { .. });
         }
-        if self.seen.insert((located.source.id, located.object().object)) {
-            let store = &located.source.location.store;
-            let object = located.stored();
+        if self.seen.insert((object_pieces.source.id, object_pieces.object().object)) {
+            let store = &object_pieces.source.location.store;
+            let object = object_pieces.stored();
             self.objects.push((store.name().to_owned(), object.key().to_owned(), object.len()));
         }
     }
 }
 
 struct ObjectReads {
-    reader: Arc<Reader>,
-    located: ObjectPieces,
-    /// The object without its descriptor, for the spans that are held.
+    reader: Arc<ReadOnlyExecutor>,
+    object_pieces: ObjectPieces,
+    /// The object without its descriptor, for the reads that are held.
     closed: Arc<ObjectPieces>,
-    spans: Vec<CoalescedRead>,
+    reads: Vec<CoalescedRead>,
     next: AtomicUsize,
 }
 
 impl ObjectReads {
-    /// Reads what the page cache holds here and now, and has the rest under way, as the CPU executor does.
+    /// Reads at once what the page cache holds, and starts the other reads in the background, as the CPU executor does.
     async fn run(self: Arc<Self>) -> Result<()> {
-        let Reader { context, notes } = &*self.reader;
-        let profile = self.located.source.location.store.profile();
+        let ReadOnlyExecutor { context, findings } = &*self.reader;
+        let profile = self.object_pieces.source.location.store.profile();
         let mut tasks = Tasks::new();
-        let mut tally = LocalStats::default();
+        let mut stats = LocalStats::default();
         let mut buffer = Buffer::default();
         let mut yielded_at = 0;
-        while let Some(span) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
-            let len = span.stored.end - span.stored.start;
+        while let Some(read) = self.reads.get(self.next.fetch_add(1, Relaxed)) {
+            let len = read.stored.end - read.stored.start;
             let start = Instant::now();
-            if notes.is_none()
-                && len <= TURN_BYTES
-                && self.located.stored().read_cached(span.stored.start, buffer.first(len as usize)?)
+            if findings.is_none()
+                && len <= YIELD_BYTES
+                && self.object_pieces.stored().read_cached(read.stored.start, buffer.first(len as usize)?)
             {
-                tally.count_cached_reads(1, len as usize, start);
-                if tally.bytes_read - yielded_at >= TURN_BYTES {
-                    yielded_at = tally.bytes_read;
+                stats.count_cached_reads(1, len as usize, start);
+                if stats.bytes_read - yielded_at >= YIELD_BYTES {
+                    yielded_at = stats.bytes_read;
                     yield_now().await;
                 }
                 continue;
             }
             let ahead = context.read_ahead(len, &profile).await;
             let object = self.clone();
-            let span = span.clone();
+            let read = read.clone();
             tasks.spawn(async move {
                 let _ahead = ahead;
-                object.read(span).await
+                object.read(read).await
             });
         }
-        self.located.source.counters.add(tally);
+        self.object_pieces.source.counters.add(stats);
         tasks.join().await
     }
 
-    async fn read(&self, span: CoalescedRead) -> Result<()> {
-        let bytes = self.located.read(span.stored.clone()).await?;
-        if let Some(mut notes) = self.reader.notes.as_deref().map(lock).filter(|notes| notes.held_bytes < HELD_BYTES) {
-            notes.held_bytes += bytes.len() as u64;
-            let pieces = self.located.pieces[span.pieces].to_vec();
-            notes.held.push(HeldRead { object: self.closed.clone(), start: span.stored.start, bytes, pieces });
+    async fn read(&self, read: CoalescedRead) -> Result<()> {
+        let bytes = self.object_pieces.read(read.stored.clone()).await?;
+        if let Some(mut findings) =
+            self.reader.findings.as_deref().map(lock).filter(|findings| findings.held_bytes < HELD_BYTES)
+        {
+            findings.held_bytes += bytes.len() as u64;
+            let pieces = self.object_pieces.pieces[read.pieces].to_vec();
+            findings.held.push(HeldRead { object: self.closed.clone(), start: read.stored.start, bytes, pieces });
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A report as a table with bars, and the wording that the page shares with it.
+//! Renders a report as a table with bars. The HTML page shares its wording.
 
 use std::fmt;
 
@@ -7,10 +7,10 @@ use indicatif::{BinaryBytes, DecimalBytes, HumanCount};
 use super::report::{Cache, Kind, Pattern, Pipeline, Report, Skipped, SweepPoint, fastest, ratio};
 use crate::error::Printable;
 
-/// The longest bar, in characters.
+/// The length of the longest bar, in characters.
 const BAR: usize = 20;
 
-/// The longest bar, in ceilings of the limiting stage.
+/// The longest bar stands for at most this many times the ceiling of the limiting stage.
 const SCALE: f64 = 2.5;
 
 pub fn bytes(count: f64) -> String {
@@ -33,8 +33,8 @@ fn lengths(lengths: &[u64]) -> String {
 }
 
 impl Report {
-    /// What was measured, on what and how, each under its heading.
-    pub(super) fn setting(&self) -> Vec<(&'static str, String)> {
+    /// Describes what was measured, on which machine and how, as pairs of a heading and a line.
+    pub(super) fn description(&self) -> Vec<(&'static str, String)> {
         let Self { subject, machine, settings, .. } = self;
         let mut lines = vec![match subject.kind {
             Kind::Store => ("store", subject.path.clone()),
@@ -82,14 +82,15 @@ impl Report {
         lines
     }
 
-    /// The ceiling that the longest bar stands for. A stage far above the pipeline is cut off, to keep the rest legible.
+    /// Returns the ceiling that the longest bar stands for. A stage far above the limiting one is cut off, to keep the
+    /// other bars legible.
     pub(super) fn scale(&self) -> f64 {
         let most = self.stages.iter().map(|figure| figure.ceiling).fold(0.0, f64::max);
         let limit = self.verdict.limiting_stage.and_then(|stage| self.best(stage)).filter(|_| self.pipeline.is_some());
         limit.map_or(most, |limit| most.min(SCALE * limit.ceiling))
     }
 
-    /// The stages that could not run, with those of one reason together.
+    /// Lists the stages that could not run, grouped by their reason.
     pub(super) fn absences(&self) -> Vec<(String, &str)> {
         let mut groups: Vec<(String, &str)> = Vec::new();
         for Skipped { stage, method, reason } in &self.skipped {
@@ -160,13 +161,13 @@ impl SweepPoint {
 }
 
 impl Pipeline {
-    /// The three kinds of bytes.
+    /// Lists the stored, decoded and delivered bytes.
     pub(super) fn flows(&self) -> [(&'static str, f64); 3] {
         [("stored", self.stored_bytes), ("decoded", self.decoded_bytes), ("delivered", self.delivered_bytes)]
             .map(|(name, count)| (name, count as f64))
     }
 
-    /// The other figures, each under its heading.
+    /// Lists the pipeline's other figures, each with its heading.
     pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
         let median = time(self.latency.median_seconds);
         let p99 = time(self.latency.p99_seconds);
@@ -196,7 +197,7 @@ impl Pipeline {
     }
 }
 
-/// A bar of whole characters and eighths, of which `share` 1 is the longest.
+/// Draws a bar of whole characters and eighths. A `share` of 1 gives the longest.
 fn bar(share: f64) -> String {
     if share > 1.0 {
         return bar(1.0) + "…";
@@ -207,7 +208,7 @@ fn bar(share: f64) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (heading, line) in self.setting() {
+        for (heading, line) in self.description() {
             writeln!(f, "{heading:<9}{}", Printable(&line))?;
         }
         if !self.sweep.is_empty() {

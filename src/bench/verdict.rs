@@ -29,13 +29,13 @@ const NOTABLE: f64 = 0.05;
 /// Other processes distort the figures once they take this share of the cores.
 const CONTENDED: f64 = 0.15;
 
-/// What one resource allows: storage, the cores, the bus or the GPU.
-struct Limit<'a> {
-    /// The stage that takes most of its time.
+/// The rate that one resource allows. The resources are storage, the cores, the bus and the GPU.
+struct ResourceLimit<'a> {
+    /// The stage that takes most of the resource's time.
     slowest: &'a Figure,
-    /// In delivered bytes a second.
+    /// The rate, in delivered bytes a second.
     ceiling: f64,
-    /// Whether other stages take some of it.
+    /// Whether other stages use the resource too.
     is_shared: bool,
     on_cores: bool,
 }
@@ -73,7 +73,7 @@ fn is_contended(report: &Report) -> bool {
     report.conditions.busy_cores >= CONTENDED * report.machine.cores as f64
 }
 
-/// Each reason why a figure is not that of this storage and these cores alone.
+/// Lists each reason why the figures are not those of this storage and these cores alone.
 fn caveats(report: &Report) -> Vec<String> {
     let Report { conditions, machine, settings, pipeline, .. } = report;
     let is_cold = settings.cache == Cache::Cold;
@@ -129,7 +129,7 @@ fn limit_and_remedy(report: &Report) -> Verdict {
             None => verdict(None, "No stage could run".into(), "see the reasons above".into()),
         };
     };
-    let Some(Limit { slowest: limit, ceiling, is_shared, on_cores }) = limit(report, pipeline) else {
+    let Some(ResourceLimit { slowest: limit, ceiling, is_shared, on_cores }) = limit(report, pipeline) else {
         let finding = "No stage limits these batches, since none of their chunks is stored".into();
         return verdict(None, finding, "measure a store that has been written".into());
     };
@@ -196,10 +196,10 @@ fn name(stage: Stage) -> &'static str {
     }
 }
 
-/// The resource that allows the least.
+/// Finds the resource that allows the lowest rate.
 ///
 /// Stages on different resources overlap. Those on one resource take turns, so their times add up.
-fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<Limit<'a>> {
+fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<ResourceLimit<'a>> {
     let to_gpu = !report.machine.gpus.is_empty();
     let by_gpu = pipeline.gpu_share >= 0.5;
     let by_cufile = pipeline.cufile_bytes > pipeline.stored_bytes / 2;
@@ -223,7 +223,7 @@ fn limit<'a>(report: &'a Report, pipeline: &Pipeline) -> Option<Limit<'a>> {
         let times: Vec<(&Figure, f64)> = stages.iter().filter_map(time).filter(|(_, time)| *time > 0.0).collect();
         let (slowest, _) = times.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
         let ceiling = 1.0 / times.iter().map(|(_, time)| time).sum::<f64>();
-        Some(Limit { slowest, ceiling, is_shared: times.len() > 1, on_cores })
+        Some(ResourceLimit { slowest, ceiling, is_shared: times.len() > 1, on_cores })
     };
     let resources = [(&storage[..], false), (&cpu, true), (&bus, false), (&gpu, false)];
     resources.into_iter().filter_map(limit_of).min_by(|a, b| a.ceiling.total_cmp(&b.ceiling))
@@ -274,7 +274,7 @@ fn remedy_for_decoding(report: &Report, limit: &Figure, ceiling: f64) -> String 
     }
 }
 
-/// Advice for work on the CPU that allows `ceiling`.
+/// Returns the advice for a run whose work on the CPU allows only `ceiling`.
 fn more_cores(report: &Report, ceiling: f64) -> String {
     let threads = report.settings.threads;
     let devices = report.settings.devices.len();
@@ -310,7 +310,8 @@ mod tests {
     use super::*;
     use crate::bench::report::{Counted, tests::example};
 
-    /// The example, cold and on two cores, with only these stages and their ceilings in GB/s.
+    /// Returns the verdict on the example report, made cold and on two cores, with only these stages and ceilings in
+    /// GB/s.
     fn report(ceilings: &[(Stage, f64)], change: impl FnOnce(&mut Report, &mut Pipeline)) -> Verdict {
         let figure = |&(stage, ceiling): &(Stage, f64)| {
             let ceiling = ceiling * 1e9;

@@ -1,4 +1,4 @@
-//! The batches that a run reads.
+//! Chooses the batches that a run reads.
 
 use super::{Options, report::Pattern};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     reader::ReadBuilder,
 };
 
-/// Batches under way at once for each device: one that is about to be used, and the next.
+/// The number of batches under way for each device: one that is about to be used, and the next.
 pub const IN_FLIGHT: usize = 2;
 
 /// A batch is about this large, unless its size is given or it would hold more than [`BATCH_SAMPLES`].
@@ -59,7 +59,7 @@ impl Workload {
         let usual = match (BATCH_BYTES.min(options.size.min(bytes_of(shape, dtype)) / LEAST_BATCHES) / sample_bytes)
             .clamp(1, BATCH_SAMPLES)
         {
-            // Whole chunks, so that none is decoded twice.
+            // A batch takes whole chunks, so that none is decoded twice.
             size if options.pattern == Pattern::Sequential
                 && chunks[axis].saturating_mul(sample_bytes) <= SAMPLE_BYTES =>
             {
@@ -92,17 +92,18 @@ impl Workload {
         Ok(Self { array: array.clone(), dtype, sample_shape, batch_size, batches })
     }
 
-    /// Delivered bytes of each batch.
+    /// Returns the delivered bytes of each batch.
     pub fn batch_bytes(&self) -> u64 {
         bytes_of(&self.sample_shape, self.dtype).saturating_mul(self.batch_size)
     }
 
-    /// The read of a batch through `array`, which is the workload's or a twin with other settings.
+    /// Describes the read of a batch through `array`, which is the workload's array or a handle of it with other
+    /// settings.
     pub fn select<'a>(&self, array: &'a Array, batch: usize) -> ReadBuilder<'a> {
         array.select_batch(self.batches[batch].iter().cloned()).dtype(self.dtype)
     }
 
-    /// The request of a batch, as yet without its output; and the shape of that.
+    /// Builds the request of a batch without its output, and returns the shape that the output must have.
     pub fn request(&self, batch: usize) -> Result<(Request, Vec<u64>)> {
         let mut request = Request::default();
         let shape = self.select(&self.array, batch).add_reads(&mut request, self.dtype)?;
@@ -122,7 +123,7 @@ fn boxed(shape: &[u64], origin: impl Fn(usize) -> u64) -> Selection {
     shape.iter().enumerate().map(along).collect()
 }
 
-/// The shape of one position along `axis`, with its leading dimensions halved until it is small enough.
+/// Returns the shape of one position along `axis`, with its leading dimensions halved until it is small enough.
 fn position(shape: &[u64], axis: usize, dtype: DataType) -> Vec<u64> {
     let mut sample = shape.to_vec();
     sample[axis] = 1;
@@ -134,7 +135,7 @@ fn position(shape: &[u64], axis: usize, dtype: DataType) -> Vec<u64> {
     sample
 }
 
-/// The shape of a crop that has the lengths `last` along the last dimensions, and a chunk's along the others.
+/// Returns the shape of a crop that has the lengths `last` along the last dimensions, and a chunk's along the others.
 fn crop(shape: &[u64], chunks: &[u64], last: Option<&[u64]>) -> Result<Vec<u64>> {
     let mut crop: Vec<u64> = chunks.iter().zip(shape).map(|(chunk, length)| *chunk.min(length)).collect();
     match last {

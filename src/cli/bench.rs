@@ -1,4 +1,4 @@
-//! `zarrdirect bench`: the bandwidth from storage to a device, stage by stage.
+//! `zarrdirect bench` measures the bandwidth from storage to a device, stage by stage.
 
 use std::{io::Write, path::PathBuf, time::Duration};
 
@@ -70,7 +70,7 @@ pub struct Arguments {
     store: StoreOptions,
 }
 
-/// None stands for all.
+/// The ordinals of GPUs. An empty list means all of them.
 #[derive(Clone)]
 struct Ordinals(Vec<u32>);
 

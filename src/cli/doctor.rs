@@ -1,4 +1,5 @@
-//! `zarrdirect doctor`: what this machine offers, why each missing part is missing, and the GPU self-check.
+//! `zarrdirect doctor` shows what this machine offers and why each missing part is missing, and runs the GPU
+//! self-check.
 
 use std::{
     fmt,
@@ -29,7 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The size of a test read.
 const PAGE: usize = 4096;
 
-/// Entries of a folder's tree that are looked at in search of a file to read.
+/// The most entries below a folder that are searched for a file to read.
 const SEARCH_ENTRIES: usize = 1000;
 
 /// Before Linux 5.12 io_uring's rings are locked memory, and a ring needs about this much.
@@ -64,9 +65,9 @@ struct Check {
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// Reads work without it, only slower or not to a GPU.
+    /// The part is absent. Reads still work, but more slowly or not to a GPU.
     Missing,
-    /// It is there, and does not do what it should.
+    /// The part is present but does not work.
     Failed,
 }
 
@@ -201,7 +202,7 @@ fn check_device(ordinal: u32, install: &str, checks: &mut Vec<Check>) {
     }
 }
 
-/// A file of a page or more at or under `path`. Only the error of a bad `path` names a store.
+/// Finds a file of at least one page at or below `path`. If `path` itself is bad, the error names it as its store.
 fn find_file(path: &Path) -> Result<PathBuf> {
     fs::metadata(path).map_err(|error| Error::from(error).at(&path.display().to_string(), ""))?;
     let mut paths = vec![path.to_owned()];

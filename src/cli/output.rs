@@ -1,4 +1,4 @@
-//! The files that zarrdirect writes for a user: values, traces and pages.
+//! Writes files for a user: values, traces and pages.
 //!
 //! An [`Output`] is checked before the work, so that a mistake in its path costs neither time nor data. It follows
 //! links, and it never lies within a store or replaces a file of another kind.
@@ -25,7 +25,7 @@ use crate::{
 /// The most symbolic links that are followed, as in Linux.
 const MOST_LINKS: usize = 40;
 
-/// What an output holds.
+/// The kind of content that an output holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Content {
     /// An array in NumPy's format.
@@ -53,7 +53,7 @@ impl Content {
         }
     }
 
-    /// Whether an existing file is of this kind, by its name or by its first bytes.
+    /// Returns whether an existing file is of this kind, judging by its name or its first bytes.
     fn is_in(self, path: &Path) -> bool {
         let starts_with = |signature: &[u8]| {
             let mut start = vec![0; signature.len()];
@@ -68,13 +68,13 @@ impl Content {
     }
 }
 
-/// How the bytes reach their place.
+/// The way in which an output's bytes reach their destination.
 enum Delivery {
-    /// By a temporary file that takes the target's place once it is whole.
+    /// The bytes go to a temporary file, which replaces the target once it is complete.
     Replacement,
-    /// Straight into a device, a pipe, or a file that has nothing to lose. Whoever has that file open sees the bytes.
+    /// The bytes go straight into a device, a pipe or an empty file, so that whoever has it open sees them.
     InPlace,
-    /// Through this process's standard output, which may be appending to a file.
+    /// The bytes go through this process's standard output, which may be appending to a file.
     StandardOutput,
 }
 
@@ -151,7 +151,7 @@ impl Output {
         if is_shared { Err(self.with_location(error!(InvalidArgument, "it is {role}"))) } else { Ok(()) }
     }
 
-    /// Whether it takes standard output, where nothing else may then be printed.
+    /// Returns whether the output is standard output, where nothing else may then be printed.
     pub fn is_standard_output(&self) -> bool {
         matches!(self.delivery, Delivery::StandardOutput)
     }
@@ -189,7 +189,7 @@ fn is_same(a: &Metadata, b: &Metadata) -> bool {
     a.dev() == b.dev() && a.ino() == b.ino()
 }
 
-/// An absolute path with all of its links followed. Only its folder must exist.
+/// Follows all links of an absolute path. The file need not exist, but its folder must.
 fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {

@@ -1,4 +1,4 @@
-//! `zarrdirect read`: reads a selection, of any size, a slab at a time.
+//! `zarrdirect read` reads a selection of any size, one slab at a time.
 
 use std::{
     fmt,
@@ -43,7 +43,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct ReadReport {
     shape: Vec<u64>,
     dtype: String,
     device: String,
@@ -51,30 +51,30 @@ pub struct Outcome {
     /// The time spent reading, without that of the checksum and the output file.
     seconds: f64,
     bytes_per_second: f64,
-    /// Of the values in C order.
+    /// The checksum of the values in C order.
     crc32c: String,
     stats: Stats,
 }
 
-pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
+pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<ReadReport> {
     let array = arguments.store.open()?.into_array()?;
     let dtype = arguments.dtype.unwrap_or(array.dtype());
     let device = array.engine.device(None)?;
     let selection = arguments.selection.clone().unwrap_or_default();
-    let (picks, shape) = selection.resolve(array.shape()).map_err(|error| array.with_location(error))?;
+    let (axes, shape) = selection.resolve(array.shape()).map_err(|error| array.with_location(error))?;
     let bytes = Tensor::bytes_of(&shape, dtype)? as u64;
 
     let mut file = output.map(|output| NpyFile::create(output, &shape, dtype)).transpose()?;
     let bar = report::progress(bytes);
     let mut checksum = Digest::new(CrcAlgorithm::Crc32Iscsi);
     let mut reading = Duration::ZERO;
-    for slab in slabs(&array, picks.to_vec(), bytes) {
+    for slab in slabs(&array, axes.to_vec(), bytes) {
         interrupted()?;
         let start = Instant::now();
         let mut request = Request::default();
         request.outputs.push(array.engine.allocate(
             device,
-            slab.iter().map(|pick| pick.indices.len()).collect(),
+            slab.iter().map(|axis_selection| axis_selection.indices.len()).collect(),
             dtype,
         )?);
         array.bind(0, dtype, None)?.add(&mut request, Read::dense(slab.into(), 0))?;
@@ -93,31 +93,41 @@ pub fn run(arguments: &Arguments, output: Option<&Output>) -> Result<Outcome> {
     let dtype = dtype.to_string();
     let device = device.to_string();
     let bytes_per_second = bytes as f64 / seconds;
-    Ok(Outcome { shape: shape.to_vec(), dtype, device, bytes, seconds, bytes_per_second, crc32c, stats: array.stats() })
+    Ok(ReadReport {
+        shape: shape.to_vec(),
+        dtype,
+        device,
+        bytes,
+        seconds,
+        bytes_per_second,
+        crc32c,
+        stats: array.stats(),
+    })
 }
 
-/// Cuts a selection of `bytes` at chunk borders of its first long dimension, where it rises along that dimension.
-fn slabs(array: &Array, picks: Vec<AxisSelection>, bytes: u64) -> Box<dyn Iterator<Item = Vec<AxisSelection>>> {
-    let axis = picks.iter().position(|pick| pick.indices.len() > 1).filter(|_| bytes > SLAB_BYTES);
+/// Cuts a selection of `bytes` into slabs, at the chunk borders of its first dimension that has several indices. A
+/// selection that does not rise along that dimension stays whole.
+fn slabs(array: &Array, axes: Vec<AxisSelection>, bytes: u64) -> Box<dyn Iterator<Item = Vec<AxisSelection>>> {
+    let axis = axes.iter().position(|axis_selection| axis_selection.indices.len() > 1).filter(|_| bytes > SLAB_BYTES);
     let Some((axis, &Indices::Range { start, step, len, direction: 1, .. })) =
-        axis.map(|axis| (axis, &picks[axis].indices))
+        axis.map(|axis| (axis, &axes[axis].indices))
     else {
-        return Box::new(std::iter::once(picks));
+        return Box::new(std::iter::once(axes));
     };
     let thickness = (SLAB_BYTES / (bytes / len)).max(1).saturating_mul(step).next_multiple_of(array.chunks()[axis]);
     Box::new((start / thickness..=(start + (len - 1) * step) / thickness).map(move |number| {
         let before = |edge: u64| edge.saturating_sub(start).div_ceil(step).min(len);
         let first = before(number * thickness);
-        let mut slab = picks.clone();
+        let mut slab = axes.clone();
         slab[axis].indices =
             Indices::range(start + first * step, before((number + 1) * thickness) - first, step as i64);
         slab
     }))
 }
 
-impl Report for Outcome {}
+impl Report for ReadReport {}
 
-impl fmt::Display for Outcome {
+impl fmt::Display for ReadReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, device, seconds, crc32c, stats, .. } = self;
         let bytes = DecimalBytes(self.bytes);

@@ -1,4 +1,4 @@
-//! How a command shows its progress and its result.
+//! Shows a command's progress and its result.
 
 use std::{
     fmt,
@@ -20,11 +20,11 @@ pub trait Report: Serialize + fmt::Display {
     }
 }
 
-/// How and where reports are printed.
+/// Prints reports, as text or as JSON.
 #[derive(Clone, Copy)]
 pub struct Printer {
     pub json: bool,
-    /// Set if an output file is standard output, which a report would corrupt.
+    /// This is true if an output file is standard output, which a report would corrupt.
     pub to_standard_error: bool,
 }
 
@@ -52,19 +52,19 @@ impl Printer {
     }
 }
 
-/// JSON escapes only the controls below the space, and a terminal obeys others too.
+/// Escapes the control characters that JSON leaves alone but that a terminal obeys.
 fn escape_controls(json: &str) -> String {
     json.chars().map(|c| if c > ' ' && is_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
 }
 
-/// A bar for work on `bytes`, drawn on standard error if that is a terminal.
+/// Makes a progress bar for `bytes` of work. It is drawn on standard error if that is a terminal.
 pub fn progress(bytes: u64) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}");
     ProgressBar::new(bytes).with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
 }
 
-/// Lengths as Python writes a shape.
+/// Formats lengths as Python writes a shape.
 pub fn shape(lengths: &[u64]) -> String {
     let lengths: Vec<String> = lengths.iter().map(u64::to_string).collect();
     format!("({}{})", lengths.join(", "), if lengths.len() == 1 { "," } else { "" })

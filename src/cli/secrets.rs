@@ -23,7 +23,7 @@ const CREDENTIAL_WORDS: [&str; 11] =
 /// A shorter secret is hidden only together with the text around it, since alone it would match ordinary words.
 const SHORTEST_ALONE: usize = 8;
 
-/// What a command line holds that no message may.
+/// The parts of a command line that no message may repeat.
 pub struct Secrets {
     arguments: Vec<Argument>,
     /// Each secret text with what is shown in its place, longest first.
@@ -115,13 +115,13 @@ impl Secrets {
         self.replacements.extend(spellings.into_iter().filter(|it| !it.is_empty()).map(|it| (it, shown.to_owned())));
     }
 
-    /// A message without the secrets.
+    /// Returns a message with the secrets hidden.
     pub fn hide(&self, message: &str) -> String {
         self.replacements.iter().fold(message.to_owned(), |message, (secret, shown)| message.replace(secret, shown))
     }
 
-    /// A usage error without the secrets. Such an error repeats an argument or a part of one, and its cause and tips
-    /// may repeat smaller parts. So it is made anew without those if the argument could hold a secret.
+    /// Hides the secrets in a usage error. Such an error repeats an argument or a part of one, and its cause and tips
+    /// may repeat smaller parts. So if the argument could hold a secret, the error is rebuilt without them.
     pub fn hide_in_usage(&self, error: clap::Error, command: &clap::Command) -> clap::Error {
         let repeated = match error.kind() {
             ErrorKind::UnknownArgument => ContextKind::InvalidArg,
@@ -147,8 +147,8 @@ impl Secrets {
         hidden
     }
 
-    /// What stands for an argument that made no sense, if it could hold a secret. That is more than [`Self::hide`]
-    /// takes out, since a stray word or setting may be the rest of a credential.
+    /// Returns what to show in place of a rejected argument, if it could hold a secret. This hides more than
+    /// [`Self::hide`] does, since a stray word or setting may be the rest of a credential.
     fn shown_in_usage(&self, argument: &Argument) -> Option<String> {
         let Argument { text, follows_credential_flag } = argument;
         let is_flag = text.starts_with("--");
@@ -163,7 +163,7 @@ impl Secrets {
     }
 }
 
-/// Whether text could be the name of a setting or a flag.
+/// Returns whether text could be the name of a setting or a flag.
 fn is_name(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
 }
@@ -173,7 +173,7 @@ fn is_credential(name: &str) -> bool {
     is_name(&name) && CREDENTIAL_WORDS.iter().any(|word| name.contains(word))
 }
 
-/// Whether the shell has cut a setting's value off at a space, as in `headers.Authorization=Bearer TOKEN`.
+/// Returns whether the shell has cut a setting's value off at a space, as in `headers.Authorization=Bearer TOKEN`.
 fn lacks_its_value(setting: &str) -> bool {
     let setting = setting.to_ascii_lowercase();
     ["=", "=bearer", "=basic", "=token"].iter().any(|end| setting.ends_with(end)) && !setting.ends_with("==")

@@ -1,4 +1,4 @@
-//! `zarrdirect verify`: decodes every chunk, and lists the damaged ones.
+//! `zarrdirect verify` decodes every chunk, and lists the damaged ones.
 
 mod lost;
 
@@ -22,16 +22,16 @@ pub struct Arguments {
 }
 
 #[derive(Serialize, Default)]
-pub struct Verdict {
-    /// Arrays that were read. One that several stores have counts once for each.
+pub struct VerifyReport {
+    /// The number of arrays that were read. An array counts once for each store that has it.
     arrays: usize,
-    /// Chunks that were read and decoded, damaged or not.
+    /// The number of chunks that were read and decoded, whether damaged or not.
     chunks: u64,
     absent: u64,
     damaged: Vec<Finding>,
     /// Arrays that no tensor can hold, such as those of strings.
     skipped: Vec<Finding>,
-    /// Why the stores cannot be joined along `--dim`. That is no damage to any of them.
+    /// The reasons why the stores cannot be joined along `--dim`. These do not mean that any store is damaged.
     mismatched: Vec<Finding>,
 }
 
@@ -44,7 +44,7 @@ struct Finding {
 }
 
 impl Finding {
-    /// An interrupt is no finding, and stays an error.
+    /// Records an error as a finding. An interrupt is returned as an error instead.
     fn new(array: &str, error: &Error) -> Result<Self> {
         if error.kind() == ErrorKind::Interrupted {
             return Err(error.clone());
@@ -58,9 +58,9 @@ impl Finding {
     }
 }
 
-/// Verifies each store on its own, so that none needs to agree with another, and all arrays of each are read.
-pub fn run(arguments: &Arguments) -> Result<Verdict> {
-    let mut verdict = Verdict::default();
+/// Verifies each store separately, so that the stores need not agree and every array of each is read.
+pub fn run(arguments: &Arguments) -> Result<VerifyReport> {
+    let mut verified = VerifyReport::default();
     let mut all = Vec::new();
     let stores = arguments.store.open_each()?;
     for store in &stores {
@@ -72,16 +72,16 @@ pub fn run(arguments: &Arguments) -> Result<Verdict> {
     let bar = report::progress(readable.map(Array::bytes).fold(0, u64::saturating_add));
     for (path, array) in &all {
         match array {
-            Err(error) if error.kind() == ErrorKind::Unsupported => verdict.skipped.push(Finding::new(path, error)?),
-            Err(error) => verdict.damaged.push(Finding::new(path, error)?),
+            Err(error) if error.kind() == ErrorKind::Unsupported => verified.skipped.push(Finding::new(path, error)?),
+            Err(error) => verified.damaged.push(Finding::new(path, error)?),
             Ok(array) => {
                 array.verify(|bytes, faults| {
-                    verdict.damaged.extend(faults.iter().flat_map(|fault| Finding::new(path, fault)));
+                    verified.damaged.extend(faults.iter().flat_map(|fault| Finding::new(path, fault)));
                     bar.inc(bytes);
                 })?;
-                verdict.arrays += 1;
-                verdict.chunks += array.stats().chunks_cpu;
-                verdict.absent += array.stats().chunks_absent;
+                verified.arrays += 1;
+                verified.chunks += array.stats().chunks_cpu;
+                verified.absent += array.stats().chunks_absent;
             }
         }
     }
@@ -90,20 +90,20 @@ pub fn run(arguments: &Arguments) -> Result<Verdict> {
         for (path, array) in joined.unwrap_or_else(|error| vec![(String::new(), Err(error))]) {
             let is_listed = || all.iter().any(|(other, array)| *other == path && array.is_err());
             if let Some(error) = array.err().filter(|_| !is_listed()) {
-                verdict.mismatched.push(Finding::new(&path, &error)?);
+                verified.mismatched.push(Finding::new(&path, &error)?);
             }
         }
     }
-    Ok(verdict)
+    Ok(verified)
 }
 
-impl Report for Verdict {
+impl Report for VerifyReport {
     fn succeeded(&self) -> bool {
         self.damaged.is_empty() && self.mismatched.is_empty()
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for VerifyReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.skipped.iter().try_for_each(|finding| writeln!(f, "skipped  {}", finding.error))?;
         self.damaged.iter().try_for_each(|finding| writeln!(f, "damaged  {}", finding.error))?;

@@ -1,4 +1,4 @@
-//! An output while it is being written, and how it takes the place of an older file without widening who may read it.
+//! Holds an output while it is being written, and replaces an older file with it without widening who may read that.
 
 use std::{
     fs::{File, Permissions},
@@ -13,12 +13,13 @@ use tempfile::NamedTempFile;
 pub enum Draft {
     /// A hidden file, which is removed unless it is published.
     Temporary(NamedTempFile),
-    /// The output itself.
+    /// The output's own file, which is written in place.
     InPlace(File),
 }
 
 impl Draft {
-    /// A temporary file in the folder of `target`. It is private if it is to replace a file, and else under the umask.
+    /// Creates a temporary file in the folder of `target`. It is private if it will replace a file, and otherwise has
+    /// the permissions that the umask allows.
     pub(super) fn beside(target: &Path) -> io::Result<Self> {
         let mode = if target.exists() { 0o600 } else { 0o666 };
         let mut builder = tempfile::Builder::new();
@@ -26,7 +27,8 @@ impl Draft {
         builder.tempfile_in(target.parent().unwrap_or(target)).map(Self::Temporary)
     }
 
-    /// Makes the bytes those of `target`: by a rename if that keeps the older file's owner and rights, else by a copy.
+    /// Moves the bytes to `target`. It renames the draft if that can keep the older file's owner and permissions, and
+    /// otherwise copies into that file.
     pub(super) fn publish(self, target: &Path) -> io::Result<()> {
         let Self::Temporary(mut temporary) = self else { return Ok(()) };
         let Ok(older) = File::options().write(true).open(target) else {
@@ -63,7 +65,8 @@ impl Write for Draft {
     }
 }
 
-/// Gives `to` the owner, group and mode of `from`. It fails if those are not all that decides who may read either.
+/// Gives `to` the owner, group and mode of `from`. It fails if either file has an access control list, which would not
+/// be copied.
 fn copy_rights(from: &File, to: &File) -> io::Result<()> {
     if has_access_list(from) || has_access_list(to) {
         return Err(io::ErrorKind::Unsupported.into());
