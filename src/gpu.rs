@@ -19,6 +19,7 @@ mod decode;
 mod decoder;
 mod device;
 mod executor;
+mod fletcher32;
 mod health;
 mod kernels;
 mod launch;

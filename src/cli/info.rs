@@ -96,8 +96,10 @@ fn describe(array: &Array) -> Result<Described> {
 
 fn route(array: &Array) -> Result<String> {
     let unit = match array.layout().codec.fast() {
-        Some(FastChain { shuffle: None, compressor: None, crc32c: false }) => "only the needed bytes are read",
-        Some(FastChain { shuffle: None, compressor: Some(Compressor::Blosc), .. }) => {
+        Some(FastChain::RAW) => "only the needed bytes are read",
+        Some(chain @ FastChain { shuffle: None, compressor: Some(Compressor::Blosc), .. })
+            if chain.inner_checksum_bytes() == 0 =>
+        {
             "only the needed Blosc blocks are decoded"
         }
         Some(_) => "each needed chunk is decoded whole",

@@ -10,7 +10,7 @@ use crate::{
     memory::Buffer,
     zarr::{
         Layout,
-        codec::{Chain, Checksum, FastChain},
+        codec::{Chain, Checksum, Covers, FastChain},
     },
 };
 
@@ -35,6 +35,13 @@ fn decode_as(
 ) -> Result<()> {
     match &layout.codec.chain {
         Chain::General(chain) => general::decode(decoder, chain, &layout.element, &shape(), stored, output),
+        Chain::Fast(fast @ FastChain { fletcher32: Some(Covers::Decoded), .. }) => {
+            let mut expanded = Buffer::new(output.len() + fast.inner_checksum_bytes())?;
+            expand(decoder, *fast, stored, &mut expanded)?;
+            let checksum =
+                unshuffle::bytes_and_trailer(decoder.state.isa, &expanded, fast.shuffle.unwrap_or(1), output);
+            Checksum::Fletcher32.verify(output, checksum)
+        }
         Chain::Fast(fast @ FastChain { shuffle: None, .. }) => expand(decoder, *fast, stored, output),
         Chain::Fast(fast @ FastChain { shuffle: Some(size), .. }) => {
             let mut shuffled = Buffer::new(output.len())?;
@@ -57,7 +64,8 @@ pub fn decode_unsized(fast: FastChain, stored: &[u8], most: usize) -> Result<Buf
 
 /// The stored bytes without their checksum, once it is verified.
 pub(super) fn verified(fast: FastChain, stored: &[u8]) -> Result<&[u8]> {
-    if fast.crc32c { Checksum::Crc32c.strip(stored, false) } else { Ok(stored) }
+    let stored = if fast.crc32c { Checksum::Crc32c.strip(stored, false)? } else { stored };
+    if fast.fletcher32 == Some(Covers::Stored) { Checksum::Fletcher32.strip(stored, false) } else { Ok(stored) }
 }
 
 /// Undoes all of a fast chain but its shuffle filter.

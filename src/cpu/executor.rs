@@ -247,6 +247,7 @@ impl ObjectWork {
         let copies = |piece: &Piece| match (piece.kind, fast) {
             (PieceKind::Raw, _) => 0,
             (PieceKind::Chunk, None) => 3,
+            (PieceKind::Chunk, Some(fast)) if fast.inner_checksum_bytes() > 0 => 2,
             (PieceKind::Chunk, Some(fast)) if fast.shuffle.is_none() && self.pieces().fits_in_place(piece) => 0,
             _ => 1,
         };

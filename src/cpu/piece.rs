@@ -162,7 +162,7 @@ impl<'a> PieceRunner<'a> {
     /// Decodes a chunk that is one Zstd frame straight from the page cache to its place, and says whether it did.
     /// Its stored bytes then pass through the core's cache a block at a time, and never through memory.
     pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, stats: &mut LocalStats) -> bool {
-        const ZSTD: FastChain = FastChain { shuffle: None, compressor: Some(Compressor::Zstd), crc32c: false };
+        const ZSTD: FastChain = FastChain { compressor: Some(Compressor::Zstd), ..FastChain::RAW };
         let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
         let has_end = || self.located.stored().read_cached(piece.stored.end - 1, &mut [0]);
@@ -242,7 +242,7 @@ impl<'a> PieceRunner<'a> {
                 compress::expect_size(stored.len(), len)?;
                 View::plain(stored, size, 0)
             }
-            (PieceKind::Chunk, Some(fast)) if fast.shuffle == Some(size) => {
+            (PieceKind::Chunk, Some(fast)) if fast.shuffle == Some(size) && fast.inner_checksum_bytes() == 0 => {
                 whole = std::mem::take(&mut decoder.chunk);
                 chunk::expand(decoder, fast, stored, whole.first(len)?)?;
                 View::shuffled(&whole[..len], size, 0)

@@ -111,6 +111,17 @@ pub fn bytes(isa: Isa, shuffled: &[u8], size: usize, output: &mut [u8]) {
     tail.copy_from_slice(&shuffled[elements * size..]);
 }
 
+/// Undoes the byte shuffle of whole elements that were shuffled together with four more bytes, which it returns.
+pub fn bytes_and_trailer(isa: Isa, shuffled: &[u8], size: usize, output: &mut [u8]) -> [u8; 4] {
+    let elements = shuffled.len() / size;
+    let planes: Vec<&[u8]> = shuffled.chunks_exact(elements).take(size).collect();
+    interleave(isa, &planes, 0, output, Stores::Cached);
+    std::array::from_fn(|byte| {
+        let at = output.len() + byte;
+        planes[at % size].get(at / size).copied().unwrap_or(shuffled[at])
+    })
+}
+
 /// Turns the eight rows of one bit-shuffled plane back into its bytes, for these groups of eight elements.
 pub fn bits(isa: Isa, rows: &[u8], groups: Range<usize>, plane: &mut [u8]) {
     let row = rows.len() / 8;

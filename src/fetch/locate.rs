@@ -301,7 +301,11 @@ impl ObjectPieces {
         };
         let size = stored.end - stored.start;
         let unit = granularity(&self.source.layout.codec).read;
-        check_size(size, self.plan.chunks[chunk].bytes, unit == Unit::Bytes)
+        let layout = &self.source.layout;
+        let decoded = self.plan.chunks[chunk].bytes;
+        let is_short_strip =
+            || layout.short_strip_shape(self.object_number(chunk)).is_some_and(|shape| layout.bytes_of(&shape) == size);
+        check_size(size, decoded, unit == Unit::Bytes && (size == decoded as u64 || !is_short_strip()))
             .map_err(|error| self.with_location(chunk, error))?;
         match unit {
             Unit::Bytes => self.cutter(chunk).raw(stored.start, &mut found.pieces),

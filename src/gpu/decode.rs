@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{
     crc::CRC32C,
     decoder::{DecodeLoad, GpuDecoder},
+    fletcher32::{self, Fletcher32Call, Fletcher32Checks},
     kernels::{Kernels, launch},
     nvcomp::{self, NvcompCall},
     stream::StreamDescriptor,
@@ -44,19 +45,21 @@ pub fn scratch_bytes(decoder: GpuDecoder, count: usize, stored: usize, decoded: 
         GpuDecoder::Tiled(codec) => tiled::scratch_bytes(codec, count, decoded),
         GpuDecoder::Nvcomp(format) => nvcomp::scratch_bytes(format, count, stored, decoded),
     };
-    own + stored.div_ceil(SEGMENT_BYTES) * size_of::<CrcSegment>()
+    own + stored.div_ceil(SEGMENT_BYTES) * size_of::<CrcSegment>() + fletcher32::table_bytes(decoded)
 }
 
 /// The checksums to verify and the streams to decode in one wave.
 #[derive(Default)]
 pub struct DecodeList {
     segments: Vec<CrcSegment>,
+    pub fletcher32: Fletcher32Checks,
     streams: BTreeMap<GpuDecoder, Vec<StreamDescriptor>>,
 }
 
 /// The launches for a [`DecodeList`] whose tables have been written.
 pub struct DecodeLaunches {
     segments: (u64, u32),
+    fletcher32: Fletcher32Call,
     calls: Vec<(GpuDecoder, DecodeLoad, DecoderCall)>,
 }
 
@@ -120,7 +123,11 @@ impl DecodeList {
             };
             calls.push((decoder, load, call));
         }
-        Ok(DecodeLaunches { segments: (tables.push(&self.segments), self.segments.len() as u32), calls })
+        Ok(DecodeLaunches {
+            segments: (tables.push(&self.segments), self.segments.len() as u32),
+            fletcher32: self.fletcher32.lay_out(tables),
+            calls,
+        })
     }
 }
 
@@ -155,6 +162,9 @@ impl DecodeLaunches {
             events[1].record(stream)?;
             timings.push(Timing { decoder, load, events });
         }
+        // This checksum may cover decoded bytes, so it comes after the decoders, which are safe on any input.
+        // SAFETY: as above.
+        unsafe { self.fletcher32.launch(kernels, statuses, stream) }?;
         Ok(timings)
     }
 }

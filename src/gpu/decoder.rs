@@ -54,12 +54,13 @@ impl Codec {
     /// decode them.
     pub fn of_chunks(codec: &ChunkCodec, chunk_bytes: usize) -> Result<Option<Self>, &'static str> {
         let chain = codec.fast().ok_or("its codecs have no GPU decoder")?;
-        if granularity(codec).read == Unit::Chunk && chunk_bytes >= STREAM_BYTES {
+        if granularity(codec).read == Unit::Chunk && chunk_bytes + chain.inner_checksum_bytes() >= STREAM_BYTES {
             return Err("its chunks are too large for a GPU decoder");
         }
         Ok(match chain.compressor {
             None => None,
             Some(Compressor::Blosc) if chain.shuffle.is_some() => return Err("it is shuffled outside Blosc too"),
+            Some(Compressor::Blosc) if chain.inner_checksum_bytes() > 0 => return Err("its checksum is inside Blosc"),
             Some(Compressor::Blosc) => Some(Self::of_blosc(codec.blosc).ok_or("Snappy has no GPU decoder here")?),
             Some(Compressor::Lz4) => Some(Self::Lz4),
             Some(Compressor::Zstd) => Some(Self::Zstd),

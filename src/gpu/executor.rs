@@ -225,7 +225,8 @@ impl ObjectReader {
         if piece.kind == PieceKind::Raw && !self.decodes_on_cpu {
             return 0;
         }
-        piece.decoded_bytes(&self.object.plan).next_multiple_of(PIECE_ALIGNMENT)
+        let checksum = self.object.source.layout.codec.fast().map_or(0, |chain| chain.inner_checksum_bytes());
+        (piece.decoded_bytes(&self.object.plan) + checksum).next_multiple_of(PIECE_ALIGNMENT)
     }
 
     /// Estimates the bytes of tables and scratch that a piece takes.

@@ -10,15 +10,16 @@ use crate::error::Error;
 pub enum Feature {
     Assembly,
     Crc32c,
+    Fletcher32,
     Decoder(GpuDecoder),
 }
 
 impl Feature {
-    const COUNT: usize = 2 + GpuDecoder::ALL.len();
+    const COUNT: usize = 3 + GpuDecoder::ALL.len();
 
     /// All the features, each after those that its check relies on.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Assembly, Self::Crc32c].into_iter().chain(GpuDecoder::ALL.map(Self::Decoder))
+        [Self::Assembly, Self::Crc32c, Self::Fletcher32].into_iter().chain(GpuDecoder::ALL.map(Self::Decoder))
     }
 
     /// The decoder that the feature is, if it is one.
@@ -30,7 +31,8 @@ impl Feature {
         match self {
             Self::Assembly => 0,
             Self::Crc32c => 1,
-            Self::Decoder(decoder) => 2 + decoder.index(),
+            Self::Fletcher32 => 2,
+            Self::Decoder(decoder) => 3 + decoder.index(),
         }
     }
 }
@@ -40,6 +42,7 @@ impl fmt::Display for Feature {
         match self {
             Self::Assembly => f.write_str("the assemble kernel"),
             Self::Crc32c => f.write_str("the CRC32C kernel"),
+            Self::Fletcher32 => f.write_str("the Fletcher-32 kernel"),
             Self::Decoder(decoder) => decoder.fmt(f),
         }
     }

@@ -29,6 +29,8 @@ const STAND_INS: [&[u8]; 4] = [
 pub struct Kernels {
     pub assemble: Function,
     pub check_crc32c: Function,
+    pub sum_fletcher32: Function,
+    pub check_fletcher32: Function,
     pub decode_blosclz: Function,
     pub decode_lz4: Function,
     pub parse_lz4: Function,
@@ -63,6 +65,7 @@ impl Kernels {
 
         let assemble = Module::load(context, include_str!("../../kernels/assemble.ptx"))?;
         let crc32c = Module::load(context, include_str!("../../kernels/crc32c.ptx"))?;
+        let fletcher32 = Module::load(context, include_str!("../../kernels/fletcher32.ptx"))?;
         let framing = Module::load(context, include_str!("../../kernels/framing.ptx"))?;
         let lz = Module::load(context, include_str!("../../kernels/lz.ptx"))?;
         let zstd = Module::load(context, include_str!("../../kernels/zstd.ptx"))?;
@@ -72,6 +75,8 @@ impl Kernels {
         Ok(Self {
             assemble: assemble.function(c"assemble")?,
             check_crc32c: crc32c.function(c"check_crc32c")?,
+            sum_fletcher32: fletcher32.function(c"sum_fletcher32")?,
+            check_fletcher32: fletcher32.function(c"check_fletcher32")?,
             decode_blosclz: lz.function(c"decode_blosclz")?,
             decode_lz4: lz.function(c"decode_lz4")?,
             parse_lz4: lz.function(c"parse_lz4")?,

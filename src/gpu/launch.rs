@@ -19,7 +19,10 @@ use crate::{
     memory::Region,
     plan::pieces::{Piece, PieceKind},
     runtime::lock,
-    zarr::{blosc::Shuffle, codec::Compressor},
+    zarr::{
+        blosc::Shuffle,
+        codec::{Compressor, Covers},
+    },
 };
 
 /// The results of a launch, which can be read once its queued work is done.
@@ -186,16 +189,24 @@ impl TableBuilder<'_> {
             self.decoding.check_crc32c(at.status, self.wave.slab.address(stored.start), stored.len());
             stored.end -= 4;
         }
+        if chain.fletcher32 == Some(Covers::Stored) {
+            if !(5..STREAM_BYTES).contains(&stored.len()) {
+                return Ok(false);
+            }
+            self.decoding.fletcher32.add(at.status, self.wave.slab.address(stored.start), stored.len(), 1);
+            stored.end -= 4;
+        }
+        let expanded = bytes + chain.inner_checksum_bytes();
         let shuffle = match chain.shuffle {
             Some(size) if !bytes.is_multiple_of(size) => return Ok(false),
             Some(size) => (Shuffle::Byte, size),
             None => (Shuffle::None, 1),
         };
         let (codec, container) = match chain.compressor {
-            None if stored.len() != bytes => return Ok(false),
+            None if stored.len() != expanded => return Ok(false),
             None => {
                 self.stats.bytes_decoded += bytes as u64;
-                return self.place(at, piece, stored.start, shuffle).map(|()| true);
+                return self.place_chunk(at, stored, shuffle).map(|()| true);
             }
             Some(Compressor::Blosc) => return staging.map_or(Ok(false), |staging| self.add_frame(at, stored, staging)),
             Some(Compressor::Lz4) => (Codec::Lz4, Container::Sized),
@@ -203,8 +214,25 @@ impl TableBuilder<'_> {
             Some(Compressor::Zlib) => (Codec::Zlib, Container::Bare),
             Some(Compressor::Gzip) => (Codec::Gzip, Container::Bare),
         };
-        let fit = self.add_streams(at, codec, container, stored, *decoded..decoded + bytes, 1);
-        Ok(fit && self.place(at, piece, *decoded, shuffle).map(|()| true)?)
+        let fit = self.add_streams(at, codec, container, stored, *decoded..decoded + expanded, 1);
+        Ok(fit && self.place_chunk(at, *decoded..decoded + expanded, shuffle).map(|()| true)?)
+    }
+
+    /// Places a whole chunk from these bytes of the slab. Any bytes beyond the chunk's size are its Fletcher-32.
+    fn place_chunk(
+        &mut self,
+        at: PieceInSlab,
+        expanded: Range<usize>,
+        (shuffle, typesize): (Shuffle, usize),
+    ) -> Result<()> {
+        let StagedPiece { object, piece, .. } = at.staged;
+        let address = self.wave.slab.address(expanded.start);
+        if expanded.len() > piece.decoded_bytes(&object.plan) {
+            self.decoding.fletcher32.add(at.status, address, expanded.len(), typesize);
+        }
+        let needed = piece.needed.clone();
+        let from = Decoded { address, bytes: 0..expanded.len(), needed, shuffle, typesize, status: at.status };
+        self.assemble(at, piece, &from)
     }
 
     /// Adds the needed blocks of a whole Blosc frame. They are found from the host's copy of its table.
@@ -286,14 +314,18 @@ impl TableBuilder<'_> {
         decoded: usize,
         (shuffle, typesize): (Shuffle, usize),
     ) -> Result<()> {
-        let plan = &at.staged.object.plan;
         let address = self.wave.slab.address(decoded);
-        let bytes = piece.decoded_range(plan);
+        let bytes = piece.decoded_range(&at.staged.object.plan);
         let needed = piece.needed.clone();
-        let from = Decoded { address, bytes, needed, shuffle, typesize, status: at.status };
+        self.assemble(at, piece, &Decoded { address, bytes, needed, shuffle, typesize, status: at.status })
+    }
+
+    /// Adds each placement of a piece to the assembly.
+    fn assemble(&mut self, at: PieceInSlab, piece: &Piece, from: &Decoded) -> Result<()> {
+        let plan = &at.staged.object.plan;
         for &placement in &piece.placements {
             self.stats.bytes_delivered +=
-                self.assembly.place(&mut self.tables, &from, &plan.placements[placement as usize])? as u64;
+                self.assembly.place(&mut self.tables, from, &plan.placements[placement as usize])? as u64;
         }
         Ok(())
     }

@@ -80,5 +80,6 @@ pub fn has_checksum(layout: &Layout) -> bool {
 /// The features of the GPU that it takes to decode an array with `decoder`.
 pub fn features(layout: &Layout, decoder: Option<GpuDecoder>) -> impl Iterator<Item = Feature> + use<> {
     let checksum = has_checksum(layout).then_some(Feature::Crc32c);
-    [Some(Feature::Assembly), checksum, decoder.map(Feature::Decoder)].into_iter().flatten()
+    let fletcher32 = layout.codec.fast().and_then(|chain| chain.fletcher32).map(|_| Feature::Fletcher32);
+    [Some(Feature::Assembly), checksum, fletcher32, decoder.map(Feature::Decoder)].into_iter().flatten()
 }

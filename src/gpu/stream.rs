@@ -32,7 +32,7 @@ const _: () = assert!(size_of::<StreamDescriptor>() == 40);
 /// The reason for each bit of [`PieceStatus::refused`], from the lowest. Only the host sets the last.
 const REFUSALS: [&str; 6] = [
     "it is damaged, or of a rare form such as several gzip members",
-    "its output does not match its checksum",
+    "it does not match its checksum",
     "it needs a Zstd dictionary",
     "it has a Zstd checksum, which the GPU verifies only for a lone frame of up to 1 MiB",
     "it has more blocks or sequences than the GPU has scratch for",

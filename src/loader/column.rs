@@ -165,7 +165,9 @@ impl Column {
         let Some((axis, rows)) = self.variable(schema).views[0].sample_axis().zip(self.rows) else { return 1 };
         let decodes_in_part = |layout: &Layout| {
             let by_blocks = |chain: FastChain| {
-                chain.shuffle.is_none() && matches!(chain.compressor, None | Some(Compressor::Blosc))
+                chain.shuffle.is_none()
+                    && chain.fletcher32.is_none()
+                    && matches!(chain.compressor, None | Some(Compressor::Blosc))
             };
             layout.codec.order[0] == axis && layout.codec.fast().is_some_and(by_blocks)
         };
@@ -296,7 +298,7 @@ fn piece_lengths(array: &Array, axis: usize) -> impl Iterator<Item = (u64, u64)>
 
 fn piece_length(layout: &Layout, axis: usize) -> u64 {
     let length = layout.grid[axis].longest();
-    let is_raw = matches!(layout.codec.fast(), Some(FastChain { shuffle: None, compressor: None, crc32c: false }));
+    let is_raw = layout.codec.fast() == Some(FastChain::RAW);
     let reads_alone = is_raw && layout.codec.order[0] == axis && layout.chunk_bytes as u64 / length >= PAGE_BYTES;
     if reads_alone { 1 } else { length.min(layout.shape[axis]).max(1) }
 }

@@ -43,6 +43,7 @@ fn encodings(feature: Feature, depth: CheckDepth) -> Vec<(String, u64)> {
     let encodings: &[(&str, u64)] = match feature {
         Feature::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
         Feature::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
+        Feature::Fletcher32 => &[("fletcher32", LONG_ROWS), ("fletcher32 shuffle", LONG_ROWS)],
         Feature::Decoder(decoder) => match decoder.codec() {
             Codec::Lz4 => &[("lz4", TILED_ROWS), ("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS)],
             Codec::BloscLz => &[("blosc blosclz bitshuffle", FRAME_ROWS / 4), ("blosc blosclz shuffle", LONG_ROWS)],
@@ -70,7 +71,7 @@ fn prerequisites(feature: Feature) -> &'static [Feature] {
     match feature {
         Feature::Assembly => &[],
         Feature::Decoder(decoder) if decoder.is_nvcomp() => &[Feature::Assembly, Feature::Crc32c],
-        Feature::Crc32c | Feature::Decoder(_) => &[Feature::Assembly],
+        Feature::Crc32c | Feature::Fletcher32 | Feature::Decoder(_) => &[Feature::Assembly],
     }
 }
 

@@ -1,6 +1,6 @@
 //! How small a part of a chunk its codecs allow to be read, and to be decoded.
 
-use crate::zarr::codec::{ChunkCodec, Compressor, FastChain};
+use crate::zarr::codec::{ChunkCodec, Compressor, Covers, FastChain};
 
 /// The smallest part of a chunk that can be handled without the rest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,8 +25,11 @@ pub struct Granularity {
 pub fn granularity(codec: &ChunkCodec) -> Granularity {
     const WHOLE: Granularity = Granularity { read: Unit::Chunk, decode: Unit::Chunk };
     // The shuffle filter spreads each element over the whole chunk.
-    let Some(FastChain { shuffle: None, compressor, crc32c }) = codec.fast() else { return WHOLE };
-    match (compressor, crc32c) {
+    let Some(FastChain { shuffle: None, compressor, fletcher32, crc32c }) = codec.fast() else { return WHOLE };
+    if fletcher32 == Some(Covers::Decoded) {
+        return WHOLE;
+    }
+    match (compressor, crc32c || fletcher32.is_some()) {
         (None, false) => Granularity { read: Unit::Bytes, decode: Unit::Bytes },
         (Some(Compressor::Blosc), false) => Granularity { read: Unit::BloscBlock, decode: Unit::BloscBlock },
         (Some(Compressor::Blosc), true) => Granularity { read: Unit::Chunk, decode: Unit::BloscBlock },

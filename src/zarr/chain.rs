@@ -13,8 +13,8 @@ use zarrs::{
 use super::{
     blosc::StreamCodec,
     codec::{
-        ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, FastChain, GeneralChain, Serializer, WholeShard,
-        is_foreign,
+        ArrayStep, ByteStep, Chain, Checksum, ChunkCodec, Compressor, Covers, FastChain, GeneralChain, Serializer,
+        WholeShard, is_foreign,
     },
     document,
     element::Element,
@@ -232,7 +232,7 @@ fn chunk_codec(
     // Other serializers decode to numbers and not to bytes, so the byte order of a v2 type does not apply to them.
     let swap = element.foreign && matches!(chain.serializer, Serializer::Bytes { .. });
     if let (Serializer::Bytes { swapped }, [], None, Some(fast)) =
-        (&chain.serializer, &chain.array[..], element.narrow, fast(&chain.bytes))
+        (&chain.serializer, &chain.array[..], element.narrow, fast(&chain.bytes, element.dtype))
     {
         let swap = swap || swapped.is_some();
         return Ok(ChunkCodec { order, swap, chain: Chain::Fast(fast), blosc });
@@ -241,18 +241,30 @@ fn chunk_codec(
 }
 
 /// Returns these steps as a chain with a fast path, if they are one.
-fn fast(mut steps: &[ByteStep]) -> Option<FastChain> {
-    let mut fast = FastChain::default();
+fn fast(mut steps: &[ByteStep], dtype: DataType) -> Option<FastChain> {
+    let mut fast = FastChain::RAW;
+    if let [ByteStep::Checksum { kind: Checksum::Fletcher32, at_start: false }, rest @ ..] = steps
+        && let [ByteStep::Shuffle(_) | ByteStep::Compressor(_), ..] = rest
+    {
+        (fast.fletcher32, steps) = (Some(Covers::Decoded), rest);
+    }
     if let [ByteStep::Shuffle(size), rest @ ..] = steps {
         (fast.shuffle, steps) = (Some(*size), rest);
     }
     if let [ByteStep::Compressor(compressor), rest @ ..] = steps {
         (fast.compressor, steps) = (Some(*compressor), rest);
     }
+    if let (None, [ByteStep::Checksum { kind: Checksum::Fletcher32, at_start: false }, rest @ ..]) =
+        (fast.fletcher32, steps)
+    {
+        (fast.fletcher32, steps) = (Some(Covers::Stored), rest);
+    }
     if let [ByteStep::Checksum { kind: Checksum::Crc32c, at_start: false }, rest @ ..] = steps {
         (fast.crc32c, steps) = (true, rest);
     }
-    steps.is_empty().then_some(fast)
+    // The decoders need a shuffled checksum to begin a unit of the shuffle.
+    let is_aligned = fast.inner_checksum_bytes() == 0 || dtype.size().is_multiple_of(fast.shuffle.unwrap_or(1));
+    (steps.is_empty() && is_aligned).then_some(fast)
 }
 
 impl CodecInput {

@@ -5,7 +5,7 @@ mod checksum;
 
 use std::{fmt, sync::Arc};
 
-pub use checksum::{Checksum, crc32, crc32c};
+pub use checksum::{Checksum, crc32, crc32c, fletcher32};
 use zarrs::array::{ArrayToArrayCodecTraits, ArrayToBytesCodecTraits, BytesToBytesCodecTraits};
 
 use super::{blosc::StreamCodec, document::Object, extension::Extension, filter::Filter, predictor::Predictor};
@@ -37,7 +37,28 @@ pub struct FastChain {
     /// The element size of numcodecs' shuffle filter, which works on the whole chunk.
     pub shuffle: Option<usize>,
     pub compressor: Option<Compressor>,
+    /// HDF5's checksum, which is the first step or follows the compressor.
+    pub fletcher32: Option<Covers>,
     pub crc32c: bool,
+}
+
+/// The bytes that a checksum covers, and that it is appended to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Covers {
+    /// The elements, with which the checksum is then shuffled and compressed. netCDF-C writes this.
+    Decoded,
+    /// The shuffled and compressed bytes. h5py writes this.
+    Stored,
+}
+
+impl FastChain {
+    /// The chain of a chunk that is stored as it is.
+    pub const RAW: Self = Self { shuffle: None, compressor: None, fletcher32: None, crc32c: false };
+
+    /// The bytes of checksum that a chunk still has once it is decompressed.
+    pub fn inner_checksum_bytes(self) -> usize {
+        if self.fletcher32 == Some(Covers::Decoded) { 4 } else { 0 }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -123,8 +144,15 @@ impl fmt::Display for Chain {
             Self::General(general) => general.names.clone(),
             Self::Fast(fast) => {
                 let compressor = fast.compressor.map(|compressor| format!("{compressor:?}").to_lowercase());
-                let names = [fast.shuffle.map(|_| "shuffle".into()), compressor, fast.crc32c.then(|| "crc32c".into())];
-                names.into_iter().flatten().collect()
+                let fletcher32 = |covers| (fast.fletcher32 == Some(covers)).then_some("fletcher32");
+                let names = [
+                    fletcher32(Covers::Decoded),
+                    fast.shuffle.map(|_| "shuffle"),
+                    compressor.as_deref(),
+                    fletcher32(Covers::Stored),
+                    fast.crc32c.then_some("crc32c"),
+                ];
+                names.into_iter().flatten().map(String::from).collect()
             }
         };
         if names.is_empty() { f.write_str("uncompressed") } else { f.write_str(&names.join(" + ")) }

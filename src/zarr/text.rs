@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     Layout,
-    codec::{Chain, FastChain},
+    codec::{Chain, Covers, FastChain},
     document,
     metadata::{ArrayMetadata, Format},
 };
@@ -69,7 +69,11 @@ impl Text {
         });
         let encoding = by_codec.or_else(|| TextEncoding::padded(&declared))?;
         let layout = Layout::new(&ArrayMetadata { document, ..metadata.clone() }).ok()?;
-        let Chain::Fast(chain @ FastChain { shuffle: None, .. }) = layout.codec.chain else { return None };
+        let Chain::Fast(chain @ FastChain { shuffle: None, fletcher32: None | Some(Covers::Stored), .. }) =
+            layout.codec.chain
+        else {
+            return None;
+        };
         (layout.shards.len() <= 1).then_some(Self { layout, chain, fills_empty, encoding })
     }
 

@@ -11,7 +11,7 @@ use crate::{
     fetch::{Request, Source, Target},
     io::{MemoryObject, Object, OpenHint, Store, location::Location},
     plan::{AxisSelection, Conversion, Indices, Normalisation, Read},
-    zarr::{Layout, metadata::Node},
+    zarr::{Layout, codec::fletcher32, metadata::Node},
 };
 
 /// The number of elements in a row. Each is an `int32`.
@@ -44,6 +44,7 @@ impl CheckArray {
         match words[..] {
             ["big-endian" | "bytes"] => {}
             ["blosc", name, _] => codecs.push(json!({"name": "blosc", "configuration": {"cname": name}})),
+            ["fletcher32", ..] => codecs.extend(words.iter().map(|name| json!({"name": name}))),
             _ => codecs.push(json!({"name": words[0], "configuration": {}})),
         }
         codecs.extend(unchecked.map(|_| json!({"name": "crc32c"})));
@@ -127,6 +128,10 @@ fn encode(encoding: &[&str], plain: Vec<u8>) -> Result<Vec<u8>> {
     let size = match *encoding {
         ["big-endian" | "bytes"] => return Ok(plain),
         ["shuffle"] => return Ok((0..SIZE).flat_map(|byte| plain.iter().copied().skip(byte).step_by(SIZE)).collect()),
+        ["fletcher32", ref rest @ ..] => {
+            let checked = [&plain[..], &fletcher32(&plain).to_le_bytes()].concat();
+            return if rest.is_empty() { Ok(checked) } else { encode(rest, checked) };
+        }
         ["zstd", level] => {
             level.parse().ok().and_then(|level| zstd_safe::compress(&mut stored[..], &plain, level).ok()).unwrap_or(0)
         }
