@@ -332,7 +332,7 @@ impl ObjectPieces {
         let index = level.parse_index(&stored, shard)?;
         let Some(key) = key.filter(|_| self.is_worth_keeping(context, level, &stored)) else { return Ok(index.into()) };
         drop(stored);
-        let index = Arc::new(index.packed());
+        let index = Arc::new(index);
         context.indexes.insert(key, index.clone(), index.size());
         Ok(index)
     }

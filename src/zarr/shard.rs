@@ -1,11 +1,8 @@
 //! Parses the configuration and the index of a
 //! [shard](https://zarr-specs.readthedocs.io/en/latest/v3/codecs/sharding-indexed/index.html).
 
-mod packed;
-
 use std::{num::NonZero, ops::Range, sync::Arc};
 
-use packed::Packed;
 use serde_json::Value;
 use zarrs::array::{ArrayToBytesCodecTraits, BytesRepresentation, CodecChain, CodecOptions, FillValue};
 
@@ -50,16 +47,10 @@ enum IndexCodec {
 /// A decoded index, and the bytes of the stored object that its shard spans.
 #[derive(Debug)]
 pub struct ShardIndex {
-    entries: Entries,
+    entries: Vec<Entry>,
     start: u64,
     /// The part of the shard that is not the index, counted from the shard's start.
     data: Range<u64>,
-}
-
-#[derive(Debug)]
-enum Entries {
-    Plain(Vec<Entry>),
-    Packed(Packed),
 }
 
 impl ShardLevel {
@@ -110,7 +101,7 @@ impl ShardLevel {
         let entries = self.codec.decode(stored).map_err(|error| error.within("the shard index"))?;
         let size = shard.end - shard.start;
         let data = if self.index_at_start { self.index_bytes..size } else { 0..size - self.index_bytes };
-        Ok(ShardIndex { entries: Entries::Plain(entries), start: shard.start, data })
+        Ok(ShardIndex { entries, start: shard.start, data })
     }
 }
 
@@ -161,11 +152,7 @@ impl ShardIndex {
     /// Returns the byte range of an entry within the stored object, or `None` if its chunk is absent.
     #[inline]
     pub fn get(&self, entry: u64) -> Result<Option<Range<u64>>> {
-        let found = match &self.entries {
-            Entries::Plain(entries) => entries[entry as usize],
-            Entries::Packed(packed) => packed.get(entry as usize),
-        };
-        match found {
+        match self.entries[entry as usize] {
             ABSENT => Ok(None),
             [offset, size] if offset >= self.data.start && offset.saturating_add(size) <= self.data.end => {
                 Ok(Some(self.start + offset..self.start + offset + size))
@@ -180,22 +167,8 @@ impl ShardIndex {
         }
     }
 
-    /// The same in less memory, for keeping.
-    pub fn packed(self) -> Self {
-        match &self.entries {
-            Entries::Plain(plain) if let Some(packed) = Packed::new(plain) => {
-                Self { entries: Entries::Packed(packed), ..self }
-            }
-            _ => self,
-        }
-    }
-
     /// The memory that the index takes, in bytes.
     pub fn size(&self) -> usize {
-        size_of::<Self>()
-            + match &self.entries {
-                Entries::Plain(entries) => size_of_val(&entries[..]),
-                Entries::Packed(packed) => packed.size(),
-            }
+        size_of::<Self>() + size_of_val(&self.entries[..])
     }
 }
