@@ -1,4 +1,5 @@
-//! Arrays of text. No tensor holds one, but joined stores must agree on coordinates such as the names of channels.
+//! Reads arrays of text. No tensor can hold one, but text coordinates, such as the names of channels, serve as labels
+//! and are compared between stores.
 
 use serde_json::{Value, json};
 

@@ -1,7 +1,9 @@
-//! Executes the sequences of small 64-bit integers, each of which is a literal or two and a near match.
+//! Executes the sequences that small 64-bit integers compress to: a literal or two, followed by a match at a short
+//! distance.
 //!
-//! A load of bytes from two stores waits until both have reached the cache, and that is most of what a near match
-//! takes. Here the output is stored in words and loaded in the same words, which the CPU hands from store to load.
+//! A load that spans two recent stores must wait until both have reached the cache, and that wait is most of the cost
+//! of such a match. Here the output is stored as 64-bit words and loaded as the same words, so the CPU forwards each
+//! store to its load.
 
 use std::hint::select_unpredictable as select;
 
@@ -12,12 +14,12 @@ use super::{
 
 const WORD: u32 = 8;
 
-/// The kind of a sequence that repeats the byte before it, which is how a zero is often coded. Every other kind is a
-/// number of literals.
+/// The kind of a sequence that repeats the byte before it, which is how a zero is often encoded. The kind of any other
+/// sequence is its number of literals.
 const RUN: u32 = WORD;
 
-/// For each kind, the bits of its first word that come from the literals, those that come from the source, and those of
-/// the source that must be zero.
+/// Three masks for each kind: the bits of the first word that come from the literals, those that come from the match's
+/// source, and the bits of the source that must be zero.
 static MASKS: [[u64; RUN as usize + 1]; 3] = {
     let mut masks = [[0; _]; 3];
     let mut literals = 0;
@@ -30,17 +32,19 @@ static MASKS: [[u64; RUN as usize + 1]; 3] = {
     masks
 };
 
-/// How each sequence of a batch makes its first word. Up to three more follow from the same distance.
+/// Describes how each sequence of a batch produces its first word. Up to three more words are copied from the same
+/// distance.
 #[repr(C, align(64))]
 pub struct Words {
     kinds: [u32; BATCH],
-    /// The bytes of its literals and its match.
-    gives: [u32; BATCH],
-    /// From the output to its source; or 0 for a sequence that is not of this kind, and after the last.
+    /// The output size of each sequence.
+    sizes: [u32; BATCH],
+    /// The negated distance of each sequence. It is 0 for a sequence that does not consist of words, and after the
+    /// last.
     back: [i32; BATCH + 1],
 }
 
-/// How many sequences of a batch do not give a few whole words.
+/// Counts the sequences of a batch whose output is not a few whole words.
 #[inline(always)]
 pub fn others(batch: &SequenceBatch) -> usize {
     let mut others = 0;
@@ -56,24 +60,25 @@ fn is_words(literals: u32, count: u32) -> bool {
 }
 
 impl Words {
-    /// `written` bytes of output precede the batch.
+    /// Prepares a batch that follows `written` bytes of output.
     #[inline(always)]
     pub fn new(batch: &SequenceBatch, distances: &[u32; BATCH], written: u32) -> Self {
-        let mut words = Self { kinds: [0; _], gives: [0; _], back: [0; _] };
+        let mut words = Self { kinds: [0; _], sizes: [0; _], back: [0; _] };
         for (index, &distance) in distances.iter().enumerate() {
             let literals = batch.literals[index];
             let is_run = (distance == 1) & (literals == 0);
             let back = select(is_run, WORD, distance);
             let fits = is_words(literals, batch.matches[index]) & (back >= WORD) & (back <= written);
             words.back[index] = select(fits, (back as i32).wrapping_neg(), 0);
-            words.gives[index] = literals + batch.matches[index];
+            words.sizes[index] = literals + batch.matches[index];
             words.kinds[index] = select(is_run, RUN, literals);
         }
         words.back[batch.len.min(BATCH)] = 0;
         words
     }
 
-    /// Executes the sequences from `index` on, as long as they are of this kind, and gives the number of the next.
+    /// Executes the sequences from `index` on, as long as they consist of words, and returns the index of the first
+    /// that does not.
     ///
     /// # Safety
     ///
@@ -93,16 +98,16 @@ impl Words {
                     break;
                 }
                 store(*to, load(*from) & MASKS[0].get_unchecked(kind) | earlier & MASKS[1].get_unchecked(kind));
-                let gives = *self.gives.get_unchecked(index);
+                let sizes = *self.sizes.get_unchecked(index);
                 let copy = |at: u32| {
                     store(to.add(at as usize), load(source.add(at as usize)));
                 };
                 copy(WORD);
                 copy(2 * WORD);
-                if gives > 3 * WORD {
+                if sizes > 3 * WORD {
                     copy(3 * WORD);
                 }
-                (*from, *to) = (from.add(kind % RUN as usize), to.add(gives as usize));
+                (*from, *to) = (from.add(kind % RUN as usize), to.add(sizes as usize));
                 index += 1;
             }
         }
