@@ -1,5 +1,5 @@
-//! The nodes of a hierarchy, from their documents. An array of any type is a valid node; [`super::Layout`] decides
-//! whether it can be read.
+//! Parses the nodes of a hierarchy from their metadata documents. An array of any type is a valid node, and
+//! [`super::Layout`] decides whether it can be read.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ pub const DOCUMENTS: [&str; 5] = ["zarr.json", ".zarray", ".zgroup", ".zmetadata
 /// The documents that make their folder an array or a group.
 pub const NODE_DOCUMENTS: &[&str] = DOCUMENTS.split_at(3).0;
 
-/// The fields of a v3 group, but for its attributes.
+/// The fields of a v3 group, other than its attributes.
 const GROUP_FIELDS: [&str; 3] = ["zarr_format", "node_type", "consolidated_metadata"];
 
 /// The version of the specification that a node follows.
@@ -30,12 +30,14 @@ pub enum Format {
     V3,
 }
 
+/// An array or a group.
 #[derive(Debug, Clone)]
 pub enum Node {
     Array(ArrayMetadata),
     Group { attributes: Object },
 }
 
+/// The metadata of an array, parsed as far as is possible for every data type and codec.
 #[derive(Debug, Clone)]
 pub struct ArrayMetadata {
     pub format: Format,
@@ -43,7 +45,7 @@ pub struct ArrayMetadata {
     /// The name of each dimension, if it has one.
     pub dimensions: Vec<Option<String>>,
     pub attributes: Object,
-    /// The rest of `zarr.json` or `.zarray`.
+    /// The other fields of `zarr.json` or `.zarray`.
     pub document: Object,
 }
 
@@ -51,7 +53,7 @@ pub struct ArrayMetadata {
 pub type Consolidated = BTreeMap<String, Object>;
 
 impl Node {
-    /// The node that a `zarr.json` describes.
+    /// Parses the node that a `zarr.json` describes.
     pub fn from_v3(mut document: Object) -> Result<Self> {
         check_format(&document, 3)?;
         let attributes = document::optional_object(document.remove("attributes"), "attributes")?;
@@ -62,7 +64,7 @@ impl Node {
         }
     }
 
-    /// The array that a `.zarray` and its `.zattrs` describe.
+    /// Parses the array that a `.zarray` and its `.zattrs` describe.
     pub fn from_v2_array(document: Object, attributes: Object) -> Result<Self> {
         check_format(&document, 2)?;
         ArrayMetadata::new(Format::V2, document, attributes).map(Self::Array)
@@ -119,12 +121,12 @@ impl ArrayMetadata {
     }
 }
 
-/// The documents in a `.zmetadata`. On Windows, GDAL has written their keys with backslashes.
+/// Returns the documents in a `.zmetadata`. GDAL on Windows has written their keys with backslashes.
 pub fn consolidated_v2(mut document: Object) -> Consolidated {
     objects(document.remove("metadata")).map(|(key, document)| (key.replace('\\', "/"), document)).collect()
 }
 
-/// Takes the documents out of a v3 group's `zarr.json`, if it has them.
+/// Removes the consolidated documents from a v3 group's `zarr.json` and returns them, if it has any.
 pub fn take_consolidated_v3(document: &mut Object) -> Option<Consolidated> {
     let mut consolidated = document.remove("consolidated_metadata")?;
     let is_inline = consolidated.get("kind").is_none_or(|kind| kind == "inline");
