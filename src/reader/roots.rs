@@ -16,7 +16,7 @@ use crate::{
     error::{Error, Result, bail, error},
     io::{
         Store,
-        location::{self, Candidate, Location},
+        location::{self, Candidate, Location, StoredFile},
         references::{Access, Endpoint, icechunk, kerchunk},
         remote,
     },
@@ -124,10 +124,20 @@ async fn open_named(candidate: Candidate, access: &Arc<Access>) -> Result<Root> 
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Some(error),
         Err(error) => return Err(error),
     };
-    match (open_icechunk(&location, &candidate, "main", access).await?, failure) {
-        (Some(root), _) => Ok(root),
-        (None, Some(failure)) => Err(failure),
-        (None, None) => Err(no_node(&location).await),
+    if let Some(root) = open_icechunk(&location, &candidate, "main", access).await? {
+        return Ok(root);
+    }
+    // A URL does not show whether it is a file. One that fails as a set is more likely a folder, so that error is kept.
+    if candidate.file.is_none() && remote::is_url(&url) {
+        let Location { store, prefix } = location.clone();
+        let file = StoredFile { store, key: prefix, name: location.to_string(), inside: String::new() };
+        if let Ok(Some(set)) = kerchunk::open_json(&file, &url, access).await {
+            return of_set(set, "").await;
+        }
+    }
+    match failure {
+        Some(failure) => Err(failure),
+        None => Err(no_node(&location).await),
     }
 }
 

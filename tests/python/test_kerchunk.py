@@ -54,9 +54,10 @@ def test_every_kind_of_value_reads_in_json_and_in_parquet(rows, tmp_path):
     ],
     ids=["escaped slashes", "windows", "gzip", "zstd"],
 )
-def test_a_set_reads_however_its_text_is_written(encode, rows, tmp_path):
+def test_a_set_reads_however_its_text_is_written(encode, rows, tmp_path, server):
     (tmp_path / "refs").write_bytes(encode(rows))
     assert_same(read(tmp_path / "refs"), DATA)
+    assert_same(read(f"{server.url}/refs", allow=tmp_path), DATA)
 
 
 def test_templates_and_generators_are_expanded(rows, tmp_path):
