@@ -2,7 +2,12 @@
 //!
 //! `zarrdirect._foreign` describes each such object by one of four plain classes, which are read here.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use pyo3::{
     buffer::PyBuffer,
@@ -73,6 +78,13 @@ fn manifests(description: &Value) -> PyResult<GivenStore> {
     }
     for (key, bytes) in description.getattr("inline")?.cast::<PyDict>()? {
         builder.add_inline(&key.extract::<String>()?, bytes.cast::<PyBytes>()?.as_bytes()).map_err(exception)?;
+    }
+    for range in description.getattr("ranges")?.try_iter()? {
+        let (key, url, offset, len): (String, String, u64, u64) = range?.extract()?;
+        builder.add_range(&key, &url, offset, len).map_err(exception)?;
+    }
+    for (url, nanoseconds) in description.getattr("unmodified_since")?.extract::<BTreeMap<String, u64>>()? {
+        builder.require_unmodified(url, UNIX_EPOCH + Duration::from_nanos(nanoseconds));
     }
     let name = description.getattr("name")?.extract()?;
     let endpoints = endpoints(&description.getattr("endpoints")?)?;

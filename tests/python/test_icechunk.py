@@ -3,6 +3,7 @@
 import datetime
 import os
 import pickle
+import time
 
 import icechunk
 import numpy as np
@@ -147,13 +148,16 @@ def test_a_changed_virtual_source_is_an_error_as_in_icechunk(state, tmp_path):
     session.store.set_virtual_ref("a/c/0/0", f"file://{file}", offset=0, length=DATA.nbytes, checksum=checksum)
     if state == "committed":
         session.commit("references")
-    ours = zd.open(tmp_path / "repo" if state == "committed" else session.store)["a"]
+    source = tmp_path / "repo" if state == "committed" else session.store
+    ours = zd.open(source)["a"]
     assert_same(ours.read().numpy(), theirs[...])
-    os.utime(file, (1e9 + 0.5, 1e9 + 0.5))
+    # Only in memory is the checksum out of reach, so that the time of the opening stands in for it.
+    os.utime(file, (later := time.time() + 1 if state == "in memory" else 1e9 + 0.5, later))
     with pytest.raises(icechunk.IcechunkError, match="changed"):
         theirs[...]
-    with pytest.raises(zd.Error, match="changed"):
-        ours.read()
+    for array in (ours, zd.open(source)["a"]):
+        with pytest.raises(zd.Error, match="has changed since it was referenced"):
+            array.read()
 
 
 def test_a_local_file_has_the_etag_that_obstore_gives_it(tmp_path):
@@ -202,6 +206,14 @@ def test_a_session_whose_credentials_come_from_a_function_reads_through_icechunk
     assert "IcechunkStore" in repr(array)
     assert_same(pickle.loads(pickle.dumps(array)).read().numpy(), DATA)
     assert_same(array.read().numpy(), DATA)
+    if (child := os.fork()) == 0:
+        try:
+            array.read()
+        except zd.Error as error:
+            os._exit("cannot read in a forked process" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_session_reads_only_the_containers_that_it_is_authorised_for(tmp_path):

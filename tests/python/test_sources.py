@@ -19,7 +19,18 @@ import zarrdirect as zd
 pytestmark = pytest.mark.filterwarnings("ignore:.*(onsolidated|Numcodecs|asynchronous)")
 
 PATHS = ["json", "parquet", "icechunk-1", "icechunk-2", "icechunk-virtual"]
-OBJECTS = ["session", "uncommitted", "in-memory", "manifest-store", "memory", "fsspec", "obstore", "group", "xarray"]
+OBJECTS = [
+    "session",
+    "uncommitted",
+    "in-memory",
+    "in-memory-virtual",
+    "manifest-store",
+    "memory",
+    "fsspec",
+    "obstore",
+    "group",
+    "xarray",
+]
 EXPECTED = virtual.weather()
 
 
@@ -42,6 +53,7 @@ def sources(tmp_path_factory):
     committed(folder / "icechunk-1", spec_version=1)
     committed(folder / "icechunk-2")
     repo = virtual.commit_virtual(virtual.repository(folder / "icechunk-virtual", file.parent), file)
+    in_memory = virtual.commit_virtual(virtual.repository(icechunk.in_memory_storage(), file.parent), file)
     return {
         "json": virtual.write_json(folder / "refs.json", refs),
         "parquet": virtual.write_parquet(folder / "refs.parq", refs),
@@ -49,6 +61,7 @@ def sources(tmp_path_factory):
         "session": repo.readonly_session("main").store,
         "uncommitted": written(virtual.repository(folder / "uncommitted").writable_session("main").store),
         "in-memory": committed(icechunk.in_memory_storage()),
+        "in-memory-virtual": in_memory.readonly_session("main").store,
         "manifest-store": virtual.manifest_store(file),
         "memory": written(MemoryStore()),
         "fsspec": FsspecStore.from_url(f"file://{written(folder / 'plain.zarr')}", read_only=True),

@@ -3,7 +3,7 @@
 They have no `repr`, since they may hold credentials.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -31,12 +31,16 @@ class ChunkGrid(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Manifests:
-    """A hierarchy in memory: `inline` has the bytes of some keys, and `grids` refer to objects under `endpoints`."""
+    """A hierarchy in memory, whose references may name the objects under `endpoints`."""
 
     name: str
-    inline: dict[str, bytes]
-    grids: list[ChunkGrid]
     endpoints: list[Endpoint]
+    inline: dict[str, bytes] = field(default_factory=dict)
+    grids: list[ChunkGrid] = field(default_factory=list)
+    ranges: list[tuple[str, str, int, int]] = field(default_factory=list)
+    """Single references, each a key, a URL, an offset and a length."""
+    unmodified_since: dict[str, int] = field(default_factory=dict)
+    """For some URLs, the time in nanoseconds after which a write makes their references invalid."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,60 +7,93 @@ to Icechunk's own store, which is slower and gives the same values.
 import asyncio
 import json
 import os
+import time
 from typing import Any
+from urllib.parse import unquote
 
 import icechunk
 from icechunk._icechunk_python import PyStore
+from zarr.abc.store import RangeByteRequest
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from zarrdirect import _native
+from zarrdirect._errors import InvalidError, make
 from zarrdirect._foreign.descriptions import Endpoint, Manifests, Session
 from zarrdirect._foreign.relay import ZarrStore
+
+# The kind of a virtual chunk in `array_chunk_iterator`.
+_VIRTUAL = 2
+
+_ANSWER_SECONDS = 60
+_FIRST_PROCESS = os.getpid()
 
 
 class _UnrecognisedError(Exception):
     """A part of the state has no translation."""
 
 
-class _SessionCopy(ZarrStore):
-    """A session as it was at one moment, read by Icechunk itself. Unlike a writable session's store, it pickles."""
+class _ReadByIcechunk(ZarrStore):
+    """A session that Icechunk itself reads. `state` is its pickled form, which a repository in memory lacks."""
 
-    def __init__(self, state: bytes) -> None:
-        super().__init__(icechunk.IcechunkStore(PyStore.from_bytes(state)))
+    def __init__(self, state: bytes | None, store: Any = None) -> None:
+        super().__init__(icechunk.IcechunkStore(PyStore.from_bytes(state)) if state else store)
         self._state = state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SessionCopy, (self._state,)
+        if self._state is None:
+            raise InvalidError("this Icechunk repository is in memory, and cannot be pickled; keep it in a folder")
+        return _ReadByIcechunk, (self._state,)
+
+    def _store_of_this_process(self) -> Any:
+        # Icechunk's threads are gone in a forked child, where a call would never return.
+        if os.getpid() != _FIRST_PROCESS:
+            raise RuntimeError(
+                "Icechunk cannot read in a forked process; open the repository by its URL, or start workers by spawn"
+            )
+        return self._store
 
 
 def describe(store: Any) -> Session | Manifests | ZarrStore:
     """The session of an `IcechunkStore` as it is now."""
     state = store.session._session.as_bytes()
-    # The state has none of the contents of a repository in memory.
-    if b"in_memory_object_store_provider" in state:
-        # Icechunk alone knows the checksums of its virtual chunks.
-        has_virtual_chunks = store.session.all_virtual_chunk_locations()
-        return ZarrStore(store) if has_virtual_chunks else Manifests("<IcechunkStore>", sync(_copy(store)), [], [])
+    is_in_memory = b"in_memory_object_store_provider" in state
+    if is_in_memory or store.session.has_uncommitted_changes:
+        _check_that_it_answers(store)
     try:
-        return _translated(store, state)
-    except (_UnrecognisedError, ValueError):
-        return _SessionCopy(store._store.as_bytes())
+        described = json.loads(_native.describe_session(state) or "{}")
+        if is_in_memory:
+            return sync(_copied(store, _authorised(described)))
+        return _translated(store, state, described)
+    except (_UnrecognisedError, ValueError, KeyError):
+        return _ReadByIcechunk(None, store) if is_in_memory else _ReadByIcechunk(store._store.as_bytes())
 
 
-def _translated(store: Any, state: bytes) -> Session:
+def _check_that_it_answers(store: Any) -> None:
+    """Fails where further calls to Icechunk would never return, as in a forked child, which lacks its threads."""
+    try:
+        sync(asyncio.wait_for(_get(store, "zarr.json"), _ANSWER_SECONDS))
+    except TimeoutError:
+        cause = "the Icechunk session does not answer; if this process was forked, open the session before the fork"
+        raise make("Timeout", cause, None, None, None) from None
+
+
+def _authorised(described: dict[str, Any]) -> list[Endpoint]:
+    containers, credentials, *_ = described["resolver"]
+    return [_container(url, kind, credentials[url]) for _, url, kind in containers if url in credentials]
+
+
+def _translated(store: Any, state: bytes, described: dict[str, Any]) -> Session:
     session = store.session
     has_changes = session.has_uncommitted_changes
     changed_chunks = sum(map(len, session.status().updated_chunks.values())) if has_changes else 0
-    described = json.loads(_native.describe_session(state) or "{}")
     if (described.get("snapshot"), described.get("changed_chunks")) != (session.snapshot_id, changed_chunks):
         raise _UnrecognisedError
-    containers, credentials, *_ = described["resolver"]
     return Session(
         state,
         repository=_repository(described["storage"].get("backend", described["storage"])),
-        authorised=[_container(url, kind, credentials[url]) for _, url, kind in containers if url in credentials],
-        containers={name: url for name, url, _ in containers if name},
+        authorised=_authorised(described),
+        containers={name: url for name, url, _ in described["resolver"][0] if name},
         nodes=sync(_nodes(store, "")) if has_changes else None,
     )
 
@@ -70,10 +103,43 @@ async def _get(store: Any, key: str) -> bytes | None:
     return None if content is None else bytes(content.to_bytes())
 
 
-async def _copy(store: Any) -> dict[str, bytes]:
-    keys = [key async for key in store.list()]
-    contents = await asyncio.gather(*(_get(store, key) for key in keys))
-    return {key: content for key, content in zip(keys, contents, strict=True) if content is not None}
+async def _copied(store: Any, authorised: list[Endpoint]) -> Manifests:
+    """A copy of the contents of a repository in memory, with references in place of its virtual chunks."""
+    manifests = Manifests("<IcechunkStore>", [Endpoint(_literal(it.url), it.options) for it in authorised])
+    samples = {}
+    for path, _, document in await _nodes(store, ""):
+        prefix = f"{path}/".lstrip("/")
+        manifests.inline[f"{prefix}zarr.json"] = document
+        if json.loads(document).get("node_type") == "group":
+            continue
+        async for positions, kinds, urls, offsets, lengths, _ in store.array_chunk_iterator(path):
+            rows = zip(positions.tolist(), kinds.tolist(), urls, offsets.tolist(), lengths.tolist(), strict=True)
+            for position, kind, url, offset, length in rows:
+                key = "/".join([f"{prefix}c", *map(str, position)])
+                if kind == _VIRTUAL:
+                    manifests.ranges.append((key, _literal(url), offset, length))
+                    samples[_literal(url)] = key
+                else:
+                    manifests.inline[key] = await _get(store, key) or b""
+    now = time.time_ns()
+    unchanged = await asyncio.gather(*(_is_unchanged(store, key) for key in samples.values()))
+    manifests.unmodified_since.update(zip(samples, (now if it else 0 for it in unchanged), strict=True))
+    return manifests
+
+
+async def _is_unchanged(store: Any, key: str) -> bool:
+    """Whether the file of a virtual chunk still has its checksum, which Icechunk keeps to itself."""
+    try:
+        await store.get(key, default_buffer_prototype(), RangeByteRequest(0, 1))
+    except icechunk.IcechunkError as error:
+        if "has changed" not in str(error):
+            raise _UnrecognisedError from error
+        return False
+    return True
+
+
+def _literal(url: str) -> str:
+    return url if url.startswith("http") else unquote(url)
 
 
 async def _nodes(store: Any, prefix: str) -> list[tuple[str, str, bytes]]:

@@ -31,7 +31,7 @@ def describe_store(store: Any) -> Manifests | None:
             if not longer.startswith(shorter):
                 return None
             endpoints.append(Endpoint(longer, own.options))
-    manifests = Manifests("<ManifestStore>", {}, [], endpoints or [_LOCAL_FILES])
+    manifests = Manifests("<ManifestStore>", endpoints or [_LOCAL_FILES])
     _add_group(manifests, "", store._group)
     return manifests
 
@@ -45,7 +45,7 @@ def describe_dataset(dataset: Any) -> Manifests:
     loaded: dict[str, Any] = {}
     dataset.drop_vars(virtual).to_zarr(MemoryStore(loaded), zarr_format=3, consolidated=False)
     inline = {key: content.to_bytes() for key, content in loaded.items()}
-    manifests = Manifests("<virtual dataset>", inline, [], [_LOCAL_FILES])
+    manifests = Manifests("<virtual dataset>", [_LOCAL_FILES], inline)
     for name, variable in virtual.items():
         encoding = {key: variable.encoding[key] for key in _ENCODING_ATTRIBUTES if key in variable.encoding}
         attributes = {key: encode_zarr_attr_value(value) for key, value in (encoding | variable.attrs).items()}  # type: ignore[no-untyped-call]

@@ -1,6 +1,6 @@
 //! The interface between a format of references and the store that serves it.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -34,8 +34,8 @@ pub enum Reference {
 pub enum Precondition {
     /// The object has this ETag.
     ETag(String),
-    /// The object was last written no later than this many seconds after 1970.
-    UnmodifiedSince(u64),
+    /// The object was last written no later than this.
+    UnmodifiedSince(SystemTime),
 }
 
 /// A chunk's position in the grid of its array.

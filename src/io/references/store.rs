@@ -1,10 +1,6 @@
 //! The store that answers each key with the bytes that its reference names.
 
-use std::{
-    ops::Range,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -131,9 +127,7 @@ fn holds(precondition: &Precondition, object: &Opened) -> bool {
     }
     match precondition {
         Precondition::ETag(expected) => object.etag().is_none_or(|tag| bare(&tag) == bare(expected)),
-        Precondition::UnmodifiedSince(seconds) => {
-            object.modified().is_none_or(|modified| modified <= UNIX_EPOCH + Duration::from_secs(*seconds))
-        }
+        Precondition::UnmodifiedSince(time) => object.modified().is_none_or(|modified| modified <= *time),
     }
 }
 

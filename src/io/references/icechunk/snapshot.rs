@@ -1,6 +1,9 @@
 //! The index of one snapshot, whose manifests are read as their chunks are wanted.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, UNIX_EPOCH},
+};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -121,7 +124,9 @@ impl SnapshotIndex {
                 range: Some(checked_range(offset, length)?),
                 precondition: checksum.map(|checksum| match checksum {
                     Checksum::ETag(tag) => Precondition::ETag(tag.0),
-                    Checksum::LastModified(seconds) => Precondition::UnmodifiedSince(seconds.0.into()),
+                    Checksum::LastModified(seconds) => {
+                        Precondition::UnmodifiedSince(UNIX_EPOCH + Duration::from_secs(seconds.0.into()))
+                    }
                 }),
             },
             _ => bail!(Unsupported, "its chunk reference is of an unknown kind"),
