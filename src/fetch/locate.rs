@@ -16,7 +16,7 @@ use crate::{
     },
     zarr::{
         blosc::{Frame, Header},
-        shard::{ShardIndex, ShardLevel},
+        shard::ShardIndex,
     },
 };
 
@@ -34,9 +34,6 @@ const FRAMES_AT_ONCE: usize = 64;
 
 /// A larger shard index takes its turn for the memory budget. Smaller ones are bounded by the objects under way.
 const SMALL_INDEX: u64 = 64 << 10;
-
-/// An index of up to this size comes from the page cache about as fast as from a large cache of our own.
-const TINY_INDEX: u64 = 2 << 10;
 
 /// What one object contributes to a plan.
 pub struct ObjectPieces {
@@ -328,22 +325,9 @@ impl ObjectPieces {
         } else {
             None
         };
-        let stored = self.read(range).await?;
-        let index = level.parse_index(&stored, shard)?;
-        let Some(key) = key.filter(|_| self.is_worth_keeping(context, level, &stored)) else { return Ok(index.into()) };
-        drop(stored);
-        let index = Arc::new(index);
-        context.indexes.insert(key, index.clone(), index.size());
+        let index = Arc::new(level.parse_index(&self.read(range).await?, shard)?);
+        key.into_iter().for_each(|key| context.indexes.insert(key, index.clone(), index.size()));
         Ok(index)
-    }
-
-    /// Whether to cache an index that was just read. Those that cost little to read again would make memory grow with
-    /// the data for next to no gain.
-    fn is_worth_keeping(&self, context: &ReadContext, level: &ShardLevel, stored: &Bytes) -> bool {
-        let is_scanned = self.plan.is_of_a_large_request && self.object().chunks.len() as u64 >= level.entries;
-        let is_at_hand = level.index_bytes <= TINY_INDEX && stored.was_cached();
-        self.source.location.store.profile().high_latency
-            || !(is_scanned || is_at_hand && context.indexes.exceeds_fraction())
     }
 
     async fn frame(&self, context: &ReadContext, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {

@@ -9,8 +9,6 @@ use crate::runtime::lock;
 /// What an entry costs besides its value's own bytes.
 const OVERHEAD: u64 = 192;
 
-const TRIFLE_SHARE: u64 = 128;
-
 /// Each value with its cost.
 type Entries<K, V> = LruCache<K, (V, u64)>;
 
@@ -28,11 +26,6 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     /// Whether a value of this size would be kept.
     pub fn admits(&self, bytes: usize) -> bool {
         bytes as u64 + OVERHEAD <= self.limit
-    }
-
-    /// Whether it holds more than a small part of what it may.
-    pub fn exceeds_fraction(&self) -> bool {
-        lock(&self.state).1 > self.limit / TRIFLE_SHARE
     }
 
     pub fn get(&self, key: &K) -> Option<V> {

@@ -12,8 +12,6 @@ pub struct Plan {
     pub objects: Vec<ObjectRead>,
     pub chunks: Vec<ChunkRead>,
     pub placements: Vec<Placement>,
-    /// Whether the request has at least as many placements as are ever grouped together.
-    pub is_of_a_large_request: bool,
 }
 
 /// One stored object that a plan needs. The objects are sorted by source.
@@ -67,13 +65,12 @@ pub(super) struct SortedCuts {
     cuts: Vec<Cut>,
     /// How many of the cuts are in plans already.
     planned: usize,
-    is_of_a_large_request: bool,
 }
 
 impl SortedCuts {
-    pub fn new(patterns: Vec<PlacementPattern>, mut cuts: Vec<Cut>, is_of_a_large_request: bool) -> Self {
+    pub fn new(patterns: Vec<PlacementPattern>, mut cuts: Vec<Cut>) -> Self {
         cuts.sort_unstable();
-        Self { patterns, cuts, planned: 0, is_of_a_large_request }
+        Self { patterns, cuts, planned: 0 }
     }
 
     /// Takes the next plan, with as many objects as it needs to have `enough` placements.
@@ -96,7 +93,7 @@ impl SortedCuts {
             let (source, object) = object[0].object();
             objects.push(ObjectRead { source, object, chunks: first_chunk..chunks.len() });
         }
-        let plan = Plan { objects, chunks, placements, is_of_a_large_request: self.is_of_a_large_request };
+        let plan = Plan { objects, chunks, placements };
         self.planned += cuts.len();
         if self.planned == self.cuts.len() {
             *self = Self::default();

@@ -225,8 +225,7 @@ impl Planner {
             patterns.push(PlacementPattern { placement, bytes, step });
             if self.is_row_by_row() { self.repeat_for_rows(cut, &mut cuts) } else { cuts.push(cut) }
         }
-        let is_full = cuts.len() == self.group_limit;
-        SortedCuts::new(patterns, cuts, is_full)
+        SortedCuts::new(patterns, cuts)
     }
 }
 
