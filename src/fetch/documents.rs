@@ -8,7 +8,8 @@ use crate::{
     zarr::document::{self, Object},
 };
 
-/// A larger document is parsed on a thread of its own, so that a caller who lends its thread can still be interrupted.
+/// A document above this size is parsed on a blocking thread, so that a caller who works on its own job can still be
+/// interrupted.
 const QUICK_DOCUMENT_BYTES: usize = 1 << 20;
 
 /// A parsed document, with the version of the object that held it.
@@ -23,7 +24,7 @@ pub async fn open(location: &Location, name: &str) -> Result<Option<Opened>> {
     Opened::new(&location.store, location.key(name), hint).await
 }
 
-/// The document called `name` at `location`, or `None` if it is absent.
+/// Reads and parses the document called `name` at `location`, unless it is absent.
 pub async fn read(location: &Location, name: &str) -> Result<Option<Document>> {
     let Some(opened) = open(location, name).await? else {
         return Ok(None);

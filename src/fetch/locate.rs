@@ -1,4 +1,4 @@
-//! Finds the pieces of one object.
+//! Opens one stored object, reads its shard indexes and Blosc tables, and finds its pieces.
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
@@ -20,40 +20,41 @@ use crate::{
     },
 };
 
-/// The first read of a Blosc frame. It holds the table of up to a thousand blocks.
+/// The length of the first read of a Blosc frame, which holds the table of up to a thousand blocks.
 const FRAME_HEAD: u64 = 4096;
 
-/// Taking this much from one object is reading in bulk.
+/// A read that takes this many bytes from one object is a bulk read, and may bypass the page cache.
 const BULK_BYTES: usize = 1 << 20;
 
-/// A chunk is asked for before its blocks are known, if no more than this part of it is unwanted.
-const SPARE_SHARE: usize = 8;
+/// All of a chunk is requested before its blocks are known, if at most one part in this many is unwanted.
+const UNWANTED_SHARE: usize = 8;
 
-/// Blosc tables of one shard that are fetched at once.
+/// The most Blosc tables of one shard that are fetched at once.
 const FRAMES_AT_ONCE: usize = 64;
 
-/// A larger shard index takes its turn for the memory budget. Smaller ones are bounded by the objects under way.
+/// A shard index above this size waits for the memory budget. Smaller ones are bounded by the number of objects under
+/// way.
 const SMALL_INDEX: u64 = 64 << 10;
 
-/// What one object contributes to a plan.
+/// An opened object, with the pieces that a plan needs from it. This is what `fetch` hands to an executor.
 pub struct ObjectPieces {
     pub source: Arc<Source>,
     pub plan: Arc<Plan>,
     opening: Opening,
-    /// `None` if the object is absent, and then there are no pieces.
+    /// The opened object. It is `None` if the object is absent, and then there are no pieces.
     pub opened: Option<Opened>,
-    /// The pieces of one chunk are neighbours.
+    /// The pieces to read. Those of one chunk are next to each other in the list.
     pub pieces: Vec<Piece>,
-    /// The plan's chunks that read as the fill value.
+    /// The indices of the plan's chunks that are absent, and so read as the fill value.
     pub absent: Vec<usize>,
 }
 
-/// What the shard indexes say of an object's chunks.
+/// The pieces and the absent chunks that have been found so far.
 #[derive(Default)]
-struct Found {
+struct FoundPieces {
     pieces: Vec<Piece>,
     absent: Vec<usize>,
-    /// Chunks to cut into blocks once their Blosc tables are read.
+    /// The chunks to cut into blocks once their Blosc tables have been read, each with its stored bytes.
     frames: Vec<(usize, Range<u64>)>,
 }
 
@@ -66,20 +67,21 @@ impl ObjectPieces {
         opening: Opening,
         whole_frames: u64,
     ) -> Result<Self> {
-        let mut located = Self { source, plan, opening, opened: None, pieces: Vec::new(), absent: Vec::new() };
-        let found = match located.find_as_recalled(context, whole_frames).await? {
+        let mut object = Self { source, plan, opening, opened: None, pieces: Vec::new(), absent: Vec::new() };
+        let found = match object.find_as_recalled(context, whole_frames).await? {
             Some(found) => found,
             None => {
-                let opened = located.open_in_store(context, whole_frames).await?;
-                located.source.guard.iter().for_each(|guard| guard.note_object(opened.as_ref()));
-                located.opened = opened.map(|opened| located.counting_surplus(opened));
-                located.find(context, whole_frames).await?
+                let opened = object.open_in_store(context, whole_frames).await?;
+                object.source.guard.iter().for_each(|guard| guard.note_object(opened.as_ref()));
+                object.opened = opened.map(|opened| object.counting_surplus(opened));
+                object.find(context, whole_frames).await?
             }
         };
-        located.source.counters.add(LocalStats { chunks_absent: found.absent.len() as u64, ..LocalStats::default() });
-        Ok(Self { pieces: found.pieces, absent: found.absent, ..located })
+        object.source.counters.add(LocalStats { chunks_absent: found.absent.len() as u64, ..LocalStats::default() });
+        Ok(Self { pieces: found.pieces, absent: found.absent, ..object })
     }
 
+    /// The plan's entry for the object whose key was opened.
     pub fn object(&self) -> &ObjectRead {
         &self.plan.objects[self.opening.object]
     }
@@ -96,6 +98,7 @@ impl ObjectPieces {
         Self { source, plan, opening: self.opening.clone(), opened: None, pieces: Vec::new(), absent: Vec::new() }
     }
 
+    /// The cutter for one of the plan's chunks.
     pub fn cutter(&self, chunk: usize) -> Cutter<'_> {
         Cutter { plan: &self.plan, chunk, size: self.source.layout.element.dtype.size() }
     }
@@ -147,7 +150,7 @@ impl ObjectPieces {
         Ok(bytes)
     }
 
-    /// Counts as read the bytes that a server sends unasked, as one that ignores ranges does.
+    /// Makes the statistics include bytes that a server sends unasked, as one does that ignores ranges.
     fn counting_surplus(&self, opened: Opened) -> Opened {
         if !self.source.location.store.profile().remote {
             return opened;
@@ -156,21 +159,22 @@ impl ObjectPieces {
         opened.reporting_surplus(move |bytes_read| counters.add(LocalStats { bytes_read, ..LocalStats::default() }))
     }
 
-    async fn find(&self, context: &ReadContext, whole_frames: u64) -> Result<Found> {
-        let mut found = Found::default();
+    /// Reads the object's indexes and tables, unless they are cached, and finds its pieces.
+    async fn find(&self, context: &ReadContext, whole_frames: u64) -> Result<FoundPieces> {
+        let mut found = FoundPieces::default();
         let chunks = self.object().chunks.clone();
         match (&self.opened, &self.opening.neighbours) {
-            (None, _) => self.place(chunks, None, whole_frames, &mut found)?,
+            (None, _) => self.add_pieces(chunks, None, whole_frames, &mut found)?,
             (Some(opened), None) => self.descend(context, chunks, 0..opened.len(), 0, whole_frames, &mut found).await?,
             (Some(_), Some(neighbours)) => {
                 for (chunk, stored) in &neighbours.chunks {
-                    self.place(*chunk..chunk + 1, Some(stored.clone()), whole_frames, &mut found)?;
+                    self.add_pieces(*chunk..chunk + 1, Some(stored.clone()), whole_frames, &mut found)?;
                 }
             }
         }
         if !found.frames.is_empty() {
             let fetch = |(chunk, stored): (usize, Range<u64>)| {
-                self.frame(context, chunk, stored.clone())
+                self.read_frame_table(context, chunk, stored.clone())
                     .map(move |frame| frame.map(|frame| (chunk, stored.start, frame)))
             };
             let frames = stream::iter(std::mem::take(&mut found.frames)).map(fetch).buffered(FRAMES_AT_ONCE);
@@ -181,9 +185,9 @@ impl ObjectPieces {
         Ok(found)
     }
 
-    /// Finds the pieces of a remote object as it was last seen, and gives them if the answers to their own reads show
-    /// that it is still the same. A cached index so costs no request, and is never used stale.
-    async fn find_as_recalled(&mut self, context: &ReadContext, whole_frames: u64) -> Result<Option<Found>> {
+    /// Finds the pieces of a remote object as it was last seen, and starts their reads. It returns the pieces only if
+    /// the answers show that the object is unchanged. So a cached index costs no request, and is never used stale.
+    async fn find_as_recalled(&mut self, context: &ReadContext, whole_frames: u64) -> Result<Option<FoundPieces>> {
         let store = &self.source.location.store;
         let profile = store.profile();
         if profile.remote && self.opening.neighbours.is_none() {
@@ -197,17 +201,18 @@ impl ObjectPieces {
         };
         let mut unread: Vec<_> =
             found.iter().flat_map(|found| &found.pieces).filter(|piece| !is_decoded(piece)).cloned().collect();
-        let reads = coalesce(&mut unread, profile.coalescing).into_iter().map(|span| span.stored).collect();
+        let reads = coalesce(&mut unread, profile.coalescing).into_iter().map(|read| read.stored).collect();
         if opened.confirm(reads).await? { found.map(Some) } else { Ok(None) }
     }
 
+    /// Opens the object, and tells the store which bytes will be read first so that it can fetch them at the same time.
     async fn open_in_store(&self, context: &ReadContext, whole_frames: u64) -> Result<Option<Opened>> {
         let Source { layout, location, outgrows_cache, .. } = &*self.source;
         let placements = self.opening.chunks(&self.plan).flat_map(|chunk| self.plan.chunks[chunk].placements.clone());
         let elements: usize = placements.map(|number| self.plan.placements[number].len()).sum();
         let wanted = elements * layout.element.dtype.size();
         let is_cut = layout.chunk_bytes as u64 > whole_frames;
-        let takes_most = wanted >= layout.chunk_bytes - layout.chunk_bytes / SPARE_SHARE;
+        let takes_most = wanted >= layout.chunk_bytes - layout.chunk_bytes / UNWANTED_SHARE;
         let first = match (layout.shards.first(), granularity(&layout.codec).read) {
             (Some(level), _) if level.index_at_start => FirstRead::Prefix(level.index_bytes),
             (Some(level), _) => FirstRead::Suffix(level.index_bytes),
@@ -215,7 +220,8 @@ impl ObjectPieces {
             (None, Unit::Bytes) if is_cut => FirstRead::Unknown,
             (None, Unit::BloscBlock) if is_cut && takes_most => FirstRead::PrefixThenRest(FRAME_HEAD),
             (None, Unit::BloscBlock) if is_cut => FirstRead::Prefix(FRAME_HEAD),
-            // A store remembers an object that is opened in part, so a later read can use the decoded cache unfetched.
+            // A store remembers an object that is opened in part. A later read can then use the decoded cache without
+            // fetching it.
             _ if context.decoded.is_some() => FirstRead::PrefixThenRest(0),
             _ => FirstRead::Whole,
         };
@@ -248,15 +254,15 @@ impl ObjectPieces {
         stored: Range<u64>,
         depth: usize,
         whole_frames: u64,
-        found: &'a mut Found,
+        found: &'a mut FoundPieces,
     ) -> BoxFuture<'a, Result<()>> {
         let layout = &self.source.layout;
         async move {
             if depth == layout.shards.len() {
-                return self.place(chunks, Some(stored), whole_frames, found);
+                return self.add_pieces(chunks, Some(stored), whole_frames, found);
             }
             let index =
-                self.index(context, depth, &stored).await.map_err(|error| self.stored().with_location(error))?;
+                self.read_index(context, depth, &stored).await.map_err(|error| self.stored().with_location(error))?;
             let entry = |chunk: usize| layout.entry(self.plan.chunks[chunk].address.inner, depth);
             found.pieces.reserve(chunks.len());
             let mut first = chunks.start;
@@ -267,7 +273,7 @@ impl ObjectPieces {
                     Some(inner) if depth + 1 < layout.shards.len() => {
                         self.descend(context, same.clone(), inner, depth + 1, whole_frames, found).await?;
                     }
-                    inner => self.place(same.clone(), inner, whole_frames, found)?,
+                    inner => self.add_pieces(same.clone(), inner, whole_frames, found)?,
                 }
                 first = same.end;
             }
@@ -276,13 +282,13 @@ impl ObjectPieces {
         .boxed()
     }
 
-    /// Makes the pieces of one chunk that is at `stored`, or marks `chunks` as absent.
-    fn place(
+    /// Adds the pieces of the one chunk that is at `stored`. If that is `None`, it marks all of `chunks` as absent.
+    fn add_pieces(
         &self,
         chunks: Range<usize>,
         stored: Option<Range<u64>>,
         whole_frames: u64,
-        found: &mut Found,
+        found: &mut FoundPieces,
     ) -> Result<()> {
         let chunk = chunks.start;
         let Some(stored) = stored else {
@@ -312,14 +318,15 @@ impl ObjectPieces {
         Ok(())
     }
 
-    async fn index(&self, context: &ReadContext, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
+    /// Reads the index of the shard at level `depth`, unless it is cached.
+    async fn read_index(&self, context: &ReadContext, depth: usize, shard: &Range<u64>) -> Result<Arc<ShardIndex>> {
         let level = &self.source.layout.shards[depth];
         let key = self.range_key(self.object().chunks.start, shard);
         if let Some(index) = key.and_then(|key| context.indexes.get(&key)) {
             return Ok(index);
         }
         let range = level.index_range(shard)?;
-        // As it is stored, and parsed.
+        // The index takes memory twice, as it is stored and once it is parsed.
         let _memory = if level.index_bytes > SMALL_INDEX {
             Some(context.budget.lease(2 * level.index_bytes).await)
         } else {
@@ -330,7 +337,8 @@ impl ObjectPieces {
         Ok(index)
     }
 
-    async fn frame(&self, context: &ReadContext, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
+    /// Reads the header and the block table of a chunk's Blosc frame, unless they are cached.
+    async fn read_frame_table(&self, context: &ReadContext, chunk: usize, stored: Range<u64>) -> Result<Arc<Frame>> {
         let key = self.range_key(chunk, &stored);
         if let Some(frame) = key.and_then(|key| context.frames.get(&key)) {
             return Ok(frame);

@@ -11,6 +11,7 @@ use crate::{cuda::Stream, error::Result};
 /// The most bytes that one warp sums.
 const SEGMENT_BYTES: usize = 32 << 10;
 
+/// A range of bytes that one checksum covers.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Covered {
@@ -40,7 +41,7 @@ pub struct Fletcher32Call {
     segments: (u64, u32),
 }
 
-/// About how many bytes of tables it takes to verify `len` bytes.
+/// Estimates the bytes of tables that it takes to verify `len` bytes.
 pub fn table_bytes(len: usize) -> usize {
     size_of::<Covered>() + len.div_ceil(SEGMENT_BYTES) * size_of::<[u32; 2]>()
 }
