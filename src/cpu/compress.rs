@@ -165,7 +165,7 @@ pub fn sized_lz4(isa: Isa, input: &[u8], output: &mut [u8]) -> Result<usize> {
 
 /// Decodes a raw Snappy stream, and returns the decoded size.
 pub fn snappy(input: &[u8], output: &mut [u8]) -> Result<usize> {
-    snap::raw::Decoder::new().decompress(input, output).map_err(|cause| error!(Corrupt, "{cause}"))
+    snap::raw::Decoder::new().decompress(input, output).map_err(|cause| error!(Corrupt, "{cause}").caused_by(cause))
 }
 
 /// Fails unless a decoder produced the expected number of bytes.

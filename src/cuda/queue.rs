@@ -132,7 +132,7 @@ impl Watcher {
         state.arrivals.push(Watched { stream, since: Instant::now(), done });
         if !state.running {
             let thread = thread::Builder::new().name("zarrdirect-gpu".into()).spawn(|| self.work());
-            thread.map_err(|cause| error!(Limit, "cannot start a thread: {cause}"))?;
+            thread.map_err(|cause| error!(Limit, "cannot start a thread: {cause}").caused_by(cause))?;
             state.running = true;
         }
         self.wake.notify_one();

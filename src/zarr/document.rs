@@ -67,7 +67,8 @@ pub fn optional_object(value: Option<Value>, name: &str) -> Result<Object> {
 
 /// Deserialises a value into one of zarrs' metadata types.
 pub fn typed<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T> {
-    serde_json::from_value(standard(value)).map_err(|cause| error!(Metadata, "{} is invalid: {cause}", excerpt(value)))
+    serde_json::from_value(standard(value))
+        .map_err(|cause| error!(Metadata, "{} is invalid: {cause}", excerpt(value)).caused_by(cause))
 }
 
 /// Collects every whole number within a value, at any depth.

@@ -90,7 +90,7 @@ pub fn from_v3(shape: &[u64], declared: &Value) -> Result<Vec<Cells>> {
     }
     let mut left = limits::GRID_EDGES;
     let grid = ChunkGrid::from_metadata(&document::typed(declared)?, shape)
-        .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}"))?;
+        .map_err(|cause| error!(Unsupported, "the chunk grid {name:?} cannot be read: {cause}").caused_by(cause))?;
     let misfit = || error!(Metadata, "the chunk grid {name:?} does not cover the shape {shape:?}");
     let edges_along = |axis: usize| {
         let mut edges = vec![0u64];

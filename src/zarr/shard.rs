@@ -116,8 +116,9 @@ impl IndexCodec {
             let plain = Self::Plain { foreign, crc32c: !rest.is_empty() };
             return Ok((plain, entries * ENTRY_BYTES + 4 * rest.len() as u64));
         }
-        let chain = CodecChain::from_metadata(&document::typed::<Vec<_>>(codecs)?)
-            .map_err(|cause| error!(Unsupported, "the shard index's codecs cannot be read: {cause}"))?;
+        let chain = CodecChain::from_metadata(&document::typed::<Vec<_>>(codecs)?).map_err(|cause| {
+            error!(Unsupported, "the shard index's codecs cannot be read: {cause}").caused_by(cause)
+        })?;
         match chain.encoded_representation(&shape, &zarrs_type(DataType::UInt64), &FillValue::from(u64::MAX)) {
             Ok(BytesRepresentation::FixedSize(size)) => Ok((Self::Zarrs { chain: Arc::new(chain), shape }, size)),
             _ => bail!(Metadata, "the shard index's codecs do not give it a fixed size"),
@@ -141,8 +142,8 @@ impl IndexCodec {
                 let dtype = zarrs_type(DataType::UInt64);
                 let fill = FillValue::from(u64::MAX);
                 let decoded = chain.decode(stored.into(), shape, &dtype, &fill, &CodecOptions::default());
-                let decoded = decoded.map_err(|cause| error!(Corrupt, "{cause}"))?;
-                entries(&decoded.into_fixed().map_err(|cause| error!(Corrupt, "{cause}"))?, false)
+                let decoded = decoded.map_err(|cause| error!(Corrupt, "{cause}").caused_by(cause))?;
+                entries(&decoded.into_fixed().map_err(|cause| error!(Corrupt, "{cause}").caused_by(cause))?, false)
             }
         }
     }

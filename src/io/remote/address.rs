@@ -95,7 +95,8 @@ impl Address {
     }
 
     fn of_server(url: &str) -> Result<Self> {
-        let url = Url::parse(url).map_err(|cause| error!(InvalidArgument, "the URL is malformed: {cause}"))?;
+        let url = Url::parse(url)
+            .map_err(|cause| error!(InvalidArgument, "the URL is malformed: {cause}").caused_by(cause))?;
         let host = url.host_str().unwrap_or_default();
         let has_user = !url.username().is_empty() || url.password().is_some();
         let origin = Origin {

@@ -93,7 +93,10 @@ impl Network {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(threads).max_blocking_threads(THREADS).thread_name("zarrdirect-net");
         Ok(Self {
-            runtime: runtime.enable_all().build().map_err(|cause| error!(Limit, "cannot start a thread: {cause}"))?,
+            runtime: runtime
+                .enable_all()
+                .build()
+                .map_err(|cause| error!(Limit, "cannot start a thread: {cause}").caused_by(cause))?,
             early: Semaphore::new(requests()),
             reads: Semaphore::new(requests()),
             moved: AtomicU64::new(0),

@@ -47,7 +47,8 @@ pub async fn read<T: Send + 'static>(
 fn decompress(body: &[u8]) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     let count = zstd::Decoder::with_buffer(body)?.take(limits::REFERENCE_FILE_BYTES + 1).read_to_end(&mut buffer);
-    if count.map_err(|cause| error!(Corrupt, "it does not decompress: {cause}"))? as u64 > limits::REFERENCE_FILE_BYTES
+    if count.map_err(|cause| error!(Corrupt, "it does not decompress: {cause}").caused_by(cause))? as u64
+        > limits::REFERENCE_FILE_BYTES
     {
         bail!(Limit, "it decompresses to more than the limit of {} MiB", limits::REFERENCE_FILE_BYTES >> 20);
     }

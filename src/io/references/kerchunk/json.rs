@@ -182,5 +182,5 @@ fn insert(table: &mut TableBuilder, key: &str, value: &[u8]) -> Result<()> {
 
 fn field<T: serde::de::DeserializeOwned + Default>(name: &str, value: &[u8]) -> Result<T> {
     let parsed = serde_json::from_slice(value).map(Option::unwrap_or_default);
-    parsed.map_err(|cause| error!(Metadata, "its {name:?} is malformed: {cause}"))
+    parsed.map_err(|cause| error!(Metadata, "its {name:?} is malformed: {cause}").caused_by(cause))
 }

@@ -111,7 +111,7 @@ impl<R: Read> Scanner<R> {
             bail!(Limit, "its JSON is past the limit of {} GiB", limits::REFERENCE_JSON_BYTES >> 30);
         }
         let count = (&mut self.input).take(WINDOW_BYTES).read_to_end(&mut self.window);
-        Ok(count.map_err(|cause| error!(Corrupt, "it does not decompress: {cause}"))? > 0)
+        Ok(count.map_err(|cause| error!(Corrupt, "it does not decompress: {cause}").caused_by(cause))? > 0)
     }
 }
 

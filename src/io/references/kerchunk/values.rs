@@ -41,5 +41,9 @@ pub fn inline_entry(bytes: &[u8], pool: &mut PoolBuilder) -> Result<Entry> {
     let Some(encoded) = bytes.strip_prefix(b"base64:") else { return pool.inline(bytes) };
     // Python's `encodebytes` breaks its lines.
     let encoded: Vec<u8> = encoded.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
-    pool.inline(&BASE64_STANDARD.decode(encoded).map_err(|cause| error!(Metadata, "its base64 is invalid: {cause}"))?)
+    pool.inline(
+        &BASE64_STANDARD
+            .decode(encoded)
+            .map_err(|cause| error!(Metadata, "its base64 is invalid: {cause}").caused_by(cause))?,
+    )
 }
