@@ -23,10 +23,10 @@ use crate::{
 pub struct Tensor {
     shape: Vec<u64>,
     dtype: DataType,
-    memory: Arc<Memory>,
+    memory: Arc<TensorMemory>,
 }
 
-enum Memory {
+enum TensorMemory {
     Host(Buffer),
     /// Device or pinned memory.
     Cuda(CudaBuffer),
@@ -37,7 +37,7 @@ enum Memory {
 impl Tensor {
     /// Allocates a tensor in host memory, with unspecified values.
     pub(crate) fn on_host(shape: Vec<u64>, dtype: DataType) -> Result<Self> {
-        let memory = Arc::new(Memory::Host(Buffer::new(Self::bytes_of(&shape, dtype)?)?));
+        let memory = Arc::new(TensorMemory::Host(Buffer::new(Self::bytes_of(&shape, dtype)?)?));
         Ok(Self { shape, dtype, memory })
     }
 
@@ -46,7 +46,7 @@ impl Tensor {
         let bytes = Self::bytes_of(&shape, dtype)?;
         assert!(bytes <= buffer.size());
         buffer.truncate(bytes);
-        Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(buffer)) })
+        Ok(Self { shape, dtype, memory: Arc::new(TensorMemory::Host(buffer)) })
     }
 
     /// Copies `bytes` into a new tensor in host memory.
@@ -54,7 +54,7 @@ impl Tensor {
         if bytes.len() != Self::bytes_of(&shape, dtype)? {
             bail!(InvalidArgument, "{} bytes are no {dtype} tensor of shape {shape:?}", bytes.len());
         }
-        Ok(Self { shape, dtype, memory: Arc::new(Memory::Host(Buffer::from_slice(bytes)?)) })
+        Ok(Self { shape, dtype, memory: Arc::new(TensorMemory::Host(Buffer::from_slice(bytes)?)) })
     }
 
     /// Returns the size in bytes of a tensor of this shape and type, or an error if that overflows.
@@ -70,7 +70,7 @@ impl Tensor {
     /// Wraps a caller's memory as a tensor. It fails unless the memory has this shape and type.
     pub(crate) fn borrow(memory: Borrowed, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         memory.check(&shape, dtype)?;
-        Ok(Self { shape, dtype, memory: Arc::new(Memory::Borrowed(memory)) })
+        Ok(Self { shape, dtype, memory: Arc::new(TensorMemory::Borrowed(memory)) })
     }
 
     /// The length of each dimension.
@@ -86,28 +86,28 @@ impl Tensor {
     /// The device that holds the elements. It is never [`Device::Auto`] or [`Device::CurrentCuda`].
     pub fn device(&self) -> Device {
         match &*self.memory {
-            Memory::Host(_) => Device::Cpu,
-            Memory::Cuda(buffer) if buffer.side() == Side::Pinned => Device::Pinned,
-            Memory::Cuda(buffer) => Device::Cuda(buffer.context().ordinal()),
-            Memory::Borrowed(borrowed) => borrowed.device,
+            TensorMemory::Host(_) => Device::Cpu,
+            TensorMemory::Cuda(buffer) if buffer.side() == Side::Pinned => Device::Pinned,
+            TensorMemory::Cuda(buffer) => Device::Cuda(buffer.context().ordinal()),
+            TensorMemory::Borrowed(borrowed) => borrowed.device,
         }
     }
 
     /// The size of all the elements, in bytes.
     pub fn nbytes(&self) -> usize {
         match &*self.memory {
-            Memory::Host(buffer) => buffer.size(),
-            Memory::Cuda(buffer) => buffer.len(),
-            Memory::Borrowed(borrowed) => borrowed.region.len(),
+            TensorMemory::Host(buffer) => buffer.size(),
+            TensorMemory::Cuda(buffer) => buffer.len(),
+            TensorMemory::Borrowed(borrowed) => borrowed.region.len(),
         }
     }
 
     /// The address of the first element, on [`Self::device`].
     pub fn as_ptr(&self) -> *const u8 {
         match &*self.memory {
-            Memory::Host(buffer) => buffer.start(),
-            Memory::Cuda(buffer) => buffer.start(),
-            Memory::Borrowed(borrowed) => borrowed.region.as_ptr(),
+            TensorMemory::Host(buffer) => buffer.start(),
+            TensorMemory::Cuda(buffer) => buffer.start(),
+            TensorMemory::Borrowed(borrowed) => borrowed.region.as_ptr(),
         }
     }
 
@@ -136,7 +136,7 @@ impl Tensor {
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(*self.memory, Memory::Borrowed(_))
+        matches!(*self.memory, TensorMemory::Borrowed(_))
     }
 
     /// The memory of a host tensor, for an executor to fill.

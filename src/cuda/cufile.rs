@@ -32,13 +32,13 @@ const PARAM_ENV_LOGFILE_PATH: c_int = 1;
 const HANDLE_TYPE_OPAQUE_FD: c_int = 1;
 
 #[repr(C)]
-struct Status {
+struct CuFileStatus {
     code: c_int,
     driver_code: c_int,
 }
 
 #[repr(C)]
-struct Descriptor {
+struct CuFileDescriptor {
     kind: c_int,
     handle: DescriptorHandle,
     fs_ops: *const c_void,
@@ -83,22 +83,22 @@ pub struct CuFileProperties {
     max_pinned_memory_size: u32,
 }
 
-type Transfer = unsafe extern "C" fn(*mut c_void, *mut c_void, usize, i64, i64) -> isize;
+type TransferFunction = unsafe extern "C" fn(*mut c_void, *mut c_void, usize, i64, i64) -> isize;
 
 struct Functions {
-    driver_open: unsafe extern "C" fn() -> Status,
-    handle_register: unsafe extern "C" fn(*mut *mut c_void, *mut Descriptor) -> Status,
+    driver_open: unsafe extern "C" fn() -> CuFileStatus,
+    handle_register: unsafe extern "C" fn(*mut *mut c_void, *mut CuFileDescriptor) -> CuFileStatus,
     handle_deregister: unsafe extern "C" fn(*mut c_void),
-    buffer_register: unsafe extern "C" fn(*const c_void, usize, c_int) -> Status,
-    buffer_deregister: unsafe extern "C" fn(*const c_void) -> Status,
-    read: Transfer,
-    write: Transfer,
+    buffer_register: unsafe extern "C" fn(*const c_void, usize, c_int) -> CuFileStatus,
+    buffer_deregister: unsafe extern "C" fn(*const c_void) -> CuFileStatus,
+    read: TransferFunction,
+    write: TransferFunction,
     // Old versions of cuFile lack the remaining functions.
-    get_version: Option<unsafe extern "C" fn(*mut c_int) -> Status>,
-    get_properties: Option<unsafe extern "C" fn(*mut DriverProperties) -> Status>,
-    get_bool: Option<unsafe extern "C" fn(c_int, *mut bool) -> Status>,
-    set_bool: Option<unsafe extern "C" fn(c_int, bool) -> Status>,
-    set_string: Option<unsafe extern "C" fn(c_int, *const c_char) -> Status>,
+    get_version: Option<unsafe extern "C" fn(*mut c_int) -> CuFileStatus>,
+    get_properties: Option<unsafe extern "C" fn(*mut DriverProperties) -> CuFileStatus>,
+    get_bool: Option<unsafe extern "C" fn(c_int, *mut bool) -> CuFileStatus>,
+    set_bool: Option<unsafe extern "C" fn(c_int, bool) -> CuFileStatus>,
+    set_string: Option<unsafe extern "C" fn(c_int, *const c_char) -> CuFileStatus>,
 }
 
 impl Functions {
@@ -184,7 +184,7 @@ fn failure(call: &str, code: c_int) -> Error {
     error!(Device, "{call} failed with code {code}: {meaning}")
 }
 
-impl Status {
+impl CuFileStatus {
     fn check(self, call: &str) -> Result<()> {
         if self.code == 0 { Ok(()) } else { Err(failure(call, self.code)) }
     }
@@ -297,7 +297,7 @@ impl CuFile {
         let mut handle = ptr::null_mut();
         let mut union = DescriptorHandle { opaque: ptr::null_mut() };
         union.fd = file.as_raw_fd();
-        let mut descriptor = Descriptor { kind: HANDLE_TYPE_OPAQUE_FD, handle: union, fs_ops: ptr::null() };
+        let mut descriptor = CuFileDescriptor { kind: HANDLE_TYPE_OPAQUE_FD, handle: union, fs_ops: ptr::null() };
         // SAFETY: the descriptor stays open for as long as the handle lives.
         let status = unsafe { (self.functions.handle_register)(&mut handle, &mut descriptor) };
         if FILE_SYSTEM_REFUSALS.contains(&status.code) {
@@ -392,7 +392,7 @@ impl CuFileHandle {
 
     unsafe fn transfer(
         &self,
-        (name, call): (&str, Transfer),
+        (name, call): (&str, TransferFunction),
         base: u64,
         offset: usize,
         len: usize,

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The oldest driver that takes the shipped PTX.
-const OLDEST: Version = Version(12_000);
+const OLDEST: CudaVersion = CudaVersion(12_000);
 
 pub(super) const NOT_READY: c_int = CUresult::CUDA_ERROR_NOT_READY as c_int;
 const OUT_OF_MEMORY: c_int = CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int;
@@ -127,15 +127,15 @@ pub(super) use call;
 
 /// A CUDA version, as the driver numbers it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(c_int);
+pub struct CudaVersion(c_int);
 
-impl Version {
+impl CudaVersion {
     pub fn major(self) -> i32 {
         self.0 / 1000
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for CudaVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.major(), self.0 % 1000 / 10)
     }
@@ -144,7 +144,7 @@ impl fmt::Display for Version {
 /// The initialised driver.
 pub struct Driver {
     pub(super) functions: Functions,
-    version: Version,
+    version: CudaVersion,
     generation: u64,
     contexts: Vec<OnceLock<Context>>,
 }
@@ -166,7 +166,7 @@ impl Driver {
             return Err(forked());
         }
         let functions = Functions::load().map_err(|cause| error!(Device, "no usable NVIDIA driver: {cause}"))?;
-        let mut driver = Self { functions, version: Version(0), generation: generation(), contexts: Vec::new() };
+        let mut driver = Self { functions, version: CudaVersion(0), generation: generation(), contexts: Vec::new() };
         // SAFETY: the flags must be zero.
         let has_devices = match unsafe { (driver.functions.cuInit)(0) } {
             NO_DEVICE => false,
@@ -177,7 +177,7 @@ impl Driver {
         let mut version = 0;
         // SAFETY: the call fills an integer, and works even without a device.
         unsafe { call!(&driver, cuDriverGetVersion(&mut version)) }?;
-        driver.version = Version(version);
+        driver.version = CudaVersion(version);
         if driver.version < OLDEST {
             bail!(Device, "the NVIDIA driver supports CUDA {}, and {OLDEST} (driver 525) is needed", driver.version);
         }
@@ -193,7 +193,7 @@ impl Driver {
     }
 
     /// The newest CUDA that the driver supports.
-    pub fn version(&self) -> Version {
+    pub fn version(&self) -> CudaVersion {
         self.version
     }
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Borrowed, Memory, Tensor, borrowed::check_contiguous};
+use super::{Borrowed, Tensor, TensorMemory, borrowed::check_contiguous};
 use crate::{
     DataType, Device,
     cuda::{Allocation, Context, Driver, Event, ForeignStream, GuardedStream},
@@ -25,7 +25,7 @@ impl Tensor {
     /// Allocates a tensor in device or pinned memory, with unspecified values.
     pub(crate) fn on_cuda(context: &'static Context, side: Side, shape: Vec<u64>, dtype: DataType) -> Result<Self> {
         let buffer = CudaBuffer::new(context, side, Self::bytes_of(&shape, dtype)?)?;
-        Ok(Self { shape, dtype, memory: Arc::new(Memory::Cuda(buffer)) })
+        Ok(Self { shape, dtype, memory: Arc::new(TensorMemory::Cuda(buffer)) })
     }
 
     /// Returns the tensor in host memory. A tensor on a GPU is copied, which blocks. Any other is returned as a clone.
@@ -40,7 +40,7 @@ impl Tensor {
         // SAFETY: the clone keeps the memory, and no read writes to a tensor once it is handed out. A consumer of an
         // export must not write during the copy, as `into_dlpack` says.
         unsafe { memory::download(context, &mut buffer, self.as_ptr() as u64, self.clone(), timeout) }?;
-        Ok(Self { shape: self.shape.clone(), dtype: self.dtype, memory: Arc::new(Memory::Host(buffer)) })
+        Ok(Self { shape: self.shape.clone(), dtype: self.dtype, memory: Arc::new(TensorMemory::Host(buffer)) })
     }
 
     /// Copies the tensor: on the same GPU if it is on one, and otherwise into ordinary host memory.
@@ -68,12 +68,12 @@ impl Tensor {
 
     /// Fails in a forked child, which inherits neither device nor pinned memory.
     pub(super) fn check_reachable(&self) -> Result<()> {
-        if let Memory::Cuda(buffer) = &*self.memory { buffer.context().check_usable() } else { Ok(()) }
+        if let TensorMemory::Cuda(buffer) = &*self.memory { buffer.context().check_usable() } else { Ok(()) }
     }
 
     fn context(&self) -> Result<Option<&'static Context>> {
         match (&*self.memory, self.device()) {
-            (Memory::Cuda(buffer), Device::Cuda(_)) => Ok(Some(buffer.context())),
+            (TensorMemory::Cuda(buffer), Device::Cuda(_)) => Ok(Some(buffer.context())),
             (_, Device::Cuda(ordinal)) => Context::get(ordinal).map(Some),
             _ => Ok(None),
         }
@@ -81,13 +81,13 @@ impl Tensor {
 
     /// The event that must complete before a read may write to this tensor.
     pub(crate) fn free_after(&self) -> Option<&Event> {
-        if let Memory::Borrowed(borrowed) = &*self.memory { borrowed.free_after() } else { None }
+        if let TensorMemory::Borrowed(borrowed) = &*self.memory { borrowed.free_after() } else { None }
     }
 
     /// Announces writes to lent memory, and returns a token to hold until they are done. It fails if the memory has
     /// been returned.
     pub(crate) fn begin_writes(&self) -> Result<Option<Arc<()>>> {
-        let Memory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return Ok(None) };
+        let TensorMemory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return Ok(None) };
         let writer = loan.writers.clone();
         // Either this sees that the memory is returned, or `end_writes` sees the writer.
         fence(SeqCst);
@@ -100,7 +100,7 @@ impl Tensor {
     /// Returns lent memory to its owner. No more writes can be queued, and this waits up to `timeout` for those that
     /// are.
     pub(crate) fn end_writes(&self, timeout: Duration) {
-        let Memory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return };
+        let TensorMemory::Borrowed(Borrowed { loan, .. }) = &*self.memory else { return };
         loan.returned.store(true, SeqCst);
         fence(SeqCst);
         let began = Instant::now();
@@ -148,13 +148,13 @@ impl Tensor {
 
     /// Makes an export safe on any stream, unless the caller has said which work uses the tensor.
     pub(super) fn record_export(&self) {
-        if matches!(&*self.memory, Memory::Cuda(buffer) if !buffer.has_usage()) {
+        if matches!(&*self.memory, TensorMemory::Cuda(buffer) if !buffer.has_usage()) {
             self.record_unknown_stream();
         }
     }
 
     fn used_by(&self, usage: Usage) {
-        if let Memory::Cuda(buffer) = &*self.memory {
+        if let TensorMemory::Cuda(buffer) = &*self.memory {
             buffer.used_by(usage);
         }
     }

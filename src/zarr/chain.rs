@@ -51,7 +51,7 @@ struct CodecInput {
 }
 
 /// One parsed codec, by its role in the chain.
-enum Step {
+enum ParsedCodec {
     Array(ArrayStep),
     Serializer(Serializer),
     Bytes(ByteStep),
@@ -176,15 +176,15 @@ fn parse_chain(codecs: &[Extension], mut input: CodecInput, needs_serializer: bo
     let mut bytes = Vec::new();
     for codec in codecs {
         match input.step(codec)? {
-            Step::Nothing => {}
-            Step::Array(step) if serializer.is_none() && bytes.is_empty() => {
+            ParsedCodec::Nothing => {}
+            ParsedCodec::Array(step) if serializer.is_none() && bytes.is_empty() => {
                 if let ArrayStep::Filter(filter) = &step {
                     input = input.after(filter);
                 }
                 array.push(step);
             }
-            Step::Serializer(step) if serializer.is_none() && bytes.is_empty() => serializer = Some(step),
-            Step::Bytes(step) => bytes.push(step),
+            ParsedCodec::Serializer(step) if serializer.is_none() && bytes.is_empty() => serializer = Some(step),
+            ParsedCodec::Bytes(step) => bytes.push(step),
             _ => bail!(Unsupported, "the codec {:?} cannot follow the codecs before it", codec.name),
         }
     }
@@ -299,27 +299,27 @@ impl CodecInput {
     }
 
     /// Parses a codec that receives this input.
-    fn step(self, codec: &Extension) -> Result<Step> {
+    fn step(self, codec: &Extension) -> Result<ParsedCodec> {
         let checksum = |kind, usual| -> Result<ByteStep> {
             codec.check_options(&["location"])?;
             let at_start = codec.choice("location", &["start", "end"])?.map_or(usual, |choice| choice == 0);
             Ok(ByteStep::Checksum { kind, at_start })
         };
         let is_v3 = self.format == Format::V3;
-        Ok(Step::Bytes(match short_name(codec) {
-            "bytes" | "endian" if is_v3 => return self.bytes(codec).map(Step::Serializer),
+        Ok(ParsedCodec::Bytes(match short_name(codec) {
+            "bytes" | "endian" if is_v3 => return self.bytes(codec).map(ParsedCodec::Serializer),
             // The next two are decoded here, since zarrs' decoders would allocate whatever a damaged header says.
             SHARDING if is_v3 => {
                 let configuration = codec.configuration.clone();
                 let inner = declared_v3(document::field(&configuration, "codecs")?)?;
                 let chain = parse_chain(&inner, self.within(codec)?, true)?;
-                return Ok(Step::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
+                return Ok(ParsedCodec::Serializer(Serializer::Shard(Box::new(WholeShard { configuration, chain }))));
             }
             "pcodec" | "https://codec.zarrs.dev/array_to_bytes/pcodec" => {
-                return Ok(Step::Serializer(Serializer::Pcodec(self.dtype.component())));
+                return Ok(ParsedCodec::Serializer(Serializer::Pcodec(self.dtype.component())));
             }
             name if name.contains("vlen") => bail!(Unsupported, "the codec {name:?} is not for numbers"),
-            "bitround" => return Ok(Step::Nothing),
+            "bitround" => return Ok(ParsedCodec::Nothing),
             "blosc" => ByteStep::Compressor(Compressor::Blosc),
             "zstd" | "imagecodecs_zstd" => ByteStep::Compressor(Compressor::Zstd),
             "lz4" => ByteStep::Compressor(Compressor::Lz4),
@@ -339,11 +339,11 @@ impl CodecInput {
                 checksum(Checksum::Fletcher32, false)?
             }
             "shuffle" => match self.shuffled_size(codec)? {
-                0 | 1 => return Ok(Step::Nothing),
+                0 | 1 => return Ok(ParsedCodec::Nothing),
                 size => ByteStep::Shuffle(size),
             },
             name => match self.filter(codec).map_err(|error| error.within(format_args!("the filter {name:?}")))? {
-                Some(filter) if is_v3 => return Ok(Step::Array(ArrayStep::Filter(filter))),
+                Some(filter) if is_v3 => return Ok(ParsedCodec::Array(ArrayStep::Filter(filter))),
                 // A v2 filter sees bytes, and may stand anywhere in the chain.
                 Some(filter) => ByteStep::Filter(filter),
                 None => return self.by_zarrs(codec),
@@ -386,7 +386,7 @@ impl CodecInput {
         Ok(filter)
     }
 
-    fn by_zarrs(self, codec: &Extension) -> Result<Step> {
+    fn by_zarrs(self, codec: &Extension) -> Result<ParsedCodec> {
         // zarrs multiplies lengths and bit counts with each other and with a chunk's elements, without checking for
         // overflow.
         let numbers = document::numbers_within(codec.value).into_iter().filter(|&number| number > 0);
@@ -398,11 +398,11 @@ impl CodecInput {
             Format::V3 => Codec::from_metadata(&document::typed::<MetadataV3>(codec.value)?),
         };
         Ok(match made {
-            Ok(Codec::ArrayToArray(codec)) => Step::Array(ArrayStep::Zarrs(codec)),
-            Ok(Codec::ArrayToBytes(codec)) => Step::Serializer(Serializer::Zarrs(codec)),
-            Ok(Codec::BytesToBytes(codec)) => Step::Bytes(ByteStep::Zarrs(codec)),
+            Ok(Codec::ArrayToArray(codec)) => ParsedCodec::Array(ArrayStep::Zarrs(codec)),
+            Ok(Codec::ArrayToBytes(codec)) => ParsedCodec::Serializer(Serializer::Zarrs(codec)),
+            Ok(Codec::BytesToBytes(codec)) => ParsedCodec::Bytes(ByteStep::Zarrs(codec)),
             Err(PluginCreateError::Unsupported(_)) if self.format == Format::V3 && is_optional(codec.value) => {
-                Step::Nothing
+                ParsedCodec::Nothing
             }
             Err(cause) => bail!(Unsupported, "the codec {:?} cannot be read: {cause}", short_name(codec)),
         })

@@ -11,7 +11,7 @@ pub const SECOND: i64 = 1_000_000_000;
 pub const DAY: i64 = 86_400 * SECOND;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Calendar {
+pub enum OriginCalendar {
     /// The calendar that is Julian up to 4 October 1582, and Gregorian from the next day, 15 October.
     Standard,
     ProlepticGregorian,
@@ -19,7 +19,7 @@ pub enum Calendar {
 
 /// Returns the nanoseconds from 1970 to the origin, or `None` if the text is malformed or names a day or time that does
 /// not exist.
-pub fn parse(text: &str, calendar: Calendar) -> Option<i128> {
+pub fn parse(text: &str, calendar: OriginCalendar) -> Option<i128> {
     let text = text.trim().to_ascii_uppercase();
     let named_utc = ["UTC", "GMT", "Z"].iter().find_map(|name| text.strip_suffix(name));
     let text = named_utc.unwrap_or(&text).trim_end();
@@ -94,11 +94,11 @@ fn parse_zone(text: &str) -> Option<i64> {
     }
 }
 
-fn days_since_1970(year: i32, month: u32, day: u32, calendar: Calendar) -> Option<i32> {
+fn days_since_1970(year: i32, month: u32, day: u32, calendar: OriginCalendar) -> Option<i32> {
     /// The day of 1 January of the Julian year 1, counted from 1970.
     const JULIAN_START: i32 = -719_164;
 
-    if calendar == Calendar::ProlepticGregorian || (year, month, day) >= (1582, 10, 15) {
+    if calendar == OriginCalendar::ProlepticGregorian || (year, month, day) >= (1582, 10, 15) {
         return Some(NaiveDate::from_ymd_opt(year, month, day)?.to_epoch_days());
     }
     if year == 0 || (year, month, day) > (1582, 10, 4) {
@@ -111,7 +111,7 @@ fn days_since_1970(year: i32, month: u32, day: u32, calendar: Calendar) -> Optio
 
 #[cfg(test)]
 mod tests {
-    use super::{Calendar::*, *};
+    use super::{OriginCalendar::*, *};
 
     #[test]
     fn the_standard_calendar_is_julian_before_its_reform() {

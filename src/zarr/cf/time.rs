@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::origin::{self, Calendar, DAY, SECOND};
+use super::origin::{self, DAY, OriginCalendar, SECOND};
 use crate::{
     DataType, TimeUnit,
     error::{Result, bail, error},
@@ -89,16 +89,16 @@ fn parse_unit(text: &str) -> Option<i64> {
     UNITS.iter().find(|(_, _, symbol, names)| *symbol == text || names.contains(&singular)).map(|row| row.0)
 }
 
-fn calendar(attributes: &Object) -> Result<Calendar> {
+fn calendar(attributes: &Object) -> Result<OriginCalendar> {
     let Some(name) = attributes.get("calendar").filter(|name| !name.is_null()) else {
         if attributes.contains_key("month_lengths") {
             bail!(Unsupported, "dates with their own \"month_lengths\" do not fit datetime64; open without decode_cf");
         }
-        return Ok(Calendar::Standard);
+        return Ok(OriginCalendar::Standard);
     };
     match name.as_str().map(|name| name.trim().to_lowercase()).as_deref() {
-        Some("standard" | "gregorian") => Ok(Calendar::Standard),
-        Some("proleptic_gregorian") => Ok(Calendar::ProlepticGregorian),
+        Some("standard" | "gregorian") => Ok(OriginCalendar::Standard),
+        Some("proleptic_gregorian") => Ok(OriginCalendar::ProlepticGregorian),
         _ => bail!(
             Unsupported,
             "dates of the calendar {} do not fit datetime64; open without decode_cf",
