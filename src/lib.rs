@@ -63,8 +63,8 @@ pub use dtype::{DataType, TimeUnit};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::Stats;
 pub use loader::{
-    Batch, Batches, Edges, Field, Gaps, Loader, LoaderBuilder, LoaderSource, LoaderState, LoaderStats, Positions,
-    Shuffle, Statistic,
+    Batch, Batches, Boxes, Edges, EpisodeEnds, Field, Gaps, Loader, LoaderBuilder, LoaderSource, LoaderState,
+    LoaderStats, Offset, Positions, Shuffle, Statistic,
 };
 pub use options::{Decode, Device, Dim, Io, Join, Missing};
 pub use plan::{Index, Selection};

@@ -62,6 +62,10 @@ pub const STATISTICS: u64 = 1 << 28;
 /// Decoded bytes of an array of numbers that is compared between stores, all of which is read in each.
 pub const COMPARED_BYTES: u64 = 16 << 30;
 
+/// Entries of a time coordinate that is held in memory, for offsets that are durations or for sources side by side.
+/// A century of seconds has more, and a century of minutes a fifth of it.
+pub const TIMES: u64 = 1 << 28;
+
 /// Ranks of one job. Resuming on other ranks takes time and memory for each, and the largest jobs have a tenth of it.
 pub const WORLD_SIZE: u64 = 1 << 20;
 

@@ -1,7 +1,8 @@
 //! Feeds a trainer with batches.
 //!
-//! What never changes is worked out when a loader is built: [`schema`] says what a sample holds, [`samples`] which
-//! there are, given the gaps that [`time`] finds, [`order`] when each comes, and [`strategy`] how each array is read.
+//! What never changes is worked out when a loader is built. [`inputs`] opens the sources, [`schema`] says what a sample
+//! holds, and [`rules`] gathers what the options and the coordinates say about samples. From those rules alone,
+//! [`samples`] says which samples there are, and [`order`] when each comes. [`strategy`] says how each array is read.
 //!
 //! A batch then goes through three stages. The [`sampler`] says which samples it holds. The [`planner`] says what must be
 //! read for them, by each field's [`geometry`], and through the shuffle [`buffer`] where samples share chunks. Neither
@@ -9,24 +10,30 @@
 
 mod batch;
 mod batches;
+mod boxes;
 mod buffer;
 mod column;
 mod control;
 mod crop;
 mod depth;
+mod episodes;
 mod field;
 mod fingerprint;
 mod fork_safe;
 mod geometry;
+mod inputs;
+mod offset;
 mod options;
 mod order;
 mod planner;
+mod positions;
 mod prefetch;
 mod progress;
 mod progressions;
 pub(crate) mod random;
 mod ranges;
 mod ranks;
+mod rules;
 mod sample;
 mod sampler;
 mod samples;
@@ -42,28 +49,35 @@ mod view;
 
 use std::{
     fmt,
+    ops::Range,
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
 };
 
-pub use batch::{Batch, Positions};
+pub use batch::Batch;
 pub use batches::Batches;
+pub use boxes::Boxes;
+use boxes::BoxesByEpoch;
 use control::{Control, Core};
 pub use crop::Edges;
 pub use field::{Field, Statistic};
 use fingerprint::Fingerprint;
 use fork_safe::ForkSafe;
-pub use options::{Gaps, LoaderBuilder, LoaderSource, Shuffle};
-use order::{Cursor, Ranks};
-use samples::{SampleRules, Samples};
+use inputs::Inputs;
+pub use offset::Offset;
+pub use options::{EpisodeEnds, Gaps, LoaderBuilder, LoaderSource, Shuffle};
+use order::{Cursor, Ranks, Scheme};
+use positions::PositionRules;
+pub use positions::Positions;
+use samples::{Choice, SampleRules, Samples};
 use schema::Schema;
+use sources::StoreList;
 pub use state::LoaderState;
 use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
 use strategy::{SamplingOptions, Strategy};
 use submit::Destination;
-use time::TimeFacts;
 pub(crate) use variables::open_variables;
 
 use crate::{
@@ -98,6 +112,9 @@ pub struct Loader {
     fresh: Arc<Strategy>,
     fingerprint: Fingerprint,
     version_1_rules: SampleRules,
+    /// The function that gives each epoch's boxes, and the rules that its tables join.
+    by_epoch: Option<(BoxesByEpoch, SampleRules)>,
+    stores: Vec<StoreList>,
 }
 
 impl Loader {
@@ -122,25 +139,35 @@ impl Loader {
             );
         }
         let ranks = Ranks::find(options.rank, options.world_size)?;
-        let schema = Arc::new(Schema::new(&options)?);
-        let time = TimeFacts::read(&schema, options.choice.given(schema.length)?.hull(), options.gaps)?;
-        let rules = SampleRules {
-            length: schema.length,
-            offsets: schema.offsets.clone(),
-            breaks: time.breaks,
-            choice: options.choice,
-            crop: schema.crop.clone(),
-            is_shuffled: shuffle != Shuffle::Off,
-            weighs_each_box: false,
+        rules::check_options(&options)?;
+        let inputs = Inputs::open(&options)?;
+        let mut schema = Schema::new(&options, &inputs)?;
+        let (rules, start_times) = rules::gather(&options, &inputs, &schema)?;
+        schema.position_rules = options.positions.then(|| PositionRules {
+            windows: rules.windows.clone(),
+            field_offsets: inputs.fields.iter().map(|(_, field)| field.offsets.clone()).collect(),
+        });
+        let schema = Arc::new(schema);
+        let by_epoch = options.boxes_by_epoch.clone().map(|tables| (tables, rules.clone()));
+        let (samples, fingerprint) = match &by_epoch {
+            Some(by_epoch) => {
+                // The fingerprint holds for every epoch, so it knows only the positions that a table may name.
+                let choice = Choice { weights: None, ..rules.choice.clone() };
+                let allowed = Samples::new(&SampleRules { choice, ..rules.clone() })?;
+                (samples_of_epoch(by_epoch, 0)?, Fingerprint::new(&options, &schema, &allowed, &start_times))
+            }
+            None => {
+                let samples = Samples::new(&rules)?;
+                let fingerprint = Fingerprint::new(&options, &schema, &samples, &start_times);
+                (samples, fingerprint)
+            }
         };
-        let samples = Samples::new(&rules)?;
         if samples.len() == 0 {
             warn(format!(
-                "the loader has no samples: of {} positions, the offsets, indices, exclusions and gaps leave none",
+                "the loader has no samples: of {} positions, its offsets, selections, episodes and gaps leave none",
                 schema.length
             ));
         }
-        let fingerprint = Fingerprint::new(&schema, &rules, &samples, &time.start_times);
         let version_1_rules = rules.into_version_1(options.stride.is_some_and(|strides| !strides.is_empty()));
         let wishes = SamplingOptions { shuffle, buffer, seed, batching };
         let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None));
@@ -156,11 +183,18 @@ impl Loader {
         });
         let core = Core { schema, devices, progress, control, queues: PerProcess::new(), closed: false.into() };
         core.devices()?;
-        Ok(Self { core: Arc::new(core), wishes, fresh, fingerprint, version_1_rules })
+        Ok(Self { core: Arc::new(core), wishes, fresh, fingerprint, version_1_rules, by_epoch, stores: inputs.stores })
     }
 
     /// How many batches this rank has in a whole epoch.
     pub fn len(&self) -> u64 {
+        // A table of boxes that cannot be had fails again when the epoch begins, and is reported there.
+        drop(self.prepare(false));
+        self.known_len()
+    }
+
+    /// As [`Self::len`], by the table of boxes that was asked for last.
+    fn known_len(&self) -> u64 {
         self.core.control.read(|control| control.strategy().order.batches(control.cursor.ranks))
     }
 
@@ -171,7 +205,41 @@ impl Loader {
 
     /// Begins the next epoch; or goes on with this one, after [`Self::load_state_dict`] or [`Self::set_epoch`].
     pub fn iter(&self) -> Batches {
-        Batches::new(self.core.clone())
+        match self.prepare(true) {
+            Ok(()) => Batches::new(self.core.clone()),
+            Err(error) => Batches::failed(self.core.clone(), error),
+        }
+    }
+
+    /// The path or URL of each source: of each sample's if the sources are the samples, by its `index`, and otherwise
+    /// of each joined store. The sources of an OME-Zarr plate are its images. For sources side by side, these are the
+    /// first one's.
+    pub fn sources(&self) -> &[String] {
+        &self.stores[0].locations
+    }
+
+    /// The positions of each episode along the sample dimension, by its number. Without episodes the list is empty.
+    pub fn episodes(&self) -> &[Range<u64>] {
+        self.fresh.order.samples.windows.episodes.as_deref().unwrap_or_default()
+    }
+
+    /// Asks for the table of boxes of the present epoch, or of the one that an iterator `begins`, if a function gives
+    /// the tables and that one is not yet known.
+    #[doc(hidden)]
+    pub fn prepare(&self, begins: bool) -> Result<()> {
+        let Some(by_epoch) = &self.by_epoch else { return Ok(()) };
+        let (epoch, usual) = self.core.control.read(|control| {
+            (control.cursor.epoch.wrapping_add(u64::from(begins && !control.resumes)), control.usual.clone())
+        });
+        if usual.order.samples.only_epoch != Some(epoch) {
+            let strategy = self.strategy(Arc::new(samples_of_epoch(by_epoch, epoch)?), &usual.order.scheme);
+            self.core.control.update(|control| control.usual = strategy);
+        }
+        Ok(())
+    }
+
+    fn strategy(&self, samples: Arc<Samples>, scheme: &Scheme) -> Arc<Strategy> {
+        Arc::new(Strategy::new(self.core.schema.clone(), samples, self.wishes, Some(scheme)))
     }
 
     /// The epoch under way, or the next one once an iterator has ended.
@@ -191,8 +259,7 @@ impl Loader {
     /// the same number of batches.
     pub fn state_dict(&self) -> LoaderState {
         self.core.control.read(|control| {
-            let scheme = &control.strategy().order.scheme;
-            LoaderState::new(&self.identity(), scheme, &control.cursor, control.version_1.is_some())
+            LoaderState::new(&self.identity(), &control.strategy().order, &control.cursor, control.version_1.is_some())
         })
     }
 
@@ -202,12 +269,23 @@ impl Loader {
     /// sample that was not yet seen still comes once. The state of a loader with other samples or another seed is
     /// refused. A state of version 1 finishes its epoch on the samples that it was saved for.
     pub fn load_state_dict(&self, state: &LoaderState) -> Result<()> {
-        let Resumption { scheme, mut cursor, version_1_samples } = state.resume(&self.identity())?;
-        let strategy = |samples| Arc::new(Strategy::new(self.core.schema.clone(), samples, self.wishes, Some(&scheme)));
+        let Resumption { scheme, mut cursor, version_1_samples, boxes } = state.resume(&self.identity())?;
+        let strategy = |samples| self.strategy(samples, &scheme);
         let known = [self.core.control.read(|control| control.usual.clone()), self.fresh.clone()];
         let version_1 = version_1_samples.map(|samples| strategy(Arc::new(samples)));
         let usual = match known.into_iter().find(|known| known.order.scheme == scheme) {
             _ if version_1.is_some() => self.fresh.clone(),
+            _ if let Some((by_epoch, saved)) = self.by_epoch.as_ref().zip(boxes) => {
+                let samples = samples_of_epoch(by_epoch, cursor.epoch)?;
+                if fingerprint::of_table(&samples) != saved {
+                    bail!(
+                        InvalidArgument,
+                        "the state is of another loader: they differ in the `boxes` of epoch {}",
+                        cursor.epoch
+                    );
+                }
+                strategy(Arc::new(samples))
+            }
             Some(known) => known,
             None => strategy(self.fresh.order.samples.clone()),
         };
@@ -259,10 +337,18 @@ impl Loader {
         &self.core.schema.names
     }
 
-    /// The absolute paths or URLs of the stores, unless the source was handles.
+    /// For each source side by side, or for the only one: its name, the absolute paths or URLs that open its stores
+    /// again unless it was handles, and what [`Self::sources`] gives for it.
     #[doc(hidden)]
-    pub fn paths(&self) -> &[PathBuf] {
-        &self.core.schema.paths
+    pub fn sides(&self) -> impl Iterator<Item = (Option<&str>, &[PathBuf], &[String])> {
+        self.stores.iter().map(|list| (list.side.as_deref(), &list.paths[..], &list.locations[..]))
+    }
+
+    /// Whether the positions of a batch have episodes, and whether they have the masks `inside`.
+    #[doc(hidden)]
+    pub fn has_episode_positions(&self) -> (bool, bool) {
+        let windows = &self.fresh.order.samples.windows;
+        (windows.episodes.is_some(), windows.episode_padding.is_some())
     }
 
     /// Whether the source is an array, and not a group.
@@ -274,7 +360,7 @@ impl Loader {
     /// How many distinct samples there are.
     #[doc(hidden)]
     pub fn samples(&self) -> u64 {
-        self.fresh.order.samples.len()
+        self.core.control.read(|control| control.usual.order.samples.len())
     }
 
     /// The rank and the world size that are in use.
@@ -298,11 +384,13 @@ impl Loader {
         Ok(())
     }
 
-    /// Reads the samples of these numbers now, for a caller that has its own sampler.
+    /// Reads the samples of these numbers now, for a caller that has its own sampler. Their random boxes, flips and
+    /// turns are those of the epoch `draw`, or else of the present one.
     #[doc(hidden)]
-    pub fn read(&self, numbers: &[i64]) -> Result<Batch> {
-        let order = &self.fresh.order;
-        let epoch = self.epoch();
+    pub fn read(&self, numbers: &[i64], draw: Option<u64>) -> Result<Batch> {
+        self.prepare(false)?;
+        let order = self.core.control.read(|control| control.usual.order.clone());
+        let epoch = draw.unwrap_or_else(|| self.epoch());
         let schema = &self.core.schema;
         let count = order.samples.len();
         let samples = numbers.iter().map(|&given| {
@@ -317,6 +405,16 @@ impl Loader {
     }
 }
 
+/// Calls the caller's function for the table of an epoch, and returns that epoch's samples.
+fn samples_of_epoch((tables, rules): &(BoxesByEpoch, SampleRules), epoch: u64) -> Result<Samples> {
+    let samples = tables.0(epoch).and_then(|table| {
+        Samples::new(&SampleRules { choice: Choice { boxes: Some(table), ..rules.choice.clone() }, ..rules.clone() })
+    });
+    let mut samples = samples.map_err(|error| error.within(format_args!("epoch {epoch}")))?;
+    samples.only_epoch = Some(epoch);
+    Ok(samples)
+}
+
 impl IntoIterator for &Loader {
     type Item = Result<Batch>;
     type IntoIter = Batches;
@@ -329,7 +427,7 @@ impl IntoIterator for &Loader {
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let schema = &self.core.schema;
-        write!(f, "Loader({} batches of {}", self.len(), self.wishes.batching.size)?;
+        write!(f, "Loader({} batches of {}", self.known_len(), self.wishes.batching.size)?;
         for (name, output) in schema.names.iter().zip(&schema.outputs) {
             write!(f, ", {name:?}: {} {:?}", output.dtype, output.shape)?;
         }

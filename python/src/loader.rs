@@ -1,9 +1,11 @@
 //! The loader, which `zarrdirect.Loader` wraps to give its batches their form and their framework.
 
+mod box_function;
 mod options;
 
-use std::ffi::OsStr;
+use std::{ffi::OsStr, sync::Arc};
 
+use box_function::BoxFunction;
 pub use options::source;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyException, prelude::*, types::PyDict};
 use zarrdirect::{Batch, internal};
@@ -15,7 +17,16 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "zarrdirect._native")]
-pub struct Loader(zarrdirect::Loader);
+pub struct Loader(zarrdirect::Loader, Option<Arc<BoxFunction>>);
+
+/// Runs `work` without the GIL. An exception of the loader's function of boxes is raised as it is.
+fn calling<T: Send>(
+    py: Python<'_>,
+    boxes: &Option<Arc<BoxFunction>>,
+    work: impl FnOnce() -> zarrdirect::Result<T> + Send,
+) -> PyResult<T> {
+    detached(py, work).map_err(|error| boxes.iter().fold(error, |error, boxes| boxes.cause_of(error)))
+}
 
 #[pymethods]
 impl Loader {
@@ -26,8 +37,12 @@ impl Loader {
         options: &Bound<'_, PyDict>,
         open_options: &Bound<'_, PyDict>,
     ) -> PyResult<Self> {
-        let builder = options::builder(source, &fields, options, open_options)?;
-        detached(source.py(), || builder.build().map(Self))
+        let mut builder = options::builder(source, &fields, options, open_options)?;
+        let boxes = options.get_item("boxes")?.filter(|boxes| boxes.is_callable()).map(BoxFunction::new).map(Arc::new);
+        if let Some(boxes) = boxes.clone() {
+            builder = builder.boxes_by_epoch(move |epoch| boxes.call(epoch));
+        }
+        Ok(Self(calling(source.py(), &boxes, || builder.build())?, boxes))
     }
 
     #[getter]
@@ -35,9 +50,28 @@ impl Loader {
         self.0.names().to_vec()
     }
 
+    /// The paths that open the stores again, by the name of their source. A lone source has the name `None`.
     #[getter]
-    fn paths(&self) -> Vec<&OsStr> {
-        self.0.paths().iter().map(|path| path.as_os_str()).collect()
+    fn paths(&self) -> Vec<(Option<&str>, Vec<&OsStr>)> {
+        self.0.sides().map(|(side, paths, _)| (side, paths.iter().map(|path| path.as_os_str()).collect())).collect()
+    }
+
+    #[getter]
+    fn sources(&self) -> Vec<(Option<&str>, Vec<String>)> {
+        self.0.sides().map(|(side, _, locations)| (side, locations.to_vec())).collect()
+    }
+
+    #[getter]
+    fn episodes(&self) -> Vec<(u64, u64)> {
+        self.0.episodes().iter().map(|episode| (episode.start, episode.end)).collect()
+    }
+
+    /// The name of each tensor of positions, which follow the fields' tensors in a batch that has them.
+    #[getter]
+    fn position_names(&self) -> Vec<&str> {
+        let (has_episodes, has_masks) = self.0.has_episode_positions();
+        let masks = self.0.names().iter().filter(|_| has_masks).map(|_| "inside");
+        ["index", "origin", "padding"].into_iter().chain(has_episodes.then_some("episode")).chain(masks).collect()
     }
 
     #[getter]
@@ -46,8 +80,8 @@ impl Loader {
     }
 
     #[getter]
-    fn samples(&self) -> u64 {
-        self.0.samples()
+    fn samples(&self, py: Python<'_>) -> PyResult<u64> {
+        calling(py, &self.1, || self.0.prepare(false).map(|()| self.0.samples()))
     }
 
     #[getter]
@@ -60,21 +94,22 @@ impl Loader {
         self.0.ranks()
     }
 
-    fn batches(&self) -> u64 {
-        self.0.len()
+    fn batches(&self, py: Python<'_>) -> PyResult<u64> {
+        calling(py, &self.1, || self.0.prepare(false).map(|()| self.0.len()))
     }
 
     /// A pass, which gives what `finish` makes of each batch's list of tensors, or else that list.
     #[pyo3(signature = (finish = None))]
     fn iter(&self, py: Python<'_>, finish: Option<Py<PyAny>>) -> PyResult<Batches> {
-        Ok(Batches { batches: detached(py, || Ok(self.0.iter()))?, finish })
+        Ok(Batches { batches: calling(py, &self.1, || self.0.prepare(true).map(|()| self.0.iter()))?, finish })
     }
 
-    fn read(&self, numbers: &Bound<'_, PyAny>) -> PyResult<Vec<Tensor>> {
+    #[pyo3(signature = (numbers, draw = None))]
+    fn read(&self, numbers: &Bound<'_, PyAny>, draw: Option<u64>) -> PyResult<Vec<Tensor>> {
         let py = numbers.py();
         let numbers = numbers.try_iter()?.map(|number| number?.extract());
         let numbers = numbers.collect::<PyResult<Vec<i64>>>()?;
-        detached(py, || self.0.read(&numbers).map(|batch| flatten(&batch)))
+        calling(py, &self.1, || self.0.read(&numbers, draw).map(|batch| flatten(&batch)))
     }
 
     fn set_epoch(&self, epoch: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -91,7 +126,7 @@ impl Loader {
     }
 
     fn load_state(&self, py: Python<'_>, state: &str) -> PyResult<()> {
-        detached(py, || self.0.load_state_dict(&internal::parse_loader_state(state)?))
+        calling(py, &self.1, || self.0.load_state_dict(&internal::parse_loader_state(state)?))
     }
 
     fn stats(&self) -> PyResult<String> {
@@ -106,6 +141,10 @@ impl Loader {
 
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.1.as_ref().map(|boxes| &boxes.function))
     }
 
     fn __repr__(&self) -> String {
@@ -169,7 +208,9 @@ impl Batches {
 
 /// Each field's tensor on each device, and then the positions if there are any.
 fn flatten(batch: &Batch) -> Vec<Tensor> {
-    let positions =
-        batch.positions().into_iter().flat_map(|positions| [&positions.index, &positions.origin, &positions.padding]);
+    let positions = batch.positions().into_iter().flat_map(|positions| {
+        let always = [&positions.index, &positions.origin, &positions.padding];
+        always.into_iter().chain(&positions.episode).chain(&positions.inside)
+    });
     batch.fields().flat_map(|(_, shards)| shards).chain(positions).cloned().map(Tensor).collect()
 }

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zarrdirect._errors import InvalidError
-from zarrdirect._fields import POSITIONS
 from zarrdirect._native import Tensor
 
 if TYPE_CHECKING:
@@ -76,7 +75,12 @@ def is_cpu_only(framework: str) -> bool:
 
 
 def finisher(
-    framework: str, names: Sequence[str], devices: Sequence[Any], is_split: bool, form: Callable[[list[Any]], Any]
+    framework: str,
+    names: Sequence[str],
+    positions: Sequence[str],
+    devices: Sequence[Any],
+    is_split: bool,
+    form: Callable[[list[Any]], Any],
 ) -> Callable[[list[Tensor]], Any]:
     """Returns a function that makes a batch from each field's tensor on each device, followed by the positions."""
     join: Callable[[list[Any]], Any] = list
@@ -89,9 +93,9 @@ def finisher(
         converters = [
             _jax.converter(name, device if is_jax_device(device) else None) for name in names for device in devices
         ]
-        converters += [_jax.converter(name, None) for name in POSITIONS]
+        converters += [_jax.converter(name, None) for name in positions]
     else:
-        converters = [_converter(framework)] * (len(names) * len(devices) + len(POSITIONS))
+        converters = [_converter(framework)] * (len(names) * len(devices) + len(positions))
     if not is_split:
         return lambda tensors: form(list(map(operator.call, converters, tensors)))
     parts = len(devices)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, Self
 
 from zarrdirect import _accelerate, _callers, _fields, _frameworks, _native, _source
@@ -16,33 +16,47 @@ class Loader:
     """Gives batches of samples, which it reads and decodes in the background, on this rank's device.
 
     Args:
-        source: What `open` takes, or an open handle.
+        source: What `open` takes, or an open handle. A dict of those lays several sources side by side, whose arrays
+            are then named as in `"pl/t"`.
         fields: What a batch holds, in the form that it has: a dict of fields, a list of names for a dict by name, a
             tuple of fields, or one field. A field is a name, a list of names to stack, or a `Field`. Dicts may be
             nested. The default is the source if it is an array, and otherwise its data variables by name.
         dim: The dimension whose positions are the samples, and along which stores are joined. With `None`, each source
-            is a sample.
+            is a sample, and so is each image of an OME-Zarr plate.
+        sel: Labels for each of some dimensions, as in xarray's `sel`. No sample reads outside those of `dim`. The others
+            apply to each field that has the dimension and no `sel` of its own for it.
         batch_size: The samples of each of this rank's batches.
         shuffle: `"uniform"` is a uniform permutation. `"chunks"` shuffles runs of neighbouring samples and mixes them
             in the shuffle buffer, so that a chunk is decoded about once an epoch. `True` is uniform where that wastes
             little decoding or the data fits the buffer.
         shuffle_buffer: The most memory for decoded samples that wait for their batch, on the batches' device.
-        seed: What the order, the draws and the random crops derive from. Every rank must have the same.
+        seed: What the order, the draws and the random crops, flips and turns derive from. Every rank needs the same.
         drop_last: Whether to leave out a last batch that is not full.
         pad: Whether a rank that is one sample short repeats one. Without it, the ranks' lengths may differ.
         dtype: The type of each field that names none itself, and holds no dates or durations.
         crop: A size for each of some dimensions. Samples are cut to a random box of it, the same in every field.
         stride: Takes every box of a regular grid instead: a stride for each cropped dimension, or one for all.
+        boxes: Takes these boxes instead: a table of integers with a row for each sample, which holds its position or
+            source and then its origin in the order of `crop`. A function of the epoch may give the table.
         edges: Where a grid misses the far edge, `"shift"` adds a last box that ends there, and `"drop"` leaves the rest
-            out.
+            out. `"pad"` lets a grid or `boxes` reach outside the data, and a source be smaller than the crop.
+        flip: Dimensions that are each reversed in a random half of the samples, alike in every field.
+        rot90: Two dimensions in whose plane each sample gets a random number of quarter turns, after its flips.
+        episodes: The exclusive end of each episode along `dim`, rising and counted within each store: an array, or its
+            name in the store. No sample reads across an end.
+        episode_padding: How many steps a sample may reach before and after its episode, whose nearest step is repeated.
         gaps: `"skip"` leaves out samples whose offsets cross a gap or an overlap in a regular time coordinate.
             `"cross"` counts positions.
         indices: The positions to use.
         exclude: Positions that no sample may read, at any offset.
-        weights: One for each of the `indices`, or for each position. Samples are then drawn with replacement.
-        samples_per_epoch: How many samples to draw with replacement, over all ranks.
-        positions: Whether to add each sample's `"index"`, crop `"origin"` and `"padding"` flag, on the CPU. A dict
-            gets those keys, and any other batch gets a dict of them as a last item.
+        weights: One for each of the `indices`, for each position, or for each row of `boxes`. Samples are then drawn
+            with replacement.
+        source_weights: Each source's share of the samples, whatever its size. A source is used up before it repeats.
+        samples_per_epoch: The samples of an epoch, over all ranks. Without `source_weights` they are drawn with
+            replacement.
+        positions: Whether to add each sample's `"index"`, crop `"origin"` and `"padding"` flag, on the CPU. With
+            `episodes` there is also its `"episode"`, and with `episode_padding` the masks `"inside"`, in the form of
+            `fields`. A dict gets those keys, and any other batch gets a dict of them as a last item.
         rank: Which rank's samples to take. The default is from `torch.distributed`, JAX or the launcher.
         world_size: How many ranks divide the samples, with the same default. Give both or neither, or only a 1.
         framework: Whose tensors to give. `"auto"` is JAX for JAX's devices, and else the first that is imported.
@@ -59,6 +73,7 @@ class Loader:
         fields: Fields = None,
         *,
         dim: Dim | None = 0,
+        sel: Mapping[Any, Any] | None = None,
         batch_size: int = 1,
         shuffle: bool | Literal["uniform", "chunks"] = False,
         shuffle_buffer: int | str = "1GiB",
@@ -68,11 +83,17 @@ class Loader:
         dtype: Any = None,
         crop: Mapping[Any, int] | None = None,
         stride: Mapping[Any, int] | int | None = None,
-        edges: Literal["shift", "drop"] = "shift",
+        boxes: Any | Callable[[int], Any] = None,
+        edges: Literal["shift", "drop", "pad"] = "shift",
+        flip: Dim | Iterable[Dim] | None = None,
+        rot90: tuple[Dim, Dim] | None = None,
+        episodes: str | Iterable[int] | None = None,
+        episode_padding: tuple[int, int] | None = None,
         gaps: Literal["skip", "cross"] = "skip",
         indices: Iterable[int] | None = None,
         exclude: Iterable[int] | None = None,
         weights: Any = None,
+        source_weights: Any = None,
         samples_per_epoch: int | None = None,
         positions: bool = False,
         rank: int | None = None,
@@ -98,6 +119,7 @@ class Loader:
         own = _source.storable(
             {
                 "dim": dim,
+                "sel": sel,
                 "batch_size": batch_size,
                 "shuffle": shuffle,
                 "shuffle_buffer": shuffle_buffer,
@@ -107,11 +129,17 @@ class Loader:
                 "dtype": dtype,
                 "crop": crop,
                 "stride": stride,
+                "boxes": boxes,
                 "edges": edges,
+                "flip": flip,
+                "rot90": rot90,
+                "episodes": episodes,
+                "episode_padding": episode_padding,
                 "gaps": gaps,
                 "indices": indices,
                 "exclude": exclude,
                 "weights": weights,
+                "source_weights": source_weights,
                 "samples_per_epoch": samples_per_epoch,
                 "positions": positions,
                 "rank": rank,
@@ -124,18 +152,19 @@ class Loader:
         native = {**own, "rank": found[0], "world_size": found[1], "device": names}
         self._native = _native.Loader(source, _fields.named(fields), native, options)
         form = _fields.form(fields, self._native, positions)
+        position_names = self._native.position_names
         if mesh:
-            finish = mesh.finisher(self._native.names, _fields.POSITIONS, form)
+            finish = mesh.finisher(self._native.names, position_names, form)
             options = {**options, "sharding": mesh.stored()}
         else:
-            finish = _frameworks.finisher(chosen, self._native.names, devices, split is not None, form)
+            finish = _frameworks.finisher(chosen, self._native.names, position_names, devices, split is not None, form)
         self._passes = Passes(self._native, finish)
         self._streams: list[Any] = []
-        self._arguments = _source.resolved(source, self._native.paths), fields, {**own, **options, "framework": chosen}
+        self._arguments = _source.reopenable(source, self._native), fields, {**own, **options, "framework": chosen}
         self._device = "auto" if mesh else given_names[0] if split is None else given_names
         self._flags_padding = bool(positions)
-        is_drawn = weights is not None or samples_per_epoch is not None
-        self._epochs_differ = bool(shuffle or is_drawn or (crop and stride is None))
+        is_drawn = any(option is not None for option in (weights, source_weights, samples_per_epoch))
+        self._epochs_differ = bool(shuffle or is_drawn or callable(boxes) or has_random_geometry(own))
         self._is_made_in_worker = _callers.worker() is not None
         self.batch_size: int = operator.index(batch_size)
         """The samples of each full batch."""
@@ -153,6 +182,19 @@ class Loader:
     def epoch(self) -> int:
         """The epoch under way, or the next one once a pass has ended."""
         return self._native.epoch
+
+    @property
+    def sources(self) -> list[str] | dict[str, list[str]]:
+        """The path of each source: of each sample's by its `"index"` if `dim` is `None`, and else of each joined store.
+
+        Sources side by side give a dict of such lists by name.
+        """
+        return _source.locations(self._native)
+
+    @property
+    def episodes(self) -> list[range]:
+        """The positions of each episode along `dim`, by its number. `indices` takes those of a split."""
+        return [range(start, end) for start, end in self._native.episodes]
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. If it is the one under way, that pass keeps the position."""
@@ -254,6 +296,12 @@ class Loader:
         # Lightning and others join the processes after the loader has been made.
         if found := _frameworks.ranks(*self._given_ranks):
             self._native.set_ranks(*found)
+
+
+def has_random_geometry(options: Mapping[str, Any]) -> bool:
+    """Whether a loader with these options draws a box, a flip or a turn for each sample."""
+    has_random_box = options["crop"] and options["stride"] is None and options.get("boxes") is None
+    return bool(has_random_box) or options.get("flip") is not None or options.get("rot90") is not None
 
 
 def _rebuild(

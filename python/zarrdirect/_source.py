@@ -8,7 +8,7 @@ from zarrdirect._errors import InvalidError
 from zarrdirect._open import Source, open_with
 
 Handle: TypeAlias = _native.Array | _native.Dataset
-LoaderSource: TypeAlias = Source | Handle | Iterable[Handle]
+LoaderSource: TypeAlias = Source | Handle | Iterable[Handle] | Mapping[str, Source | Handle | Iterable[Handle]]
 
 OPEN_OPTIONS = (
     "version",
@@ -40,6 +40,8 @@ def settled(source: Any, options: Mapping[str, Any]) -> Any:
 
     A handle keeps the options that it was opened with, so it is opened anew where `options` name others.
     """
+    if isinstance(source, dict):
+        return {side: settled(stores, options) for side, stores in source.items()}
     if isinstance(source, _native.Array | _native.Dataset):
         recipe: Any = source.__reduce__()[1]
         sources, own, path = recipe
@@ -58,6 +60,20 @@ def resolved(source: Any, paths: list[str]) -> Any:
     return [path or next(objects) for path in paths] or source
 
 
+def reopenable(source: Any, loader: _native.Loader) -> Any:
+    """The source in a form that opens the same stores again, from any working directory and whatever a glob matches."""
+    if isinstance(source, dict):
+        sides = zip(source.items(), loader.paths, strict=True)
+        return {side: resolved(stores, paths) for (side, stores), (_, paths) in sides}
+    return resolved(source, loader.paths[0][1])
+
+
+def locations(loader: _native.Loader) -> list[str] | dict[str, list[str]]:
+    """The path of each of a loader's sources, or for sources side by side a dict of such lists by name."""
+    sides = loader.sources
+    return {side: paths for side, paths in sides if side is not None} or sides[0][1]
+
+
 def storable(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options with each iterator, which could be gone through only once, as a list."""
     return {name: list(value) if hasattr(value, "__next__") else value for name, value in options.items()}
@@ -65,6 +81,7 @@ def storable(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def own_device(source: Any) -> Any:
     """The device that a handle was opened for, or `"auto"`."""
+    source = next(iter(source.values()), None) if isinstance(source, dict) else source
     first = source[0] if isinstance(source, list) and source else source
     is_handle = isinstance(first, _native.Array | _native.Dataset)
     return (first.__reduce__()[1][1].get("device") if is_handle else None) or "auto"

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils.dlpack import from_dlpack
 from zarrdirect import _callers, _fields, _frameworks, _native, _source
 from zarrdirect._errors import InvalidError
 from zarrdirect._fields import Dim, Fields
-from zarrdirect._loader import Loader
+from zarrdirect._loader import Loader, has_random_geometry
 from zarrdirect._shared_epoch import SharedEpoch
 
 __all__ = ["Dataset", "IterableDataset"]
@@ -23,7 +23,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
     It is safe in forked and spawned workers, also after the parent has read. A `DataLoader` fetches each batch in one
     call, in which a chunk is decoded once. The arguments are those of `Loader`.
 
-    Random crops are drawn from PyTorch's generator at each read, until `set_epoch` is called.
+    Random crops, flips and turns are drawn from PyTorch's generator at each read, until `set_epoch` is called. Until
+    then, a function of `boxes` gives the table of epoch 0.
     """
 
     def __init__(
@@ -32,10 +33,16 @@ class Dataset(torch.utils.data.Dataset[Any]):
         fields: Fields = None,
         *,
         dim: Dim | None = 0,
+        sel: Mapping[Any, Any] | None = None,
         dtype: Any = None,
         crop: Mapping[Any, int] | None = None,
         stride: Mapping[Any, int] | int | None = None,
-        edges: Literal["shift", "drop"] = "shift",
+        boxes: Any | Callable[[int], Any] = None,
+        edges: Literal["shift", "drop", "pad"] = "shift",
+        flip: Dim | Iterable[Dim] | None = None,
+        rot90: tuple[Dim, Dim] | None = None,
+        episodes: str | Iterable[int] | None = None,
+        episode_padding: tuple[int, int] | None = None,
         gaps: Literal["skip", "cross"] = "skip",
         seed: int = 0,
         indices: Iterable[int] | None = None,
@@ -47,9 +54,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
         _source.check_open_options("Dataset", options)
         source = _source.settled(source, options)
         own = {"dim": dim, "dtype": dtype, "crop": crop, "stride": stride, "seed": seed, "positions": positions}
-        own |= _source.storable({"edges": edges, "gaps": gaps, "indices": indices, "exclude": exclude})
+        own |= {"sel": sel, "boxes": boxes, "edges": edges, "flip": flip, "rot90": rot90, "gaps": gaps}
+        own |= {"episodes": episodes, "episode_padding": episode_padding, "indices": indices, "exclude": exclude}
+        own = _source.storable(own)
         self._open(source, fields, own, options)
-        self._arguments = _source.resolved(source, self._native.paths), fields, own, options
+        self._arguments = _source.reopenable(source, self._native), fields, own, options
         self._epoch = _shared_epoch(own, None)
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:
@@ -58,7 +67,18 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._form = _fields.form(fields, self._native, own["positions"])
 
     def __len__(self) -> int:
+        self._follow_epoch()
         return self._native.samples
+
+    @property
+    def sources(self) -> list[str] | dict[str, list[str]]:
+        """As `Loader.sources`."""
+        return _source.locations(self._native)
+
+    @property
+    def episodes(self) -> list[range]:
+        """As `Loader.episodes`."""
+        return [range(start, end) for start, end in self._native.episodes]
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         return self._read([index])[0]
@@ -71,30 +91,34 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return self._read(indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes random crops derive from `seed`, this epoch and the sample, also in workers that are running."""
+        """Chooses the epoch that random crops, flips and turns and a function of `boxes` follow, in running workers too."""
         self._native.set_epoch(epoch)
         if self._epoch is not None:
             self._epoch.set(self._native.epoch)
 
+    def _follow_epoch(self) -> bool:
+        """Takes up the epoch that this process or its parent has set, and says whether there is one."""
+        if self._epoch is None or (epoch := self._epoch.get()) is None:
+            return False
+        self._native.set_epoch(epoch)
+        return True
+
     def _read(self, indices: Sequence[SupportsIndex]) -> list[Any]:
-        if self._epoch is None:
-            return self._read_together(indices)
-        if (epoch := self._epoch.get()) is not None:
-            self._native.set_epoch(epoch)
+        if self._follow_epoch() or not has_random_geometry(self._arguments[2]):
             return self._read_together(indices)
         # One draw gives a sample one box, so each of its repeats in a batch is left to a further draw.
         samples: list[Any] = [None] * len(indices)
         waiting = dict(enumerate(map(operator.index, indices)))
         while waiting:
             places = {index: place for place, index in waiting.items()}
-            self._native.set_epoch(int(torch.randint(1 << 62, (), device="cpu")))
-            for place, sample in zip(places.values(), self._read_together(list(places)), strict=True):
+            draw = int(torch.randint(1 << 62, (), device="cpu"))
+            for place, sample in zip(places.values(), self._read_together(list(places), draw), strict=True):
                 samples[place] = sample
                 del waiting[place]
         return samples
 
-    def _read_together(self, indices: Sequence[SupportsIndex]) -> list[Any]:
-        fields = [from_dlpack(tensor).unbind() for tensor in self._native.read(indices)]
+    def _read_together(self, indices: Sequence[SupportsIndex], draw: int | None = None) -> list[Any]:
+        fields = [from_dlpack(tensor).unbind() for tensor in self._native.read(indices, draw)]
         return [self._form(list(values)) for values in zip(*fields, strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,8 +163,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
 
 def _shared_epoch(own: Mapping[str, Any], epoch: int | None) -> SharedEpoch | None:
-    """The epoch of a dataset with these arguments, if it has random crops. Nothing else depends on the epoch."""
-    return SharedEpoch(epoch) if own["crop"] and own["stride"] is None else None
+    """The epoch of a dataset with these arguments, if its samples depend on the epoch."""
+    return SharedEpoch(epoch) if has_random_geometry(own) or callable(own.get("boxes")) else None
 
 
 def _take_cpu_device(options: dict[str, Any]) -> None:

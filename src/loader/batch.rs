@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::samples::Sample;
-use crate::{DataType, Tensor, error::Result};
+use super::positions::Positions;
+use crate::Tensor;
 
 /// A tensor for each field. Index it by a field's name.
 #[derive(Debug, Clone)]
@@ -13,18 +13,6 @@ pub struct Batch {
     fields: Vec<Vec<Tensor>>,
     samples: usize,
     positions: Option<Positions>,
-}
-
-/// Where the samples of a batch are from. These tensors are in host memory.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Positions {
-    /// Each sample's position along the sample dimension, or among the sources, as `Int64`.
-    pub index: Tensor,
-    /// For each sample, where its box begins along each cropped dimension, as `Int64`.
-    pub origin: Tensor,
-    /// Whether each sample only repeats another to keep the ranks in step, as `Bool`.
-    pub padding: Tensor,
 }
 
 impl Batch {
@@ -80,20 +68,5 @@ impl std::ops::Index<&str> for Batch {
     /// Where [`Self::get`] gives nothing.
     fn index(&self, name: &str) -> &Tensor {
         self.get(name).unwrap_or_else(|| panic!("there is no whole field {name:?}; the fields are {:?}", self.names))
-    }
-}
-
-impl Positions {
-    pub(super) fn new(samples: &[Sample]) -> Result<Self> {
-        let count = samples.len() as u64;
-        let cropped = samples.first().map_or(0, |sample| sample.origin.len() as u64);
-        let index: Vec<u64> = samples.iter().map(|sample| sample.position).collect();
-        let origin: Vec<i64> = samples.iter().flat_map(|sample| &sample.origin).copied().collect();
-        let padding: Vec<u8> = samples.iter().map(|sample| sample.padding.into()).collect();
-        Ok(Self {
-            index: Tensor::from_bytes(bytemuck::cast_slice(&index), vec![count], DataType::Int64)?,
-            origin: Tensor::from_bytes(bytemuck::cast_slice(&origin), vec![count, cropped], DataType::Int64)?,
-            padding: Tensor::from_bytes(&padding, vec![count], DataType::Bool)?,
-        })
     }
 }

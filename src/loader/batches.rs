@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     ErrorKind, Tensor,
-    error::{Result, bail},
+    error::{Error, Result, bail},
     runtime::interrupted,
 };
 
@@ -47,6 +47,8 @@ pub struct Batches {
     /// Whether a batch has failed, after which this pass loads each tile by a request of its own.
     has_failed: bool,
     progress: Option<Progress>,
+    /// Why the epoch could not begin. It is then the only item.
+    failure: Option<Error>,
 }
 
 impl Batches {
@@ -74,6 +76,7 @@ impl Batches {
             has_had_a_queue: false,
             has_failed: false,
             progress,
+            failure: None,
         };
         if let (1.., Ok(mut queues)) = (left, core.queues.get().try_lock()) {
             // What fails here fails again when the first batch is asked for.
@@ -82,12 +85,32 @@ impl Batches {
         batches
     }
 
+    /// An iterator that gives only `error`, and leaves the loader where it is.
+    pub(super) fn failed(core: Arc<Core>, error: Error) -> Self {
+        let (strategy, cursor) = core.control.read(|control| (control.strategy().clone(), control.cursor.clone()));
+        Self {
+            core,
+            strategy,
+            start: cursor,
+            // No iterator that moves the cursor has this ticket.
+            ticket: u64::MAX,
+            passed: 0,
+            left: 0,
+            ready: None,
+            token: None,
+            has_had_a_queue: false,
+            has_failed: false,
+            progress: None,
+            failure: Some(error),
+        }
+    }
+
     /// Waits for the next batch without moving past it, for a caller that may be interrupted while it converts it.
     #[doc(hidden)]
     pub fn peek(&mut self) -> Option<Result<&Batch>> {
         if self.left == 0 {
             self.end();
-            return None;
+            return self.failure.take().map(Err);
         }
         if self.ready.is_none() {
             match self.wait() {

@@ -1,5 +1,6 @@
 //! What a caller asks one tensor of a batch to hold.
 
+use super::offset::Offset;
 use crate::{
     DataType, Dim, Index,
     error::{Result, bail},
@@ -23,7 +24,9 @@ use crate::{
 #[must_use]
 pub struct Field {
     pub(super) names: Names,
+    /// The offsets as counts of positions. Those that are given as durations are filled in when a loader is made.
     pub(super) offsets: Option<Vec<i64>>,
+    pub(super) given_offsets: Vec<Offset>,
     pub(super) select: Vec<(Dim, Index)>,
     pub(super) concat: Option<Dim>,
     pub(super) mean: Option<Statistic>,
@@ -54,9 +57,12 @@ impl Field {
         Self { names: Names::List(names.into_iter().map(Into::into).collect()), ..Self::default() }
     }
 
-    /// Reads at each of these distances from the sample's position, on an axis of their own.
-    pub fn offsets(self, offsets: impl IntoIterator<Item = i64>) -> Self {
-        Self { offsets: Some(offsets.into_iter().collect()), ..self }
+    /// Reads at each of these distances from the sample's position, on an axis of their own. They count
+    /// positions, or are durations such as `"-6h"`.
+    pub fn offsets(self, offsets: impl IntoIterator<Item = impl Into<Offset>>) -> Self {
+        let given_offsets: Vec<Offset> = offsets.into_iter().map(Into::into).collect();
+        let offsets = Some(given_offsets.iter().map(|offset| offset.steps().unwrap_or(0)).collect());
+        Self { offsets, given_offsets, ..self }
     }
 
     /// Takes only `index` along `dim`, of each array that has that dimension. One position drops the axis.

@@ -1,9 +1,15 @@
 //! The options of a loader.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use super::{Edges, Field, Loader, order::Batching, progressions::Progression, samples::Choice};
-use crate::{Array, DataType, Dataset, Device, Dim, Node, OpenOptions, Sources, error::Result, options::choice};
+use super::{
+    Edges, Field, Loader,
+    boxes::{Boxes, BoxesByEpoch},
+    order::Batching,
+    progressions::Progression,
+    samples::Choice,
+};
+use crate::{Array, DataType, Dataset, Device, Dim, Node, OpenOptions, Sel, Sources, error::Result, options::choice};
 
 choice! {
     /// In what order a loader gives its samples.
@@ -32,24 +38,38 @@ choice! {
 
 /// What a loader reads: anything that [`OpenOptions::open`] takes, or a handle that is open already.
 #[derive(Debug, Clone)]
-pub struct LoaderSource(pub(super) Origin);
+pub struct LoaderSource(pub(super) SourceKind);
 
 #[derive(Debug, Clone)]
-pub(super) enum Origin {
+pub(super) enum SourceKind {
     Paths(Sources),
     Handles(Vec<Node>),
+    SideBySide(Vec<(String, LoaderSource)>),
 }
 
 impl LoaderSource {
     /// Several open handles, for [`LoaderBuilder::each_source`].
     pub fn handles(handles: impl IntoIterator<Item = Node>) -> Self {
-        Self(Origin::Handles(handles.into_iter().collect()))
+        Self(SourceKind::Handles(handles.into_iter().collect()))
+    }
+
+    /// Several sources that describe the same samples, such as pressure levels and the surface. A field names an array
+    /// by its source's name, a slash and its path. The sources must agree along the sample dimension.
+    ///
+    /// ```
+    /// use zarrdirect::{Field, Loader, LoaderSource};
+    ///
+    /// let source = LoaderSource::side_by_side([("pl", "pl/*.zarr"), ("sfc", "sfc/*.zarr")]);
+    /// let builder = Loader::builder(source).field("x", Field::stack(["pl/t", "sfc/2t"]).concat("level")).dim("time");
+    /// ```
+    pub fn side_by_side<N: Into<String>, S: Into<Self>>(sources: impl IntoIterator<Item = (N, S)>) -> Self {
+        Self(SourceKind::SideBySide(sources.into_iter().map(|(name, source)| (name.into(), source.into())).collect()))
     }
 }
 
 impl<S: Into<Sources>> From<S> for LoaderSource {
     fn from(sources: S) -> Self {
-        Self(Origin::Paths(sources.into()))
+        Self(SourceKind::Paths(sources.into()))
     }
 }
 
@@ -62,6 +82,29 @@ impl From<Array> for LoaderSource {
 impl From<Dataset> for LoaderSource {
     fn from(dataset: Dataset) -> Self {
         Self::handles([Node::Dataset(dataset)])
+    }
+}
+
+/// The exclusive end of each episode along the sample dimension, rising and counted within each store.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EpisodeEnds {
+    /// The path of the array that holds the ends in each store.
+    Name(String),
+    /// The ends themselves. For joined stores they are one store's after another's, or the same in all, or else counted
+    /// along all the stores.
+    Given(Vec<i64>),
+}
+
+impl From<&str> for EpisodeEnds {
+    fn from(name: &str) -> Self {
+        Self::Name(name.into())
+    }
+}
+
+impl From<Vec<i64>> for EpisodeEnds {
+    fn from(ends: Vec<i64>) -> Self {
+        Self::Given(ends)
     }
 }
 
@@ -86,7 +129,11 @@ pub struct LoaderBuilder {
     pub(super) flip: Vec<Dim>,
     pub(super) rot90: Option<(Dim, Dim)>,
     pub(super) gaps: Gaps,
+    pub(super) sel: Vec<(Dim, Sel)>,
     pub(super) choice: Choice,
+    pub(super) boxes_by_epoch: Option<BoxesByEpoch>,
+    pub(super) episodes: Option<EpisodeEnds>,
+    pub(super) episode_padding: Option<(u64, u64)>,
     pub(super) positions: bool,
     pub(super) rank: Option<u64>,
     pub(super) world_size: Option<u64>,
@@ -113,7 +160,11 @@ impl LoaderBuilder {
             flip: Vec::new(),
             rot90: None,
             gaps: Gaps::default(),
+            sel: Vec::new(),
             choice: Choice::default(),
+            boxes_by_epoch: None,
+            episodes: None,
+            episode_padding: None,
             positions: false,
             rank: None,
             world_size: None,
@@ -212,7 +263,20 @@ impl LoaderBuilder {
         self
     }
 
-    /// What a grid does where its stride does not lead to the far edge. By default a last box ends there.
+    /// Takes the boxes of a table instead of random ones. Without a shuffle they come in the order of its rows.
+    pub fn boxes(mut self, table: impl Into<Boxes>) -> Self {
+        self.choice.boxes = Some(table.into());
+        Self { boxes_by_epoch: None, ..self }
+    }
+
+    /// As [`Self::boxes`], with a table for each epoch. `table` is called with the number of an epoch when that epoch is
+    /// first needed, on the caller's thread, and must give the same on every rank and after a resume.
+    pub fn boxes_by_epoch(mut self, table: impl Fn(u64) -> Result<Boxes> + Send + Sync + 'static) -> Self {
+        self.choice.boxes = None;
+        Self { boxes_by_epoch: Some(BoxesByEpoch(Arc::new(table))), ..self }
+    }
+
+    /// What becomes of boxes at the edges of the data. By default a grid's last box ends at the far edge.
     pub fn edges(self, edges: Edges) -> Self {
         Self { edges, ..self }
     }
@@ -232,6 +296,23 @@ impl LoaderBuilder {
     /// What becomes of a sample whose offsets cross a gap or an overlap in time. By default it is left out.
     pub fn gaps(self, gaps: Gaps) -> Self {
         Self { gaps, ..self }
+    }
+
+    /// Keeps to these labels along `dim`. Along the sample dimension, no sample reads outside them. Any other dimension
+    /// is selected in each field that has it, unless that field has its own [`Field::sel`] there.
+    pub fn sel(mut self, dim: impl Into<Dim>, labels: impl Into<Sel>) -> Self {
+        self.sel.push((dim.into(), labels.into()));
+        self
+    }
+
+    /// Divides the sample dimension into episodes. No window crosses the end of one.
+    pub fn episodes(self, ends: impl Into<EpisodeEnds>) -> Self {
+        Self { episodes: Some(ends.into()), ..self }
+    }
+
+    /// Lets a window reach this many steps before and after its episode, whose nearest step is then repeated.
+    pub fn episode_padding(self, before: u64, after: u64) -> Self {
+        Self { episode_padding: Some((before, after)), ..self }
     }
 
     /// Uses only these positions. Without a shuffle they come in this order.
@@ -258,16 +339,25 @@ impl LoaderBuilder {
         self
     }
 
-    /// Draws with replacement, by one weight for each of the indices or for each position. The boxes of a grid share
-    /// their position's weight.
+    /// Draws with replacement, by one weight for each of the indices, for each position, or for each row of
+    /// [`Self::boxes`]. The boxes of a position share its weight.
     pub fn weights(mut self, weights: impl Into<Vec<f64>>) -> Self {
         self.choice.weights = Some(weights.into());
         self
     }
 
-    /// Draws this many samples an epoch, over all ranks, with replacement.
+    /// Gives each of [`Loader::sources`] this share of the samples, whatever its size, in every stretch of a few batches.
+    ///
+    /// A source is used up before it repeats, and each epoch goes on where the last one stopped. No window crosses from
+    /// one source into another. An epoch has [`Self::samples_per_epoch`] samples, or else as many as all sources have.
+    pub fn source_weights(mut self, weights: impl Into<Vec<f64>>) -> Self {
+        self.choice.source_weights = Some(weights.into());
+        self
+    }
+
+    /// The samples of an epoch, over all ranks. Without [`Self::source_weights`] they are drawn with replacement.
     pub fn samples_per_epoch(mut self, samples: u64) -> Self {
-        self.choice.draws = Some(samples);
+        self.choice.samples_per_epoch = Some(samples);
         self
     }
 

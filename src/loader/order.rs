@@ -20,7 +20,8 @@ pub use share::{Cursor, Ranks, Stage};
 
 use super::{
     random::{Key, Permutation},
-    samples::{Sample, Samples},
+    ranges::section_of,
+    samples::{Mix, Sample, Samples, SourceShuffle},
 };
 
 /// A section's first window holds this part of a full one's runs, and each next one twice as many. So the first batch
@@ -34,6 +35,7 @@ enum Purpose {
     Runs = 1,
     Windows = 2,
     Crops = 3,
+    Sources = 4,
 }
 
 /// How samples are grouped, so that those that share chunks are near each other.
@@ -118,6 +120,36 @@ impl Order {
         self.samples.get(number, self.key(epoch, Purpose::Crops).with(number))
     }
 
+    /// Whether an epoch holds each sample exactly once.
+    fn takes_each_once(&self) -> bool {
+        self.samples.draws.is_none() && self.samples.mix.is_none()
+    }
+
+    /// The sample in a slot of an epoch that mixes sources by weight, and that began with `world_size` ranks.
+    fn mixed_sample(&self, mix: &Mix, epoch: u64, slot: u64, world_size: u64) -> Sample {
+        let draw = mix.draw(epoch, slot, world_size);
+        let uniform = SourceShuffle {
+            fixed_key: self.key(0, Purpose::Sources),
+            epoch_key: self.key(epoch, Purpose::Samples),
+            block: 1,
+            head: 0,
+            window: 1,
+        };
+        let number = match (&self.scheme, &self.groups) {
+            _ if self.samples.masses.is_some() => self.samples.draw(draw.samples, uniform.epoch_key.with(slot)),
+            (Scheme::Sequential, _) => draw.sample(None),
+            (Scheme::Chunks(_), Some((runs, window))) => {
+                let block = runs.usual_len();
+                let head = (runs.around(draw.samples.start).end - draw.samples.start) % block;
+                // The sources divide a window's runs by their shares.
+                let window = ((*window as f64 * draw.share) as u64).max(1).saturating_mul(block);
+                draw.sample(Some(&SourceShuffle { block, head, window, ..uniform }))
+            }
+            _ => draw.sample(Some(&uniform)),
+        };
+        self.samples.get(number, self.key(epoch, Purpose::Crops).with(slot))
+    }
+
     #[inline]
     fn key(&self, epoch: u64, purpose: Purpose) -> Key {
         Key::new(self.seed).with(epoch).with(purpose as u64)
@@ -141,8 +173,7 @@ impl Walk {
         let share = Share::new(order.samples.per_epoch(), &cursor.earlier, cursor.ranks, order.batching);
         let sections = cursor.earlier.first().map_or(cursor.ranks.world_size, |stage| stage.world_size);
         let key = (order.scheme != Scheme::Sequential).then(|| order.key(cursor.epoch, Purpose::Runs));
-        let tape =
-            order.groups.as_ref().filter(|_| order.samples.draws.is_none()).map(|(runs, _)| Tape::new(runs, key));
+        let tape = order.groups.as_ref().filter(|_| order.takes_each_once()).map(|(runs, _)| Tape::new(runs, key));
         Self { order, epoch: cursor.epoch, share, sections, tape, window: 0..0 }
     }
 
@@ -166,7 +197,7 @@ impl Walk {
     /// As [`Self::sample`] for each place.
     pub fn samples(&mut self, places: Range<u64>) -> Vec<Sample> {
         let Order { samples, scheme, .. } = &*self.order;
-        if *scheme != Scheme::Uniform || samples.draws.is_some() {
+        if *scheme != Scheme::Uniform || !self.order.takes_each_once() {
             return places.map(|place| self.sample(place)).collect();
         }
         let mut numbers: Vec<u64> = places.clone().map(|place| self.share.slots(place).0.start).collect();
@@ -183,13 +214,17 @@ impl Walk {
 
     /// The first place after `place` that is of another window, if the order has windows.
     pub fn window_end(&mut self, place: u64) -> Option<u64> {
-        self.order.groups.as_ref()?;
+        // Each source of a mix has windows of its own, which end at different places.
+        self.order.groups.as_ref().filter(|_| self.order.samples.mix.is_none())?;
         let slots = self.share.slots(place).0;
         let end = place + (self.window(slots.start).end.min(slots.end) - slots.start);
         Some(if end >= self.share.own() { self.share.len } else { end.min(self.share.len) })
     }
 
     fn fill(&mut self, slot: u64, mixed: bool) -> Sample {
+        if let Some(mix) = &self.order.samples.mix {
+            return self.order.mixed_sample(mix, self.epoch, slot, self.sections);
+        }
         let window = self.order.groups.is_some().then(|| self.window(slot));
         let order = &*self.order;
         let key = |purpose| self.order.key(self.epoch, purpose);
@@ -222,7 +257,7 @@ impl Walk {
     /// The slots of the window that holds `slot`.
     fn window(&mut self, slot: u64) -> Range<u64> {
         if let (false, Some((runs, most))) = (self.window.contains(&slot), &self.order.groups) {
-            let section = share::section_of(self.order.samples.per_epoch(), self.sections, slot);
+            let section = section_of(self.order.samples.per_epoch(), self.sections, slot);
             let window = match &self.tape {
                 Some(tape) => {
                     let first = tape.place(section.start).0;
@@ -254,7 +289,7 @@ fn window_among(count: u64, most: u64, run: u64) -> Range<u64> {
         (start, len) = (start + len, 2 * len);
     }
     let rest = count - start;
-    let window = share::section_of(rest, rest.div_ceil(most), run - start);
+    let window = section_of(rest, rest.div_ceil(most), run - start);
     start + window.start..start + window.end
 }
 

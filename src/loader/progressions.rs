@@ -116,6 +116,12 @@ impl Progressions {
         part.at(place - before) as u64
     }
 
+    /// How many positions of a sorted list are less than `bound`.
+    pub fn count_below(&self, bound: u64) -> u64 {
+        let next = self.parts.partition_point(|(part, _)| (part.last() as u64) < bound);
+        self.parts.get(next).map_or(self.len, |(part, before)| before + part.count_below(bound as i64))
+    }
+
     /// The shortest range that holds every position.
     pub fn hull(&self) -> Range<u64> {
         let least = self.parts().map(|part| part.rising().first as u64).min();

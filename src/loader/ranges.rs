@@ -70,6 +70,36 @@ pub fn merged<T: Ord + Copy>(ranges: impl IntoIterator<Item = Range<T>>) -> Vec<
     ranges
 }
 
+/// Whether a number is in one of these ranges, which rise and do not overlap.
+pub fn holds(ranges: &[Range<u64>], number: u64) -> bool {
+    ranges.get(ranges.partition_point(|range| range.end <= number)).is_some_and(|range| range.start <= number)
+}
+
+/// The numbers below `end` that are in none of these ranges.
+pub fn complement(ranges: impl IntoIterator<Item = Range<u64>>, end: u64) -> impl Iterator<Item = Range<u64>> {
+    let mut start = 0;
+    let ranges = merged(ranges).into_iter().chain(std::iter::once(end..end));
+    ranges.map(move |range| std::mem::replace(&mut start, range.end)..range.start).filter(|gap| !gap.is_empty())
+}
+
+/// Section `number` of `0..len`, cut into `count` sections. The first are longer by one where they cannot all be equal.
+pub fn section(len: u64, count: u64, number: u64) -> Range<u64> {
+    let start = |number: u64| number * (len / count) + number.min(len % count);
+    start(number)..start(number + 1)
+}
+
+/// The number of the [`section`] that holds `index`.
+pub fn section_number(len: u64, count: u64, index: u64) -> u64 {
+    let short = len / count;
+    let longer = len % count;
+    if index < longer * (short + 1) { index / (short + 1) } else { (index - longer) / short }
+}
+
+/// The [`section`] that holds `index`.
+pub fn section_of(len: u64, count: u64, index: u64) -> Range<u64> {
+    section(len, count, section_number(len, count, index))
+}
+
 /// A dimension cut into cells: in sections, each with its start and the length of its cells. The last has no end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AxisTiling(Vec<(u64, u64)>);

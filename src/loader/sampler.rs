@@ -111,6 +111,10 @@ impl Sampler {
     /// The places of the next batch, which may be the first of the next epoch.
     fn next_places(&mut self, delivered: Delivered) -> Option<Range<u64>> {
         if self.walk.batch(self.cursor.taken).is_none() && !self.is_an_epoch_ahead(delivered) {
+            // Where each epoch has a table of its own, the next one gets a new sampler.
+            if self.order.samples.only_epoch.is_some() {
+                return None;
+            }
             self.cursor = self.cursor.next_epoch();
             self.walk = self.next_walk.take().unwrap_or_else(|| Walk::new(self.order.clone(), &self.cursor));
         }
@@ -139,7 +143,7 @@ impl Sampler {
         let start = self.window.end;
         let mut first_place = self.cursor.taken.saturating_add(start.saturating_sub(self.time));
         let mut walk = &mut self.walk;
-        if first_place >= walk.len() {
+        if first_place >= walk.len() && self.order.samples.only_epoch.is_none() {
             walk = self.next_walk.get_or_insert_with(|| Walk::new(self.order.clone(), &self.cursor.next_epoch()));
             first_place = 0;
         }

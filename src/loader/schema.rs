@@ -6,7 +6,7 @@ mod output;
 mod resolved;
 mod statistics;
 
-use std::{ops::Range, path::PathBuf, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use output::Output;
 pub use output::check_unpacked;
@@ -16,14 +16,16 @@ use super::{
     Field, Positions,
     crop::{Crop, Point},
     field::Names,
+    inputs::Inputs,
     options::LoaderBuilder,
+    positions::PositionRules,
     ranges::merged,
-    samples::{Sample, SampleRules, Samples},
-    sources::{self, Named, widest},
+    samples::Sample,
+    sources::{Named, SampleSource, widest},
     view::{Role, SourceRule, Variable, stores_holding},
 };
 use crate::{
-    Array, Device, Dim, ErrorKind, Node, Tensor,
+    Array, Device, Dim, ErrorKind, Tensor,
     error::{Result, bail},
     fetch::Counters,
     memory::Buffer,
@@ -35,8 +37,6 @@ const FURTHEST_OFFSET: u64 = 1 << 61;
 
 pub struct Schema {
     pub engine: Arc<Engine>,
-    /// What opens the same stores again, whatever a glob comes to match. It is empty for handles.
-    pub paths: Vec<PathBuf>,
     pub names: Arc<[String]>,
     pub outputs: Vec<Output>,
     pub variables: Arc<[Variable]>,
@@ -44,8 +44,8 @@ pub struct Schema {
     pub arrays: Vec<Vec<Array>>,
     /// Whether the sources are the samples.
     pub each_source: bool,
-    /// The sample dimension, unless the sources are the samples.
-    pub sample_dim: Option<SampleDimension>,
+    /// The name of the sample dimension, or else the number of its axis, unless the sources are the samples.
+    pub sample_dim: Option<String>,
     /// How many positions there are.
     pub length: u64,
     /// The first position of each of the stores that are joined along the sample dimension. It is `[0]` without a join.
@@ -59,22 +59,10 @@ pub struct Schema {
     pub crop_dims: Vec<String>,
     /// Whether some array is in an object store, so that its reads must start long before they are needed.
     pub is_remote: bool,
-    has_positions: bool,
+    /// What makes the positions of a batch, if batches are to have them.
+    pub position_rules: Option<PositionRules>,
     /// The work of bringing samples from the shuffle buffer to their batch.
     pub gathered: Arc<Counters>,
-}
-
-/// The sample dimension, as an axis of the first array that has it.
-pub struct SampleDimension {
-    pub array: Named,
-    pub axis: usize,
-}
-
-impl SampleDimension {
-    /// Its name, or else the number of its axis.
-    pub fn label(&self) -> String {
-        label((&self.array, self.axis))
-    }
 }
 
 fn label((array, axis): (&Named, usize)) -> String {
@@ -82,17 +70,12 @@ fn label((array, axis): (&Named, usize)) -> String {
 }
 
 impl Schema {
-    pub fn new(options: &LoaderBuilder) -> Result<Self> {
-        let (sources, paths) = sources::open(options)?;
+    pub fn new(options: &LoaderBuilder, inputs: &Inputs) -> Result<Self> {
+        let Inputs { sources, used, fields, .. } = inputs;
         let each_source = options.dim.is_none();
-        let used = if each_source { used_sources(sources.len(), options)? } else { vec![0] };
-        let fields = match &options.fields[..] {
-            [] => sources::default_fields(&sources[used[0]], options.dim.as_ref())?,
-            fields => fields.to_vec(),
-        };
-        check_options(options, &fields)?;
+        check_options(options, fields)?;
         let sizes: Point = options.crop.iter().map(|(_, size)| *size).collect();
-        let members = resolve_sources(&sources, &used, &fields, options)?;
+        let members = resolve_sources(sources, used, fields, options)?;
         let first = members[used[0]].clone();
         let sample_dim = first.with_role(Role::Sample).next();
         let stores: Vec<_> =
@@ -101,14 +84,14 @@ impl Schema {
         store_starts.resize(store_starts.len().max(1), 0);
         let members = first.by_store()?.unwrap_or(members);
 
-        let arranged = members.iter().map(|member| member.arrange(&fields, options));
+        let arranged = members.iter().map(|member| member.arrange(fields, options));
         let (arranged, mut extents): (Vec<_>, Vec<_>) = arranged.collect::<Result<_>>()?;
         let mut outputs = Vec::new();
         let mut variables: Vec<Variable> = Vec::new();
         let mut arrays: Vec<Vec<Array>> = Vec::new();
         for (number, (name, field)) in fields.iter().enumerate() {
             let arranged: Vec<_> = arranged.iter().map(|member| &member[number]).collect();
-            let output = Output::new(field, &arranged, &used, options);
+            let output = Output::new(field, &arranged, used, options);
             let (output, steps) = output.map_err(|error| error.within(format_args!("field {name:?}")))?;
             let before = variables.len();
             variables.extend(arranged[0].variables(field, number, output.elements, &steps));
@@ -140,7 +123,6 @@ impl Schema {
         Ok(Self {
             engine: arrays[0][0].engine.clone(),
             is_remote: arrays.iter().flatten().any(|array| array.joined.is_remote()),
-            paths,
             names: fields.iter().map(|(name, _)| name.clone()).collect(),
             outputs,
             offsets: merged(variables.iter().flat_map(|variable| &variable.runs).map(|run| run.offsets.clone())),
@@ -148,7 +130,7 @@ impl Schema {
             source_names: parts.map(|part| part.source.location.to_string()).collect(),
             arrays,
             each_source,
-            sample_dim: sample_dim.map(|(array, axis)| SampleDimension { array: array.clone(), axis }),
+            sample_dim: sample_dim.map(label),
             length: if each_source { sources.len() as u64 } else { first.length()? },
             store_starts,
             crop_dims: crop_dims.collect(),
@@ -159,7 +141,7 @@ impl Schema {
                 alignment: extents[0].alignment.clone(),
                 extents: extents.into_iter().map(|extents| extents.lengths).collect(),
             },
-            has_positions: options.positions,
+            position_rules: None,
             gathered: Arc::default(),
         })
     }
@@ -186,7 +168,7 @@ impl Schema {
 
     /// Where these samples are from, if batches are to say so.
     pub fn positions(&self, samples: &[Sample]) -> Result<Option<Positions>> {
-        self.has_positions.then(|| Positions::new(samples)).transpose()
+        self.position_rules.as_ref().map(|rules| rules.of(samples)).transpose()
     }
 
     /// The tensors of a batch, not yet filled. On the CPU they have the memory of at least `room` samples.
@@ -204,24 +186,16 @@ impl Schema {
     }
 }
 
-/// The sources that `indices`, `exclude` and `weights` leave as samples, in rising order; or the first if none is left.
-fn used_sources(count: usize, options: &LoaderBuilder) -> Result<Vec<usize>> {
-    let samples = Samples::new(&SampleRules::plain(count as u64, options.choice.clone()))?;
-    let mut used: Vec<usize> = samples.positions.iter().map(|position| position as usize).collect();
-    used.dedup();
-    Ok(if used.is_empty() { vec![0] } else { used })
-}
-
 /// The fields in each source. A source that gives no sample need not suit them, and the first used one then stands in.
 fn resolve_sources(
-    sources: &[Node],
+    sources: &[SampleSource],
     used: &[usize],
     fields: &[(String, Field)],
     options: &LoaderBuilder,
 ) -> Result<Vec<ResolvedFields>> {
     let first = ResolvedFields::new(&sources[used[0]], fields, options)?;
     let (expected, _) = first.arrange(fields, options)?;
-    let suitable = |source: &Node| {
+    let suitable = |source: &SampleSource| {
         let own = ResolvedFields::new(source, fields, options)?;
         let suits = own.arrange(fields, options)?.0.iter().zip(&expected).all(|(own, expected)| own.is_like(expected));
         Ok::<_, crate::Error>(suits.then_some(own))

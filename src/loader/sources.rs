@@ -1,171 +1,197 @@
-//! Opens what a loader reads, and finds its arrays and their dimensions.
+//! Opens what a loader reads, and finds the arrays that its fields name.
+
+mod defaults;
+mod named;
 
 use std::path::PathBuf;
 
+pub use named::{Named, SampleDimension, unknown, widest};
+
 use super::{
     Field,
-    options::{LoaderBuilder, Origin},
+    field::Names,
+    options::{EpisodeEnds, LoaderBuilder, LoaderSource, SourceKind},
 };
 use crate::{
-    Array, Dataset, Dim, Error, ErrorKind, Node, OpenOptions,
+    Dim, Node, OpenOptions,
     error::{Result, bail, error},
-    zarr::metadata::{ArrayMetadata, Format},
 };
 
 /// The name of the one field of an array that is given no fields.
 const ARRAY_FIELD: &str = "data";
 
-/// The sources: one for each sample, or one for all. Unless they were handles, with the absolute paths of their stores.
-pub fn open(options: &LoaderBuilder) -> Result<(Vec<Node>, Vec<PathBuf>)> {
-    let open = options.decode_cf.into_iter().fold(options.open.clone(), OpenOptions::decode_cf);
-    match (&options.source.0, &options.dim) {
-        (Origin::Paths(paths), None) => open.open_each(paths.clone()),
-        (Origin::Paths(paths), Some(dim)) => {
-            open.dim(dim.clone()).open_resolving(paths.clone()).map(|(node, paths)| (vec![node], paths))
+/// What the fields of a sample are read from. A loader has one for all samples, or one for each if it has no `dim`.
+#[derive(Clone)]
+pub enum SampleSource {
+    One(Node),
+    /// Several *sides*, each with the name that begins the names of its arrays.
+    SideBySide(Vec<(String, Node)>),
+}
+
+/// The stores of a loader's source, or of one of its sides.
+pub struct StoreList {
+    pub side: Option<String>,
+    /// The absolute paths or URLs that open the same stores again, whatever a glob comes to match. Handles have none.
+    pub paths: Vec<PathBuf>,
+    /// The location of each joined store, or of each sample's source.
+    pub locations: Vec<String>,
+}
+
+impl SampleSource {
+    /// The node that holds the array `name`, and that array's path within it. A side's own name has no path.
+    pub fn node_of<'a>(&self, name: Option<&'a str>) -> Result<(Option<&str>, &Node, Option<&'a str>)> {
+        let sides = match self {
+            Self::One(node) => return Ok((None, node, name)),
+            Self::SideBySide(sides) => sides,
+        };
+        let name = name.unwrap_or_default().trim_matches('/');
+        let (first, path) = name.split_once('/').map_or((name, None), |(first, path)| (first, Some(path)));
+        let (side, node) = sides.iter().find(|(side, _)| side == first).ok_or_else(|| {
+            let sides: Vec<_> = sides.iter().map(|(side, _)| side).collect();
+            let example = format!("{}/{name}", sides[0]);
+            error!(
+                UnknownName,
+                "{name:?} must begin with the name of a source, as {example:?} does; there are {sides:?}"
+            )
+        })?;
+        Ok((Some(side), node, path))
+    }
+
+    /// The array of this name, or else the source itself.
+    pub fn array(&self, name: Option<&str>) -> Result<Named> {
+        let (side, node, path) = self.node_of(name)?;
+        Ok(side.into_iter().fold(Named::new(node, path)?, Named::in_side))
+    }
+
+    /// The arrays of the field `name`.
+    pub fn arrays_of(&self, name: &str, field: &Field) -> Result<Vec<Named>> {
+        match (&field.names, self) {
+            (Names::Implied, Self::One(Node::Array(_))) => Ok(vec![self.array(None)?]),
+            (Names::Implied, _) => Ok(vec![self.array(Some(name))?]),
+            (Names::One(name), _) => Ok(vec![self.array(Some(name))?]),
+            (Names::List(names), _) => names.iter().map(|name| self.array(Some(name))).collect(),
         }
-        (Origin::Handles(handles), _) if handles.is_empty() => bail!(InvalidArgument, "the list of sources is empty"),
-        (Origin::Handles(handles), Some(_)) if handles.len() > 1 => {
+    }
+
+    /// Whether any array of any group has a dimension of this name.
+    pub fn has_dimension(&self, dim: &Dim) -> Result<bool> {
+        for (_, node) in self.sides() {
+            if let (Node::Dataset(group), Dim::Name(_)) = (node, dim)
+                && group.arrays()?.iter().flat_map(|(_, array)| array).any(|array| dim.find(array.dims()).is_some())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The fields of a loader that is given none.
+    pub fn default_fields(&self, options: &LoaderBuilder) -> Result<Vec<(String, Field)>> {
+        let mut names = Vec::new();
+        for (side, node) in self.sides() {
+            let prefix = side.map(|side| format!("{side}/")).unwrap_or_default();
+            let episodes = match &options.episodes {
+                Some(EpisodeEnds::Name(name)) => Some(name.strip_prefix(&prefix).unwrap_or(name)),
+                _ => None,
+            };
+            match node {
+                Node::Array(_) => names.push(side.unwrap_or(ARRAY_FIELD).to_owned()),
+                Node::Dataset(group) => {
+                    let paths = defaults::data_arrays(group, options.dim.as_ref(), episodes)?;
+                    names.extend(paths.iter().map(|path| format!("{prefix}{path}")));
+                }
+            }
+        }
+        Ok(names.into_iter().map(|name| (name, Field::default())).collect())
+    }
+
+    fn sides(&self) -> Vec<(Option<&str>, &Node)> {
+        match self {
+            Self::One(node) => vec![(None, node)],
+            Self::SideBySide(sides) => sides.iter().map(|(side, node)| (Some(side.as_str()), node)).collect(),
+        }
+    }
+}
+
+/// Opens the stores. Returns one source for all samples or one for each, and the stores of each side.
+pub fn open(options: &LoaderBuilder) -> Result<(Vec<SampleSource>, Vec<StoreList>)> {
+    let SourceKind::SideBySide(sides) = &options.source.0 else {
+        let (nodes, stores) = open_side(None, &options.source, options)?;
+        return Ok((nodes.into_iter().map(SampleSource::One).collect(), vec![stores]));
+    };
+    let mut sources: Vec<Vec<(String, Node)>> = Vec::new();
+    let mut store_lists = Vec::new();
+    for (number, (side, source)) in sides.iter().enumerate() {
+        if side.is_empty() || side.contains('/') || sides[..number].iter().any(|(other, _)| other == side) {
+            bail!(InvalidArgument, "sources side by side need distinct names without a slash, but one is {side:?}");
+        }
+        let opened = open_side(Some(side), source, options);
+        let (nodes, stores) = opened.map_err(|error| error.within(format_args!("source {side:?}")))?;
+        if number == 0 {
+            sources.resize(nodes.len(), Vec::new());
+        } else if nodes.len() != sources.len() {
+            bail!(
+                InvalidArgument,
+                "source {side:?} has {} stores, but {:?} has {}; without `dim`, a sample takes one store of each",
+                nodes.len(),
+                sides[0].0,
+                sources.len()
+            );
+        }
+        sources.iter_mut().zip(nodes).for_each(|(source, node)| source.push((side.clone(), node)));
+        store_lists.push(stores);
+    }
+    if sources.is_empty() {
+        bail!(InvalidArgument, "the dict of sources is empty");
+    }
+    Ok((sources.into_iter().map(SampleSource::SideBySide).collect(), store_lists))
+}
+
+/// Opens the stores of one side: joined along `dim`, or else each on its own.
+fn open_side(side: Option<&str>, source: &LoaderSource, options: &LoaderBuilder) -> Result<(Vec<Node>, StoreList)> {
+    let open = options.decode_cf.into_iter().fold(options.open.clone(), OpenOptions::decode_cf);
+    let (mut nodes, paths) = match (&source.0, &options.dim) {
+        (SourceKind::Paths(paths), None) => open.open_each(paths.clone())?,
+        (SourceKind::Paths(paths), Some(dim)) => {
+            open.dim(dim.clone()).open_resolving(paths.clone()).map(|(node, paths)| (vec![node], paths))?
+        }
+        (SourceKind::Handles(handles), _) if handles.is_empty() => {
+            bail!(InvalidArgument, "the list of sources is empty")
+        }
+        (SourceKind::Handles(handles), Some(_)) if handles.len() > 1 => {
             bail!(InvalidArgument, "open handles cannot be joined; give their paths, or open those together with `dim`")
         }
-        (Origin::Handles(handles), _) => Ok((handles.clone(), Vec::new())),
-    }
-}
-
-/// The fields of a loader that is given none.
-pub fn default_fields(source: &Node, dim: Option<&Dim>) -> Result<Vec<(String, Field)>> {
-    let Node::Dataset(group) = source else { return Ok(vec![(ARRAY_FIELD.into(), Field::default())]) };
-    let mut arrays = Vec::new();
-    let mut unreadable = Vec::new();
-    for (name, array) in group.arrays()? {
-        match array {
-            // Stores need not agree on an array that is no field.
-            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Metadata) => {
-                unreadable.push((name, error));
-            }
-            array => arrays.push(array.and_then(|_| Named::new(source, Some(&name)))?),
-        }
-    }
-    let is_coordinate =
-        |name: &str, dims: &[Option<String>]| matches!(dims, [Some(only)] if name.rsplit('/').next() == Some(only));
-    for (name, error) in unreadable {
-        let Ok(metadata) = group.array_metadata(&name) else { return Err(error) };
-        let dims = &metadata.dimensions;
-        // An axis number stands for the name that it has in the widest array.
-        let by_name = |dim: &Dim| {
-            let reference = arrays.first().map(|_| widest(&arrays)).filter(|_| dims.iter().any(Option::is_some));
-            reference.and_then(|widest| Some(widest.dim(dim.find(&widest.dims)?))).unwrap_or_else(|| dim.clone())
-        };
-        let has_samples = dim.is_none_or(|dim| by_name(dim).find(dims).is_some());
-        if holds_numbers(&metadata) && has_samples && !is_coordinate(&name, dims) {
-            return Err(error.within(format_args!("{name:?} would be a field, so give `fields` to go without it")));
-        }
-    }
-    let is_data = |array: &&Named| {
-        !is_coordinate(&array.name, &array.dims) && dim.is_none_or(|dim| array.axis(dim, widest(&arrays)).is_some())
+        (SourceKind::Handles(handles), _) => (handles.clone(), Vec::new()),
+        (SourceKind::SideBySide(_), _) => bail!(InvalidArgument, "sources side by side cannot be nested"),
     };
-    let fields: Vec<_> = arrays.iter().filter(is_data).map(|array| (array.name.clone(), Field::default())).collect();
-    if fields.is_empty() {
-        return Err(group.with_location(error!(InvalidArgument, "it has no array to take samples from; give `fields`")));
-    }
-    Ok(fields)
-}
-
-/// Whether an array's elements are numbers or times, readable or not, and not text, bytes, objects or records.
-fn holds_numbers(metadata: &ArrayMetadata) -> bool {
-    let declared = metadata.document.get(if metadata.format == Format::V2 { "dtype" } else { "data_type" });
-    let Some(name) = declared.and_then(|declared| declared.get("name").unwrap_or(declared).as_str()) else {
-        return false;
+    let locations = if options.dim.is_some() {
+        nodes[0].locations()
+    } else {
+        let name = first_name(side, &options.fields);
+        let images = nodes.into_iter().map(|node| images_or_itself(node, name));
+        nodes = images.collect::<Result<Vec<_>>>()?.concat();
+        nodes.iter().map(|node| node.locations().swap_remove(0)).collect()
     };
-    let is_raw = name.strip_prefix('r').is_some_and(|bits| bits.parse::<u64>().is_ok());
-    !(is_raw
-        || name.trim_start_matches(['<', '>', '|', '=']).starts_with(['S', 'U', 'O', 'V', 'T'])
-        || ["string", "utf", "bytes", "binary", "struct", "object"].iter().any(|word| name.contains(word)))
+    Ok((nodes, StoreList { side: side.map(Into::into), paths, locations }))
 }
 
-/// An array of a source, with all that is known of its dimensions.
-#[derive(Clone)]
-pub struct Named {
-    /// Its path in the source, which is empty for the source itself.
-    pub name: String,
-    /// The same, but for the source itself the last part of its location.
-    pub path: String,
-    pub array: Array,
-    pub dims: Vec<Option<String>>,
-    pub shape: Vec<u64>,
-    /// The source, if that is a group.
-    group: Option<Dataset>,
+/// The path of the first array that the fields name in a side.
+fn first_name<'a>(side: Option<&str>, fields: &'a [(String, Field)]) -> Option<&'a str> {
+    let mut names = fields.iter().flat_map(|(name, field)| match &field.names {
+        Names::Implied => std::slice::from_ref(name),
+        Names::One(name) => std::slice::from_ref(name),
+        Names::List(names) => names,
+    });
+    names.find_map(|name| side.map_or(Some(name.as_str()), |side| name.strip_prefix(side)?.strip_prefix('/')))
 }
 
-impl Named {
-    pub fn new(source: &Node, name: Option<&str>) -> Result<Self> {
-        let (array, group) = match (source, name) {
-            (Node::Dataset(group), Some(name)) => (group.array(name)?, Some(group.clone())),
-            (Node::Array(array), Some(name)) => {
-                let cause = error!(UnknownName, "it is an array, so it holds no {name:?}; give a field without names");
-                return Err(array.with_location(cause));
-            }
-            (_, None) => (source.clone().into_array()?, None),
-        };
-        let name = name.unwrap_or_default().trim_matches('/').to_owned();
-        let path = match group {
-            Some(_) => name.clone(),
-            None => array.joined.parts[0].source.location.to_string().rsplit('/').next().unwrap_or_default().into(),
-        };
-        Ok(Self { name, path, dims: array.dims().to_vec(), shape: array.shape().to_vec(), array, group })
-    }
-
-    /// One store's own copy of this array, which lacks the joined dimension.
-    pub fn with_copy(&self, array: Array) -> Self {
-        Self { shape: array.shape().to_vec(), array, ..self.clone() }
-    }
-
-    /// Whether the array `name` in the same group is known to hold numbers or times.
-    pub fn neighbour_holds_numbers(&self, name: &str) -> bool {
-        let parent = self.name.rsplit_once('/').map_or("", |(parent, _)| parent);
-        let metadata = self.group.as_ref().and_then(|group| group.array_metadata(&format!("{parent}/{name}")).ok());
-        metadata.is_some_and(|metadata| holds_numbers(&metadata))
-    }
-
-    /// The dimension of an axis, by its name if it has one.
-    pub fn dim(&self, axis: usize) -> Dim {
-        self.dims[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name)
-    }
-
-    pub fn has_names(&self) -> bool {
-        self.dims.iter().any(Option::is_some)
-    }
-
-    /// Which axis `dim` is here. A number is an axis of `reference`, and carries over by its name if it has one.
-    pub fn axis(&self, dim: &Dim, reference: &Self) -> Option<usize> {
-        let own = dim.find(&self.dims);
-        let Dim::Axis(_) = dim else { return own };
-        let theirs = dim.find(&reference.dims)?;
-        if reference.dims[theirs].is_none() || !self.has_names() {
-            return own;
+/// The images of an OME-Zarr plate, or any other node by itself. A plate stays whole if `name` is the path of an array
+/// from the plate's own root, such as `A/1/0/0`.
+fn images_or_itself(node: Node, name: Option<&str>) -> Result<Vec<Node>> {
+    match &node {
+        Node::Dataset(plate) if plate.is_plate() && name.is_none_or(|name| plate.array(name).is_err()) => {
+            plate.images()
         }
-        let has_other_name = |&axis: &usize| {
-            self.shape[axis] == reference.shape[theirs]
-                && (self.dims[axis].is_none() || !reference.dims.contains(&self.dims[axis]))
-        };
-        let is_namesake = |&axis: &usize| self.dims[axis] == reference.dims[theirs];
-        own.filter(is_namesake).or_else(|| (0..self.dims.len()).find(is_namesake)).or(own.filter(has_other_name))
+        _ => Ok(vec![node]),
     }
-}
-
-/// The first of the arrays with the most dimensions. There is at least one.
-pub fn widest<'a>(arrays: impl IntoIterator<Item = &'a Named>) -> &'a Named {
-    let wider = |a: &'a Named, b: &'a Named| if b.dims.len() > a.dims.len() { b } else { a };
-    arrays.into_iter().reduce(wider).expect("there is an array")
-}
-
-/// The error that `option` names a dimension that none of these arrays has.
-pub fn unknown<'a>(option: &str, dim: &Dim, arrays: impl IntoIterator<Item = &'a Named> + Clone) -> Error {
-    let reference = widest(arrays.clone());
-    let mut dims = reference.dims.clone();
-    for name in arrays.into_iter().flat_map(|array| &array.dims) {
-        if matches!(dim, Dim::Name(_)) && !dims.contains(name) {
-            dims.push(name.clone());
-        }
-    }
-    reference.array.with_location(dim.unknown(&dims).within(option))
 }

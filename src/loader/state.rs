@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Edges,
-    fingerprint::Fingerprint,
+    fingerprint::{self, Fingerprint},
     order::{Cursor, Grouping, Order, Ranks, RunRule, Scheme, Stage},
     random::Key,
     samples::{SampleRules, Samples},
@@ -55,6 +55,9 @@ struct EpochOrder {
     /// Whether the epoch was begun by a release that saved version 1, and keeps that release's samples.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     version_1: bool,
+    /// The hash of the epoch's table of boxes, if a function gives the tables and has been asked for this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    boxes: Option<String>,
 }
 
 /// Where a loader goes on from.
@@ -63,6 +66,8 @@ pub struct Resumption {
     pub cursor: Cursor,
     /// The samples of the cursor's epoch, if it was begun by a release that saved version 1.
     pub version_1_samples: Option<Samples>,
+    /// The hash that the epoch's table of boxes must have, if a function gives the tables.
+    pub boxes: Option<String>,
 }
 
 /// The loader that a state is saved by or checked against.
@@ -79,18 +84,23 @@ impl SampleRules {
     pub fn into_version_1(mut self, names_a_stride: bool) -> Self {
         self.crop.edges = Edges::Drop;
         self.crop.strides = self.crop.strides.filter(|_| names_a_stride);
-        Self { breaks: Vec::new(), weighs_each_box: true, ..self }
+        self.windows.breaks.clear();
+        self.windows.missing.clear();
+        self.windows.durations = None;
+        Self { weighs_each_box: true, ..self }
     }
 }
 
 impl LoaderState {
-    /// The state at `cursor`, whose epoch follows `scheme`, and may have the samples of `version_1`.
-    pub(super) fn new(loader: &Identity, scheme: &Scheme, cursor: &Cursor, version_1: bool) -> Self {
-        let order = EpochOrder { scheme: scheme.clone(), earlier: cursor.earlier.clone(), version_1 };
+    /// The state at `cursor`, whose epoch follows `order`, and may have the samples of `version_1`.
+    pub(super) fn new(loader: &Identity, order: &Order, cursor: &Cursor, version_1: bool) -> Self {
+        let boxes = (order.samples.only_epoch == Some(cursor.epoch)).then(|| fingerprint::of_table(&order.samples));
+        let samples = if version_1 { loader.order } else { order }.samples.per_epoch();
+        let order = EpochOrder { scheme: order.scheme.clone(), earlier: cursor.earlier.clone(), version_1, boxes };
         Self {
             version: VERSION,
             seed: loader.order.seed,
-            samples: loader.order.samples.per_epoch(),
+            samples,
             fingerprint: loader.fingerprint.to_string(),
             order: SavedOrder::Text(serde_json::to_string(&order).expect("an order is plain data")),
             epoch: cursor.epoch,
@@ -114,11 +124,13 @@ impl LoaderState {
         let (samples, mut differences) = match &version_1_samples {
             Some(samples) if self.version == 1 => {
                 let differs = self.fingerprint != version_1_fingerprint(samples);
-                (samples, Vec::from_iter(differs.then(|| "their indices, exclusions, offsets or crops differ".into())))
+                let mut differences = loader.fingerprint.beyond_version_1();
+                differences.extend(differs.then(|| "their indices, exclusions, offsets or crops differ".into()));
+                (samples, differences)
             }
             _ => (&*loader.order.samples, loader.fingerprint.differences(&self.fingerprint)),
         };
-        if self.samples != samples.per_epoch() {
+        if samples.only_epoch.is_none() && self.samples != samples.per_epoch() {
             differences.insert(0, format!("it has {} samples, and this one has {}", self.samples, samples.per_epoch()));
         }
         if (order.scheme == Scheme::Sequential) != (loader.order.scheme == Scheme::Sequential) {
@@ -132,7 +144,7 @@ impl LoaderState {
         }
         let ranks = Ranks { rank: 0, world_size: present.world_size };
         let cursor = Cursor { epoch: self.epoch, earlier: order.earlier, ranks, taken: present.taken };
-        Ok(Resumption { scheme: order.scheme, cursor, version_1_samples })
+        Ok(Resumption { scheme: order.scheme, cursor, version_1_samples, boxes: order.boxes })
     }
 
     /// The epoch's order and the present stage, if a loader could have saved them.
@@ -140,7 +152,7 @@ impl LoaderState {
         let (present, earlier) = self.stages.split_last()?;
         let order = match (self.version, &self.order) {
             (1, SavedOrder::Version1(scheme)) => {
-                EpochOrder { scheme: scheme.clone(), earlier: earlier.to_vec(), version_1: true }
+                EpochOrder { scheme: scheme.clone(), earlier: earlier.to_vec(), version_1: true, boxes: None }
             }
             (2, SavedOrder::Text(text)) if earlier.is_empty() => serde_json::from_str(text).ok()?,
             _ => return None,

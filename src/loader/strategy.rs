@@ -15,7 +15,7 @@ use super::{
     column::{Column, tiling_along},
     geometry::gcd,
     order::{Batching, Grouping, Order, RunRule, Scheme},
-    samples::Samples,
+    samples::{Mix, Samples},
     schema::Schema,
 };
 
@@ -94,6 +94,7 @@ impl Strategy {
         let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading.as_ref() };
 
         let batch = wishes.batching.size;
+        let mixed_sources = samples.mix.as_ref().map_or(0, Mix::source_count);
         let is_shared = |cost: &Cost| cost.is_shared(&samples, streams.then_some(batch));
         // An order without windows leaves the whole buffer to the columns that fit it.
         let kept =
@@ -101,7 +102,7 @@ impl Strategy {
         let slots = costs.iter().zip(&kept).map(|(cost, &whole)| match grouping {
             _ if !is_shared(cost) => 0,
             _ if whole => cost.tiles,
-            Some(grouping) => cost.window_slots(grouping, streams, batch).min(cost.tiles),
+            Some(grouping) => cost.window_slots(grouping, streams, batch, mixed_sources).min(cost.tiles),
             None => 0,
         });
         let mut slots: Vec<u64> = slots.collect();

@@ -3,23 +3,22 @@
 mod cadence;
 mod spelled;
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use cadence::{Cadence, Precision};
 use serde_json::Value;
 
-use super::{
-    Gaps,
-    schema::{SampleDimension, Schema},
-};
+use super::sources::SampleDimension;
 use crate::{
     Array, DataType, Error, ErrorKind,
-    error::{Result, error},
+    error::{Result, bail, error},
+    limits,
     reader::{
         Label, TimeScale,
         engine::{Engine, Settings},
     },
     runtime::warn,
+    zarr::document::Object,
 };
 
 /// Times are read this many at once, and the first so many decide the regular step.
@@ -34,43 +33,102 @@ const OWN_STEPS: u64 = 4;
 /// A dimension with one of these words in its name is time, also where its coordinate has no units.
 const TIME_WORDS: [&str; 7] = ["time", "times", "timestamp", "date", "dates", "datetime", "year"];
 
-/// What the time coordinate says about a loader's samples. Without one, both lists are empty.
+/// What the time coordinate says about a loader's samples. Without a coordinate, all the lists are empty.
 #[derive(Default)]
 pub struct TimeFacts {
     /// The positions that do not follow the one before them in time, as far as offsets could cross them.
     pub breaks: Vec<u64>,
+    /// The positions that anemoi stores list as `missing_dates`.
+    pub missing: Vec<u64>,
     /// The first time of each store, which is NaN for an empty one.
     pub start_times: Vec<f64>,
 }
 
 impl TimeFacts {
-    /// Reads what samples at these `positions` need of the time coordinate.
-    pub fn read(schema: &Schema, positions: Range<u64>, gaps: Gaps) -> Result<Self> {
-        let Some(dim) = &schema.sample_dim else { return Ok(Self::default()) };
-        let is_window = !matches!(&schema.offsets[..], [only] if only.end - only.start == 1);
-        let needs_breaks = is_window && gaps == Gaps::Skip;
+    /// Reads what is needed of the time coordinate by samples that read the `used` positions.
+    pub fn read(dim: &SampleDimension, used: Range<u64>, needs_breaks: bool, warns_of_repeats: bool) -> Result<Self> {
         let facts = || {
-            let used = schema.reach(positions);
             let timeline = Timeline::open(dim)?;
-            let may_be_spelled = timeline.as_ref().map_or_else(|| is_named_as_time(dim), Timeline::may_be_spelled);
-            let spelled = if needs_breaks && may_be_spelled { spelled_breaks(dim)? } else { None };
+            let spelled = if needs_breaks { spelled_times(dim, timeline.as_ref())? } else { None };
             let breaks = match (spelled, &timeline) {
+                (Some(times), _) => times.breaks(),
                 (None, Some(timeline)) if needs_breaks => timeline.breaks(used.clone())?,
-                (spelled, _) => spelled.unwrap_or_default(),
+                (None, _) => Vec::new(),
             };
-            if let (Some(timeline), Gaps::Skip) = (&timeline, gaps) {
+            let Some(timeline) = timeline else { return Ok(Self { breaks, ..Self::default() }) };
+            if warns_of_repeats {
                 timeline.warn_of_repeats(used);
             }
-            let start_times = timeline.iter().flat_map(|timeline| &timeline.stores).map(|store| store.first).collect();
-            Ok::<_, Error>(Self { breaks, start_times })
+            let start_times = timeline.stores.iter().map(|store| store.first).collect();
+            Ok::<_, Error>(Self { breaks, missing: timeline.missing_dates()?, start_times })
         };
         facts().or_else(|error| match error.kind() {
             ErrorKind::Interrupted => Err(error),
+            _ if dim.array.array.group_attributes().is_some_and(|group| listed_missing(group).next().is_some()) => {
+                Err(error.within("looking for its missing dates"))
+            }
             _ if needs_breaks => Err(error.within("looking for gaps in time, which gaps=\"cross\" does without")),
-            // The samples do not depend on the coordinate, so what is lastingly wrong with it is no reason to refuse them.
+            // The samples do not depend on the coordinate, so a lasting fault in it is no reason to refuse them.
             ErrorKind::Unsupported | ErrorKind::Metadata | ErrorKind::Corrupt | ErrorKind::Limit => Ok(Self::default()),
             _ => Err(error),
         })
+    }
+}
+
+/// Reads the positions that anemoi stores list as `missing_dates`.
+pub fn missing_dates(dim: &SampleDimension) -> Result<Vec<u64>> {
+    Timeline::open(dim)?.map_or(Ok(Vec::new()), |timeline| timeline.missing_dates())
+}
+
+/// The time of every position along a dimension.
+pub struct Times {
+    pub values: Vec<f64>,
+    precision: Precision,
+}
+
+impl Times {
+    /// Reads the whole time coordinate, if there is one.
+    pub fn read(dim: &SampleDimension) -> Result<Option<Self>> {
+        let timeline = Timeline::open(dim)?;
+        match (spelled_times(dim, timeline.as_ref())?, timeline) {
+            (None, Some(_)) if dim.length() > limits::TIMES => {
+                bail!(Limit, "the time coordinate has {} entries, past the limit of {}", dim.length(), limits::TIMES)
+            }
+            (None, Some(timeline)) => {
+                Ok(Some(Self { values: timeline.read_times(0..dim.length())?, precision: timeline.precision }))
+            }
+            (spelled, _) => Ok(spelled),
+        }
+    }
+
+    /// Whether the times are in seconds, and not in the numbers of a coordinate without units.
+    pub fn are_in_seconds(&self) -> bool {
+        self.precision.in_seconds
+    }
+
+    /// The usual step, and how far two times may lie apart and still count as the same.
+    pub fn usual_step(&self) -> (f64, f64) {
+        cadence::usual_step(&self.values, self.precision)
+    }
+
+    /// Whether both have the same time at a position, but for rounding.
+    pub fn agrees_at(&self, other: &Self, position: usize) -> bool {
+        let [own, theirs] = [self, other].map(|times| times.values[position]);
+        let is_close = (own - theirs).abs() <= self.precision.rounding + other.precision.rounding;
+        self.are_in_seconds() == other.are_in_seconds() && (is_close || (own.is_nan() && theirs.is_nan()))
+    }
+
+    /// The time of a position, for an error.
+    pub fn shown_at(&self, position: usize) -> String {
+        let time = self.values[position];
+        let date = chrono::DateTime::from_timestamp_millis((time * 1e3).round() as i64);
+        date.filter(|_| self.are_in_seconds() && time.is_finite())
+            .map_or(time.to_string(), |date| format!("{:?}", date.naive_utc()))
+    }
+
+    fn breaks(&self) -> Vec<u64> {
+        let cadence = Cadence::of(&self.values, self.precision);
+        cadence.map(|cadence| cadence.breaks(&self.values).collect()).unwrap_or_default()
     }
 }
 
@@ -137,6 +195,26 @@ impl Timeline {
             times.extend(read.result()?.as_slice::<f64>()?.iter().map(|&value| scale.time(value)));
         }
         Ok(times)
+    }
+
+    /// Reads the times of each store that lists missing dates, and finds the positions of those dates.
+    fn missing_dates(&self) -> Result<Vec<u64>> {
+        let mut positions = Vec::new();
+        for store in &self.stores {
+            let parse = |date: &Value| {
+                let seconds = date.as_str().and_then(|text| spelled::seconds(&Label::Text(text.into())));
+                let refused =
+                    || error!(InvalidArgument, "the missing_dates of its group hold {date}, which is no date");
+                seconds.map(|seconds| seconds.round() as i64).ok_or_else(|| store.array.with_location(refused()))
+            };
+            let listed = store.array.group_attributes().into_iter().flat_map(listed_missing);
+            let missing = listed.map(parse).collect::<Result<HashSet<_>>>()?;
+            if !missing.is_empty() {
+                let times = store.positions.clone().zip(self.read_times(store.positions.clone())?);
+                positions.extend(times.filter(|(_, time)| missing.contains(&(time.round() as i64))).map(|(at, _)| at));
+            }
+        }
+        Ok(positions)
     }
 
     /// The breaks among these positions.
@@ -216,14 +294,24 @@ impl Timeline {
     }
 }
 
-/// Reads the dimension's labels, and finds their breaks if they spell dates.
-fn spelled_breaks(SampleDimension { array: data, axis }: &SampleDimension) -> Result<Option<Vec<u64>>> {
-    let times = data.array.joined_labels(*axis)?.and_then(|labels| spelled::times(&labels));
-    let breaks = |times: Vec<f64>| {
-        let cadence = Cadence::of(&times, Precision { rounding: 0.0, in_seconds: true });
-        cadence.map(|cadence| cadence.breaks(&times).collect()).unwrap_or_default()
-    };
-    Ok(times.map(breaks))
+/// Reads the dimension's labels as times, if its `timeline` has no units or is absent, and the labels spell dates.
+fn spelled_times(dim: &SampleDimension, timeline: Option<&Timeline>) -> Result<Option<Times>> {
+    if !timeline.map_or_else(|| is_named_as_time(dim), Timeline::may_be_spelled) {
+        return Ok(None);
+    }
+    let values = dim.array.array.joined_labels(dim.axis)?.and_then(|labels| spelled::times(&labels));
+    Ok(values.map(|values| Times { values, precision: Precision { rounding: 0.0, in_seconds: true } }))
+}
+
+/// Whether the data's group is known to be one that anemoi wrote.
+fn is_of_anemoi(dim: &SampleDimension) -> bool {
+    let marks = ["variables", "name_to_index", "missing_dates"];
+    dim.array.array.group_attributes().is_some_and(|group| marks.iter().any(|name| group.contains_key(*name)))
+}
+
+/// The entries of an anemoi group's `missing_dates`.
+fn listed_missing(group: &Object) -> impl Iterator<Item = &Value> {
+    group.get("missing_dates").and_then(Value::as_array).into_iter().flatten()
 }
 
 fn is_named_as_time(dim: &SampleDimension) -> bool {
@@ -237,12 +325,10 @@ fn find_coordinate(sample_dim: &SampleDimension) -> Result<Option<Vec<StoreTimes
     let dim = data.dims[*axis].as_deref();
     let auxiliary =
         data.array.joined.metadata.attributes.get("coordinates").and_then(Value::as_str).unwrap_or_default();
-    let is_of_anemoi = data
-        .array
-        .group_attributes()
-        .is_some_and(|group| ["variables", "name_to_index"].iter().any(|name| group.contains_key(*name)));
+    // The group of an array that was opened alone has not been read, so only anemoi's name for its array tells.
+    let may_have_dates = is_of_anemoi(sample_dim) || (data.group.is_none() && data.path == "data");
     let engine = Engine::new(Settings { decode_cf: false, ..data.array.engine.settings.for_coordinates() })?;
-    for name in dim.into_iter().chain(auxiliary.split_whitespace()).chain(is_of_anemoi.then_some("dates")) {
+    for name in dim.into_iter().chain(auxiliary.split_whitespace()).chain(may_have_dates.then_some("dates")) {
         let named_as_time = Some(name) == dim && is_named_as_time(sample_dim);
         let scale_of = |array: &Array| {
             let runs_along = matches!(array.dims(), [own] if own.is_none() || dim.is_none() || own.as_deref() == dim);

@@ -3,7 +3,7 @@
 use super::{
     LoaderBuilder,
     schema::check_unpacked,
-    sources::{self, Named},
+    sources::{self, Named, SampleSource},
 };
 use crate::{
     Array, Node,
@@ -21,16 +21,16 @@ pub struct Variables {
 /// Opens the sources, and finds the arrays of these names, or else those that would be a loader's default fields.
 pub fn open_variables(options: &LoaderBuilder, names: Option<&[String]>) -> Result<Variables> {
     let (sources, _) = sources::open(options)?;
-    let is_an_array = matches!(sources[0], Node::Array(_));
+    let is_an_array = matches!(sources[0], SampleSource::One(Node::Array(_)));
     let names: Vec<Option<String>> = match names {
         Some([]) => bail!(InvalidArgument, "the list of names is empty"),
         Some(names) => names.iter().cloned().map(Some).collect(),
         None if is_an_array => vec![None],
-        None => sources::default_fields(&sources[0], options.dim.as_ref())?.into_iter().map(|it| Some(it.0)).collect(),
+        None => sources[0].default_fields(options)?.into_iter().map(|it| Some(it.0)).collect(),
     };
     let mut variables = Vec::new();
     for name in names {
-        let named = sources.iter().map(|source| Named::new(source, name.as_deref())).collect::<Result<Vec<_>>>()?;
+        let named = sources.iter().map(|source| source.array(name.as_deref())).collect::<Result<Vec<_>>>()?;
         let mut arrays = Vec::new();
         for Named { array, .. } in &named {
             if options.decode_cf != Some(false) {

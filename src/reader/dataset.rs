@@ -15,6 +15,7 @@ use super::{
     hierarchy::{NODES_AT_ONCE, StoredNode, is_path},
     join::array_metadata,
     ome,
+    surroundings::optional_child,
 };
 use crate::{
     Dim, ErrorKind,
@@ -70,6 +71,15 @@ impl Node {
                 .with_location(error!(Metadata, "it is an array, but in the first store it is a group")));
         }
         Ok(Self::Dataset(Dataset { engine, groups: stored.into(), dim, close_flag, found: Arc::default() }))
+    }
+
+    /// The path or URL of this node in each of its stores.
+    pub(crate) fn locations(&self) -> Vec<String> {
+        let stored = match self {
+            Self::Array(array) => &array.copies.stored[..],
+            Self::Dataset(group) => &group.groups[..],
+        };
+        stored.iter().map(|node| node.location.to_string()).collect()
     }
 
     /// The array that this must be.
@@ -238,6 +248,36 @@ impl Dataset {
         }
         arrays.sort_by(|a, b| crate::io::location::natural_order(a.0.as_bytes(), b.0.as_bytes()));
         Ok(arrays)
+    }
+
+    /// Whether this group is an OME-Zarr plate.
+    pub(crate) fn is_plate(&self) -> bool {
+        self.groups.len() == 1 && ome::is_plate(self.attributes())
+    }
+
+    /// Opens the images of an OME-Zarr plate, well after well as its metadata lists them.
+    pub(crate) fn images(&self) -> Result<Vec<Node>> {
+        self.check_open()?;
+        let listed_below = |groups: Vec<StoredNode>| {
+            let paths = |group: &StoredNode| -> Vec<_> {
+                ome::listed_paths(group.attributes()).map(|path| (group.clone(), path.to_owned())).collect()
+            };
+            let find = |(group, path): (StoredNode, String)| async move {
+                let lost = || error!(NotFound, "its OME-Zarr metadata lists {path:?}, but there is no such group");
+                optional_child(&group, &path).await?.ok_or_else(|| group.location.with_location(lost()))
+            };
+            let paths: Vec<_> = groups.iter().flat_map(paths).collect();
+            stream::iter(paths).map(find).buffered(NODES_AT_ONCE).try_collect::<Vec<_>>()
+        };
+        let wells = self.engine.wait(listed_below(self.groups.to_vec()))?;
+        let images = self.engine.wait(listed_below(wells))?;
+        if images.is_empty() {
+            return Err(self.with_location(error!(Metadata, "it is an OME-Zarr plate that lists no image")));
+        }
+        images
+            .into_iter()
+            .map(|image| Node::new(self.engine.clone(), vec![image], None, self.close_flag.child()))
+            .collect()
     }
 
     /// Finds the node at `path` in each store, and makes its handle.

@@ -42,6 +42,11 @@ pub fn is_level(group: &Object, path: &str) -> bool {
     level(group, path).is_some()
 }
 
+/// Whether the group is a plate, whose wells hold its images.
+pub fn is_plate(group: &Object) -> bool {
+    field(group, "plate").is_some()
+}
+
 /// The descriptions of the image's channels.
 pub fn channels(group: &Object) -> Option<&Value> {
     field(group, "omero")?.get("channels")

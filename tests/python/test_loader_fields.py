@@ -310,7 +310,7 @@ def test_the_source_may_be_an_open_handle(era5):
         (("t", Field("u", select={"y": slice(4)})), {"crop": {"y": 2}}, "another array has 6"),
         ("t", {"stride": 2}, "stride needs crop"),
         ("t", {"crop": {"y": 2}, "stride": {"x": 2}}, 'stride names "x", but crop does not'),
-        ("t", {"edges": "pad"}, 'edges must be one of .*"shift", "drop"'),
+        ("t", {"edges": "wrap"}, 'edges must be one of .*"shift", "drop"'),
         ("t", {"gaps": "fill"}, 'gaps must be one of .*"skip", "cross"'),
         ("t", {"indices": range(0, 2**70, 5)}, "out of bounds for 18"),
         ("t", {"indices": [18]}, "indices holds 18, which is out of bounds for 18"),

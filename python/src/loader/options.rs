@@ -5,7 +5,9 @@ use pyo3::{
     prelude::*,
     types::{PyBool, PyBytes, PyDict, PyList, PyMapping, PyRange, PyString, PyTuple},
 };
-use zarrdirect::{Dim, Field, Loader, LoaderBuilder, LoaderSource, Node, Shuffle, Statistic};
+use zarrdirect::{
+    Boxes, Dim, EpisodeEnds, Field, Loader, LoaderBuilder, LoaderSource, Node, Offset, Shuffle, Statistic,
+};
 
 use crate::{arguments, array::Array, calls::invalid, dataset::Dataset, selection};
 
@@ -48,6 +50,25 @@ pub fn builder(
                 strides.fold(builder.grid(), |builder, (dim, stride)| builder.stride(dim, stride))
             }
             "edges" => builder.edges(arguments::parsed(&value)?),
+            // The caller gives the builder a function of the epoch, since it must keep track of that object.
+            "boxes" if value.is_callable() => builder,
+            "boxes" => builder.boxes(boxes(&value)?),
+            "flip" => dims(&value)?.into_iter().fold(builder, LoaderBuilder::flip),
+            "rot90" => match <[Dim; 2]>::try_from(dims(&value)?) {
+                Ok([first, second]) => builder.rot90(first, second),
+                Err(_) => return Err(invalid(format!("rot90 must be a pair of dimensions, not {value:?}"))),
+            },
+            "sel" => {
+                selection::sel(&value)?.into_iter().fold(builder, |builder, (dim, labels)| builder.sel(dim, labels))
+            }
+            "episodes" => builder.episodes(match value.extract() {
+                Ok(path) => EpisodeEnds::Name(path),
+                Err(_) => EpisodeEnds::Given(integers(name, &value)?),
+            }),
+            "episode_padding" => match integers(name, &value).as_deref() {
+                Ok(&[before @ (0..), after @ (0..)]) => builder.episode_padding(before as u64, after as u64),
+                _ => return Err(invalid(format!("{name} must be two counts, (before, after), not {value:?}"))),
+            },
             "gaps" => builder.gaps(arguments::parsed(&value)?),
             "indices" => match range(&value) {
                 Some((start, stop, step)) => builder.index_range(start, stop, step),
@@ -57,10 +78,8 @@ pub fn builder(
                 Some((start, stop, step)) => builder.exclude_range(start, stop, step),
                 None => builder.exclude(integers(name, &value)?),
             },
-            "weights" => match numbers(name, &value)? {
-                (shape, weights) if shape.len() == 1 => builder.weights(weights),
-                (shape, _) => return Err(invalid(format!("weights must be a vector, not of shape {shape:?}"))),
-            },
+            "weights" => builder.weights(vector(name, &value)?),
+            "source_weights" => builder.source_weights(vector(name, &value)?),
             "samples_per_epoch" => builder.samples_per_epoch(count(name, &value)?),
             "positions" => builder.positions(value.is_truthy()?),
             "rank" => builder.rank(count(name, &value)?),
@@ -74,6 +93,10 @@ pub fn builder(
 }
 
 pub fn source(value: &Value) -> PyResult<LoaderSource> {
+    if let Ok(sides) = value.cast::<PyDict>() {
+        let sides = sides.iter().map(|(name, side)| Ok((name.to_string(), source(&side)?)));
+        return sides.collect::<PyResult<Vec<_>>>().map(LoaderSource::side_by_side);
+    }
     let handle = |value: &Value| {
         let array = value.cast::<Array>().ok().map(|array| Node::Array(array.get().array.clone()));
         array.or_else(|| value.cast::<Dataset>().ok().map(|dataset| Node::Dataset(dataset.get().dataset.clone())))
@@ -96,21 +119,77 @@ fn field(given: &Value) -> PyResult<Field> {
                 .map_err(|_| invalid(format!("a field's names are a name or a list of names, not {names:?}")))?,
         ),
     };
-    ["offsets", "select", "concat", "mean", "std", "stats_dim", "dtype"].into_iter().try_fold(field, |field, name| {
-        let value = given.getattr(name)?;
-        Ok(match name {
-            _ if value.is_none() => field,
-            "offsets" => field.offsets(integers(name, &value)?),
-            "select" => by_dim(name, &value)?
-                .into_iter()
-                .try_fold(field, |field, (dim, index)| PyResult::Ok(field.select(dim, selection::index(&index)?)))?,
-            "concat" => field.concat(arguments::dim(&value)?),
-            "mean" => field.mean(statistic(name, &value)?),
-            "std" => field.std(statistic(name, &value)?),
-            "stats_dim" => field.stats_dim(arguments::dim(&value)?),
-            _ => field.dtype(arguments::dtype(&value)?),
+    ["offsets", "select", "scale", "concat", "mean", "std", "stats_dim", "nan", "outside", "dtype"]
+        .into_iter()
+        .try_fold(field, |field, name| {
+            let value = given.getattr(name)?;
+            Ok(match name {
+                _ if value.is_none() => field,
+                "offsets" => field.offsets(offsets(&value)?),
+                "select" => by_dim(name, &value)?.into_iter().try_fold(field, |field, (dim, index)| {
+                    PyResult::Ok(field.select(dim, selection::index(&index)?))
+                })?,
+                "scale" => {
+                    counts(name, &value)?.into_iter().fold(field, |field, (dim, factor)| field.scale(dim, factor))
+                }
+                "nan" => field.nan(number(name, &value)?),
+                "outside" => field.outside(number(name, &value)?),
+                "concat" => field.concat(arguments::dim(&value)?),
+                "mean" => field.mean(statistic(name, &value)?),
+                "std" => field.std(statistic(name, &value)?),
+                "stats_dim" => field.stats_dim(arguments::dim(&value)?),
+                _ => field.dtype(arguments::dtype(&value)?),
+            })
         })
-    })
+}
+
+/// Integers, or durations as text, `timedelta` or `timedelta64`.
+fn offsets(value: &Value) -> PyResult<Vec<Offset>> {
+    let plain = value.py().import("zarrdirect._fields")?.call_method1("plain_offsets", (value,))?;
+    let offset = |given: Value| match given.extract() {
+        Ok(text) => Ok(Offset::Text(text)),
+        Err(_) => given.extract().map(Offset::Steps),
+    };
+    plain.try_iter()?.map(|given| offset(given?)).collect()
+}
+
+/// One dimension, or several.
+fn dims(value: &Value) -> PyResult<Vec<Dim>> {
+    match value.try_iter() {
+        Ok(dims) if !value.is_instance_of::<PyString>() => dims.map(|dim| arguments::dim(&dim?)).collect(),
+        _ => Ok(vec![arguments::dim(value)?]),
+    }
+}
+
+/// A table of integers of any library, or a list of rows.
+pub fn boxes(value: &Value) -> PyResult<Boxes> {
+    let refused = |found: String| {
+        invalid(format!("boxes must be a table of integers with a row for each sample, its position first; {found}"))
+    };
+    let table = value.py().import("numpy")?.call_method1("asarray", (value,));
+    let table =
+        table.map_err(|cause| if is_bad_argument(value.py(), &cause) { refused(cause.to_string()) } else { cause })?;
+    let dtype = table.getattr("dtype")?;
+    let shape: Vec<usize> = table.getattr("shape")?.extract()?;
+    match (dtype.getattr("kind")?.extract()?, &shape[..]) {
+        (_, [0] | [0, _]) => Ok(Boxes::new(1, [])),
+        ('i' | 'u', &[_, columns @ (1..)]) => {
+            Ok(Boxes::new(columns, integers("boxes", &table.call_method0("ravel")?)?))
+        }
+        _ => Err(refused(format!("it has the shape {shape:?} and the type {dtype}"))),
+    }
+}
+
+fn number(option: &str, value: &Value) -> PyResult<f64> {
+    value.extract().map_err(|_| invalid(format!("{option} must be a number, not {value:?}")))
+}
+
+/// A vector of numbers of any library.
+fn vector(option: &str, value: &Value) -> PyResult<Vec<f64>> {
+    match numbers(option, value)? {
+        (shape, values) if shape.len() == 1 => Ok(values),
+        (shape, _) => Err(invalid(format!("{option} must be a vector, not of shape {shape:?}"))),
+    }
 }
 
 /// A mean or a deviation, with the names and labels that `zarrdirect._described` finds in it.

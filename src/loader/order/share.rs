@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Batching;
-use crate::loader::ranges::Ranges;
+use crate::loader::ranges::{Ranges, section};
 
 /// Which of how many processes this is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,19 +48,6 @@ impl Cursor {
         }
         self.ranks = ranks;
     }
-}
-
-/// Part `number` of `0..len` in `count` parts. The first parts are longer by one, where they cannot all be equal.
-fn section(len: u64, count: u64, number: u64) -> Range<u64> {
-    let start = |number: u64| number * (len / count) + number.min(len % count);
-    start(number)..start(number + 1)
-}
-
-/// The [`section`] that holds `index`.
-pub fn section_of(len: u64, count: u64, index: u64) -> Range<u64> {
-    let short = len / count;
-    let longer = len % count;
-    section(len, count, if index < longer * (short + 1) { index / (short + 1) } else { (index - longer) / short })
 }
 
 /// The slots of one rank.

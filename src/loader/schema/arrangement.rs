@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::framing::Framer;
 use crate::{
-    Array, Dim, Index, Node,
+    Array, Dim, Index,
     error::{Result, bail, error},
     loader::{
         Field,
         field::Names,
         options::ranges,
-        sources::{Named, unknown, widest},
+        sources::{Named, SampleSource, unknown, widest},
         view::{Framing, OffsetRun, Role, SourceRule, Step, Variable, View, ViewAxis},
     },
     plan::Indices,
@@ -123,7 +123,12 @@ impl<'a> Part<'a> {
 
 impl<'a> Arrangement<'a> {
     /// Arranges a field's arrays. One `framer` serves all fields of the source.
-    pub fn new(field: &Field, arrays: &'a [(Named, Vec<Role>)], source: &Node, framer: &mut Framer) -> Result<Self> {
+    pub fn new(
+        field: &Field,
+        arrays: &'a [(Named, Vec<Role>)],
+        source: &SampleSource,
+        framer: &mut Framer,
+    ) -> Result<Self> {
         let named = arrays.iter().map(|(named, _)| named);
         let reference = widest(named.clone());
         let dims = field
@@ -275,14 +280,15 @@ impl<'a> Arrangement<'a> {
 }
 
 /// Gives each part an axis for `dim`, and says which of the kept axes that is.
-fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &Node) -> Result<usize> {
+fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &SampleSource) -> Result<usize> {
     // Without names, only its rank tells that an array lacks the axis.
     let has_rank = |part: &Part| part.named.has_names() || part.named.dims.len() == reference.dims.len();
     let role = |part: &Part| Some(part.roles[part.named.axis(dim, reference).filter(|_| has_rank(part))?]);
     match parts.iter().filter_map(role).max_by_key(|role| *role != Role::Whole) {
         Some(Role::Sample) => bail!(InvalidArgument, "concat names {dim}, the sample dimension"),
         Some(Role::Crop(_)) => bail!(InvalidArgument, "concat names {dim}, which is cropped"),
-        None if !is_in_store(source, dim)? => return Err(unknown("concat", dim, parts.iter().map(|part| part.named))),
+        // A dimension that another array has tells surface variables from a misspelling.
+        None if !source.has_dimension(dim)? => return Err(unknown("concat", dim, parts.iter().map(|part| part.named))),
         _ => {}
     }
     let own_place = |part: &Part| part.place_of(dim, reference).filter(|_| has_rank(part));
@@ -300,12 +306,6 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &Node) -> Resu
         }
     }
     Ok(place)
-}
-
-/// Whether any array of the source has a dimension of this name, which tells surface variables from a misspelling.
-fn is_in_store(source: &Node, dim: &Dim) -> Result<bool> {
-    let (Node::Dataset(group), Dim::Name(_)) = (source, dim) else { return Ok(false) };
-    Ok(group.arrays()?.iter().any(|(_, array)| array.as_ref().is_ok_and(|array| dim.find(array.dims()).is_some())))
 }
 
 /// The runs of a variable that begins at `start` in each sample. Without a sample axis, each offset is a run.

@@ -5,12 +5,11 @@ use super::{
     framing::{Extents, Framer},
 };
 use crate::{
-    Array, Dim, Node,
+    Array, Dim,
     error::{Result, bail, error},
     loader::{
         Field, LoaderBuilder,
-        field::Names,
-        sources::{Named, unknown, widest},
+        sources::{Named, SampleSource, unknown, widest},
         view::Role,
     },
     reader::check_alike,
@@ -18,31 +17,25 @@ use crate::{
 
 #[derive(Clone)]
 pub struct ResolvedFields {
-    source: Node,
+    source: SampleSource,
     /// For each field, its arrays.
     arrays: Vec<Vec<(Named, Vec<Role>)>>,
 }
 
 impl ResolvedFields {
     /// Finds the arrays of each field, and in each the sample axis and the cropped ones.
-    pub fn new(source: &Node, fields: &[(String, Field)], options: &LoaderBuilder) -> Result<Self> {
-        let arrays = fields.iter().map(|(name, field)| match (&field.names, source) {
-            (Names::Implied, Node::Array(_)) => Ok(vec![Named::new(source, None)?]),
-            (Names::Implied, _) => Ok(vec![Named::new(source, Some(name))?]),
-            (Names::One(name), _) => Ok(vec![Named::new(source, Some(name))?]),
-            (Names::List(names), _) => names.iter().map(|name| Named::new(source, Some(name))).collect(),
-        });
+    pub fn new(source: &SampleSource, fields: &[(String, Field)], options: &LoaderBuilder) -> Result<Self> {
+        let arrays = fields.iter().map(|(name, field)| source.arrays_of(name, field));
         let arrays = arrays.collect::<Result<Vec<Vec<Named>>>>()?;
         let reference = widest(arrays.iter().flatten());
         let mut roles = roles(&arrays, reference, options)?.into_iter();
-        let samples_run_across = |joined: &Dim| {
-            let sample_axis = options.dim.as_ref().and_then(|dim| dim.find(&reference.dims));
-            matches!(joined, Dim::Axis(_)) && joined.find(&reference.dims) == sample_axis
-        };
-        let joined_by_number =
-            matches!(source, Node::Dataset(group) if group.dim.as_ref().is_some_and(samples_run_across));
+        let widest_dims = reference.dims.clone();
+        let sample_axis = options.dim.as_ref().and_then(|dim| dim.find(&widest_dims));
+        let samples_run_across =
+            |joined: &Dim| matches!(joined, Dim::Axis(_)) && joined.find(&widest_dims) == sample_axis;
         let with_roles = |(mut array, roles): (Named, Vec<Role>)| {
             let joined = &array.array.joined;
+            let joined_by_number = array.group.iter().flat_map(|group| &group.dim).any(samples_run_across);
             match roles.iter().position(|role| *role == Role::Sample) {
                 _ if !joined_by_number || joined.parts.len() == 1 => {}
                 // A number joins even what lacks the sample dimension, of which each store has its own copy.

@@ -89,7 +89,7 @@ impl<'a> Cost<'a> {
             tile_bytes: column.tile_bytes(),
             tiles,
             crops: crops.collect(),
-            boxes: crop.boxes(0),
+            boxes: samples.usual_boxes(),
             is_grid: crop.strides.is_some(),
             store_length: (copies > 1 && !schema.each_source).then(|| schema.length.div_ceil(copies).max(1)),
         }
@@ -140,8 +140,10 @@ impl<'a> Cost<'a> {
                 return false;
             }
         }
+        // A mix goes through each source in runs, however short its epochs are.
+        let taken = if samples.mix.is_some() { samples.len().max(samples.per_epoch()) } else { samples.per_epoch() };
         self.column.value_bytes() > 0
-            && samples.per_epoch() as f64 * self.rows_alone().1 * self.across_alone() > NO_WASTE * self.tiles as f64
+            && taken as f64 * self.rows_alone().1 * self.across_alone() > NO_WASTE * self.tiles as f64
     }
 
     /// The most tiles along the sample axis that a run of `positions` needs. An `aligned` run begins with a cell of
@@ -182,23 +184,25 @@ impl<'a> Cost<'a> {
     pub fn of_run(&self, samples: u64, aligned: bool) -> u64 {
         let is_grid = self.is_grid;
         let positions = samples.div_ceil(self.boxes);
-        let sharing = if is_grid || !self.schema.each_source { samples } else { 1 };
+        let sharing = if self.boxes > 1 || is_grid || !self.schema.each_source { samples } else { 1 };
         let one_by_one = self.along(1, false).saturating_mul(self.across(1, is_grid)).saturating_mul(samples);
         self.along(positions, aligned).saturating_mul(self.across(sharing, is_grid)).min(one_by_one)
     }
 
-    /// The slots that hold two windows, or as many as two batches touch.
-    pub fn window_slots(&self, grouping: &Grouping, is_sequential: bool, batch: u64) -> u64 {
+    /// The slots that hold two windows, or as many as two batches touch. Each of the `mixed_sources` has
+    /// windows of its own, of at least one run.
+    pub fn window_slots(&self, grouping: &Grouping, is_sequential: bool, batch: u64, mixed_sources: u64) -> u64 {
         let (run, aligned) = match &grouping.runs {
             RunRule::Cells(cuts) => (cuts.longest().saturating_mul(self.boxes), true),
             RunRule::Samples(samples) => (*samples, false),
         };
         let window = run.saturating_mul(grouping.window);
         let windows = 2 + batch.saturating_mul(2) / window.saturating_add(1);
-        match is_sequential {
+        let of_windows = match is_sequential {
             true => self.of_run(window.saturating_mul(windows), false),
             false => self.of_run(run, aligned).saturating_mul(grouping.window).saturating_mul(windows),
-        }
+        };
+        of_windows.saturating_add(self.of_run(run, false).saturating_mul(2 * mixed_sources))
     }
 }
 

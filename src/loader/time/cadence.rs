@@ -6,6 +6,7 @@ const CLOSE: f64 = 0.05;
 /// A step is no break while it lies within this many times the median deviation, as those of a jittering clock do.
 const JITTER: f64 = 8.0;
 
+const NANOSECOND: f64 = 1e-9;
 const DAY: f64 = 86_400.0;
 
 /// Steps from this length on follow the calendar, as dekads, months and years do, and may differ by [`CALENDAR_SLACK`].
@@ -53,6 +54,16 @@ impl Cadence {
         let is_regular = move |step: f64| (step - self.step).abs() <= self.tolerance;
         steps(times).zip(1..).filter(move |(step, _)| !is_regular(*step)).map(|(_, place)| place)
     }
+}
+
+/// The usual step of any times, regular or not, and how far two of them may lie apart and still count as the same.
+pub fn usual_step(times: &[f64], precision: Precision) -> (f64, f64) {
+    let step = lower_median(steps(times).filter(|step| step.is_finite() && *step != 0.0)).unwrap_or(1.0);
+    let deviations = steps(times).map(|own| (own - step).abs()).filter(|deviation| deviation.is_finite());
+    // A clock may jitter, but months and irregular times differ for real.
+    let is_jitter = |deviation: &f64| *deviation <= CLOSE * step.abs() && step.abs() < CALENDAR_STEP;
+    let jitter = lower_median(deviations).filter(is_jitter).unwrap_or(0.0);
+    (step, (JITTER * jitter + 2.0 * precision.rounding + NANOSECOND).min(step.abs() / 2.0))
 }
 
 fn steps(times: &[f64]) -> impl Iterator<Item = f64> {
