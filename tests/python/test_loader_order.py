@@ -198,7 +198,7 @@ def test_a_state_keeps_its_order_under_another_buffer(rows):
     [
         ({"seed": 1}, {}, "its seed is 0, and this one's is 1"),
         ({"indices": range(50)}, {}, "it has 100 samples, and this one has 50"),
-        ({"indices": range(1, 101)}, {}, "positions that `indices` and `exclude` leave"),
+        ({"indices": range(1, 101)}, {}, "positions that `sel`, `indices` and `exclude` leave"),
         ({"shuffle": False}, {}, "only one of the two has `shuffle` on"),
         ({}, {"version": 3, "stages": None}, "version 3"),
         ({}, {"epoch": -1}, "not a loader's state"),
