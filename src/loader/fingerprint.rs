@@ -14,7 +14,7 @@ const LONGEST_VALUE: usize = 48;
 /// The entry for the names of the sources: a hash of which they are, then a hash of their order.
 const NAMES: &str = "names";
 
-/// Each aspect that applies to the loader, with its value.
+/// A fingerprint maps each aspect that applies to a loader to its value.
 pub struct Fingerprint(BTreeMap<&'static str, String>);
 
 /// The key of each aspect, and what an error calls it.
@@ -42,15 +42,15 @@ const ASPECTS: [(&str, &str); 20] = [
 ];
 
 impl Fingerprint {
-    /// `start_times` has the first time of each store in seconds, if there is a time coordinate.
+    /// Describes a loader. `start_times` has the first time of each store in seconds, if there is a time coordinate.
     pub fn new(options: &LoaderBuilder, schema: &Schema, samples: &Samples, start_times: &[f64]) -> Self {
         let Samples { positions, windows, crop, .. } = samples;
         let hull = positions.hull();
         let stores = schema.stores_read(hull.clone());
-        let members: Vec<u64> = if schema.each_source { positions.iter().collect() } else { vec![0] };
+        let sources: Vec<u64> = if schema.each_source { positions.iter().collect() } else { vec![0] };
         let offsets = windows.offsets.iter().map(|run| format!("{}..{}", run.start, run.end));
         let sizes = schema.crop_dims.iter().zip(&crop.sizes).map(|(dim, size)| format!("{dim}:{size}"));
-        let mut shapes: Vec<_> = members.iter().map(|&member| crop.extents_at(member)).collect();
+        let mut shapes: Vec<_> = sources.iter().map(|&source| crop.extents_at(source)).collect();
         if shapes.iter().all(|shape| *shape == shapes[0]) {
             shapes.truncate(1);
         }
@@ -63,7 +63,7 @@ impl Fingerprint {
         });
         let padding = windows.episode_padding.filter(|padding| *padding != (0, 0));
         let name = |dim: &Dim| dim.to_string().replace('"', "");
-        let misses_an_edge = members.iter().any(|&member| crop.misses_an_edge(member));
+        let misses_an_edge = sources.iter().any(|&source| crop.misses_an_edge(source));
         let aspects = [
             ("dim", schema.sample_dim.clone().unwrap_or_default()),
             ("offsets", listed(offsets)),

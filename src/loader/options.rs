@@ -14,11 +14,11 @@ use crate::{Array, DataType, Dataset, Device, Dim, Node, OpenOptions, Sel, Sourc
 choice! {
     /// In what order a loader gives its samples.
     Shuffle, "shuffle" {
-        /// In the order of their positions, or of the indices.
+        /// Samples come in the order of their positions, or of the indices or boxes that are given.
         Off = "off",
-        /// Uniformly where that wastes little decoding or the data fits the shuffle buffer, and else by chunks.
+        /// The order is uniform where that wastes little decoding or the data fits the shuffle buffer, and else by chunks.
         Auto = "auto",
-        /// By a uniform permutation.
+        /// The order is a uniform permutation.
         Uniform = "uniform",
         /// Runs of neighbouring samples are shuffled and then mixed in the shuffle buffer, so that a chunk is decoded
         /// about once an epoch, and ranks take different chunks.
@@ -29,9 +29,9 @@ choice! {
 choice! {
     /// What becomes of a sample whose offsets cross a gap or an overlap in time.
     Gaps, "gaps" {
-        /// It is left out, where the sample dimension has a time coordinate.
+        /// The sample is left out, where the sample dimension has a time coordinate.
         Skip = "skip",
-        /// It is kept: offsets count positions, whatever their times.
+        /// The sample is kept: offsets count positions, whatever their times.
         Cross = "cross",
     }
 }
@@ -48,7 +48,7 @@ pub(super) enum SourceKind {
 }
 
 impl LoaderSource {
-    /// Several open handles, for [`LoaderBuilder::each_source`].
+    /// Makes a source of several open handles, for [`LoaderBuilder::each_source`].
     pub fn handles(handles: impl IntoIterator<Item = Node>) -> Self {
         Self(SourceKind::Handles(handles.into_iter().collect()))
     }
@@ -173,7 +173,7 @@ impl LoaderBuilder {
         }
     }
 
-    /// How paths are opened. A handle keeps the options that it was opened with.
+    /// Sets how paths are opened. A handle keeps the options that it was opened with.
     pub fn open_options(self, open: OpenOptions) -> Self {
         Self { open, ..self }
     }
@@ -193,7 +193,7 @@ impl LoaderBuilder {
         self
     }
 
-    /// The dimension whose positions are the samples, and along which stores are joined. The default is axis 0.
+    /// Sets the dimension whose positions are the samples, and along which stores are joined. The default is axis 0.
     pub fn dim(self, dim: impl Into<Dim>) -> Self {
         Self { dim: Some(dim.into()), ..self }
     }
@@ -204,41 +204,41 @@ impl LoaderBuilder {
         Self { dim: None, ..self }
     }
 
-    /// The samples of each of this rank's batches. The default is 1.
+    /// Sets the number of samples in each of this rank's batches. The default is 1.
     pub fn batch_size(mut self, size: u64) -> Self {
         self.batching.size = size;
         self
     }
 
-    /// The order of the samples.
+    /// Sets the order of the samples. By default they are not shuffled.
     pub fn shuffle(self, shuffle: Shuffle) -> Self {
         Self { shuffle, ..self }
     }
 
-    /// The most bytes of decoded samples that wait for their batch, on the batches' device. The default is 1 GiB.
+    /// Limits the bytes of decoded samples that wait for their batch, on the batches' device. The default is 1 GiB.
     pub fn shuffle_buffer(self, bytes: u64) -> Self {
         Self { shuffle_buffer: bytes, ..self }
     }
 
-    /// What the order, the draws and the random crops derive from. Every rank must have the same.
+    /// Sets the seed of the order, the draws, and the random crops, flips and turns. Every rank needs the same one.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Whether to leave out a last batch that is not full.
+    /// Sets whether to leave out a last batch that is not full.
     pub fn drop_last(mut self, drop_last: bool) -> Self {
         self.batching.drop_last = drop_last;
         self
     }
 
-    /// Whether a rank that is one sample short repeats one, as it does by default. Without that each sample comes
+    /// Sets whether a rank that is one sample short repeats one, as it does by default. Without that each sample comes
     /// exactly once, and the ranks' numbers of batches may differ.
     pub fn pad(mut self, pad: bool) -> Self {
         self.batching.pad = pad;
         self
     }
 
-    /// The type of each field that names none itself, and holds no dates or durations.
+    /// Sets the type of each field that names none itself, and holds no dates or durations.
     ///
     /// A 16-bit float is refused for integers of 32 or 64 bits that are not normalised, since it would round labels.
     pub fn dtype(self, dtype: DataType) -> Self {
@@ -276,7 +276,7 @@ impl LoaderBuilder {
         Self { boxes_by_epoch: Some(BoxesByEpoch(Arc::new(table))), ..self }
     }
 
-    /// What becomes of boxes at the edges of the data. By default a grid's last box ends at the far edge.
+    /// Sets what becomes of boxes at the edges of the data. By default a grid's last box ends at the far edge.
     pub fn edges(self, edges: Edges) -> Self {
         Self { edges, ..self }
     }
@@ -293,7 +293,7 @@ impl LoaderBuilder {
         Self { rot90: Some((first.into(), second.into())), ..self }
     }
 
-    /// What becomes of a sample whose offsets cross a gap or an overlap in time. By default it is left out.
+    /// Sets what becomes of a sample whose offsets cross a gap or an overlap in time. By default it is left out.
     pub fn gaps(self, gaps: Gaps) -> Self {
         Self { gaps, ..self }
     }
@@ -355,28 +355,28 @@ impl LoaderBuilder {
         self
     }
 
-    /// The samples of an epoch, over all ranks. Without [`Self::source_weights`] they are drawn with replacement.
+    /// Sets the samples of an epoch, over all ranks. Without [`Self::source_weights`] they are drawn with replacement.
     pub fn samples_per_epoch(mut self, samples: u64) -> Self {
         self.choice.samples_per_epoch = Some(samples);
         self
     }
 
-    /// Whether batches tell where their samples are from. See [`Batch::positions`](super::Batch::positions).
+    /// Sets whether batches tell where their samples are from. See [`Batch::positions`](super::Batch::positions).
     pub fn positions(self, positions: bool) -> Self {
         Self { positions, ..self }
     }
 
-    /// Which rank's samples to take. The default is the launcher's. It does not choose the device.
+    /// Sets which rank's samples to take. The default is the launcher's. This does not choose the device.
     pub fn rank(self, rank: u64) -> Self {
         Self { rank: Some(rank), ..self }
     }
 
-    /// How many ranks divide the samples. The default is the launcher's.
+    /// Sets how many ranks divide the samples. The default is the launcher's.
     pub fn world_size(self, world_size: u64) -> Self {
         Self { world_size: Some(world_size), ..self }
     }
 
-    /// Where batches go, if not to the device that the source is opened for.
+    /// Sends batches to this device, and not to the one that the source is opened for.
     pub fn device(self, device: Device) -> Self {
         self.devices([device])
     }
@@ -386,12 +386,16 @@ impl LoaderBuilder {
         Self { devices: Some(devices.into_iter().collect()), ..self }
     }
 
-    /// Whether rank 0 shows the progress of each epoch on standard error.
+    /// Sets whether rank 0 shows the progress of each epoch on standard error.
     pub fn progress(self, progress: bool) -> Self {
         Self { progress, ..self }
     }
 
-    /// Opens the source and checks the options. No sample is read before the first epoch begins.
+    /// Opens the source and checks the options. Coordinates are read now, but no sample before the first epoch begins.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a store cannot be opened, if stores disagree, or if an option names what the data does not have.
     pub fn build(self) -> Result<Loader> {
         Loader::new(self)
     }

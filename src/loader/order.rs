@@ -3,7 +3,8 @@
 //! An epoch is a row of *slots*, one for each sample. Each rank takes one *section* of the row. A uniform shuffle fills
 //! the slots by one permutation. A shuffle by chunks lays *runs* of neighbouring samples along the row in a permuted
 //! order, groups the runs of each section into *windows*, and permutes the slots within each window. So only one
-//! window's chunks are in use at a time.
+//! window's chunks are in use at a time. These shuffle windows have nothing to do with the window of offsets that a
+//! sample reads. Sources that are mixed by weight fill the slots as [`Mix`] describes.
 //!
 //! Saved states depend on all of this, so none of it may ever change.
 
@@ -13,9 +14,9 @@ mod share;
 use std::{ops::Range, sync::Arc};
 
 pub use runs::RunRule;
-use runs::{Runs, Tape};
+use runs::{RunLayout, Runs};
 use serde::{Deserialize, Serialize};
-use share::Share;
+use share::RankShare;
 pub use share::{Cursor, Ranks, Stage};
 
 use super::{
@@ -28,7 +29,7 @@ use super::{
 /// waits for little, and little is read ahead across the end of an epoch.
 const FIRST_WINDOW_SHARE: u64 = 8;
 
-/// What each key of an epoch is for.
+/// The use of a random key, which keeps the keys of one epoch apart.
 #[derive(Clone, Copy)]
 enum Purpose {
     Samples = 0,
@@ -42,7 +43,7 @@ enum Purpose {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grouping {
     pub runs: RunRule,
-    /// The most runs of a window.
+    /// The greatest number of runs in a window.
     pub window: u64,
 }
 
@@ -55,13 +56,13 @@ pub enum Scheme {
     Chunks(Grouping),
 }
 
-/// The order of every epoch.
+/// The order of a loader's samples in every epoch.
 pub struct Order {
     pub samples: Arc<Samples>,
     pub scheme: Scheme,
     pub seed: u64,
     pub batching: Batching,
-    /// The runs, and the most of them in a window.
+    /// The runs and the greatest number of them in a window, if the order has windows.
     groups: Option<(Runs, u64)>,
 }
 
@@ -81,7 +82,8 @@ impl Batching {
 }
 
 impl Order {
-    /// `reading` gives windows to a sequential order, which they do not change. Groups need sorted positions.
+    /// Makes an order. `reading` divides a sequential order into windows for reading ahead, without changing it. Any
+    /// grouping needs samples whose positions are sorted.
     pub fn new(
         samples: Arc<Samples>,
         scheme: Scheme,
@@ -91,7 +93,7 @@ impl Order {
     ) -> Self {
         let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading };
         let groups = grouping.map(|grouping| (Runs::new(&samples, &grouping.runs), grouping.window));
-        // Draws from a window that could hold every run are better made from all samples.
+        // If one window could hold every run, it is better to draw from all samples directly.
         let groups = groups.filter(|(runs, window)| samples.draws.is_none() || *window < runs.count());
         Self { samples, scheme, seed, batching, groups }
     }
@@ -103,13 +105,13 @@ impl Order {
 
     /// How many batches follow a cursor.
     pub fn batches_after(&self, cursor: &Cursor) -> u64 {
-        let share = Share::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
+        let share = RankShare::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
         self.batching.batches(share.len.saturating_sub(cursor.taken))
     }
 
     /// The samples in the last of the batches that follow a cursor, and how many ranks end their epoch with padding.
     pub fn last_batch(&self, cursor: &Cursor) -> (u64, u64) {
-        let share = Share::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
+        let share = RankShare::new(self.samples.per_epoch(), &cursor.earlier, cursor.ranks, self.batching);
         let left = share.len.saturating_sub(cursor.taken);
         let before = self.batching.batches(left).checked_sub(1).map_or(left, |full| full * self.batching.size);
         ((left - before).min(self.batching.size), share.padded_ranks)
@@ -156,25 +158,26 @@ impl Order {
     }
 }
 
-/// What one rank takes of one epoch. Its samples have *places*, from 0 on.
+/// The samples that one rank takes in one epoch, from a cursor's stage on. They are numbered by *place*, from 0.
 pub struct Walk {
     order: Arc<Order>,
     epoch: u64,
-    share: Share,
-    /// The number of ranks with which the epoch began, whose sections the windows keep to.
+    share: RankShare,
+    /// The number of ranks with which the epoch began. No window crosses from one of their sections into the next.
     sections: u64,
-    tape: Option<Tape>,
+    layout: Option<RunLayout>,
     /// The window that was looked up last.
     window: Range<u64>,
 }
 
 impl Walk {
     pub fn new(order: Arc<Order>, cursor: &Cursor) -> Self {
-        let share = Share::new(order.samples.per_epoch(), &cursor.earlier, cursor.ranks, order.batching);
+        let share = RankShare::new(order.samples.per_epoch(), &cursor.earlier, cursor.ranks, order.batching);
         let sections = cursor.earlier.first().map_or(cursor.ranks.world_size, |stage| stage.world_size);
         let key = (order.scheme != Scheme::Sequential).then(|| order.key(cursor.epoch, Purpose::Runs));
-        let tape = order.groups.as_ref().filter(|_| order.takes_each_once()).map(|(runs, _)| Tape::new(runs, key));
-        Self { order, epoch: cursor.epoch, share, sections, tape, window: 0..0 }
+        let layout =
+            order.groups.as_ref().filter(|_| order.takes_each_once()).map(|(runs, _)| RunLayout::new(runs, key));
+        Self { order, epoch: cursor.epoch, share, sections, layout, window: 0..0 }
     }
 
     /// The places of the batch that follows `taken` of them, unless the epoch is over.
@@ -184,17 +187,18 @@ impl Walk {
         (left >= if drop_last { size } else { 1 }).then(|| taken..taken + size.min(left))
     }
 
-    /// How many places there are.
+    /// How many samples the rank takes, padding included.
     pub fn len(&self) -> u64 {
         self.share.len
     }
 
+    /// The sample at a place.
     pub fn sample(&mut self, place: u64) -> Sample {
         let (slots, padding) = self.share.slots(place);
         Sample { padding, ..self.fill(slots.start, true) }
     }
 
-    /// As [`Self::sample`] for each place.
+    /// The samples at these places. For a uniform order this is faster than one at a time.
     pub fn samples(&mut self, places: Range<u64>) -> Vec<Sample> {
         let Order { samples, scheme, .. } = &*self.order;
         if *scheme != Scheme::Uniform || !self.order.takes_each_once() {
@@ -207,12 +211,13 @@ impl Walk {
         numbers.into_iter().zip(places).map(sample).collect()
     }
 
-    /// A sample of the same window as the one at `place`. Going through a window's places meets its runs in turn.
+    /// The sample that `place` would have if its window were not mixed. These samples meet the window's runs one after
+    /// another, which is the order in which to load them.
     pub fn unmixed(&mut self, place: u64) -> Sample {
         self.fill(self.share.slots(place).0.start, false)
     }
 
-    /// The first place after `place` that is of another window, if the order has windows.
+    /// The first place after `place` that lies in another window, if the order has windows.
     pub fn window_end(&mut self, place: u64) -> Option<u64> {
         // Each source of a mix has windows of its own, which end at different places.
         self.order.groups.as_ref().filter(|_| self.order.samples.mix.is_none())?;
@@ -221,6 +226,7 @@ impl Walk {
         Some(if end >= self.share.own() { self.share.len } else { end.min(self.share.len) })
     }
 
+    /// The sample in a slot, with its window `mixed` or not.
     fn fill(&mut self, slot: u64, mixed: bool) -> Sample {
         if let Some(mix) = &self.order.samples.mix {
             return self.order.mixed_sample(mix, self.epoch, slot, self.sections);
@@ -243,10 +249,10 @@ impl Walk {
             };
             return samples.get(number, key(Purpose::Crops).with(slot));
         }
-        let number = match (&order.scheme, order.groups.as_ref().zip(self.tape.as_ref()).zip(window)) {
-            (Scheme::Chunks(_), Some((((runs, _), tape), window))) => {
+        let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_ref()).zip(window)) {
+            (Scheme::Chunks(_), Some((((runs, _), layout), window))) => {
                 let mixer = Permutation::new(key(Purpose::Windows).with(window.start), window.end - window.start);
-                tape.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })
+                layout.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })
             }
             (Scheme::Sequential, _) => slot,
             _ => Permutation::new(key(Purpose::Samples), samples.len()).at(slot),
@@ -258,12 +264,12 @@ impl Walk {
     fn window(&mut self, slot: u64) -> Range<u64> {
         if let (false, Some((runs, most))) = (self.window.contains(&slot), &self.order.groups) {
             let section = section_of(self.order.samples.per_epoch(), self.sections, slot);
-            let window = match &self.tape {
-                Some(tape) => {
-                    let first = tape.place(section.start).0;
-                    let last = tape.place(section.end - 1).0;
-                    let places = window_among(last + 1 - first, *most, tape.place(slot).0 - first);
-                    tape.start(first + places.start)..tape.start(first + places.end)
+            let window = match &self.layout {
+                Some(layout) => {
+                    let first = layout.place(section.start).0;
+                    let last = layout.place(section.end - 1).0;
+                    let places = window_among(last + 1 - first, *most, layout.place(slot).0 - first);
+                    layout.start(first + places.start)..layout.start(first + places.end)
                 }
                 None => {
                     let len = most.saturating_mul(runs.usual_len());
@@ -281,7 +287,7 @@ impl Walk {
 fn window_among(count: u64, most: u64, run: u64) -> Range<u64> {
     let mut start = 0;
     let mut len = (most / FIRST_WINDOW_SHARE).max(2);
-    // A small window would leave a smaller one to follow it, were there fewer runs than this.
+    // The small first windows end where too few runs are left for a window as large to follow.
     while len < most && (count - start) / 2 >= len {
         if run < start + len {
             return start..start + len;

@@ -57,7 +57,7 @@ impl Progression {
         Self { first: self.last(), step: -self.step, len: self.len }
     }
 
-    /// The same numbers, the least first.
+    /// The same numbers in rising order.
     pub fn rising(self) -> Self {
         if self.step < 0 { self.reversed() } else { self }
     }
@@ -69,7 +69,7 @@ impl Progression {
         if self.step < 0 { pieces.into_iter().rev().map(Self::reversed).collect() } else { pieces }
     }
 
-    /// The numbers, none of them negative, as ranges: one for all if they follow one another, and else one for each.
+    /// The numbers as one range if they are consecutive, and otherwise as a range for each. None may be negative.
     pub fn ranges(self) -> impl Iterator<Item = Range<u64>> {
         let each = if self.step == 1 { self.len.max(1) } else { 1 };
         (0..self.len / each).map(move |place| self.at(place) as u64..self.at(place) as u64 + each)
@@ -79,7 +79,7 @@ impl Progression {
 /// A list of positions. Equal lists have equal parts, however they were put together.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Progressions {
-    /// Each progression, none of them empty, with how many positions come before it.
+    /// Each progression is paired with the count of positions before it. No progression is empty.
     parts: Vec<(Progression, u64)>,
     len: u64,
 }
@@ -162,7 +162,7 @@ impl Progressions {
 }
 
 impl FromIterator<Progression> for Progressions {
-    /// No number may be negative.
+    /// Joins progressions, none of whose numbers may be negative.
     fn from_iter<I: IntoIterator<Item = Progression>>(parts: I) -> Self {
         let mut list = Self::default();
         for part in parts {

@@ -2,17 +2,17 @@
 //!
 //! Saved states depend on every bit of both, so neither may ever change.
 
-/// The step of SplitMix64: 2^64 over the golden ratio.
+/// The increment of SplitMix64, which is 2^64 divided by the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A permutation works on at least this many bits, so that both of its halves have some.
+/// A permutation works on at least this many bits, so that neither half of a number is empty.
 const LEAST_BITS: u32 = 4;
 
-/// Below this many bits a round mixes little, and three times as many are needed.
+/// Below this many bits a round mixes little, so a permutation takes three times as many rounds.
 const FEW_BITS: u32 = 10;
 const ROUNDS: u64 = 8;
 
-/// 64 random bits, from which any number of further keys derive.
+/// A key is 64 random bits, from which any number of further keys derive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Key(pub u64);
 
@@ -36,7 +36,7 @@ impl Key {
         ((u128::from(self.0) * u128::from(count)) >> 64) as u64
     }
 
-    /// A number from 0 up to, but not, 1.
+    /// A number that is at least 0 and less than 1.
     pub fn fraction(self) -> f64 {
         (self.0 >> 11) as f64 / (1u64 << 53) as f64
     }
@@ -58,14 +58,14 @@ impl Permutation {
         Self { key, len, bits: (u64::BITS - len.saturating_sub(1).leading_zeros()).max(LEAST_BITS) }
     }
 
-    /// What stands at `place`.
+    /// The value that the permutation puts at `place`.
     #[inline]
     pub fn at(&self, place: u64) -> u64 {
         self.walk(place, 0..self.rounds(), u64::wrapping_add)
     }
 
-    /// Replaces each place by what stands there. Several go through the network together, since each round of one must
-    /// wait for its last.
+    /// Replaces each place by its value. Several numbers go through the network together, because the rounds of one
+    /// number depend on each other and would leave the processor idle.
     pub fn apply(&self, places: &mut [u64]) {
         const TOGETHER: usize = 8;
         assert!(places.iter().all(|&place| place < self.len));
@@ -73,7 +73,7 @@ impl Permutation {
         while !outside.is_empty() {
             for group in outside.chunks(TOGETHER) {
                 let numbers: [u64; TOGETHER] =
-                    std::array::from_fn(|quota| group.get(quota).map_or(0, |&index| places[index]));
+                    std::array::from_fn(|member| group.get(member).map_or(0, |&index| places[index]));
                 let numbers = self.network(numbers, 0..self.rounds(), u64::wrapping_add);
                 group.iter().zip(numbers).for_each(|(&index, number)| places[index] = number);
             }
@@ -81,7 +81,7 @@ impl Permutation {
         }
     }
 
-    /// Where `value` stands.
+    /// The place at which the permutation puts `value`.
     pub fn place_of(&self, value: u64) -> u64 {
         self.walk(value, (0..self.rounds()).rev(), u64::wrapping_sub)
     }
@@ -90,6 +90,7 @@ impl Permutation {
         if self.bits < FEW_BITS { 3 * ROUNDS } else { ROUNDS }
     }
 
+    /// Sends a number through the network until it comes out within range.
     #[inline]
     fn walk(&self, mut number: u64, rounds: impl Iterator<Item = u64> + Clone, join: impl Fn(u64, u64) -> u64) -> u64 {
         assert!(number < self.len);
@@ -123,7 +124,7 @@ impl Permutation {
                 *half = join(*half, self.key.with(other << 8 | round).0) & mask;
             }
         }
-        std::array::from_fn(|quota| highs[quota] << low_bits | lows[quota])
+        std::array::from_fn(|member| highs[member] << low_bits | lows[member])
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// A list of numbers. It takes memory only where a number does not follow the one before.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Ranges {
-    /// Each range, none of them empty, with how many numbers come before it.
+    /// Each range is paired with the count of numbers before it. No range is empty.
     parts: Vec<(Range<u64>, u64)>,
     len: u64,
 }
@@ -100,12 +100,14 @@ pub fn section_of(len: u64, count: u64, index: u64) -> Range<u64> {
     section(len, count, section_number(len, count, index))
 }
 
-/// A dimension cut into cells: in sections, each with its start and the length of its cells. The last has no end.
+/// A dimension cut into cells. It lists the start of each *section* and the length of the cells in it, and the last
+/// section has no end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AxisTiling(Vec<(u64, u64)>);
 
 impl AxisTiling {
-    /// The first section starts at 0, and no length is 0. Of sections with one start, the last counts.
+    /// Makes a tiling of sections, of which the first must start at 0 and none may have cells of length 0. Where several
+    /// have the same start, the last one counts.
     pub fn new(sections: impl IntoIterator<Item = (u64, u64)>) -> Self {
         let mut kept: Vec<(u64, u64)> = Vec::new();
         for (start, length) in sections {
@@ -117,7 +119,7 @@ impl AxisTiling {
         Self(kept)
     }
 
-    /// Whether cuts that were deserialised keep the rules of [`Self::new`].
+    /// Whether a deserialised tiling keeps the rules of [`Self::new`].
     pub fn is_valid(&self) -> bool {
         self.0.first().is_some_and(|first| first.0 == 0)
             && self.0.is_sorted_by(|a, b| a.0 < b.0)
@@ -140,6 +142,7 @@ impl AxisTiling {
         start..section.end.min(start + length)
     }
 
+    /// The length of the longest cell.
     pub fn longest(&self) -> u64 {
         self.0.iter().map(|section| section.1).max().unwrap_or(1)
     }
@@ -183,11 +186,11 @@ mod tests {
         #[test]
         fn cells_are_counted_once(sections in vec((0..12u64, 1..6u64), 1..5), parts in vec((0..50u64, 0..14u64), 0..6)) {
             let starts = sections.iter().scan(0, |start, &(len, step)| Some((std::mem::replace(start, *start + len), step)));
-            let cuts = AxisTiling::new(starts);
+            let tiling = AxisTiling::new(starts);
             let ranges = merged(parts.iter().map(|&(start, len)| start..start + len));
-            let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| cuts.cell(index).start).collect();
-            prop_assert!(cuts.is_valid());
-            prop_assert_eq!(cuts.count(ranges), cells.len() as u64);
+            let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| tiling.cell(index).start).collect();
+            prop_assert!(tiling.is_valid());
+            prop_assert_eq!(tiling.count(ranges), cells.len() as u64);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which rank this process is, as its launcher tells.
+//! Finds this process's rank, from the caller's arguments or from its launcher.
 
 use super::order::Ranks;
 use crate::{
@@ -8,6 +8,7 @@ use crate::{
 };
 
 impl Ranks {
+    /// Checks a rank and a number of ranks.
     pub fn new(rank: u64, world_size: u64) -> Result<Self> {
         if !(1..=limits::WORLD_SIZE).contains(&world_size) {
             bail!(InvalidArgument, "world_size must be from 1 to {}, not {world_size}", limits::WORLD_SIZE);
@@ -18,7 +19,7 @@ impl Ranks {
         Ok(Self { rank, world_size })
     }
 
-    /// The pair that is given, or else the launcher's. A `world_size` of 1 needs no rank.
+    /// The rank and world size that are given, or else the launcher's. A `world_size` of 1 needs no rank.
     pub fn find(rank: Option<u64>, world_size: Option<u64>) -> Result<Self> {
         match (rank, world_size, launcher::ranks()) {
             (Some(rank), Some(world_size), _) => Self::new(rank, world_size),

@@ -2,7 +2,7 @@
 //!
 //! A version 2 state always has the same keys, because `torch.distributed.checkpoint` loads only the keys that a new
 //! loader's state has. They are those of a version 1 state with one stage and no chunks, so that such a checkpoint
-//! opens too. What has no fixed form is text.
+//! opens too. Whatever varies in form is therefore kept as text.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +20,9 @@ use crate::{
 
 const VERSION: u64 = 2;
 
-/// Where a [`Loader`](super::Loader) is. It is small, is the same on every rank, and serialises with `serde`.
+/// The position of a [`Loader`](super::Loader) in its epochs. It is small, is the same on every rank, and serialises with `serde`.
 ///
-/// Later releases resume it on the same order.
+/// Later releases resume a state with the same order of samples.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoaderState {
     version: u64,
@@ -33,7 +33,7 @@ pub struct LoaderState {
     /// The order is kept, so that the rules that chose it are free to change.
     order: SavedOrder,
     epoch: u64,
-    /// The last stage is under way. Version 2 has no other here.
+    /// The last of these stages is under way. Version 2 lists only that one, and keeps the earlier ones in `order`.
     stages: Vec<Stage>,
 }
 
@@ -60,7 +60,7 @@ struct EpochOrder {
     boxes: Option<String>,
 }
 
-/// Where a loader goes on from.
+/// What a loader takes from a state that it resumes.
 pub struct Resumption {
     pub scheme: Scheme,
     pub cursor: Cursor,
@@ -108,7 +108,7 @@ impl LoaderState {
         }
     }
 
-    /// Parses a state, and names a version that it does not know before anything that may have changed with it.
+    /// Parses a state. An unknown version is reported first, since it explains any other fault.
     pub(crate) fn from_json(text: &str) -> Result<Self> {
         let malformed = |cause| error!(InvalidArgument, "this is not a loader's state: {cause}");
         let value: serde_json::Value = serde_json::from_str(text).map_err(malformed)?;
@@ -116,7 +116,7 @@ impl LoaderState {
         serde_json::from_value(value).map_err(malformed)
     }
 
-    /// Checks that the state is of this loader, and says where the ranks that saved it were.
+    /// Checks that the state belongs to this loader, and returns the position of the ranks that saved it.
     pub(super) fn resume(&self, loader: &Identity) -> Result<Resumption> {
         check_version(self.version)?;
         let (order, present) = self.unpacked().ok_or_else(damaged)?;

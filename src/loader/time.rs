@@ -21,13 +21,14 @@ use crate::{
     zarr::document::Object,
 };
 
-/// Times are read this many at once, and the first so many decide the regular step.
+/// Times are read in blocks of this many, and the first block decides the regular step.
 const BLOCK: u64 = 1 << 21;
 
-/// Where fewer positions than this are in use, their neighbours decide it too, so that a short split has the data's step.
+/// Where fewer positions than this are in use, their neighbours help to decide the regular step, so that a short split
+/// has the step of the whole data.
 const LEAST_JUDGED: u64 = 256;
 
-/// This many equal steps in a row are a step of their own, and not gaps.
+/// A store with this many steps, none of them regular, has a step of its own and not merely gaps.
 const OWN_STEPS: u64 = 4;
 
 /// A dimension with one of these words in its name is time, also where its coordinate has no units.
@@ -138,6 +139,7 @@ struct Timeline {
     precision: Precision,
 }
 
+/// One store's part of a time coordinate.
 struct StoreTimes {
     array: Array,
     scale: TimeScale,
@@ -184,6 +186,7 @@ impl Timeline {
         self.stores.iter().map(move |store| (store, own(store))).filter(|(_, own)| !own.is_empty())
     }
 
+    /// Reads the times of these positions.
     fn read_times(&self, positions: Range<u64>) -> Result<Vec<f64>> {
         let mut reads = Vec::new();
         for (store, own) in self.stores_at(positions) {
@@ -217,7 +220,7 @@ impl Timeline {
         Ok(positions)
     }
 
-    /// The breaks among these positions.
+    /// Reads the times of the `used` positions, and finds the breaks among them.
     fn breaks(&self, used: Range<u64>) -> Result<Vec<u64>> {
         let margin = LEAST_JUDGED.saturating_sub(used.end - used.start);
         let mut start = used.start.saturating_sub(margin);
@@ -249,6 +252,7 @@ impl Timeline {
         Ok(breaks)
     }
 
+    /// Whether these times are regular throughout, and enough to tell.
     fn has_one_step(&self, times: &[f64]) -> bool {
         let cadence = Cadence::of(times, self.precision).filter(|_| times.len() as u64 > OWN_STEPS);
         cadence.is_some_and(|cadence| cadence.breaks(times).next().is_none())
@@ -275,7 +279,7 @@ impl Timeline {
         ))
     }
 
-    /// The neighbours among the stores at these positions of which the later does not begin after the earlier's end.
+    /// The pairs of neighbouring stores at these positions in which the later does not begin after the earlier ends.
     fn overlaps(&self, positions: Range<u64>) -> impl Iterator<Item = (&StoreTimes, &StoreTimes)> {
         let stores = self.stores_at(positions).map(|(store, _)| store);
         let rise = |store: &StoreTimes| store.first <= store.last;
@@ -314,6 +318,7 @@ fn listed_missing(group: &Object) -> impl Iterator<Item = &Value> {
     group.get("missing_dates").and_then(Value::as_array).into_iter().flatten()
 }
 
+/// Whether the name of the dimension says that it is time.
 fn is_named_as_time(dim: &SampleDimension) -> bool {
     dim.label().to_lowercase().split('_').any(|word| TIME_WORDS.contains(&word))
 }

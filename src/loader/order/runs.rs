@@ -17,31 +17,32 @@ use crate::loader::{
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RunRule {
-    /// Those whose positions lie in one cell.
+    /// A run is the samples whose positions lie in one cell.
     Cells(AxisTiling),
-    /// This many, one after another.
+    /// A run is this many consecutive samples.
     Samples(u64),
 }
 
 /// Runs of one length that follow one another.
-struct Stretch {
-    /// The first run, and its first sample.
+struct EqualRuns {
+    /// The number of the first run, and of its first sample.
     run: u64,
     sample: u64,
     count: u64,
     len: u64,
 }
 
+/// The division of all samples into runs, which are numbered in the order of the samples.
 pub struct Runs {
-    stretches: Vec<Stretch>,
+    groups: Vec<EqualRuns>,
     usual_len: u64,
 }
 
 impl Runs {
     pub fn new(samples: &Samples, rule: &RunRule) -> Self {
-        let mut runs = Self { stretches: Vec::new(), usual_len: 1 };
+        let mut runs = Self { groups: Vec::new(), usual_len: 1 };
         match (rule, samples.boxes_each()) {
-            (RunRule::Cells(cuts), Some(boxes)) => runs.cut(samples, cuts, boxes),
+            (RunRule::Cells(tiling), Some(boxes)) => runs.cut(samples, tiling, boxes),
             (RunRule::Cells(_), None) => (0..samples.positions.len())
                 .for_each(|entry| runs.push(1, samples.before(entry + 1) - samples.before(entry))),
             (RunRule::Samples(len), _) => {
@@ -50,56 +51,60 @@ impl Runs {
             }
         }
         let mut counts = BTreeMap::new();
-        runs.stretches.iter().for_each(|stretch| *counts.entry(stretch.len).or_insert(0) += stretch.count);
+        runs.groups.iter().for_each(|group| *counts.entry(group.len).or_insert(0) += group.count);
         runs.usual_len = counts.into_iter().max_by_key(|(_, count)| *count).map_or(1, |(len, _)| len);
         runs
     }
 
-    fn cut(&mut self, samples: &Samples, cuts: &AxisTiling, boxes: u64) {
-        // The cell of the run that is not yet pushed, and its positions so far.
-        let mut open = 0..0;
-        let mut held = 0;
+    /// Makes a run of the samples in each cell of `tiling`, where each position has so many `boxes`.
+    fn cut(&mut self, samples: &Samples, tiling: &AxisTiling, boxes: u64) {
+        // The latest run is not yet pushed, because more positions may fall in its cell.
+        let mut open_cell = 0..0;
+        let mut open_positions = 0;
         for mut part in samples.positions.parts() {
             let count_below = |part: Progression, end: u64| part.count_below(end.min(i64::MAX as u64) as i64);
             while part.len > 0 {
                 let position = part.first as u64;
-                if !open.contains(&position) {
-                    self.push(1, std::mem::take(&mut held) * boxes);
-                    let (len, section) = cuts.section(position);
+                if !open_cell.contains(&position) {
+                    self.push(1, std::mem::take(&mut open_positions) * boxes);
+                    let (len, section) = tiling.section(position);
                     if let Some(each) =
-                        positions_in_each_cell(part.step as u64, len, position - cuts.cell(position).start)
+                        positions_in_each_cell(part.step as u64, len, position - tiling.cell(position).start)
                     {
                         // The last cell stays open, since the next part may have positions in it.
                         let whole = (count_below(part, section.end) - 1) / each;
                         self.push(whole, each.saturating_mul(boxes));
                         part = part.slice(whole * each..part.len);
                     }
-                    open = cuts.cell(part.first as u64);
+                    open_cell = tiling.cell(part.first as u64);
                 }
-                let inside = count_below(part, open.end);
-                held += inside;
+                let inside = count_below(part, open_cell.end);
+                open_positions += inside;
                 part = part.slice(inside..part.len);
             }
         }
-        self.push(1, held * boxes);
+        self.push(1, open_positions * boxes);
     }
 
+    /// Appends `count` runs of `len` samples each.
     fn push(&mut self, count: u64, len: u64) {
-        match self.stretches.last_mut() {
+        match self.groups.last_mut() {
             _ if count == 0 || len == 0 => {}
             Some(last) if last.len == len => last.count += count,
             last => {
                 let (run, sample) =
                     last.map_or((0, 0), |last| (last.run + last.count, last.sample + last.count * last.len));
-                self.stretches.push(Stretch { run, sample, count, len });
+                self.groups.push(EqualRuns { run, sample, count, len });
             }
         }
     }
 
+    /// How many runs there are.
     pub fn count(&self) -> u64 {
-        self.stretches.last().map_or(0, |last| last.run + last.count)
+        self.groups.last().map_or(0, |last| last.run + last.count)
     }
 
+    /// The length that most runs have.
     pub fn usual_len(&self) -> u64 {
         self.usual_len
     }
@@ -107,15 +112,15 @@ impl Runs {
     /// The first sample of a run.
     #[inline]
     fn first(&self, run: u64) -> u64 {
-        let stretch = &self.stretches[self.stretches.partition_point(|stretch| stretch.run <= run) - 1];
-        stretch.sample + (run - stretch.run) * stretch.len
+        let group = &self.groups[self.groups.partition_point(|group| group.run <= run) - 1];
+        group.sample + (run - group.run) * group.len
     }
 
-    /// The run that holds a sample.
+    /// The samples of the run that holds `sample`.
     pub fn around(&self, sample: u64) -> Range<u64> {
-        let stretch = &self.stretches[self.stretches.partition_point(|stretch| stretch.sample <= sample) - 1];
-        let first = sample - (sample - stretch.sample) % stretch.len;
-        first..first + stretch.len
+        let group = &self.groups[self.groups.partition_point(|group| group.sample <= sample) - 1];
+        let first = sample - (sample - group.sample) % group.len;
+        first..first + group.len
     }
 }
 
@@ -125,23 +130,22 @@ fn positions_in_each_cell(step: u64, len: u64, into: u64) -> Option<u64> {
     if step >= len { Some(1) } else { (into < step && len.is_multiple_of(step)).then(|| len / step) }
 }
 
-/// The runs, laid along the slots. Each has a *place* there.
-pub struct Tape {
+/// The runs of one epoch, laid one after another along its slots. A run's *place* is its number in that order.
+pub struct RunLayout {
     permutation: Option<Permutation>,
     usual_len: u64,
     /// The place and the slots of each run of another length, by place.
     unusual: Vec<(u64, Range<u64>)>,
 }
 
-impl Tape {
-    /// Without a key, the runs keep their order.
+impl RunLayout {
+    /// Lays out the runs in the order that `key` permutes them to, or without a key in their own.
     pub fn new(runs: &Runs, key: Option<Key>) -> Self {
         let permutation = key.map(|key| Permutation::new(key, runs.count()));
         let place = |run| permutation.map_or(run, |permutation| permutation.place_of(run));
-        let stretches = runs.stretches.iter().filter(|stretch| stretch.len != runs.usual_len);
-        let mut lengths: Vec<(u64, u64)> = stretches
-            .flat_map(|stretch| (0..stretch.count).map(|run| (place(stretch.run + run), stretch.len)))
-            .collect();
+        let groups = runs.groups.iter().filter(|group| group.len != runs.usual_len);
+        let mut lengths: Vec<(u64, u64)> =
+            groups.flat_map(|group| (0..group.count).map(|run| (place(group.run + run), group.len))).collect();
         lengths.sort_unstable();
         let mut next_place = 0;
         let mut next_slot = 0;
@@ -173,7 +177,7 @@ impl Tape {
         (place + (slot - start) / self.usual_len, (slot - start) % self.usual_len)
     }
 
-    /// The sample at `slot`.
+    /// The number of the sample at `slot`.
     #[inline]
     pub fn number(&self, runs: &Runs, slot: u64) -> u64 {
         let (place, within) = self.place(slot);

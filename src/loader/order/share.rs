@@ -1,4 +1,4 @@
-//! Divides an epoch's slots among the ranks, and what is left of them among other ranks.
+//! Divides an epoch's slots among the ranks, and divides the unseen ones anew when the number of ranks changes.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Batching;
 use crate::loader::ranges::{Ranges, section};
 
-/// Which of how many processes this is.
+/// This process's rank, and the number of ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ranks {
     pub rank: u64,
@@ -21,18 +21,19 @@ pub struct Stage {
     pub taken: u64,
 }
 
-/// Where a rank is. But for `ranks.rank`, ranks that have taken as many batches have the same cursor.
+/// A rank's position in its epoch. Ranks that have taken the same number of batches differ only in `ranks.rank`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cursor {
     pub epoch: u64,
     /// The stages of this epoch under other numbers of ranks.
     pub earlier: Vec<Stage>,
     pub ranks: Ranks,
-    /// The samples taken since then. A short batch counts as a full one.
+    /// The samples that this rank has taken in the present stage. A short batch counts as a full one.
     pub taken: u64,
 }
 
 impl Cursor {
+    /// The cursor before the first batch of an epoch.
     pub fn start(epoch: u64, ranks: Ranks) -> Self {
         Self { epoch, earlier: Vec::new(), ranks, taken: 0 }
     }
@@ -50,18 +51,18 @@ impl Cursor {
     }
 }
 
-/// The slots of one rank.
-pub struct Share {
+/// The slots that one rank takes in the present stage of an epoch.
+pub struct RankShare {
     slots: Ranges,
     /// The slot that is repeated as padding.
     spare: u64,
     /// How many samples the rank may take, padding included.
     pub len: u64,
-    /// How many of all the ranks take a sample as padding.
+    /// How many ranks end the epoch with a sample of padding.
     pub padded_ranks: u64,
 }
 
-impl Share {
+impl RankShare {
     pub fn new(slots: u64, earlier: &[Stage], ranks: Ranks, batching: Batching) -> Self {
         let left = earlier.iter().fold(std::iter::once(0..slots).collect(), |left: Ranges, stage| {
             let sections = (0..stage.world_size).map(|rank| section(left.len(), stage.world_size, rank));
@@ -73,7 +74,7 @@ impl Share {
             Batching { drop_last: true, .. } => left.len() / ranks.world_size,
             _ => left.len().div_ceil(ranks.world_size),
         };
-        // A recent sample is likely still decoded, and one from a batch earlier does not meet itself.
+        // The padding repeats a sample of the batch before: that is likely still decoded, and is not in the last batch.
         let spare = match (slots.len(), left.len()) {
             (_, 0) => 0,
             (0, all) => left.at(ranks.rank % all),
@@ -83,7 +84,7 @@ impl Share {
         Self { slots, spare, len, padded_ranks }
     }
 
-    /// How many of the samples are no padding.
+    /// How many of the rank's samples are not padding.
     pub fn own(&self) -> u64 {
         self.slots.len()
     }

@@ -22,10 +22,12 @@ pub struct Precision {
     pub in_seconds: bool,
 }
 
+/// The regular step of a time coordinate.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Cadence {
     /// The usual step, which is negative where time runs backwards.
     pub step: f64,
+    /// How far a step may differ from the usual one and still be regular.
     tolerance: f64,
 }
 
