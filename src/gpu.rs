@@ -34,6 +34,7 @@ mod setup;
 mod sizes;
 mod slab;
 mod slab_read;
+mod sparse;
 mod stream;
 mod tables;
 #[cfg(test)]
@@ -48,3 +49,4 @@ pub use executor::GpuExecutor;
 pub use health::{CheckOutcome, Feature};
 pub use options::GpuOptions;
 pub use setup::PreparedRequest;
+pub use sparse::{PackedRows, expand_rows, upload_pinned};

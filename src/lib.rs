@@ -63,7 +63,7 @@ pub use dtype::{DataType, TimeUnit};
 pub use error::{Error, ErrorKind, Result};
 pub use fetch::Stats;
 pub use loader::{
-    Batch, Batches, Boxes, Edges, EpisodeEnds, Field, Gaps, Loader, LoaderBuilder, LoaderSource, LoaderState,
+    Batch, Batches, Boxes, Csr, Edges, EpisodeEnds, Field, Gaps, Loader, LoaderBuilder, LoaderSource, LoaderState,
     LoaderStats, Offset, Positions, Shuffle, Statistic,
 };
 pub use options::{Decode, Device, Dim, Io, Join, Missing};

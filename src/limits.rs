@@ -56,6 +56,13 @@ pub const TEXT_BYTES: usize = 16 << 20;
 /// Entries of a coordinate of numbers that `sel` searches, each of which takes 32 bytes. A century of minutes has fewer.
 pub const LABELS: u64 = 1 << 26;
 
+/// Rows of an AnnData store, for which the starts of a sparse matrix or the codes of a categorical are held in memory.
+/// The largest atlases have a tenth as many cells.
+pub const ANNDATA_ROWS: u64 = 1 << 30;
+
+/// Columns of a sparse matrix, each of which takes some bytes to select. Peaks of chromatin number a few millions.
+pub const SPARSE_COLUMNS: u64 = 1 << 27;
+
 /// Results of one variable's statistics, each of which takes 80 bytes. A global grid of 137 levels has half as many.
 pub const STATISTICS: u64 = 1 << 28;
 

@@ -39,6 +39,8 @@ mod sampler;
 mod samples;
 mod schema;
 mod sources;
+mod sparse;
+mod sparse_source;
 mod state;
 mod stats;
 mod strategy;
@@ -54,7 +56,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-pub use batch::Batch;
+pub use batch::{Batch, Csr};
 pub use batches::Batches;
 pub use boxes::Boxes;
 use boxes::BoxesByEpoch;
@@ -81,6 +83,7 @@ use submit::Destination;
 pub(crate) use variables::open_variables;
 
 use crate::{
+    Label,
     error::{Result, bail, error},
     limits,
     runtime::{PerProcess, launcher, machine, warn},
@@ -302,6 +305,17 @@ impl Loader {
 
     fn identity(&self) -> Identity<'_> {
         Identity { order: &self.fresh.order, fingerprint: &self.fingerprint, version_1_rules: &self.version_1_rules }
+    }
+
+    /// What the codes of a field stand for, if it is a categorical of AnnData. A code means the same in every store, and
+    /// -1 is a missing value.
+    pub fn categories(&self, field: &str) -> Result<Option<Vec<Label>>> {
+        let schema = &self.core.schema;
+        let of_field = schema.variables.iter().zip(&schema.arrays).filter(|(it, _)| schema.names[it.output] == field);
+        let mut lists = of_field.map(|(_, arrays)| arrays[0].categories()).collect::<Result<Vec<_>>>()?;
+        // Stacked categoricals have one list only if they agree.
+        lists.dedup();
+        Ok(lists.pop().flatten().filter(|_| lists.is_empty()))
     }
 
     /// The work done so far, by stage.

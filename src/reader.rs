@@ -5,6 +5,7 @@
 
 mod agreement;
 mod alignment;
+mod anndata;
 mod array;
 mod binding;
 mod by_label;
@@ -27,18 +28,20 @@ mod read;
 mod roots;
 mod sel;
 pub mod sources;
+mod sparse;
 mod surroundings;
 mod texts;
 mod time_scale;
 mod units;
 mod verify;
 
+pub(crate) use agreement::is_place;
 pub use array::Array;
 pub(crate) use array::check_alike;
 pub(crate) use binding::Binding;
 pub(crate) use by_label::located_positions;
 pub(crate) use calendar::parse_duration;
-pub(crate) use coordinate::Meaning;
+pub(crate) use coordinate::{Coordinate, Meaning};
 pub use dataset::{Dataset, Node};
 pub use label::Label;
 pub use open::{OpenOptions, open};
@@ -46,4 +49,5 @@ pub use pending::PendingRead;
 pub use read::ReadBuilder;
 pub use sel::Sel;
 pub use sources::Sources;
+pub(crate) use sparse::CsrMatrix;
 pub(crate) use time_scale::TimeScale;

@@ -92,7 +92,7 @@ impl StatisticsBuilder {
         let named = self.sel.iter().map(|(dim, _)| ("sel", dim)).chain(self.keep.iter().map(|dim| ("keep", dim)));
         for (option, dim) in named {
             let axes = firsts.iter().map(|array| array.labelled_axis(dim)).collect::<Result<Vec<_>>>()?;
-            if axes.iter().all(Option::is_none) {
+            if axes.iter().all(Option::is_none) && !opened.has_dimension(dim)? {
                 let widest = firsts.iter().max_by_key(|array| array.dims().len()).expect("there is a variable");
                 return Err(widest.with_location(dim.unknown(widest.dims()).within(option)));
             }

@@ -8,11 +8,11 @@ use std::{ffi::OsStr, sync::Arc};
 use box_function::BoxFunction;
 pub use options::source;
 use pyo3::{PyTraverseError, PyVisit, exceptions::PyException, prelude::*, types::PyDict};
-use zarrdirect::{Batch, internal};
+use zarrdirect::{Batch, Csr, internal};
 
 use crate::{
     calls::{detached, exception, invalid},
-    cuda,
+    cuda, selection,
     tensor::Tensor,
 };
 
@@ -105,7 +105,7 @@ impl Loader {
     }
 
     #[pyo3(signature = (numbers, draw = None))]
-    fn read(&self, numbers: &Bound<'_, PyAny>, draw: Option<u64>) -> PyResult<Vec<Tensor>> {
+    fn read(&self, numbers: &Bound<'_, PyAny>, draw: Option<u64>) -> PyResult<Vec<BatchValue>> {
         let py = numbers.py();
         let numbers = numbers.try_iter()?.map(|number| number?.extract());
         let numbers = numbers.collect::<PyResult<Vec<i64>>>()?;
@@ -131,6 +131,11 @@ impl Loader {
 
     fn stats(&self) -> PyResult<String> {
         serde_json::to_string(&self.0.stats()).map_err(|cause| invalid(cause.to_string()))
+    }
+
+    fn categories(&self, py: Python<'_>, field: &str) -> PyResult<Option<Vec<Py<PyAny>>>> {
+        let categories = detached(py, || self.0.categories(field))?;
+        categories.map(|labels| labels.iter().map(|label| selection::label_object(py, label)).collect()).transpose()
     }
 
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -206,11 +211,31 @@ impl Batches {
     }
 }
 
-/// Each field's tensor on each device, and then the positions if there are any.
-fn flatten(batch: &Batch) -> Vec<Tensor> {
+/// One value of a batch, as Python gets it. A sparse matrix is its data, indices, row starts and shape.
+#[derive(IntoPyObject)]
+enum BatchValue {
+    Dense(Tensor),
+    Sparse(Tensor, Tensor, Tensor, (u64, u64)),
+}
+
+/// Each field's value on each device, and then the positions if there are any.
+fn flatten(batch: &Batch) -> Vec<BatchValue> {
     let positions = batch.positions().into_iter().flat_map(|positions| {
         let always = [&positions.index, &positions.origin, &positions.padding];
         always.into_iter().chain(&positions.episode).chain(&positions.inside)
     });
-    batch.fields().flat_map(|(_, shards)| shards).chain(positions).cloned().map(Tensor).collect()
+    let dense = |tensor: &zarrdirect::Tensor| BatchValue::Dense(Tensor(tensor.clone()));
+    let sparse = |matrix: &Csr| {
+        let [data, indices, indptr] = [&matrix.data, &matrix.indices, &matrix.indptr].map(|it| Tensor(it.clone()));
+        BatchValue::Sparse(data, indices, indptr, matrix.shape.into())
+    };
+    let mut values = Vec::new();
+    for (name, shards) in batch.fields() {
+        match batch.csr(name) {
+            Some(matrices) => values.extend(matrices.iter().map(sparse)),
+            None => values.extend(shards.iter().map(dense)),
+        }
+    }
+    values.extend(positions.map(dense));
+    values
 }

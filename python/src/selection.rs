@@ -1,6 +1,7 @@
 //! Converts Python's selections: by position to a [`Selection`], and by label to a [`Sel`].
 
 use pyo3::{
+    IntoPyObjectExt,
     exceptions::PyTypeError,
     intern,
     prelude::*,
@@ -134,4 +135,15 @@ fn labels(plain: &Bound<'_, PyAny>) -> PyResult<Sel> {
     let end = |name| plain.getattr(name).and_then(|end| (!end.is_none()).then(|| label(&end)).transpose());
     let step: Option<i64> = plain.getattr("step")?.extract()?;
     Ok(Sel::Slice { start: end("start")?, stop: end("stop")?, step: step.unwrap_or(1) })
+}
+
+/// A label as a Python `int`, `float` or `str`.
+pub fn label_object(py: Python<'_>, label: &Label) -> PyResult<Py<PyAny>> {
+    match label {
+        Label::Number(number) if number.fract() == 0.0 && number.abs() < 1e19 => (*number as i128).into_py_any(py),
+        Label::Number(number) => number.into_py_any(py),
+        Label::Integer(integer) => integer.into_py_any(py),
+        Label::Text(text) => text.into_py_any(py),
+        other => other.to_string().into_py_any(py),
+    }
 }

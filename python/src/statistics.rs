@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use pyo3::{
-    IntoPyObjectExt,
     prelude::*,
     types::{PyBytes, PyDict},
 };
-use zarrdirect::{KeptDimension, Label};
+use zarrdirect::KeptDimension;
 
 use crate::{
     arguments,
@@ -80,8 +79,11 @@ impl Statistics {
 
     fn variables<'py>(&self, py: Python<'py>) -> PyResult<Vec<Variable<'py>>> {
         let dimension = |dim: &KeptDimension| {
-            let labels =
-                dim.labels.as_ref().map(|labels| labels.iter().map(|it| label(py, it)).collect()).transpose()?;
+            let labels = dim
+                .labels
+                .as_ref()
+                .map(|labels| labels.iter().map(|it| selection::label_object(py, it)).collect())
+                .transpose()?;
             Ok((dim.name.clone(), dim.len, labels, dim.time_type.clone()))
         };
         let variables = self.0.variables().iter().map(|summary| {
@@ -92,16 +94,5 @@ impl Statistics {
             Ok((summary.name.clone(), summary.dims.iter().map(dimension).collect::<PyResult<_>>()?, tables))
         });
         variables.collect()
-    }
-}
-
-/// A label as a Python `int`, `float` or `str`.
-pub fn label(py: Python<'_>, label: &Label) -> PyResult<Py<PyAny>> {
-    match label {
-        Label::Number(number) if number.fract() == 0.0 && number.abs() < 1e19 => (*number as i128).into_py_any(py),
-        Label::Number(number) => number.into_py_any(py),
-        Label::Integer(integer) => integer.into_py_any(py),
-        Label::Text(text) => text.into_py_any(py),
-        other => other.to_string().into_py_any(py),
     }
 }

@@ -84,6 +84,19 @@ def named(fields: Fields) -> list[tuple[str, Field]]:
     return [(name, Field(name)) for name in fields]
 
 
+def categories(loader: _native.Loader) -> dict[str, list[Any]]:
+    """Returns the categories of each field that has some."""
+    lists = {name: loader.categories(name) for name in loader.names}
+    return {name: labels for name, labels in lists.items() if labels is not None}
+
+
+def refuse_sparse(fields: Fields, reason: str) -> None:
+    """Refuses any field that has `sparse=True`, where a sparse matrix cannot be used for this reason."""
+    for name, field in named(fields):
+        if field.sparse:
+            raise InvalidError(f"field {name!r} has sparse=True, but {reason}; take dense rows")
+
+
 def _field(given: Any) -> Field:
     if not isinstance(given, Field | str | list | tuple):
         raise InvalidError(f"a field is a name, a list of names or a Field, not {given!r}")

@@ -3,9 +3,10 @@
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from zarrdirect import _sparse
 from zarrdirect._errors import InvalidError
 from zarrdirect._native import Tensor
 
@@ -81,6 +82,7 @@ def finisher(
     devices: Sequence[Any],
     is_split: bool,
     form: Callable[[list[Any]], Any],
+    sparse: Collection[str],
 ) -> Callable[[list[Tensor]], Any]:
     """Returns a function that makes a batch from each field's tensor on each device, followed by the positions."""
     join: Callable[[list[Any]], Any] = list
@@ -96,6 +98,9 @@ def finisher(
         converters += [_jax.converter(name, None) for name in positions]
     else:
         converters = [_converter(framework)] * (len(names) * len(devices) + len(positions))
+    for place, name in enumerate(name for name in names for _ in devices):
+        if name in sparse:
+            converters[place] = _sparse.converter(framework, converters[place])
     if not is_split:
         return lambda tensors: form(list(map(operator.call, converters, tensors)))
     parts = len(devices)
@@ -103,7 +108,8 @@ def finisher(
 
     def finish(tensors: list[Tensor]) -> Any:
         values = list(map(operator.call, converters, tensors))
-        return form([join(values[start : start + parts]) for start in range(0, end, parts)] + values[end:])
+        fields = zip(names, (values[start : start + parts] for start in range(0, end, parts)), strict=True)
+        return form([shards if name in sparse else join(shards) for name, shards in fields] + values[end:])
 
     return finish
 

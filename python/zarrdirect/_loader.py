@@ -1,5 +1,6 @@
 """Feeds a trainer with batches."""
 
+import functools
 import itertools
 import json
 import operator
@@ -153,11 +154,15 @@ class Loader:
         self._native = _native.Loader(source, _fields.named(fields), native, options)
         form = _fields.form(fields, self._native, positions)
         position_names = self._native.position_names
+        sparse = {name for name, field in _fields.named(fields) if field.sparse}
         if mesh:
+            _fields.refuse_sparse(fields, "a sparse matrix cannot be sharded")
             finish = mesh.finisher(self._native.names, position_names, form)
             options = {**options, "sharding": mesh.stored()}
         else:
-            finish = _frameworks.finisher(chosen, self._native.names, position_names, devices, split is not None, form)
+            finish = _frameworks.finisher(
+                chosen, self._native.names, position_names, devices, split is not None, form, sparse
+            )
         self._passes = Passes(self._native, finish)
         self._streams: list[Any] = []
         self._arguments = _source.reopenable(source, self._native), fields, {**own, **options, "framework": chosen}
@@ -195,6 +200,11 @@ class Loader:
     def episodes(self) -> list[range]:
         """The positions of each episode along `dim`, by its number. `indices` takes those of a split."""
         return [range(start, end) for start, end in self._native.episodes]
+
+    @functools.cached_property
+    def categories(self) -> dict[str, list[Any]]:
+        """What the codes of each AnnData categorical stand for, by its field's key. Slashes join nested keys."""
+        return _fields.categories(self._native)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. If it is the one under way, that pass keeps the position."""

@@ -1,5 +1,6 @@
 """Datasets of samples, for those who keep their own `DataLoader`."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from zarrdirect._loader import Loader, has_random_geometry
 from zarrdirect._shared_epoch import SharedEpoch
 
 __all__ = ["Dataset", "IterableDataset"]
+
+_NO_SPARSE_SAMPLES = "a DataLoader cannot stack sparse samples as zarrdirect.Loader does"
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -62,6 +65,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._epoch = _shared_epoch(own, None)
 
     def _open(self, source: Any, fields: Fields, own: dict[str, Any], options: dict[str, Any]) -> None:
+        _fields.refuse_sparse(fields, _NO_SPARSE_SAMPLES)
         alone = {"rank": 0, "world_size": 1, "device": ["cpu"]}
         self._native = _native.Loader(source, _fields.named(fields), own | alone, options)
         self._form = _fields.form(fields, self._native, own["positions"])
@@ -69,6 +73,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def __len__(self) -> int:
         self._follow_epoch()
         return self._native.samples
+
+    @functools.cached_property
+    def categories(self) -> dict[str, list[Any]]:
+        """What the codes of each AnnData categorical stand for, as for a `Loader`."""
+        return _fields.categories(self._native)
 
     @property
     def sources(self) -> list[str] | dict[str, list[str]]:
@@ -143,6 +152,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         _take_cpu_device(options)
         for name in options.keys() & {"rank", "world_size", "framework", "sharding", "drop_last", "pad"}:
             raise TypeError(f"IterableDataset() got an unexpected keyword argument {name!r}")
+        _fields.refuse_sparse(fields, _NO_SPARSE_SAMPLES)
         self._loader = Loader(source, fields, world_size=1, framework="torch", device="cpu", **options)
 
     def __len__(self) -> int:

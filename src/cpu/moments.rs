@@ -30,6 +30,12 @@ impl Float for f64 {}
 impl Moments {
     pub const EMPTY: Self = Self { count: 0, mean: 0.0, squares: 0.0, min: f64::INFINITY, max: f64::NEG_INFINITY };
 
+    /// The summary of so many copies of one value.
+    #[inline]
+    pub fn repeated(value: f64, count: u64) -> Self {
+        if value.is_nan() { Self::EMPTY } else { Self { count, mean: value, squares: 0.0, min: value, max: value } }
+    }
+
     /// Adds the numbers that `other` summarises, by the formula of Chan, Golub and LeVeque.
     #[inline]
     pub fn merge(&mut self, other: &Self) {
@@ -189,9 +195,7 @@ mod tests {
     /// The scalar twin, which merges one value at a time.
     fn one_by_one(values: impl Iterator<Item = f64>) -> Moments {
         let mut moments = Moments::EMPTY;
-        for value in values.filter(|value| !value.is_nan()) {
-            moments.merge(&Moments { count: 1, mean: value, squares: 0.0, min: value, max: value });
-        }
+        values.for_each(|value| moments.merge(&Moments::repeated(value, 1)));
         moments
     }
 

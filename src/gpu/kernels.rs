@@ -28,6 +28,7 @@ const STAND_INS: [&[u8]; 4] = [
 /// The entry points of the kernels, and the device addresses of their constants.
 pub struct Kernels {
     pub assemble: Function,
+    pub expand_rows: Function,
     pub check_crc32c: Function,
     pub sum_fletcher32: Function,
     pub check_fletcher32: Function,
@@ -71,9 +72,11 @@ impl Kernels {
         let zstd = Module::load(context, include_str!("../../kernels/zstd.ptx"))?;
         let inflate = Module::load(context, include_str!("../../kernels/inflate.ptx"))?;
         let tiles = Module::load(context, include_str!("../../kernels/tiles.ptx"))?;
+        let sparse = Module::load(context, include_str!("../../kernels/sparse.ptx"))?;
         let sums = Module::load(context, include_str!("../../kernels/sums.ptx"))?;
         Ok(Self {
             assemble: assemble.function(c"assemble")?,
+            expand_rows: sparse.function(c"expand_rows")?,
             check_crc32c: crc32c.function(c"check_crc32c")?,
             sum_fletcher32: fletcher32.function(c"sum_fletcher32")?,
             check_fletcher32: fletcher32.function(c"check_fletcher32")?,

@@ -11,8 +11,24 @@ pub struct Batch {
     names: Arc<[String]>,
     /// For each field, one for each device.
     fields: Vec<Vec<Tensor>>,
+    /// For each field, its matrix on each device if it is sparse. The list is empty if no field is.
+    matrices: Vec<Vec<Csr>>,
     samples: usize,
     positions: Option<Positions>,
+}
+
+/// A sparse matrix in CSR form, with a row for each sample. The columns of each row rise, and none is repeated.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Csr {
+    /// The stored values, row after row.
+    pub data: Tensor,
+    /// The column of each value, as `Int32`.
+    pub indices: Tensor,
+    /// Where each row begins among the values, and then where the last one ends, as `Int32`.
+    pub indptr: Tensor,
+    /// The numbers of rows and of columns.
+    pub shape: [u64; 2],
 }
 
 impl Batch {
@@ -27,7 +43,26 @@ impl Batch {
         for shard in shards {
             fields.iter_mut().zip(shard).for_each(|(field, tensor)| field.push(tensor));
         }
-        Self { names, fields, samples, positions }
+        Self { names, fields, matrices: Vec::new(), samples, positions }
+    }
+
+    /// Adds the sparse fields. For each device, `shards` has the number and the matrix of each.
+    pub(super) fn with_matrices(mut self, shards: impl IntoIterator<Item = Vec<(usize, Csr)>>) -> Self {
+        for (shard, matrices) in shards.into_iter().enumerate() {
+            self.matrices.resize(self.fields.len(), Vec::new());
+            for (field, matrix) in matrices {
+                self.fields[field][shard] = matrix.data.clone();
+                self.matrices[field].push(matrix);
+            }
+        }
+        self
+    }
+
+    /// The matrix of a [sparse](crate::Field::sparse) field on each of the loader's devices. Such a field's tensor holds
+    /// only the stored values.
+    pub fn csr(&self, name: &str) -> Option<&[Csr]> {
+        let matrices = self.matrices.get(self.names.iter().position(|own| own == name)?)?;
+        (!matrices.is_empty()).then_some(matrices)
     }
 
     /// How many samples it has.
@@ -56,7 +91,7 @@ impl Batch {
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.fields.iter().flatten()
+        self.fields.iter().flatten().chain(self.matrices.iter().flatten().flat_map(|it| [&it.indices, &it.indptr]))
     }
 }
 

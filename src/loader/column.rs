@@ -141,6 +141,9 @@ impl Column {
                 lengths.fold(1, u64::saturating_mul)
             });
             let elements = elements.max().unwrap_or(0).min(u64::MAX >> 8);
+            // A tile of sparse rows takes only as much room as so many dense elements would.
+            let sparse = schema.sparse.iter().find(|source| source.variable == format.variable);
+            let elements = sparse.map_or(elements, |source| rows * source.row_bytes() / format.dtype.size() as u64);
             format.stride = elements.next_multiple_of(ALIGNMENT / format.dtype.size() as u64);
         }
     }
@@ -281,6 +284,7 @@ fn can_share_tiles(schema: &Schema, first: usize, second: usize) -> bool {
         axes.map(|axis| (axis.role, (axis.role != Role::Whole).then(|| axis.indices.len())))
     };
     schema.variables[first].name == schema.variables[second].name
+        && !schema.variables[first].is_sparse
         && location(first) == location(second)
         && axes(first).eq(axes(second))
 }

@@ -2,7 +2,7 @@
 
 use super::offset::Offset;
 use crate::{
-    DataType, Dim, Index,
+    DataType, Dim, Index, Sel,
     error::{Result, bail},
     reader::Label,
 };
@@ -28,6 +28,8 @@ pub struct Field {
     pub(super) offsets: Option<Vec<i64>>,
     pub(super) given_offsets: Vec<Offset>,
     pub(super) select: Vec<(Dim, Index)>,
+    pub(super) sel: Vec<(Dim, Sel)>,
+    pub(super) sparse: bool,
     pub(super) concat: Option<Dim>,
     pub(super) mean: Option<Statistic>,
     pub(super) std: Option<Statistic>,
@@ -69,6 +71,19 @@ impl Field {
     pub fn select(mut self, dim: impl Into<Dim>, index: impl Into<Index>) -> Self {
         self.select.push((dim.into(), index.into()));
         self
+    }
+
+    /// Takes only these labels along `dim`, of each array that has that dimension. They are looked up in each store, so
+    /// the stores may order them differently. It goes before the loader's `sel` for that dimension.
+    pub fn sel(mut self, dim: impl Into<Dim>, labels: impl Into<Sel>) -> Self {
+        self.sel.push((dim.into(), labels.into()));
+        self
+    }
+
+    /// Whether a CSR matrix of AnnData stays sparse, as [`Batch::csr`](crate::Batch::csr) gives it. By default, its rows
+    /// are dense.
+    pub fn sparse(self, sparse: bool) -> Self {
+        Self { sparse, ..self }
     }
 
     /// Joins the arrays along `dim` instead of stacking them. One that lacks it counts as one position.

@@ -8,7 +8,7 @@ mod tile_cache;
 use std::{ops::Range, sync::Arc};
 
 use foldhash::HashSet;
-use tile_cache::TileCache;
+pub use tile_cache::TileCache;
 
 use super::{
     column::{Column, TileKey},
@@ -311,6 +311,9 @@ impl ShardPlan {
     /// Adds the reads and fills that bring one variable of these samples straight from storage.
     fn add_reads(&mut self, variables: &[Variable], number: usize, samples: &[Sample]) {
         let variable = &variables[number];
+        if variable.is_sparse {
+            return;
+        }
         // One read of a list of positions is far less to plan and to hold than a read for each sample.
         let listed = reads_positions_as_a_list(variable);
         let samples_to_cut = if listed { &samples[..samples.len().min(1)] } else { samples };
@@ -348,7 +351,7 @@ fn reads_positions_as_a_list(variable: &Variable) -> bool {
 }
 
 /// Which of a batch's samples each shard takes. The first shards take one more, where they cannot all be equal.
-fn shares(samples: usize, shards: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn shares(samples: usize, shards: usize) -> impl Iterator<Item = Range<usize>> {
     let start = move |shard: usize| shard * (samples / shards) + shard.min(samples % shards);
     (0..shards).map(move |shard| start(shard)..start(shard + 1))
 }

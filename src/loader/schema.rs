@@ -1,6 +1,7 @@
 //! What a batch holds: the fields, resolved against the arrays and checked.
 
 mod arrangement;
+mod by_label;
 mod framing;
 mod output;
 mod resolved;
@@ -22,6 +23,7 @@ use super::{
     ranges::merged,
     samples::Sample,
     sources::{Named, SampleSource, widest},
+    sparse_source::SparseSource,
     view::{Role, SourceRule, Variable, stores_holding},
 };
 use crate::{
@@ -42,6 +44,8 @@ pub struct Schema {
     pub variables: Arc<[Variable]>,
     /// For each variable, its array in each of its sources, as its `source_rule` counts them.
     pub arrays: Vec<Vec<Array>>,
+    /// The variables that read CSR matrices.
+    pub sparse: Vec<Arc<SparseSource>>,
     /// Whether the sources are the samples.
     pub each_source: bool,
     /// The name of the sample dimension, or else the number of its axis, unless the sources are the samples.
@@ -117,6 +121,22 @@ impl Schema {
                 }
             }
         }
+        let mut sparse = Vec::new();
+        for (number, (variable, arrays)) in variables.iter().zip(&arrays).enumerate() {
+            let (name, field) = &fields[variable.output];
+            let source = SparseSource::new(
+                number,
+                variable,
+                &arrays[0],
+                field,
+                outputs[variable.output].conversion(arrays[0].dtype()),
+            );
+            sparse.extend(
+                source
+                    .map_err(|error| arrays[0].with_location(error).within(format_args!("field {name:?}")))?
+                    .map(Arc::new),
+            );
+        }
         let strides = strides(options, widest(first.all().map(|(array, _)| array)))?;
         let parts = arrays[0].iter().filter(|_| each_source).map(|array| &array.joined.parts[0]).chain(stores);
         let crop_dims = (0..sizes.len()).filter_map(|number| first.with_role(Role::Crop(number)).next()).map(label);
@@ -129,6 +149,7 @@ impl Schema {
             variables: variables.into(),
             source_names: parts.map(|part| part.source.location.to_string()).collect(),
             arrays,
+            sparse,
             each_source,
             sample_dim: sample_dim.map(label),
             length: if each_source { sources.len() as u64 } else { first.length()? },
@@ -160,9 +181,12 @@ impl Schema {
 
     /// Bytes of all the fields of one sample.
     pub fn sample_bytes(&self) -> u64 {
-        self.outputs
-            .iter()
+        let dense = self.outputs.iter().filter(|output| !output.stays_sparse);
+        let sparse =
+            self.sparse.iter().filter(|source| self.outputs[self.variables[source.variable].output].stays_sparse);
+        dense
             .map(|output| output.elements as u64 * output.dtype.size() as u64)
+            .chain(sparse.map(|source| source.row_bytes()))
             .fold(0, u64::saturating_add)
     }
 
@@ -176,6 +200,9 @@ impl Schema {
         let allocate = |output: &Output| {
             let shape =
                 |samples: usize| [samples as u64].into_iter().chain(output.shape.iter().copied()).collect::<Vec<_>>();
+            if output.stays_sparse {
+                return self.engine.allocate(device, vec![0], output.dtype);
+            }
             if device != Device::Cpu || samples >= room {
                 return self.engine.allocate(device, shape(samples), output.dtype);
             }

@@ -164,6 +164,13 @@ fn open_side(side: Option<&str>, source: &LoaderSource, options: &LoaderBuilder)
         (SourceKind::Handles(handles), _) => (handles.clone(), Vec::new()),
         (SourceKind::SideBySide(_), _) => bail!(InvalidArgument, "sources side by side cannot be nested"),
     };
+    // A sparse matrix or a categorical is one array, unless the fields name the arrays that it consists of.
+    let naming: Vec<_> = options.fields.iter().filter(|(_, it)| !matches!(it.names, Names::Implied)).cloned().collect();
+    for node in nodes.iter_mut().filter(|_| first_name(side, &naming).is_none()) {
+        if matches!(node, Node::Dataset(group) if group.is_variable()) {
+            *node = Node::Array(node.clone().into_variable()?);
+        }
+    }
     let locations = if options.dim.is_some() {
         nodes[0].locations()
     } else {

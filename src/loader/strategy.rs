@@ -48,6 +48,8 @@ pub struct Strategy {
     pub order: Arc<Order>,
     /// The columns that go through the shuffle buffer. The other variables are read straight into the batch.
     pub buffered: Arc<[Column]>,
+    /// Likewise the columns of sparse matrices, whose tiles stay sparse and in host memory.
+    pub sparse: Vec<Column>,
     /// The most batches that are read as one request.
     pub bundle: u64,
     /// A warning, if the buffer is too small for the chunks, so that they are decoded again and again.
@@ -123,14 +125,15 @@ impl Strategy {
         let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
         let columns = columns.into_iter().zip(slots).map(|(column, slots)| Column { slots: slots as usize, ..column });
         let (buffered, direct): (Vec<_>, Vec<_>) = columns.partition(|column| column.slots > 0);
+        let (sparse, buffered): (Vec<_>, Vec<_>) = buffered.into_iter().partition(|it| it.variable(&schema).is_sparse);
         let direct: Vec<_> = direct.iter().flat_map(Column::variables).collect();
         let bundle = if is_uniform { bundle::batches(&schema, &direct, batch) } else { 1 };
-        Self { schema, order, buffered: buffered.into(), bundle, warning }
+        Self { schema, order, buffered: buffered.into(), sparse, bundle, warning }
     }
 
     /// The most memory that the buffer takes on one device.
     pub fn buffer_bytes(&self) -> u64 {
-        self.buffered.iter().map(|column| column.tile_bytes() * column.slots as u64).sum()
+        self.buffered.iter().chain(&self.sparse).map(|column| column.tile_bytes() * column.slots as u64).sum()
     }
 }
 

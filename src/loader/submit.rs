@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, future::try_join_all};
+use futures_util::{
+    FutureExt,
+    future::{try_join, try_join_all},
+};
 
 use super::{
     Batch,
@@ -15,6 +18,7 @@ use super::{
     sample::Sample,
     sampler::BatchSpec,
     schema::Schema,
+    sparse::{SparsePlan, SparseShard},
 };
 use crate::{
     Device, Tensor,
@@ -96,11 +100,20 @@ impl Destination {
     }
 
     /// Reads these samples straight from storage, and waits for them.
-    pub fn read(&self, schema: &Schema, samples: &[Sample]) -> Result<Batch> {
+    pub fn read(&self, schema: &Arc<Schema>, samples: &[Sample]) -> Result<Batch> {
         let request = self.request(schema, ShardPlan::direct(&schema.variables, samples), None, 0)?;
         // SAFETY: a plan writes each element of the new outputs once, and nothing writes to the `outside` values.
         let tensors = unsafe { schema.engine.start(request, true) }.wait()?;
-        Ok(Batch::new(schema.names.clone(), samples.len(), vec![tensors], schema.positions(samples)?))
+        let batch = Batch::new(schema.names.clone(), samples.len(), vec![tensors.clone()], schema.positions(samples)?);
+        if schema.sparse.is_empty() {
+            return Ok(batch);
+        }
+        let sparse = SparseShard { plans: SparsePlan::direct(schema, samples), outputs: tensors, device: self.device };
+        let shared = schema.clone();
+        // SAFETY: the outputs are new, and are handed out only once the job has ended.
+        let work = async move { unsafe { sparse.fill(&shared) }.await };
+        let job = JobHandle::start(&schema.engine.context().quota, schema.engine.settings.timeout, work);
+        Ok(batch.with_matrices([job.wait()?]))
     }
 }
 
@@ -111,6 +124,8 @@ pub struct Bundle {
     batches: Vec<(BatchSpec, Vec<Vec<Tensor>>)>,
     /// For each device, a request for each batch.
     requests: Vec<Vec<Request>>,
+    /// For each batch and then each device, the sparse variables. The list is empty if there are none.
+    sparse: Vec<SparseShard>,
     pub loads: Vec<AwaitedLoad>,
 }
 
@@ -148,16 +163,23 @@ impl Bundle {
         &mut self,
         schema: &Schema,
         batch: BatchSpec,
-        shards: Vec<ShardPlan>,
+        shards: Vec<(ShardPlan, Vec<SparsePlan>)>,
         destinations: &[Destination],
         buffer: &ShuffleBuffer,
         room: usize,
     ) -> Result<()> {
         let mut tensors = Vec::with_capacity(shards.len());
         self.requests.resize_with(shards.len(), Vec::new);
-        for ((plan, destination), requests) in shards.into_iter().zip(destinations).zip(&mut self.requests) {
+        for (((plan, sparse), destination), requests) in shards.into_iter().zip(destinations).zip(&mut self.requests) {
             let request = destination.request(schema, plan, Some(buffer), room)?;
             tensors.push(request.outputs.clone());
+            if !sparse.is_empty() {
+                self.sparse.push(SparseShard {
+                    plans: sparse,
+                    outputs: request.outputs.clone(),
+                    device: destination.device,
+                });
+            }
             requests.push(request);
         }
         self.batches.push((batch, tensors));
@@ -171,7 +193,7 @@ impl Bundle {
     /// The bundle's loads must be all that still write to the slots that it gathers from. No other load of those slots
     /// may start before the job has ended or been dropped.
     pub unsafe fn start(self, schema: &Arc<Schema>) -> Result<RunningBundle> {
-        let Self { batches, requests, loads } = self;
+        let Self { batches, requests, sparse, loads } = self;
         let engine = &schema.engine;
         let started = Instant::now();
         let count = batches.len();
@@ -180,8 +202,10 @@ impl Bundle {
         let only_copies_on_the_host = |request: &Request| {
             request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
         };
-        let is_tiny =
-            bytes <= TINY_BATCH_BYTES && loads.is_empty() && requests.iter().flatten().all(only_copies_on_the_host);
+        let is_tiny = bytes <= TINY_BATCH_BYTES
+            && loads.is_empty()
+            && sparse.is_empty()
+            && requests.iter().flatten().all(only_copies_on_the_host);
         // SAFETY: a plan writes each element of its new outputs once. The gathers run after the loads of their slots,
         // and the caller starts no other.
         let execute = |requests| unsafe { engine.execute(Request::merged(requests)) };
@@ -189,13 +213,20 @@ impl Bundle {
         let filled: Vec<_> = loads.iter().map(|awaited| awaited.load.filled()).collect();
         let schema = schema.clone();
         let mut work = Box::pin(async move {
-            // The youngest load tends to end last, so starting there suspends about once.
-            for filled in filled.into_iter().rev() {
-                filled.await;
-            }
-            try_join_all(executions).await?;
+            let dense = async {
+                // The youngest load tends to end last, so starting there suspends about once.
+                for filled in filled.into_iter().rev() {
+                    filled.await;
+                }
+                try_join_all(executions).await
+            };
+            // SAFETY: the outputs are new, and no request writes the rows of a sparse variable.
+            let sparse = try_join_all(sparse.into_iter().map(|shard| unsafe { shard.fill(&schema) }));
+            let mut matrices = try_join(dense, sparse).await?.1.into_iter();
             let batches = batches.into_iter().map(|(BatchSpec { samples, cursor, .. }, tensors)| {
-                Ok((Batch::new(schema.names.clone(), samples.len(), tensors, schema.positions(&samples)?), cursor))
+                let matrices = matrices.by_ref().take(tensors.len());
+                let batch = Batch::new(schema.names.clone(), samples.len(), tensors, schema.positions(&samples)?);
+                Ok((batch.with_matrices(matrices), cursor))
             });
             Ok(FinishedBundle { batches: batches.collect::<Result<_>>()?, took: started.elapsed() })
         });

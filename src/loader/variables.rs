@@ -6,7 +6,7 @@ use super::{
     sources::{self, Named, SampleSource},
 };
 use crate::{
-    Array, Node,
+    Array, Dim, Node,
     error::{Result, bail},
 };
 
@@ -16,6 +16,14 @@ pub struct Variables {
     pub variables: Vec<(String, Vec<Array>)>,
     /// Whether the sources are arrays, and no groups.
     pub is_an_array: bool,
+    first: SampleSource,
+}
+
+impl Variables {
+    /// Whether any array of the first source has a dimension of this name, be it a variable or not.
+    pub fn has_dimension(&self, dim: &Dim) -> Result<bool> {
+        self.first.has_dimension(dim)
+    }
 }
 
 /// Opens the sources, and finds the arrays of these names, or else those that would be a loader's default fields.
@@ -42,5 +50,5 @@ pub fn open_variables(options: &LoaderBuilder, names: Option<&[String]>) -> Resu
         }
         variables.push((named[0].path.clone(), arrays));
     }
-    Ok(Variables { variables, is_an_array })
+    Ok(Variables { variables, is_an_array, first: sources[0].clone() })
 }

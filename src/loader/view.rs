@@ -109,6 +109,8 @@ pub struct Variable {
     pub runs: Vec<OffsetRun>,
     /// Whether the mean or the deviation depends on the offset.
     pub normalised_by_offset: bool,
+    /// Whether the array is a CSR matrix, whose rows the `sparse` module reads in the place of the planner.
+    pub is_sparse: bool,
     /// The variable's view in each of its sources.
     pub views: Vec<View>,
     pub source_rule: SourceRule,

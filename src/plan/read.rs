@@ -75,6 +75,35 @@ impl Indices {
         Self::List(layered.into_iter().map(|(_, entry)| *entry).collect())
     }
 
+    /// The indices in the order of their positions.
+    pub fn in_order(&self) -> Vec<u64> {
+        match *self {
+            Self::Range { start, step, len, direction, .. } => {
+                (0..len).map(|place| start + step * if direction > 0 { place } else { len - 1 - place }).collect()
+            }
+            Self::List(ref entries) => {
+                let mut entries = entries.to_vec();
+                entries.sort_unstable_by_key(|&(_, position)| position);
+                entries.into_iter().map(|(index, _)| index).collect()
+            }
+        }
+    }
+
+    /// A list as ranges of neighbours, if it is a few long ones, as a slice across the seam of a grid is.
+    #[inline]
+    pub fn as_few_ranges(&self) -> Option<Vec<Self>> {
+        const MOST_RANGES: usize = 4;
+        const LEAST_MEAN_LEN: usize = 16;
+        let Self::List(entries) = self else { return None };
+        let runs = entries.chunk_by(|a, b| b.0 == a.0 + 1 && b.1.abs_diff(a.1) == 1);
+        let range = |run: &[(u64, i64)]| {
+            let direction = run.get(1).map_or(1, |next| (next.1 - run[0].1) as i8);
+            Self::Range { start: run[0].0, step: 1, len: run.len() as u64, position: run[0].1, direction }
+        };
+        let ranges: Vec<Self> = runs.take(MOST_RANGES + 1).map(range).collect();
+        (ranges.len() <= MOST_RANGES.min(entries.len() / LEAST_MEAN_LEN)).then_some(ranges)
+    }
+
     #[inline]
     pub fn len(&self) -> u64 {
         match self {

@@ -18,9 +18,17 @@ impl Alignment {
         self.positions.iter().position(|own| own.as_ref().is_some_and(|own| own[position as usize].is_none()))
     }
 
+    /// The positions in `store` of the labels at these positions of the first store.
+    pub fn positions_in(&self, store: usize, first: &[u64]) -> Result<Vec<u64>> {
+        let Some(positions) = &self.positions[store] else { return Ok(first.to_vec()) };
+        first.iter().map(|&position| positions[position as usize].ok_or_else(|| self.refusal.clone())).collect()
+    }
+
     /// Replaces indices of the first store by those of `store`. Each keeps its place in the output.
     pub fn translate(&self, store: usize, indices: &mut Indices) -> Result<()> {
-        let Some(positions) = &self.positions[store] else { return Ok(()) };
+        if self.positions[store].is_none() {
+            return Ok(());
+        }
         let mut entries: Vec<(u64, i64)> = match *indices {
             Indices::Range { start, step, len, position, direction } => (0..len)
                 .map(|number| (start + number * step, position + number as i64 * i64::from(direction)))
@@ -28,8 +36,7 @@ impl Alignment {
             Indices::List(ref entries) => entries.to_vec(),
         };
         entries.sort_unstable_by_key(|&(_, place)| place);
-        let own = entries.iter().map(|&(index, _)| positions[index as usize].ok_or_else(|| self.refusal.clone()));
-        let own = own.collect::<Result<Vec<u64>>>()?;
+        let own = self.positions_in(store, &entries.iter().map(|&(index, _)| index).collect::<Vec<_>>())?;
         let place = |number: i64| entries[number as usize].1;
         let has_gaps = entries.windows(2).any(|pair| pair[1].1 != pair[0].1 + 1);
         *indices = match Indices::list(&own) {

@@ -11,6 +11,7 @@ use super::{
     engine::Engine,
     hierarchy::StoredNode,
     join::Joined,
+    sparse::CsrMatrix,
     surroundings,
 };
 use crate::{
@@ -36,6 +37,16 @@ pub struct Array {
     pub(crate) close_flag: Arc<CloseFlag>,
     /// A bit for each axis that this clone reads by label, so that its stores may order the labels differently.
     pub(crate) axes_by_label: u64,
+    /// What an array that stands for a group of AnnData has beyond its shape and type.
+    pub(crate) encoded: Option<Arc<Encoded>>,
+}
+
+/// A group of AnnData that is read as one array.
+pub enum Encoded {
+    /// The CSR matrix of each joined store.
+    Sparse(Vec<CsrMatrix>),
+    /// The categories that the codes count.
+    Categorical(Vec<Label>),
 }
 
 impl Array {
@@ -57,7 +68,14 @@ impl Array {
         let stored = surroundings::with_time_units(&engine, stored)?;
         let parts = if axis.is_some() { &stored } else { &stored[..1] };
         let joined = Arc::new(Joined::new(&engine, parts, dim, alignments, Arc::default())?);
-        Ok(Self { engine, joined, copies: Arc::new(Copies::new(stored, lacking)), close_flag, axes_by_label: 0 })
+        Ok(Self {
+            engine,
+            joined,
+            copies: Arc::new(Copies::new(stored, lacking)),
+            close_flag,
+            axes_by_label: 0,
+            encoded: None,
+        })
     }
 
     /// The length of each dimension.
@@ -122,7 +140,8 @@ impl Array {
         to: DataType,
         normalise: Option<Arc<Normalisation>>,
     ) -> Result<Binding<'_>> {
-        self.close_flag.check().map_err(|error| self.with_location(error))?;
+        self.check_open()?;
+        assert!(!self.is_sparse(), "a sparse matrix has no chunks to read");
         self.check_aligned()?;
         if self.copies.stored.len() > self.joined.parts.len()
             && let Some(difference) = self.copies.difference(&self.engine)?
@@ -132,9 +151,36 @@ impl Array {
         Ok(Binding::new(&self.joined, output, to, normalise))
     }
 
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.close_flag.check().map_err(|error| self.with_location(error))
+    }
+
+    /// The CSR matrix of each joined store. The list is empty for any other array.
+    pub(crate) fn sparse_parts(&self) -> &[CsrMatrix] {
+        if let Some(Encoded::Sparse(parts)) = self.encoded.as_deref() { parts } else { &[] }
+    }
+
+    pub(crate) fn is_sparse(&self) -> bool {
+        !self.sparse_parts().is_empty()
+    }
+
+    pub(crate) fn is_categorical(&self) -> bool {
+        matches!(self.encoded.as_deref(), Some(Encoded::Categorical(_)))
+    }
+
+    /// The axes that this clone reads by label.
+    pub(crate) fn axes_by_label(&self) -> impl Iterator<Item = usize> {
+        (0..self.shape().len()).filter(|axis| self.axes_by_label & (1 << axis) != 0)
+    }
+
+    /// A handle for the first store's array alone.
+    pub(crate) fn first_copy(&self) -> Result<Self> {
+        self.alone(self.copies.stored[0].clone(), &self.engine)
+    }
+
     /// Refuses an array whose stores order the labels of an axis differently, unless that axis is read by label.
     pub(crate) fn check_aligned(&self) -> Result<()> {
-        let by_position = self.joined.alignments.iter().find(|it| self.axes_by_label & (1 << it.axis) == 0);
+        let by_position = self.joined.alignments.iter().find(|it| self.axes_by_label().all(|axis| axis != it.axis));
         by_position.map_or(Ok(()), |alignment| Err(alignment.refusal.clone()))
     }
 
@@ -205,23 +251,25 @@ impl Array {
 
     /// A handle for an array in a single store, which is closed when this one is.
     fn alone(&self, stored: StoredNode, engine: &Arc<Engine>) -> Result<Self> {
-        Self::new(engine.clone(), vec![stored], None, None, self.close_flag.child())
+        let alone = Self::new(engine.clone(), vec![stored], None, None, self.close_flag.child())?;
+        Ok(Self { axes_by_label: self.axes_by_label, ..alone })
     }
 }
 
 /// Refuses arrays that are separate sources of samples, unless their numbers mean the same. They may differ in their
-/// shapes, in where and when they are, and along the `cropped` axes of the first.
+/// shapes, in where and when they are, and along the axes that the first has `cropped` or reads by label.
 pub(crate) fn check_alike(arrays: &[&Array], cropped: &[usize]) -> Result<()> {
     let [first, others @ ..] = arrays else { return Ok(()) };
     if others.is_empty() {
         return Ok(());
     }
     others.iter().try_for_each(|other| other.joined.parts[0].check_means_as(&first.joined.parts[0]))?;
+    let free: Vec<usize> = first.axes_by_label().chain(cropped.iter().copied()).collect();
     let stored = arrays.iter().map(|array| array.copies.stored[0].clone()).collect();
     agreement::check_arrays(
         &first.engine,
         &surroundings::with_parents(&first.engine, stored)?,
-        Relation { joined: None, free: cropped },
+        Relation { joined: None, free: &free },
     )
 }
 

@@ -78,7 +78,17 @@ impl<'a> Binding<'a> {
                 bound
             }
         };
-        request.reads.push(Read { source, target, ..read });
+        let read = Read { source, target, ..read };
+        // Along the fastest axis, ranges are copied with vectors, and a list one element at a time.
+        let Some(ranges) = read.picks.last().and_then(|last| last.indices.as_few_ranges()) else {
+            request.reads.push(read);
+            return Ok(());
+        };
+        for range in ranges {
+            let mut part = read.clone();
+            part.picks[read.picks.len() - 1].indices = range;
+            request.reads.push(part);
+        }
         Ok(())
     }
 

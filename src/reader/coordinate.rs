@@ -189,6 +189,14 @@ impl Coordinate {
         self.labels.len() == other.labels.len() && self.labels.iter().zip(&other.labels).all(same)
     }
 
+    /// The coordinate of these positions alone.
+    pub fn at(&self, positions: &[u64]) -> Self {
+        Self {
+            labels: positions.iter().map(|&position| self.labels[position as usize].clone()).collect(),
+            ..self.clone()
+        }
+    }
+
     /// The positions of each label.
     pub fn index(&self) -> HashMap<LabelKey<'_>, Vec<u64>> {
         let mut index = HashMap::<_, Vec<u64>>::new();

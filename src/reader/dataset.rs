@@ -49,7 +49,7 @@ pub struct Dataset {
     /// The group in each store.
     pub(super) groups: Arc<[StoredNode]>,
     pub(crate) dim: Option<Dim>,
-    close_flag: Arc<CloseFlag>,
+    pub(super) close_flag: Arc<CloseFlag>,
     /// The nodes found so far, so that an array keeps its counters and cached tables.
     found: Arc<PerProcess<Mutex<HashMap<String, Node>>>>,
 }

@@ -186,7 +186,7 @@ pub async fn find_categories(node: StoredNode) -> Result<Option<StoredNode>> {
 }
 
 /// The array of a column of a table. A nullable column is a group with its `values`.
-async fn find_column(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
+pub async fn find_column(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
     match optional_child(group, path).await? {
         Some(column) if column.array().is_none() => {
             Ok(Some(optional_child(&column, "values").await?.unwrap_or(column)))

@@ -140,6 +140,11 @@ impl Block<'_> {
         read
     }
 
+    /// The block's positions along an axis, in rising order.
+    pub fn positions(&self, axis: usize) -> Vec<u64> {
+        self.ranks[axis].clone().map(|rank| self.taken[axis].entry(rank).0).collect()
+    }
+
     /// The place of each of the block's results in the table of all results.
     pub fn places(&self) -> Vec<u64> {
         let mut places = vec![0];

@@ -8,7 +8,7 @@ use crate::{
     cpu::{Isa, Moments},
     error::Result,
     fetch::Request,
-    plan::{Unit, granularity},
+    plan::{Conversion, Unit, granularity, merged},
     runtime::JobHandle,
 };
 
@@ -53,21 +53,30 @@ impl Pass {
         let most_bytes = context.budget.bytes() / 2;
         let is_narrow = array.dtype() == DataType::Float32 || array.dtype().size() <= 2;
         let dtype = if is_narrow { DataType::Float32 } else { DataType::Float64 };
-        for part in &array.joined.parts {
+        for (store, part) in array.joined.parts.iter().enumerate() {
             let layout = &part.source.layout;
             let extent = |(axis, &length): (usize, &u64)| match axis == array.joined.axis {
                 true => part.start..part.start + layout.shape[axis],
                 false => 0..length,
             };
             let extents: Vec<Range<u64>> = array.shape().iter().enumerate().map(extent).collect();
-            let decodes_whole = granularity(&layout.codec).read == Unit::Chunk;
-            let most_elements = if decodes_whole { MOST_ELEMENTS_OF_WHOLE_CHUNK } else { MOST_ELEMENTS };
-            for block in blocks(taken, &extents, &layout.chunk_shape(), most_elements) {
-                let bytes = block.elements() * dtype.size() as u64 + block.results() * size_of::<Moments>() as u64;
+            let (chunks, most_elements) = match granularity(&layout.codec).read {
+                _ if array.is_sparse() => (vec![layout.chunk_shape()[0], array.shape()[1]], u64::MAX),
+                Unit::Chunk => (layout.chunk_shape(), MOST_ELEMENTS_OF_WHOLE_CHUNK),
+                Unit::Bytes | Unit::BloscBlock => (layout.chunk_shape(), MOST_ELEMENTS),
+            };
+            for block in blocks(taken, &extents, &chunks, most_elements) {
+                let stored = array.sparse_parts().get(store).map_or(u64::MAX, |matrix| matrix.entries());
+                let bytes =
+                    block.elements().min(stored) * dtype.size() as u64 + block.results() * size_of::<Moments>() as u64;
                 while self.under_way.len() >= most_blocks || self.bytes_under_way + bytes > most_bytes.max(bytes) {
                     self.merge_oldest()?;
                 }
-                let job = start(array, &block, dtype)?;
+                let job = if array.is_sparse() {
+                    start_sparse(array, store, &block, taken)?
+                } else {
+                    start(array, &block, dtype)?
+                };
                 self.under_way.push_back(Started { job, table, places: block.places(), bytes });
                 self.bytes_under_way += bytes;
             }
@@ -111,6 +120,40 @@ fn start(array: &Array, block: &Block, dtype: DataType) -> Result<JobHandle<Vec<
             (_, true) => Moments::of_rows(Isa::best(), values.as_slice::<f64>()?, width),
             (_, false) => Moments::of_columns(Isa::best(), values.as_slice::<f64>()?, width),
         })
+    };
+    Ok(JobHandle::start_among_peers(&engine.context().quota, engine.settings.timeout, work))
+}
+
+/// Starts a job that reads a block of one store's sparse matrix, and summarises its stored values and its zeros.
+fn start_sparse(array: &Array, store: usize, block: &Block, taken: &[Taken]) -> Result<JobHandle<Vec<Moments>>> {
+    array.check_open()?;
+    let first_row = array.joined.parts[store].start;
+    let rows: Vec<u64> = block.positions(0).into_iter().map(|row| row - first_row).collect();
+    let columns = block.positions(1);
+    let map = array.sparse_columns(store, &columns)?;
+    let column_stride = usize::from(taken[1].stride.is_some());
+    let row_stride = taken[0].stride.map_or(0, |_| columns.len().pow(column_stride as u32));
+    let each = block.elements() / block.results();
+    let mut results = vec![Moments::EMPTY; block.results() as usize];
+    let engine = &array.engine;
+    let array = array.clone();
+    let work = async move {
+        let ranges = merged(rows.iter().map(|&row| row..row + 1), 0);
+        let stored = array.sparse_parts()[store].read(&array.engine, &ranges, map.as_ref()).await?;
+        let stored = stored.converted(&Conversion::cast(array.dtype(), DataType::Float64), 0, 0)?;
+        let mut left_out = vec![each; results.len()];
+        // A row that is selected twice was read once.
+        let numbers =
+            rows.chunk_by(u64::eq).enumerate().flat_map(|(number, repeats)| repeats.iter().map(move |_| number));
+        for (place, (columns, values)) in numbers.map(|number| stored.row(number)).enumerate() {
+            for (&column, &value) in columns.iter().zip(values.as_chunks().0) {
+                let result = place * row_stride + column as usize * column_stride;
+                results[result].merge(&Moments::repeated(f64::from_ne_bytes(value), 1));
+                left_out[result] -= 1;
+            }
+        }
+        results.iter_mut().zip(left_out).for_each(|(result, zeros)| result.merge(&Moments::repeated(0.0, zeros)));
+        Ok(results)
     };
     Ok(JobHandle::start_among_peers(&engine.context().quota, engine.settings.timeout, work))
 }

@@ -30,8 +30,7 @@ impl Variable {
             }
             sources.push((aligned, taken));
         }
-        let by_label = sel.iter().filter_map(|(dim, _)| arrays[0].labelled_axis(dim).transpose());
-        check_alike(&arrays.iter().collect::<Vec<_>>(), &by_label.collect::<Result<Vec<_>>>()?)?;
+        check_alike(&sources.iter().map(|(array, _)| array).collect::<Vec<_>>(), &[])?;
         let is_emptied = |taken: &Taken| taken.len == 0 && taken.listed.is_some();
         if sources.iter().all(|(_, taken)| taken.iter().any(is_emptied)) {
             let axis = sources[0].1.iter().position(is_emptied).expect("each source has such an axis");
@@ -62,14 +61,14 @@ fn resolve(array: &Array, sel: &[(Dim, Sel)], keep: &[Dim]) -> Result<(Array, Ve
     for (axis, index) in selected.iter().enumerate().rev() {
         let positions = index.as_ref().map(located_positions);
         let len = positions.as_ref().map_or(array.shape()[axis], |positions| positions.len() as u64);
-        let is_kept = kept.contains(&Some(axis)) && !matches!(index, Some(Index::At(_)));
-        let stride = is_kept.then_some(results);
-        if is_kept {
+        let kept_as = kept.iter().position(|own| *own == Some(axis)).filter(|_| !matches!(index, Some(Index::At(_))));
+        let stride = kept_as.map(|_| results);
+        if let Some(number) = kept_as {
             results = results.saturating_mul(len);
             if results > limits::STATISTICS {
                 bail!(Limit, "`keep` leaves more than the limit of {} results", limits::STATISTICS);
             }
-            dims.insert(0, kept_dimension(array, axis, positions.as_deref(), len)?);
+            dims.insert(0, kept_dimension(array, &keep[number], axis, positions.as_deref(), len)?);
         }
         let mut listed = positions.map(|positions| positions.into_iter().zip(0..).collect::<Vec<_>>());
         listed.iter_mut().for_each(|listed| listed.sort_unstable());
@@ -78,8 +77,11 @@ fn resolve(array: &Array, sel: &[(Dim, Sel)], keep: &[Dim]) -> Result<(Array, Ve
     Ok((aligned, taken, dims))
 }
 
-fn kept_dimension(array: &Array, axis: usize, positions: Option<&[u64]>, len: u64) -> Result<KeptDimension> {
-    let name = array.dims()[axis].clone().unwrap_or_else(|| format!("axis_{axis}"));
+fn kept_dimension(array: &Array, dim: &Dim, axis: usize, positions: Option<&[u64]>, len: u64) -> Result<KeptDimension> {
+    let name = match dim {
+        Dim::Name(name) => name.clone(),
+        _ => array.dims()[axis].clone().unwrap_or_else(|| format!("axis_{axis}")),
+    };
     let Some(coordinate) = array.coordinate(axis)? else {
         return Ok(KeptDimension { name, len, labels: None, time_type: None });
     };

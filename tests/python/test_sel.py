@@ -204,3 +204,50 @@ def test_the_channels_of_an_image_the_variables_of_anemoi_and_the_genes_of_annda
     cells.write_zarr(tmp_path / "cells")
     read = zd.open(tmp_path / "cells")["X"].read(sel={"var": ["c", "b"], "obs": slice("y", "z")})
     assert_same(read.numpy(), np.asarray(cells[1:, ["c", "b"]].X))
+
+
+def epoch(source, fields, **arguments):
+    loader = zd.Loader(source, fields, **{"batch_size": 4, "positions": True, "framework": "dlpack", **arguments})
+    batches = list(loader)
+    return {name: np.concatenate([batch[name].numpy() for batch in batches]) for name in [*fields, "index"]}
+
+
+@pytest.mark.parametrize("order", [{}, {"shuffle": True}, {"shuffle": "uniform", "shuffle_buffer": 1}], ids=str)
+def test_a_loader_aligns_the_stores_along_what_sel_names(tmp_path, order, options):
+    whole = weather(np.arange(8), lon=range(0, 360, 10))
+    whole["weight"] = whole.level * 2.0
+    paths = saved(tmp_path, whole.isel(time=slice(5)), whole.isel(time=slice(5, None), level=[3, 1, 2, 0]))
+    sel = {"level": [500, 850], "lat": slice(0.4, -0.2), "lon": slice(200, 100)}
+    fields = {"x": zd.Field("t", offsets=[-1, 0]), "y": zd.Field("t", sel={"level": 700}), "weight": "weight"}
+    found = epoch(paths, fields, dim="time", sel=sel, **order, **options)
+    region = whole.t.sel(lat=sel["lat"], lon=[*range(200, 360, 10), *range(0, 101, 10)])
+    assert_same(found["x"], region.sel(level=[500, 850]).values[found["index"][:, None] + [-1, 0]])
+    assert_same(found["y"], region.sel(level=700).values[found["index"]])
+    assert found["weight"].tolist() == [[1000, 1700]] * 7
+
+
+def test_separate_sources_are_each_searched_for_their_own_labels(tmp_path, options):
+    whole = weather([0])
+    paths = saved(tmp_path, whole, whole.isel(level=[2, 0, 1]))
+    found = epoch(paths, {"x": zd.Field("t", sel={"level": [700, 850]})}, dim=None, **options)
+    assert_same(found["x"], np.stack([whole.t.sel(level=[700, 850])] * 2))
+    paths = saved(tmp_path / "shifted", whole, whole.assign_coords(level=[1000, 800, 700, 500]))
+    with pytest.raises(ValueError, match=r"1\.zarr.*\[800, 700\].*\[850, 700\]"):
+        zd.Loader(paths, "t", dim=None, sel={"level": slice(900, 600)})
+
+
+@pytest.mark.parametrize(
+    ("field", "sel", "words"),
+    [
+        (zd.Field("t", sel={"level": 850}, select={"level": 0}), None, 'both sel and select name "level"'),
+        (zd.Field("t", select={1: 0}), {"level": 850}, "both sel and select"),
+        (zd.Field("t", sel={"time": "2020"}), None, "the sample dimension"),
+        (zd.Field("t", sel={"height": 2}), None, 'sel: there is no dimension "height"'),
+        ("t", {"height": 2}, 'sel: there is no dimension "height"'),
+        ("t", {"level": [851]}, r"no label 851 .*\[1000, 850, 700, 500\]"),
+        ("t", {"lat": slice(-1, 1)}, r'takes no position along "lat", which has \[0.6, 0.4'),
+    ],
+)
+def test_a_loader_refuses_a_bad_sel_when_it_is_made(joined, field, sel, words):
+    with pytest.raises(zd.Error, match=words):
+        zd.Loader(joined[0], field, dim="time", sel=sel)

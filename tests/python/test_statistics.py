@@ -142,7 +142,7 @@ def test_packed_and_missing_values_are_not_counted_in_silence(tmp_path):
     packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -9}
     data.to_zarr(tmp_path, encoding={"packed": packing, "masked": {"_FillValue": -999.0}})
     assert np.asarray(zd.statistics(tmp_path, decode_cf=True).mean).tolist() == [2, 1.75]
-    with pytest.raises(ValueError, match="packed.*decode_cf=True"):
+    with pytest.raises(ValueError, match=r"packed.*decode_cf=True"):
         zd.statistics(tmp_path)
     with pytest.warns(RuntimeWarning, match='"masked" count its missing value, -999'):
         zd.statistics(tmp_path, "masked")

@@ -119,7 +119,7 @@ fn field(given: &Value) -> PyResult<Field> {
                 .map_err(|_| invalid(format!("a field's names are a name or a list of names, not {names:?}")))?,
         ),
     };
-    ["offsets", "select", "scale", "concat", "mean", "std", "stats_dim", "nan", "outside", "dtype"]
+    ["offsets", "select", "sel", "sparse", "scale", "concat", "mean", "std", "stats_dim", "nan", "outside", "dtype"]
         .into_iter()
         .try_fold(field, |field, name| {
             let value = given.getattr(name)?;
@@ -129,6 +129,8 @@ fn field(given: &Value) -> PyResult<Field> {
                 "select" => by_dim(name, &value)?.into_iter().try_fold(field, |field, (dim, index)| {
                     PyResult::Ok(field.select(dim, selection::index(&index)?))
                 })?,
+                "sel" => selection::sel(&value)?.into_iter().fold(field, |field, (dim, labels)| field.sel(dim, labels)),
+                "sparse" => field.sparse(value.is_truthy()?),
                 "scale" => {
                     counts(name, &value)?.into_iter().fold(field, |field, (dim, factor)| field.scale(dim, factor))
                 }

@@ -102,9 +102,9 @@ pub fn check_shared_dimensions(
                 let is_this = |dim: &Dim| array.axis(dim, reference) == Some(axis);
                 let meet = number == other_number || options.crop.iter().any(|(dim, _)| is_this(dim));
                 // A list of labels is looked up in each side, and so brings the sides into one order.
-                let by_labels = |_field: &Field| {
-                    let mut entries = options.sel.iter();
-                    entries.any(|(dim, sel)| is_this(dim) && !matches!(sel, Sel::Slice { .. }))
+                let by_labels = |field: &Field| {
+                    let mut entries = field.sel.iter().chain(&options.sel);
+                    entries.find(|(dim, _)| is_this(dim)).is_some_and(|(_, sel)| !matches!(sel, Sel::Slice { .. }))
                 };
                 let is_exempt = options.dim.iter().chain(&field.concat).any(is_this)
                     || (by_labels(field) && by_labels(other_field))

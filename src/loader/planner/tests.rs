@@ -44,6 +44,7 @@ fn variable() -> Variable {
         name: String::new(),
         runs: vec![OffsetRun { offsets: OFFSETS, start: Step::default() }],
         normalised_by_offset: false,
+        is_sparse: false,
         views: vec![View { axes, turned_axes: Some([1, 2]), select: Vec::new(), has_chunk_per_position: false }],
         source_rule: SourceRule::Single,
     }

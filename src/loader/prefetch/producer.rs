@@ -8,8 +8,9 @@ use crate::{
     loader::{
         buffer::ShuffleBuffer,
         order::Cursor,
-        planner::{BatchPlan, BatchPlanner, Full},
+        planner::{BatchPlan, BatchPlanner, Full, shares},
         sampler::{BatchSpec, Delivered, Lookahead, Sampler},
+        sparse::SparseBuffer,
         strategy::Strategy,
         submit::{AwaitedLoad, Bundle, Destination, RunningBundle},
     },
@@ -52,6 +53,7 @@ pub struct Producer {
     sampler: Sampler,
     planner: BatchPlanner,
     buffer: ShuffleBuffer,
+    sparse: SparseBuffer,
     /// A batch that the shuffle buffer had no room for, and that is offered to the planner again.
     waiting: Option<BatchSpec>,
     /// The samples that each shard's tensors have memory for, even in a short last batch. Otherwise the pool of buffers
@@ -75,25 +77,27 @@ impl Producer {
     ) -> Self {
         let devices: Vec<Device> = destinations.iter().map(|destination| destination.device).collect();
         let schema = &strategy.schema;
-        let (mut planner, buffer) = match previous {
+        let (mut planner, buffer, mut sparse) = match previous {
             Some(previous) if Arc::ptr_eq(&previous.strategy, &strategy) && previous.devices == devices => {
-                (previous.planner, previous.buffer)
+                (previous.planner, previous.buffer, previous.sparse)
             }
             _ => (
                 BatchPlanner::new(schema.variables.clone(), strategy.buffered.clone(), &devices),
                 ShuffleBuffer::new(schema.clone(), strategy.buffered.clone()),
+                SparseBuffer::new(schema.clone(), &strategy.sparse),
             ),
         };
         planner.rewind();
+        sparse.rewind();
         let lookahead = Lookahead {
-            has_shuffle_buffer: !strategy.buffered.is_empty(),
+            has_shuffle_buffer: !strategy.buffered.is_empty() || !strategy.sparse.is_empty(),
             is_remote: schema.is_remote,
             is_for_gpu: devices.iter().any(|device| matches!(device, Device::Cuda(_))),
         };
         let order = &strategy.order;
         let room = if order.batches(cursor.ranks) > 1 { order.batching.size as usize / devices.len() } else { 0 };
         let sampler = Sampler::new(order.clone(), cursor, lookahead);
-        Self { strategy, destinations, devices, sampler, planner, buffer, waiting: None, room, isolation }
+        Self { strategy, destinations, devices, sampler, planner, buffer, sparse, waiting: None, room, isolation }
     }
 
     /// Starts the next bundle of batches, unless the caller must take more batches first.
@@ -134,7 +138,9 @@ impl Producer {
         // SAFETY: the planner has just claimed these slots, which it does only once no load or batch uses them.
         let own = unsafe { self.buffer.start_loads(plan.loads, self.isolation.tiles) };
         bundle.loads.extend(own.into_iter().map(|load| AwaitedLoad { load, is_wholly_needed: true }));
-        let added = bundle.add(&self.strategy.schema, batch, plan.shards, &self.destinations, &self.buffer, self.room);
+        let sparse = shares(batch.samples.len(), plan.shards.len()).map(|share| self.sparse.plan(&batch, share));
+        let shards = plan.shards.into_iter().zip(sparse).collect();
+        let added = bundle.add(&self.strategy.schema, batch, shards, &self.destinations, &self.buffer, self.room);
         added.map_err(|error| BatchFailure::among(error, bundle.len() + 1, false))
     }
 
@@ -148,6 +154,7 @@ impl Producer {
         let mut loads = Vec::new();
         self.sampler.visit_next_window(delivered, |sample, needed_until| {
             self.planner.plan_ahead(sample, needed_until, delivered.samples, &mut loads).is_ok()
+                && self.sparse.load_ahead(sample, needed_until, delivered.samples)
         });
         // SAFETY: as in `submit`. An error is reported by the first batch that awaits the load.
         unsafe { self.buffer.start_loads(loads, self.isolation.tiles) };

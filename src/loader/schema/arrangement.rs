@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::framing::Framer;
+use super::{by_label, framing::Framer};
 use crate::{
     Array, Dim, Index,
     error::{Result, bail, error},
@@ -49,12 +49,15 @@ pub struct Part<'a> {
 
 impl<'a> Part<'a> {
     fn new(named: &'a Named, roles: &[Role], field: &Field, reference: &Named, framer: &mut Framer) -> Result<Self> {
-        let mut select = vec![None; roles.len()];
+        let mut select = by_label::locate(named)?;
         let mut roles = roles.to_vec();
         for (dim, index) in &field.select {
             match named.axis(dim, reference) {
                 Some(axis) if roles[axis] == Role::Sample => {
                     bail!(InvalidArgument, "select names {dim}, the sample dimension; use `indices` or `offsets`")
+                }
+                Some(axis) if named.sel.iter().any(|(own, _)| *own == axis) => {
+                    bail!(InvalidArgument, "both sel and select name {}; give one of them", named.dim(axis))
                 }
                 Some(axis) if select[axis].is_some() => bail!(InvalidArgument, "select names {dim} twice"),
                 Some(axis) => select[axis] = Some(index.clone()),
@@ -92,16 +95,7 @@ impl<'a> Part<'a> {
 
     /// The positions that the field takes along an axis, in their order.
     pub fn selected(&self, axis: usize) -> Vec<u64> {
-        match self.indices[axis] {
-            Indices::Range { start, step, len, direction, .. } => {
-                (0..len).map(|place| start + step * if direction > 0 { place } else { len - 1 - place }).collect()
-            }
-            Indices::List(ref entries) => {
-                let mut selected = vec![0; entries.len()];
-                entries.iter().for_each(|&(index, place)| selected[place as usize] = index);
-                selected
-            }
-        }
+        self.indices[axis].in_order()
     }
 
     /// Which of the kept axes `dim` is.
@@ -249,6 +243,7 @@ impl<'a> Arrangement<'a> {
                 views: Vec::new(),
                 source_rule: SourceRule::Single,
                 runs: offset_runs(field, part.roles.contains(&Role::Sample), start, steps),
+                is_sparse: part.named.array.is_sparse(),
                 normalised_by_offset: field.offsets.is_some() && steps[0].stats != 0,
             }
         };

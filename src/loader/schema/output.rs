@@ -25,6 +25,8 @@ pub struct Output {
     nan: Option<f64>,
     /// The element that fills what lies outside the data, if a sample can reach there.
     pub outside: Option<Scalar>,
+    /// Whether the field is a CSR matrix, which takes the place of this tensor.
+    pub stays_sparse: bool,
 }
 
 impl Output {
@@ -54,7 +56,9 @@ impl Output {
             whole if normalise.is_some() && (whole.is_integer() || whole == DataType::Bool) => DataType::Float32,
             dtype => dtype,
         });
-        let dtype = match field.dtype.or(options.dtype.filter(|_| !own.clone().any(DataType::is_time))) {
+        let holds_codes = normalise.is_none() && arrays.clone().any(Array::is_categorical);
+        let keeps_its_type = holds_codes || own.clone().any(DataType::is_time);
+        let dtype = match field.dtype.or(options.dtype.filter(|_| !keeps_its_type)) {
             Some(dtype) => dtype,
             None => common_type(own)?,
         };
@@ -78,7 +82,18 @@ impl Output {
             steps[axis] = Step { stats: if entries > 1 { step.stats } else { 0 }, ..step };
             step = Step { output: step.output.saturating_mul(first.shape[axis] as i64), stats: step.stats * entries };
         }
-        Ok((Self { shape: first.shape.clone(), elements, dtype, normalise, nan: field.nan, outside }, steps))
+        Ok((
+            Self {
+                shape: first.shape.clone(),
+                elements,
+                dtype,
+                normalise,
+                nan: field.nan,
+                outside,
+                stays_sparse: field.sparse,
+            },
+            steps,
+        ))
     }
 
     /// Whether a cast is all that happens to the values.

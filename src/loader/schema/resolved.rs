@@ -2,6 +2,7 @@
 
 use super::{
     arrangement::Arrangement,
+    by_label,
     framing::{Extents, Framer},
 };
 use crate::{
@@ -52,7 +53,9 @@ impl ResolvedFields {
             Ok((array, roles))
         };
         let arrays = arrays.into_iter().map(|arrays| arrays.into_iter().zip(&mut roles).map(with_roles).collect());
-        Ok(Self { source: source.clone(), arrays: arrays.collect::<Result<_>>()? })
+        let mut arrays = arrays.collect::<Result<Vec<_>>>()?;
+        by_label::assign(&mut arrays, fields, options, source)?;
+        Ok(Self { source: source.clone(), arrays })
     }
 
     /// The fields in each of the stores that are joined along the sample dimension, if some array lacks that dimension
@@ -66,8 +69,10 @@ impl ResolvedFields {
                 arrays.iter().enumerate().filter(|(_, (_, roles))| !roles.contains(&Role::Sample))
             {
                 let Some(copies) = array.array.differing_copies()? else { continue };
+                let copies: Vec<Named> = copies.into_iter().map(|copy| array.with_copy(copy)).collect();
+                by_label::check_slices(&copies.iter().collect::<Vec<_>>(), false)?;
                 for (store, copy) in stores.get_or_insert_with(|| vec![self.clone(); count]).iter_mut().zip(copies) {
-                    store.arrays[field][number].0 = array.with_copy(copy);
+                    store.arrays[field][number].0 = copy;
                 }
             }
         }
@@ -96,7 +101,9 @@ impl ResolvedFields {
     pub fn check_alike(sources: &[&Self]) -> Result<()> {
         for (field, arrays) in sources[0].arrays.iter().enumerate() {
             for (number, (_, roles)) in arrays.iter().enumerate() {
-                let arrays: Vec<_> = sources.iter().map(|source| &source.arrays[field][number].0.array).collect();
+                let named: Vec<_> = sources.iter().map(|source| &source.arrays[field][number].0).collect();
+                by_label::check_slices(&named, true)?;
+                let arrays: Vec<_> = named.iter().map(|named| &named.array).collect();
                 let cropped: Vec<_> = (0..roles.len()).filter(|&axis| matches!(roles[axis], Role::Crop(_))).collect();
                 check_alike(&arrays, &cropped)?;
             }

@@ -1,7 +1,7 @@
 //! An array of a source, with its name and its dimensions.
 
 use crate::{
-    Array, Dataset, Dim, Error, Node,
+    Array, Dataset, Dim, Error, Node, Sel,
     error::{Result, error},
     zarr::metadata::{ArrayMetadata, Format},
 };
@@ -20,13 +20,15 @@ pub struct Named {
     pub shape: Vec<u64>,
     /// The array's source, if that is a group.
     pub group: Option<Dataset>,
+    /// The labels that a field takes along some axes.
+    pub sel: Vec<(usize, Sel)>,
 }
 
 impl Named {
     /// The array at `name` in a group, or else the node itself, which must then be an array.
     pub fn new(node: &Node, name: Option<&str>) -> Result<Self> {
         let (array, group) = match (node, name) {
-            (Node::Dataset(group), Some(name)) => (group.array(name)?, Some(group.clone())),
+            (Node::Dataset(group), Some(name)) => (group.variable(name)?, Some(group.clone())),
             (Node::Array(array), Some(name)) => {
                 let cause = error!(UnknownName, "it is an array, so it holds no {name:?}; give a field without names");
                 return Err(array.with_location(cause));
@@ -38,7 +40,16 @@ impl Named {
             Some(_) => name.clone(),
             None => array.joined.parts[0].source.location.to_string().rsplit('/').next().unwrap_or_default().into(),
         };
-        Ok(Self { name, path, side: None, dims: array.dims().to_vec(), shape: array.shape().to_vec(), array, group })
+        Ok(Self {
+            name,
+            path,
+            side: None,
+            dims: array.dims().to_vec(),
+            shape: array.shape().to_vec(),
+            array,
+            group,
+            sel: Vec::new(),
+        })
     }
 
     /// This array as one of the source `side`, which lies beside others.

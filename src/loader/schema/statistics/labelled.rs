@@ -227,7 +227,8 @@ fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
     let name = given.name.as_ref()?;
     let has_name =
         |(axis, dim): (usize, &Option<String>)| *name == dim.clone().unwrap_or_else(|| format!("axis_{axis}"));
-    part.named.dims.iter().enumerate().position(has_name)
+    let by_convention = || part.named.array.labelled_axis(&name.as_str().into()).ok()?;
+    part.named.dims.iter().enumerate().position(has_name).or_else(by_convention)
 }
 
 /// The names that a variable goes by: its path, and the last part of that.
