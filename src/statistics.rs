@@ -53,7 +53,8 @@ pub struct StatisticsBuilder {
 }
 
 impl StatisticsBuilder {
-    /// The arrays to summarise. The default is the source if that is an array, and otherwise its data variables.
+    /// Chooses the arrays to summarise. The default is the source if that is an array, and otherwise its data
+    /// variables.
     pub fn names<S: Into<String>>(self, names: impl IntoIterator<Item = S>) -> Self {
         Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
@@ -75,12 +76,13 @@ impl StatisticsBuilder {
         self
     }
 
-    /// How to open sources that are paths.
+    /// Sets how to open sources that are paths.
     pub fn open_options(self, options: OpenOptions) -> Self {
         Self { sources: self.sources.open_options(options), ..self }
     }
 
-    /// Whether to decode packed values. Packed arrays are refused unless they are decoded, or this is set to `false`.
+    /// Sets whether to decode packed values. Packed arrays are refused unless they are decoded, or this is set to
+    /// `false`.
     pub fn decode_cf(self, decode_cf: bool) -> Self {
         Self { sources: self.sources.decode_cf(decode_cf), ..self }
     }
@@ -131,37 +133,37 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    /// The results of each variable, in the order of the names.
+    /// Returns the results of each variable, in the order of the names.
     pub fn variables(&self) -> &[Summary] {
         &self.variables
     }
 
-    /// The results of the variable of this name.
+    /// Returns the results of the variable of this name.
     pub fn get(&self, name: &str) -> Option<&Summary> {
         self.variables.iter().find(|summary| summary.name == name)
     }
 
-    /// Whether the source was an array and no group. The one result then serves a field of any name.
+    /// Returns whether the source was an array and no group. The one result then serves a field of any name.
     pub fn is_of_an_array(&self) -> bool {
         self.is_of_an_array
     }
 
-    /// The means with their names and labels, for [`Field::mean`](crate::Field::mean).
+    /// Returns the means with their names and labels, for [`Field::mean`](crate::Field::mean).
     pub fn mean(&self) -> Statistic {
         self.by_name(|summary| &summary.mean)
     }
 
-    /// The standard deviations with their names and labels, for [`Field::std`](crate::Field::std).
+    /// Returns the standard deviations with their names and labels, for [`Field::std`](crate::Field::std).
     pub fn std(&self) -> Statistic {
         self.by_name(|summary| &summary.std)
     }
 
-    /// The least values, with their names and labels.
+    /// Returns the least values, with their names and labels.
     pub fn min(&self) -> Statistic {
         self.by_name(|summary| &summary.min)
     }
 
-    /// The greatest values, with their names and labels.
+    /// Returns the greatest values, with their names and labels.
     pub fn max(&self) -> Statistic {
         self.by_name(|summary| &summary.max)
     }
@@ -174,7 +176,7 @@ impl Statistics {
         }
     }
 
-    /// The statistics as JSON, from which [`Self::from_json`] restores every bit.
+    /// Returns the statistics as JSON, from which [`Self::from_json`] restores every bit.
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("statistics are plain data")
     }

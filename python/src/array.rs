@@ -1,4 +1,4 @@
-//! The handle of an array.
+//! The Python class `Array`.
 
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyTuple};
 use zarrdirect::{ReadBuilder, Selection, internal, internal::Borrowed};
@@ -72,7 +72,7 @@ impl Array {
     ///
     /// `sel` selects by label, as in xarray: `sel={"time": "2020-02", "level": [850, 500]}`.
     /// `device` overrides the handle's, and `dtype` casts as NumPy's `astype` does. `out` is a C-contiguous array,
-    /// tensor or buffer of the result's shape and type to read into; the tensor returned is then a view of it.
+    /// tensor or buffer of the result's shape and type to read into. The returned tensor is then a view of it.
     #[pyo3(signature = (selection=None, *, sel=None, device=None, dtype=None, out=None))]
     fn read(
         &self,
@@ -120,12 +120,12 @@ impl Array {
         detached(py, || zarrdirect::internal::start_read(read, out, false).map(Future))
     }
 
-    /// The work done so far: `bytes_read`, `bytes_decoded`, `chunks_cpu`, `chunks_gpu` and more.
+    /// Returns the work done so far: `bytes_read`, `bytes_decoded`, `chunks_cpu`, `chunks_gpu` and more.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         from_json(py, &serde_json::to_string(&self.array.stats()).map_err(|cause| invalid(cause.to_string()))?)
     }
 
-    /// Makes later reads fail. Tensors stay valid.
+    /// Closes the handle, so that later reads fail. Tensors stay valid.
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.array.close());
     }

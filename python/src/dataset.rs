@@ -1,4 +1,4 @@
-//! The handle of a group.
+//! The Python class `Dataset`.
 
 use pyo3::{
     IntoPyObjectExt,
@@ -31,32 +31,32 @@ impl Dataset {
         from_json(py, &internal::dataset_attributes(&self.dataset))
     }
 
-    /// The names of the arrays and groups directly in this group.
+    /// Returns the names of the arrays and groups directly in this group.
     fn keys(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         detached(py, || self.dataset.keys())
     }
 
-    /// Makes later reads fail, those of the arrays taken from this group too. Tensors stay valid.
+    /// Closes the group and the arrays that were taken from it, so that later reads fail. Tensors stay valid.
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.dataset.close());
     }
 
-    /// Bytes `start:end` of the stored object under `key`, or `None` if it is absent.
+    /// Reads the bytes `start:end` of the stored object under `key`, or returns `None` if it is absent.
     fn _object(&self, py: Python<'_>, key: &str, start: i64, end: Option<u64>) -> PyResult<Option<Vec<u8>>> {
         detached(py, || internal::read_object(&self.dataset, key, start, end))
     }
 
-    /// The names of the folders in the one at `path`.
+    /// Lists the names of the folders in the folder at `path`.
     fn _folders(&self, py: Python<'_>, path: &str) -> PyResult<Vec<String>> {
         detached(py, || internal::list_folders(&self.dataset, path))
     }
 
-    /// Whether the store is made of references.
+    /// Returns whether the store is made of references.
     fn _has_references(&self) -> bool {
         internal::has_references(&self.dataset)
     }
 
-    /// The array at `path` as zarr-python has read its metadata.
+    /// Opens the array at `path` by the metadata that zarr-python has read.
     fn _described(
         &self,
         py: Python<'_>,
@@ -111,13 +111,13 @@ impl Dataset {
 }
 
 impl Dataset {
-    /// The error for using this group as an array, which lists what it holds.
+    /// Returns the error for using this group as an array, which lists what it holds.
     fn not_an_array(&self, py: Python<'_>) -> PyErr {
         detached(py, || Node::Dataset(self.dataset.clone()).into_array()).expect_err("a group is no array")
     }
 }
 
-/// A node as an `Array` or a `Dataset`.
+/// Wraps a node in an `Array` or a `Dataset`.
 pub fn handle(py: Python<'_>, node: Node, recipe: Recipe) -> PyResult<Py<PyAny>> {
     match node {
         Node::Array(array) => Array { array, recipe }.into_py_any(py),

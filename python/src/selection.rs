@@ -14,6 +14,7 @@ use crate::{
     calls::{exception, invalid},
 };
 
+/// Converts what stands between the brackets of an array.
 pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
     match value.cast::<PyTuple>() {
         _ if value.is_exact_instance_of::<PyInt>() => Ok(Index::At(integer(value)?).into()),
@@ -22,7 +23,7 @@ pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
     }
 }
 
-/// The selections of a batch.
+/// Converts the selections of a batch.
 pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
     let values = plain(values)?;
     let mut selections = room_for(&values)?;
@@ -32,7 +33,7 @@ pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
     Ok(selections)
 }
 
-/// An empty list with room for as many items as `values` has. A `range` may have more than any memory holds.
+/// Returns an empty list with room for as many items as `values` has. A `range` may have more than any memory holds.
 fn room_for<T>(values: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
     let mut items = Vec::new();
     let is_range = values.is_instance_of::<PyRange>();
@@ -41,7 +42,7 @@ fn room_for<T>(values: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
     Ok(items)
 }
 
-/// An array or a scalar of NumPy, PyTorch, JAX or xarray as Python's own lists and numbers; anything else as it is.
+/// Converts an array or a scalar of NumPy, PyTorch, JAX or xarray to Python's lists and numbers. Anything else stays.
 fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     if value.is_instance_of::<PyList>() || value.is_instance_of::<PyInt>() {
         return Ok(value.clone());
@@ -56,6 +57,7 @@ fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     }
 }
 
+/// Converts the index of one dimension.
 pub fn index(value: &Bound<'_, PyAny>) -> PyResult<Index> {
     let py = value.py();
     if let Ok(slice) = value.cast::<PySlice>() {
@@ -103,7 +105,7 @@ fn integer(value: &Bound<'_, PyAny>) -> PyResult<i64> {
     Err(exception(Error::new(ErrorKind::Selection, cause)))
 }
 
-/// A dict that gives a label, a list of labels or a slice of labels for each of some dimensions.
+/// Converts a dict that gives a label, a list of labels or a slice of labels for each of some dimensions.
 pub fn sel(value: &Bound<'_, PyAny>) -> PyResult<Vec<(Dim, Sel)>> {
     let py = value.py();
     let refused = |_| invalid(format!("sel must be a dict whose keys are dimensions, not {value:?}"));
@@ -137,7 +139,7 @@ fn labels(plain: &Bound<'_, PyAny>) -> PyResult<Sel> {
     Ok(Sel::Slice { start: end("start")?, stop: end("stop")?, step: step.unwrap_or(1) })
 }
 
-/// A label as a Python `int`, `float` or `str`.
+/// Returns a label as a Python `int`, `float` or `str`.
 pub fn label_object(py: Python<'_>, label: &Label) -> PyResult<Py<PyAny>> {
     match label {
         Label::Number(number) if number.fract() == 0.0 && number.abs() < 1e19 => (*number as i128).into_py_any(py),

@@ -1,4 +1,4 @@
-"""The names and labels of a mean or a deviation from xarray, pandas or a dict, as plain values."""
+"""Extracts the names and labels of a mean or a deviation that comes from `statistics`, xarray, pandas or a dict."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ Described: TypeAlias = tuple[Any, list[tuple[str | None, Labels | None]]]
 
 
 def described(statistic: Any) -> Described | dict[str, Described]:
-    """A statistic, or one for each of several variables."""
+    """Describes a statistic, or one for each of several variables."""
     if getattr(statistic, "is_of_an_array", None) is True:
         (statistic,) = statistic.values()
     if not isinstance(statistic, Mapping):
@@ -45,7 +45,7 @@ def _pandas_axis(index: Any) -> tuple[str | None, Labels | None]:
 
 
 def _labels(given: Any) -> Labels:
-    """Numbers, with dates and durations in nanoseconds; or else texts."""
+    """Converts labels to numbers, with dates and durations in nanoseconds, or else to texts."""
     import numpy as np
 
     labels = np.asarray(given)

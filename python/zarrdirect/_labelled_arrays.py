@@ -60,7 +60,7 @@ class LabelledArray(np.ndarray[Any, Any]):
 
 
 def labelled(values: Any, dims: tuple[str, ...], coords: dict[str, NDArray[Any]]) -> LabelledArray:
-    """The values with these names and labels. Stored pickles name this function."""
+    """Returns the values with these names and labels. Stored pickles name this function."""
     array = np.asarray(values).view(LabelledArray)
     array.dims = dims
     array.coords = coords
@@ -72,7 +72,7 @@ def _plain(given: Any) -> Any:
 
 
 def _like(result: Any, inputs: Any) -> Any:
-    """An elementwise result with the labels of its inputs, if those have its shape and agree."""
+    """Gives an elementwise result the labels of its inputs, if those have its shape and agree."""
     models = [given for given in inputs if isinstance(given, LabelledArray) and getattr(given, "dims", ())]
     if not models or not isinstance(result, np.ndarray) or not all(_agree(model, models[0]) for model in models):
         return result
@@ -151,7 +151,7 @@ class ByName(NDArrayOperatorsMixin, Mapping[str, Any]):
 
 
 def tables(native: _native.Statistics) -> list[ByName]:
-    """The count, the mean, the deviation, the minimum and the maximum of each variable."""
+    """Returns the count, the mean, the deviation, the minimum and the maximum of each variable."""
     entries: list[dict[str, Any]] = [{} for _ in range(5)]
     for name, dimensions, buffers in native.variables():
         dims = tuple(dim for dim, *_ in dimensions)

@@ -7,7 +7,7 @@ Label: TypeAlias = int | float | str
 
 
 def plain_labels(given: Any) -> Label | list[Label] | slice:
-    """One label, a list of labels or a slice of them. Dates and durations become texts that are exact."""
+    """Converts one label, a list of labels or a slice of them. Dates and durations become texts that are exact."""
     if isinstance(given, slice):
         ends = [None if end is None else _label(end) for end in (given.start, given.stop)]
         return slice(*ends, given.step)
@@ -44,7 +44,7 @@ def _label(given: Any) -> Label:
 
 
 def _date(given: Any) -> str:
-    """A date of `datetime`, pandas or cftime. One that has a time zone is given in UTC."""
+    """Spells a date of `datetime`, pandas or cftime. A date that has a time zone is converted to UTC."""
     if getattr(given, "tzinfo", None) is not None:
         given = given.astimezone(datetime.UTC)
     hour, minute, second, micro, nano = (
@@ -55,6 +55,6 @@ def _date(given: Any) -> str:
 
 
 def _to_nanoseconds(date: str) -> str:
-    """A date with all nine digits of its fraction, so that it is not taken for a partial one."""
+    """Pads the fraction of a date to nine digits, so that it is not taken for a partial one."""
     whole, point, fraction = date.partition(".")
     return f"{whole}.{fraction:0<9}" if point else date

@@ -18,7 +18,7 @@ class Csr(NamedTuple):
 
 
 def converter(framework: str, convert: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
-    """What makes the framework's CSR matrix, given what makes its view of one tensor. No value is copied."""
+    """Returns a function that makes the framework's CSR matrix, and uses `convert` for each of its tensors."""
     make = _maker(framework)
     return lambda parts: make(Csr._make([*map(convert, parts[:3]), parts[3]]))
 

@@ -1,4 +1,4 @@
-"""The statistics of whole variables, for normalising them."""
+"""Computes the statistics of whole variables, for normalising them."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -44,7 +44,7 @@ def statistics(
 
 
 class Statistics:
-    """What `statistics` gives.
+    """The results of `statistics`.
 
     Each of the five results maps a variable's name to a NumPy array over the kept dimensions, whose `dims` and `coords`
     hold the labels. As a whole, a result works as the array that stacks those, and as a `Field`'s `mean` or `std`.

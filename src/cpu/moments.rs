@@ -30,7 +30,7 @@ impl Float for f64 {}
 impl Moments {
     pub const EMPTY: Self = Self { count: 0, mean: 0.0, squares: 0.0, min: f64::INFINITY, max: f64::NEG_INFINITY };
 
-    /// The summary of so many copies of one value.
+    /// Returns the summary of so many copies of one value.
     #[inline]
     pub fn repeated(value: f64, count: u64) -> Self {
         if value.is_nan() { Self::EMPTY } else { Self { count, mean: value, squares: 0.0, min: value, max: value } }
@@ -53,7 +53,8 @@ impl Moments {
         }
     }
 
-    /// The mean, the standard deviation, the minimum and the maximum, as NumPy's `nanmean` and its kin give them.
+    /// Returns the mean, the standard deviation, the minimum and the maximum, as NumPy's `nanmean` and its kin give
+    /// them.
     pub fn finish(&self) -> [f64; 4] {
         let Self { count, mean, squares, min, max } = *self;
         match count {
@@ -132,7 +133,7 @@ impl Moments {
     }
 }
 
-/// At most [`LANES`] values, filled up with NaN.
+/// Returns at most [`LANES`] values, filled up with NaN.
 #[inline(always)]
 fn padded<T: Float>(values: &[T]) -> [T; LANES] {
     values
@@ -192,7 +193,7 @@ fn is_number<T: Float>(value: T) -> bool {
 mod tests {
     use super::*;
 
-    /// The scalar twin, which merges one value at a time.
+    /// Returns the scalar twin, which merges one value at a time.
     fn one_by_one(values: impl Iterator<Item = f64>) -> Moments {
         let mut moments = Moments::EMPTY;
         values.for_each(|value| moments.merge(&Moments::repeated(value, 1)));

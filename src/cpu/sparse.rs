@@ -13,8 +13,8 @@ use crate::{
     plan::Conversion,
 };
 
-/// Some rows in canonical form: the columns of each row rise, and are less than the width. Only [`Self::new`] makes one,
-/// so code that scatters by these columns stays in bounds.
+/// Some rows in canonical form: the columns of each row rise, and are less than the width. Only [`Self::new`] makes
+/// one, so code that scatters by these columns stays in bounds.
 pub struct SparseRows {
     /// Row `i` has the entries from `starts[i]` to `starts[i + 1]`.
     starts: Vec<usize>,
@@ -30,7 +30,7 @@ pub struct ColumnMap {
 }
 
 impl ColumnMap {
-    /// The map that gives these `selected` columns of `width`, or `None` if that is all of them in their order.
+    /// Returns the map that gives these `selected` columns of `width`, or `None` if that is all of them in their order.
     pub fn new(selected: &[u64], width: u64) -> Option<Self> {
         if selected.iter().copied().eq(0..width) {
             return None;
@@ -48,8 +48,8 @@ impl ColumnMap {
 }
 
 impl SparseRows {
-    /// Checks stored rows, and takes the columns that `map` selects. As in SciPy, a row's `columns` may be in any order,
-    /// and the values of a repeated column are added. The columns are `UInt32` or `UInt64`.
+    /// Checks stored rows, and takes the columns that `map` selects. As in SciPy, a row's `columns` may be in any
+    /// order, and the values of a repeated column are added. The columns are `UInt32` or `UInt64`.
     pub fn new(
         starts: Vec<usize>,
         columns: Tensor,
@@ -103,7 +103,7 @@ impl SparseRows {
         })
     }
 
-    /// One row of `width` columns that has a zero in each.
+    /// Returns one row of `width` columns that has a zero in each.
     pub fn zeros(width: u32, dtype: DataType) -> Result<Self> {
         let shape = vec![u64::from(width)];
         let columns: Vec<u32> = (0..width).collect();
@@ -139,7 +139,7 @@ impl SparseRows {
         Ok(Self { values: Tensor::within(converted, self.values.shape().to_vec(), conversion.to)?, ..self })
     }
 
-    /// The columns of a row, and the bytes of its values.
+    /// Returns the columns of a row, and the bytes of its values.
     #[inline]
     pub fn row(&self, number: usize) -> (&[u32], &[u8]) {
         let Range { start, end } = self.starts[number]..self.starts[number + 1];
@@ -173,7 +173,8 @@ impl SparseRows {
     }
 }
 
-/// Wide column indices in 32 bits. One that does not fit becomes the greatest, which is no column of any matrix.
+/// Returns wide column indices in 32 bits. One that does not fit becomes the greatest, which is no column of any
+/// matrix.
 fn narrowed(columns: &Tensor) -> Result<Tensor> {
     let wide = columns.as_slice::<u64>()?;
     let mut narrow = Buffer::new(4 * wide.len())?;

@@ -78,14 +78,15 @@ impl SparseSource {
         Ok(Some(Self { variable: number, array: array.clone(), maps, width, conversion, table_entries, background }))
     }
 
-    /// The bytes that a row takes while it is sparse, on average and at most as many as its selected columns do.
+    /// Returns the bytes that a row takes while it is sparse, on average and at most as many as its selected columns
+    /// do.
     pub fn row_bytes(&self) -> u64 {
         let entries: u64 = self.array.sparse_parts().iter().map(CsrMatrix::entries).sum();
         let per_row = entries.div_ceil(self.array.shape()[0].max(1)).min(self.width.into());
         size_of::<usize>() as u64 + per_row * (size_of::<u32>() + self.conversion.to.size()) as u64
     }
 
-    /// The joined store that holds a row, and the rows that it holds.
+    /// Returns the joined store that holds a row, and the rows that it holds.
     pub fn store_of(&self, row: u64) -> (usize, Range<u64>) {
         let parts = &self.array.joined.parts;
         let store = parts.partition_point(|part| part.start <= row) - 1;

@@ -20,7 +20,7 @@ pub struct Variables {
 }
 
 impl Variables {
-    /// Whether any array of the first source has a dimension of this name, be it a variable or not.
+    /// Returns whether any array of the first source has a dimension of this name, be it a variable or not.
     pub fn has_dimension(&self, dim: &Dim) -> Result<bool> {
         self.first.has_dimension(dim)
     }

@@ -27,8 +27,8 @@ use crate::{
     zarr::{document::Object, metadata::ArrayMetadata},
 };
 
-/// Dimensions that tell where or when a sample is, and so may have other coordinates in each source of a loader.
-const PLACES: [&str; 26] = [
+/// These dimensions tell where or when a sample is, so their coordinates may differ between the sources of a loader.
+const PLACE_DIMENSIONS: [&str; 26] = [
     "x",
     "y",
     "z",
@@ -57,36 +57,37 @@ const PLACES: [&str; 26] = [
     "obs",
 ];
 
-/// Words in the names of scalar coordinates that say when a store was written, and nothing about its values.
-const WRITTEN: [&str; 8] =
+/// A scalar coordinate with one of these words in its name says when its store was written, and nothing about the
+/// values.
+const WRITING_TIME_WORDS: [&str; 8] =
     ["created", "creation", "modified", "updated", "processed", "ingested", "ingestion", "downloaded"];
 
-/// Scalar coordinates that name the period of a store, and so differ between stores that follow one another in time.
-const PERIODS: [&str; 4] = ["year", "month", "day", "date"];
+/// These scalar coordinates name the period of a store, so they differ between stores that follow one another in time.
+const PERIOD_COORDINATES: [&str; 4] = ["year", "month", "day", "date"];
 
-/// Pixel sizes that differ by less than this part are the same, but for how their writers rounded them.
+/// Pixel sizes that differ by less than this fraction count as equal, since writers round them differently.
 const PIXEL_TOLERANCE: f64 = 1e-3;
 
-/// How arrays are read together.
+/// The way in which the arrays of several stores are read together.
 #[derive(Clone, Copy)]
 pub struct Relation<'a> {
-    /// The axis along which they follow one another. Without one, each is a sample or a source of crops.
+    /// The axis along which the arrays follow one another. Without one, each array is a sample or a source of crops.
     pub joined: Option<usize>,
     /// The axes that are cropped or are selected by label, which the stores may label differently.
     pub free: &'a [usize],
 }
 
 impl Relation<'_> {
-    /// Whether the stores may label an axis differently.
-    fn frees(self, array: &ArrayMetadata, axis: usize) -> bool {
+    /// Returns whether the stores may label an axis differently.
+    fn may_differ_along(self, array: &ArrayMetadata, axis: usize) -> bool {
         let is_place = || array.dimensions[axis].as_deref().is_some_and(is_place);
         self.free.contains(&axis) || self.joined.map_or_else(is_place, |joined| axis == joined)
     }
 }
 
-/// Whether a dimension of this name tells where or when a sample is.
+/// Returns whether a dimension of this name tells where or when a sample is.
 pub fn is_place(name: &str) -> bool {
-    PLACES.contains(&&*name.to_lowercase()) || name.contains("time")
+    PLACE_DIMENSIONS.contains(&&*name.to_lowercase()) || name.contains("time")
 }
 
 /// Checks arrays that are joined along an axis, and aligns the other axes whose labels differ only in order or in part.
@@ -128,7 +129,8 @@ fn align(engine: &Engine, arrays: &[StoredNode], axis: usize) -> Result<Option<A
     Ok(shares_a_label.then_some(alignment))
 }
 
-/// Checks the same array of several stores. Each comes with its group, if it has one.
+/// Checks that the same array of several stores agrees, and reads coordinates for that. Each array comes with its
+/// group, if it has one.
 pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) -> Result<()> {
     let Some(first) = arrays[0].array().filter(|_| arrays.len() > 1 && engine.settings.join == Join::Exact) else {
         return Ok(());
@@ -146,25 +148,29 @@ pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) 
         check_found(engine, arrays, labels::index_subject(matrix_axis), indexes)?;
     }
 
-    let (free, bound): (Vec<_>, Vec<_>) = (0..first.shape.len()).partition(|&axis| relation.frees(first, axis));
+    let (free, constrained): (Vec<_>, Vec<_>) =
+        (0..first.shape.len()).partition(|&axis| relation.may_differ_along(first, axis));
     let named =
         |axes: &[usize]| -> Vec<&str> { axes.iter().filter_map(|&axis| first.dimensions[axis].as_deref()).collect() };
     if relation.joined.is_some() {
-        bound.iter().try_for_each(|&axis| check_pixel_size(arrays, axis))?;
+        constrained.iter().try_for_each(|&axis| check_pixel_size(arrays, axis))?;
     }
     let free_names = named(&free);
     let applies = |coordinate: &ArrayMetadata| {
-        let is_apart = lacks_all(coordinate, &free_names);
-        is_apart && (relation.joined.is_some() || !tells_place(coordinate))
+        let lacks_free_dimensions = lacks_all(coordinate, &free_names);
+        lacks_free_dimensions && (relation.joined.is_some() || !tells_place(coordinate))
     };
     let groups = arrays.iter().filter_map(|array| Some(array.ancestors().next()?.0));
-    let mut names: BTreeSet<&str> = arrays.iter().chain(groups).flat_map(|node| auxiliary(node.attributes())).collect();
-    names.extend(named(&bound));
+    let mut names: BTreeSet<&str> =
+        arrays.iter().chain(groups).flat_map(|node| auxiliary_names(node.attributes())).collect();
+    names.extend(named(&constrained));
     for name in names {
-        check_coordinate(engine, arrays, name, |found| applies(found) && !dates_store(name, found, &free_names))?;
+        check_coordinate(engine, arrays, name, |found| {
+            applies(found) && !only_dates_its_store(name, found, &free_names)
+        })?;
     }
 
-    // anemoi marks no coordinates. Its cells are the last of several axes.
+    // anemoi does not mark its coordinates as such. They run along its last axis, and must agree unless that is joined.
     if relation.joined.is_some_and(|axis| axis + 1 < first.shape.len()) && labels::is_of_anemoi(&arrays[0]) {
         ["latitudes", "longitudes"]
             .into_iter()
@@ -173,7 +179,8 @@ pub fn check_arrays(engine: &Engine, arrays: &[StoredNode], relation: Relation) 
     Ok(())
 }
 
-/// Checks the coordinates among the first group's `arrays`, so that stores which disagree are refused as they are opened.
+/// Checks the coordinates among the first group's `arrays`, so that stores which disagree are refused as they are
+/// opened.
 pub fn check_groups(
     engine: &Engine,
     groups: &[StoredNode],
@@ -190,7 +197,7 @@ pub fn check_groups(
     };
     let Some(joined) = joined else { return Ok(()) };
     let attributes = arrays.iter().map(|(_, array)| &array.attributes).chain([groups[0].attributes()]);
-    let listed: BTreeSet<&str> = attributes.flat_map(auxiliary).collect();
+    let listed: BTreeSet<&str> = attributes.flat_map(auxiliary_names).collect();
     let is_dimension = |name: &str, array: &ArrayMetadata| array.dimensions == [Some(name.to_owned())];
     let mut free = vec![joined];
     for (name, _) in arrays.iter().filter(|(name, array)| is_dimension(name, array) && *name != joined) {
@@ -202,7 +209,7 @@ pub fn check_groups(
         }
     }
     for (name, _) in arrays.iter().filter(|(name, array)| listed.contains(name) && lacks_all(array, &free)) {
-        check_coordinate(engine, groups, name, |found| !dates_store(name, found, &[joined]))?;
+        check_coordinate(engine, groups, name, |found| !only_dates_its_store(name, found, &[joined]))?;
     }
     Ok(())
 }
@@ -216,15 +223,16 @@ pub fn read_labels(engine: &Engine, node: &StoredNode, axis: usize) -> Result<Op
     }
 }
 
-/// Checks the labels that attributes list.
+/// Checks that the stores' attributes list the same labels, along the axes where they must.
 fn check_lists(arrays: &[StoredNode], relation: Relation) -> Result<()> {
     let lists: Vec<_> = arrays.iter().map(labels::lists).collect();
-    let mut binding = BTreeSet::new();
+    let mut must_agree = BTreeSet::new();
     for (array, lists) in arrays.iter().zip(&lists).filter_map(|(array, lists)| Some((array.array()?, lists))) {
-        let binds = |axes: &[usize]| axes.is_empty() || axes.iter().any(|&axis| !relation.frees(array, axis));
-        binding.extend(lists.iter().filter(|(_, list)| binds(&list.axes)).map(|(name, _)| *name));
+        let is_constrained =
+            |axes: &[usize]| axes.is_empty() || axes.iter().any(|&axis| !relation.may_differ_along(array, axis));
+        must_agree.extend(lists.iter().filter(|(_, list)| is_constrained(&list.axes)).map(|(name, _)| *name));
     }
-    for name in binding {
+    for name in must_agree {
         let each = lists.iter().map(|lists| Some(lists.get(name).map_or(&[][..], |list| &list.labels)));
         if let Some(difference) =
             Difference::among(each, PartialEq::eq, |own, first| compare::describe_lists(own, first))
@@ -235,7 +243,7 @@ fn check_lists(arrays: &[StoredNode], relation: Relation) -> Result<()> {
     Ok(())
 }
 
-/// Checks the size of OME-Zarr pixels along an axis, which is that format's coordinate.
+/// Checks the size of OME-Zarr pixels along an axis. That format has pixel sizes in the place of coordinates.
 fn check_pixel_size(arrays: &[StoredNode], axis: usize) -> Result<()> {
     let sizes = arrays
         .iter()
@@ -252,7 +260,7 @@ fn check_pixel_size(arrays: &[StoredNode], axis: usize) -> Result<()> {
         .map_or(Ok(()), |difference| Err(difference.error(arrays, format_args!("the pixel size along axis {axis}"))))
 }
 
-/// Checks the array `name` beside each of the nodes, if it `applies`.
+/// Reads and compares the coordinate `name` beside each of the nodes, unless `applies` is false for its metadata.
 fn check_coordinate(
     engine: &Engine,
     nodes: &[StoredNode],
@@ -285,7 +293,7 @@ fn check_coordinate(
     Ok(())
 }
 
-/// Checks that the arrays which were `found` for the nodes, and which `subject` names, hold the same everywhere.
+/// Checks that the arrays which were `found` for the nodes, and which errors call `subject`, hold the same everywhere.
 fn check_found(
     engine: &Engine,
     nodes: &[StoredNode],
@@ -301,7 +309,7 @@ fn check_found(
         return Ok(());
     }
     let difference = if projection(found[0].attributes()).is_some() {
-        // The value of a grid mapping means nothing.
+        // A grid mapping keeps its meaning in its attributes, and its value is arbitrary.
         let names = found.iter().map(|array| projection(array.attributes()));
         Difference::among(names, PartialEq::eq, |own, first| [own, first].map(|name| format!("{name:?}")))
     } else {
@@ -310,26 +318,28 @@ fn check_found(
     difference.map_or(Ok(()), |difference| Err(difference.error(&found, subject)))
 }
 
-/// The names of the auxiliary and scalar coordinates, and of the grid mapping, that attributes list.
-fn auxiliary(attributes: &Object) -> impl Iterator<Item = &str> {
+/// Returns the names of the auxiliary and scalar coordinates, and of the grid mapping, that attributes list.
+fn auxiliary_names(attributes: &Object) -> impl Iterator<Item = &str> {
     let lists = ["coordinates", "grid_mapping"].into_iter().filter_map(|name| attributes.get(name)?.as_str());
     lists.flat_map(str::split_whitespace).map(|name| name.trim_end_matches(':'))
 }
 
-/// Whether a coordinate is known to have none of these dimensions.
+/// Returns whether a coordinate is known to have none of these dimensions.
 fn lacks_all(coordinate: &ArrayMetadata, names: &[&str]) -> bool {
     coordinate.dimensions.iter().all(|name| name.as_deref().is_some_and(|name| !names.contains(&name)))
 }
 
-/// Whether the coordinate `name` only says when its store was written, or which part of the `joined` time it holds.
-fn dates_store(name: &str, coordinate: &ArrayMetadata, joined: &[&str]) -> bool {
+/// Returns whether the coordinate `name` only says when its store was written, or which part of the `joined` time it
+/// holds.
+fn only_dates_its_store(name: &str, coordinate: &ArrayMetadata, joined: &[&str]) -> bool {
     let name = name.to_lowercase();
     let is_along_time = joined.iter().any(|dim| dim.to_lowercase().contains("time"));
     coordinate.shape.is_empty()
-        && (name.split('_').any(|word| WRITTEN.contains(&word)) || (is_along_time && PERIODS.contains(&name.as_str())))
+        && (name.split('_').any(|word| WRITING_TIME_WORDS.contains(&word))
+            || (is_along_time && PERIOD_COORDINATES.contains(&name.as_str())))
 }
 
-/// Whether a coordinate describes its source as a whole, or is one of time or of horizontal position.
+/// Returns whether a coordinate describes its source as a whole, or is one of time or of horizontal position.
 fn tells_place(coordinate: &ArrayMetadata) -> bool {
     let axis = coordinate.attributes.get("axis").and_then(|axis| axis.as_str());
     coordinate.shape.is_empty()
@@ -337,7 +347,7 @@ fn tells_place(coordinate: &ArrayMetadata) -> bool {
         || units::stated(coordinate).is_some_and(|units| units.contains(" since ") || units.starts_with("degree"))
 }
 
-/// The name of a grid mapping's reference system. The rest of its WKT depends on the writer's version.
+/// Returns the name of a grid mapping's reference system. The rest of its WKT depends on the writer's version.
 fn projection(attributes: &Object) -> Option<&str> {
     let wkt = ["crs_wkt", "spatial_ref"].iter().find_map(|name| attributes.get(*name)?.as_str());
     wkt.and_then(|wkt| wkt.split('"').nth(1)).or_else(|| attributes.get("grid_mapping_name")?.as_str())

@@ -13,12 +13,12 @@ pub struct Alignment {
 }
 
 impl Alignment {
-    /// The first store that lacks the label at this position of the first store, or that has it twice.
+    /// Returns the first store that lacks the label at this position of the first store, or that has it twice.
     pub fn store_lacking(&self, position: u64) -> Option<usize> {
         self.positions.iter().position(|own| own.as_ref().is_some_and(|own| own[position as usize].is_none()))
     }
 
-    /// The positions in `store` of the labels at these positions of the first store.
+    /// Returns the positions in `store` of the labels at these positions of the first store.
     pub fn positions_in(&self, store: usize, first: &[u64]) -> Result<Vec<u64>> {
         let Some(positions) = &self.positions[store] else { return Ok(first.to_vec()) };
         first.iter().map(|&position| positions[position as usize].ok_or_else(|| self.refusal.clone())).collect()

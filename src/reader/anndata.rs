@@ -30,7 +30,8 @@ use crate::{
 };
 
 /// The rows that are decoded together span about this many chunks of `data`. Those at their two ends are decoded for
-/// their neighbours again, which adds an eighth. Large chunks are gathered only up to [`TILE_ENTRIES`], but two at least.
+/// their neighbours again, which adds an eighth. Large chunks are gathered only up to [`TILE_ENTRIES`], but two at
+/// least.
 const CHUNKS_PER_TILE: u64 = 8;
 const TILE_ENTRIES: u64 = 8 << 20;
 
@@ -38,17 +39,17 @@ const TILE_ENTRIES: u64 = 8 << 20;
 const CODES_PER_CHUNK: usize = 1 << 16;
 
 impl Dataset {
-    /// The array at `path`, which may also be a CSR matrix or a categorical of AnnData.
+    /// Returns the array at `path`, which may also be a CSR matrix or a categorical of AnnData.
     pub(crate) fn variable(&self, path: &str) -> Result<Array> {
         self.get(path)?.into_variable()
     }
 
-    /// Whether this group stands for one array.
+    /// Returns whether this group stands for one array.
     pub(crate) fn is_variable(&self) -> bool {
         matches!(encoding_type(&self.groups[0]), Some("csr_matrix" | "csc_matrix" | "categorical"))
     }
 
-    /// The array `name` in each store's group.
+    /// Returns the array `name` in each store's group.
     fn members(&self, groups: &[StoredNode], name: &'static str) -> Result<Vec<StoredNode>> {
         in_each(&self.engine, groups, move |group| async move {
             let lacking = || group.location.with_location(error!(Metadata, "it lacks the array {name:?}"));
@@ -93,7 +94,8 @@ impl Dataset {
         Ok(Array { encoded: Some(Arc::new(Encoded::Sparse(parts))), ..array })
     }
 
-    /// The codes of a categorical. Where the stores' categories differ, all codes are read and translated to their union.
+    /// Returns the codes of a categorical. Where the stores' categories differ, all codes are read and translated to
+    /// their union.
     fn categorical(&self, groups: &[StoredNode]) -> Result<Array> {
         let mut codes = self.members(groups, "codes")?;
         let lists = self.members(groups, "categories")?;
@@ -157,7 +159,7 @@ impl Dataset {
 }
 
 impl Node {
-    /// The array that this is, or that this group of AnnData stands for.
+    /// Returns the array that this is, or that this group of AnnData stands for.
     pub(crate) fn into_variable(self) -> Result<Array> {
         let dataset = match self {
             Self::Dataset(dataset) if dataset.is_variable() => dataset,
@@ -184,13 +186,15 @@ impl Node {
 }
 
 impl Array {
-    /// The map that takes these columns of a sparse matrix from one of its joined stores. They count as in the first.
+    /// Returns the map that takes these columns of a sparse matrix from one of its joined stores. They count as in the
+    /// first.
     pub(crate) fn sparse_columns(&self, store: usize, columns: &[u64]) -> Result<Option<ColumnMap>> {
         let own = self.joined.alignments.iter().try_fold(columns.to_vec(), |own, it| it.positions_in(store, &own))?;
         Ok(ColumnMap::new(&own, self.sparse_parts()[store].width.into()))
     }
 
-    /// What the codes stand for, if this is a categorical of AnnData. For a plain array of codes, the list is read now.
+    /// Returns what the codes stand for, if this is a categorical of AnnData. For a plain array of codes, the list is
+    /// read now.
     pub(crate) fn categories(&self) -> Result<Option<Vec<Label>>> {
         if let Some(Encoded::Categorical(categories)) = self.encoded.as_deref() {
             return Ok(Some(categories.clone()));
@@ -217,7 +221,7 @@ fn matrix_shape(group: &StoredNode) -> Result<[u64; 2]> {
     Ok([rows, width])
 }
 
-/// The `zarr.json` of an array that no store holds.
+/// Returns the `zarr.json` of an array that no store holds.
 fn array_document(shape: &[u64], chunks: &[u64], dtype: DataType, codecs: Value) -> Vec<u8> {
     let fill_value = match dtype {
         DataType::Bool => json!(false),

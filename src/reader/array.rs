@@ -197,7 +197,7 @@ impl Array {
                 "it has no {}, of which the other stores have their own", stored[0].location
             )));
         }
-        if let Some(difference) = compare::form_difference(stored)? {
+        if let Some(difference) = compare::metadata_difference(stored)? {
             return Err(difference.error(stored, UNJOINED));
         }
         let copies = stored.iter().map(|copy| self.alone(copy.clone(), &self.engine)).collect::<Result<Vec<_>>>()?;

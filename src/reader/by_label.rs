@@ -11,8 +11,8 @@ use crate::{
 const ALL: Index = Index::Slice { start: None, stop: None, step: 1 };
 
 impl Array {
-    /// The axis that `dim` names in a selection by label. The axes of anemoi and AnnData have names even where their
-    /// stores state none.
+    /// Returns the axis that `dim` names in a selection by label. The axes of anemoi and AnnData have names even where
+    /// their stores state none.
     pub(crate) fn labelled_axis(&self, dim: &Dim) -> Result<Option<usize>> {
         if let Some(axis) = dim.find(self.dims()) {
             return Ok(Some(axis));
@@ -52,7 +52,7 @@ impl Array {
         Ok(index)
     }
 
-    /// The error that a selection by label takes no position along an axis.
+    /// Returns the error that a selection by label takes no position along an axis.
     pub(crate) fn empty_selection(&self, axis: usize) -> Error {
         let labels = self.coordinate(axis).ok().flatten().map(|coordinate| coordinate.listing()).unwrap_or_default();
         self.with_location(error!(
@@ -66,7 +66,8 @@ impl Array {
         self.dims()[axis].clone().map_or(Dim::Axis(axis as i64), Dim::Name)
     }
 
-    /// The labels along an axis: those of all stores along the joined one, and the first store's along any other.
+    /// Returns the labels along an axis: those of all stores along the joined one, and the first store's along any
+    /// other.
     pub(crate) fn coordinate(&self, axis: usize) -> Result<Option<Arc<Coordinate>>> {
         if let Some(known) = self.copies.coordinates[axis].get() {
             return Ok(known.clone());
@@ -86,8 +87,8 @@ impl Array {
         Ok(self.copies.coordinates[axis].get_or_init(|| joined.map(Arc::new)).clone())
     }
 
-    /// This array, for reads whose positions along `axis` came from [`Self::locate`]. Its stores may then order the
-    /// labels of that axis differently.
+    /// Returns this array, for reads whose positions along `axis` came from [`Self::locate`]. Its stores may then order
+    /// the labels of that axis differently.
     pub(crate) fn aligned_along(mut self, axis: usize) -> Self {
         self.axes_by_label |= 1 << axis;
         self
@@ -122,7 +123,7 @@ impl Array {
     }
 }
 
-/// The positions of an index that [`Array::locate`] gave.
+/// Returns the positions of an index that [`Array::locate`] gave.
 pub(crate) fn located_positions(index: &Index) -> Vec<u64> {
     match *index {
         Index::At(position) => vec![position as u64],

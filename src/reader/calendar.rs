@@ -24,7 +24,7 @@ pub enum Calendar {
 }
 
 impl Calendar {
-    /// The calendar that a `calendar` attribute names.
+    /// Returns the calendar that a `calendar` attribute names.
     pub fn new(name: &str) -> Self {
         match name.trim().to_lowercase().as_str() {
             "proleptic_gregorian" => Self::Gregorian,
@@ -36,12 +36,12 @@ impl Calendar {
         }
     }
 
-    /// Whether today's dates are those of everyday life.
+    /// Returns whether today's dates are those of everyday life.
     pub fn is_civil(self) -> bool {
         matches!(self, Self::Standard | Self::Gregorian)
     }
 
-    /// The mean number of days in a year.
+    /// Returns the mean number of days in a year.
     pub fn year_length(self) -> f64 {
         match self {
             Self::Standard | Self::Gregorian => 365.2425,
@@ -52,7 +52,7 @@ impl Calendar {
         }
     }
 
-    /// The time at which a day begins. A month past 12 falls in a later year.
+    /// Returns the time at which a day begins. A month past 12 falls in a later year.
     pub fn midnight(self, [year, month, day]: [i64; 3]) -> i128 {
         let date = [year + (month - 1).div_euclid(12), (month - 1).rem_euclid(12) + 1, day];
         i128::from(self.day_number(date) - self.day_number([1970, 1, 1])) * DAY
@@ -74,7 +74,7 @@ impl Calendar {
         365 * years + leap_days + (153 * months + 2) / 5 + day
     }
 
-    /// The year, month and day on which a time falls. Times beyond a million years are cut to that.
+    /// Returns the year, month and day on which a time falls. Times beyond a million years are cut to that.
     pub fn date(self, time: i128) -> [i64; 3] {
         let time = time.clamp(-365_000_000 * DAY, 365_000_000 * DAY);
         let near = 1970 + ((time / DAY) as f64 / self.year_length()) as i64;
@@ -84,7 +84,7 @@ impl Calendar {
         [year, month, (1..=31).rfind(|&day| has_begun([year, month, day])).unwrap_or(1)]
     }
 
-    /// A time in ISO 8601, without the parts at its end that are zero.
+    /// Returns a time in ISO 8601, without the parts at its end that are zero.
     pub fn spell(self, time: i128) -> String {
         let [year, month, day] = self.date(time);
         let date = format!("{year:04}-{month:02}-{day:02}");
@@ -98,8 +98,8 @@ impl Calendar {
         }
     }
 
-    /// The times that a date in ISO 8601 covers: a whole month for `2020-02`, and an hour for `2020-02-29T06`. The
-    /// result is `None` if the text is no date of this calendar.
+    /// Returns the times that a date in ISO 8601 covers: a whole month for `2020-02`, and an hour for `2020-02-29T06`.
+    /// The result is `None` if the text is no date of this calendar.
     pub fn period(self, text: &str) -> Option<RangeInclusive<i128>> {
         let text = text.trim();
         let (date, clock) = text.split_once(['T', ' ']).map_or((text, None), |(date, clock)| (date, Some(clock)));
@@ -128,12 +128,12 @@ impl Calendar {
     }
 }
 
-/// The number that a text of so many digits spells.
+/// Returns the number that a text of so many digits spells.
 fn digits(text: &str, count: RangeInclusive<usize>) -> Option<i64> {
     (count.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.parse().ok())?
 }
 
-/// The year, and the month and the day where they are given, of `yyyy-mm-dd`, `yyyy/mm/dd` or `yyyymmdd`.
+/// Returns the year, and the month and the day where they are given, of `yyyy-mm-dd`, `yyyy/mm/dd` or `yyyymmdd`.
 fn date_fields(text: &str) -> Option<Vec<i64>> {
     if let Some(packed) = digits(text, 8..=8) {
         return Some(vec![packed / 10_000, packed / 100 % 100, packed % 100]);
@@ -144,7 +144,7 @@ fn date_fields(text: &str) -> Option<Vec<i64>> {
     [year].into_iter().chain(fields.map(|field| digits(field, 1..=2))).collect()
 }
 
-/// The nanoseconds since midnight at `hh`, `hh:mm`, `hh:mm:ss` or `hh:mm:ss.f`, and those of its last field.
+/// Returns the nanoseconds since midnight at `hh`, `hh:mm`, `hh:mm:ss` or `hh:mm:ss.f`, and those of its last field.
 fn time_of_day(text: &str) -> Option<(i128, i128)> {
     let (whole, fraction) = text.split_once('.').map_or((text, None), |(whole, fraction)| (whole, Some(fraction)));
     let mut units = [(3600, 24), (60, 60), (1, 60)].into_iter();
@@ -162,7 +162,8 @@ fn time_of_day(text: &str) -> Option<(i128, i128)> {
     Some((time + i128::from(count) * scale(fraction.len()), scale(fraction.len().next_multiple_of(3))))
 }
 
-/// The nanoseconds of a duration such as `6h`, `-1D` or `1h 30min`. Months and years have no fixed length, and are none.
+/// Returns the nanoseconds of a duration such as `6h`, `-1D` or `1h 30min`. Months and years have no fixed length, and
+/// are none.
 pub fn parse_duration(text: &str) -> Option<i128> {
     let text = text.trim();
     let (sign, size) = text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |size| (-1, size));

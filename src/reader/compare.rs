@@ -24,22 +24,22 @@ use crate::{
 /// Numbers are compared in blocks of at most this many, so that a large grid takes little memory.
 const BLOCK_ELEMENTS: u64 = 1 << 20;
 
-/// Entries of a list that an error shows.
+/// An error shows this many entries of a list.
 const ENTRIES_SHOWN: usize = 12;
 
-/// How one store's array differs from another's.
+/// A difference between the arrays of two stores.
 #[derive(Debug, Clone)]
 pub struct Difference {
-    /// Which of the arrays differs, and from which.
+    /// The index of the store that differs, and that of the store which it was compared with.
     store: usize,
     reference: usize,
-    /// What each of the two has, in words.
+    /// The description of what each of the two stores has.
     own: String,
     expected: String,
 }
 
 impl Difference {
-    /// The first of the values that does not agree with the first that is there. `None` is no value, and agrees.
+    /// Finds the first store whose value disagrees with the first value. A store whose value is `None` is passed over.
     pub fn among<T>(
         values: impl IntoIterator<Item = Option<T>>,
         agree: impl Fn(&T, &T) -> bool,
@@ -52,13 +52,13 @@ impl Difference {
         Some(Self { store, reference, own, expected })
     }
 
-    /// The first store that has something which the first of all lacks, or the reverse.
+    /// Finds the first store that has something which store 0 lacks, or the reverse.
     pub fn of_presence(present: impl IntoIterator<Item = bool>) -> Option<Self> {
         let describe = |present: &bool| if *present { "present" } else { "absent" }.to_owned();
         Self::among(present.into_iter().map(Some), bool::eq, |own, expected| [own, expected].map(describe))
     }
 
-    /// The error for this difference among `nodes`, in what `subject` names.
+    /// Returns the error for this difference among `nodes`. The `subject` names the thing that differs.
     pub fn error(&self, nodes: &[StoredNode], subject: impl Display) -> Error {
         let Self { store, reference, own, expected } = self;
         nodes[*store].location.with_location(error!(
@@ -70,14 +70,14 @@ impl Difference {
     }
 }
 
-/// Two lists that differ, in full if they are short and otherwise from their first difference on.
+/// Describes two lists that differ, in full if they are short and otherwise from their first difference on.
 pub fn describe_lists<T: PartialEq + Display>(own: &[T], expected: &[T]) -> [String; 2] {
     let same = own.iter().zip(expected).take_while(|(own, expected)| own == expected).count();
     let start = if own.len().max(expected.len()) > ENTRIES_SHOWN { same } else { 0 };
     [own, expected].map(|list| excerpt(list, start, start))
 }
 
-/// A list from `start` on, whose place in the whole array is `position`.
+/// Describes a list from its entry `start` on, which lies at `position` in the whole array.
 fn excerpt(list: &[impl Display], start: usize, position: impl std::fmt::Debug) -> String {
     let shown: Vec<String> = list.iter().skip(start).take(ENTRIES_SHOWN).map(ToString::to_string).collect();
     let more = if list.len() > start + ENTRIES_SHOWN { ", ..." } else { "" };
@@ -86,7 +86,8 @@ fn excerpt(list: &[impl Display], start: usize, position: impl std::fmt::Debug) 
     format!("[{}{more}]{place}", shown.join(", "))
 }
 
-/// The first array whose stated units are not those of the others. Times are left to their encodings.
+/// Finds the first array whose stated units differ from the others'. Units of time may differ, since decoding unifies
+/// them.
 pub fn units_difference(arrays: &[StoredNode]) -> Option<Difference> {
     let stated = |array| Some((units::stated(array)?, units::are_of_time(array)));
     Difference::among(
@@ -96,8 +97,8 @@ pub fn units_difference(arrays: &[StoredNode]) -> Option<Difference> {
     )
 }
 
-/// The first array whose shape, dimensions or units are not those of the others.
-pub fn form_difference(arrays: &[StoredNode]) -> Result<Option<Difference>> {
+/// Finds the first array whose shape, dimensions or units differ from the others'.
+pub fn metadata_difference(arrays: &[StoredNode]) -> Result<Option<Difference>> {
     let metadata = arrays.iter().map(array_metadata).collect::<Result<Vec<_>>>()?;
     let shapes = Difference::among(metadata.iter().map(|array| Some(&array.shape)), PartialEq::eq, |own, expected| {
         [own, expected].map(|shape| format!("of shape {shape:?}"))
@@ -111,13 +112,13 @@ pub fn form_difference(arrays: &[StoredNode]) -> Result<Option<Difference>> {
     Ok(shapes.or(dimensions).or_else(|| units_difference(arrays)))
 }
 
-/// Reads the arrays, and gives the first that does not hold what the first of all does. Arrays that cannot be compared
+/// Reads the arrays, and finds the first whose values differ from those of array 0. Arrays that cannot be compared
 /// are an error.
 pub fn read_difference(engine: &Engine, arrays: &[StoredNode]) -> Result<Option<Difference>> {
-    if let Some(difference) = form_difference(arrays)? {
+    if let Some(difference) = metadata_difference(arrays)? {
         return Ok(Some(difference));
     }
-    match Numbers::comparable(engine, arrays) {
+    match NumericArrays::comparable(engine, arrays) {
         Err(error) if error.kind() == ErrorKind::Unsupported => undecoded_difference(engine, arrays),
         numbers => numbers?.difference(),
     }
@@ -125,7 +126,7 @@ pub fn read_difference(engine: &Engine, arrays: &[StoredNode]) -> Result<Option<
 
 /// Reads a one-dimensional array of numbers or of text, unless it cannot be decoded.
 pub fn read_labels(engine: &Engine, array: &StoredNode) -> Result<Option<Vec<Label>>> {
-    let numbers = match Numbers::new(engine, std::slice::from_ref(array), true) {
+    let numbers = match NumericArrays::new(engine, std::slice::from_ref(array), true) {
         Err(error) if error.kind() == ErrorKind::Unsupported => return engine.wait(texts::read_texts(array.clone())),
         numbers => numbers?,
     };
@@ -134,20 +135,21 @@ pub fn read_labels(engine: &Engine, array: &StoredNode) -> Result<Option<Vec<Lab
     Ok(Some(values[0].as_slice::<f64>()?.iter().copied().map(Label::Number).collect()))
 }
 
-/// Arrays of numbers of one shape, each of one store, to be read on the host.
-pub struct Numbers {
+/// The same array of numbers in several stores, opened for reading on the host.
+pub struct NumericArrays {
     engine: Arc<Engine>,
     arrays: Vec<Joined>,
 }
 
-impl Numbers {
+impl NumericArrays {
     pub fn new(engine: &Engine, arrays: &[StoredNode], decode_cf: bool) -> Result<Self> {
         let engine = Engine::new(Settings { decode_cf, cache: 0, ..engine.settings.for_coordinates() })?;
         let arrays = arrays.iter().map(|array| Joined::alone(&engine, array, Arc::default())).collect::<Result<_>>()?;
         Ok(Self { engine, arrays })
     }
 
-    /// The numbers as they are stored if they mean the same everywhere, which serves any calendar; else decoded.
+    /// Opens the arrays undecoded if their stored numbers mean the same, which works for any calendar, and else
+    /// decoded.
     fn comparable(engine: &Engine, arrays: &[StoredNode]) -> Result<Self> {
         let stored = Self::new(engine, arrays, false)?;
         let first = &stored.arrays[0];
@@ -158,7 +160,7 @@ impl Numbers {
         if stored.arrays.iter().all(means_the_same) { Ok(stored) } else { Self::new(engine, arrays, true) }
     }
 
-    /// The metadata of each array, and the type that it is read as.
+    /// Returns the metadata of each array, and the type that it is read as.
     pub fn described(&self) -> impl Iterator<Item = (&ArrayMetadata, DataType)> {
         self.arrays.iter().map(|array| (&array.metadata, array.dtype))
     }
@@ -207,8 +209,9 @@ impl Numbers {
                 let reads = stores.iter().map(|&store| self.start_read(store, &block, dtype));
                 for (&store, read) in stores.iter().zip(reads.collect::<Result<Vec<_>>>()?) {
                     // One store may hold in 32 bits what another holds in 64.
-                    let roughly = (first.dtype == DataType::Float32) != (self.arrays[store].dtype == DataType::Float32);
-                    if let Some([own, expected]) = block_difference(&read.wait()?[0], &expected, &block, roughly)? {
+                    let in_float32 =
+                        (first.dtype == DataType::Float32) != (self.arrays[store].dtype == DataType::Float32);
+                    if let Some([own, expected]) = block_difference(&read.wait()?[0], &expected, &block, in_float32)? {
                         return Ok(Some(Difference { store, reference: 0, own, expected }));
                     }
                 }
@@ -218,7 +221,7 @@ impl Numbers {
     }
 }
 
-/// Boxes of at most [`BLOCK_ELEMENTS`] that cover an array, and that hold whole chunks where those are small enough.
+/// Cuts an array into boxes of at most [`BLOCK_ELEMENTS`], which hold whole chunks where those are small enough.
 fn blocks(shape: &[u64], chunks: &[u64]) -> impl Iterator<Item = Vec<Range<u64>>> {
     let mut lengths: Vec<u64> = shape.iter().map(|&length| length.max(1)).collect();
     while lengths.iter().fold(1, |elements: u64, &length| elements.saturating_mul(length)) > BLOCK_ELEMENTS {
@@ -235,7 +238,7 @@ fn blocks(shape: &[u64], chunks: &[u64]) -> impl Iterator<Item = Vec<Range<u64>>
     })
 }
 
-/// The index of the element of this `number` in C order.
+/// Returns the index along each axis of the element that is this `number` in C order.
 fn unravel(mut number: u64, shape: &[u64]) -> Vec<u64> {
     let mut index = vec![0; shape.len()];
     for (place, &length) in index.iter_mut().zip(shape).rev() {
@@ -245,12 +248,12 @@ fn unravel(mut number: u64, shape: &[u64]) -> Vec<u64> {
     index
 }
 
-/// Both blocks in words, if they differ. `roughly` compares floats in single precision.
+/// Describes both blocks, if they differ. With `in_float32`, floats are compared in single precision.
 fn block_difference(
     own: &Tensor,
     expected: &Tensor,
     block: &[Range<u64>],
-    roughly: bool,
+    in_float32: bool,
 ) -> Result<Option<[String; 2]>> {
     fn describe<T: Display>(
         lists: [&[T]; 2],
@@ -259,7 +262,7 @@ fn block_difference(
         block: &[Range<u64>],
     ) -> Option<[String; 2]> {
         let start = at.map(|at| if lists[0].len() > ENTRIES_SHOWN { at } else { 0 })?;
-        // A complex number is two entries.
+        // A complex element takes two entries of a list.
         let element = start as u64 / (lists[0].len() as u64 / shape.iter().product::<u64>());
         let index: Vec<u64> =
             unravel(element, shape).iter().zip(block).map(|(index, range)| range.start + index).collect();
@@ -272,7 +275,7 @@ fn block_difference(
         let lists = [own.as_slice::<i64>()?, expected.as_slice()?];
         return Ok(describe(lists, lists[0].iter().zip(lists[1]).position(|(a, b)| a != b), own.shape(), block));
     }
-    let same = |a: f64, b: f64| a == b || (roughly && a as f32 == b as f32) || (a.is_nan() && b.is_nan());
+    let same = |a: f64, b: f64| a == b || (in_float32 && a as f32 == b as f32) || (a.is_nan() && b.is_nan());
     let lists = [own.as_slice::<f64>()?, expected.as_slice()?];
     Ok(describe(lists, lists[0].iter().zip(lists[1]).position(|(&a, &b)| !same(a, b)), own.shape(), block))
 }
@@ -317,7 +320,7 @@ fn undecoded_difference(engine: &Engine, arrays: &[StoredNode]) -> Result<Option
     Ok(None)
 }
 
-/// Says of a failure to compare what `subject` names how to do without the comparison.
+/// Adds to an error that `subject` could not be compared, and how to skip the comparison.
 pub fn not_comparable(error: Error, subject: impl Display) -> Error {
     error.within(format_args!("{subject} cannot be compared between the stores (join=\"override\" skips that)"))
 }

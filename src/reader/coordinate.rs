@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     calendar::Calendar,
-    compare::{self, Numbers},
+    compare::{self, NumericArrays},
     engine::Engine,
     hierarchy::StoredNode,
     join::array_metadata,
@@ -81,13 +81,13 @@ impl Coordinate {
                 return Err(array.location.with_location(cause));
             }
         }
-        let stored = match Numbers::new(engine, arrays, false) {
+        let stored = match NumericArrays::new(engine, arrays, false) {
             Err(error) if error.kind() == ErrorKind::Unsupported => return Self::read_texts(engine, arrays),
             stored => stored?,
         };
         let holds_times = stored.described().any(|(array, dtype)| dtype.is_time() || units::are_of_time(array));
         // Times are decoded here, since `decode_cf` serves only the dates that `datetime64[ns]` holds.
-        let numbers = if holds_times { stored } else { Numbers::new(engine, arrays, true)? };
+        let numbers = if holds_times { stored } else { NumericArrays::new(engine, arrays, true)? };
         let each = numbers.read_whole()?.into_iter().zip(numbers.described()).zip(arrays);
         each.map(|((values, (array, dtype)), node)| {
             let labels = match values.dtype() {
@@ -146,7 +146,7 @@ impl Coordinate {
         })
     }
 
-    /// Whether a label of this coordinate means what the same label of the other does.
+    /// Returns whether a label of this coordinate means what the same label of the other does.
     pub fn is_comparable(&self, other: &Self) -> bool {
         match (self.meaning, other.meaning) {
             (Meaning::Date(own), Meaning::Date(other)) => own == other || (own.is_civil() && other.is_civil()),
@@ -157,7 +157,7 @@ impl Coordinate {
         }
     }
 
-    /// For each of this coordinate's labels, its position in the other, if it has just one there.
+    /// Returns, for each of this coordinate's labels, its position in the other, if it has just one there.
     pub fn positions_in(&self, other: &Self) -> Vec<Option<u64>> {
         let is_float32 = self.is_float32 || other.is_float32;
         let comparable = |label: &Label| match *label {
@@ -177,7 +177,7 @@ impl Coordinate {
         self.labels.iter().map(find).collect()
     }
 
-    /// Whether both have the same labels in the same order, as exactly as their types allow.
+    /// Returns whether both have the same labels in the same order, as exactly as their types allow.
     pub fn has_labels_of(&self, other: &Self) -> bool {
         let is_float32 = self.is_float32 != other.is_float32;
         let same = |pair: (&Label, &Label)| match pair {
@@ -189,7 +189,7 @@ impl Coordinate {
         self.labels.len() == other.labels.len() && self.labels.iter().zip(&other.labels).all(same)
     }
 
-    /// The coordinate of these positions alone.
+    /// Returns the coordinate of these positions alone.
     pub fn at(&self, positions: &[u64]) -> Self {
         Self {
             labels: positions.iter().map(|&position| self.labels[position as usize].clone()).collect(),
@@ -197,14 +197,14 @@ impl Coordinate {
         }
     }
 
-    /// The positions of each label.
+    /// Returns the positions of each label.
     pub fn index(&self) -> HashMap<LabelKey<'_>, Vec<u64>> {
         let mut index = HashMap::<_, Vec<u64>>::new();
         self.labels.iter().zip(0..).for_each(|(label, position)| index.entry(label.key()).or_default().push(position));
         index
     }
 
-    /// One of the labels, as a caller would write it.
+    /// Returns one of the labels, as a caller would write it.
     pub fn spell(&self, label: &Label) -> String {
         match (self.meaning, label.integer(), label) {
             (Meaning::Date(calendar), Some(time), _) => calendar.spell(time),
@@ -217,7 +217,7 @@ impl Coordinate {
         }
     }
 
-    /// The labels, or the first and the last of many, for an error.
+    /// Returns the labels, or the first and the last of many, for an error.
     pub fn listing(&self) -> String {
         let spelled = |labels: &[Label]| labels.iter().map(|label| self.spell(label)).collect::<Vec<_>>().join(", ");
         match self.labels.len() {
@@ -229,7 +229,7 @@ impl Coordinate {
         }
     }
 
-    /// Both coordinates in words, from their first difference on if they are long.
+    /// Returns both coordinates in words, from their first difference on if they are long.
     pub fn describe_difference(&self, other: &Self) -> [String; 2] {
         let spelled =
             |coordinate: &Self| coordinate.labels.iter().map(|label| coordinate.spell(label)).collect::<Vec<_>>();
@@ -237,7 +237,7 @@ impl Coordinate {
     }
 }
 
-/// A number as a label, after rounding to 32 bits if it `is_float32`.
+/// Returns a number as a label, after rounding to 32 bits if it `is_float32`.
 pub fn rounded(number: f64, is_float32: bool) -> Label {
     Label::Number(if is_float32 { f64::from(number as f32) } else { number })
 }

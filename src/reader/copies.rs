@@ -1,4 +1,5 @@
-//! The copies of an array in each of the joined stores, which may differ where it lacks the joined dimension.
+//! [`Copies`] holds an array's node in each joined store. An array without the joined dimension may differ between
+//! them.
 
 use std::sync::{Arc, OnceLock};
 
@@ -10,10 +11,11 @@ use super::{
 };
 use crate::{Join, error::Result, io::location::Location};
 
+/// The same array in each of the joined stores, with what has been learned about them.
 pub struct Copies {
     /// The array in each store that has it.
     pub stored: Vec<StoredNode>,
-    /// The first store that does not.
+    /// The first store that lacks the array.
     pub lacking: Option<Location>,
     /// The labels along each axis, once they have been looked for.
     pub coordinates: Vec<OnceLock<Option<Arc<Coordinate>>>>,
@@ -26,7 +28,7 @@ impl Copies {
         Self { stored, lacking, coordinates, difference: OnceLock::new() }
     }
 
-    /// How the copies differ, unless the first stands for all. The first call reads them.
+    /// Returns how the copies differ, or `None` if the first can stand for all. The first call reads and compares them.
     pub fn difference(&self, engine: &Engine) -> Result<Option<&Difference>> {
         if self.stored.len() == 1 || engine.settings.join == Join::Override {
             return Ok(None);

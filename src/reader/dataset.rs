@@ -1,4 +1,4 @@
-//! The handle of a group.
+//! [`Dataset`] is the handle of a group, and [`Node`] is either that or an array.
 
 use std::{
     collections::HashMap,
@@ -30,7 +30,7 @@ use crate::{
     },
 };
 
-/// What a store, or a path within one, holds.
+/// The array or the group at the root of a store, or at a path within it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Node {
@@ -42,7 +42,8 @@ pub enum Node {
 
 /// A Zarr group, or the same group of several stores joined along a dimension.
 ///
-/// An array that lacks that dimension can be read if it is the same in all the stores that have it. Clones are the same handle.
+/// An array that lacks that dimension can be read if it is the same in all the stores that have it. Clones are the same
+/// handle.
 #[derive(Clone)]
 pub struct Dataset {
     pub(crate) engine: Arc<Engine>,
@@ -55,7 +56,7 @@ pub struct Dataset {
 }
 
 impl Node {
-    /// The node that these are, in each of the stores to join.
+    /// Makes the handle for a node that is `stored` in each of the stores to join.
     pub(super) fn new(
         engine: Arc<Engine>,
         stored: Vec<StoredNode>,
@@ -73,7 +74,7 @@ impl Node {
         Ok(Self::Dataset(Dataset { engine, groups: stored.into(), dim, close_flag, found: Arc::default() }))
     }
 
-    /// The path or URL of this node in each of its stores.
+    /// Returns the path or URL of this node in each of its stores.
     pub(crate) fn locations(&self) -> Vec<String> {
         let stored = match self {
             Self::Array(array) => &array.copies.stored[..],
@@ -82,7 +83,7 @@ impl Node {
         stored.iter().map(|node| node.location.to_string()).collect()
     }
 
-    /// The array that this must be.
+    /// Returns the array, or an error that lists the members if this is a group.
     pub fn into_array(self) -> Result<Array> {
         match self {
             Self::Array(array) => Ok(array),
@@ -94,7 +95,7 @@ impl Node {
         }
     }
 
-    /// The group that this must be.
+    /// Returns the group, or an error if this is an array.
     pub fn into_dataset(self) -> Result<Dataset> {
         match self {
             Self::Dataset(group) => Ok(group),
@@ -104,12 +105,12 @@ impl Node {
 }
 
 impl Dataset {
-    /// The names of the arrays and groups directly in this group, in natural order.
+    /// Returns the names of the arrays and groups directly in this group, in natural order.
     pub fn keys(&self) -> Result<Vec<String>> {
         Ok(self.children()?.into_iter().map(|(name, _)| name).collect())
     }
 
-    /// The array or group at a `/`-separated path below this group.
+    /// Returns the array or group at a `/`-separated path below this group.
     pub fn get(&self, path: &str) -> Result<Node> {
         self.check_open()?;
         let path = path.trim_matches('/');
@@ -128,7 +129,7 @@ impl Dataset {
         })
     }
 
-    /// Whether the first store has an array or a group at a `/`-separated path, even one that cannot be read.
+    /// Returns whether the first store has an array or a group at a `/`-separated path, even one that cannot be read.
     pub fn contains(&self, path: &str) -> Result<bool> {
         self.check_open()?;
         let path = path.trim_matches('/');
@@ -139,8 +140,9 @@ impl Dataset {
         }
     }
 
-    /// The array at `path` in the first store as another library has read it: from a `zarr.json`, or from a `.zarray`
-    /// and its `attributes`. Reads check that against the store. Later calls for the path give the same array.
+    /// Opens the array at `path` in the first store by metadata that another library has read: a `zarr.json`, or a
+    /// `.zarray` and its `attributes`. Reads check the metadata against the store. Later calls for the path give the
+    /// same array.
     #[doc(hidden)]
     pub fn described_array(&self, path: &str, zarr_format: u8, document: &[u8], attributes: &[u8]) -> Result<Array> {
         if !is_path(path) {
@@ -160,22 +162,22 @@ impl Dataset {
         self.array(path)
     }
 
-    /// The array at a `/`-separated path below this group.
+    /// Returns the array at a `/`-separated path below this group.
     pub fn array(&self, path: &str) -> Result<Array> {
         self.get(path)?.into_array()
     }
 
-    /// The attributes, of the first store if there are several. A NaN or an infinity is a string.
+    /// Returns the attributes, of the first store if there are several. A NaN or an infinity is a string.
     pub fn attrs(&self) -> serde_json::Map<String, serde_json::Value> {
         document::standard_object(self.attributes())
     }
 
-    /// Makes later reads fail, those of the arrays taken from this group too.
+    /// Closes the group, so that later reads fail. That includes reads of the arrays that were taken from it.
     pub fn close(&self) {
         self.close_flag.close(&self.engine);
     }
 
-    /// The metadata of the array at `path` in the first store, whether or not it can be read.
+    /// Returns the metadata of the array at `path` in the first store, whether or not it can be read.
     pub(crate) fn array_metadata(&self, path: &str) -> Result<ArrayMetadata> {
         array_metadata(&self.find_first(path.trim_matches('/'))?).cloned()
     }
@@ -210,15 +212,15 @@ impl Dataset {
         self.close_flag.check().map_err(|error| self.with_location(error))
     }
 
-    /// The nodes directly in the first store's group.
+    /// Reads the metadata of the nodes directly in the first store's group.
     fn children(&self) -> Result<Vec<(String, Result<StoredNode>)>> {
         self.check_open()?;
         let group = self.groups[0].clone();
         self.engine.wait(async move { group.children().await })
     }
 
-    /// Every array below this group by path, or why it cannot be read. What OME-Zarr metadata lists but the store lacks
-    /// is among them, as an error.
+    /// Opens every array below this group, and returns each path with its handle or its error. A path that OME-Zarr
+    /// metadata lists but the store lacks is among the errors.
     pub(crate) fn arrays(&self) -> Result<Vec<(String, Result<Array>)>> {
         let mut arrays = Vec::new();
         let mut groups = vec![(String::new(), self.clone())];
@@ -250,7 +252,7 @@ impl Dataset {
         Ok(arrays)
     }
 
-    /// Whether this group is an OME-Zarr plate.
+    /// Returns whether this group is an OME-Zarr plate.
     pub(crate) fn is_plate(&self) -> bool {
         self.groups.len() == 1 && ome::is_plate(self.attributes())
     }
@@ -303,7 +305,7 @@ impl Dataset {
         }
     }
 
-    /// The node at `path` in the first store.
+    /// Finds the node at `path` in the first store.
     fn find_first(&self, path: &str) -> Result<StoredNode> {
         if !is_path(path) {
             bail!(UnknownName, "{path:?} is not the name of an array or a group");
@@ -317,7 +319,7 @@ impl Dataset {
         self.in_stores(path, 0..1)?.swap_remove(0).ok_or_else(unknown)
     }
 
-    /// The node at `path` in each of these stores, where it has one.
+    /// Looks for the node at `path` in each of these stores.
     fn in_stores(&self, path: &str, stores: std::ops::Range<usize>) -> Result<Vec<Option<StoredNode>>> {
         let groups = self.groups.clone();
         let path = path.to_owned();
@@ -330,7 +332,7 @@ impl Dataset {
         self.with_location(error!(UnknownName, "there is no array or group {name:?}; there are {}", self.listing(name)))
     }
 
-    /// The names in this group but for `absent`, for an error. No member's metadata is read for it.
+    /// Lists the names in this group but for `absent`, as text for an error. It reads no member's metadata.
     fn listing(&self, absent: &str) -> String {
         let group = self.groups[0].clone();
         let is_shown = |name: &String| name != absent && !name.starts_with('.');

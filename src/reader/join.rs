@@ -1,4 +1,4 @@
-//! One array from the same array of several stores.
+//! Joins the same array of several stores along one axis.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use crate::{
     },
 };
 
-/// An array, whole or joined. It never changes.
+/// The immutable description of an array, which is in one store or is joined from several.
 pub struct Joined {
-    /// The first store's, but for the length of the joined axis.
+    /// The first store's metadata, but for the length of the joined axis.
     pub metadata: ArrayMetadata,
     /// The type that a read gives unless it asks for another.
     pub dtype: DataType,
@@ -30,20 +30,21 @@ pub struct Joined {
     pub join: Join,
 }
 
-/// The array of one store.
+/// The part of a joined array that one store holds.
 pub struct Part {
     pub source: Arc<Source>,
-    /// Where the part begins along the joined axis.
+    /// The position at which the part begins along the joined axis.
     pub start: u64,
-    /// The encoding to decode by, under `decode_cf`.
+    /// The encoding that reads decode, if `decode_cf` is set.
     pub encoding: Option<Arc<Encoding>>,
-    /// What the stored numbers mean, where they are read as they are: an encoding, or units that cannot be decoded.
+    /// The meaning of stored numbers that are read undecoded. It is their encoding, or else the text of units that
+    /// cannot be decoded.
     pub meaning: Result<Option<Encoding>, String>,
     node: Arc<Node>,
 }
 
 impl Joined {
-    /// The array of one store, whose work adds to `counters`.
+    /// Describes the array of one store, whose work adds to `counters`.
     pub fn alone(engine: &Engine, array: &StoredNode, counters: Arc<Counters>) -> Result<Self> {
         Self::new(engine, std::slice::from_ref(array), None, Vec::new(), counters)
     }
@@ -125,14 +126,15 @@ impl Joined {
         self.parts.iter().any(|part| part.source.location.store.profile().remote)
     }
 
-    /// The parts that follow one another along an axis. Along any but the joined one, the first stands for all.
+    /// Returns the parts that follow one another along an axis. Along any axis but the joined one, that is the first
+    /// part alone.
     pub fn parts_along(&self, axis: usize) -> impl Iterator<Item = &Part> {
         self.parts.iter().take(if self.axis == axis { usize::MAX } else { 1 })
     }
 }
 
 impl Part {
-    /// Refuses this part's stored numbers where they would be taken for those of `first`.
+    /// Refuses this part's stored numbers if they are encoded differently from those of `first`.
     pub fn check_means_as(&self, first: &Self) -> Result<()> {
         if self.meaning == first.meaning {
             return Ok(());
@@ -156,6 +158,7 @@ impl Part {
     }
 }
 
+/// Returns the metadata of a node that must be an array.
 pub fn array_metadata(stored: &StoredNode) -> Result<&ArrayMetadata> {
     match &*stored.node {
         Node::Array(metadata) => Ok(metadata),
@@ -178,7 +181,8 @@ fn check_shape(first: &ArrayMetadata, other: &ArrayMetadata, free_axes: &[usize]
     Ok(())
 }
 
-/// Under `decode_cf` one store may be packed or masked and another not, and `float64` holds the values of both.
+/// Returns the type of a joined array. Under `decode_cf`, one store may be packed or masked and another not, and
+/// `float64` then holds the values of both.
 fn common_type(before: DataType, own: DataType, decode_cf: bool) -> Result<DataType> {
     let real = |dtype: DataType| dtype.is_float() || dtype.is_integer();
     match before == own {

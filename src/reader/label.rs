@@ -29,7 +29,7 @@ pub enum LabelKey<'a> {
 }
 
 impl Label {
-    /// The label as a number, which is rounded if it is a large integer.
+    /// Returns the label as a number, which is rounded if it is a large integer.
     pub(crate) fn number(&self) -> Option<f64> {
         match *self {
             Self::Number(number) => Some(number),
@@ -38,7 +38,7 @@ impl Label {
         }
     }
 
-    /// The label as an integer, without its fraction. NaN is none.
+    /// Returns the label as an integer, without its fraction. NaN is none.
     pub(crate) fn integer(&self) -> Option<i128> {
         match *self {
             Self::Number(number) => (!number.is_nan()).then_some(number as i128),
@@ -47,7 +47,7 @@ impl Label {
         }
     }
 
-    /// The order of two numbers or of two texts. NaN has none.
+    /// Returns the order of two numbers or of two texts. NaN has none.
     pub(crate) fn compare(&self, other: &Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Text(own), Self::Text(other)) => Some(own.cmp(other)),

@@ -1,4 +1,4 @@
-//! The labels that stores give to positions and codes: channels, variables, genes and categories.
+//! Finds where a store keeps the labels of its positions and codes: channels, variables, genes and categories.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,8 @@ use crate::{
     zarr::{document::Object, metadata::ArrayMetadata},
 };
 
-/// Attributes of an array or its group that list a label for each position of one axis. anemoi has the first, and
-/// rioxarray names bands by the last.
+/// These attributes of an array or its group list a label for each position of one axis. anemoi uses `variables`, and
+/// rioxarray names bands in `long_name`.
 const AXIS_LISTS: [&str; 10] = [
     "variables",
     "variable_names",
@@ -30,18 +30,18 @@ const AXIS_LISTS: [&str; 10] = [
     "long_name",
 ];
 
-/// Attributes of an array that say what its codes stand for. The first three are CF's.
+/// These attributes of an array say what its codes stand for. The first three are from the CF conventions.
 const CODE_LISTS: [&str; 6] = ["flag_meanings", "flag_values", "flag_masks", "categories", "classes", "class_names"];
 
-/// Dimensions that such a list labels, where several are as long as it is.
+/// Where several axes are as long as a list of labels, the list belongs to the axis that has one of these names.
 const LABELLED_DIMENSIONS: [&str; 8] =
     ["c", "channel", "channels", "variable", "variables", "band", "bands", "feature"];
 
-/// The axes of anemoi's `data`, and of an AnnData matrix.
+/// These are the conventional names of the axes of anemoi's `data`, and of an AnnData matrix.
 const ANEMOI_AXES: [&str; 4] = ["time", "variable", "ensemble", "cell"];
 const ANNDATA_AXES: [&str; 2] = ["obs", "var"];
 
-/// Where a store keeps the labels along one axis of an array. The `subject` names that place in an error.
+/// The place where a store keeps the labels along one axis of an array. The `subject` names that place in an error.
 pub enum AxisLabels {
     Array { subject: String, node: StoredNode },
     Listed { subject: String, labels: Vec<Label> },
@@ -69,12 +69,12 @@ pub async fn find_along(node: StoredNode, axis: usize) -> Result<Option<AxisLabe
     Ok(list.map(|(name, list)| AxisLabels::Listed { subject: format!("the list {name:?}"), labels: list.labels }))
 }
 
-/// What an error calls the labels along an axis of an AnnData matrix.
+/// Returns what an error calls the labels along an axis of an AnnData matrix.
 pub fn index_subject(axis: usize) -> &'static str {
     ["the list of cells", "the list of genes"][axis]
 }
 
-/// The unnamed axis that has this name by the conventions of anemoi or AnnData.
+/// Returns the unnamed axis that has this name by the conventions of anemoi or AnnData.
 pub fn implied_axis(node: &StoredNode, name: &str) -> Option<usize> {
     let array = node.array()?;
     let names: &[&str] = match array.shape.len() {
@@ -86,14 +86,14 @@ pub fn implied_axis(node: &StoredNode, name: &str) -> Option<usize> {
     names.iter().position(|own| *own == name).or_else(listed).filter(|&axis| array.dimensions[axis].is_none())
 }
 
-/// Labels that attributes list for an array.
+/// A list of labels from the attributes of an array or of its groups.
 pub struct LabelList {
     pub labels: Vec<Label>,
     /// The axes that the list may label. It is empty if the list describes the values, or the array as a whole.
     pub axes: Vec<usize>,
 }
 
-/// The lists that an array's attributes and those of its groups hold for it, by their names.
+/// Returns the lists that an array's attributes and those of its groups hold for it, keyed by attribute name.
 pub fn lists(node: &StoredNode) -> BTreeMap<&'static str, LabelList> {
     let mut lists = BTreeMap::new();
     let Some(array) = node.array() else { return lists };
@@ -127,13 +127,14 @@ pub fn lists(node: &StoredNode) -> BTreeMap<&'static str, LabelList> {
     lists
 }
 
-/// Whether the array is in a group that anemoi wrote.
+/// Returns whether the array is in a group that anemoi wrote.
 pub fn is_of_anemoi(node: &StoredNode) -> bool {
     let names_variables =
         |attributes: &Object| attributes.contains_key("variables") || attributes.contains_key("name_to_index");
     node.ancestors().next().is_some_and(|(group, _)| names_variables(group.attributes()))
 }
 
+/// Returns the axes that a list of this length may label.
 fn axes_of_length(array: &ArrayMetadata, length: usize) -> Vec<usize> {
     let axes = (0..array.shape.len()).filter(|&axis| array.shape[axis] == length as u64);
     let is_labelled =
@@ -141,7 +142,7 @@ fn axes_of_length(array: &ArrayMetadata, length: usize) -> Vec<usize> {
     axes.clone().find(is_labelled).map_or_else(|| axes.collect(), |axis| vec![axis])
 }
 
-/// A list of names, of numbers, or of objects that have a label.
+/// Parses a list of names, of numbers, or of objects that have a `label` or a `name`.
 fn parse_list(list: &Value) -> Option<Vec<Label>> {
     let parse = |item: &Value| match item.get("label").or(item.get("name")).unwrap_or(item) {
         Value::String(text) => Some(Label::Text(text.clone())),
@@ -150,20 +151,20 @@ fn parse_list(list: &Value) -> Option<Vec<Label>> {
     list.as_array()?.iter().map(parse).collect()
 }
 
-/// The variables of an early anemoi store, which maps each name to its position.
+/// Returns the variables of an early anemoi store, which maps each name to its position.
 fn numbered_names(attributes: &Object) -> Option<Vec<Label>> {
     let mut names: Vec<_> = attributes.get("name_to_index")?.as_object()?.iter().collect();
     names.sort_by_key(|(_, position)| position.as_u64());
     Some(names.into_iter().map(|(name, _)| Label::Text(name.clone())).collect())
 }
 
-/// The AnnData group whose matrix of cells by genes this array is, or is a part of.
+/// Returns the AnnData group whose matrix of cells by genes this array is, or is a part of.
 pub fn matrix_owner(node: &StoredNode) -> Option<&StoredNode> {
     let is_matrix = |path: &str| path == "X" || path.starts_with("X/") || path.starts_with("layers/");
     node.ancestors().find(|(_, path)| is_matrix(path)).map(|(group, _)| group)
 }
 
-/// The array that names the rows of the table `obs` or `var`, beside an AnnData matrix.
+/// Finds the array that names the rows of the table `obs` or `var`, beside an AnnData matrix.
 pub async fn find_index(node: StoredNode, table: &str) -> Result<Option<StoredNode>> {
     let Some(owner) = matrix_owner(&node) else { return Ok(None) };
     let Some(table) = optional_child(owner, table).await? else { return Ok(None) };
@@ -171,21 +172,21 @@ pub async fn find_index(node: StoredNode, table: &str) -> Result<Option<StoredNo
     find_column(&table, name).await
 }
 
-/// The path, within its group, of the array that names the codes of an AnnData categorical.
+/// Returns the path, within its group, of the array that names the codes of an AnnData categorical.
 pub fn categories_path(node: &StoredNode) -> Option<&str> {
     let (_, name) = node.ancestors().next()?;
-    // Before version 0.8, an attribute of the codes gives it.
+    // Before AnnData 0.8, an attribute of the codes gives the path.
     if name == "codes" { Some("categories") } else { node.attributes().get("categories")?.as_str() }
 }
 
-/// The array at [`categories_path`].
+/// Finds the array at [`categories_path`].
 pub async fn find_categories(node: StoredNode) -> Result<Option<StoredNode>> {
     let parent = node.ancestors().next();
     let Some((path, (group, _))) = categories_path(&node).zip(parent) else { return Ok(None) };
     find_column(group, path).await
 }
 
-/// The array of a column of a table. A nullable column is a group with its `values`.
+/// Finds the array of a table's column. A nullable column is a group, whose array is `values`.
 pub async fn find_column(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
     match optional_child(group, path).await? {
         Some(column) if column.array().is_none() => {

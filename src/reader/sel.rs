@@ -88,7 +88,7 @@ struct Covered {
 }
 
 impl Coordinate {
-    /// The positions that `sel` takes.
+    /// Returns the positions that `sel` takes.
     pub fn locate(&self, sel: &Sel) -> Result<Index> {
         let positions = match sel {
             Sel::One(label) => {
@@ -117,7 +117,7 @@ impl Coordinate {
         Ok(if positions.iter().copied().eq(range.clone()) { range.into() } else { Index::List(positions) })
     }
 
-    /// The error that a label is not among these.
+    /// Returns the error that a label is not among these.
     pub fn absent(&self, label: impl std::fmt::Display) -> Error {
         error!(UnknownName, "there is no label {label} in {}, which has {}", self.subject, self.listing())
     }
@@ -148,8 +148,8 @@ impl Coordinate {
         })
     }
 
-    /// Whether a date is spelled less finely than the coordinate's dates are, so that it stands for a range of them.
-    /// In a model's own calendar, xarray takes every spelled date for a range.
+    /// Returns whether a date is spelled less finely than the coordinate's dates are, so that it stands for a range of
+    /// them. In a model's own calendar, xarray takes every spelled date for a range.
     fn is_partial(&self, covered: &Covered) -> bool {
         let (Meaning::Date(calendar), Some(least), Some(greatest)) =
             (self.meaning, covered.least.integer(), covered.greatest.integer())
@@ -161,7 +161,7 @@ impl Coordinate {
         length > DAY || (length > 1 && !calendar.is_civil()) || times().any(|time| time % length != 0)
     }
 
-    /// The positions whose labels lie between these, both included.
+    /// Returns the positions whose labels lie between these, both included.
     fn positions_between(&self, least: Option<&Label>, greatest: Option<&Label>) -> Vec<i64> {
         let is_inside = |label: &Label| {
             least.is_none_or(|least| label.compare(least).is_some_and(Ordering::is_ge))
@@ -219,8 +219,8 @@ impl Coordinate {
         Ok((start..=stop).collect())
     }
 
-    /// The positions of the longitudes from `start` to `stop`, eastwards or else `westwards`. The result is `None` for
-    /// an ordinary slice, whose ends are in order and in the grid's own convention.
+    /// Returns the positions of the longitudes from `start` to `stop`, eastwards or else `westwards`. The result is
+    /// `None` for an ordinary slice, whose ends are in order and in the grid's own convention.
     fn locate_across_seam(&self, start: f64, stop: f64, westwards: bool) -> Result<Option<Vec<i64>>> {
         let sign = if westwards { -1.0 } else { 1.0 };
         let has_any = |test: fn(f64) -> bool| self.labels.iter().filter_map(Label::number).any(test);

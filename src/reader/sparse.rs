@@ -55,13 +55,13 @@ impl CsrMatrix {
         self.starts.as_slice::<i64>().expect("the starts were read as such")[row as usize] as u64
     }
 
-    /// How many values the matrix stores.
+    /// Returns how many values the matrix stores.
     pub fn entries(&self) -> u64 {
         self.start(self.starts.shape()[0] - 1)
     }
 
-    /// Reads these ranges of rows in one request, so that a chunk is decoded once for all of them, and takes the columns
-    /// that `map` selects. It must be awaited within a job.
+    /// Reads these ranges of rows in one request, so that a chunk is decoded once for all of them, and takes the
+    /// columns that `map` selects. It must be awaited within a job.
     pub async fn read(&self, engine: &Engine, rows: &[Range<u64>], map: Option<&ColumnMap>) -> Result<SparseRows> {
         let mut starts = vec![0];
         for row in rows.iter().cloned().flatten() {

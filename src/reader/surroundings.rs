@@ -1,4 +1,4 @@
-//! Finds what surrounds an array and tells its meaning: the groups above it, and the arrays beside it.
+//! Finds the nodes that give an array its meaning: the groups above it, and the arrays beside it.
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
@@ -15,7 +15,7 @@ use crate::{
     zarr::{cf, metadata::ArrayMetadata},
 };
 
-/// The nodes, with the group above each array that a source named directly, where it lies in one.
+/// Reads the group above each array that a source named directly, and returns the nodes with those parents.
 pub fn with_parents(engine: &Engine, nodes: Vec<StoredNode>) -> Result<Vec<StoredNode>> {
     if nodes.iter().all(|node| node.source.is_none() || node.array().is_none()) {
         return Ok(nodes);
@@ -39,7 +39,7 @@ pub fn with_parents(engine: &Engine, nodes: Vec<StoredNode>) -> Result<Vec<Store
     })
 }
 
-/// The group at `source`, if there is one that may be read. The caller did not ask for it, so it need not exist.
+/// Opens the group at `source`, if there is one that may be read. The user did not ask for it, so it need not exist.
 async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<StoredNode>> {
     let opened = async {
         let Ok([(_, location)]) = <[_; 1]>::try_from(location::resolve(source.clone(), io, remote).await?) else {
@@ -63,7 +63,8 @@ async fn open_group(source: PathBuf, io: Io, remote: &Remote) -> Result<Option<S
     })
 }
 
-/// The array `name` in a node's group, or in the nearest group above that has one. A group counts as its own group.
+/// Finds the array `name` in a node's group, or in the nearest group above that has one. A group counts as its own
+/// group.
 pub async fn array_beside(node: &StoredNode, name: &str) -> Result<Option<StoredNode>> {
     let own = node.array().is_none().then_some(node);
     let groups: Vec<_> = own.into_iter().chain(node.ancestors().map(|(group, _)| group)).collect();
@@ -84,7 +85,7 @@ pub fn beside_each(engine: &Engine, nodes: &[StoredNode], name: &str) -> Result<
     })
 }
 
-/// Runs `find` for several nodes at once.
+/// Runs `find` for each node, several at a time, and waits for the results.
 pub fn in_each<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
     engine: &Engine,
     nodes: &[StoredNode],
@@ -93,7 +94,8 @@ pub fn in_each<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static
     engine.wait(stream::iter(nodes.to_vec()).map(find).buffered(NODES_AT_ONCE).try_collect())
 }
 
-/// The node at a `path` that metadata gave, which may be no path at all. Some buckets refuse a key that they lack.
+/// Finds the node at a `path` that came from metadata, and so may be invalid. A bucket's refusal counts as absence,
+/// since some buckets refuse any key that they lack.
 pub async fn optional_child(group: &StoredNode, path: &str) -> Result<Option<StoredNode>> {
     if !is_path(path) {
         return Ok(None);
@@ -104,12 +106,13 @@ pub async fn optional_child(group: &StoredNode, path: &str) -> Result<Option<Sto
     }
 }
 
-/// Whether an array may be the bounds of a time coordinate. CF's variables name their dimensions.
+/// Returns whether an array may be the bounds of a time coordinate. That takes named dimensions, as all CF variables
+/// have.
 fn may_be_time_bounds(array: &ArrayMetadata) -> bool {
     cf::may_be_time_bounds(array) && array.dimensions.iter().all(Option::is_some)
 }
 
-/// The nodes, with the units and calendar of its coordinate in each array of time bounds.
+/// Gives each array of time bounds among the nodes the units and the calendar of its coordinate.
 pub fn with_time_units(engine: &Engine, nodes: Vec<StoredNode>) -> Result<Vec<StoredNode>> {
     if !nodes.iter().filter_map(StoredNode::array).any(may_be_time_bounds) {
         return Ok(nodes);
@@ -139,7 +142,7 @@ async fn as_time_bounds(node: &StoredNode) -> Result<Option<ArrayMetadata>> {
     Ok(cf::as_time_bounds(&name, array, bounded_arrays(group).await?.iter()))
 }
 
-/// The arrays of a group that name their bounds, as far as it can be listed. They are looked for once.
+/// Lists the arrays of a group that name their bounds, once for each group. A group that cannot be listed has none.
 async fn bounded_arrays(group: &StoredNode) -> Result<Arc<[ArrayMetadata]>> {
     if let Some(known) = group.bounded_arrays.get() {
         return Ok(known.clone());

@@ -1,4 +1,4 @@
-//! Reads the arrays that label others but that no tensor can hold.
+//! Reads coordinates that no tensor can hold, such as arrays of text.
 
 use std::{
     hash::{DefaultHasher, Hasher},
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// The texts of an array, or `None` unless it is one of text that can be decoded within the limits.
+/// Reads the texts of an array. The result is `None` unless the array holds text that can be decoded within the limits.
 pub async fn read_texts(stored: StoredNode) -> Result<Option<Vec<Label>>> {
     let Some(text) = Text::new(array_metadata(&stored)?) else { return Ok(None) };
     let layout = &text.layout;
@@ -54,7 +54,7 @@ pub async fn read_texts(stored: StoredNode) -> Result<Option<Vec<Label>>> {
     Ok(Some(texts))
 }
 
-/// The first `count` texts of a stored chunk, or of an absent one.
+/// Decodes the first `count` texts of a chunk. An absent chunk holds empty texts, if that is the fill value.
 fn decode(text: &Text, chunk: Option<&[u8]>, count: usize) -> Option<Vec<String>> {
     match chunk {
         Some(chunk) => text.parse(&cpu::chunk::decode_unsized(text.chain, chunk, limits::TEXT_BYTES).ok()?, count),
@@ -62,7 +62,8 @@ fn decode(text: &Text, chunk: Option<&[u8]>, count: usize) -> Option<Vec<String>
     }
 }
 
-/// A digest of the stored bytes of an array of any type. Under the same metadata, the same bytes hold the same values.
+/// Reads and hashes the stored bytes of an array of any type. Two arrays with equal metadata and equal digests hold
+/// equal values.
 pub async fn digest_stored(stored: StoredNode) -> Result<u64> {
     let layout = text::object_layout(array_metadata(&stored)?)?;
     let objects = layout.objects.iter().product();

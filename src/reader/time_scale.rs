@@ -24,7 +24,7 @@ pub struct TimeScale {
 }
 
 impl TimeScale {
-    /// The scale of an array that holds times. One that is `named_as_time` needs no units to count as such.
+    /// Returns the scale of an array that holds times. One that is `named_as_time` needs no units to count as such.
     pub fn new(metadata: &ArrayMetadata, dtype: DataType, named_as_time: bool) -> Option<Self> {
         if let DataType::DateTime(unit) | DataType::TimeDelta(unit) = dtype {
             let base = match unit.base() {
@@ -71,13 +71,13 @@ impl TimeScale {
         Self { unit, origin, in_seconds: true, calendar }
     }
 
-    /// The time that a stored number stands for.
+    /// Returns the time that a stored number stands for.
     pub fn time(self, value: f64) -> f64 {
         value * self.unit + self.origin
     }
 
-    /// The nanoseconds that the stored number `whole + fraction` stands for. Whole units are exact, and months and
-    /// years are those of the calendar.
+    /// Returns the nanoseconds that the stored number `whole + fraction` stands for. Whole units are exact, and months
+    /// and years are those of the calendar.
     pub fn nanoseconds(self, whole: i64, fraction: f64) -> i128 {
         let exact = |seconds: f64| {
             (seconds.trunc() as i128).saturating_mul(SECOND).saturating_add((seconds.fract() * 1e9).round() as i128)
@@ -98,7 +98,7 @@ impl TimeScale {
         start.saturating_add(((fraction * self.unit * 1e9 / grain).round() * grain) as i128)
     }
 
-    /// The calendar and the months in one unit, if dates are counted in months or years.
+    /// Returns the calendar and the months in one unit, if dates are counted in months or years.
     fn months_in_unit(self) -> Option<(Calendar, i64)> {
         let calendar = self.calendar?;
         let months = self.unit / seconds_in("month", calendar)?;
@@ -107,7 +107,7 @@ impl TimeScale {
     }
 }
 
-/// The seconds in a unit of time. A month and a year have their mean length.
+/// Returns the seconds in a unit of time. A month and a year have their mean length.
 fn seconds_in(unit: &str, calendar: Calendar) -> Option<f64> {
     let unit = unit.trim().to_lowercase();
     let singular = |name: &str| match name {
@@ -126,7 +126,7 @@ fn seconds_in(unit: &str, calendar: Calendar) -> Option<f64> {
     singular(&unit).or_else(|| singular(unit.strip_suffix('s')?))
 }
 
-/// The seconds from 1970 to an origin such as `1850-1-1` or `2006-01-01 12:00:00`.
+/// Returns the seconds from 1970 to an origin such as `1850-1-1` or `2006-01-01 12:00:00`.
 fn seconds_to(origin: &str, calendar: Calendar) -> Option<f64> {
     let mut fields =
         origin.split(|c: char| !c.is_ascii_digit()).filter_map(|field| field.parse::<u32>().ok()).map(i64::from);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::zarr::metadata::ArrayMetadata;
 
-/// Symbols, each with other spellings that are common in data. Those are matched in any case, and in the plural too.
+/// Each symbol comes with other spellings that are common in data. Spellings match in any case, and in the plural too.
 const SPELLINGS: [(&str, &[&str]); 14] = [
     ("K", &["kelvin", "degk", "deg_k", "degree_k", "degrees_k"]),
     ("degC", &["degc", "celsius", "°c", "deg_c", "degree_c", "degrees_c", "degree_celsius", "degrees_celsius"]),
@@ -22,25 +22,25 @@ const SPELLINGS: [(&str, &[&str]); 14] = [
     ("%", &["percent"]),
 ];
 
-/// The units that an array states, if it does.
+/// Returns the `units` attribute of an array, unless it is absent or blank.
 pub fn stated(array: &ArrayMetadata) -> Option<&str> {
     let units = ["units", "unit"].iter().find_map(|name| array.attributes.get(*name)?.as_str());
     units.map(str::trim).filter(|units| !units.is_empty())
 }
 
-/// Whether the units are those of encoded times or durations, which decoding brings to one unit.
+/// Returns whether the units are those of encoded times or durations, which decoding brings to one unit.
 pub fn are_of_time(array: &ArrayMetadata) -> bool {
     let dtype = array.attributes.get("dtype").and_then(|dtype| dtype.as_str());
     stated(array).is_some_and(|units| units.contains(" since "))
         || dtype.is_some_and(|it| it.starts_with("timedelta64"))
 }
 
-/// Whether two texts are spellings of one unit, as `m/s` and `m s**-1` are. No unit is converted to another.
+/// Returns whether two texts are spellings of one unit, as `m/s` and `m s**-1` are. No unit is converted to another.
 pub fn are_same(a: &str, b: &str) -> bool {
     a == b || factors(a).is_some_and(|a| Some(a) == factors(b))
 }
 
-/// Each symbol of a product with its power, or `None` for anything more intricate.
+/// Parses a product of units into the power of each symbol. Anything more intricate gives `None`.
 fn factors(units: &str) -> Option<BTreeMap<String, i32>> {
     if units.contains(['(', ')']) {
         return None;

@@ -1,4 +1,5 @@
-//! Cuts a selection into blocks of whole chunks, each of which is read and summarised on its own. Nothing here does I/O.
+//! Cuts a selection into blocks of whole chunks, each of which is read and summarised on its own. Nothing here does
+//! I/O.
 
 use std::ops::Range;
 
@@ -7,8 +8,8 @@ use crate::plan::{AxisSelection, Indices, Read};
 /// Small chunks are gathered into blocks of about this many elements, which still fit a core's cache.
 const BLOCK_ELEMENTS: u64 = 1 << 18;
 
-/// A block has at least this many values for each of its results, up to [`LARGE_BLOCK_ELEMENTS`]. Merging a result costs
-/// as much as summarising that many.
+/// A block has at least this many values for each of its results, up to [`LARGE_BLOCK_ELEMENTS`]. Merging a result
+/// costs as much as summarising that many.
 const VALUES_PER_RESULT: u64 = 32;
 const LARGE_BLOCK_ELEMENTS: u64 = 1 << 24;
 
@@ -25,17 +26,17 @@ pub struct Taken {
 }
 
 impl Taken {
-    /// How many of the positions lie before this one.
+    /// Returns how many of the positions lie before this one.
     fn rank(&self, position: u64) -> u64 {
         self.listed.as_ref().map_or(position, |listed| listed.partition_point(|(own, _)| *own < position) as u64)
     }
 
-    /// The position of this rank, and its place in the selection.
+    /// Returns the position of this rank, and its place in the selection.
     fn entry(&self, rank: u64) -> (u64, u64) {
         self.listed.as_ref().map_or((rank, rank), |listed| listed[rank as usize])
     }
 
-    /// The ranks of the positions in each cell of `span` positions, within `extent`. Empty cells are left out.
+    /// Returns the ranks of the positions in each cell of `span` positions, within `extent`. Empty cells are left out.
     fn cells(&self, extent: &Range<u64>, span: u64) -> Vec<Range<u64>> {
         let mut cells = Vec::new();
         let mut rank = self.rank(extent.start);
@@ -55,8 +56,8 @@ pub struct Block<'a> {
     ranks: Vec<Range<u64>>,
 }
 
-/// The blocks of one store, which covers these `extents` of the array with `chunks` of this shape. A chunk of more than
-/// `most_elements` is split.
+/// Returns the blocks of one store, which covers these `extents` of the array with `chunks` of this shape. A chunk of
+/// more than `most_elements` is split.
 pub fn blocks<'a>(
     taken: &'a [Taken],
     extents: &[Range<u64>],
@@ -76,7 +77,7 @@ pub fn blocks<'a>(
     })
 }
 
-/// How many positions of the array a block spans along each axis.
+/// Returns how many positions of the array a block spans along each axis.
 fn spans(taken: &[Taken], extents: &[Range<u64>], chunks: &[u64], most_elements: u64) -> Vec<u64> {
     let axes = 0..taken.len();
     let length = |axis: usize| (extents[axis].end - extents[axis].start).max(1);
@@ -113,17 +114,17 @@ impl Block<'_> {
         product(self.lengths().map(|(_, length)| length))
     }
 
-    /// How many results the block adds to.
+    /// Returns how many results the block adds to.
     pub fn results(&self) -> u64 {
         product(self.lengths().filter(|(taken, _)| taken.stride.is_some()).map(|(_, length)| length))
     }
 
-    /// Whether [`Self::read`] gives a row for each result. Otherwise it gives a column for each.
+    /// Returns whether [`Self::read`] gives a row for each result. Otherwise it gives a column for each.
     pub fn is_by_rows(&self) -> bool {
         self.elements() / self.results() >= LONG_ROW
     }
 
-    /// The read of the block into a matrix.
+    /// Returns the read of the block into a matrix.
     pub fn read(&self) -> Read {
         let select = |(taken, ranks): (&Taken, &Range<u64>)| match taken.listed {
             Some(_) => Indices::list(&ranks.clone().map(|rank| taken.entry(rank).0).collect::<Vec<_>>()),
@@ -140,12 +141,12 @@ impl Block<'_> {
         read
     }
 
-    /// The block's positions along an axis, in rising order.
+    /// Returns the block's positions along an axis, in rising order.
     pub fn positions(&self, axis: usize) -> Vec<u64> {
         self.ranks[axis].clone().map(|rank| self.taken[axis].entry(rank).0).collect()
     }
 
-    /// The place of each of the block's results in the table of all results.
+    /// Returns the place of each of the block's results in the table of all results.
     pub fn places(&self) -> Vec<u64> {
         let mut places = vec![0];
         for (taken, ranks) in self.taken.iter().zip(&self.ranks) {

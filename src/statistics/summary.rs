@@ -46,12 +46,12 @@ pub struct KeptDimension {
 }
 
 impl Summary {
-    /// The length of each kept dimension.
+    /// Returns the length of each kept dimension.
     pub fn shape(&self) -> Vec<u64> {
         self.dims.iter().map(|dim| dim.len).collect()
     }
 
-    /// One of this summary's lists, with its names and labels.
+    /// Returns one of this summary's lists, with its names and labels.
     pub(super) fn labelled(&self, values: Vec<f64>) -> Statistic {
         let label = |statistic: Statistic, (axis, dim): (usize, &KeptDimension)| {
             dim.labels

@@ -101,7 +101,7 @@ fn kept_dimension(array: &Array, dim: &Dim, axis: usize, positions: Option<&[u64
     Ok(KeptDimension { name, len, labels, time_type: time_type.map(String::from) })
 }
 
-/// Kept dimensions in words, for an error.
+/// Returns kept dimensions in words, for an error.
 fn listed(dims: &[KeptDimension]) -> String {
     let described = dims.iter().map(|dim| {
         let labels: Vec<String> = dim.labels.iter().flatten().take(12).map(Label::to_string).collect();

@@ -1,4 +1,4 @@
-//! A field's means and deviations, as one table that broadcasts against a sample.
+//! Turns a field's means and deviations into one table that broadcasts against a sample.
 
 mod labelled;
 
@@ -14,13 +14,14 @@ use crate::{
     plan::Normalisation,
 };
 
+/// The mean and the deviation for each element of a sample.
 pub struct Table {
-    /// As many axes as a sample has, each of length 1 or of the sample's before its crop.
+    /// The shape has as many axes as a sample. Each has the length 1, or the sample's length before its crop.
     pub shape: Vec<u64>,
     pub values: Arc<Normalisation>,
 }
 
-/// The table that serves a field in each of its sources, if the field is normalised.
+/// Returns the table that serves a field in each of its sources, if the field is normalised.
 pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> {
     if field.mean.is_none() && field.std.is_none() {
         if field.stats_dim.is_some() {
@@ -63,7 +64,7 @@ pub fn table(field: &Field, arranged: &[&Arrangement]) -> Result<Option<Table>> 
     Ok(Some(Table { shape, values }))
 }
 
-/// A statistic that applies by position, with as many axes as a sample.
+/// Gives a statistic that applies by position as many axes as a sample has.
 fn aligned(option: &str, given: &Statistic, sample: &Arrangement) -> Result<Statistic> {
     given.check().map_err(|error| error.within(option))?;
     let Statistic { shape, values, .. } = given;
@@ -111,7 +112,7 @@ fn broadcasts(shape: &[u64], target: &[u64]) -> bool {
         && shape.iter().rev().zip(target.iter().rev()).all(|(own, wanted)| *own == 1 || own == wanted)
 }
 
-/// The values repeated to fill `shape`, which has as many axes as they do.
+/// Repeats a statistic's values to fill `shape`, which has as many axes as the statistic.
 fn broadcast(statistic: &Statistic, shape: &[u64]) -> Vec<f64> {
     let value = |mut number: u64| {
         let mut entry = 0;

@@ -1,6 +1,7 @@
 //! The shuffle buffer's tiles of sparse rows, and the plan that says which row of which tile goes where in a batch.
 //!
-//! A tile is in host memory, and is shared by reference. So its slot can go to another tile while batches still read it.
+//! A tile is in host memory, and is shared by reference. So its slot can go to another tile while batches still read
+//! it.
 
 use std::{ops::Range, sync::Arc};
 
@@ -31,13 +32,13 @@ impl SparseTile {
         Arc::new(Self { source: source.clone(), store, ranges, rows: OnceCell::new() })
     }
 
-    /// Reads the rows, or waits for the task that does. If that one fails or is cancelled, this one tries itself, so each
-    /// error reaches the batches that need the tile.
+    /// Reads the rows, or waits for the task that does. If that one fails or is cancelled, this one tries itself, so
+    /// each error reaches the batches that need the tile.
     pub async fn load(&self) -> Result<()> {
         self.rows.get_or_try_init(|| self.source.read(self.store, &self.ranges)).await.map(drop)
     }
 
-    /// The rows, once they are loaded.
+    /// Returns the rows, once they are loaded.
     pub fn rows(&self) -> Option<&SparseRows> {
         self.rows.get()
     }
@@ -62,7 +63,7 @@ pub struct PlannedRow {
 }
 
 impl SparsePlan {
-    /// The plans that read every sparse variable of these samples straight from storage.
+    /// Returns the plans that read every sparse variable of these samples straight from storage.
     pub fn direct(schema: &Schema, samples: &[Sample]) -> Vec<Self> {
         schema.sparse.iter().map(|source| Self::new(schema, source, samples, |_, _| None)).collect()
     }
@@ -109,7 +110,7 @@ impl SparsePlan {
     }
 }
 
-/// The rows that a sample reads, each with the element of the sample at which it begins.
+/// Returns the rows that a sample reads, each with the element of the sample at which it begins.
 fn rows_of<'a>(variable: &'a Variable, sample: &'a Sample) -> impl Iterator<Item = (u64, i64)> + 'a {
     let step = variable.views[0].axes[0].step.output;
     variable.runs.iter().flat_map(move |run| {
@@ -120,7 +121,8 @@ fn rows_of<'a>(variable: &'a Variable, sample: &'a Sample) -> impl Iterator<Item
     })
 }
 
-/// The tiles of every sparse variable that goes through the shuffle buffer. Dropping it cancels the loads that it began.
+/// The tiles of every sparse variable that goes through the shuffle buffer. Dropping it cancels the loads that it
+/// began.
 pub struct SparseBuffer {
     schema: Arc<Schema>,
     /// For each of the schema's sparse variables, its slots if it has any.
@@ -135,8 +137,8 @@ struct Slots {
 }
 
 impl Slots {
-    /// The slot of the tile that holds a row, and that tile's first row. A new tile takes the slot of one that was not
-    /// needed after `now`.
+    /// Returns the slot of the tile that holds a row, and that tile's first row. A new tile takes the slot of one that
+    /// was not needed after `now`.
     fn slot(&mut self, source: &Arc<SparseSource>, row: u64, needed_until: u64, now: u64) -> Option<(usize, u64)> {
         let cell = self.tiling.cell(row);
         if let Some(slot) = self.record.find(&[cell.start], needed_until) {
@@ -156,7 +158,7 @@ impl Slots {
 }
 
 impl SparseBuffer {
-    /// An empty buffer, with the slots of these sparse `columns`.
+    /// Returns an empty buffer, with the slots of these sparse `columns`.
     pub fn new(schema: Arc<Schema>, columns: &[Column]) -> Self {
         let slots = |source: &Arc<SparseSource>| {
             let column = columns.iter().find(|column| column.variables().any(|own| own == source.variable))?;
@@ -182,8 +184,8 @@ impl SparseBuffer {
         self.schema.sparse.iter().zip(&mut self.slots).map(plan).collect()
     }
 
-    /// Starts to load the tiles of a sample that comes later, now that the caller has had `delivered` samples. The result
-    /// is false if one of them has no slot yet.
+    /// Starts to load the tiles of a sample that comes later, now that the caller has had `delivered` samples. The
+    /// result is false if one of them has no slot yet.
     pub fn load_ahead(&mut self, sample: &Sample, needed_until: u64, delivered: u64) -> bool {
         let engine = &self.schema.engine;
         for (source, slots) in self.schema.sparse.iter().zip(&mut self.slots) {

@@ -30,8 +30,8 @@ pub struct SparseShard {
 }
 
 impl SparseShard {
-    /// Reads the rows. Dense ones go into their field's tensor, and each field that stays sparse is returned with the number
-    /// of that tensor. It must be awaited within a job.
+    /// Reads the rows. Dense ones go into their field's tensor, and each field that stays sparse is returned with the
+    /// number of that tensor. It must be awaited within a job.
     ///
     /// # Safety
     ///
@@ -70,8 +70,8 @@ impl SparseShard {
                     let rows = PackedRows { places, csr, background, width: plan.source.width };
                     let timeout = schema.engine.settings.timeout;
                     let gpu = blocking(move || start_gpu(ordinal, timeout)).await??;
-                    // SAFETY: `SparseRows` keeps each row's columns distinct and within the width. A plan's rows lie apart
-                    // within the output, and the caller promises that nothing else uses them.
+                    // SAFETY: `SparseRows` keeps each row's columns distinct and within the width. A plan's rows lie
+                    // apart within the output, and the caller promises that nothing else uses them.
                     unsafe { gpu::expand_rows(gpu, rows, output.clone()) }.await?;
                 }
                 // SAFETY: the caller promises that nothing else uses the rows.
@@ -102,7 +102,7 @@ async fn load_tiles(schema: &Schema, plan: &SparsePlan) -> Result<()> {
     tasks.join().await
 }
 
-/// The loaded tile of a plan's row, and the number of the row within it.
+/// Returns the loaded tile of a plan's row, and the number of the row within it.
 fn stored_row(plan: &SparsePlan, number: usize) -> (&SparseRows, usize) {
     let row = plan.rows[number];
     (plan.tiles[row.tile].rows().expect("the plan's tiles are loaded"), row.row)
@@ -190,7 +190,7 @@ async fn allocate(schema: &Schema, device: Device, len: usize, dtype: DataType) 
     blocking(move || engine.allocate(Device::Pinned, shape, dtype)).await?
 }
 
-/// A copy of some bytes in pinned memory.
+/// Returns a copy of some bytes in pinned memory.
 async fn pinned(schema: &Schema, bytes: &[u8], dtype: DataType) -> Result<Tensor> {
     let tensor = allocate(schema, Device::Pinned, bytes.len() / dtype.size(), dtype).await?;
     // SAFETY: the tensor is new.

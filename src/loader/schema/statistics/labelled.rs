@@ -16,12 +16,13 @@ use crate::{
 /// An error shows at most this many labels of each side.
 const LABELS_SHOWN: usize = 12;
 
-/// Where one variable finds its entries among a statistic's values.
+/// The place of one variable's entries among a statistic's values.
 #[derive(PartialEq)]
 struct Lookup<'a> {
     statistic: &'a Statistic,
+    /// The index of the variable's first entry.
     first: usize,
-    /// Axes of a sample, each with how far from `first` the entry for each of the variable's positions lies.
+    /// For each axis of a sample along which the entries vary, the distance from `first` at each position.
     along: Vec<(usize, Vec<usize>)>,
 }
 
@@ -37,7 +38,8 @@ impl<'a> Matcher<'a> {
         Self { sample, known: HashMap::new() }
     }
 
-    /// The statistic with as many axes as a sample, unless it and the field share nothing to match by.
+    /// Arranges a statistic in the axes of a sample, and reads labels for that. The result is `None` if the statistic
+    /// and the field share no name or label.
     pub fn matched(&mut self, given: &Statistic) -> Result<Option<Statistic>> {
         if given.by_name.is_none() && !self.can_match(given)? {
             return Ok(None);
@@ -71,6 +73,7 @@ impl<'a> Matcher<'a> {
         Ok(false)
     }
 
+    /// Finds one variable's entries. With `is_its_own`, the statistic is of this variable alone.
     /// `across_start` is the variable's first position along the axis on which the variables follow one another.
     fn lookup<'s>(
         &mut self,
@@ -118,7 +121,8 @@ impl<'a> Matcher<'a> {
         Ok(lookup)
     }
 
-    /// The array's axis for a statistic's axis that is named as none is: that of `stats_dim`, or one that has its labels.
+    /// Finds the array's axis for an axis of a statistic whose name matches no dimension. That is the axis of
+    /// `stats_dim`, or else the only axis whose labels the statistic has.
     fn axis_for(
         &mut self,
         statistic: &Statistic,
@@ -146,7 +150,8 @@ impl<'a> Matcher<'a> {
         Ok(covered.first().copied().filter(|_| covered.len() == 1))
     }
 
-    /// For each position that the field takes along an array's axis, its entry among the `len` of a statistic's axis.
+    /// Returns, for each position that the field takes along an array's axis, its entry among the `len` of a
+    /// statistic's axis.
     fn entries(&mut self, given: &AxisLabels, len: u64, part: &'a Part<'a>, axis: usize) -> Result<Vec<usize>> {
         let dim = part.named.dim(axis);
         if part.roles[axis] == Role::Sample {
@@ -197,7 +202,8 @@ impl<'a> Matcher<'a> {
         Ok(labels.clone().filter(is_whole))
     }
 
-    /// The values that the lookups of all variables lead to, with an axis of length 1 wherever they do not vary.
+    /// Gathers the values that the lookups of all variables lead to, with an axis of length 1 wherever they do not
+    /// vary.
     fn filled(&self, lookups: &[Lookup]) -> Statistic {
         let Arrangement { uncropped, across, .. } = self.sample;
         let varies = |axis: usize| {
@@ -222,7 +228,8 @@ impl<'a> Matcher<'a> {
     }
 }
 
-/// The array's axis that has the name of a statistic's axis. [`crate::statistics`] calls an unnamed one `axis_1` or so.
+/// Returns the array's axis that has the name of a statistic's axis. [`crate::statistics`] calls an unnamed one
+/// `axis_1` or so.
 fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
     let name = given.name.as_ref()?;
     let has_name =
@@ -231,20 +238,20 @@ fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
     part.named.dims.iter().enumerate().position(has_name).or_else(by_convention)
 }
 
-/// The names that a variable goes by: its path, and the last part of that.
+/// Returns the names that a variable goes by: its path, and the last part of that.
 fn names<'a>(part: &'a Part) -> [&'a str; 2] {
     let path = part.named.path.as_str();
     [path, path.rsplit('/').next().unwrap_or(path)]
 }
 
-/// The entry of a statistic's axis whose label is the variable's name.
+/// Returns the entry of a statistic's axis whose label is the variable's name.
 fn entry_named(given: &AxisLabels, part: &Part) -> Option<usize> {
     let labels = given.labels.as_ref()?;
     let find = |name| labels.iter().position(|label| matches!(label, Label::Text(text) if text == name));
     names(part).into_iter().find_map(find)
 }
 
-/// A variable's own statistic, among those of several names.
+/// Finds a variable's own statistic among several that are keyed by name.
 fn entry_of<'s>(entries: &'s [(String, Statistic)], part: &Part) -> Result<&'s Statistic> {
     let found = names(part).into_iter().find_map(|name| entries.iter().find(|(key, _)| key == name));
     found.map(|(_, statistic)| statistic).ok_or_else(|| {
@@ -270,11 +277,11 @@ fn shown(labels: &[Label]) -> String {
     format!("[{}{}]", first.join(", "), if labels.len() > LABELS_SHOWN { ", ..." } else { "" })
 }
 
-/// Finds the place of a label in a list. One that the list holds twice has none.
-struct LabelIndex<'a>(HashMap<LabelKey<'a>, Option<usize>>);
+/// An index from labels to their places in a list. A label that the list holds twice has no place.
+struct LabelIndex<'a>(HashMap<MatchKey<'a>, Option<usize>>);
 
 #[derive(PartialEq, Eq, Hash)]
-enum LabelKey<'a> {
+enum MatchKey<'a> {
     Text(&'a str),
     Exact(u64),
     /// A number after rounding to 32 bits, since one side may hold in 32 bits what the other holds in 64.
@@ -286,9 +293,9 @@ impl<'a> LabelIndex<'a> {
         let mut places = HashMap::new();
         for (place, label) in labels.iter().enumerate() {
             let keys = match *label {
-                Label::Text(ref text) => [Some(LabelKey::Text(text)), None],
+                Label::Text(ref text) => [Some(MatchKey::Text(text)), None],
                 Label::Integer(integer) => [Some(exact(integer as f64)), None],
-                Label::Number(number) => [Some(exact(number)), Some(LabelKey::Rounded((number as f32).to_bits()))],
+                Label::Number(number) => [Some(exact(number)), Some(MatchKey::Rounded((number as f32).to_bits()))],
             };
             for key in keys.into_iter().flatten() {
                 places.entry(key).and_modify(|twice| *twice = None).or_insert(Some(place));
@@ -299,19 +306,19 @@ impl<'a> LabelIndex<'a> {
 
     fn find(&self, label: &'a Label) -> Option<usize> {
         let number = match *label {
-            Label::Text(ref text) => return *self.0.get(&LabelKey::Text(text))?,
+            Label::Text(ref text) => return *self.0.get(&MatchKey::Text(text))?,
             Label::Integer(integer) => integer as f64,
             Label::Number(number) => number,
         };
         let single = number as f32;
         let rough =
-            if f64::from(single) == number { LabelKey::Rounded(single.to_bits()) } else { exact(single.into()) };
+            if f64::from(single) == number { MatchKey::Rounded(single.to_bits()) } else { exact(single.into()) };
         // Whole numbers, such as identifiers and times, are never rounded.
         *self.0.get(&exact(number)).or_else(|| self.0.get(&rough).filter(|_| number.fract() != 0.0))?
     }
 }
 
-fn exact(number: f64) -> LabelKey<'static> {
+fn exact(number: f64) -> MatchKey<'static> {
     // Adding 0 turns -0 into 0.
-    LabelKey::Exact((number + 0.0).to_bits())
+    MatchKey::Exact((number + 0.0).to_bits())
 }
