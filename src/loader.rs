@@ -110,7 +110,7 @@ use crate::{
 /// Its work stops when it and its iterators are dropped.
 pub struct Loader {
     core: Arc<Core>,
-    wishes: SamplingOptions,
+    sampling: SamplingOptions,
     /// The strategy that the loader has without any state.
     fresh: Arc<Strategy>,
     fingerprint: Fingerprint,
@@ -172,8 +172,8 @@ impl Loader {
             ));
         }
         let version_1_rules = rules.into_version_1(options.stride.is_some_and(|strides| !strides.is_empty()));
-        let wishes = SamplingOptions { shuffle, buffer, seed, batching };
-        let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), wishes, None));
+        let sampling = SamplingOptions { shuffle, buffer, seed, batching };
+        let fresh = Arc::new(Strategy::new(schema.clone(), Arc::new(samples), sampling, None));
         fresh.warning.iter().cloned().for_each(warn);
         let control = ForkSafe::new(Control {
             usual: fresh.clone(),
@@ -186,7 +186,15 @@ impl Loader {
         });
         let core = Core { schema, devices, progress, control, queues: PerProcess::new(), closed: false.into() };
         core.devices()?;
-        Ok(Self { core: Arc::new(core), wishes, fresh, fingerprint, version_1_rules, by_epoch, stores: inputs.stores })
+        Ok(Self {
+            core: Arc::new(core),
+            sampling,
+            fresh,
+            fingerprint,
+            version_1_rules,
+            by_epoch,
+            stores: inputs.stores,
+        })
     }
 
     /// How many batches this rank has in a whole epoch.
@@ -242,7 +250,7 @@ impl Loader {
     }
 
     fn strategy(&self, samples: Arc<Samples>, scheme: &Scheme) -> Arc<Strategy> {
-        Arc::new(Strategy::new(self.core.schema.clone(), samples, self.wishes, Some(scheme)))
+        Arc::new(Strategy::new(self.core.schema.clone(), samples, self.sampling, Some(scheme)))
     }
 
     /// The epoch under way, or the next one once an iterator has ended.
@@ -441,7 +449,7 @@ impl IntoIterator for &Loader {
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let schema = &self.core.schema;
-        write!(f, "Loader({} batches of {}", self.known_len(), self.wishes.batching.size)?;
+        write!(f, "Loader({} batches of {}", self.known_len(), self.sampling.batching.size)?;
         for (name, output) in schema.names.iter().zip(&schema.outputs) {
             write!(f, ", {name:?}: {} {:?}", output.dtype, output.shape)?;
         }

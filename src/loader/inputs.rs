@@ -11,7 +11,10 @@ use super::{
     sources::{self, Named, SampleDimension, SampleSource, StoreList, widest},
     time::Times,
 };
-use crate::error::{Result, error};
+use crate::{
+    Array,
+    error::{Result, error},
+};
 
 /// The open sources of a loader, and its fields with every offset counted in positions.
 pub struct Inputs {
@@ -21,7 +24,7 @@ pub struct Inputs {
     pub used: Vec<usize>,
     pub stores: Vec<StoreList>,
     pub fields: Vec<(String, Field)>,
-    /// The sample dimension in each side that the fields read along it. The first has a coordinate if any does.
+    /// The sample dimension in each side whose positions matter to a field. The first has a coordinate if any does.
     pub sample_dims: Vec<SampleDimension>,
     pub durations: Option<Arc<Durations>>,
 }
@@ -36,6 +39,9 @@ impl Inputs {
             if options.fields.is_empty() { first.default_fields(options)? } else { options.fields.clone() };
         let arrays = fields.iter().map(|(name, field)| first.arrays_of(name, field)).collect::<Result<Vec<_>>>()?;
         let mut sample_dims = sample_dimensions(&arrays, options);
+        for array in arrays.iter().flatten() {
+            sample_dims.extend(dimension_beside(array, first, &sample_dims)?);
+        }
         sides::check_along_samples(&mut sample_dims)?;
         sides::check_shared_dimensions(&fields, &arrays, options)?;
         let durations = sample_dims.first().map(|dim| count_durations(&mut fields, dim)).transpose()?.flatten();
@@ -73,6 +79,26 @@ fn sample_dimensions(arrays: &[Vec<Named>], options: &LoaderBuilder) -> Vec<Samp
         }
     }
     found
+}
+
+/// The sample dimension in the side of `array`, if that side is not among those `found` and each of its stores has its
+/// own copy of the array. Some other array of that side then tells which store a position lies in.
+fn dimension_beside(
+    array: &Named,
+    source: &SampleSource,
+    found: &[SampleDimension],
+) -> Result<Option<SampleDimension>> {
+    let (Some(first), Some(side), Some(group)) = (found.first(), &array.side, &array.group) else { return Ok(None) };
+    if found.iter().any(|dim| dim.array.side == array.side) || array.array.differing_copies()?.is_none() {
+        return Ok(None);
+    }
+    let dim = first.array.dim(first.axis);
+    let with_axis = |(name, other): (String, Result<Array>)| Some((name, dim.find(other.ok()?.dims())?));
+    let Some((name, axis)) = group.arrays()?.into_iter().find_map(with_axis) else {
+        let cause = error!(Metadata, "it differs between its stores, and no array beside it has the dimension {dim}");
+        return Err(array.array.with_location(cause));
+    };
+    Ok(Some(SampleDimension { array: source.array(Some(&format!("{side}/{name}")))?, axis }))
 }
 
 /// Replaces each duration among the fields' offsets by a count of positions. Reads the times if there is any duration.

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     Array, Device, Dim, ErrorKind, Tensor,
-    error::{Result, bail},
+    error::{Result, bail, error},
     fetch::Counters,
     memory::Buffer,
     reader::engine::Engine,
@@ -86,7 +86,7 @@ impl Schema {
             sample_dim.iter().flat_map(|(array, axis)| array.array.joined.parts_along(*axis)).collect();
         let mut store_starts: Vec<u64> = stores.iter().map(|part| part.start).collect();
         store_starts.resize(store_starts.len().max(1), 0);
-        let members = first.by_store()?.unwrap_or(members);
+        let members = first.by_store(&inputs.sample_dims)?.unwrap_or(members);
 
         let arranged = members.iter().map(|member| member.arrange(fields, options));
         let (arranged, mut extents): (Vec<_>, Vec<_>) = arranged.collect::<Result<_>>()?;
@@ -117,7 +117,14 @@ impl Schema {
                 arrays.truncate(own_copies.max(1));
                 variable.views.truncate(own_copies.max(1));
                 if own_copies > 0 {
-                    variable.source_rule = SourceRule::ByStore(first.store_starts(arrays)?.into());
+                    let own_side = inputs.sample_dims.iter().find(|dim| dim.array.side == shared.side);
+                    let starts: Vec<u64> = own_side.iter().flat_map(|dim| dim.stores()).map(|it| it.start).collect();
+                    if starts.len() != own_copies {
+                        let cause =
+                            error!(InvalidArgument, "it differs between stores that are not joined along `dim`");
+                        return Err(shared.array.with_location(cause));
+                    }
+                    variable.source_rule = SourceRule::ByStore(starts.into());
                 }
             }
         }

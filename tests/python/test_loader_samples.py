@@ -276,6 +276,16 @@ def test_sources_side_by_side_give_default_fields_and_pickle_with_their_stores(t
     assert batch.keys() == {"pl/t", "sfc/2t"} and batch["pl/t"][:, 0].tolist() == list(range(8))
 
 
+def test_a_mask_that_alone_is_read_from_its_source_comes_from_the_store_of_each_step(tmp_path):
+    surface = [weather(tmp_path / "a", range(1)), weather(tmp_path / "b", range(1, 3))]
+    for number, store in enumerate(surface):
+        xr.Dataset({"mask": ("lat", [number, number])}).to_zarr(store, mode="a")
+    [batch] = Loader(
+        {"pl": weather(tmp_path / "pl", range(3)), "sfc": surface}, ["pl/t", "sfc/mask"], dim="time", batch_size=3
+    )
+    assert batch["sfc/mask"][:, 0].tolist() == [0, 1, 1]
+
+
 def test_without_a_dimension_sources_side_by_side_pair_their_stores(tmp_path):
     stores = [write(tmp_path / str(number), np.full(2, number)) for number in range(4)]
     [batch] = Loader({"x": stores[:2], "y": stores[2:]}, dim=None, batch_size=2)

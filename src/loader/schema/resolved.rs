@@ -6,11 +6,11 @@ use super::{
     framing::{Extents, Framer},
 };
 use crate::{
-    Array, Dim,
+    Dim,
     error::{Result, bail, error},
     loader::{
         Field, LoaderBuilder,
-        sources::{Named, SampleSource, unknown, widest},
+        sources::{Named, SampleDimension, SampleSource, unknown, widest},
         view::Role,
     },
     reader::check_alike,
@@ -60,8 +60,8 @@ impl ResolvedFields {
 
     /// The fields in each of the stores that are joined along the sample dimension, if some array lacks that dimension
     /// and differs between them. Where one source has fewer stores than another, its last entries mean nothing.
-    pub fn by_store(&self) -> Result<Option<Vec<Self>>> {
-        let most = self.with_role(Role::Sample).map(|(array, axis)| array.array.joined.parts_along(axis).count()).max();
+    pub fn by_store(&self, sample_dims: &[SampleDimension]) -> Result<Option<Vec<Self>>> {
+        let most = sample_dims.iter().map(|dim| dim.stores().count()).max();
         let Some(count @ 2..) = most else { return Ok(None) };
         let mut stores = None;
         for (field, arrays) in self.arrays.iter().enumerate() {
@@ -77,24 +77,6 @@ impl ResolvedFields {
             }
         }
         Ok(stores)
-    }
-
-    /// The first position of each store that has one of these `copies` of an array without the sample dimension. An
-    /// array that has that dimension, and is joined from the same stores, tells it.
-    pub fn store_starts(&self, copies: &[Array]) -> Result<Vec<u64>> {
-        let stores = copies.iter().map(|copy| copy.joined.parts[0].source.location.store.name());
-        let joined =
-            self.with_role(Role::Sample).map(|(array, axis)| array.array.joined.parts_along(axis).collect::<Vec<_>>());
-        let mut alike =
-            joined.filter(|parts| parts.iter().map(|part| part.source.location.store.name()).eq(stores.clone()));
-        let parts = alike.next().ok_or_else(|| {
-            copies[0].with_location(error!(
-                InvalidArgument,
-                "it lacks the sample dimension and differs between its stores; add a field from those stores that has \
-                 the dimension, or give join=\"override\" to use the first store's"
-            ))
-        })?;
-        Ok(parts.iter().map(|part| part.start).collect())
     }
 
     /// Refuses separate sources in which the numbers of some variable do not mean the same.
