@@ -53,6 +53,8 @@ class Server:
         """Whether answers have an ETag and a Last-Modified."""
         self.redirects = {}
         """For regular expressions in paths, the URL of a server that has the same paths."""
+        self.methods = None
+        """The only methods that are allowed, if not all are."""
         self.absent = 404
         self.page = 1000
         self.requests = []
@@ -124,6 +126,8 @@ class Server:
             # As S3 does, the error repeats what the request was signed with.
             echo = escape(f"{request.query} {request.headers} {request.body}")
             return _send(writer, request, what, f"<Error><Code>Injected</Code>{echo}</Error>", fault.headers)
+        if self.methods and request.method not in self.methods:
+            return _send(writer, request, 403)
         for pattern, url in self.redirects.items():
             if re.search(pattern, request.path):
                 return _send(writer, request, 307, headers={"Location": url + quote(request.path)})
