@@ -34,8 +34,8 @@ pub fn refuses_direct(error: &Error) -> bool {
 }
 
 pub fn page_size() -> u64 {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+    rustix::param::page_size() as u64
+}
 }
 
 /// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
@@ -80,15 +80,18 @@ impl Medium {
 #[cfg(target_os = "linux")]
 mod os {
     use std::{
-        ffi::CString,
         fs::File,
-        io,
-        os::{
-            fd::{AsRawFd, FromRawFd},
-            unix::ffi::OsStringExt,
-        },
+        io::{self, IoSliceMut},
+        num::NonZero,
+        os::fd::{AsFd, AsRawFd},
         path::{Path, PathBuf},
         ptr,
+    };
+
+    use rustix::{
+        fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags},
+        io::{Errno, ReadWriteFlags},
+        mm::{self, Advice, MapFlags, ProtFlags},
     };
 
     use super::{FOLIO, Medium, Walk, page_size};
@@ -104,57 +107,47 @@ mod os {
 
     const SYS_CACHESTAT: libc::c_long = 451;
 
-    /// Opens `path` from the folder `start`, or else from the root, either `to_read` or as a mere place. It is EXDEV if
-    /// the path leads to another mount.
+    /// Opens `path` from the folder `start`, or else from the root. Unless it is `to_read`, the result only marks the
+    /// place, as `O_PATH` does. The error is EXDEV if the path leads to another mount.
     pub fn open_within_mount(start: Option<&File>, path: PathBuf, walk: Walk, to_read: bool) -> io::Result<File> {
-        let flags = if to_read { libc::O_RDONLY | libc::O_NONBLOCK | libc::O_NOCTTY } else { libc::O_PATH };
-        openat2(start, path, flags, walk, libc::RESOLVE_NO_XDEV)
+        let flags = if to_read { OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY } else { OFlags::PATH };
+        openat2(start, &path, flags, walk, ResolveFlags::NO_XDEV)
     }
 
-    /// Opens a folder as a mere place, and gives its device. No server is asked, whatever is mounted there.
+    /// Opens a folder with `O_PATH`, and returns it with its device. No server is asked, whatever is mounted there.
     pub fn open_mount_point(path: &Path, walk: Walk) -> io::Result<(File, u64)> {
-        let folder = openat2(None, path.into(), libc::O_PATH, walk, 0)?;
-        let flags = libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC;
-        // SAFETY: zeros are a valid `statx`, which is all that the call writes.
-        unsafe {
-            let mut status: libc::statx = std::mem::zeroed();
-            match libc::syscall(libc::SYS_statx, folder.as_raw_fd(), c"".as_ptr(), flags, 0, &mut status) {
-                0 => Ok((folder, libc::makedev(status.stx_dev_major, status.stx_dev_minor))),
-                _ => Err(io::Error::last_os_error()),
-            }
-        }
+        let folder = openat2(None, path, OFlags::PATH, walk, ResolveFlags::empty())?;
+        let status = fs::statx(&folder, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+        Ok((folder, fs::makedev(status.stx_dev_major, status.stx_dev_minor)))
     }
 
-    /// It is ELOOP if the path has a symbolic link, which could dangle or lead to another file system.
-    fn openat2(start: Option<&File>, path: PathBuf, flags: libc::c_int, walk: Walk, resolve: u64) -> io::Result<File> {
-        let path = CString::new(path.into_os_string().into_vec())?;
-        let start = start.map_or(libc::AT_FDCWD, File::as_raw_fd);
-        let cached = if walk == Walk::Cached { libc::RESOLVE_CACHED } else { 0 };
-        let how = [(flags | libc::O_CLOEXEC) as u64, 0, resolve | cached | libc::RESOLVE_NO_SYMLINKS];
-        // SAFETY: `how` has the layout of `open_how`, and a descriptor that the call returns is owned by nothing else.
-        unsafe {
-            match libc::syscall(libc::SYS_openat2, start, path.as_ptr(), how.as_ptr(), size_of_val(&how)) {
-                -1 => Err(io::Error::last_os_error()),
-                descriptor => Ok(File::from_raw_fd(descriptor as i32)),
-            }
-        }
+    /// Opens a path that has no symbolic link, since one could dangle or lead to another file system. The error for
+    /// a link is ELOOP.
+    fn openat2(start: Option<&File>, path: &Path, flags: OFlags, walk: Walk, mut resolve: ResolveFlags) -> io::Result<File> {
+        resolve.set(ResolveFlags::CACHED, walk == Walk::Cached);
+        let start = start.map_or(fs::CWD, File::as_fd);
+        Ok(fs::openat2(start, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve | ResolveFlags::NO_SYMLINKS)?.into())
     }
 
-    /// Fills `into` if the page cache holds all of it.
+    /// Fills `into` from `offset` if the page cache holds all of it, and returns whether it did.
     #[inline]
     pub fn read_cached(file: &File, offset: u64, into: &mut [u8]) -> bool {
-        let vector = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-        // SAFETY: the one vector describes `into`.
-        let count =
-            unsafe { libc::syscall(libc::SYS_preadv2, file.as_raw_fd(), &vector, 1, offset, 0u64, libc::RWF_NOWAIT) };
-        count == into.len() as libc::c_long
+        read_without_waiting(file, offset, into) == Ok(into.len())
     }
 
-    /// Whether the byte at `offset` can be read without waiting, where the file system will say. If it cannot, storage
-    /// is asked for it in the background.
+    #[inline]
+    fn read_without_waiting(file: &File, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
+        rustix::io::preadv2(file, &mut [IoSliceMut::new(into)], offset, ReadWriteFlags::NOWAIT)
+    }
+
+    /// Returns whether the byte at `offset` can be read without waiting, or `None` if the file system will not say. If
+    /// it cannot, the kernel starts to read it in the background.
     pub fn try_byte(file: &File, offset: u64) -> Option<bool> {
-        let is_read = read_cached(file, offset, &mut [0]);
-        (is_read || io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(is_read)
+        match read_without_waiting(file, offset, &mut [0]) {
+            Ok(1) => Some(true),
+            Err(Errno::AGAIN) => Some(false),
+            _ => None,
+        }
     }
 
     /// Whether `cachestat` finds the byte at `offset`, where it can see. [`crate::io::page_cache`] has other ways.
@@ -167,39 +160,34 @@ mod os {
         (status == 0 && (counts[0] > 0 || file_system(file) != OVERLAY)).then_some(counts[0] > 0)
     }
 
-    /// Whether the page at `offset` can be mapped without a major fault. If it cannot, this waits for it.
+    /// Returns whether the page at `offset` can be mapped without a major fault. If it cannot, this waits for the page.
     pub fn faults_without_reading(file: &File, offset: u64) -> Option<bool> {
-        let start = offset - offset % page_size();
-        // SAFETY: zeros are a valid `rusage`. The mapping is new and is never accessed, so it raises no signal.
+        // SAFETY: zeros are a valid `rusage`, which is all that the call writes.
+        let major_faults = || unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage.ru_majflt
+        };
+        let before = major_faults();
+        advise_mapping(file, offset - offset % page_size(), 1, &[Advice::Random, Advice::LinuxPopulateRead]).ok()?;
+        Some(major_faults() == before)
+    }
+
+    /// Maps `len` bytes at `start`, gives the kernel each piece of `advice` about them, and unmaps them.
+    fn advise_mapping(file: &File, start: u64, len: usize, advice: &[Advice]) -> Result<(), Errno> {
+        // SAFETY: the mapping is new, and nothing reads or writes it, so a file that shrinks raises no signal.
         unsafe {
-            let major_faults = || {
-                let mut usage: libc::rusage = std::mem::zeroed();
-                libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-                usage.ru_majflt
-            };
-            let mapped =
-                libc::mmap(ptr::null_mut(), 1, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), start as _);
-            if mapped == libc::MAP_FAILED {
-                return None;
-            }
-            libc::madvise(mapped, 1, libc::MADV_RANDOM);
-            let before = major_faults();
-            let was_cached =
-                (libc::madvise(mapped, 1, libc::MADV_POPULATE_READ) == 0).then(|| major_faults() == before);
-            libc::munmap(mapped, 1);
-            was_cached
+            let mapped = mm::mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, start)?;
+            let outcome = advice.iter().try_for_each(|&advice| mm::madvise(mapped, len, advice));
+            mm::munmap(mapped, len).and(outcome)
         }
     }
 
     fn file_system(file: &File) -> u32 {
-        // SAFETY: zeros are a valid `statfs`, which is all that the call writes.
-        unsafe {
-            let mut status: libc::statfs = std::mem::zeroed();
-            libc::fstatfs(file.as_raw_fd(), &mut status);
-            status.f_type as u32
-        }
+        fs::fstatfs(file).map_or(0, |status| status.f_type as u32)
     }
 
+    /// Finds out what `file` is kept on, which may ask a server.
     pub fn medium(file: &File) -> Medium {
         let kind = file_system(file);
         match kind {
@@ -210,43 +198,28 @@ mod os {
         }
     }
 
-    /// Makes reads bypass the page cache, and says whether the file system agreed.
+    /// Sets whether reads bypass the page cache, and returns whether the file system agreed. It also clears O_NONBLOCK.
     pub fn set_direct(file: &File, direct: bool) -> bool {
-        // SAFETY: only the flags of this open file change.
-        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, if direct { libc::O_DIRECT } else { 0 }) == 0 }
+        fs::fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() }).is_ok()
     }
 
-    /// Turns off the kernel's read-ahead. The plan asks for all that it needs, and at once.
+    /// Turns off the kernel's read-ahead, since a plan asks at once for all that it needs.
     pub fn advise_random(file: &File) {
-        // SAFETY: advice changes no data.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_RANDOM) };
+        let _ = fs::fadvise(file, 0, None, fs::Advice::Random);
     }
 
-    /// Brings a range into the page cache in units of 2 MiB, and waits for it. The kernel's read-ahead uses such units
-    /// only for one reader that goes through the file in order, and small ones cost more than a fast drive takes.
-    /// A failure is left for the read to report.
+    /// Reads a range into the page cache in units of 2 MiB, and waits for it. The kernel's read-ahead uses such units
+    /// only for one reader that goes through the file in order, and small units cost more than a fast drive takes.
+    /// A failure is left for the read that follows to report.
     pub fn fetch_in_large_units(file: &File, offset: u64, len: usize) {
         let start = offset - offset % FOLIO as u64;
-        let len = len + (offset - start) as usize;
-        // SAFETY: the mapping is new, and nothing reads or writes it, so a file that shrinks raises no signal.
-        unsafe {
-            let mapped =
-                libc::mmap(ptr::null_mut(), len, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), start as _);
-            if mapped != libc::MAP_FAILED {
-                let advice = [libc::MADV_HUGEPAGE, libc::MADV_RANDOM, libc::MADV_POPULATE_READ];
-                let _ = advice.into_iter().all(|advice| libc::madvise(mapped, len, advice) == 0);
-                libc::munmap(mapped, len);
-            }
-        }
+        let advice = [Advice::LinuxHugepage, Advice::Random, Advice::LinuxPopulateRead];
+        let _ = advise_mapping(file, start, len + (offset - start) as usize, &advice);
     }
 
-    /// Drops the clean pages within `len` bytes at `offset` from the page cache. 0 bytes mean the rest of the file.
-    pub fn evict(file: &File, offset: i64, len: i64) -> std::io::Result<()> {
-        // SAFETY: advice changes no data.
-        match unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, libc::POSIX_FADV_DONTNEED) } {
-            0 => Ok(()),
-            code => Err(std::io::Error::from_raw_os_error(code)),
-        }
+    /// Drops the clean pages within `len` bytes at `offset` from the page cache. A length of 0 means the rest of the file.
+    pub fn evict(file: &File, offset: i64, len: i64) -> io::Result<()> {
+        Ok(fs::fadvise(file, offset as u64, NonZero::new(len as u64), fs::Advice::DontNeed)?)
     }
 }
 

@@ -47,11 +47,7 @@ fn evict(path: &Path) {
     if path.is_file() {
         let file = fs::File::open(path).unwrap();
         file.sync_all().unwrap();
-        #[cfg(target_os = "linux")]
-        // SAFETY: advice changes no data.
-        unsafe {
-            libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(&file), 0, 0, libc::POSIX_FADV_DONTNEED)
-        };
+        let _ = super::sys::evict(&file, 0, 0);
     }
 }
 

@@ -7,13 +7,14 @@ use std::{
     collections::VecDeque,
     fs::File,
     io::{self, Read as _, Write as _},
-    os::fd::{AsRawFd, FromRawFd},
+    os::fd::AsRawFd,
     sync::{Arc, Mutex, OnceLock},
     thread,
     time::Duration,
 };
 
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::request::{Direction, Request};
 use crate::runtime::{PerProcess, lock};
@@ -71,12 +72,7 @@ impl Ring {
         uring.submit_and_wait(1)?;
         uring.completion().for_each(drop);
 
-        // SAFETY: `eventfd` has no preconditions.
-        let doorbell = match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-            -1 => return Err(io::Error::last_os_error()),
-            // SAFETY: the descriptor is new, and owned by nothing else.
-            descriptor => unsafe { File::from_raw_fd(descriptor) },
-        };
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
         let ring = Arc::new(Self { inbox: Mutex::default(), doorbell });
         let driver = ring.clone();
         thread::Builder::new().name("zarrdirect-ring".into()).spawn(move || driver.drive(uring))?;

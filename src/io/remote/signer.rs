@@ -149,7 +149,61 @@ impl HttpService for Interceptor {
         } else {
             return self.http.execute(request).await;
         }
-        // The one kind of error that `object_store` never retries.
-        Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("intercepted")))
+        Err(intercepted())
+    }
+}
+
+/// Makes the error that ends an intercepted request. It is of the one kind that `object_store` never retries.
+fn intercepted() -> HttpError {
+    HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("intercepted"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use super::*;
+
+    /// A client that sends nothing. It counts its requests, and fails each with what the function makes.
+    #[derive(Debug, Clone)]
+    struct Failing(Arc<AtomicUsize>, fn() -> HttpError);
+
+    impl HttpConnector for Failing {
+        fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+            Ok(HttpClient::new(self.clone()))
+        }
+    }
+
+    #[async_trait]
+    impl HttpService for Failing {
+        async fn call(&self, _: HttpRequest) -> Result<HttpResponse, HttpError> {
+            self.0.fetch_add(1, Relaxed);
+            Err(self.1())
+        }
+    }
+
+    /// Returns how many requests `object_store` makes for a read and a listing that fail with `error`.
+    fn requests(error: fn() -> HttpError) -> usize {
+        let client = Failing(Arc::default(), error);
+        let bucket = AmazonS3Builder::new()
+            .with_endpoint("http://127.0.0.1:1")
+            .with_bucket_name("bucket")
+            .with_access_key_id("dummy")
+            .with_secret_access_key("dummy")
+            .with_retry(RetryConfig { max_retries: 1, ..RetryConfig::default() })
+            .with_http_connector(client.clone())
+            .build()
+            .unwrap();
+        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+            assert!(bucket.get_opts(&Path::from("key"), GetOptions::default()).await.is_err());
+            assert!(bucket.list_paginated(None, PaginatedListOptions::default()).await.is_err());
+        });
+        client.0.load(Relaxed)
+    }
+
+    #[test]
+    fn object_store_does_not_retry_an_intercepted_request() {
+        assert_eq!(requests(intercepted), 2);
+        assert_eq!(requests(|| HttpError::new(HttpErrorKind::Connect, std::io::Error::other("refused"))), 4);
     }
 }
