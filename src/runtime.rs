@@ -19,7 +19,7 @@ mod tasks;
 pub mod trace;
 mod warnings;
 
-pub use blocking::{THREADS as BLOCKING_THREADS, blocking, drop_blocking};
+pub use blocking::{Blocker, THREADS as BLOCKING_THREADS, blocking, drop_blocking};
 pub use handle::{JobHandle, interrupted, interruptible};
 pub use job::{bug, keep_until_job_ends, named_wait, spawn};
 pub use pool::ThreadQuota;

@@ -173,8 +173,14 @@ impl CpuExecutor {
         let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
         let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.quota.threads());
         let is_raw = located.pieces[0].kind == PieceKind::Raw;
-        let stride = if is_raw { (SHARE_BYTES * spans.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS) } else { 1 };
-        let object = Arc::new(ObjectWork { cpu: self, located, profile, spans, stride, next: AtomicUsize::new(0) });
+        let is_batched = bytes <= AT_ONCE_BYTES * spans.len() && located.stored().prefers_batches();
+        let stride = if is_raw || is_batched {
+            (SHARE_BYTES * spans.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS)
+        } else {
+            1
+        };
+        let object =
+            Arc::new(ObjectWork { cpu: self, located, profile, spans, stride, is_batched, next: AtomicUsize::new(0) });
         let mut tasks = Tasks::new();
         (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
         object.clone().run().await?;
@@ -191,6 +197,8 @@ struct ObjectWork {
     spans: Vec<CoalescedRead>,
     /// How many spans a runner takes at a time. Uncompressed ones may then share a system call.
     stride: usize,
+    /// Whether the spans of a stride are small enough to be read as one batch, and the object prefers that.
+    is_batched: bool,
     next: AtomicUsize,
 }
 
@@ -203,7 +211,12 @@ impl ObjectWork {
         let mut waits = self.profile.high_latency;
         while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
             turn.pass(stats.bytes_decoded).await;
-            let spans = &spans[..spans.len().min(self.stride)];
+            let mut spans = &spans[..spans.len().min(self.stride)];
+            if self.is_batched && self.located.stored().prefers_batches() {
+                // Boxed, since the tasks that never batch would otherwise carry its size.
+                spans = &spans[Box::pin(self.run_batch(spans, &mut stats)).await?..];
+                waits |= !self.located.stored().prefers_batches();
+            }
             for (span, in_place) in spans.iter().zip(self.read_in_place(spans, &mut stats)) {
                 let len = span.stored.end - span.stored.start;
                 if in_place == Some(true) || self.run_in_parts(span, &mut stats) {
@@ -305,6 +318,26 @@ impl ObjectWork {
         stats.count_cached_reads(1, staging.len(), start);
         let pieces = &self.located.pieces[span.pieces.clone()];
         self.pieces().run_each(pieces, (span.stored.start, staging), decoder, tiles, stats).map(|()| true)
+    }
+
+    /// Reads the first few of `spans`, or all, in one call of a blocking thread. Decodes those, and returns how many.
+    async fn run_batch(&self, spans: &[CoalescedRead], stats: &mut LocalStats) -> Result<usize> {
+        let len = |span: &CoalescedRead| span.stored.end - span.stored.start;
+        let scratch_bytes = spans.iter().map(|span| self.scratch_bytes(span)).max().unwrap_or(0);
+        let _memory = self.cpu.context.budget.lease(spans.iter().map(len).sum::<u64>() + scratch_bytes).await;
+        let start = Instant::now();
+        let ranges = spans.iter().map(|span| span.stored.clone()).collect();
+        let (count, bytes) = self.located.stored().read_batch(ranges).await?;
+        stats.count_batch(count, spans[..count].iter().map(len).sum::<u64>() as usize, start);
+        let mut rest = &bytes[..];
+        scratch::with(|Scratch { decoder, tiles, .. }| {
+            spans[..count].iter().try_for_each(|span| {
+                let stored = rest.split_off(..len(span) as usize).expect("the batch has room for every span");
+                let pieces = &self.located.pieces[span.pieces.clone()];
+                self.pieces().run_each(pieces, (span.stored.start, stored), decoder, tiles, stats)
+            })
+        })?;
+        Ok(count)
     }
 
     /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.

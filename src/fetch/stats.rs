@@ -144,6 +144,11 @@ impl LocalStats {
         self.count_reads_on(Track::Thread, reads, bytes, start);
     }
 
+    /// As [`Self::count_read`], for so many reads that were waited for together.
+    pub fn count_batch(&mut self, reads: usize, bytes: usize, start: Instant) {
+        self.count_reads_on(Track::Overlapping, reads, bytes, start);
+    }
+
     /// Counts the time that this thread has just spent on decoding to `bytes`.
     pub fn time_decode(&mut self, bytes: usize, start: Instant) {
         self.decode += trace::record("decode", Track::Thread, start, bytes as u64);

@@ -9,7 +9,7 @@ use crate::{
     Io,
     error::{Result, error},
     memory::Region,
-    runtime::blocking,
+    runtime::Blocker,
 };
 
 /// The most bytes of one request, so that a long read from slow storage shows progress.
@@ -22,6 +22,8 @@ pub enum Backend {
     #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
     TokioUring,
     Pread,
+    /// As `Pread`, on the wider pool of threads for network mounts.
+    PreadFromServer,
 }
 
 impl Backend {
@@ -109,12 +111,14 @@ impl Backend {
             Some(result) => return Ok(result),
             None => {}
         }
-        blocking(move || match direction {
-            // SAFETY: the caller of `transfer` leaves the region to this read.
-            Direction::Read => file.read_at(unsafe { part.part(0, part.len()) }, offset),
-            // SAFETY: the caller of `transfer` does not change the region during the write.
-            Direction::Write => file.write_at(unsafe { part.bytes() }, offset),
-        })
-        .await
+        let blocker = if self == Self::PreadFromServer { Blocker::Server } else { Blocker::Local };
+        blocker
+            .run(move || match direction {
+                // SAFETY: the caller of `transfer` leaves the region to this read.
+                Direction::Read => file.read_at(unsafe { part.part(0, part.len()) }, offset),
+                // SAFETY: the caller of `transfer` does not change the region during the write.
+                Direction::Write => file.write_at(unsafe { part.bytes() }, offset),
+            })
+            .await
     }
 }

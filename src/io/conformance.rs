@@ -82,6 +82,9 @@ async fn check_reads(object: &Opened, expected: &[u8]) -> Result<()> {
     for (range, read) in ranges.iter().zip(reads) {
         assert!(!read.is_done || read.into == part(range), "{key} has other cached bytes at {range:?}");
     }
+    let (count, batch) = object.read_batch(ranges.clone()).await?;
+    let batched: Vec<_> = ranges[..count].iter().map(part).collect();
+    assert!(batch.starts_with(&batched.concat()), "{key} has other bytes in a batch");
     assert!(!object.read_cached(object.len(), &mut [0]), "{key} has a cached byte past its end");
     object.check_unchanged().await
 }

@@ -7,13 +7,14 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, Metadata},
     io,
+    ops::Range,
     os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
@@ -30,7 +31,7 @@ use crate::{
     Io,
     error::{Result, bail},
     memory::RegionMut,
-    runtime::{PerProcess, blocking, drop_blocking, lock, machine},
+    runtime::{Blocker, PerProcess, blocking, lock, machine},
 };
 
 /// The most files of one file system that are open at once, unless that is more than a quarter of what the process may
@@ -45,6 +46,9 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 /// The coarser tick of file systems that keep whole seconds, such as Lustre, or even seconds, such as FAT.
 const COARSE_TICK: Duration = Duration::from_secs(2);
+
+/// A read of a batch that takes longer than this, plus a nanosecond for each byte, did not come from the page cache.
+const CACHED_READ_TIME: Duration = Duration::from_micros(40);
 
 static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
 
@@ -72,6 +76,8 @@ pub struct LocalStore {
     name: String,
     io: Io,
     shares: PerProcess<Arc<Shares>>,
+    /// Whether the store's file system can read from the page cache without ever waiting. Its first file tells.
+    can_read_cached: PerProcess<OnceLock<bool>>,
 }
 
 /// An open file, with its place in its file system's share. A read that was given up keeps both until it really ends,
@@ -94,7 +100,7 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         // Closing may wait for a server too.
         if self.medium.has_server() {
-            drop_blocking(self.held.take());
+            self.medium.blocker().drop_value(self.held.take());
         }
     }
 }
@@ -109,6 +115,8 @@ struct LocalFile {
     io: Io,
     medium: Medium,
     direct: bool,
+    /// Whether a compute thread looks in the page cache itself, before it asks the back end.
+    may_read_cached: bool,
     /// Set by the first read that must wait. The others then go straight to the back end.
     cold: AtomicBool,
     _turn: SemaphorePermit<'static>,
@@ -153,7 +161,7 @@ async fn admission(share: &Arc<Semaphore>) -> (OwnedSemaphorePermit, SemaphorePe
 impl LocalStore {
     /// The store in `folder`, which messages call `name`.
     pub fn new(folder: Folder, name: String, io: Io) -> Self {
-        Self { folder: Arc::new(folder), name, io, shares: PerProcess::new() }
+        Self { folder: Arc::new(folder), name, io, shares: PerProcess::new(), can_read_cached: PerProcess::new() }
     }
 
     fn shares(&self) -> &Shares {
@@ -199,7 +207,7 @@ impl LocalStore {
         let (place, turn) = admission(share).await;
         let folder = self.folder.clone();
         let key = key.to_owned();
-        Ok((blocking(move || folder.open_anywhere(&key, place)).await??, turn))
+        Ok((self.folder.medium.blocker().run(move || folder.open_anywhere(&key, place)).await??, turn))
     }
 
     async fn open_file(&self, key: &str, hint: OpenHint) -> Result<Option<LocalFile>> {
@@ -211,13 +219,18 @@ impl LocalStore {
             && status.len() >= DIRECT_BYTES
             && bypasses_cache(&descriptor, status.len(), hint.caching).await?
             && sys::set_direct(descriptor.file(), true);
+        let io = medium.safe(self.io);
+        let may_read_cached = matches!(io, Io::Auto | Io::CuFile)
+            && (medium != Medium::LocalDisk
+                || *self.can_read_cached.get().get_or_init(|| sys::can_read_cached(descriptor.file())));
         Ok(Some(LocalFile {
+            may_read_cached,
             file: descriptor.file().clone(),
             descriptor,
             version: version(&status),
             etag: OnceLock::new(),
             status,
-            io: medium.safe(self.io),
+            io,
             medium,
             direct,
             cold: AtomicBool::new(direct),
@@ -241,7 +254,8 @@ async fn bypasses_cache(descriptor: &Arc<Descriptor>, len: u64, caching: Caching
         }
         Caching::Never => {
             let descriptor = descriptor.clone();
-            blocking(move || page_cache::is_cached_blocking(descriptor.file(), 0..len)).await? == Some(false)
+            descriptor.medium.blocker().run(move || page_cache::is_cached_blocking(descriptor.file(), 0..len)).await?
+                == Some(false)
         }
     })
 }
@@ -289,8 +303,7 @@ impl Store for LocalStore {
     }
 
     fn profile(&self) -> Profile {
-        // Only Linux tells a network mount from a disk.
-        Profile { high_latency: cfg!(target_os = "linux") && self.folder.medium.has_server(), ..Profile::LOCAL }
+        Profile { high_latency: self.folder.medium.blocker() == Blocker::Server, ..Profile::LOCAL }
     }
 
     fn open<'a>(&'a self, key: &'a str, hint: OpenHint) -> BoxFuture<'a, Result<Option<Box<dyn Object>>>> {
@@ -309,21 +322,28 @@ impl Store for LocalStore {
 }
 
 impl LocalFile {
-    /// Whether a compute thread looks in the page cache itself, before it asks the back end.
     fn tries_cache(&self) -> bool {
-        matches!(self.io, Io::Auto | Io::CuFile) && !self.cold.load(Relaxed)
+        self.may_read_cached && !self.cold.load(Relaxed)
     }
 
-    async fn read(&self, offset: u64, mut into: RegionMut) -> Result<RegionMut> {
-        let backend = Backend::choose(self.io)?;
-        let alias = into.alias().keeping(self.descriptor.clone());
-        // SAFETY: `into` is not used until the read has completed, and is dropped unused if the read is.
-        let read = || unsafe { backend.read(&self.file, offset, self.len(), alias.clone()) };
-        if !self.direct && !self.cold.swap(true, Relaxed) {
+    /// Prepares the file, once, for reads that wait for storage.
+    fn turn_cold(&self) {
+        if !self.cold.swap(true, Relaxed) {
             // This also clears O_NONBLOCK, under which io_uring would refuse to wait.
             sys::set_direct(&self.file, false);
             sys::advise_random(&self.file);
         }
+    }
+
+    async fn read(&self, offset: u64, mut into: RegionMut) -> Result<RegionMut> {
+        let backend = match (Backend::choose(self.io)?, self.medium.blocker()) {
+            (Backend::Pread, Blocker::Server) => Backend::PreadFromServer,
+            (backend, _) => backend,
+        };
+        let alias = into.alias().keeping(self.descriptor.clone());
+        // SAFETY: `into` is not used until the read has completed, and is dropped unused if the read is.
+        let read = || unsafe { backend.read(&self.file, offset, self.len(), alias.clone()) };
+        self.turn_cold();
         let count = match read().await {
             Err(error) if self.direct && sys::refuses_direct(&error) && sys::set_direct(&self.file, false) => {
                 read().await
@@ -332,6 +352,23 @@ impl LocalFile {
         };
         Ok(into.truncated(count?))
     }
+}
+
+/// Reads `ranges` into consecutive parts of `into` until one fails or two have been slow, since one may only have lost
+/// its core. Returns how many it read, and whether the file seems to be cold.
+fn read_while_quick(file: &File, ranges: &[Range<u64>], mut into: &mut [u8]) -> (usize, bool) {
+    let mut slow_reads = 0;
+    let mut start = Instant::now();
+    let is_read = |range: &&Range<u64>| {
+        let len = range.end - range.start;
+        let part = into.split_off_mut(..len as usize).filter(|_| slow_reads < 2);
+        let is_read = part.is_some_and(|part| file.read_exact_at(part, range.start).is_ok());
+        let previous = std::mem::replace(&mut start, Instant::now());
+        slow_reads += usize::from(start - previous > CACHED_READ_TIME + Duration::from_nanos(len));
+        is_read
+    };
+    let count = ranges.iter().take_while(is_read).count();
+    (count, slow_reads >= ranges.len().min(2))
 }
 
 impl Object for LocalFile {
@@ -377,6 +414,25 @@ impl Object for LocalFile {
         reads.iter_mut().for_each(|read| read.is_done = self.read_cached(read.offset, read.into));
     }
 
+    fn prefers_batches(&self) -> bool {
+        // A back end that was asked for by name makes every read.
+        let may_use_pread = matches!(self.io, Io::Auto | Io::Pread);
+        may_use_pread && !self.may_read_cached && self.medium.blocker() == Blocker::Local && !self.cold.load(Relaxed)
+    }
+
+    fn read_batch(&self, ranges: Vec<Range<u64>>, mut into: RegionMut) -> BoxFuture<'_, Result<(usize, RegionMut)>> {
+        let descriptor = self.descriptor.clone();
+        async move {
+            let ((count, is_slow), into) =
+                blocking(move || (read_while_quick(descriptor.file(), &ranges, &mut into), into)).await?;
+            if is_slow {
+                self.turn_cold();
+            }
+            Ok((count, into))
+        }
+        .boxed()
+    }
+
     fn file(&self) -> Option<&Arc<File>> {
         Some(&self.file)
     }
@@ -396,7 +452,7 @@ impl Object for LocalFile {
             let now = if !self.medium.has_server() {
                 file.metadata()?
             } else {
-                blocking(move || (file.metadata(), descriptor).0).await??
+                self.medium.blocker().run(move || (file.metadata(), descriptor).0).await??
             };
             Ok(now.len() != self.status.len() || now.modified().ok() != self.status.modified().ok())
         }

@@ -185,6 +185,18 @@ impl Opened {
         Ok(Bytes { region: memory.into_shared().slice(wanted), was_cached })
     }
 
+    /// See [`Object::prefers_batches`].
+    pub fn prefers_batches(&self) -> bool {
+        self.object.prefers_batches()
+    }
+
+    /// Reads the first few of `ranges`, or all, and returns how many with their bytes in a row. See [`Object::read_batch`].
+    pub async fn read_batch(&self, ranges: Vec<Range<u64>>) -> Result<(usize, RegionMut)> {
+        let len = ranges.iter().map(|range| (range.end - range.start) as usize).sum();
+        let read = async { self.object.read_batch(ranges, Buffer::new(len)?.into_region_mut()).await };
+        self.named_wait("a read", read).await.map_err(|error| self.with_location(error))
+    }
+
     /// Fails if the object was written to since it was opened.
     pub async fn check_unchanged(&self) -> Result<()> {
         let has_changed = self.named_wait("its status", self.object.has_changed()).await;

@@ -116,6 +116,18 @@ pub trait Object: Send + Sync {
         reads.iter_mut().for_each(|read| read.is_done = self.read_cached(read.offset, read.into));
     }
 
+    /// Returns whether small reads should go through [`Self::read_batch`], because the bytes are probably in memory
+    /// although [`Self::read_cached`] cannot tell. That is the case on overlayfs.
+    fn prefers_batches(&self) -> bool {
+        false
+    }
+
+    /// Reads `ranges` one after another into consecutive parts of `into`, and returns how many it read, with `into`.
+    /// It stops early if storage proves slow or fails, and the other ranges are then read by [`Self::read_into`].
+    fn read_batch(&self, _ranges: Vec<Range<u64>>, into: RegionMut) -> BoxFuture<'_, Result<(usize, RegionMut)>> {
+        Box::pin(async { Ok((0, into)) })
+    }
+
     /// Returns the local file that holds exactly this object, which cuFile can then read straight into a GPU.
     fn file(&self) -> Option<&Arc<File>> {
         None

@@ -10,7 +10,7 @@ use std::{
 
 pub use os::*;
 
-use crate::Error;
+use crate::{Error, runtime::Blocker};
 
 /// What O_DIRECT needs on any common device.
 pub const DIRECT_ALIGNMENT: usize = 4096;
@@ -35,7 +35,6 @@ pub fn refuses_direct(error: &Error) -> bool {
 
 pub fn page_size() -> u64 {
     rustix::param::page_size() as u64
-}
 }
 
 /// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
@@ -68,6 +67,11 @@ impl Medium {
     /// Whether any call on a file may wait for a server.
     pub fn has_server(self) -> bool {
         matches!(self, Self::Fuse | Self::Other)
+    }
+
+    /// Returns what a blocking call on a file may wait for. Only Linux tells a network mount from a disk.
+    pub fn blocker(self) -> Blocker {
+        if cfg!(target_os = "linux") && self.has_server() { Blocker::Server } else { Blocker::Local }
     }
 
     /// The choice of back end that is safe here. When FUSE gives a short read, io_uring can report a full one with
@@ -123,10 +127,17 @@ mod os {
 
     /// Opens a path that has no symbolic link, since one could dangle or lead to another file system. The error for
     /// a link is ELOOP.
-    fn openat2(start: Option<&File>, path: &Path, flags: OFlags, walk: Walk, mut resolve: ResolveFlags) -> io::Result<File> {
+    fn openat2(
+        start: Option<&File>,
+        path: &Path,
+        flags: OFlags,
+        walk: Walk,
+        mut resolve: ResolveFlags,
+    ) -> io::Result<File> {
         resolve.set(ResolveFlags::CACHED, walk == Walk::Cached);
         let start = start.map_or(fs::CWD, File::as_fd);
-        Ok(fs::openat2(start, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve | ResolveFlags::NO_SYMLINKS)?.into())
+        Ok(fs::openat2(start, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve | ResolveFlags::NO_SYMLINKS)?
+            .into())
     }
 
     /// Fills `into` from `offset` if the page cache holds all of it, and returns whether it did.
@@ -138,6 +149,12 @@ mod os {
     #[inline]
     fn read_without_waiting(file: &File, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
         rustix::io::preadv2(file, &mut [IoSliceMut::new(into)], offset, ReadWriteFlags::NOWAIT)
+    }
+
+    /// Returns whether [`read_cached`] can ever succeed on this file's file system. On overlayfs it cannot.
+    pub fn can_read_cached(file: &File) -> bool {
+        // No file reaches this offset, so nothing is read.
+        read_without_waiting(file, 1 << 62, &mut [0]) != Err(Errno::OPNOTSUPP)
     }
 
     /// Returns whether the byte at `offset` can be read without waiting, or `None` if the file system will not say. If
@@ -242,6 +259,10 @@ mod os {
     }
 
     pub fn read_cached(_: &File, _: u64, _: &mut [u8]) -> bool {
+        false
+    }
+
+    pub fn can_read_cached(_: &File) -> bool {
         false
     }
 
