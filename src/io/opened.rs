@@ -95,6 +95,11 @@ impl Opened {
         self.store.profile().remote
     }
 
+    /// See [`Object::validator`].
+    pub fn validator(&self) -> Option<String> {
+        self.object.validator()
+    }
+
     /// See [`Object::etag`].
     pub fn etag(&self) -> Option<&str> {
         self.object.etag()
