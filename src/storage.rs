@@ -30,6 +30,9 @@
 //! let contents = [(".zarray", metadata.as_bytes()), ("0", &[7, 8, 9])];
 //! let store: Arc<dyn Store> = Arc::new(Map(contents.into()));
 //! check_store(store.clone(), &contents);
+//!
+//! let array = zarrdirect::OpenOptions::new().device(zarrdirect::Device::Cpu).open(store)?.into_array()?;
+//! assert_eq!(array.read(1..3)?.as_slice::<u8>()?, [8, 9]);
 //! # Ok::<(), zarrdirect::Error>(())
 //! ```
 //!

@@ -24,14 +24,6 @@ pub struct Opened {
 #[derive(Clone)]
 pub struct Bytes {
     region: Region,
-    was_cached: bool,
-}
-
-impl Bytes {
-    /// Whether they came without waiting, from the page cache.
-    pub fn was_cached(&self) -> bool {
-        self.was_cached
-    }
 }
 
 impl Deref for Bytes {
@@ -183,11 +175,10 @@ impl Opened {
         let memory = if is_direct { staging_mut(len) } else { Buffer::new(len).map(Buffer::into_region_mut) };
         let mut memory = memory.map_err(|error| self.with_location(error))?;
         let wanted = (range.start - aligned.start) as usize..(range.end - aligned.start) as usize;
-        let was_cached = range.is_empty() || self.read_cached(range.start, &mut memory[wanted.clone()]);
-        if !was_cached {
+        if !range.is_empty() && !self.read_cached(range.start, &mut memory[wanted.clone()]) {
             memory = self.read_into(&range, memory).await?;
         }
-        Ok(Bytes { region: memory.into_shared().slice(wanted), was_cached })
+        Ok(Bytes { region: memory.into_shared().slice(wanted) })
     }
 
     /// See [`Object::prefers_batches`].

@@ -44,3 +44,6 @@ pub use disk_cache::DiskCache;
 pub use glob::{Match, expand};
 pub use options::StorageOptions;
 pub use store::Remote;
+
+#[cfg(test)]
+mod tests;

@@ -1,6 +1,6 @@
 //! Tests of local stores, on every back end.
 
-use std::{fs, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
+use std::{fs, io::Read, os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 
@@ -10,12 +10,14 @@ use super::{
     conformance,
     local::{Folder, LocalStore},
     location::natural_order,
+    zip::ZipStore,
 };
 use crate::testing::skip;
 use crate::{
     ErrorKind, Io, Result,
     memory::{Buffer, Region},
     runtime::{JobHandle, ThreadQuota},
+    zarr::codec::crc32,
 };
 
 fn backends() -> impl Iterator<Item = Io> {
@@ -65,6 +67,42 @@ fn a_folder_passes_the_suite_on_every_back_end() {
     for io in backends().filter(|&io| Backend::choose(io).is_ok()) {
         evict(&folder.path().join("a/b/c/0"));
         conformance::check(Arc::new(LocalStore::new(Folder::probe(folder.path()), "store".into(), io)), &contents);
+    }
+}
+
+/// Makes a zip archive whose members are all stored, or all deflated.
+fn zip_archive(contents: &[(&str, &[u8])], is_deflated: bool) -> Vec<u8> {
+    let mut members = Vec::new();
+    let mut directory = Vec::new();
+    let word = |number: usize| (number as u32).to_le_bytes();
+    for (key, bytes) in contents {
+        let mut stored = bytes.to_vec();
+        if is_deflated {
+            stored.clear();
+            flate2::read::DeflateEncoder::new(*bytes, flate2::Compression::fast()).read_to_end(&mut stored).unwrap();
+        }
+        let start = [20, 0, 0, 0, 8 * u8::from(is_deflated), 0, 0, 0, 33, 0];
+        let sizes = [crc32(bytes) as usize, stored.len(), bytes.len(), key.len()].map(word).concat();
+        directory
+            .extend([b"PK\x01\x02\x14\0", &start[..], &sizes, &[0; 10], &word(members.len()), key.as_bytes()].concat());
+        members.extend([b"PK\x03\x04", &start[..], &sizes, key.as_bytes(), &stored].concat());
+    }
+    let end = [0, contents.len() * 0x1_0001, directory.len(), members.len()].map(word).concat();
+    [&members[..], &directory, b"PK\x05\x06", &end, &[0; 2]].concat()
+}
+
+#[test]
+fn a_zip_archive_passes_the_suite() {
+    let folder = tempfile::tempdir().unwrap();
+    let large = content(100_001);
+    let contents = [("empty", &[][..]), ("a/zarr.json", b"{}"), ("a/c/0", &large)];
+    for is_deflated in [false, true] {
+        let key = format!("{is_deflated}.zip");
+        fs::write(folder.path().join(&key), zip_archive(&contents, is_deflated)).unwrap();
+        let outer = Arc::new(LocalStore::new(Folder::probe(folder.path()), "folder".into(), Io::Auto));
+        let store = ZipStore::new(outer, key, "archive".into());
+        let store = JobHandle::start(&ThreadQuota::new(None), Duration::from_secs(60), store).wait().unwrap();
+        conformance::check(Arc::new(store), &contents);
     }
 }
 

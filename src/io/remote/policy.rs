@@ -27,11 +27,13 @@ pub struct Policy {
     pub statuses: Option<Vec<u16>>,
     /// How long a job may make no progress.
     pub timeout: Duration,
+    /// How long an outage is retried, or `None` if a short timeout bounds that too.
+    pub outage: Option<Duration>,
 }
 
 impl Policy {
     pub fn new(timeout: Duration) -> Self {
-        Self { attempts: None, statuses: None, timeout }
+        Self { attempts: None, statuses: None, timeout, outage: (timeout >= DEFAULT_TIMEOUT).then_some(OUTAGE) }
     }
 
     /// How long a connection may be silent before it is taken to be lost.
@@ -62,10 +64,10 @@ impl Policy {
     /// How long a request is retried. A short limit ends before the job's timeout, which would hide the cause.
     pub fn retry_time(&self, is_outage: bool) -> Duration {
         let within_timeout = self.timeout - self.timeout / 8;
-        match self.attempts {
-            _ if !is_outage || self.timeout < DEFAULT_TIMEOUT => within_timeout,
-            Some(_) => OUTAGE.max(within_timeout),
-            None => OUTAGE,
+        match self.outage.filter(|_| is_outage) {
+            Some(outage) if self.attempts.is_some() => outage.max(within_timeout),
+            Some(outage) => outage,
+            None => within_timeout,
         }
     }
 }

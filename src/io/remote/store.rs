@@ -124,7 +124,7 @@ pub struct RemoteStore {
 }
 
 impl RemoteStore {
-    fn new(service: Arc<Service>, address: Address) -> Self {
+    pub(super) fn new(service: Arc<Service>, address: Address) -> Self {
         Self { service, name: address.name(), address, checks_reads: true, known: PerProcess::new() }
     }
 
