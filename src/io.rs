@@ -1,4 +1,4 @@
-//! Bytes from storage: the [`Store`] trait, its kinds, and the back ends that read local files.
+//! Reading bytes from storage: the [`Store`] trait, its implementations, and the back ends that read local files.
 
 pub mod backend;
 pub mod conformance;

@@ -1,10 +1,10 @@
-//! The ways to read and write a local file without blocking a compute thread.
+//! The back ends: ways to read and write a local file without blocking a compute thread.
 
 use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
 
 use super::request::Direction;
 #[cfg(target_os = "linux")]
-use super::request::Request;
+use super::request::RingRequest;
 use crate::{
     Io,
     error::{Result, error},
@@ -12,7 +12,7 @@ use crate::{
     runtime::Blocker,
 };
 
-/// The most bytes of one request, so that a long read from slow storage shows progress.
+/// A long transfer is made in requests of this size, so that slow storage still shows progress.
 const STEP: usize = 16 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// The back end for host memory under this choice. One that is asked for by name and cannot run is an error.
+    /// Returns the back end that `io` stands for. It is an error if one that was asked for by name cannot run.
     pub fn choose(io: Io) -> Result<Self> {
         match io {
             Io::Pread => Ok(Self::Pread),
@@ -39,7 +39,7 @@ impl Backend {
         }
     }
 
-    /// The io_uring back end, or why there is none.
+    /// Returns the io_uring back end, or the reason why it is not available.
     pub fn uring() -> Result<Self, String> {
         #[cfg(target_os = "linux")]
         return super::uring::Ring::get().map(|_| Self::Uring);
@@ -49,7 +49,7 @@ impl Backend {
 
     fn tokio_uring() -> Result<Self, String> {
         #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
-        return super::tokio_uring::Driver::get().map(|_| Self::TokioUring);
+        return super::tokio_uring::TokioDriver::get().map(|_| Self::TokioUring);
         #[cfg(not(all(target_os = "linux", feature = "tokio-uring")))]
         Err("it needs Linux, and a build with the cargo feature of that name".into())
     }
@@ -95,17 +95,17 @@ impl Backend {
     async fn once(self, direction: Direction, file: Arc<File>, offset: u64, part: Region) -> Result<io::Result<usize>> {
         let by_ring: Option<io::Result<usize>> = match self {
             #[cfg(target_os = "linux")]
-            Self::Uring if let Ok(ring) = super::uring::Ring::get() => {
-                Some(Request::run(direction, file.clone(), offset, part.clone(), |request| ring.submit(request)).await)
-            }
+            Self::Uring if let Ok(ring) = super::uring::Ring::get() => Some(
+                RingRequest::run(direction, file.clone(), offset, part.clone(), |request| ring.submit(request)).await,
+            ),
             #[cfg(all(target_os = "linux", feature = "tokio-uring"))]
-            Self::TokioUring if let Ok(driver) = super::tokio_uring::Driver::get() => Some(
-                Request::run(direction, file.clone(), offset, part.clone(), |request| driver.submit(request)).await,
+            Self::TokioUring if let Ok(driver) = super::tokio_uring::TokioDriver::get() => Some(
+                RingRequest::run(direction, file.clone(), offset, part.clone(), |request| driver.submit(request)).await,
             ),
             _ => None,
         };
         match by_ring {
-            // The ring could not have memory or a kernel thread just now. A plain call needs neither.
+            // The ring lacked memory or a kernel thread just now. A plain system call needs neither.
             Some(Err(error)) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECANCELED | libc::ENOMEM)) => {
             }
             Some(result) => return Ok(result),

@@ -1,7 +1,7 @@
-//! A store that is a folder.
+//! A store that is a folder of the local file system or of a network mount.
 //!
-//! A file is opened for each read that needs it. That costs about as much as checking that a kept descriptor is still
-//! current, so none is kept, and a replaced file is never read stale.
+//! A file is opened for each request that needs it. Checking that a kept descriptor is still current would cost about
+//! as much, so none is kept, and a replaced file is never read stale.
 
 use std::{
     collections::BTreeMap,
@@ -34,8 +34,8 @@ use crate::{
     runtime::{Blocker, PerProcess, blocking, lock, machine},
 };
 
-/// The most files of one file system that are open at once, unless that is more than a quarter of what the process may
-/// have. All file systems together get half as many again, so that one dead mount leaves some for the others.
+/// At most this many files of one file system are open at once, and at most a quarter of the process's descriptors. All
+/// file systems together get half as many again, so that one dead mount leaves some for the others.
 const OPEN_FILES: usize = 256;
 
 /// A smaller file gains nothing from O_DIRECT.
@@ -44,7 +44,7 @@ const DIRECT_BYTES: u64 = 256 << 10;
 /// File times move in ticks of the kernel's clock, so a file this young could be rewritten without a trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-/// The coarser tick of file systems that keep whole seconds, such as Lustre, or even seconds, such as FAT.
+/// File systems that keep whole seconds, such as Lustre, or even seconds, such as FAT, have this coarser tick.
 const COARSE_TICK: Duration = Duration::from_secs(2);
 
 /// A read of a batch that takes longer than this, plus a nanosecond for each byte, did not come from the page cache.
@@ -52,22 +52,22 @@ const CACHED_READ_TIME: Duration = Duration::from_micros(40);
 
 static DESCRIPTORS: PerProcess<Semaphore> = PerProcess::new();
 
-/// The shares of each file system, by its device.
-static SHARES: PerProcess<Mutex<BTreeMap<u64, Arc<Shares>>>> = PerProcess::new();
+/// Each file system's limits on open files, by its device number.
+static FILE_LIMITS: PerProcess<Mutex<BTreeMap<u64, Arc<FileLimits>>>> = PerProcess::new();
 
-/// The open files of the stores on one file system.
-struct Shares {
+/// The limits on the open files of the stores on one file system.
+struct FileLimits {
     own: Arc<Semaphore>,
-    /// Those behind a mount or a link in a store. If they never close, the file system's own still open.
+    /// The limit for files behind a mount or a link within a store. If those never close, the store's own still open.
     elsewhere: Arc<Semaphore>,
 }
 
 pub struct Folder {
-    /// Without symbolic links.
+    /// The absolute path, without symbolic links.
     path: PathBuf,
     medium: Medium,
     device: u64,
-    /// `None` if every opening may wait for a server.
+    /// The folder's mount, or `None` if every opening may wait for a server.
     mounted: Option<MountedFolder>,
 }
 
@@ -75,13 +75,13 @@ pub struct LocalStore {
     folder: Arc<Folder>,
     name: String,
     io: Io,
-    shares: PerProcess<Arc<Shares>>,
+    limits: PerProcess<Arc<FileLimits>>,
     /// Whether the store's file system can read from the page cache without ever waiting. Its first file tells.
     can_read_cached: PerProcess<OnceLock<bool>>,
 }
 
-/// An open file, with its place in its file system's share. A read that was given up keeps both until it really ends,
-/// so that trying a dead mount again and again cannot use up the process's descriptors or memory.
+/// An open file, with its permit from its file system's limit. A read that was given up keeps both until it really
+/// ends, so that trying a dead mount again and again cannot use up the process's descriptors or memory.
 struct Descriptor {
     held: Option<(Arc<File>, OwnedSemaphorePermit)>,
     medium: Medium,
@@ -107,7 +107,7 @@ impl Drop for Descriptor {
 
 struct LocalFile {
     file: Arc<File>,
-    /// After `file`, so that it is the one to close it.
+    /// This field follows `file`, so that it is dropped later and closes the file.
     descriptor: Arc<Descriptor>,
     status: Metadata,
     version: Option<Version>,
@@ -117,13 +117,14 @@ struct LocalFile {
     direct: bool,
     /// Whether a compute thread looks in the page cache itself, before it asks the back end.
     may_read_cached: bool,
-    /// Set by the first read that must wait. The others then go straight to the back end.
+    /// The first read that must wait sets this. Later reads then go straight to the back end.
     cold: AtomicBool,
-    _turn: SemaphorePermit<'static>,
+    _process_permit: SemaphorePermit<'static>,
 }
 
 impl Folder {
-    /// Looks at the folder at this absolute path, which may block. A fault is left for the first read to report.
+    /// Finds out what the folder at this absolute path is on, which may block. A fault is left for the first read to
+    /// report.
     pub fn probe(path: &Path) -> Self {
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let opened = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path);
@@ -133,17 +134,17 @@ impl Folder {
         Self { path, medium, device, mounted }
     }
 
-    /// Looks at a file that may be on any file system, which may block.
-    fn describe(&self, file: File, place: OwnedSemaphorePermit) -> Result<Described> {
+    /// Gets the status and the medium of a file that may be on any file system, which may block.
+    fn describe(&self, file: File, permit: OwnedSemaphorePermit) -> Result<Described> {
         let status = file.metadata()?;
-        // Asking costs a request to the server.
+        // Asking for the medium may cost a request to a server.
         let medium = if status.dev() == self.device { self.medium } else { sys::medium(&file) };
-        Ok((Descriptor { held: Some((Arc::new(file), place)), medium }, status))
+        Ok((Descriptor { held: Some((Arc::new(file), permit)), medium }, status))
     }
 
     /// Opens the file under `key` wherever its path leads, which may block.
-    fn open_anywhere(&self, key: &str, place: OwnedSemaphorePermit) -> Result<Option<Described>> {
-        open_or_absent(&self.path, &self.path.join(key))?.map(|file| self.describe(file, place)).transpose()
+    fn open_anywhere(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<Described>> {
+        open_or_absent(&self.path, &self.path.join(key))?.map(|file| self.describe(file, permit)).transpose()
     }
 }
 
@@ -151,33 +152,34 @@ fn most_open_files() -> usize {
     (machine::descriptor_limit() / 4).clamp(1, OPEN_FILES)
 }
 
-/// Waits for a place in `share`, and then for a turn among all the process's files.
-async fn admission(share: &Arc<Semaphore>) -> (OwnedSemaphorePermit, SemaphorePermit<'static>) {
-    let place = share.clone().acquire_owned().await.expect("the semaphore is never closed");
-    let turn = DESCRIPTORS.get_or(|| Semaphore::new(most_open_files() * 3 / 2)).acquire().await;
-    (place, turn.expect("nor is this one"))
+/// Waits for a permit to open a file: first from its file system's `limit`, and then from that of the process.
+async fn acquire_permits(limit: &Arc<Semaphore>) -> (OwnedSemaphorePermit, SemaphorePermit<'static>) {
+    let permit = limit.clone().acquire_owned().await.expect("the semaphore is never closed");
+    let process_permit = DESCRIPTORS.get_or(|| Semaphore::new(most_open_files() * 3 / 2)).acquire().await;
+    (permit, process_permit.expect("the semaphore is never closed"))
 }
 
 impl LocalStore {
-    /// The store in `folder`, which messages call `name`.
+    /// Makes the store in `folder`, which messages call `name`.
     pub fn new(folder: Folder, name: String, io: Io) -> Self {
-        Self { folder: Arc::new(folder), name, io, shares: PerProcess::new(), can_read_cached: PerProcess::new() }
+        Self { folder: Arc::new(folder), name, io, limits: PerProcess::new(), can_read_cached: PerProcess::new() }
     }
 
-    fn shares(&self) -> &Shares {
-        let share = || Arc::new(Semaphore::new(most_open_files()));
-        let new = || Arc::new(Shares { own: share(), elsewhere: share() });
-        self.shares.get_or(|| lock(SHARES.get()).entry(self.folder.device).or_insert_with(new).clone())
+    fn limits(&self) -> &FileLimits {
+        let limit = || Arc::new(Semaphore::new(most_open_files()));
+        let new = || Arc::new(FileLimits { own: limit(), elsewhere: limit() });
+        self.limits.get_or(|| lock(FILE_LIMITS.get()).entry(self.folder.device).or_insert_with(new).clone())
     }
 
-    /// Opens the file under `key`, or gives the outer `None` if it may be on another mount than the store.
-    async fn open_on_mount(&self, key: &str, place: OwnedSemaphorePermit) -> Result<Option<Option<Described>>> {
+    /// Opens the file under `key`. The outer `None` means that it may be on another mount than the store, and the inner
+    /// one that it is absent.
+    async fn open_on_mount(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<Option<Described>>> {
         let Some(mounted) = &self.folder.mounted else { return Ok(None) };
         let Some(anchor) = mounted.anchor() else { return Ok(None) };
         match mounted.open(&anchor, key, Walk::Cached) {
             Lookup::Found(file) => {
                 let status = file.metadata()?;
-                let descriptor = Descriptor { held: Some((Arc::new(file), place)), medium: self.folder.medium };
+                let descriptor = Descriptor { held: Some((Arc::new(file), permit)), medium: self.folder.medium };
                 return Ok(Some(Some((descriptor, status))));
             }
             Lookup::Absent => return Ok(Some(None)),
@@ -187,31 +189,31 @@ impl LocalStore {
         let folder = self.folder.clone();
         let key = key.to_owned();
         blocking(move || match folder.mounted.as_ref().map(|mounted| mounted.open(&anchor, &key, Walk::Blocking)) {
-            Some(Lookup::Found(file)) => Ok(Some(Some(folder.describe(file, place)?))),
+            Some(Lookup::Found(file)) => Ok(Some(Some(folder.describe(file, permit)?))),
             Some(Lookup::Absent) => Ok(Some(None)),
-            Some(Lookup::Unknown) => folder.open_anywhere(&key, place).map(Some),
+            Some(Lookup::Unknown) => folder.open_anywhere(&key, permit).map(Some),
             Some(Lookup::Elsewhere) | None => Ok(None),
         })
         .await?
     }
 
     async fn open_described(&self, key: &str) -> Result<(Option<Described>, SemaphorePermit<'static>)> {
-        let mut share = &self.shares().own;
+        let mut limit = &self.limits().own;
         if self.folder.mounted.is_some() {
-            let (place, turn) = admission(share).await;
-            if let Some(opened) = self.open_on_mount(key, place).await? {
-                return Ok((opened, turn));
+            let (permit, process_permit) = acquire_permits(limit).await;
+            if let Some(opened) = self.open_on_mount(key, permit).await? {
+                return Ok((opened, process_permit));
             }
-            share = &self.shares().elsewhere;
+            limit = &self.limits().elsewhere;
         }
-        let (place, turn) = admission(share).await;
+        let (permit, process_permit) = acquire_permits(limit).await;
         let folder = self.folder.clone();
         let key = key.to_owned();
-        Ok((self.folder.medium.blocker().run(move || folder.open_anywhere(&key, place)).await??, turn))
+        Ok((self.folder.medium.blocker().run(move || folder.open_anywhere(&key, permit)).await??, process_permit))
     }
 
     async fn open_file(&self, key: &str, hint: OpenHint) -> Result<Option<LocalFile>> {
-        let (Some((descriptor, status)), turn) = self.open_described(key).await? else { return Ok(None) };
+        let (Some((descriptor, status)), process_permit) = self.open_described(key).await? else { return Ok(None) };
         check_regular(&status)?;
         let medium = descriptor.medium;
         let descriptor = Arc::new(descriptor);
@@ -234,17 +236,17 @@ impl LocalStore {
             medium,
             direct,
             cold: AtomicBool::new(direct),
-            _turn: turn,
+            _process_permit: process_permit,
         }))
     }
 }
 
-/// Whether a file of `len` bytes is to be read past the page cache. One that may be in that cache never is.
+/// Decides whether a file of `len` bytes is read with O_DIRECT. A file that may be in the page cache never is.
 async fn bypasses_cache(descriptor: &Arc<Descriptor>, len: u64, caching: Caching) -> Result<bool> {
     let file = descriptor.file();
     Ok(match caching {
         Caching::Always => false,
-        // Asking brings that one page into the cache, where it tells the next reader that it is not the first.
+        // Testing the page loads it. The next reader finds it there, and so knows that the file is being reused.
         Caching::WhenReused => sys::would_wait(file, len / 2),
         Caching::Never
             if !descriptor.medium.has_server()

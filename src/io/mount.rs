@@ -1,8 +1,9 @@
-//! Opens files without leaving the mount of their store.
+//! Opening files without leaving the mount of their store.
 //!
 //! Any call on a file of another mount, such as one inside the store, may wait for a server that is dead. The kernel
-//! refuses to cross into one only for a path that starts on the store's own mount. So a path starts at the mount point,
-//! which stays open no longer than the job that opened it: an idle handle must not keep a drive from being unmounted.
+//! refuses to cross into another mount only for a path that starts on the store's own. So each path starts at the mount
+//! point, which stays open only as long as the job that opened it: an idle handle must not keep a drive from being
+//! unmounted.
 
 use std::{
     collections::BTreeMap,
@@ -15,10 +16,10 @@ use std::{
 use super::sys::{self, Walk};
 use crate::runtime::{PerProcess, keep_until_job_ends, lock};
 
-/// A mount's point and device.
+/// A mount is identified by its mount point and its device number.
 type MountKey = (PathBuf, u64);
 
-/// The mounts that stores are on. The stores of each share one descriptor.
+/// The mounts that stores are on. All stores on one mount share one descriptor of its mount point.
 static MOUNTS: PerProcess<Mutex<BTreeMap<MountKey, Arc<Mount>>>> = PerProcess::new();
 
 struct Mount {
@@ -29,9 +30,9 @@ struct Mount {
 
 /// A folder on a mount whose calls wait for no server.
 pub struct MountedFolder {
-    /// `None` for the mount at `/`, where an absolute path starts anyway.
+    /// The folder's mount, or `None` for the mount at `/`, where an absolute path starts anyway.
     mount: Option<Arc<Mount>>,
-    /// The path from the mount point.
+    /// The folder's path relative to the mount point.
     path: PathBuf,
 }
 
@@ -49,7 +50,8 @@ pub enum Lookup {
 }
 
 impl MountedFolder {
-    /// Finds the mount of an absolute path without symbolic links, which may block. It is `None` without `openat2`.
+    /// Finds the mount of an absolute path without symbolic links, which may block. The result is `None` where the
+    /// system lacks `openat2`.
     pub fn find(folder: &Path) -> Option<Self> {
         if sys::open_within_mount(None, folder.into(), Walk::Blocking, false).is_ok() {
             return Some(Self { mount: None, path: folder.into() });
@@ -66,7 +68,8 @@ impl MountedFolder {
         Some(Self { mount: Some(mount), path })
     }
 
-    /// The start of lookups, or `None` if the mount is no longer at its point. This never blocks.
+    /// Opens the mount point for lookups to start at, or returns `None` if the mount has gone from there. This never
+    /// blocks.
     pub fn anchor(&self) -> Option<Anchor> {
         let Some(mount) = &self.mount else { return Some(Anchor(None)) };
         let mut shared = lock(mount.opened.get());

@@ -1,4 +1,4 @@
-//! An open object with its name, which every error and timeout carries.
+//! An open object together with its store and key, which every error and timeout then names.
 
 use std::{
     ops::{Deref, Range},
@@ -36,7 +36,7 @@ impl Deref for Bytes {
 }
 
 impl Opened {
-    /// The object under `key`, or `None` if it is truly absent.
+    /// Opens the object under `key`, or returns `None` if it is certainly absent.
     pub async fn new(store: &Arc<dyn Store>, key: String, hint: OpenHint) -> Result<Option<Self>> {
         let object = named_wait(store.name(), &key, "it to open", store.open(&key, hint)).await;
         let object = object.map_err(|error| error.at(store.name(), &key))?;
@@ -115,7 +115,7 @@ impl Opened {
         self.object.version()
     }
 
-    /// Names this object in an error.
+    /// Adds this object's store and key to an error.
     pub fn with_location(&self, error: Error) -> Error {
         error.at(self.store.name(), &self.key)
     }
@@ -125,7 +125,7 @@ impl Opened {
         self.object.file()
     }
 
-    /// Awaits something that concerns this object, which a timeout names with `what`.
+    /// Awaits `future`. If the job times out meanwhile, its error names this object and `what` it waited for.
     pub async fn named_wait<T>(&self, what: &'static str, future: impl Future<Output = T>) -> T {
         named_wait(self.store.name(), &self.key, what, future).await
     }
@@ -141,7 +141,7 @@ impl Opened {
         self.object.read_each_cached(reads);
     }
 
-    /// The least range around `range` that [`Self::read_into`] accepts.
+    /// Returns the smallest range around `range` that meets the object's alignment.
     pub fn aligned(&self, range: &Range<u64>) -> Range<u64> {
         let alignment = self.object.alignment() as u64;
         range.start - range.start % alignment..range.end.next_multiple_of(alignment)

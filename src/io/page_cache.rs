@@ -1,7 +1,7 @@
-//! Asks how much of a file the page cache holds, and evicts it. Neither changes the file.
+//! Finding out how much of a file the page cache holds, and evicting it. Neither changes the file.
 //!
-//! Linux lists the cached pages of a file only to a user who owns it or may write to it, which is seldom so for a shared
-//! data set. Any reader can still find out by trying to read a page.
+//! Linux lists the cached pages of a file only to a user who owns it or may write to it, which is seldom the case for a
+//! shared data set. Any reader can still find out by trying to read a page.
 
 use std::{
     fs::File,
@@ -13,24 +13,25 @@ use std::{
 
 use super::sys;
 
-/// Bytes that are mapped at once, which bounds the memory that an answer takes.
+/// A file is mapped this many bytes at a time, which bounds the memory that the list of its pages takes.
 const WINDOW: u64 = 1 << 30;
 
 /// How many pages are tried to learn the cached share, where the kernel will not list them.
 const PROBES: u64 = 16;
 
-/// Whether the page cache holds `bytes`, judged by two of their pages; or `None` if it cannot be seen without waiting.
-/// This does not block, unless the file system has a server.
+/// Returns whether the page cache holds `bytes`, judged by two of their pages, or `None` if that cannot be seen without
+/// waiting. This blocks only if the file system has a server.
 pub fn is_cached(file: &File, bytes: Range<u64>) -> Option<bool> {
     sample(bytes, |offset| holds_page(file, offset))
 }
 
-/// As [`is_cached`], but this may block, and so can see in more places.
+/// Does what [`is_cached`] does, but may block, and so has an answer on more file systems.
 pub fn is_cached_blocking(file: &File, bytes: Range<u64>) -> Option<bool> {
     sample(bytes, |offset| holds_page_blocking(file, offset))
 }
 
-/// Trying a page brings it in. So the pages are taken at random, and one that an earlier look left cannot decide.
+/// Tests two pages of `bytes`. Testing a page loads it, so they are chosen at random, and a page that an earlier test
+/// loaded cannot decide.
 fn sample(bytes: Range<u64>, holds: impl Fn(u64) -> Option<bool>) -> Option<bool> {
     let random = RandomState::new();
     let offset = |number: u8| bytes.start + random.hash_one(number) % bytes.end.saturating_sub(bytes.start).max(1);
@@ -47,7 +48,7 @@ fn holds_page_blocking(file: &File, offset: u64) -> Option<bool> {
     holds_page(file, offset).or_else(|| sys::faults_without_reading(file, offset))
 }
 
-/// How many of the pages that `bytes` touch are in the page cache, and how many there are.
+/// Returns how many of the pages that `bytes` touch are in the page cache, and how many pages they touch.
 pub fn resident_pages(file: &File, bytes: Range<u64>) -> io::Result<(u64, u64)> {
     if bytes.is_empty() {
         return Ok((0, 0));
@@ -89,13 +90,13 @@ fn resident_share(file: &File, len: u64) -> io::Result<f64> {
     resident_pages(file, 0..len).map(|(resident, all)| resident as f64 / all.max(1) as f64)
 }
 
-/// Evicts a file from the page cache, and gives the share of its first `len` bytes that it still holds.
+/// Evicts a file from the page cache, and returns the fraction of its first `len` bytes that is still cached.
 pub fn evict(file: &File, len: u64) -> io::Result<f64> {
     sys::evict(file, 0, 0)?;
     if resident_share(file, len).is_ok_and(|share| share == 0.0) {
         return Ok(0.0);
     }
-    // Pages that are yet to be written stay.
+    // Dirty pages cannot be evicted until they have been written.
     let _ = file.sync_data();
     sys::evict(file, 0, 0)?;
     match resident_share(file, len) {
@@ -104,7 +105,7 @@ pub fn evict(file: &File, len: u64) -> io::Result<f64> {
     }
 }
 
-/// The share of some pages that are cached, or may be. Trying brings them in, so they are evicted again.
+/// Returns the fraction of some sample pages that are or may be cached. Testing loads them, so they are evicted again.
 fn probed_share(file: &File, len: u64) -> io::Result<f64> {
     sys::advise_random(file);
     let probes = PROBES.min(len.div_ceil(1 << 20));

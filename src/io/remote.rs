@@ -1,6 +1,6 @@
-//! Object stores and HTTP servers.
+//! Reading from object stores and HTTP servers.
 //!
-//! `object_store` finds credentials, signs requests and lists buckets. The answers are read here, since they must go
+//! `object_store` finds credentials, signs requests and lists buckets. The responses are read here, since they must go
 //! straight into budgeted memory, resume where they broke off, and be right even from a server that ignores `Range`.
 //!
 //! Each module imports only from those listed before it.

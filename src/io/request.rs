@@ -1,4 +1,4 @@
-//! One read or write of a local file, as a back end is given it.
+//! One read or write of a local file, in the form that an io_uring back end takes.
 
 #[cfg(target_os = "linux")]
 use std::{fs::File, io, sync::Arc};
@@ -12,15 +12,15 @@ use crate::memory::Region;
 /// Which way bytes go between a file and memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
-    /// From the file to memory.
+    /// Bytes go from the file to memory.
     Read,
-    /// From memory to the file.
+    /// Bytes go from memory to the file.
     Write,
 }
 
-/// Owns all that the kernel uses, until the kernel is done with it.
+/// A request owns the file and the memory that the kernel uses, until the kernel is done with them.
 #[cfg(target_os = "linux")]
-pub struct Request {
+pub struct RingRequest {
     pub direction: Direction,
     pub file: Arc<File>,
     pub offset: u64,
@@ -29,8 +29,8 @@ pub struct Request {
 }
 
 #[cfg(target_os = "linux")]
-impl Request {
-    /// One read or write, which may be short, by the ring that `submit` gives it to.
+impl RingRequest {
+    /// Hands one read or write to a ring by calling `submit`, and waits for its count, which may be short.
     pub async fn run(
         direction: Direction,
         file: Arc<File>,

@@ -10,10 +10,11 @@ use io_uring::{IoUring, opcode, types::Fd};
 use super::store::{CachedRead, MOST_CACHED_READS};
 use crate::runtime::{PerProcess, lock, machine};
 
-/// Fewer reads than this are as quick one by one.
+/// With fewer reads than this, separate system calls are as quick.
 const LEAST_READS: usize = 4;
 
-/// The most rings. Each takes a descriptor and two locked pages, so there is one only for so much of either limit.
+/// A process has at most this many rings. Each takes a descriptor and two locked pages, so the process gets one ring
+/// for each of the following amounts of its limits.
 const RINGS: usize = 16;
 const DESCRIPTORS_EACH: usize = 64;
 const LOCKED_BYTES_EACH: u64 = 512 << 10;
@@ -25,7 +26,8 @@ static SPARE: PerProcess<Mutex<Spare>> = PerProcess::new();
 
 struct Spare {
     rings: Vec<IoUring>,
-    /// How many more may be made. Failing to make one makes that none, and one that fails later is not replaced.
+    /// The number of rings that may still be made. It becomes 0 if making one fails, and a ring that fails is not
+    /// replaced.
     allowed: usize,
 }
 
@@ -50,7 +52,7 @@ fn take_ring() -> Option<IoUring> {
     })
 }
 
-/// Does those of `reads` whose bytes the page cache holds, and says whether it tried them all.
+/// Makes those of `reads` whose bytes the page cache holds, and returns whether it tried them all.
 pub fn read_cached(file: &File, reads: &mut [CachedRead]) -> bool {
     let suits = (LEAST_READS..=MOST_CACHED_READS).contains(&reads.len());
     let Some(mut ring) = suits.then(take_ring).flatten() else { return false };

@@ -1,5 +1,5 @@
-//! The system calls that let a compute thread use a file without ever waiting for storage. Only Linux has them; other
-//! systems decline each, and the work goes to a blocking thread.
+//! The system calls that let a compute thread use a file without ever waiting for storage. Only Linux has them. On
+//! other systems each function declines, and the work goes to a blocking thread.
 
 use std::{
     fs::{File, OpenOptions},
@@ -12,13 +12,13 @@ pub use os::*;
 
 use crate::{Error, runtime::Blocker};
 
-/// What O_DIRECT needs on any common device.
+/// The alignment that O_DIRECT needs on any common device.
 pub const DIRECT_ALIGNMENT: usize = 4096;
 
 /// The largest unit of the page cache.
 pub const FOLIO: usize = 2 << 20;
 
-/// Opens a file with more `flags`, and a FIFO without waiting for its other end. It may leave O_NONBLOCK set.
+/// Opens a file with additional `flags`. A FIFO is opened without waiting for its other end. O_NONBLOCK may stay set.
 pub fn open_without_waiting(options: &mut OpenOptions, flags: i32, path: &Path) -> io::Result<File> {
     match options.custom_flags(flags | libc::O_NONBLOCK | libc::O_NOCTTY).open(path) {
         // A server has leased the file, and must be waited for.
@@ -27,8 +27,8 @@ pub fn open_without_waiting(options: &mut OpenOptions, flags: i32, path: &Path) 
     }
 }
 
-/// Whether a direct request may work through the page cache. Some file systems take O_DIRECT and then refuse each
-/// request, and some drivers' pinned memory cannot take one.
+/// Returns whether a request that failed with O_DIRECT may work without it. Some file systems accept the flag and then
+/// refuse each request, and some drivers' pinned memory cannot take a direct request.
 pub fn refuses_direct(error: &Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT))
 }
@@ -37,7 +37,7 @@ pub fn page_size() -> u64 {
     rustix::param::page_size() as u64
 }
 
-/// Whether reading the byte at `offset` would wait for storage, which is then asked for it in the background.
+/// Returns whether reading the byte at `offset` would wait for storage. If so, the kernel starts to read it.
 pub fn would_wait(file: &File, offset: u64) -> bool {
     try_byte(file, offset) == Some(false)
 }
@@ -45,7 +45,7 @@ pub fn would_wait(file: &File, offset: u64) -> bool {
 /// How the kernel may follow a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Walk {
-    /// Through its caches alone, failing where they do not know.
+    /// The kernel uses its caches alone, and fails where they do not know.
     Cached,
     Blocking,
 }
@@ -74,8 +74,8 @@ impl Medium {
         if cfg!(target_os = "linux") && self.has_server() { Blocker::Server } else { Blocker::Local }
     }
 
-    /// The choice of back end that is safe here. When FUSE gives a short read, io_uring can report a full one with
-    /// wrong bytes. It would gain nothing there anyway, as it gives each request a thread.
+    /// Returns a back end that is safe on this medium. When FUSE gives a short read, io_uring can report a full one
+    /// with wrong bytes. It would gain nothing there anyway, as it gives each request a thread.
     pub fn safe(self, io: crate::Io) -> crate::Io {
         if self == Self::Fuse { crate::Io::Pread } else { io }
     }
@@ -100,10 +100,10 @@ mod os {
 
     use super::{FOLIO, Medium, Walk, page_size};
 
-    /// tmpfs and ramfs.
+    /// The magic numbers of tmpfs and ramfs.
     const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
-    /// ext4, XFS, Btrfs, overlayfs, F2FS and ZFS.
+    /// The magic numbers of ext4, XFS, Btrfs, overlayfs, F2FS and ZFS.
     const LOCAL_DISKS: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, OVERLAY, 0xf2f5_2010, 0x2fc1_2fc1];
 
     const OVERLAY: u32 = 0x794c_7630;
@@ -167,7 +167,8 @@ mod os {
         }
     }
 
-    /// Whether `cachestat` finds the byte at `offset`, where it can see. [`crate::io::page_cache`] has other ways.
+    /// Returns whether `cachestat` finds the byte at `offset`, or `None` where it cannot see. [`crate::io::page_cache`]
+    /// has other ways to find out.
     pub fn is_cached(file: &File, offset: u64) -> Option<bool> {
         let range = [offset, 1];
         let mut counts = [0u64; 5];

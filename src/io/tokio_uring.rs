@@ -1,4 +1,4 @@
-//! io_uring by way of the `tokio-uring` crate, whose runtime has a thread of its own.
+//! The back end that reaches io_uring through the `tokio-uring` crate, whose runtime has a thread of its own.
 
 use std::{
     collections::HashMap,
@@ -14,20 +14,21 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use super::{
-    request::{Direction, Request},
+    request::{Direction, RingRequest},
     uring::Ring,
 };
 use crate::{memory::Region, runtime::PerProcess};
 
-/// Requests in flight. The crate does not look for completions that overflow its queue, which holds twice as many.
+/// The limit on requests in flight. The crate does not look for completions that overflow its queue, which holds twice
+/// as many.
 const ENTRIES: u32 = 256;
 
-static DRIVER: PerProcess<OnceLock<Result<Driver, String>>> = PerProcess::new();
+static DRIVER: PerProcess<OnceLock<Result<TokioDriver, String>>> = PerProcess::new();
 
-pub struct Driver(mpsc::UnboundedSender<Request>);
+pub struct TokioDriver(mpsc::UnboundedSender<RingRequest>);
 
-impl Driver {
-    /// This process's runtime, or why it cannot have one.
+impl TokioDriver {
+    /// Returns this process's runtime, which the first call starts, or the reason why there can be none.
     pub fn get() -> Result<&'static Self, String> {
         // The crate panics where a sandbox lets a ring be made and not entered, which our own ring tests for.
         let start = || Ring::get().and_then(|_| Self::start().map_err(|cause| cause.to_string()));
@@ -51,7 +52,7 @@ impl Driver {
         started.recv().map_err(io::Error::other)?.map(|()| Self(requests))
     }
 
-    pub fn submit(&self, request: Request) -> io::Result<()> {
+    pub fn submit(&self, request: RingRequest) -> io::Result<()> {
         // If the runtime has ended, the request is dropped here, and that is what the wait reports.
         let _ = self.0.send(request);
         Ok(())
@@ -61,7 +62,7 @@ impl Driver {
 /// The crate's files own their descriptors, so the requests in flight for one file share a duplicate of it.
 struct Duplicate {
     file: tokio_uring::fs::File,
-    /// Keeps the original's number from passing to another file.
+    /// Holding the original keeps its descriptor number from passing to another file.
     _original: Arc<File>,
 }
 
@@ -81,10 +82,10 @@ impl Duplicates {
     }
 }
 
-async fn serve(mut inbox: mpsc::UnboundedReceiver<Request>) {
+async fn serve(mut inbox: mpsc::UnboundedReceiver<RingRequest>) {
     let mut duplicates = Duplicates::default();
     let places = Arc::new(Semaphore::new(ENTRIES as usize));
-    while let Some(Request { direction, file, offset, memory, done }) = inbox.recv().await {
+    while let Some(RingRequest { direction, file, offset, memory, done }) = inbox.recv().await {
         let place = places.clone().acquire_owned().await;
         if done.is_closed() {
             continue;

@@ -16,30 +16,30 @@ use std::{
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::request::{Direction, Request};
+use super::request::{Direction, RingRequest};
 use crate::runtime::{PerProcess, lock};
 
 /// The size of the submission queue. More requests than this may be in flight.
 const ENTRIES: u32 = 128;
 
-/// Requests submitted in one call. The drive sees none of them until the kernel has prepared all.
+/// The number of requests that one system call submits. The drive sees none of them until the kernel has prepared all.
 const AT_ONCE: usize = 8;
 
-/// The most kernel threads, which start on demand.
+/// The limit on the kernel's worker threads for this ring, which start on demand.
 const WORKERS: u32 = 512;
 
-/// The `user_data` of the wait for the doorbell. Any other is the address of a boxed [`Request`].
+/// The `user_data` of the wait for the doorbell. Any other is the address of a boxed [`RingRequest`].
 const DOORBELL: u64 = 0;
 
 static RING: PerProcess<OnceLock<Result<Arc<Ring>, String>>> = PerProcess::new();
 
 pub struct Ring {
-    inbox: Mutex<VecDeque<Request>>,
-    /// An eventfd, written to when the inbox stops being empty.
+    inbox: Mutex<VecDeque<RingRequest>>,
+    /// An eventfd that wakes the ring's thread. It is written to when the inbox stops being empty.
     doorbell: File,
 }
 
-impl Request {
+impl RingRequest {
     fn entry(&self) -> squeue::Entry {
         let file = Fd(self.file.as_raw_fd());
         let start = self.memory.as_ptr();
@@ -52,7 +52,7 @@ impl Request {
 }
 
 impl Ring {
-    /// This process's ring, or why it cannot have one.
+    /// Returns this process's ring, which the first call starts, or the reason why there can be none.
     pub fn get() -> Result<&'static Self, String> {
         RING.get().get_or_init(|| Self::start().map_err(|cause| cause.to_string())).as_deref().map_err(Clone::clone)
     }
@@ -79,7 +79,7 @@ impl Ring {
         Ok(ring)
     }
 
-    pub fn submit(&self, request: Request) -> io::Result<()> {
+    pub fn submit(&self, request: RingRequest) -> io::Result<()> {
         let first = {
             let mut inbox = lock(&self.inbox);
             inbox.push_back(request);
@@ -89,8 +89,9 @@ impl Ring {
     }
 
     fn drive(&self, mut uring: IoUring) {
-        // Where a file system cannot start a read without waiting, the kernel gives each a thread, and by default only
-        // four for each core. So few reads from a dead mount would stop all others. Older kernels refuse the call.
+        // Where a file system cannot start a read without waiting, the kernel gives the read a thread, and by default
+        // has only four for each core. A few reads from a dead mount would then stop all others. Older kernels refuse
+        // this call.
         let _ = uring.submitter().register_iowq_max_workers(&mut [WORKERS, 0]);
         let listen =
             opcode::PollAdd::new(Fd(self.doorbell.as_raw_fd()), libc::POLLIN as u32).build().user_data(DOORBELL);
@@ -98,7 +99,7 @@ impl Ring {
         let mut rung = true;
         loop {
             if std::mem::take(&mut rung) {
-                // Cleared before the inbox is emptied, so that no later request goes unannounced.
+                // The doorbell is cleared before the inbox is emptied, so that no later request goes unannounced.
                 let _ = (&self.doorbell).read(&mut [0; 8]);
                 push(&mut uring, &listen);
             }
@@ -121,7 +122,7 @@ impl Ring {
                     continue;
                 }
                 // SAFETY: this is the box made above, and a request completes once.
-                let Request { done, .. } = *unsafe { Box::from_raw(completion.user_data() as *mut Request) };
+                let RingRequest { done, .. } = *unsafe { Box::from_raw(completion.user_data() as *mut RingRequest) };
                 let result = completion.result();
                 let _ = done.send(usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)));
             }

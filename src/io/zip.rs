@@ -37,10 +37,10 @@ const LOCAL_HEADER_BYTES: u64 = 30;
 const DEFLATE_RATIO: u64 = 1032;
 const ENCRYPTED: u16 = 1;
 
-/// Bytes of the deflated members of one archive that are open at once. A larger member is open alone.
+/// The deflated members of one archive that are open at once take at most this many bytes. A larger one is open alone.
 const INFLATED_BYTES: u64 = 256 << 20;
 
-/// Bytes that are read at once to complete the CRC-32 of a stored member.
+/// The unread parts of a stored member are read this many bytes at a time, to complete its CRC-32.
 const GAP_BYTES: u64 = 4 << 20;
 
 pub struct ZipStore {
@@ -77,7 +77,7 @@ impl ZipStore {
                 }
             }
         };
-        // A member that was written twice is what it was last written as.
+        // If a member was written twice, the later one counts.
         let files = directory.entries().filter(|entry| !entry.name.ends_with('/'));
         let members =
             files.map(|entry| (entry.name.trim_start_matches("./").replace('\\', "/"), entry.clone())).collect();
@@ -92,7 +92,8 @@ impl ZipStore {
         })
     }
 
-    /// The folder that holds the store, where the archive was made of the store's folder and not of its content.
+    /// Returns the one folder that holds every member, if the archive was made of the store's folder and not of its
+    /// content.
     pub fn wrapping_folder(&self) -> Option<&str> {
         let mut names = self.members.keys().filter(|name| !name.starts_with("__MACOSX/") && *name != ".DS_Store");
         let first = names.next()?;
@@ -125,7 +126,13 @@ impl ZipStore {
             Method::Store => {
                 let len = entry.compressed_size;
                 let crc = CrcCheck::new(len, entry.crc32);
-                Ok(Box::new(Stored { archive, start: stored.start, len, crc, is_damaged: self.is_damaged.clone() }))
+                Ok(Box::new(StoredMember {
+                    archive,
+                    start: stored.start,
+                    len,
+                    crc,
+                    is_damaged: self.is_damaged.clone(),
+                }))
             }
             Method::Deflate => {
                 let len = entry.uncompressed_size;
@@ -137,7 +144,7 @@ impl ZipStore {
                     bail!(Corrupt, "its {} bytes cannot inflate to {len}", entry.compressed_size);
                 }
                 let _memory = self.inflated.get_or(|| Budget::new(INFLATED_BYTES)).lease(len).await;
-                Ok(Box::new(Inflated { archive, stored, len, crc32, bytes: OnceCell::new(), _memory }))
+                Ok(Box::new(DeflatedMember { archive, stored, len, crc32, bytes: OnceCell::new(), _memory }))
             }
             other => bail!(
                 Unsupported,
@@ -185,8 +192,8 @@ impl Store for ZipStore {
     }
 }
 
-/// A member that is a range of the archive.
-struct Stored {
+/// An uncompressed member, which is a range of the archive.
+struct StoredMember {
     archive: Opened,
     start: u64,
     len: u64,
@@ -194,8 +201,9 @@ struct Stored {
     is_damaged: Arc<AtomicBool>,
 }
 
-impl Stored {
-    /// Checks the CRC-32 of a member that was read whole in several parts, and reads whatever those left out.
+impl StoredMember {
+    /// Checks the CRC-32 of a member that was read whole, or nearly, in several parts. It reads whatever those left
+    /// out.
     async fn check_parts(&self) -> Result<()> {
         let Some(parts) = self.crc.take_parts() else { return Ok(()) };
         let mut whole = flate2::Crc::new();
@@ -221,7 +229,7 @@ impl Stored {
     }
 }
 
-impl Object for Stored {
+impl Object for StoredMember {
     fn len(&self) -> u64 {
         self.len
     }
@@ -263,7 +271,7 @@ impl Object for Stored {
 
 /// A member that the archive compresses, which cannot be read in part. Its first read inflates it, so that the reader
 /// can refuse its length before that.
-struct Inflated {
+struct DeflatedMember {
     archive: Opened,
     stored: Range<u64>,
     len: u64,
@@ -272,7 +280,7 @@ struct Inflated {
     _memory: Lease,
 }
 
-impl Inflated {
+impl DeflatedMember {
     async fn inflate(&self) -> Result<Buffer> {
         let stored = self.archive.read(self.stored.clone()).await?;
         let len = self.len;
@@ -281,7 +289,7 @@ impl Inflated {
     }
 }
 
-impl Object for Inflated {
+impl Object for DeflatedMember {
     fn len(&self) -> u64 {
         self.len
     }

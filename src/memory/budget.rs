@@ -8,14 +8,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 /// Bytes are counted in pages, which lets the semaphore's 32 bits reach 16 TiB.
 const UNIT: u64 = 4096;
 
-/// A task must not wait for a lease while it holds one of the same budget, unless it got that by [`Self::reserve`].
+/// A number of bytes that tasks lease in turn. A task must not wait for a lease while it holds one of the same budget,
+/// unless it got that one by [`Self::reserve`].
 #[derive(Debug)]
 pub struct Budget {
     free: Arc<Semaphore>,
     units: u32,
     /// How many reservations are held or awaited.
     reservations: watch::Sender<usize>,
-    /// The one lease that may pass the limit while there are reservations.
+    /// The permit for the one lease that may exceed the limit while there are reservations.
     overdraft: Arc<Semaphore>,
 }
 
@@ -55,13 +56,13 @@ impl Budget {
         bytes.div_ceil(UNIT).min(self.units.into()) as u32
     }
 
-    /// As [`Self::lease`], if that needs no waiting.
+    /// Takes a lease if that needs no waiting.
     pub fn try_lease(&self, bytes: u64) -> Option<Lease> {
         let _permit = self.free.clone().try_acquire_many_owned(self.units(bytes)).ok()?;
         Some(Lease { _permit, _reservation: None })
     }
 
-    /// Waits its turn for `bytes`. More than the whole budget takes all of it, and so runs alone.
+    /// Waits in turn for a lease of `bytes`. A lease of more than the whole budget takes all of it, and so runs alone.
     pub async fn lease(&self, bytes: u64) -> Lease {
         if let Some(lease) = self.try_lease(bytes) {
             return lease;
@@ -71,14 +72,14 @@ impl Budget {
             drop(self.reservations.subscribe().wait_for(|&count| count > 0).await);
             acquire(&self.overdraft, 1).await
         };
-        // Boxed, since the tasks that never wait would otherwise carry its size.
+        // The future is boxed, since the tasks that never wait would otherwise carry its size.
         let either = Box::pin(async { select(pin!(in_turn), pin!(overdrawn)).await.factor_first().0 });
         Lease { _permit: either.await, _reservation: None }
     }
 
-    /// As [`Self::lease`], for a holder that keeps the bytes while it waits for other things: a further lease, or a
-    /// descriptor that a task holds while it waits for a lease. So that this is no deadlock, leases go on meanwhile, one
-    /// at a time, even beyond the limit.
+    /// Takes a lease for a holder that keeps it while waiting for other things, such as a further lease, or a
+    /// descriptor that another task holds while it waits for a lease. To avoid a deadlock, other leases are granted
+    /// meanwhile, one at a time, even beyond the limit.
     pub async fn reserve(&self, bytes: u64) -> Lease {
         self.reservations.send_modify(|count| *count += 1);
         let _reservation = Some(Reservation(self.reservations.clone()));

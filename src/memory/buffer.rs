@@ -30,18 +30,18 @@ pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// From this size on a buffer is mapped, so that freeing it returns it to the system.
 const MAPPED: usize = 128 << 10;
 
-/// Idle bytes that are kept however long they go unused.
+/// This many idle bytes are kept however long they go unused.
 const SLACK: usize = 16 << 20;
 
-/// How long the idle bytes beyond [`SLACK`] are kept: longer than a slow training step.
+/// Idle bytes beyond [`SLACK`] are kept for this long, which is longer than a slow training step.
 const KEEP: Duration = Duration::from_secs(30);
 
-static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
+static POOL: PerProcess<Mutex<BufferPool>> = PerProcess::new();
 
-/// Initialised bytes of unspecified value.
+/// A pooled host buffer. Its bytes are initialised, but their values are unspecified.
 #[derive(Default)]
 pub struct Buffer {
-    block: Option<Block>,
+    block: Option<HostBlock>,
     len: usize,
 }
 
@@ -54,9 +54,9 @@ impl Buffer {
             drop(evicted);
             let retry = || {
                 drop(lock(POOL.get()).evict(0, |_| true));
-                Block::new(capacity)
+                HostBlock::new(capacity)
             };
-            Block::new(capacity).or_else(retry).ok_or_else(refused)
+            HostBlock::new(capacity).or_else(retry).ok_or_else(refused)
         })?;
         Ok(Self { block: Some(block), len })
     }
@@ -67,7 +67,7 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// The first byte. Unlike a pointer from the slice, this one may be written through.
+    /// Returns the address of the first byte. Unlike a pointer from the slice, this one may be written through.
     pub fn start(&self) -> *mut u8 {
         self.block.as_ref().map_or(NonNull::dangling(), |block| block.start).as_ptr()
     }
@@ -95,7 +95,8 @@ impl Buffer {
         self.len = self.len.min(len);
     }
 
-    /// The first `len` bytes, of a larger buffer if this one is too small. Their values are unspecified.
+    /// Returns the first `len` bytes, whose values are unspecified. A buffer that is too small is replaced by a larger
+    /// one.
     pub fn first(&mut self, len: usize) -> Result<&mut [u8]> {
         if len > self.len {
             *self = Self::default();
@@ -125,13 +126,13 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         match self.block.take() {
             Some(block) if is_exiting() => std::mem::forget(block),
-            Some(block) => Pool::put(block),
+            Some(block) => BufferPool::put(block),
             None => {}
         }
     }
 }
 
-/// The capacity that serves `len`: one of 16 steps to each doubling, so that buffers of similar sizes are shared.
+/// Returns the capacity for `len` bytes. There are 16 capacities to each doubling, so that similar sizes share buffers.
 fn size_class(len: usize) -> Option<usize> {
     // A mapping is whole pages, which are 64 KiB on some systems.
     let least = if len < PAGE {
@@ -145,17 +146,17 @@ fn size_class(len: usize) -> Option<usize> {
 }
 
 #[derive(Default)]
-struct Pool {
-    /// By capacity, each list with the block freed last at its end.
-    idle: BTreeMap<usize, Vec<(Block, Instant)>>,
+struct BufferPool {
+    /// The idle blocks by capacity, with when each was freed. The block that was freed last is at the end of its list.
+    idle: BTreeMap<usize, Vec<(HostBlock, Instant)>>,
     idle_bytes: usize,
     has_sweeper: bool,
 }
 
-impl Pool {
-    /// An idle block that fits. Failing that, idle blocks to free in exchange for the new one, so that the pool adds
-    /// no more than [`SLACK`] to the most that was ever in use.
-    fn take(&mut self, capacity: usize) -> Result<Block, Vec<Block>> {
+impl BufferPool {
+    /// Takes an idle block that fits. If there is none, the error holds idle blocks to free in exchange for the new
+    /// one, so that the pool adds no more than [`SLACK`] to the most that was ever in use.
+    fn take(&mut self, capacity: usize) -> Result<HostBlock, Vec<HostBlock>> {
         let mut fitting = self.idle.range_mut(capacity..=capacity.saturating_add(capacity / 4));
         match fitting.find_map(|(_, blocks)| blocks.pop()) {
             Some((block, _)) => {
@@ -166,7 +167,7 @@ impl Pool {
         }
     }
 
-    fn put(block: Block) {
+    fn put(block: HostBlock) {
         let mut pool = lock(POOL.get());
         pool.idle_bytes += block.capacity;
         pool.idle.entry(block.capacity).or_default().push((block, Instant::now()));
@@ -176,7 +177,7 @@ impl Pool {
     }
 
     /// Removes the blocks that have been idle longest, while more than `keep` bytes are idle and `old` agrees.
-    fn evict(&mut self, keep: usize, old: impl Fn(Instant) -> bool) -> Vec<Block> {
+    fn evict(&mut self, keep: usize, old: impl Fn(Instant) -> bool) -> Vec<HostBlock> {
         let mut evicted = Vec::new();
         while self.idle_bytes > keep
             && let Some(blocks) =
@@ -207,17 +208,17 @@ impl Pool {
 }
 
 /// An allocation, zeroed when it is made.
-struct Block {
+struct HostBlock {
     start: NonNull<u8>,
     capacity: usize,
 }
 
 // SAFETY: a block is plain bytes with one owner.
-unsafe impl Send for Block {}
+unsafe impl Send for HostBlock {}
 // SAFETY: as above.
-unsafe impl Sync for Block {}
+unsafe impl Sync for HostBlock {}
 
-impl Block {
+impl HostBlock {
     fn layout(capacity: usize) -> Layout {
         Layout::from_size_align(capacity, if capacity < PAGE { LINE } else { PAGE }).expect("the block is small")
     }
@@ -232,7 +233,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for HostBlock {
     fn drop(&mut self) {
         // SAFETY: the block is freed in the way that it was made, and nothing refers to it.
         unsafe {
@@ -245,7 +246,7 @@ impl Drop for Block {
     }
 }
 
-/// Maps `len` bytes. Where they can hold a huge page, they start at one.
+/// Maps `len` bytes. A mapping that can hold a huge page starts at the boundary of one.
 fn map(len: usize) -> Option<*mut u8> {
     let huge = len >= HUGE_PAGE;
     let spare = if huge { HUGE_PAGE } else { 0 };
@@ -293,9 +294,9 @@ mod tests {
 
     #[test]
     fn a_new_size_displaces_idle_blocks_but_a_known_one_reuses_them() {
-        let mut pool = Pool::default();
+        let mut pool = BufferPool::default();
         for _ in 0..4 {
-            pool.idle.entry(SLACK).or_default().push((Block::new(SLACK).unwrap(), Instant::now()));
+            pool.idle.entry(SLACK).or_default().push((HostBlock::new(SLACK).unwrap(), Instant::now()));
             pool.idle_bytes += SLACK;
         }
         assert!(pool.take(SLACK - PAGE).is_ok());

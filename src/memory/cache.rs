@@ -9,7 +9,7 @@ use crate::runtime::lock;
 /// What an entry costs besides its value's own bytes.
 const OVERHEAD: u64 = 192;
 
-/// Each value with its cost.
+/// The entries map each key to its value and that value's cost in bytes.
 type Entries<K, V> = LruCache<K, (V, u64)>;
 
 pub struct Cache<K, V> {
@@ -23,7 +23,7 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         Self { limit, state: Mutex::new((LruCache::unbounded(), 0)) }
     }
 
-    /// Whether a value of this size would be kept.
+    /// Returns whether a value of this size would be kept.
     pub fn admits(&self, bytes: usize) -> bool {
         bytes as u64 + OVERHEAD <= self.limit
     }

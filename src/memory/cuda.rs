@@ -24,16 +24,16 @@ use crate::{
 /// Another library's work that uses a buffer, and may still be queued when the buffer is dropped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
-    /// Work on this stream.
+    /// The work is on this stream.
     Stream(ForeignStream),
-    /// Work on any stream: of the buffer's device, or for pinned memory of any device.
+    /// The work may be on any stream of the buffer's device, or for pinned memory of any device.
     AnyStream,
     /// Work of a consumer that calls [`pass_fence`]. It must keep pinned memory until it has copied from it.
     Fenced,
 }
 
 /// Uninitialised bytes of device or pinned memory, aligned to 256. Our own work on them must be done before they are
-/// dropped, which a [`GuardedStream`](crate::cuda::Queue) sees to.
+/// dropped, which a [`GuardedStream`](crate::cuda::GuardedStream) ensures.
 pub struct CudaBuffer {
     context: &'static Context,
     side: Side,
@@ -43,10 +43,11 @@ pub struct CudaBuffer {
 }
 
 impl CudaBuffer {
-    /// It may block in the driver for as long as an allocation takes, or on a caller's thread for the device.
+    /// Takes a buffer from the pool, or allocates one. It may block in the driver for as long as an allocation takes,
+    /// and on a caller's thread it may wait for the device.
     pub fn new(context: &'static Context, side: Side, len: usize) -> Result<Self> {
         context.check_usable()?;
-        // One of eight steps to each doubling, so that buffers of similar sizes are shared.
+        // There are eight capacities to each doubling, so that similar sizes share buffers.
         let step = (len.checked_next_power_of_two().unwrap_or(len) / 16).clamp(512, 2 << 20);
         let capacity = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
         let idle = |most: usize| Pool::with(context, side, |pool| pool.take(capacity, most));
@@ -64,7 +65,7 @@ impl CudaBuffer {
         Ok(Self { context, side, block: Some(block), len, usages: Mutex::default() })
     }
 
-    /// An idle buffer that is at most a quarter too large, which is had without blocking.
+    /// Takes an idle buffer that is at most a quarter too large, if there is one. This never blocks.
     pub fn reuse(context: &'static Context, side: Side, len: usize) -> Option<Self> {
         let block = Pool::with(context, side, |pool| pool.take(len, len.saturating_add(len / 4)))?;
         Some(Self { context, side, block: Some(block), len, usages: Mutex::default() })
@@ -86,7 +87,7 @@ impl CudaBuffer {
         self.len
     }
 
-    /// The first byte. The host can follow the pointer only for pinned memory.
+    /// Returns the address of the first byte. The host can follow the pointer only for pinned memory.
     pub fn start(&self) -> *mut u8 {
         match self.block() {
             Block::Device(_, memory) => memory.address() as *mut u8,
@@ -127,12 +128,12 @@ impl CudaBuffer {
         }
     }
 
-    /// Whether [`Self::used_by`] has been called.
+    /// Returns whether [`Self::used_by`] has been called.
     pub fn has_usage(&self) -> bool {
         self.context.check_usable().is_ok() && !lock(&self.usages).is_empty()
     }
 
-    /// What the block must wait for. It records an event on each stream that is known to use the buffer.
+    /// Records an event on each stream that is known to use the buffer, and returns what its block must wait for.
     fn record_usages(&self) -> Reuse {
         let usages = mem::take(&mut *lock(&self.usages));
         if usages[..] == [Usage::Fenced] {

@@ -17,8 +17,8 @@ use crate::{
 
 static CARVER: PerProcess<Mutex<Carver>> = PerProcess::new();
 
-/// `len` bytes that begin at a page and lie in huge pages, where the system has those. Keeping them keeps up to 2 MiB
-/// more.
+/// Allocates `len` bytes that begin at a page and lie in huge pages, where the system has those. The region keeps up to
+/// 2 MiB more alive.
 pub fn staging(len: usize) -> Result<Region> {
     if len < HUGE_PAGE {
         return lock(CARVER.get()).carve(len);
@@ -28,7 +28,7 @@ pub fn staging(len: usize) -> Result<Region> {
     Ok(unsafe { Region::new(pages.0.start(), len, pages) })
 }
 
-/// As [`staging`], for a single writer.
+/// Does what [`staging`] does, for a single writer.
 pub fn staging_mut(len: usize) -> Result<RegionMut> {
     // SAFETY: the region is new, and has no clone.
     Ok(unsafe { RegionMut::new(staging(len)?) })
@@ -66,7 +66,7 @@ impl Drop for Pages {
     }
 }
 
-/// Hands out a huge page from its start to its end, and no byte twice.
+/// An allocator that hands out a huge page from its start to its end, and no byte twice.
 #[derive(Default)]
 struct Carver {
     page: Weak<Pages>,

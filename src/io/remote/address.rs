@@ -5,7 +5,7 @@ use reqwest::Url;
 
 use crate::error::{Result, bail, error};
 
-/// What a key's characters are escaped from in a URL's path.
+/// The characters of a key that are percent-encoded in a URL's path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,16 +23,16 @@ pub struct Origin {
     pub scheme: String,
     /// A host with its port, a bucket, or Azure's `container@host`.
     pub authority: String,
-    /// `user:password`, escaped as in the URL.
+    /// The URL's `user:password`, still percent-encoded.
     pub user: Option<String>,
     pub query: Option<String>,
 }
 
-/// A place at an origin. It has no `Debug` or `Display`, so that it cannot be printed by accident.
+/// A path at an origin. It has no `Debug` or `Display`, so that its credentials cannot be printed by accident.
 #[derive(Clone)]
 pub struct Address {
     pub origin: Origin,
-    /// Without the leading `/`. A bucket's keys are literal, and a server's path is escaped.
+    /// The path without its leading `/`. A bucket's keys are literal, and a server's path is percent-encoded.
     pub path: String,
 }
 
@@ -46,14 +46,14 @@ fn provider(scheme: &str) -> Option<Provider> {
     }
 }
 
-/// Whether a source is the URL of anything but a local file. That includes one whose two slashes a type for paths has
-/// made into one, since it holds the same credentials.
+/// Returns whether a source is the URL of anything but a local file. That includes a URL whose two slashes `pathlib`
+/// has merged, since it holds the same credentials.
 pub fn is_url(source: &str) -> bool {
     source.split_once("://").is_some_and(|(scheme, _)| scheme != "file" && !scheme.contains('/'))
         || source.split_once(":/").is_some_and(|(scheme, _)| provider(scheme).is_some())
 }
 
-/// A source, fit for a message.
+/// Returns a source as a message may show it, without credentials.
 pub fn shown(source: &str) -> String {
     match source.split_once(":/") {
         Some((scheme, _)) if is_url(source) => {
@@ -64,7 +64,8 @@ pub fn shown(source: &str) -> String {
 }
 
 impl Address {
-    /// No error holds any part of the URL but its scheme, since in a malformed one a password could be anywhere.
+    /// Parses a URL. No error shows any part of it but its scheme, since in a malformed URL a password could be
+    /// anywhere.
     pub fn parse(url: &str) -> Result<Self> {
         let (scheme, rest) = url.split_once(":/").ok_or_else(|| error!(InvalidArgument, "it is not a URL"))?;
         let Some(rest) = rest.strip_prefix('/') else {
@@ -109,23 +110,23 @@ impl Address {
         Ok(Self { origin, path: url.path().strip_prefix('/').unwrap_or_default().to_owned() })
     }
 
-    /// The same origin's place at `path`.
+    /// Returns the address of `path` at the same origin.
     pub fn at(&self, path: &str) -> Self {
         Self { origin: self.origin.clone(), path: path.to_owned() }
     }
 
-    /// The URL without its credentials.
+    /// Returns the URL without its credentials.
     pub fn name(&self) -> String {
         format!("{}://{}/{}", self.origin.scheme, self.origin.authority, self.path).trim_end_matches('/').to_owned()
     }
 
-    /// The URL with its credentials, which opens this place again.
+    /// Returns the URL with its credentials, which opens this address again.
     pub fn source(&self) -> String {
         let user = self.origin.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
         self.origin.url(&user, &self.path)
     }
 
-    /// The path of `key` below this place. The empty key is the place itself.
+    /// Returns the path of `key` below this address. The empty key is the address itself.
     pub fn below(&self, key: &str) -> String {
         let key = match self.origin.provider {
             Provider::Http => utf8_percent_encode(key, ESCAPED).into(),
@@ -135,7 +136,7 @@ impl Address {
         [&self.path, separator, &key].concat()
     }
 
-    /// The key that a part of this place's path spells.
+    /// Decodes a part of this address's path into a key.
     pub fn key(&self, part: &str) -> String {
         match self.origin.provider {
             Provider::Http => percent_decode_str(part).decode_utf8_lossy().into_owned(),
@@ -156,7 +157,7 @@ impl Origin {
         parameters.filter(move |parameter| !signing.iter().any(|name| parameter.to_ascii_lowercase().starts_with(name)))
     }
 
-    /// The URL of `path`, with the query. `user` is empty, or ends in `@`.
+    /// Returns the URL of `path`, with the origin's query. `user` is empty, or ends in `@`.
     pub fn url(&self, user: &str, path: &str) -> String {
         let query = self.query.as_ref().map(|query| format!("?{query}")).unwrap_or_default();
         format!("{}://{user}{}/{path}{query}", self.scheme, self.authority)

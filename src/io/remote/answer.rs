@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{error::error, io::Version};
 
-/// The unwanted rest of a body is read, to keep its connection, if it is no longer and no slower than this.
+/// The unwanted rest of a body is read, so that its connection can be reused, if it takes no more bytes and time than
+/// this.
 const DRAIN: (u64, Duration) = (1 << 20, Duration::from_secs(1));
 
 /// A time in seconds takes this many characters in any encoding. A shorter tag counts revisions.
@@ -29,14 +30,15 @@ const SHORTEST_TIME: usize = 6;
 /// A tag with a longer run of letters and digits than this holds a digest or a finer time than seconds.
 const LONGEST_TIME: usize = 13;
 
-/// What tells one content of an object from another.
+/// What a server's headers say to tell one content of an object from another.
 #[derive(Clone, Default)]
 pub struct Identity {
-    /// `None` where the server does not say.
+    /// The object's length, or `None` if the server does not say.
     pub len: Option<u64>,
     tag: Option<String>,
     modified: Option<String>,
-    /// Whether it was written in the second of the answer. A tag made from that time could outlive a second write.
+    /// Whether the object was written in the same second as the answer. A second write in that second would not change
+    /// a tag that is made from the time.
     young: bool,
 }
 
@@ -62,9 +64,9 @@ impl Identity {
         http_date(self.modified.as_deref()?)
     }
 
-    /// Whether a later answer would show that the object was replaced by another of the same length.
+    /// Returns whether a later answer would show that the object was replaced by another of the same length.
     pub fn shows_changes(&self) -> bool {
-        // nginx makes its tags of that time in whole seconds, and the length.
+        // nginx makes its tags from the modification time in whole seconds, and the length.
         let seconds = || Some(self.modified()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs());
         let is_of_seconds = |tag: &str| seconds().is_some_and(|seconds| tag.contains(&format!("\"{seconds:x}-")));
         match self.young {
@@ -73,7 +75,7 @@ impl Identity {
         }
     }
 
-    /// Whether the two may be of the same content.
+    /// Returns whether the two identities may be of the same content.
     pub fn agrees_with(&self, other: &Self) -> bool {
         fn same<T: PartialEq>(a: Option<T>, b: Option<T>) -> Option<bool> {
             Some(a? == b?)
@@ -88,9 +90,9 @@ pub struct Answer {
     pub identity: Identity,
     /// Whether the body is a range, and not the whole object.
     pub partial: bool,
-    /// The bytes of the object that are still to come. If the server does not say where they end, nowhere.
+    /// The bytes of the object that are still to come. The range ends at `u64::MAX` if the server does not say where.
     pub rest: Range<u64>,
-    /// Whether a read has taken bytes of it.
+    /// Whether a read has taken bytes from this answer.
     pub is_used: bool,
     arrived: Bytes,
     body: BoxStream<'static, Result<Bytes, HttpError>>,
@@ -134,14 +136,15 @@ impl Answer {
         Ok(())
     }
 
-    /// The bytes that were waited for, up to the object's byte `end`; or `None` where the body ends.
+    /// Takes the bytes that have arrived, up to the object's offset `end`, or returns `None` if the body has ended.
     pub fn take(&mut self, end: u64) -> Option<Bytes> {
         let count = (end.min(self.rest.end) - self.rest.start).min(self.arrived.len() as u64);
         self.rest.start += count;
         (count > 0).then(|| self.arrived.split_to(count as usize))
     }
 
-    /// Lets go of the answer. It must be called on the network's threads.
+    /// Lets go of the answer, and drains a short rest of it in the background. This must be called on the network's
+    /// threads.
     pub fn release(mut self, permit: Permit) {
         if (1..=DRAIN.0).contains(&(self.rest.end - self.rest.start)) {
             tokio::spawn(tokio::time::timeout(DRAIN.1, async move {

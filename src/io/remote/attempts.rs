@@ -1,4 +1,4 @@
-//! The attempts at one request: their turns, the pauses between them, and when they end.
+//! Retrying one request: waiting for the throttle, pausing between attempts, and giving up.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -20,11 +20,11 @@ use super::{
 };
 use crate::error::Result;
 
-/// How often a refused request starts afresh because the store has served others meanwhile. That is throttling and no
-/// outage, but a key that is always refused must fail in the end.
+/// A refused request's time for retrying starts afresh if the store has served others meanwhile, since that is
+/// throttling and no outage. It does so at most this often, so that a key which is always refused fails in the end.
 const FRESH_STARTS: u32 = 32;
 
-/// The failures since a request last made progress.
+/// The state of a request's attempts since it last made progress.
 pub struct Attempts<'a> {
     policy: &'a Policy,
     throttle: &'a Throttle,
@@ -62,9 +62,9 @@ impl<'a> Attempts<'a> {
         self.failures == 0
     }
 
-    /// How often a request that waits shows its job that it is alive.
+    /// Returns how often a waiting request tells its job that it is alive.
     fn tick(&self) -> Duration {
-        self.policy.patience() / 4
+        self.policy.silence_limit() / 4
     }
 
     /// Makes one attempt when the throttle allows it. If `request` stays silent, it is made again meanwhile.
@@ -82,7 +82,8 @@ impl<'a> Attempts<'a> {
         outcome
     }
 
-    /// To wait behind requests that are served takes none of the time for retrying. To wait behind refused ones does.
+    /// Waits for a place in the throttle's window. Time behind requests that are served does not count as time spent
+    /// retrying, but time behind refused ones does.
     async fn wait_for_place(&mut self) -> Result<SemaphorePermit<'a>> {
         let throttle = self.throttle;
         let mut place = pin!(throttle.place());
@@ -133,7 +134,8 @@ impl<'a> Attempts<'a> {
         if !(may_pass && asked < left && self.policy.allows_attempt(self.failures, self.failures_outside_outages)) {
             return Err(failure.into_error(self.failures, self.started.elapsed()));
         }
-        // At random within the upper half, so that requests which failed together do not return together.
+        // The pause is a random half to all of the backoff, so that requests which failed together do not return
+        // together.
         let share = 0.5 + (RandomState::new().hash_one(()) % 512) as f64 / 1024.0;
         let mut pause = backoff(self.pauses).mul_f64(share).clamp(asked, left);
         self.pauses += 1;
@@ -150,10 +152,10 @@ impl<'a> Attempts<'a> {
     }
 }
 
-/// The outcome of `first`, or of `another` that races it once it has taken `delay`.
+/// Returns the outcome of `first`, or of `another` attempt that races it once it has taken `delay`.
 ///
-/// The first is never dropped, so a server that is merely slow gets all of the timeout. Each other one that stays
-/// silent is replaced by one that has twice as long, so there are never more than two connections.
+/// The first attempt is never dropped, so a server that is merely slow gets all of the timeout. A racing attempt that
+/// stays silent is replaced by one that has twice as long, so there are never more than two connections.
 pub async fn hedged<T, F: Future<Output = T>>(
     delay: Duration,
     first: impl Future<Output = T>,

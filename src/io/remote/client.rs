@@ -1,4 +1,5 @@
-//! Makes an HTTP client from `object_store`'s settings. That crate's own would pass every header on in a redirect.
+//! The HTTP client, made from `object_store`'s settings. That crate's own client would pass every header on in a
+//! redirect.
 
 use std::{
     error::Error,
@@ -17,7 +18,7 @@ use super::{options::truth, redirect::Redirecting};
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
-/// The client with these settings, which also trusts the certificates in the PEM text `authorities`.
+/// Makes a client with these settings, which also trusts the certificates in the PEM text `authorities`.
 pub fn connect(options: &ClientOptions, authorities: &[u8]) -> object_store::Result<HttpClient> {
     let build = |options: &ClientOptions| -> Outcome<_> { Ok(builder(options, authorities)?.build()?) };
     // A machine without certificates can still speak plain HTTP.
@@ -73,7 +74,7 @@ fn builder(options: &ClientOptions, authorities: &[u8]) -> Outcome<ClientBuilder
     })
 }
 
-/// Gives a host's addresses in a random order, so that the connections spread over all of a cloud's servers.
+/// A resolver that shuffles a host's addresses, so that the connections spread over all of a cloud's servers.
 struct SpreadingResolver;
 
 impl Resolve for SpreadingResolver {

@@ -1,4 +1,5 @@
-//! All that is needed to reach one origin, from its URL, the options and the environment, in that order of rank.
+//! The configuration of one origin. It comes from the URL, the options and the environment, in that order of
+//! precedence.
 
 use std::{collections::BTreeMap, env, fs, time::Duration};
 
@@ -30,30 +31,31 @@ const VARIABLES: [(Provider, &str, &str); 6] = [
     (Provider::Azure, "AZURE_STORAGE_KEY", "account_key"),
 ];
 
-/// No option has a longer name. What does may be a key that was typed where a name belongs, and is not shown.
+/// No option has a longer name than this. A longer one may be a key that was typed in place of a name, and is not
+/// shown.
 const LONGEST_NAME: usize = 39;
 
-/// Values by the one name that `object_store` has for each. Those that it lacks are taken out as they are applied.
-type Settings = BTreeMap<String, String>;
+/// The settings, by the canonical name that `object_store` has for each. Those that it lacks are removed once applied.
+type ClientSettings = BTreeMap<String, String>;
 
 pub struct Config {
     pub origin: Origin,
-    pub settings: Settings,
+    pub settings: ClientSettings,
     pub headers: HeaderMap,
-    /// Certificates to trust, as PEM.
+    /// The certificates to trust, as PEM text.
     pub authorities: Vec<u8>,
     pub policy: Policy,
     pub secrets: Secrets,
 }
 
 impl Config {
-    /// It may read files.
+    /// Gathers the configuration. This may block, since it reads files.
     pub fn new(origin: Origin, options: &StorageOptions, timeout: Duration) -> Result<Self> {
         let provider = origin.provider;
         let mut profile = None;
         let mut config = Self {
             origin,
-            settings: Settings::new(),
+            settings: ClientSettings::new(),
             headers: HeaderMap::new(),
             authorities: Vec::new(),
             policy: Policy::new(timeout),
@@ -94,12 +96,12 @@ impl Config {
         Ok(config)
     }
 
-    /// Whether requests go unsigned.
+    /// Returns whether requests are sent unsigned.
     pub fn is_anonymous(&self) -> bool {
         self.setting("skip_signature").is_some_and(|value| truth("", value).unwrap_or(false))
     }
 
-    /// The value of an option, by any of its names.
+    /// Returns the value of an option, given any of its names.
     pub fn setting(&self, name: &str) -> Option<&str> {
         self.settings.get(&canonical(self.origin.provider, name)?).map(String::as_str)
     }
@@ -149,7 +151,8 @@ impl Config {
         Ok(())
     }
 
-    /// The environment's settings, less the key, signature and endpoint of an Azure account that is not the one asked for.
+    /// Removes from the environment's `settings` the key, signature and endpoint of an Azure account other than the one
+    /// that was asked for.
     fn without_other_accounts(&self, mut settings: Vec<(String, String)>) -> Vec<(String, String)> {
         let provider = self.origin.provider;
         let in_url = self.origin.authority.split_once('@').and_then(|(_, host)| host.split('.').next());
@@ -209,7 +212,7 @@ impl Config {
         self.is_anonymous() || self.settings.keys().any(|name| is_credential(name))
     }
 
-    /// Takes those of `others` that are still open. Credentials come from one place, never from a mix of two.
+    /// Adopts those of `others` that are not set yet. Credentials come from one place, never from a mix of two.
     fn fall_back_on(&mut self, others: impl IntoIterator<Item = (String, String)>) {
         let has_credentials = self.has_credentials();
         let has_endpoint = self.setting("endpoint").is_some();
@@ -230,12 +233,12 @@ fn is_secret(name: &str) -> bool {
     CREDENTIALS.iter().any(|word| name.contains(word)) && !name.ends_with("_enabled")
 }
 
-/// Whether an option says who the caller is. A key for encryption does not.
+/// Returns whether an option says who the caller is. A key for encryption does not.
 fn is_credential(name: &str) -> bool {
     is_secret(name) && !name.contains("sse_") && !name.contains("encryption")
 }
 
-/// `endpoint` with `label` before its host, unless that is an IP address.
+/// Returns `endpoint` with `label` before its host, or `None` if the host is an IP address.
 fn with_subdomain(endpoint: &str, label: &str) -> Option<String> {
     let mut url = Url::parse(endpoint).ok()?;
     url.set_host(Some(&format!("{label}.{}", url.domain()?))).ok()?;

@@ -1,4 +1,4 @@
-//! Why a request failed.
+//! The reasons for which one attempt at a request can fail.
 
 use std::{fmt, time::Duration};
 
@@ -19,7 +19,7 @@ pub enum Failure {
     },
     /// The connection was refused, or closed before an answer began.
     Unreachable(String),
-    /// Any other failure that another attempt may not have.
+    /// Any other failure that another attempt may not meet.
     Passing(String),
     Lasting(Error),
 }
@@ -29,13 +29,14 @@ impl Failure {
         if let Self::Status { status, .. } = self { Some(status.as_u16()) } else { None }
     }
 
-    /// Whether the object is not there, in a bucket that is.
+    /// Returns whether the object is absent from a bucket that exists.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::Status { status: StatusCode::NOT_FOUND, code, .. }
             if !matches!(code.as_deref(), Some("NoSuchBucket" | "ContainerNotFound" | "FilesystemNotFound")))
     }
 
-    /// Whether the store itself asks for fewer requests. A bare 503 may come from a proxy before a wrong address.
+    /// Returns whether the store itself asks for fewer requests. A bare 503 may come from a proxy in front of a wrong
+    /// address.
     pub fn is_throttling(&self) -> bool {
         matches!(self, Self::Status { status, code, .. }
             if *status == StatusCode::TOO_MANY_REQUESTS || matches!(code.as_deref(), Some("SlowDown" | "ServerBusy")))
@@ -45,7 +46,7 @@ impl Failure {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    /// The error of a request that was given up after so many attempts, and after it had `waited` so long.
+    /// Makes the error of a request that was given up after so many `attempts`, and after it had `waited` so long.
     pub fn into_error(self, attempts: u32, waited: Duration) -> Error {
         let kind = match (&self, self.status()) {
             (Self::Lasting(error), _) => return error.clone(),
@@ -86,7 +87,7 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// An error and its causes, outermost first.
+/// Returns an error and its causes, outermost first.
 pub fn causes<'a>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {

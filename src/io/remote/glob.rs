@@ -13,14 +13,14 @@ use crate::{
     zarr::metadata::DOCUMENTS,
 };
 
-/// Folders that are listed at once.
+/// The number of folders that are listed at once.
 const LISTINGS: usize = 32;
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// One store that a URL stands for.
 pub struct Match {
-    /// The URL that names it alone, with its credentials.
+    /// The URL that names this store alone, with its credentials.
     pub source: String,
     pub store: RemoteStore,
     /// If the path has a part named like a zip archive or a reference set: the store at that part, and the rest of the
@@ -36,7 +36,7 @@ fn is_json(name: &str) -> bool {
     [".json", ".json.gz", ".json.zst", ".json.zstd"].iter().any(|end| name.to_ascii_lowercase().ends_with(end))
 }
 
-/// The stores that `url` stands for, in no order.
+/// Finds the stores that `url` stands for, in no order. A URL with wildcards lists its bucket.
 pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
     let given = remote.store(url).await?;
     let mut parts: Vec<_> = given.address.path.trim_end_matches('/').split('/').collect();
@@ -69,7 +69,7 @@ async fn paths(given: &RemoteStore, parts: &[&str]) -> Result<Vec<String>> {
     }
 }
 
-/// The paths below `base` that match `patterns`, one for each level.
+/// Lists the paths below `base` that match `patterns`, which has one pattern for each level.
 async fn matches(origin: &RemoteStore, base: String, patterns: &[&str]) -> Result<Vec<String>> {
     let mut folders = vec![base];
     let mut archives = Vec::new();

@@ -1,4 +1,4 @@
-//! The values of response headers.
+//! Parsing the values of response headers.
 
 use std::{
     ops::Range,
@@ -18,7 +18,7 @@ pub fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// The range and the object's length in `bytes 0-9/100`.
+/// Parses the range and the object's length from text such as `bytes 0-9/100`.
 pub fn content_range(text: &str) -> Option<(Range<u64>, u64)> {
     let (range, len) = text.trim().strip_prefix("bytes")?.trim_start_matches([' ', '=']).split_once('/')?;
     let (first, last) = range.split_once('-')?;
@@ -33,7 +33,8 @@ pub fn http_date(text: &str) -> Option<SystemTime> {
     DateTime::parse_from_rfc2822(text).ok().map(Into::into).or_else(|| Some(old()?.and_utc().into()))
 }
 
-/// How long the server asks to be left alone. A date counts from the server's own clock, if it shows that.
+/// Returns how long the server asks the client to wait. A date is compared with the server's own clock, if it shows
+/// that.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = header(headers, RETRY_AFTER)?;
     if let Ok(seconds) = text.parse() {

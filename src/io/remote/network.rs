@@ -27,20 +27,21 @@ use crate::{
     runtime::{PerProcess, bug, lock, machine},
 };
 
-/// The most requests of each [`Queue`] in flight, unless that is more than an eighth of the process's descriptors.
+/// Each [`RequestQueue`] has at most this many requests in flight, and at most an eighth of the process's descriptors.
 pub const REQUESTS: usize = 512;
 
-/// What a connection may buffer of an answer that nothing reads yet, and how many may do so however small the budget.
+/// A connection may buffer this much of an answer that nothing reads yet. So many may do that however small the budget
+/// is.
 const BUFFERED_BYTES: u64 = 512 << 10;
 const LEAST_EARLY: u64 = 8;
 
-/// The most threads. One decrypts and copies about a gigabyte a second.
+/// The limit on the network's threads. One thread decrypts and copies about a gigabyte a second.
 const THREADS: usize = 8;
 
-/// Clients with different settings that keep their connections when no store uses them.
+/// This many clients with different settings keep their connections when no store uses them.
 const CLIENTS: usize = 8;
 
-/// Just short of when S3 closes an idle connection.
+/// An idle connection is closed after this long, just before S3 would close it.
 const IDLE: Duration = Duration::from_secs(15);
 
 /// How often, at most, arriving bytes wake the job that waits for them.
@@ -52,26 +53,28 @@ pub struct Network {
     runtime: Runtime,
     early: Semaphore,
     reads: Semaphore,
-    /// Rises whenever any request makes progress.
+    /// A counter that rises whenever any request makes progress.
     moved: AtomicU64,
     clients: Cache<(String, Vec<u8>), HttpClient>,
 }
 
-/// An early request's answer waits for memory, and a read holds memory. In one queue they would wait for each other.
+/// The queue in which a request waits for a connection. An early answer holds a connection while it waits for memory,
+/// and a read holds memory while it waits for a connection, so in one queue they could deadlock.
 #[derive(Clone, Copy)]
-pub enum Queue<'a> {
-    /// With the places that its handle's memory allows, since the answer's connection buffers some of it.
+pub enum RequestQueue<'a> {
+    /// The queue of requests whose answers are read later. The semaphore bounds them by their handle's memory, since a
+    /// connection buffers some of its answer.
     Early(&'a Arc<Semaphore>),
     Reads,
 }
 
-/// The right to one connection.
+/// The right to use one connection.
 pub struct Permit {
     _connection: SemaphorePermit<'static>,
     _memory: Option<OwnedSemaphorePermit>,
 }
 
-/// How many early answers fit in `memory`.
+/// Returns how many early answers fit in `memory`.
 pub fn early_places(memory: u64) -> usize {
     (memory / BUFFERED_BYTES).clamp(LEAST_EARLY, REQUESTS as u64) as usize
 }
@@ -86,7 +89,7 @@ impl Network {
     }
 
     fn start() -> Result<Self> {
-        // It fails if the program has chosen a provider already, which then serves as well.
+        // Installing fails if the program has chosen a provider already, which then serves as well.
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let threads = machine::core_share().div_ceil(2).min(THREADS);
@@ -104,10 +107,10 @@ impl Network {
         })
     }
 
-    fn semaphores<'a>(&self, queue: Queue<'a>) -> (&Semaphore, Option<&'a Arc<Semaphore>>) {
+    fn semaphores<'a>(&self, queue: RequestQueue<'a>) -> (&Semaphore, Option<&'a Arc<Semaphore>>) {
         match queue {
-            Queue::Early(own) => (&self.early, Some(own)),
-            Queue::Reads => (&self.reads, None),
+            RequestQueue::Early(own) => (&self.early, Some(own)),
+            RequestQueue::Reads => (&self.reads, None),
         }
     }
 
@@ -144,7 +147,8 @@ impl Network {
         Ok(())
     }
 
-    /// The client of [`client::connect`], whose connections all stores share. Making one reads the system's certificates.
+    /// Returns the client of [`client::connect`] for these settings, whose connections all stores share. Making a new
+    /// one reads the system's certificates.
     pub fn client(&self, options: &ClientOptions, authorities: &[u8]) -> object_store::Result<HttpClient> {
         let key = (format!("{options:?}"), authorities.to_vec());
         if let Some(client) = self.clients.get(&key) {
@@ -155,7 +159,7 @@ impl Network {
         Ok(client)
     }
 
-    /// The settings that a store's own are laid over. Only the job's timeout bounds a request that keeps moving.
+    /// Returns the default settings, which a store's own override. Only the job's timeout bounds a request.
     pub fn client_options() -> ClientOptions {
         ClientOptions::new()
             .with_timeout_disabled()
@@ -165,11 +169,12 @@ impl Network {
     }
 }
 
-/// Tells the job that waits for a request that the request is alive. Waking a job's task counts as its progress.
+/// A request's way to tell the job which waits for it that it is alive. Waking a job's task counts as that job's
+/// progress.
 #[derive(Clone)]
 pub struct Heartbeat {
     network: &'static Network,
-    /// The task, and when it was last woken.
+    /// The waker of the job's task, and when it was last woken.
     job: Arc<(AtomicWaker, Mutex<Instant>)>,
 }
 
@@ -187,8 +192,9 @@ impl Heartbeat {
         }
     }
 
-    /// Waits for a place in `queue`, looking up every `tick`. To queue behind requests that move is not to stall.
-    pub async fn permit(&self, queue: Queue<'_>, tick: Duration) -> Permit {
+    /// Waits for a permit of `queue`. The job is woken every `tick` while other requests make progress, since waiting
+    /// behind those is no stall.
+    pub async fn permit(&self, queue: RequestQueue<'_>, tick: Duration) -> Permit {
         let mut acquire = pin!(async {
             let (shared, own) = self.network.semaphores(queue);
             let own = OptionFuture::from(own.map(|own| own.clone().acquire_owned())).await.and_then(Result::ok);
@@ -204,8 +210,8 @@ impl Heartbeat {
         }
     }
 
-    /// A place in `queue`, if one is free now.
-    pub fn spare_permit(&self, queue: Queue<'_>) -> Option<Permit> {
+    /// Takes a permit of `queue`, if one is free now.
+    pub fn spare_permit(&self, queue: RequestQueue<'_>) -> Option<Permit> {
         let (shared, own) = self.network.semaphores(queue);
         let own = own.map(|own| own.clone().try_acquire_owned()).transpose().ok()?;
         Some(Permit { _connection: shared.try_acquire().ok()?, _memory: own })

@@ -1,8 +1,9 @@
 //! An open remote object.
 //!
-//! Opening is the first read's own request. A small answer is kept in memory. A large one is left unread on its
-//! connection until its read comes, with memory from the budget. Every later answer must be of the same content.
-//! Where the server's headers cannot show that, what came from several answers is read a second time and compared.
+//! The request that opens an object also asks for its first read. A small answer is kept in memory. A large one, an
+//! *early* answer, is left unread on its connection until its read comes with memory from the budget. Every later
+//! answer must be of the same content. Where the server's headers cannot show that, bytes that came from several
+//! answers are read a second time and compared.
 
 use std::{
     ops::Range,
@@ -18,8 +19,8 @@ use xxhash_rust::xxh64::{Xxh64, xxh64};
 
 use super::{
     answer::{Answer, Identity},
-    network::{Heartbeat, Network, Permit, Queue},
-    target::{PART_BYTES, SKIPPED_BYTES, Target},
+    network::{Heartbeat, Network, Permit, RequestQueue},
+    target::{PART_BYTES, RemoteTarget, SKIPPED_BYTES},
 };
 use crate::{
     error::Result,
@@ -35,41 +36,42 @@ const SMALL_BYTES: u64 = 16 << 10;
 /// An object of up to this size is kept when it must be read to learn its length. A larger one is read twice.
 const UNSIZED_KEPT_BYTES: u64 = 256 << 10;
 
-pub struct RemoteObject(Arc<Shared>);
+pub struct RemoteObject(Arc<ObjectState>);
 
-struct Shared {
-    target: Target,
+struct ObjectState {
+    target: RemoteTarget,
     identity: Identity,
-    /// Bytes that came with the opening, and their offset.
+    /// The offset and the bytes that came with the opening.
     held: Mutex<Option<(u64, Arc<Buffer>)>>,
-    early: Mutex<Vec<Early>>,
+    early: Mutex<Vec<EarlyAnswer>>,
     /// The ranges that were read, if nothing else would show that the object was replaced among them.
-    record: Option<Mutex<Vec<Digest>>>,
+    record: Option<Mutex<Vec<RangeDigest>>>,
 }
 
 /// The hash of a range of an object.
-struct Digest {
+struct RangeDigest {
     range: Range<u64>,
     hash: u64,
 }
 
-/// An answer whose read is yet to come.
-struct Early {
-    /// What was asked for, which is less than the answer holds if the server ignores `Range`.
+/// An answer that has begun to arrive before its read was made.
+struct EarlyAnswer {
+    /// The range that was asked for, which is less than the answer holds if the server ignores `Range`.
     asked: Range<u64>,
     answer: Answer,
     permit: Permit,
 }
 
 impl RemoteObject {
-    /// The object as it was when `identity` was learnt. Nothing is asked of the server.
-    pub fn new(target: Target, identity: Identity, checks_reads: bool) -> Self {
+    /// Makes the object as it was when `identity` was learnt. No request is made.
+    pub fn new(target: RemoteTarget, identity: Identity, checks_reads: bool) -> Self {
         let record = (checks_reads && !identity.shows_changes()).then(Mutex::default);
-        Self(Arc::new(Shared { target, identity, held: Mutex::default(), early: Mutex::default(), record }))
+        Self(Arc::new(ObjectState { target, identity, held: Mutex::default(), early: Mutex::default(), record }))
     }
 
-    /// The object as it is now, or `None` if it is absent. `checks_reads` says that [`Object::has_changed`] will be asked.
-    pub async fn open(target: Target, hint: OpenHint, checks_reads: bool) -> Result<Option<Self>> {
+    /// Requests the object as it is now, or returns `None` if it is absent. `checks_reads` says that
+    /// [`Object::has_changed`] will be called.
+    pub async fn open(target: RemoteTarget, hint: OpenHint, checks_reads: bool) -> Result<Option<Self>> {
         let first = hint.first;
         Network::run(|heartbeat| async move {
             let permit = target.permit(target.service.early_queue(), &heartbeat).await;
@@ -87,11 +89,11 @@ impl RemoteObject {
             let wanted = match first {
                 _ if len <= SMALL_BYTES && answer.rest == (0..len) => 0..len,
                 FirstRead::Whole => {
-                    object.0.keep(vec![Early { asked: 0..len, answer, permit }]);
+                    object.0.keep(vec![EarlyAnswer { asked: 0..len, answer, permit }]);
                     return Ok(Some(object));
                 }
                 FirstRead::Range(start, end) => {
-                    object.0.keep(vec![Early { asked: start..end, answer, permit }]);
+                    object.0.keep(vec![EarlyAnswer { asked: start..end, answer, permit }]);
                     return Ok(Some(object));
                 }
                 FirstRead::Prefix(count) | FirstRead::PrefixThenRest(count) => 0..count.min(len),
@@ -101,7 +103,7 @@ impl RemoteObject {
             let mut buffer = Buffer::new((wanted.end - wanted.start) as usize)?;
             match (object.0.fill(Some(answer), wanted.start, &mut buffer, &heartbeat).await?, first) {
                 (Some(answer), FirstRead::PrefixThenRest(count)) if !answer.rest.is_empty() => {
-                    object.0.keep(vec![Early { asked: wanted.end..count + PART_BYTES, answer, permit }]);
+                    object.0.keep(vec![EarlyAnswer { asked: wanted.end..count + PART_BYTES, answer, permit }]);
                 }
                 (Some(answer), _) => answer.release(permit),
                 (None, _) => {}
@@ -117,19 +119,19 @@ impl RemoteObject {
     }
 }
 
-impl Shared {
-    /// Keeps answers for their reads, but not for so long that the server, or those who queue behind, give up.
-    fn keep(self: &Arc<Self>, answers: Vec<Early>) {
+impl ObjectState {
+    /// Keeps early answers for their reads, but not for so long that the server or the requests in the queue give up.
+    fn keep(self: &Arc<Self>, answers: Vec<EarlyAnswer>) {
         lock(&self.early).extend(answers);
         let shared = Arc::downgrade(self);
-        let patience = self.target.patience();
+        let silence_limit = self.target.silence_limit();
         tokio::spawn(async move {
-            tokio::time::sleep(patience).await;
+            tokio::time::sleep(silence_limit).await;
             shared.upgrade().inspect(|shared| lock(&shared.early).clear());
         });
     }
 
-    /// Fills the start of `into` with what is held from `offset` on, and gives the count.
+    /// Fills the start of `into` with the bytes from `offset` on that came with the opening, and returns their count.
     fn copy_held(&self, offset: u64, into: &mut [u8]) -> usize {
         let mut held = lock(&self.held);
         let Some((start, buffer)) = &*held else { return 0 };
@@ -142,7 +144,8 @@ impl Shared {
         count
     }
 
-    /// Fills `into` from `offset`, starting with `answer` if that holds the first byte. Gives back the last answer.
+    /// Downloads into `into` from `offset`, starting with `answer` if that holds the first byte. Returns the last
+    /// answer.
     async fn fill(
         &self,
         answer: Option<Answer>,
@@ -154,14 +157,14 @@ impl Shared {
         let copy = |at: u64, bytes: &[u8]| into[(at - offset) as usize..][..bytes.len()].copy_from_slice(bytes);
         let last = self.target.receive(&self.identity, answer, range.clone(), copy, heartbeat).await?;
         if let Some(record) = self.record.as_ref().filter(|_| !range.is_empty()) {
-            lock(record).push(Digest { range, hash: xxh64(into, 0) });
+            lock(record).push(RangeDigest { range, hash: xxh64(into, 0) });
         }
         Ok(last)
     }
 
-    /// Whether a range reads as it did before.
-    async fn still_has(self: Arc<Self>, digest: Digest, heartbeat: Heartbeat) -> Result<bool> {
-        let permit = self.target.permit(Queue::Reads, &heartbeat).await;
+    /// Downloads a range again, and returns whether it has the same hash as before.
+    async fn still_has(self: Arc<Self>, digest: RangeDigest, heartbeat: Heartbeat) -> Result<bool> {
+        let permit = self.target.permit(RequestQueue::Reads, &heartbeat).await;
         let mut hasher = Xxh64::new(0);
         let hash = |_, bytes: &[u8]| hasher.update(bytes);
         if let Some(last) = self.target.receive(&self.identity, None, digest.range.clone(), hash, &heartbeat).await? {
@@ -172,11 +175,12 @@ impl Shared {
     }
 
     async fn read_part(self: Arc<Self>, offset: u64, mut into: RegionMut, heartbeat: Heartbeat) -> Result<RegionMut> {
-        let serves = |early: &mut Early| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
+        let serves =
+            |early: &mut EarlyAnswer| early.asked.contains(&offset) && offset - early.asked.start <= SKIPPED_BYTES;
         let early = lock(&self.early).extract_if(.., serves).next();
         let (answer, permit) = match early {
-            Some(Early { answer, permit, .. }) => (Some(answer), permit),
-            None => (None, self.target.permit(Queue::Reads, &heartbeat).await),
+            Some(EarlyAnswer { answer, permit, .. }) => (Some(answer), permit),
+            None => (None, self.target.permit(RequestQueue::Reads, &heartbeat).await),
         };
         if let Some(last) = self.fill(answer, offset, &mut into, &heartbeat).await? {
             last.release(permit);
@@ -190,11 +194,11 @@ impl Shared {
         if reads.is_empty() {
             return self.target.is_unchanged(&self.identity, first, &heartbeat).await;
         }
-        // To wait for a second connection while holding one could be to wait for ever.
+        // Waiting for a second connection while holding one could deadlock, so only free ones are taken.
         let permits = [first].into_iter().chain(std::iter::from_fn(|| heartbeat.spare_permit(queue)));
         let ask = async |(asked, permit): (Range<u64>, Permit)| -> Result<_> {
             let answer = self.target.ask(&self.identity, asked.clone(), &heartbeat).await?;
-            Ok(answer.map(|answer| Early { asked, answer, permit }))
+            Ok(answer.map(|answer| EarlyAnswer { asked, answer, permit }))
         };
         let asking: Vec<_> = reads.into_iter().zip(permits).map(ask).collect();
         let answers: Option<Vec<_>> = try_join_all(asking).await?.into_iter().collect();
@@ -251,7 +255,7 @@ impl Object for RemoteObject {
         .boxed()
     }
 
-    /// Where the headers show changes, a read of another content fails by itself.
+    /// Where the headers show changes, there is nothing to check: a read of another content fails by itself.
     fn has_changed(&self) -> BoxFuture<'_, Result<bool>> {
         let digests = match &self.0.record {
             Some(record) if self.0.target.answers_used.load(Relaxed) > 1 => std::mem::take(&mut *lock(record)),

@@ -35,7 +35,8 @@ const NEEDLESS: &[&str] = &[
 const OF_THE_CONNECTION: &[&str] =
     &["anon", "anonymous", "ca_bundle", "max_attempts", "retries.max_attempts", "retry_statuses", "ssl", "verify"];
 
-/// Names and values, in the order given. A nested option's name is its path, as in `client_kwargs.region_name`.
+/// The caller's `storage_options`, in the order given. A nested option's name is its path, as in
+/// `client_kwargs.region_name`.
 #[derive(Clone, Default)]
 pub struct StorageOptions(Vec<(String, String)>);
 
@@ -54,7 +55,8 @@ impl StorageOptions {
         Self(self.0.iter().filter(|(name, _)| is_kept(name)).cloned().collect())
     }
 
-    /// The options by `object_store`'s names, or by ours where it has none. This may look at files.
+    /// Returns the options by `object_store`'s names, or by ours where it has none. This may block, since it looks for
+    /// files.
     pub(super) fn respelled(&self, provider: Provider) -> Result<Vec<(String, String)>> {
         let mut options = Vec::new();
         for (name, value) in &self.0 {
@@ -71,7 +73,7 @@ impl StorageOptions {
     }
 }
 
-/// An option's name without the dict of s3fs that it was given in.
+/// Returns an option's name without the dict of s3fs that it was given in.
 fn unnested(name: &str) -> &str {
     ["client_kwargs.", "config_kwargs."].iter().find_map(|outer| name.strip_prefix(outer)).unwrap_or(name)
 }
@@ -127,7 +129,8 @@ pub fn respell(provider: Provider, name: &str, value: &str, set: &mut dyn FnMut(
     Ok(())
 }
 
-/// Only what has the form of an access token is sent as one. Anything else may be a key, or the name of its file.
+/// Respells gcsfs's `token`. Only text in the form of an access token is sent as one, since anything else may be a key
+/// or the name of its file.
 fn respell_google_token(value: &str, set: &mut dyn FnMut(&str, &str)) -> Result<()> {
     let path = expand_home(value);
     let is_token = !value.starts_with(['/', '.', '~'])
@@ -165,7 +168,7 @@ fn respell_connection_string(text: &str, set: &mut dyn FnMut(&str, &str)) {
     }
 }
 
-/// A path with the home folder in place of a leading `~`.
+/// Returns `path` with the home folder in place of a leading `~`.
 pub fn expand_home(path: &str) -> String {
     match path.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest).to_string_lossy().into_owned(),

@@ -1,4 +1,4 @@
-//! Which failures are retried, how often and for how long.
+//! The retry policy: which failures are retried, how often and for how long.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::failure::Failure;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// The attempts that a failure gets unless it is an outage. With these pauses they take about a quarter of a minute.
+/// A request gets this many attempts, unless the store has an outage. With the pauses they take about 15 seconds.
 const ATTEMPTS: u32 = 10;
 
 /// How long an outage is retried, unless the timeout is shorter than the default one.
@@ -36,17 +36,17 @@ impl Policy {
         Self { attempts: None, statuses: None, timeout, outage: (timeout >= DEFAULT_TIMEOUT).then_some(OUTAGE) }
     }
 
-    /// How long a connection may be silent before it is taken to be lost.
-    pub fn patience(&self) -> Duration {
+    /// Returns how long a connection may be silent before it is taken to be lost.
+    pub fn silence_limit(&self) -> Duration {
         LONGEST_SILENCE.min(self.timeout / 3)
     }
 
-    /// How long a request may be silent before another races it.
+    /// Returns how long a request may be silent before another races it.
     pub fn hedge_delay(&self) -> Duration {
-        if self.attempts == Some(1) { Duration::MAX } else { self.patience() }
+        if self.attempts == Some(1) { Duration::MAX } else { self.silence_limit() }
     }
 
-    /// Whether the store turned the request away for now, because it is busy or down.
+    /// Returns whether the store turned the request away for now, because it is busy or down.
     pub fn is_refusal(&self, failure: &Failure) -> bool {
         match (failure, &self.statuses) {
             (Failure::Status { status, .. }, Some(statuses)) => statuses.contains(&status.as_u16()),
@@ -56,12 +56,14 @@ impl Policy {
         }
     }
 
-    /// Whether another attempt may follow so many `failures`, of which `outside_outages` were no part of an outage.
+    /// Returns whether another attempt may follow so many `failures`, of which `outside_outages` were no part of an
+    /// outage.
     pub fn allows_attempt(&self, failures: u32, outside_outages: u32) -> bool {
         self.attempts.map_or(outside_outages < ATTEMPTS, |most| failures < most)
     }
 
-    /// How long a request is retried. A short limit ends before the job's timeout, which would hide the cause.
+    /// Returns how long a request is retried. Outside an outage that is less than the job's timeout, whose error would
+    /// hide the cause.
     pub fn retry_time(&self, is_outage: bool) -> Duration {
         let within_timeout = self.timeout - self.timeout / 8;
         match self.outage.filter(|_| is_outage) {
@@ -72,7 +74,7 @@ impl Policy {
     }
 }
 
-/// The pause that follows so many earlier ones in a row.
+/// Returns the pause that follows so many earlier ones in a row.
 pub fn backoff(earlier_pauses: u32) -> Duration {
     LONGEST_PAUSE.min(FIRST_PAUSE * (1 << earlier_pauses.min(16)))
 }

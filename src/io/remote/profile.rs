@@ -1,4 +1,6 @@
 //! The profiles in AWS's shared files, which `object_store` does not read.
+//!
+//! The files are parsed here because their nested and indented entries, and their comments, are not plain INI.
 
 use std::{collections::BTreeMap, env, fs, path::PathBuf};
 
@@ -18,7 +20,7 @@ const ENTRIES: [(&str, &str); 8] = [
     ("s3.addressing_style", "addressing_style"),
 ];
 
-/// The settings of the profile `named`, or else of the default one. Where the keys are not found elsewhere
+/// Reads the settings of the profile `named`, or else of the default one. If the keys are not found elsewhere
 /// (`needs_keys`), a named profile must hold them, since the machine's role would be another identity.
 pub fn settings(named: Option<&str>, needs_keys: bool) -> Result<BTreeMap<String, String>> {
     let name = named.unwrap_or("default");
@@ -50,7 +52,8 @@ fn parse(config: &str, credentials: &str, name: &str) -> BTreeMap<String, String
     ENTRIES.iter().filter_map(|(entry, option)| Some((option.to_string(), entries.get(*entry)?.clone()))).collect()
 }
 
-/// The entries under the heading of these words. One that is indented below `s3 =` is named `s3.entry`.
+/// Returns the entries of the section whose heading has these words. An entry that is indented below `s3 =` is named
+/// `s3.entry`.
 fn section(text: &str, heading: &[&str]) -> Vec<(String, String)> {
     let mut entries = Vec::new();
     let mut is_inside = false;

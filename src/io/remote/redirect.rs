@@ -1,4 +1,4 @@
-//! Follows redirects, and lets no credential leave the origin that it was meant for.
+//! Following redirects without letting a credential leave the origin that it was meant for.
 
 use std::fmt;
 
@@ -17,11 +17,12 @@ const MOST_REDIRECTS: usize = 10;
 /// The headers that another origin is sent. Any other may be a session token, an encryption key or a caller's secret.
 const PUBLIC_HEADERS: [HeaderName; 4] = [RANGE, ACCEPT, ACCEPT_ENCODING, IF_NONE_MATCH];
 
-/// Wraps a client that follows no redirect by itself. Only GET and HEAD are redirected, since a body is a request for a token.
+/// A client that follows redirects, around one that follows none. Only GET and HEAD are redirected, since any other
+/// request asks for a token.
 #[derive(Debug)]
 pub struct Redirecting(pub HttpClient);
 
-/// Marks a response to a request that a redirect took to this other origin.
+/// An extension of a response, which names the other origin that a redirect took its request to.
 #[derive(Clone)]
 pub struct RedirectedTo(pub String);
 

@@ -1,4 +1,4 @@
-//! Keeps credentials out of text that other code wrote.
+//! Removing credentials from text that other code wrote.
 
 /// A shorter value is no credential, and hiding it would garble the message.
 const SHORTEST: usize = 4;
@@ -15,7 +15,7 @@ impl Secrets {
         }
     }
 
-    /// `text` without these values, and without the user and the query of any URL in it.
+    /// Returns `text` without these values, and without the user and the query of any URL in it.
     pub fn scrub(&self, text: &str) -> String {
         let text = self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
         let words = text.split(' ').map(|word| match word.split_once("://") {

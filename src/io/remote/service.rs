@@ -1,4 +1,4 @@
-//! One server or bucket: single attempts at a request, and listings.
+//! The client of one server or bucket, which makes single attempts at requests, and listings.
 
 use std::{
     sync::{
@@ -28,7 +28,7 @@ use super::{
     config::Config,
     failure::{Failure, causes},
     headers::{header, retry_after},
-    network::{Heartbeat, Network, Queue, early_places},
+    network::{Heartbeat, Network, RequestQueue, early_places},
     redirect::{BadRedirect, RedirectedTo},
     signer::{Signer, Unlisted},
     throttle::Throttle,
@@ -45,29 +45,29 @@ const BUCKET_REGION: HeaderName = HeaderName::from_static("x-amz-bucket-region")
 
 pub struct Service {
     pub config: Arc<Config>,
-    state: PerProcess<Mutex<State>>,
+    state: PerProcess<Mutex<SignerState>>,
     /// The handle's working memory, and the early answers that it has room for.
     memory: u64,
     early: PerProcess<Arc<Semaphore>>,
     /// Why the first search for credentials failed. It is slow, and so is not made by every request.
     search: PerProcess<Mutex<Option<Failure>>>,
-    /// Set once a request for a range was answered with the whole object.
+    /// This is set once a request for a range was answered with the whole object.
     pub ignores_ranges: AtomicBool,
     /// Whether a range that counts from the end is of no use, as on Azure. Other ranges may still work.
     pub ignores_suffixes: AtomicBool,
-    /// Set once an object was served by GET after HEAD was of no use, as with a URL that is signed for GET.
+    /// This is set once GET has served an object for which HEAD was of no use, as with a URL that is signed for GET.
     pub refuses_head: AtomicBool,
     throttle: Throttle,
-    /// Set once another origin, to which a redirect led, has sent an object without being given credentials.
+    /// This is set once another origin, to which a redirect led, has sent an object without being given credentials.
     redirects_are_served: AtomicBool,
-    /// Set once credentials were found. A failure to renew them is then a passing one.
+    /// This is set once credentials were found. A failure to renew them is then retried.
     has_signed: AtomicBool,
 }
 
 #[derive(Default)]
-struct State {
+struct SignerState {
     signer: Option<Arc<Signer>>,
-    /// Where S3 has said that the bucket is.
+    /// The region that S3 has said the bucket is in.
     region: Option<String>,
 }
 
@@ -99,8 +99,8 @@ impl Service {
         Attempts::new(&self.config.policy, &self.throttle, heartbeat)
     }
 
-    pub fn early_queue(&self) -> Queue<'_> {
-        Queue::Early(self.early.get_or(|| Arc::new(Semaphore::new(early_places(self.memory)))))
+    pub fn early_queue(&self) -> RequestQueue<'_> {
+        RequestQueue::Early(self.early.get_or(|| Arc::new(Semaphore::new(early_places(self.memory)))))
     }
 
     async fn signer(&self) -> Result<Arc<Signer>> {
@@ -113,11 +113,12 @@ impl Service {
         let region = state.region.clone();
         let made = blocking(move || Signer::new(network, &config, region.as_deref())).await?;
         let signer =
-            made.map_err(|cause| error!(InvalidArgument, "its settings are not usable: {}", self.words(&cause)))?;
+            made.map_err(|cause| error!(InvalidArgument, "its settings are not usable: {}", self.error_text(&cause)))?;
         Ok(state.signer.insert(Arc::new(signer)).clone())
     }
 
-    /// One request for an object or a range of it. A web server is told to send no body if the object has `known_tag`.
+    /// Makes one request for an object or a range of it. A web server is told to send no body if the object has
+    /// `known_tag`.
     pub async fn get(&self, path: &str, range: Option<GetRange>, known_tag: Option<&str>) -> Result<Answer, Failure> {
         self.request(path, GetOptions { range, ..GetOptions::default() }, known_tag).await
     }
@@ -157,8 +158,9 @@ impl Service {
         Ok(answer)
     }
 
-    /// Some servers answer 404 for what they forbid, and another origin lacks the caller's credentials. So its 404 means
-    /// absence only in a bucket's own words, or once it has served something, as it may have by the next attempt.
+    /// Makes a doubtful 404 a failure to retry. Some servers answer 404 for what they forbid, and another origin lacks
+    /// the caller's credentials. So its 404 means absence only if it has a bucket's error code, or once that origin has
+    /// served something, as it may have by the next attempt.
     fn doubt_absence(&self, failure: Failure) -> Failure {
         let has_credentials = !self.config.headers.is_empty() || self.config.origin.query.is_some();
         match &failure {
@@ -195,14 +197,14 @@ impl Service {
         request.body(HttpRequestBody::empty()).map_err(|cause| error!(InvalidArgument, "the URL is malformed: {cause}"))
     }
 
-    /// What is directly under `prefix`, which is empty or ends in `/`; or `None` for a plain server.
+    /// Lists what is directly under `prefix`, which is empty or ends in `/`. A plain server gives `None`.
     pub async fn list(self: &Arc<Self>, prefix: String) -> Result<Option<Listing>> {
         let service = self.clone();
         Network::run(|heartbeat| async move { service.list_pages(&prefix, &heartbeat).await }).await
     }
 
     async fn list_pages(&self, prefix: &str, heartbeat: &Heartbeat) -> Result<Option<Listing>> {
-        let _permit = heartbeat.permit(Queue::Reads, self.config.policy.patience()).await;
+        let _permit = heartbeat.permit(RequestQueue::Reads, self.config.policy.silence_limit()).await;
         let mut listing = Listing::default();
         let mut token = None;
         let mut attempts = self.attempts(heartbeat);
@@ -238,7 +240,7 @@ impl Service {
         }
     }
 
-    /// The failure that a response stands for. Only the code is taken from its body, which may repeat credentials.
+    /// Turns an error response into a failure. Only the code is taken from its body, which may repeat credentials.
     async fn refusal(&self, signer: &Arc<Signer>, response: HttpResponse) -> Failure {
         let status = response.status();
         let headers = response.headers();
@@ -263,7 +265,7 @@ impl Service {
         Failure::Status { status, code: code.map(|code| self.config.secrets.scrub(&code)), retry_after, redirected_to }
     }
 
-    /// Signs for `region` from now on, and says whether that differs from what `signer` did.
+    /// Signs for `region` from now on, and returns whether that differs from what `signer` did.
     async fn move_to(&self, signer: &Arc<Signer>, region: &str) -> bool {
         if self.config.origin.provider != Provider::S3 || !region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
         {
@@ -271,12 +273,13 @@ impl Service {
         }
         let mut state = self.state.get().lock().await;
         if state.region.as_deref() != Some(region) {
-            *state = State { signer: None, region: Some(region.to_owned()) };
+            *state = SignerState { signer: None, region: Some(region.to_owned()) };
         }
         state.signer.as_ref().is_none_or(|current| !Arc::ptr_eq(current, signer))
     }
 
-    /// The failure of a connection before its answer. One that timed out is silence, which the job's timeout bounds.
+    /// Classifies the failure of a connection before its answer. One that timed out counts as silence and not as an
+    /// outage.
     fn unsent(&self, error: &HttpError) -> Failure {
         match self.broken(error) {
             Failure::Passing(cause) if error.kind() != HttpErrorKind::Timeout => Failure::Unreachable(cause),
@@ -284,7 +287,7 @@ impl Service {
         }
     }
 
-    /// The failure of a connection.
+    /// Classifies the failure of a connection.
     pub fn broken(&self, error: &HttpError) -> Failure {
         let cause = self.config.secrets.scrub(&causes(error).last().unwrap_or(error).to_string());
         let is_lasting = |cause: &(dyn std::error::Error + 'static)| {
@@ -296,9 +299,9 @@ impl Service {
         if causes(error).any(is_lasting) { error!(Io, "{cause}").into() } else { Failure::Passing(cause) }
     }
 
-    /// The failure of `object_store` itself, which is mostly one to find credentials.
+    /// Classifies a failure of `object_store` itself, which is mostly a failure to find credentials.
     fn unsigned(&self, error: &object_store::Error) -> Failure {
-        let cause = self.words(error);
+        let cause = self.error_text(error);
         match error {
             object_store::Error::InvalidPath { .. } => error!(InvalidArgument, "{cause}").into(),
             _ if self.has_signed.load(Relaxed) || self.config.is_anonymous() => Failure::Passing(cause),
@@ -310,8 +313,8 @@ impl Service {
         }
     }
 
-    /// An error of `object_store` in words, up to where it begins to quote a server or a key file.
-    fn words(&self, error: &object_store::Error) -> String {
+    /// Returns the text of an error of `object_store`, up to where it begins to quote a server or a key file.
+    fn error_text(&self, error: &object_store::Error) -> String {
         let text = self.config.secrets.scrub(&error.to_string());
         let quotes = ["<", "{", "\n", "string \""].into_iter().filter_map(|start| text.find(start));
         text[..quotes.min().unwrap_or(text.len())].trim_end_matches([' ', ':']).to_owned()

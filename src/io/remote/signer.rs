@@ -1,4 +1,7 @@
-//! `object_store`'s clients, put to signing requests and listing buckets.
+//! Signing requests and listing buckets with `object_store`'s clients.
+//!
+//! That crate has no public way to sign a request. So a request is marked, handed to it, and intercepted on its way
+//! out.
 
 use std::sync::{Arc, Mutex};
 
@@ -27,7 +30,7 @@ impl<T: ObjectStore + PaginatedListStore> Bucket for T {}
 /// The client of one origin.
 pub struct Signer {
     pub http: HttpClient,
-    /// `None` for a plain server.
+    /// The bucket's client, or `None` for a plain server.
     bucket: Option<Box<dyn Bucket>>,
 }
 
@@ -38,16 +41,17 @@ pub enum Unlisted {
     Other(object_store::Error),
 }
 
-/// Marks a request that is not to be sent, but left here.
+/// An extension that marks a request which is not to be sent, but left in this slot once it is signed.
 #[derive(Clone, Default)]
 struct Signed(Arc<Mutex<Option<HttpRequest>>>);
 
-/// Marks a request whose failure is to be left here, and not retried or put into words by `object_store`.
+/// An extension that marks a request whose failure is to be left in this slot, so that `object_store` neither retries
+/// it nor puts it into words.
 #[derive(Clone, Default)]
 struct Failed(Arc<Mutex<Option<Unlisted>>>);
 
 impl Signer {
-    /// It may read files. `region` is where the bucket has said that it is.
+    /// Makes the client, which may block, since it reads files. `region` is where the bucket has said that it is.
     pub fn new(network: &'static Network, config: &Arc<Config>, region: Option<&str>) -> object_store::Result<Self> {
         let own = config.settings.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
         let options = own.fold(Network::client_options(), |options, (key, value)| options.with_config(key, value));
@@ -80,7 +84,7 @@ impl Signer {
         Ok(Self { http, bucket: Some(bucket) })
     }
 
-    /// A bucket's signed request for an object, or `None` for a plain server.
+    /// Returns a bucket's signed request for an object, or `None` for a plain server. It may first fetch credentials.
     pub async fn sign(&self, path: &str, mut options: GetOptions) -> object_store::Result<Option<HttpRequest>> {
         let Some(bucket) = &self.bucket else { return Ok(None) };
         let signed = Signed::default();
@@ -92,7 +96,7 @@ impl Signer {
         }
     }
 
-    /// One page of what is directly under `prefix`, or `None` for a plain server.
+    /// Requests one page of what is directly under `prefix`, or returns `None` for a plain server.
     pub async fn list(
         &self,
         prefix: &str,
@@ -125,7 +129,7 @@ impl HttpConnector for Connector {
     }
 }
 
-/// Obeys [`Signed`] and [`Failed`]. Requests for tokens have neither mark, and pass through.
+/// The client that acts on [`Signed`] and [`Failed`]. Requests for tokens have neither mark, and pass through.
 #[derive(Debug)]
 struct Interceptor {
     http: HttpClient,

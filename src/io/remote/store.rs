@@ -1,4 +1,4 @@
-//! A store that is a place in a bucket or on a server.
+//! A store that is a path in a bucket or on a web server.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -17,7 +17,7 @@ use super::{
     options::StorageOptions,
     policy::Policy,
     service::{Listing, Service},
-    target::Target,
+    target::RemoteTarget,
 };
 use crate::{
     error::{Result, error},
@@ -27,17 +27,17 @@ use crate::{
     runtime::{PerProcess, blocking},
 };
 
-/// For a server that sends an object from its start, whatever is asked for.
+/// The profile of a server that sends an object from its start, whatever range is asked for.
 const WITHOUT_RANGES: Profile = Profile {
     coalescing: CoalesceLimits { gap: 64 << 20, longest: 64 << 20 },
     whole_frames: 64 << 20,
     ..Profile::REMOTE
 };
 
-/// Bytes that a store spends on remembering the objects that are read in part: enough for some 50,000.
+/// A store spends this many bytes on remembering the objects that are read in part, which is enough for some 50,000.
 const KNOWN_BYTES: u64 = 16 << 20;
 
-/// The way to remote stores under one set of options. Those in one bucket share their credentials.
+/// A factory of remote stores under one set of options. The stores of one bucket share their credentials and throttle.
 pub struct Remote {
     options: Arc<StorageOptions>,
     timeout: Duration,
@@ -47,7 +47,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `timeout` is that of the jobs that will read, within which requests are tried again.
+    /// Makes a factory. `timeout` is that of the jobs that will read, and decides how long requests are retried.
     pub fn new(options: StorageOptions, timeout: Duration) -> Self {
         Self { options: Arc::new(options), timeout, memory: u64::MAX, disk_cache: None, services: Mutex::default() }
     }
@@ -62,12 +62,12 @@ impl Remote {
         Self { disk_cache: disk_cache.map(Arc::new), ..self }
     }
 
-    /// Returns a way to remote stores under other `options`, with the same timeout, memory and disk cache.
+    /// Returns a factory with other `options`, and the same timeout, memory and disk cache.
     pub fn with_options(&self, options: StorageOptions) -> Self {
         Self { memory: self.memory, disk_cache: self.disk_cache.clone(), ..Self::new(options, self.timeout) }
     }
 
-    /// The options that its stores are opened with.
+    /// Returns the options that stores are opened with.
     pub fn options(&self) -> &StorageOptions {
         &self.options
     }
@@ -88,13 +88,14 @@ impl Remote {
     pub fn cached(&self, store: Arc<dyn Store>) -> Arc<dyn Store> {
         match &self.disk_cache {
             Some(cache) if store.profile().high_latency => {
-                Arc::new(CachedStore::new(store, cache.clone(), Policy::new(self.timeout).patience()))
+                Arc::new(CachedStore::new(store, cache.clone(), Policy::new(self.timeout).silence_limit()))
             }
             _ => store,
         }
     }
 
-    /// The store at `url`, taken literally. Its empty key is the object at `url` itself. No request is made.
+    /// Returns the store at `url`, whose wildcards are taken literally. Its empty key is the object at `url` itself. No
+    /// request is made.
     pub async fn store(&self, url: &str) -> Result<RemoteStore> {
         let store = async {
             let address = Address::parse(url)?;
@@ -128,7 +129,7 @@ impl RemoteStore {
         Self { service, name: address.name(), address, checks_reads: true, known: PerProcess::new() }
     }
 
-    /// The store at another path of the same origin.
+    /// Returns the store at another path of the same origin.
     pub(super) fn at(&self, path: &str) -> Self {
         Self::new(self.service.clone(), self.address.at(path))
     }
@@ -138,8 +139,8 @@ impl RemoteStore {
         self.service.list(if path.is_empty() || path.ends_with('/') { path } else { path + "/" }).await
     }
 
-    fn target(&self, key: &str) -> Target {
-        Target::new(self.service.clone(), self.address.below(key))
+    fn target(&self, key: &str) -> RemoteTarget {
+        RemoteTarget::new(self.service.clone(), self.address.below(key))
     }
 
     fn known(&self) -> &Cache<String, Identity> {

@@ -16,7 +16,7 @@ use super::{
     answer::{Answer, Identity},
     attempts::{Attempts, hedged},
     failure::Failure,
-    network::{Heartbeat, Permit, Queue},
+    network::{Heartbeat, Permit, RequestQueue},
     service::Service,
 };
 use crate::{
@@ -24,21 +24,21 @@ use crate::{
     io::{FirstRead, Profile},
 };
 
-/// The least that can be asked for. Unlike HEAD, it works with a URL signed for GET, and its errors say why.
+/// The smallest range that can be asked for. Unlike HEAD, it works with a URL signed for GET, and its errors say why.
 const PROBE: Range<u64> = 0..1;
 
 /// A read of more than twice this is made in parts of this size at once, since a cloud limits each connection.
 pub const PART_BYTES: u64 = Profile::REMOTE.coalescing.longest;
 
-/// To skip more than this of an answer costs more than another request.
+/// Skipping more bytes of an answer than this costs more than another request.
 pub const SKIPPED_BYTES: u64 = 1 << 20;
 
 /// How many answers in a row may replace a silent one without bringing a new byte. A server that ignores `Range` and
 /// always stops at the same place would otherwise never time out.
 const REPLACEMENTS: u32 = 3;
 
-/// An object of a service.
-pub struct Target {
+/// The object that requests are made for, with counts of what has arrived of it.
+pub struct RemoteTarget {
     pub service: Arc<Service>,
     path: String,
     /// The bytes that have arrived and that no read asked for.
@@ -47,12 +47,12 @@ pub struct Target {
     pub answers_used: AtomicU64,
 }
 
-impl Target {
+impl RemoteTarget {
     pub fn new(service: Arc<Service>, path: String) -> Self {
         Self { service, path, surplus: AtomicU64::new(0), answers_used: AtomicU64::new(0) }
     }
 
-    /// The same object, with counts of its own.
+    /// Returns the same object with new counts.
     pub fn afresh(&self) -> Self {
         Self::new(self.service.clone(), self.path.clone())
     }
@@ -67,15 +67,15 @@ impl Target {
         parts.join("\n")
     }
 
-    pub async fn permit(&self, queue: Queue<'_>, heartbeat: &Heartbeat) -> Permit {
-        heartbeat.permit(queue, self.patience()).await
+    pub async fn permit(&self, queue: RequestQueue<'_>, heartbeat: &Heartbeat) -> Permit {
+        heartbeat.permit(queue, self.silence_limit()).await
     }
 
-    pub fn patience(&self) -> Duration {
-        self.service.config.policy.patience()
+    pub fn silence_limit(&self) -> Duration {
+        self.service.config.policy.silence_limit()
     }
 
-    /// The answer to the first request, or `None` if the object is absent.
+    /// Makes the request that opens the object, and returns its answer, or `None` if the object is absent.
     pub async fn first(&self, first: FirstRead, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
         let service = &*self.service;
         if first != FirstRead::Nothing || service.refuses_head.load(Relaxed) {
@@ -131,7 +131,7 @@ impl Target {
         }
     }
 
-    /// Whether the object is still that of `identity`. No server need send more than a byte to say so.
+    /// Asks whether the object is still that of `identity`. The server sends at most one byte to say so.
     pub async fn is_unchanged(&self, identity: &Identity, permit: Permit, heartbeat: &Heartbeat) -> Result<bool> {
         let mut attempts = self.service.attempts(heartbeat);
         loop {
@@ -148,7 +148,8 @@ impl Target {
         }
     }
 
-    /// An answer that holds the start of `range`, or `None` if the object is no longer that of `identity`.
+    /// Requests `range`, and returns an answer that holds its start, or `None` if the object is no longer that of
+    /// `identity`.
     pub async fn ask(&self, identity: &Identity, range: Range<u64>, heartbeat: &Heartbeat) -> Result<Option<Answer>> {
         self.ask_within(identity, range, &mut self.service.attempts(heartbeat), heartbeat).await
     }
@@ -183,7 +184,8 @@ impl Target {
         }
     }
 
-    /// Waits for more of `answer`. If that stays silent, an answer from `again` may overtake it, and is given.
+    /// Waits for more bytes of `answer`. If it stays silent, an answer from `again` may overtake it, and is then
+    /// returned.
     async fn wait_for_bytes<F: Future<Output = Result<Answer, Failure>>>(
         &self,
         answer: &mut Answer,
@@ -204,8 +206,8 @@ impl Target {
         hedged(delay, first, another).await
     }
 
-    /// Gives the `wanted` bytes to `sink` in order, each run with its offset. It starts with `answer` if that holds the
-    /// first byte, and gives back the last answer.
+    /// Downloads the `wanted` bytes, and gives them to `sink` in order, each run with its offset. It starts with
+    /// `answer` if that holds the first byte, and returns the last answer.
     pub async fn receive(
         &self,
         identity: &Identity,
@@ -266,8 +268,8 @@ impl Target {
         Ok(answer)
     }
 
-    /// Reads an answer that does not say its length to its end, which must come within `limit` bytes. Gives the
-    /// object's identity, and its bytes if there are no more than `keep`; or `None` if it has vanished.
+    /// Reads an answer of unknown length to its end, which must come within `limit` bytes. Returns the object's
+    /// identity, with its bytes if there are no more than `keep`, or `None` if the object has vanished.
     pub async fn measure(
         &self,
         mut answer: Answer,

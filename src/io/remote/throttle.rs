@@ -1,4 +1,4 @@
-//! Slows the requests to a store that refuses some of them.
+//! The throttle, which slows the requests to a store that refuses some of them.
 //!
 //! A request needs a place in a window until its answer begins. Each refusal takes a place away, and every few answers
 //! give one back. So the window stays wide under sporadic errors, and otherwise settles where most requests are served.
@@ -17,7 +17,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::{failure::Failure, network::REQUESTS, policy::backoff};
 use crate::runtime::{PerProcess, lock};
 
-/// The places of a store that refuses nothing: as many as the process may have requests.
+/// A store that refuses nothing has this many places, which is as many as the process may have requests.
 const WIDEST: usize = 2 * REQUESTS;
 
 /// The window settles where one request is refused for so many that are served.
@@ -36,11 +36,11 @@ pub struct Throttle {
 struct Window {
     places: Semaphore,
     served: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<WindowState>,
 }
 
 #[derive(Default)]
-struct State {
+struct WindowState {
     /// The places that refusals have taken away.
     withdrawn: usize,
     /// How often the last place has rested since a request was served.
@@ -55,17 +55,17 @@ impl Throttle {
         self.window.get_or(|| Arc::new(wide()))
     }
 
-    /// Whether the store has shown that it exists, so that its refusals are an outage and not a wrong address.
+    /// Returns whether the store has shown that it exists, so that its refusals are an outage and not a wrong address.
     pub fn has_answered(&self) -> bool {
         self.has_answered.load(Relaxed)
     }
 
-    /// How many requests the store has served.
+    /// Returns how many requests the store has served.
     pub fn served(&self) -> u64 {
         self.window().served.load(Relaxed)
     }
 
-    /// How many requests the store has refused since it last served one, and the last of those refusals.
+    /// Returns how many requests the store has refused since it last served one, and the last of those refusals.
     pub fn refusals(&self) -> Option<(u64, Failure)> {
         lock(&self.window().state).refusal.clone()
     }

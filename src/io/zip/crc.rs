@@ -1,6 +1,6 @@
-//! Checks the CRC-32 of a stored member that is read whole, whether at once or in parts.
+//! The CRC-32 check of an uncompressed zip member that is read whole, whether at once or in parts.
 //!
-//! A member that is read in part is not checked, since that would take reading the rest.
+//! A member that is read only in part is not checked, since that would take reading the rest.
 
 use std::{ops::Range, sync::Mutex};
 
@@ -8,13 +8,15 @@ use flate2::Crc;
 
 use crate::{runtime::lock, zarr::codec::crc32};
 
-/// A smaller read is only counted, so that scattered rows and Blosc tables cost nothing more.
+/// A read of fewer bytes than this is counted but not summed, so that scattered rows and Blosc tables cost nothing
+/// more.
 const SUMMED_BYTES: usize = 64 << 10;
 
-/// A member counts as read whole if all but this part of it was read, since its index or table may have been cached.
+/// A member counts as read whole if at most one in so many bytes is unread, since its index or table may have been
+/// cached.
 const UNREAD_SHARE: u64 = 8;
 
-/// The reads of one opening of a member.
+/// The checksums of the reads of one opening of a member.
 pub struct CrcCheck {
     len: u64,
     expected: u32,
@@ -28,14 +30,14 @@ struct Reads {
 }
 
 /// A range of the member, with its checksum if that is known.
-pub type Part = (Range<u64>, Option<Crc>);
+pub type CrcPart = (Range<u64>, Option<Crc>);
 
 impl CrcCheck {
     pub fn new(len: u64, expected: u32) -> Self {
         Self { len, expected, reads: Mutex::default() }
     }
 
-    /// Notes that `bytes` were read from `offset` on. It gives false if they are the whole member, and do not match.
+    /// Records that `bytes` were read from `offset` on. Returns false if they are the whole member and do not match.
     pub fn note(&self, offset: u64, bytes: &[u8]) -> bool {
         if bytes.len() as u64 == self.len {
             return crc32(bytes) == self.expected;
@@ -47,8 +49,8 @@ impl CrcCheck {
         true
     }
 
-    /// The whole member in consecutive parts, if it has been read in parts since the last call.
-    pub fn take_parts(&self) -> Option<Vec<Part>> {
+    /// Returns the whole member as consecutive parts, if it has been read whole in parts since the last call.
+    pub fn take_parts(&self) -> Option<Vec<CrcPart>> {
         let Reads { bytes, mut sums } = std::mem::take(&mut *lock(&self.reads));
         if bytes == 0 || bytes < self.len - self.len / UNREAD_SHARE {
             return None;

@@ -25,7 +25,7 @@ use crate::{
     runtime::{PerProcess, interrupted, is_background, lock},
 };
 
-/// An amount of memory that is reached by either its count of blocks or its bytes.
+/// A threshold that is reached by either a count of blocks or their bytes.
 #[derive(Clone, Copy)]
 struct Amount {
     blocks: usize,
@@ -35,7 +35,7 @@ struct Amount {
 /// How many unmarked blocks share one event.
 const MARK_EVERY: Amount = Amount { blocks: 8, bytes: 16 << 20 };
 
-/// How many share one synchronisation instead, on a driver that cannot record such an event.
+/// How many unmarked blocks share one synchronisation instead, on a driver that cannot record such an event.
 const SYNCHRONIZE_EVERY: Amount = Amount { blocks: 64, bytes: 256 << 20 };
 
 /// How much may be dropped but still read by queued work before a hand-over waits for that work.
@@ -105,7 +105,8 @@ impl Idle {
         self.after.iter().all(|event| event.is_done().unwrap_or(false))
     }
 
-    /// Whether a reader is still at work. Events that are done are dropped, so that they are not asked again.
+    /// Returns whether queued work still reads the block. Events that are done are dropped, so that they are not asked
+    /// again.
     fn is_pending(&mut self) -> bool {
         while let Some(event) = self.after.last() {
             match event.is_done() {
@@ -121,10 +122,10 @@ impl Idle {
 
 #[derive(Default)]
 pub(super) struct Pool {
-    /// By capacity, oldest first.
+    /// The idle blocks by capacity, oldest first.
     idle: BTreeMap<usize, VecDeque<Idle>>,
     unmarked: Vec<Block>,
-    /// Oldest first.
+    /// The blocks that wait for a consumer's fence, oldest first.
     fenced: VecDeque<Block>,
     /// How many blocks have ever left `fenced`.
     fenced_released: u64,
@@ -139,7 +140,7 @@ impl Pool {
         action(lock(POOLS.get()).entry((context.ordinal(), side)).or_default())
     }
 
-    /// The smallest block of `least..=most` bytes whose readers are done.
+    /// Takes the smallest block of `least..=most` bytes whose readers are done.
     pub fn take(&mut self, least: usize, most: usize) -> Option<Block> {
         self.idle
             .range_mut(least..=most)
@@ -157,7 +158,7 @@ impl Pool {
         }
     }
 
-    /// Stops waiting for the consumer's word: the fenced blocks now count as used on any stream.
+    /// Stops waiting for the consumer's fence. The fenced blocks now count as used on any stream.
     fn abandon_fences(&mut self) {
         self.fenced_released += self.fenced.len() as u64;
         self.unmarked.extend(self.fenced.drain(..));
@@ -178,7 +179,7 @@ impl Pool {
         evicted
     }
 
-    /// Whether too much is still being read by queued work.
+    /// Returns whether too much is still being read by queued work.
     fn is_backed_up(&mut self) -> bool {
         let pending =
             self.idle.values_mut().flatten().filter_map(|idle| idle.is_pending().then(|| idle.block.capacity()));
@@ -186,7 +187,7 @@ impl Pool {
         count > MOST_PENDING.blocks || (count > LEAST_PENDING_BLOCKS && bytes > MOST_PENDING.bytes)
     }
 
-    /// The unmarked blocks, if there are `least` of them.
+    /// Takes the unmarked blocks, if they reach the threshold `least`.
     fn take_unmarked(&mut self, least: Amount) -> Vec<Block> {
         let bytes: usize = self.unmarked.iter().map(Block::capacity).sum();
         let is_due = self.unmarked.len() >= least.blocks || bytes >= least.bytes;
@@ -194,7 +195,7 @@ impl Pool {
     }
 }
 
-/// The contexts whose work may use a block. Any device in use may be copying from pinned memory.
+/// Returns the contexts whose work may use a block. Any device in use may be copying from pinned memory.
 fn readers_of(context: &'static Context, side: Side) -> Result<Vec<&'static Context>> {
     match side {
         Side::Device => Ok(vec![context]),
@@ -202,7 +203,8 @@ fn readers_of(context: &'static Context, side: Side) -> Result<Vec<&'static Cont
     }
 }
 
-/// Events that follow all the work that those contexts hold now. An old driver waits for the work instead.
+/// Records events behind all the work that those contexts have queued. With an old driver it waits for the work
+/// instead.
 fn mark_all_work(context: &'static Context, side: Side) -> Result<Events> {
     let mut events = Events::new();
     for reader in readers_of(context, side)? {
@@ -211,7 +213,7 @@ fn mark_all_work(context: &'static Context, side: Side) -> Result<Events> {
     Ok(events)
 }
 
-/// Whether this thread may make a call that concerns the whole device.
+/// Returns whether this thread may make a call that concerns the whole device.
 fn may_disturb(context: &Context) -> bool {
     !is_background() && context.check_usable().is_ok()
 }
@@ -234,7 +236,7 @@ fn mark(context: &'static Context, side: Side, least: Amount) {
     Pool::with(context, side, |pool| unmarked.into_iter().for_each(|block| pool.put(block, reuse())));
 }
 
-/// On a caller's thread, frees every block but the fenced ones. It gives the number of bytes.
+/// On a caller's thread, frees every block but the fenced ones, and returns the number of bytes.
 fn free_all(context: &'static Context, side: Side) -> usize {
     mark(context, side, Amount { blocks: 1, bytes: 1 });
     free(context, side, 0, Duration::ZERO)
@@ -295,7 +297,7 @@ pub fn pass_fence(context: &Context, passed: u64) -> u64 {
     })
 }
 
-/// Whether another library has taken a buffer on this device, and so is likely to compute there.
+/// Returns whether another library has taken a buffer on this device, and so is likely to compute there.
 pub fn has_consumer(context: &Context) -> bool {
     Pool::with(context, Side::Device, |pool| pool.has_consumer)
 }
@@ -305,7 +307,7 @@ pub fn release_idle() {
     release(|_| true);
 }
 
-/// As [`release_idle`], for pinned memory alone. It gives the number of bytes.
+/// Does what [`release_idle`] does for pinned memory alone, and returns the number of bytes.
 pub fn release_idle_pinned() -> usize {
     release(|side| side == Side::Pinned)
 }

@@ -42,7 +42,7 @@ const PAGE: usize = 4096;
 /// An entry's modification time says when it was last used, to within this.
 const RECENCY: Duration = Duration::from_secs(1);
 
-type Header = [u8; 32];
+type EntryHeader = [u8; 32];
 
 /// Where a block is in the file, or 0 if it is absent, and the checksums of its pages.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,12 +54,12 @@ struct Record {
 
 /// One content of an object.
 #[derive(Clone, Copy)]
-pub struct Content {
-    header: Header,
+pub struct ObjectContent {
+    header: EntryHeader,
     pub len: u64,
 }
 
-impl Content {
+impl ObjectContent {
     pub fn new(validator: &str, len: u64) -> Self {
         Self { header: sha256(&format!("{len} {validator}")), len }
     }
@@ -78,10 +78,10 @@ impl Content {
 
 /// Returns the position in an entry of the record of the block that holds `offset`.
 fn record_position(offset: u64) -> u64 {
-    size_of::<Header>() as u64 + offset / BLOCK * size_of::<Record>() as u64
+    size_of::<EntryHeader>() as u64 + offset / BLOCK * size_of::<Record>() as u64
 }
 
-fn sha256(text: &str) -> Header {
+fn sha256(text: &str) -> EntryHeader {
     digest(&SHA256, text.as_bytes()).as_ref().try_into().expect("a digest has 32 bytes")
 }
 
@@ -110,13 +110,13 @@ impl Entry {
     }
 
     /// Returns the header, or `None` if nothing is kept yet.
-    fn header(&self) -> Option<Header> {
-        let mut header = Header::default();
+    fn header(&self) -> Option<EntryHeader> {
+        let mut header = EntryHeader::default();
         self.file.read_exact_at(&mut header, 0).ok().map(|()| header)
     }
 
     /// Returns the header if the entry seems to hold `range`, judging by one block, or anything if that is `None`.
-    pub fn header_if_kept(&self, range: &Option<Range<u64>>) -> Option<Header> {
+    pub fn header_if_kept(&self, range: &Option<Range<u64>>) -> Option<EntryHeader> {
         let is_kept = |range: &Range<u64>| {
             let mut position = [0; 8];
             let _ = self.file.read_exact_at(&mut position, record_position(range.start.midpoint(range.end)));
@@ -126,7 +126,7 @@ impl Entry {
     }
 
     /// Returns whether `header`, which was read from this entry, is that of `content`. This does not block.
-    pub fn confirm(&self, header: Option<Header>, content: &Content) -> bool {
+    pub fn confirm(&self, header: Option<EntryHeader>, content: &ObjectContent) -> bool {
         let is_current = header == Some(content.header);
         self.is_current.store(is_current, Relaxed);
         is_current
@@ -149,7 +149,7 @@ impl Entry {
     }
 
     /// Fills `into` from `offset` if the page cache has all of it, and returns whether it did. This does not block.
-    pub fn read_cached(&self, content: &Content, offset: u64, into: &mut [u8]) -> bool {
+    pub fn read_cached(&self, content: &ObjectContent, offset: u64, into: &mut [u8]) -> bool {
         let read = |position, into: &mut [u8]| match self.medium {
             Medium::Memory => self.file.read_exact_at(into, position).is_ok(),
             Medium::LocalDisk => sys::read_cached(&self.file, position, into),
@@ -159,7 +159,7 @@ impl Entry {
     }
 
     /// Fills as much of `into` from `offset` as is kept and intact, and returns the least range that covers the rest.
-    pub fn read(&self, content: &Content, offset: u64, into: &mut [u8]) -> Option<Range<u64>> {
+    pub fn read(&self, content: &ObjectContent, offset: u64, into: &mut [u8]) -> Option<Range<u64>> {
         if !self.is_current.load(Relaxed) && !self.confirm(self.header(), content) {
             return Some(offset..offset + into.len() as u64);
         }
@@ -168,13 +168,13 @@ impl Entry {
     }
 
     /// Keeps `blocks`, which begin at `offset` of the object, if there is room. A failure is only a warning.
-    pub fn write(&self, content: &Content, offset: u64, blocks: &[u8]) {
+    pub fn write(&self, content: &ObjectContent, offset: u64, blocks: &[u8]) {
         if let Err(error) = self.append(content, offset, blocks) {
             self.cache.warn_once(&error);
         }
     }
 
-    fn append(&self, content: &Content, offset: u64, blocks: &[u8]) -> io::Result<()> {
+    fn append(&self, content: &ObjectContent, offset: u64, blocks: &[u8]) -> io::Result<()> {
         let table_end = record_position(content.len + BLOCK - 1);
         // The blocks of another content are dropped.
         let kept = |len: u64| if self.header() == Some(content.header) { len } else { 0 };
@@ -219,7 +219,7 @@ impl Entry {
 /// Fills `into` block by block as the iterator advances, and yields each range of the object that could not be filled.
 /// `read` fills a slice from a position of the entry, and returns whether it could.
 fn missing_parts(
-    content: &Content,
+    content: &ObjectContent,
     offset: u64,
     mut into: &mut [u8],
     read: impl Fn(u64, &mut [u8]) -> bool,
@@ -241,7 +241,7 @@ fn missing_parts(
 
 /// Fills `into` from `offset`, all within the block of `record`, and returns whether its pages are there and intact.
 fn read_in_block(
-    content: &Content,
+    content: &ObjectContent,
     record: &Record,
     offset: u64,
     into: &mut [u8],

@@ -57,7 +57,7 @@ pub struct DiskCache {
 }
 
 /// The locked file `usage`.
-struct Usage {
+struct UsageFile {
     file: Arc<File>,
     _lock: RangeLock,
 }
@@ -169,7 +169,7 @@ impl DiskCache {
         }
     }
 
-    fn lock_usage(&self, deadline: Instant) -> io::Result<Option<Usage>> {
+    fn lock_usage(&self, deadline: Instant) -> io::Result<Option<UsageFile>> {
         if lock(self.paused_until.get()).is_some_and(|end| Instant::now() < end) {
             return Ok(None);
         }
@@ -181,7 +181,7 @@ impl DiskCache {
                 if file.metadata()?.len() == 0 {
                     file.write_all_at(&[0; 16], 0)?;
                 }
-                return Ok(Some(Usage { file, _lock }));
+                return Ok(Some(UsageFile { file, _lock }));
             }
             thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_millis(5));
@@ -198,7 +198,7 @@ impl DiskCache {
     }
 }
 
-impl Usage {
+impl UsageFile {
     /// Returns the sum, or `None` if it is new or damaged. It is stored beside its complement.
     fn read(&self) -> Option<u64> {
         let mut words = [0u64; 2];

@@ -13,7 +13,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::Semaphore;
 
 use super::{
-    entry::{BLOCK, Content, Entry},
+    entry::{BLOCK, Entry, ObjectContent},
     folder::DiskCache,
     lock::RangeLock,
 };
@@ -47,7 +47,7 @@ pub struct CachedStore {
 
 struct CachedObject {
     inner: Box<dyn Object>,
-    content: Content,
+    content: ObjectContent,
     entry: DroppedElsewhere<Arc<Entry>>,
     /// The claim of a reader that found nothing kept. Others wait to open the object until its first read is kept.
     first_claim: Mutex<Option<Claim>>,
@@ -126,10 +126,10 @@ impl CachedStore {
         }
         let open = async |first| -> Result<_> {
             let object = self.inner.open(key, OpenHint { first, caching: Caching::Always, ..hint }).await?;
-            let content = |object: &dyn Object| Some(Content::new(&object.validator()?, object.len()));
+            let content = |object: &dyn Object| Some(ObjectContent::new(&object.validator()?, object.len()));
             Ok(object.map(|object| (content(&*object), object)))
         };
-        let is_current = |content: &Content| entry.get().confirm(header, content);
+        let is_current = |content: &ObjectContent| entry.get().confirm(header, content);
         let hit = match header {
             Some(_) => open(FirstRead::Nothing).await?.filter(|(content, _)| content.as_ref().is_some_and(is_current)),
             None => None,
