@@ -1,8 +1,9 @@
 //! What the Python package needs beyond the public interface. None of it is supported for other callers.
 
+#[cfg(feature = "cli")]
+pub use crate::cli::{Content, Output, run as run_command};
 use crate::{Array, DataType, Dataset, Tensor, zarr::document};
 pub use crate::{
-    cli::{Content, Output, run as run_command},
     cuda::add_package_folders,
     io::remote::shown as shown_url,
     options::parse_size,

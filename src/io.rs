@@ -10,6 +10,7 @@ mod opened;
 pub mod page_cache;
 pub mod references;
 pub mod relay;
+#[cfg_attr(not(feature = "remote"), path = "io/without_remote.rs")]
 pub mod remote;
 mod request;
 #[cfg(target_os = "linux")]

@@ -13,6 +13,9 @@
 //! # Ok::<(), zarrdirect::Error>(())
 //! ```
 
+// The lower layers keep the few helpers that only a feature uses, so that they need no conditions of their own.
+#![cfg_attr(not(all(feature = "cli", feature = "remote")), allow(dead_code, unused_imports))]
+
 // The modules are layers, and each imports only from those listed before it.
 
 mod error;
@@ -47,8 +50,10 @@ mod loader;
 
 mod statistics;
 
+#[cfg(feature = "cli")]
 mod bench;
 
+#[cfg(feature = "cli")]
 mod cli;
 
 #[cfg(any(test, fuzzing))]

@@ -171,10 +171,10 @@ async fn expand_url(url: &str, remote: &Remote) -> Result<Vec<Candidate>> {
     matches.sort_by(|a, b| natural_order(a.store.name().as_bytes(), b.store.name().as_bytes()));
     let candidate = |found: remote::Match| Candidate {
         source: found.source.into(),
-        folder: Some(Location::root(remote.cached(Arc::new(found.store)))),
+        folder: Some(Location::root(found.store)),
         file: found.file.map(|(store, inside)| StoredFile {
             name: store.name().to_owned(),
-            store: remote.cached(Arc::new(store)),
+            store,
             key: String::new(),
             inside,
         }),

@@ -1,7 +1,7 @@
 //! The URLs of remote stores, taken apart into what may be shown and what may not.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use reqwest::Url;
+use url::Url;
 
 use crate::error::{Result, bail, error};
 

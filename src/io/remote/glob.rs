@@ -1,5 +1,7 @@
 //! From a URL to the stores that it stands for: wildcards, and paths that lead into a zip archive.
 
+use std::sync::Arc;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
@@ -22,10 +24,10 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 pub struct Match {
     /// The URL that names this store alone, with its credentials.
     pub source: String,
-    pub store: RemoteStore,
+    pub store: Arc<dyn Store>,
     /// If the path has a part named like a zip archive or a reference set: the store at that part, and the rest of the
     /// path.
-    pub file: Option<(RemoteStore, String)>,
+    pub file: Option<(Arc<dyn Store>, String)>,
 }
 
 fn is_archive(name: &str) -> bool {
@@ -45,9 +47,11 @@ pub async fn expand(remote: &Remote, url: &str) -> Result<Vec<Match>> {
     let found = paths.into_iter().map(|path| {
         let parts: Vec<_> = path.split('/').collect();
         let file = parts.iter().position(|part| is_archive(part) || is_json(part));
-        let file = file.map(|at| (given.at(&parts[..=at].join("/")), given.address.key(&parts[at + 1..].join("/"))));
+        let file = file.map(|at| {
+            (remote.cached(Arc::new(given.at(&parts[..=at].join("/")))), given.address.key(&parts[at + 1..].join("/")))
+        });
         let store = given.at(&path);
-        Match { source: store.address.source(), store, file }
+        Match { source: store.address.source(), store: remote.cached(Arc::new(store)), file }
     });
     Ok(found.collect())
 }
