@@ -24,7 +24,7 @@ use crate::{
 
 /// The resources that must stay alive until a wave's queued work is done.
 pub struct WaveResources {
-    pub shared: Arc<RequestState>,
+    pub state: Arc<RequestState>,
     pub slab: Arc<Slab>,
     /// The pinned buffers. Each keeps its slab alive too, which is a second slab if the tables did not fit the first.
     staging: Mutex<Vec<Arc<Staging>>>,
@@ -35,10 +35,10 @@ pub struct WaveResources {
 }
 
 impl WaveResources {
-    pub fn new(shared: Arc<RequestState>, slab: Slab) -> Self {
+    pub fn new(state: Arc<RequestState>, slab: Slab) -> Self {
         Self {
-            _counted: shared.gpu.count_wave(),
-            shared,
+            _counted: state.gpu.count_wave(),
+            state,
             slab: Arc::new(slab),
             staging: Mutex::default(),
             writes: Mutex::default(),
@@ -53,7 +53,7 @@ impl WaveResources {
 
     /// Allocates staging for `part` of the slab, in a buffer of at least `least` bytes.
     pub async fn stage(&self, part: Range<usize>, least: usize) -> Result<Arc<Staging>> {
-        Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.shared.with_location(error))?))
+        Ok(self.keep(Staging::new(&self.slab, part, least).await.map_err(|error| self.state.with_location(error))?))
     }
 }
 
@@ -116,7 +116,7 @@ impl StagedPiece {
     /// Nothing else may use that room during the call.
     pub unsafe fn decode_on_cpu(
         &self,
-        shared: &RequestState,
+        state: &RequestState,
         stored: &[u8],
         staging: &Arc<Staging>,
         key: Option<RangeKey>,
@@ -132,11 +132,11 @@ impl StagedPiece {
         let start = Instant::now();
         cpu::decode_piece(&self.object, &self.piece, stored, decoded)?;
         let elapsed = trace::record("decode", Track::Thread, start, decoded.len() as u64);
-        let route = shared.route(&self.object.source);
+        let route = state.route(&self.object.source);
         route.codec.into_iter().for_each(|codec| route.rates.add_cpu(codec, decoded.len(), elapsed));
         let stats = LocalStats { bytes_decoded: decoded.len() as u64, decode: elapsed, ..LocalStats::default() };
         self.object.source.counters.add(stats);
-        if let Some((cache, key)) = shared.context.decoded.as_ref().zip(key) {
+        if let Some((cache, key)) = state.context.decoded.as_ref().zip(key) {
             cache.insert(key, Arc::new(Buffer::from_slice(decoded)?), decoded.len());
         }
         Ok(())

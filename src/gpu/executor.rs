@@ -10,7 +10,7 @@ use super::{
     cufile::{self, CuFileTransport},
     read::RangeRead,
     request_state::RequestState,
-    route::{self, DecodeRoute},
+    route::{self, DecodeRoute, ITEM_TABLE_BYTES},
     schedule::Waves,
     sizes::whole_table_bytes,
     slab::PAGE,
@@ -37,22 +37,22 @@ const BATCH_BYTES: usize = 512 << 10;
 
 /// The executor of one request whose outputs are on a GPU.
 pub struct GpuExecutor {
-    shared: Arc<RequestState>,
+    state: Arc<RequestState>,
     direct: Option<CuFileTransport>,
     waves: Mutex<Waves>,
 }
 
 impl GpuExecutor {
     pub(super) fn new(waves: Waves, direct: Option<CuFileTransport>) -> Self {
-        Self { shared: waves.shared.clone(), direct, waves: Mutex::new(waves) }
+        Self { state: waves.state.clone(), direct, waves: Mutex::new(waves) }
     }
 
     pub fn context(&self) -> &Arc<ReadContext> {
-        &self.shared.context
+        &self.state.context
     }
 
     pub fn sources(&self) -> &[Arc<Source>] {
-        &self.shared.sources
+        &self.state.sources
     }
 
     /// Whether the caller asked for every local read to go through cuFile.
@@ -64,13 +64,10 @@ impl GpuExecutor {
     pub async fn start_object(&self, mut object: ObjectPieces) -> Result<()> {
         let mut pieces = std::mem::take(&mut object.pieces);
         let closed = Arc::new(object.closed());
-        let route = self.shared.route(&object.source);
+        let route = self.state.route(&object.source);
         for &chunk in &object.absent {
-            let tables = object.plan.placements[object.plan.chunks[chunk].placements.clone()]
-                .iter()
-                .map(whole_table_bytes)
-                .sum::<usize>()
-                + 64;
+            let placements = &object.plan.placements[object.plan.chunks[chunk].placements.clone()];
+            let tables = ITEM_TABLE_BYTES + placements.iter().map(whole_table_bytes).sum::<usize>();
             self.add(WaveItem::Absent { object: closed.clone(), chunk }, tables).await?;
         }
         if pieces.is_empty() {
@@ -136,9 +133,9 @@ impl GpuExecutor {
 
     /// Adds the request's gathers to waves. Each wave that fills up is submitted.
     pub async fn add_gathers(&self) -> Result<()> {
-        for (gather, Gather { placements, .. }) in self.shared.gathers.iter().enumerate() {
+        for (gather, Gather { placements, .. }) in self.state.gathers.iter().enumerate() {
             for (placement, tables) in placements.iter().map(whole_table_bytes).enumerate() {
-                self.add(WaveItem::Gather { gather, placement }, tables + 64).await?;
+                self.add(WaveItem::Gather { gather, placement }, ITEM_TABLE_BYTES + tables).await?;
             }
         }
         Ok(())

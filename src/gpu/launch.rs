@@ -63,7 +63,7 @@ pub fn launch(
     uploads: &[Upload],
     free: Range<usize>,
 ) -> Result<Launched> {
-    let shared = &queue.shared;
+    let state = &queue.state;
     let stream = queue.stream();
     // SAFETY: the wave's reads and decodes on the host have ended, and the queue keeps their staging.
     uploads.iter().try_for_each(|upload| unsafe { upload.queue(stream) })?;
@@ -73,8 +73,7 @@ pub fn launch(
     let mut laid_out = lay_out(queue, items, slab.address(free.start)..slab.address(free.end))?;
     // The room for tables was an estimate, which tiny Blosc blocks or a frame of an unexpected codec can exceed.
     while laid_out.tables.size() > free.len() {
-        slab =
-            Arc::new(Slab::allocate(shared.gpu.context, Slab::size_for(laid_out.tables.size()).next_power_of_two())?);
+        slab = Arc::new(Slab::allocate(state.gpu.context, Slab::size_for(laid_out.tables.size()).next_power_of_two())?);
         free = 0..slab.len();
         laid_out = lay_out(queue, items, slab.address(0)..slab.address(free.end))?;
     }
@@ -85,8 +84,8 @@ pub fn launch(
     let first_status = (statuses - slab.address(0)) as usize;
     let returned = first_status..first_status + items.len() * size_of::<PieceStatus>();
 
-    let kernels = shared.gpu.kernels()?;
-    for output in &shared.outputs {
+    let kernels = state.gpu.kernels()?;
+    for output in &state.outputs {
         lock(&queue.writes).extend(output.begin_writes()?);
     }
     // SAFETY: nothing else uses the free part. The queue keeps every slab and tensor that the tables name, and no two
@@ -96,7 +95,7 @@ pub fn launch(
         staging.upload(written, stream)?;
         let timings = decodes.launch(kernels, statuses, stream)?;
         // Assembly must wait for work that the caller queued on its own buffer, but decoding need not.
-        shared.outputs.iter().filter_map(|output| output.free_after()).try_for_each(|event| stream.wait_for(event))?;
+        state.outputs.iter().filter_map(|output| output.free_after()).try_for_each(|event| stream.wait_for(event))?;
         kernels::launch(stream, &kernels.assemble, count, &[&tiles, &count, &statuses])?;
         staging.download(returned.clone(), returned.start, stream)?;
         Ok(Launched { statuses: staging.region(returned), item_stats, timings })
@@ -105,8 +104,8 @@ pub fn launch(
 
 /// Builds the tables for `items`, as they will lie at the device addresses `room`.
 fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range<u64>) -> Result<WaveTables> {
-    let shared = &queue.shared;
-    let assembly = Assembly::new(&shared.destinations);
+    let state = &queue.state;
+    let assembly = Assembly::new(&state.destinations);
     let mut builder = TableBuilder {
         wave: queue,
         tables: Tables::new(room),
@@ -121,7 +120,7 @@ fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range
         item_stats.push(std::mem::take(&mut builder.stats));
     }
     let TableBuilder { mut tables, decoding, assembly, .. } = builder;
-    let decodes = decoding.lay_out(&mut tables, shared.gpu.kernels()?, queue.stream())?;
+    let decodes = decoding.lay_out(&mut tables, state.gpu.kernels()?, queue.stream())?;
     let tiles = assembly.lay_out(&mut tables);
     let statuses = tables.push(&statuses);
     Ok(WaveTables { tables, decodes, tiles, statuses, item_stats })
@@ -156,7 +155,7 @@ impl TableBuilder<'_> {
                 }
             }
             WaveItem::Gather { gather, placement } => {
-                let gather = &self.wave.shared.gathers[gather];
+                let gather = &self.wave.state.gathers[gather];
                 let address = gather.input.as_ptr() as u64;
                 let bytes = 0..gather.input.nbytes();
                 let from =
@@ -246,7 +245,7 @@ impl TableBuilder<'_> {
             return Ok(false);
         };
         if let Some(largest) = blocks.iter().filter_map(Piece::blosc_stream_bytes).max() {
-            self.wave.shared.route(&object.source).rates.add_stream_size(largest);
+            self.wave.state.route(&object.source).rates.add_stream_size(largest);
         }
         for block in &blocks {
             let stored = block.stored.start as usize..block.stored.end as usize;
@@ -285,7 +284,7 @@ impl TableBuilder<'_> {
     ) -> bool {
         let sizes_fit =
             stored.len().max(target.len()) < STREAM_BYTES && !target.is_empty() && target.len().is_multiple_of(count);
-        let Some(decoder) = self.wave.shared.decoder(&at.staged.object.source, codec).filter(|_| sizes_fit) else {
+        let Some(decoder) = self.wave.state.decoder(&at.staged.object.source, codec).filter(|_| sizes_fit) else {
             return false;
         };
         let each = target.len() / count;

@@ -13,8 +13,8 @@ use crate::zarr::{Layout, codec::Compressor};
 /// The bytes that a stream of c-blosc usually decodes to. Only a frame's own header gives the exact size.
 const BLOSC_STREAM_BYTES: usize = 128 << 10;
 
-/// The table bytes of a piece that needs no GPU decoder.
-const PLAIN_TABLE_BYTES: usize = 64;
+/// The bytes of tables that every item of a wave takes, besides those for its placements and its decoder.
+pub const ITEM_TABLE_BYTES: usize = 64;
 
 /// How the chunks of one array are decoded in one request.
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl DecodeRoute {
 
     /// Estimates the bytes of tables and scratch that it takes to decode a piece with this many streams.
     pub fn scratch_bytes(&self, streams: usize, stored: usize, decoded: usize) -> usize {
-        PLAIN_TABLE_BYTES + self.decoder.map_or(0, |decoder| decode::scratch_bytes(decoder, streams, stored, decoded))
+        ITEM_TABLE_BYTES + self.decoder.map_or(0, |decoder| decode::scratch_bytes(decoder, streams, stored, decoded))
     }
 }
 

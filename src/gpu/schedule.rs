@@ -29,7 +29,7 @@ const SLAB_WAIT_TICK: Duration = Duration::from_millis(1);
 
 /// The waves of one request.
 pub struct Waves {
-    pub shared: Arc<RequestState>,
+    pub state: Arc<RequestState>,
     slab_bytes: usize,
     /// The wave that is being filled.
     open: Option<Wave>,
@@ -40,9 +40,9 @@ pub struct Waves {
 }
 
 impl Waves {
-    /// Starts with no wave. `shared` must hold one lease of `slab_bytes`.
-    pub fn new(shared: RequestState, slab_bytes: usize) -> Self {
-        Self { shared: Arc::new(shared), slab_bytes, open: None, running: VecDeque::new(), runs_alone: false }
+    /// Starts with no wave. `state` must hold one lease of `slab_bytes`.
+    pub fn new(state: RequestState, slab_bytes: usize) -> Self {
+        Self { state: Arc::new(state), slab_bytes, open: None, running: VecDeque::new(), runs_alone: false }
     }
 
     /// Whether the wave that is being filled has room for `need` bytes, from a multiple of `alignment` on.
@@ -83,11 +83,11 @@ impl Waves {
     /// The inner error says that the device has no such room, so a smaller need may be tried. The outer one ends the
     /// request.
     pub async fn open_next(&mut self, need: usize) -> Result<Result<()>> {
-        let slab = match self.next_slab(slab_for(need)).await?.map_err(|error| self.shared.with_location(error)) {
+        let slab = match self.next_slab(slab_for(need)).await?.map_err(|error| self.state.with_location(error)) {
             Err(no_room) if no_room.kind() == ErrorKind::OutOfMemory => return Ok(Err(no_room)),
             slab => slab?,
         };
-        self.open = Some(Wave::new(self.shared.clone(), slab).map_err(|error| self.shared.with_location(error))?);
+        self.open = Some(Wave::new(self.state.clone(), slab).map_err(|error| self.state.with_location(error))?);
         Ok(Ok(()))
     }
 
@@ -95,9 +95,9 @@ impl Waves {
     /// allocation's.
     async fn next_slab(&mut self, least: usize) -> Result<Result<Slab>> {
         let leases = {
-            let mut leases = lock(&self.shared.leases);
+            let mut leases = lock(&self.state.leases);
             let wanted = leases.len() <= self.running.len() && leases.len() < WAVES;
-            leases.extend(wanted.then(|| self.shared.context.budget.try_lease(self.slab_bytes as u64)).flatten());
+            leases.extend(wanted.then(|| self.state.context.budget.try_lease(self.slab_bytes as u64)).flatten());
             leases.len()
         };
         let was_alone = std::mem::replace(&mut self.runs_alone, least > self.slab_bytes);
@@ -105,12 +105,12 @@ impl Waves {
         // The model needs the device's headroom more than we do. So on a full device this runs fewer waves, then takes
         // turns with other requests, and then shrinks the slab.
         let began = Instant::now();
-        let gpu = self.shared.gpu;
+        let gpu = self.state.gpu;
         loop {
             let size = self.slab_bytes.max(least);
             let may_wait = gpu.has_waves() && began.elapsed() < SLAB_WAIT;
             let is_last_resort = self.running.is_empty() && size == least && !may_wait;
-            match named_wait(&self.shared.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
+            match named_wait(&self.state.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => {}
                 slab => return Ok(slab),
             }

@@ -116,7 +116,7 @@ impl PreparedRequest {
         // A request that owns one slab can always make progress, so it never waits for memory while it holds
         // descriptors.
         let leases = Mutex::new(vec![context.budget.reserve(slab_bytes as u64).await]);
-        let shared = RequestState {
+        let state = RequestState {
             gpu,
             context,
             name,
@@ -128,7 +128,7 @@ impl PreparedRequest {
             _normalisations,
             leases,
         };
-        Ok((GpuExecutor::new(Waves::new(shared, slab_bytes), direct), first_plan.into_iter().chain(later_plans)))
+        Ok((GpuExecutor::new(Waves::new(state, slab_bytes), direct), first_plan.into_iter().chain(later_plans)))
     }
 }
 

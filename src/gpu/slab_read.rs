@@ -72,7 +72,7 @@ impl SlabRead {
             // SAFETY: these bytes are this batch's, and it has finished writing them. The queue keeps their staging.
             let upload = move || uploads.iter().try_for_each(|upload| unsafe { upload.queue(queue.stream()) });
             let uploaded = self.object.stored().named_wait("the GPU", blocking(upload)).await?;
-            uploaded.map_err(|error| self.queue.shared.with_location(error))?;
+            uploaded.map_err(|error| self.queue.state.with_location(error))?;
         }
         release_object(self.object).await?;
         Ok(WaveInput { items: self.pieces.into_iter().map(|(piece, _)| WaveItem::Piece(piece)).collect(), uploads })
@@ -89,7 +89,7 @@ impl SlabRead {
     async fn read_stored(&mut self, staging: Arc<Staging>) -> Result<Vec<Upload>> {
         // SAFETY: the room is this batch's, and each read has a place of its own in it.
         unsafe {
-            read_all(&self.queue.shared.context, &self.object, &self.reads, &staging.region(self.room.clone())).await
+            read_all(&self.queue.state.context, &self.object, &self.reads, &staging.region(self.room.clone())).await
         }?;
         self.hold_stored(Some(staging.clone()));
         Ok(vec![Upload { staging, part: self.room.clone() }])
@@ -100,7 +100,7 @@ impl SlabRead {
         let opened = self.object.stored();
         let profile = self.object.source.location.store.profile();
         for RangeRead { wanted, aligned, at } in &self.reads {
-            let _ahead = self.queue.shared.context.read_ahead(wanted.end - wanted.start, &profile).await;
+            let _ahead = self.queue.state.context.read_ahead(wanted.end - wanted.start, &profile).await;
             let start = Instant::now();
             let slab = self.queue.slab.clone();
             let handle = handle.clone();
@@ -132,7 +132,7 @@ impl SlabRead {
 
     /// Reads the pieces and decodes them on the CPU, except for those in the handle's cache.
     async fn read_decoded(&self, staging: &Arc<Staging>, stored_bytes: usize) -> Result<Vec<Upload>> {
-        let shared = &self.queue.shared;
+        let state = &self.queue.state;
         let keyed = self.pieces.iter().map(|(staged, read)| (staged, *read, self.cache_key(staged)));
         let missed: Vec<_> = keyed.filter(|(staged, _, key)| !self.take_cached(staged, *key, staging)).collect();
         let hits = (self.pieces.len() - missed.len()) as u64;
@@ -148,16 +148,16 @@ impl SlabRead {
             let reads: Vec<RangeRead> =
                 missed.chunk_by(|a, b| a.1 == b.1).map(|same| self.reads[same[0].1].clone()).collect();
             // SAFETY: the memory is new, and each read has a place of its own in it.
-            unsafe { read_all(&shared.context, &self.object, &reads, &memory).await }?;
+            unsafe { read_all(&state.context, &self.object, &reads, &memory).await }?;
 
             let decode = |share: Vec<(StagedPiece, Range<usize>, Option<RangeKey>)>| {
-                let shared = shared.clone();
+                let state = state.clone();
                 let staging = staging.clone();
                 let memory = memory.clone();
                 async move {
                     share.into_iter().try_for_each(|(staged, stored, key)| {
                         // SAFETY: the reads have ended, and each piece has decoded bytes of its own.
-                        unsafe { staged.decode_on_cpu(&shared, memory.slice(stored).bytes(), &staging, key) }
+                        unsafe { staged.decode_on_cpu(&state, memory.slice(stored).bytes(), &staging, key) }
                     })
                 }
             };
@@ -188,14 +188,14 @@ impl SlabRead {
     }
 
     fn cache_key(&self, staged: &StagedPiece) -> Option<RangeKey> {
-        let cache = self.queue.shared.context.decoded.as_ref()?;
+        let cache = self.queue.state.context.decoded.as_ref()?;
         let is_kept = staged.piece.kind != PieceKind::Raw && cache.admits(staged.decoded_room().len());
         self.object.cache_key(&staged.piece).filter(|_| is_kept)
     }
 
     /// Copies a piece from the handle's cache of decoded pieces, and says whether that held it.
     fn take_cached(&self, staged: &StagedPiece, key: Option<RangeKey>, staging: &Arc<Staging>) -> bool {
-        let cache = self.queue.shared.context.decoded.as_ref();
+        let cache = self.queue.state.context.decoded.as_ref();
         let Some(decoded) = cache.zip(key).and_then(|(cache, key)| cache.get(&key)) else { return false };
         let needed = staged.needed();
         let from = &decoded[needed.start - staged.decoded..][..needed.len()];

@@ -68,10 +68,10 @@ pub struct Wave {
 
 impl Wave {
     /// Makes an empty wave with a stream of its own. This may block.
-    pub fn new(shared: Arc<RequestState>, slab: Slab) -> Result<Self> {
+    pub fn new(state: Arc<RequestState>, slab: Slab) -> Result<Self> {
         Ok(Self {
             free: 0..slab.len(),
-            queue: Arc::new(GuardedStream::new(shared.gpu.context, WaveResources::new(shared, slab))?),
+            queue: Arc::new(GuardedStream::new(state.gpu.context, WaveResources::new(state, slab))?),
             set_aside: FIXED_TABLES,
             staging: None,
             known: WaveInput::default(),
@@ -114,7 +114,7 @@ impl Wave {
         let is_shared =
             slab_len <= STAGING_BYTES || (room.len() < STAGING_BYTES / 4 && self.room(1) >= STAGING_BYTES / 2);
         let staging = self.queue.stage(room.clone(), if is_shared { STAGING_BYTES.min(slab_len) } else { 0 });
-        let staging = named_wait(&self.queue.shared.name, "", "pinned memory", staging).await?;
+        let staging = named_wait(&self.queue.state.name, "", "pinned memory", staging).await?;
         Ok(self.staging.insert(staging).clone())
     }
 
@@ -139,8 +139,8 @@ impl Wave {
             input.uploads.extend(uploads);
         }
         let queue = Arc::into_inner(queue).ok_or_else(|| error!(Internal, "a read outlived its wave"))?;
-        let shared = queue.shared.clone();
-        shared.count(LocalStats { waves: 1, ..LocalStats::default() });
+        let state = queue.state.clone();
+        state.count(LocalStats { waves: 1, ..LocalStats::default() });
         let (queue, refused, timings) = launch_and_wait(queue, input, free.clone()).await?;
         let start = Instant::now();
         if !refused.is_empty() {
@@ -152,10 +152,10 @@ impl Wave {
         // The time that the CPU spent on refused pieces counts against the decoder, which spent almost none on them.
         let redoing = start.elapsed();
         for timing in timings {
-            let elapsed = timing.elapsed().map_err(|error| shared.with_location(error))?;
-            shared.count(LocalStats { gpu_decode: elapsed, ..LocalStats::default() });
+            let elapsed = timing.elapsed().map_err(|error| state.with_location(error))?;
+            state.count(LocalStats { gpu_decode: elapsed, ..LocalStats::default() });
             let mut arrays: Vec<_> =
-                shared.routes.values().filter(|route| route.decoder == Some(timing.decoder)).collect();
+                state.routes.values().filter(|route| route.decoder == Some(timing.decoder)).collect();
             // Joined stores share their rates.
             arrays.sort_unstable_by_key(|route| Arc::as_ptr(&route.rates));
             arrays.dedup_by_key(|route| Arc::as_ptr(&route.rates));
@@ -170,12 +170,12 @@ async fn queue_and_wait<T: Send + 'static>(
     queue: GuardedStream<WaveResources>,
     work: impl FnOnce(&GuardedStream<WaveResources>) -> Result<T> + Send + 'static,
 ) -> Result<(GuardedStream<WaveResources>, T)> {
-    let shared = queue.shared.clone();
+    let state = queue.state.clone();
     let run = async move {
         let (queue, result) = blocking(move || work(&queue).map(|result| (queue, result))).await??;
         Ok((queue.finish().await?, result))
     };
-    named_wait(&shared.name, "", "the GPU", run).await.map_err(|error| shared.with_location(error))
+    named_wait(&state.name, "", "the GPU", run).await.map_err(|error| state.with_location(error))
 }
 
 /// Launches the decoding and assembly of `input`, and waits for it. It returns the pieces that the GPU refused, and how
@@ -273,10 +273,10 @@ async fn decode_refused_on_cpu(
         staged.by_gpu = false;
         input.uploads.push(Upload { staging: staging.clone(), part: staged.needed() });
         input.items.push(WaveItem::Piece(staged.clone()));
-        let shared = queue.shared.clone();
+        let state = queue.state.clone();
         tasks.spawn(async move {
             // SAFETY: the queue is idle, and each piece has decoded bytes of its own.
-            unsafe { staged.decode_on_cpu(&shared, source.region(stored).bytes(), &staging, None) }
+            unsafe { staged.decode_on_cpu(&state, source.region(stored).bytes(), &staging, None) }
         });
     }
     tasks.join().await?;
