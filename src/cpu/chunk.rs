@@ -52,7 +52,7 @@ fn decode_as(
     }
 }
 
-/// Undoes a chain without a shuffle filter, for a chunk whose size is not known to be more than `most`.
+/// Decodes a chunk whose chain has no shuffle filter, and of whose size only the upper bound `most` is known.
 pub fn decode_unsized(fast: FastChain, stored: &[u8], most: usize) -> Result<Buffer> {
     let stored = verified(fast, stored)?;
     let Some(compressor) = fast.compressor else { return Buffer::from_slice(stored) };

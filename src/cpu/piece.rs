@@ -1,4 +1,4 @@
-//! Decodes and assembles one piece whose stored bytes are at hand.
+//! Decodes and assembles pieces whose stored bytes have been read.
 
 use std::{
     ops::Range,
@@ -45,8 +45,9 @@ fn decode_into(
     }
 }
 
-/// Gives `run` each piece with its stored bytes, of the `bytes` from `start` on. Neighbours that decompress faster
-/// together come as if they were stored without compression.
+/// Calls `run` with each piece and its stored bytes. `bytes` begin at the offset `start` of the object. Two
+/// neighbouring Blosc blocks that decompress faster together are decompressed first, and passed on as if they were
+/// stored uncompressed.
 fn in_pairs(
     pieces: &[Piece],
     (start, bytes): (u64, &[u8]),
@@ -79,12 +80,12 @@ fn in_pairs(
     Ok(())
 }
 
-/// What the pieces of one object have in common.
+/// Decodes and assembles the pieces of one object.
 #[derive(Clone, Copy)]
 pub struct PieceRunner<'a> {
     pub context: &'a ReadContext,
     pub located: &'a ObjectPieces,
-    /// One for each of the request's targets.
+    /// One writer for each of the request's targets.
     pub writers: &'a [Writer],
 }
 
@@ -124,7 +125,7 @@ impl<'a> PieceRunner<'a> {
         self.direct_range(piece).map(|(writer, range)| unsafe { writer.direct_output(range) })
     }
 
-    /// Decodes pieces and writes them to their places. `bytes` are the stored ones from `start` on.
+    /// Decodes pieces and writes them to their places. `bytes` begin at the offset `start` of the object.
     pub fn run_each(
         &self,
         pieces: &[Piece],
@@ -190,17 +191,18 @@ impl<'a> PieceRunner<'a> {
         done
     }
 
-    /// The piece as it was decoded before, if the handle has a cache that still holds it.
+    /// The piece's decoded bytes, if the handle has a cache that holds them.
     pub fn cached(&self, piece: &Piece) -> Option<Arc<Buffer>> {
         self.context.decoded.as_ref()?.get(&self.located.cache_key(piece)?).filter(|_| piece.kind != PieceKind::Raw)
     }
 
-    /// Writes a piece from all of its decoded bytes.
+    /// Assembles a piece, given all of its decoded bytes.
     pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
         self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, stats)
     }
 
-    /// The needed blocks of a whole chunk that is a Blosc frame, with their ranges counted within `stored`.
+    /// Splits a piece that is a whole Blosc frame into its needed blocks, after verifying any checksum. Their ranges
+    /// are counted from the start of `stored`. It returns `None` for a piece that cannot be split.
     pub fn blocks(&self, piece: &Piece, stored: &[u8]) -> Result<Option<Vec<Piece>>> {
         let codec = &self.located.source.layout.codec;
         match codec.fast() {
@@ -211,7 +213,7 @@ impl<'a> PieceRunner<'a> {
         }
     }
 
-    /// As [`Self::run`] without the cache, decoding as little as the codec allows.
+    /// Decodes as little of a piece as its codec allows, and assembles it. This does not use the cache.
     fn decode_needed(
         &self,
         piece: &Piece,
