@@ -314,39 +314,57 @@ impl ShardPlan {
         if variable.is_sparse {
             return;
         }
-        // One read of a list of positions is far less to plan and to hold than a read for each sample.
-        let listed = reads_positions_as_a_list(variable);
-        let samples_to_cut = if listed { &samples[..samples.len().min(1)] } else { samples };
-        self.reads.reserve(samples_to_cut.len() * variable.runs.len());
-        for (sample, place) in samples_to_cut.iter().zip(0..) {
+        if reads_positions_as_a_list(variable) {
+            return self.add_listed_reads(variable, number, samples);
+        }
+        self.reads.reserve(samples.len() * variable.runs.len());
+        for (sample, place) in samples.iter().zip(0..) {
             for run in &variable.runs {
                 let source_index = variable.source_index(sample, run);
                 let view = &variable.views[source_index];
                 geometry::cut(view, sample, run, place * variable.sample_elements, |portion| match portion {
                     Portion::Outside(fill) => self.fills.push(Placement { target: variable.output as u32, ..fill }),
                     Portion::Stored(stored) => {
-                        let mut read = stored.read(view);
-                        if listed {
-                            let positions = samples.iter().map(|sample| sample.position_at(run.offsets.start));
-                            let indices = Indices::list(&positions.collect::<Vec<_>>());
-                            read.picks[0] =
-                                AxisSelection { indices, output_step: variable.sample_elements, stats_step: 0 };
-                        }
-                        self.reads.push(DirectRead { variable: number, source_index, read });
+                        self.reads.push(DirectRead { variable: number, source_index, read: stored.read(view) });
                     }
+                });
+            }
+        }
+    }
+
+    /// Adds one read of a list of positions for each run and each orientation, which is far less to plan and to hold
+    /// than a read for each sample.
+    fn add_listed_reads(&mut self, variable: &Variable, number: usize, samples: &[Sample]) {
+        let view = &variable.views[0];
+        let can_be_reoriented = view.can_be_reoriented();
+        let orientation = |sample: &Sample| can_be_reoriented.then_some((sample.flips, sample.turns));
+        let mut places: Vec<(&Sample, i64)> = samples.iter().zip(0..).collect();
+        places.sort_by_key(|(sample, _)| orientation(sample));
+        for alike in places.chunk_by(|a, b| orientation(a.0) == orientation(b.0)) {
+            for run in &variable.runs {
+                let entries = alike.iter().map(|(sample, place)| (sample.position_at(run.offsets.start), *place));
+                let mut entries: Vec<_> = entries.collect();
+                entries.sort_unstable_by_key(|(position, _)| *position);
+                geometry::cut(view, alike[0].0, run, 0, |portion| {
+                    let Portion::Stored(stored) = portion else {
+                        unreachable!("only a cropped sample reaches outside")
+                    };
+                    let mut read = stored.read(view);
+                    let indices = Indices::List(entries[..].into());
+                    read.picks[0] = AxisSelection { indices, output_step: variable.sample_elements, stats_step: 0 };
+                    self.reads.push(DirectRead { variable: number, source_index: 0, read });
                 });
             }
         }
     }
 }
 
-/// Whether the samples of a variable differ only in one position for each run, which is a chunk of its own.
+/// Whether the samples of a variable are not cropped, and take one position for each run, which is a chunk of its own.
 fn reads_positions_as_a_list(variable: &Variable) -> bool {
     let view = &variable.views[0];
     view.has_chunk_per_position
         && view.sample_axis() == Some(0)
         && view.axes[1..].iter().all(|axis| axis.role == Role::Whole)
-        && !view.can_be_reoriented()
         && variable.runs.iter().all(|run| run.len() == 1)
 }
 
