@@ -14,6 +14,10 @@ use super::{
 };
 use crate::{Device, Tensor, error::Result, fetch::Request, runtime::JobHandle, tensor::Borrowed};
 
+/// In host memory, a tile of at least this size gets a request of its own, so that each thread takes a tile. Threads that
+/// decode the chunks of one tile together pass its cache lines back and forth.
+const LARGE_HOST_TILE_BYTES: u64 = 4 << 20;
+
 /// A job that fills some slots with one request.
 pub struct LoadJob {
     pub job: JobHandle<()>,
@@ -80,15 +84,21 @@ impl ShuffleBuffer {
     }
 
     /// Starts to load these tiles: with one request for each device, or with one for each tile if `one_by_one`.
+    /// A large tile in host memory always has its own.
     ///
     /// # Safety
     ///
     /// No other load may write to the slots, and no gather may read them, until this load has succeeded.
     pub unsafe fn start_loads(&mut self, mut tiles: Vec<TileLoad>, one_by_one: bool) -> Vec<Arc<LoadJob>> {
-        tiles.sort_by_key(|tile| tile.slot.cache.shard);
+        let goes_alone = |TileLoad { slot: SlotId { cache, .. }, .. }: &TileLoad| {
+            let is_large = self.columns[cache.column].value_bytes() >= LARGE_HOST_TILE_BYTES;
+            one_by_one || (is_large && self.arenas[cache][0].device() == Device::Cpu)
+        };
+        tiles.sort_by_key(|tile| (tile.slot.cache.shard, goes_alone(tile)));
         let engine = &self.schema.engine;
         let mut started = Vec::new();
-        for tiles in tiles.chunk_by(|a, b| !one_by_one && a.slot.cache.shard == b.slot.cache.shard) {
+        for tiles in tiles.chunk_by(|a, b| !goes_alone(b) && a.slot.cache.shard == b.slot.cache.shard && !goes_alone(a))
+        {
             // SAFETY: the caller promises that the slots are this load's alone.
             let requests = tiles.iter().map(|tile| unsafe { self.request(tile) }).collect::<Result<Vec<_>>>();
             // SAFETY: each output is a slot of its own, and takes one dense read.

@@ -91,7 +91,7 @@ impl Prefetcher {
         let samples = strategy.order.batching.size * strategy.bundle;
         let bytes = strategy.schema.sample_bytes().saturating_mul(samples);
         let depth = QueueDepth::new(bytes, engine.context().budget.bytes()).of_bundles(strategy.bundle);
-        let depth = if strategy.schema.is_remote { depth.for_remote(bytes, samples) } else { depth };
+        let depth = if strategy.schema.has_high_latency { depth.for_remote(bytes, samples) } else { depth };
         let previous = previous.and_then(Self::stop);
         // SAFETY: `stop` has dropped every job of the previous producer.
         let producer = unsafe { Producer::new(strategy.clone(), destinations, cursor.clone(), isolation, previous) };

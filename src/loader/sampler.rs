@@ -51,7 +51,7 @@ pub struct Delivered {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Lookahead {
     pub has_shuffle_buffer: bool,
-    pub is_remote: bool,
+    pub has_high_latency: bool,
     pub is_for_gpu: bool,
 }
 
@@ -122,7 +122,7 @@ impl Sampler {
         if self.is_an_epoch_ahead(delivered) && places.start > 0 {
             let first_window = if self.lookahead.has_shuffle_buffer { self.walk.window_end(0) } else { None };
             let at_first = first_window.unwrap_or(u64::MAX).min(self.walk.len() / NEXT_EPOCH_SHARE);
-            let share = if self.lookahead.is_remote { NEXT_REMOTE_EPOCH_SHARE } else { NEXT_EPOCH_SHARE };
+            let share = if self.lookahead.has_high_latency { NEXT_REMOTE_EPOCH_SHARE } else { NEXT_EPOCH_SHARE };
             let earned = delivered.samples.saturating_sub(self.walk.len()) / share;
             return (places.end <= at_first.max(earned)).then_some(places);
         }

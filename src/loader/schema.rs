@@ -61,8 +61,8 @@ pub struct Schema {
     pub crop: Crop,
     /// The name of each cropped dimension, or else the number of its axis.
     pub crop_dims: Vec<String>,
-    /// Whether some array is in an object store, so that its reads must start long before they are needed.
-    pub is_remote: bool,
+    /// Whether some array is in an object store or on a slow mount, so that its reads must start long before they are needed.
+    pub has_high_latency: bool,
     /// What makes the positions of a batch, if batches are to have them.
     pub position_rules: Option<PositionRules>,
     /// The work of bringing samples from the shuffle buffer to their batch.
@@ -149,7 +149,11 @@ impl Schema {
         let crop_dims = (0..sizes.len()).filter_map(|number| first.with_role(Role::Crop(number)).next()).map(label);
         Ok(Self {
             engine: arrays[0][0].engine.clone(),
-            is_remote: arrays.iter().flatten().any(|array| array.joined.is_remote()),
+            has_high_latency: arrays
+                .iter()
+                .flatten()
+                .flat_map(|array| &array.joined.parts)
+                .any(|part| part.source.location.store.profile().high_latency),
             names: fields.iter().map(|(name, _)| name.clone()).collect(),
             outputs,
             offsets: merged(variables.iter().flat_map(|variable| &variable.runs).map(|run| run.offsets.clone())),

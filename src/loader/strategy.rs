@@ -74,7 +74,7 @@ impl Strategy {
         let is_sequential = saved
             .map_or(wishes.shuffle == Shuffle::Off && samples.draws.is_none(), |saved| *saved == Scheme::Sequential);
         let streams = is_sequential && samples.positions.is_sorted();
-        let ahead = if schema.is_remote { SEQUENTIAL_REMOTE_BYTES } else { SEQUENTIAL_BYTES };
+        let ahead = if schema.has_high_latency { SEQUENTIAL_REMOTE_BYTES } else { SEQUENTIAL_BYTES };
         let ahead = ahead.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
         let resident = if streams { small(&costs, ahead / 2, |_| true) } else { resident(&costs, wishes.buffer) };
         let room = wishes.buffer.saturating_sub(

@@ -91,7 +91,7 @@ impl Producer {
         sparse.rewind();
         let lookahead = Lookahead {
             has_shuffle_buffer: !strategy.buffered.is_empty() || !strategy.sparse.is_empty(),
-            is_remote: schema.is_remote,
+            has_high_latency: schema.has_high_latency,
             is_for_gpu: devices.iter().any(|device| matches!(device, Device::Cuda(_))),
         };
         let order = &strategy.order;

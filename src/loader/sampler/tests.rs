@@ -5,7 +5,7 @@ use crate::loader::{
 };
 
 const LENGTH: u64 = 642;
-const BUFFERED: Lookahead = Lookahead { has_shuffle_buffer: true, is_remote: false, is_for_gpu: false };
+const BUFFERED: Lookahead = Lookahead { has_shuffle_buffer: true, has_high_latency: false, is_for_gpu: false };
 
 /// Batches of 4, shuffled in windows of up to 8 runs of 10 samples.
 fn order() -> Arc<Order> {

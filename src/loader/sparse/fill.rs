@@ -92,7 +92,7 @@ fn dense_row_bytes(plan: &SparsePlan) -> usize {
 }
 
 async fn load_tiles(schema: &Schema, plan: &SparsePlan) -> Result<()> {
-    let per_thread = if schema.is_remote { REMOTE_LOADS_PER_THREAD } else { LOADS_PER_THREAD };
+    let per_thread = if schema.has_high_latency { REMOTE_LOADS_PER_THREAD } else { LOADS_PER_THREAD };
     let most = per_thread * schema.engine.context().quota.threads();
     let mut tasks = Tasks::new();
     for tile in plan.tiles.iter().filter(|tile| tile.rows().is_none()).cloned() {

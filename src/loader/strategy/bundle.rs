@@ -21,7 +21,7 @@ const MEMORY_SHARE: u64 = 8;
 /// The batches of a bundle, where `direct` variables are read from storage in a uniform order.
 pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
     // An object store is asked for each range, and opens nothing.
-    if schema.is_remote {
+    if schema.arrays.iter().flatten().any(|array| array.joined.is_remote()) {
         return 1;
     }
     let objects = direct.iter().filter_map(|&variable| {
