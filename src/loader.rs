@@ -79,7 +79,7 @@ use state::{Identity, Resumption};
 pub use stats::LoaderStats;
 use stats::Meter;
 use strategy::{SamplingOptions, Strategy};
-use submit::Destination;
+use submit::BatchDevice;
 pub(crate) use variables::open_variables;
 
 use crate::{
@@ -423,7 +423,7 @@ impl Loader {
                 .ok_or_else(|| error!(Selection, "index {given} is out of bounds for {count} samples"))
         });
         let samples = samples.collect::<Result<Vec<_>>>()?;
-        Destination::upload(schema, self.core.devices()?[0])?.read(schema, &samples)
+        BatchDevice::upload(schema, self.core.devices()?[0])?.read(schema, &samples)
     }
 }
 

@@ -1,15 +1,17 @@
-//! What a loader gives.
+//! A batch, as a loader gives it to its caller.
 
 use std::sync::Arc;
 
 use super::positions::Positions;
 use crate::Tensor;
 
-/// A tensor for each field. Index it by a field's name.
+/// A batch of samples, with a tensor for each field. Index it by a field's name.
+///
+/// A loader with several devices splits each tensor among them: see [`Self::shards`].
 #[derive(Debug, Clone)]
 pub struct Batch {
     names: Arc<[String]>,
-    /// For each field, one for each device.
+    /// For each field, its tensor on each device.
     fields: Vec<Vec<Tensor>>,
     /// For each field, its matrix on each device if it is sparse. The list is empty if no field is.
     matrices: Vec<Vec<Csr>>,
@@ -65,7 +67,7 @@ impl Batch {
         (!matrices.is_empty()).then_some(matrices)
     }
 
-    /// How many samples it has.
+    /// How many samples the batch has.
     pub fn samples(&self) -> usize {
         self.samples
     }
@@ -100,7 +102,7 @@ impl std::ops::Index<&str> for Batch {
 
     /// # Panics
     ///
-    /// Where [`Self::get`] gives nothing.
+    /// It panics where [`Self::get`] gives `None`.
     fn index(&self, name: &str) -> &Tensor {
         self.get(name).unwrap_or_else(|| panic!("there is no whole field {name:?}; the fields are {:?}", self.names))
     }

@@ -1,4 +1,4 @@
-//! One pass of a loader over an epoch.
+//! The iterator of a loader, which makes one *pass* over an epoch.
 
 use std::{
     sync::{Arc, MutexGuard, TryLockError},
@@ -14,7 +14,7 @@ use super::{
     progress::Progress,
     sampler::cursor_after,
     strategy::Strategy,
-    submit::Destination,
+    submit::BatchDevice,
 };
 use crate::{
     ErrorKind, Tensor,
@@ -22,10 +22,10 @@ use crate::{
     runtime::interrupted,
 };
 
-/// How often an iterator looks whether another thread's has had its batch.
+/// An iterator that waits for another thread's iterator to get its batch looks this often.
 const TURN_TICK: Duration = Duration::from_millis(1);
 
-/// The batches of an epoch.
+/// An iterator over the batches of an epoch, which [`Loader::iter`](super::Loader::iter) gives.
 ///
 /// An error comes in the place of the batch that it concerns, and the loader's state stays before that batch. Asking
 /// again skips it.
@@ -125,7 +125,7 @@ impl Batches {
         self.ready.as_ref().map(Ok)
     }
 
-    /// Moves past the next batch as past one that has failed: the loader's state stays before it.
+    /// Moves past the next batch as if it had failed, so the loader's state stays before it.
     #[doc(hidden)]
     pub fn discard(&mut self) {
         self.step(1);
@@ -143,7 +143,7 @@ impl Batches {
         });
     }
 
-    /// The samples in this rank's last batch of the pass, and how many ranks end the pass with padding.
+    /// How many samples this rank's last batch of the pass has, and how many ranks end the pass with padding.
     #[doc(hidden)]
     pub fn last_batch(&self) -> (u64, u64) {
         self.strategy.order.last_batch(&self.cursor())
@@ -163,6 +163,7 @@ impl Batches {
         cursor_after(&self.strategy.order, &self.start, self.passed)
     }
 
+    /// Ends the pass, and moves the loader to the next epoch.
     fn end(&mut self) {
         self.progress = None;
         self.release_queue();
@@ -203,7 +204,7 @@ impl Batches {
         let prefetcher = match old.take_if(|prefetcher| prefetcher.serves(&self.strategy, &cursor)) {
             Some(prefetcher) => prefetcher,
             None => {
-                let upload = |device| Destination::upload(&self.core.schema, device);
+                let upload = |device| BatchDevice::upload(&self.core.schema, device);
                 let destinations = self.core.devices()?.into_iter().map(upload).collect::<Result<_>>()?;
                 let isolation = Isolation { batches: suspects, tiles: self.has_failed };
                 Box::new(Prefetcher::start(self.strategy.clone(), destinations, cursor, isolation, old.map(|old| *old)))
@@ -212,6 +213,7 @@ impl Batches {
         Ok(&mut queues.push_mut(PassQueue { pass: Arc::downgrade(token), prefetcher }).prefetcher)
     }
 
+    /// Waits for the next batch, and counts it in the statistics.
     fn wait(&mut self) -> Result<Batch> {
         let asked = Instant::now();
         let core = self.core.clone();
@@ -254,7 +256,7 @@ impl Batches {
     }
 }
 
-/// Waits, open to an interrupt, until no other thread is waiting for a batch.
+/// Locks the queues once no other thread is waiting for a batch. An interrupt ends the wait.
 fn turn(core: &Core) -> Result<MutexGuard<'_, Vec<PassQueue>>> {
     loop {
         match core.queues.get().try_lock() {

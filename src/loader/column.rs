@@ -13,7 +13,7 @@ use super::{
     geometry::StoredBox,
     ranges::{AxisTiling, merged},
     schema::Schema,
-    view::{Bounds, Role, Step, Variable, View},
+    view::{Bounds, Distance, FieldView, Role, Variable},
 };
 use crate::{
     Array, DataType,
@@ -116,7 +116,7 @@ impl Column {
 
     /// Cuts the column into tiles of at most this many positions along the sample axis.
     pub fn cut(&mut self, schema: &Schema, rows: u64) {
-        let tilings_of = |(view, array): (&View, &Array)| {
+        let tilings_of = |(view, array): (&FieldView, &Array)| {
             let tilings = view.axes.iter().enumerate().map(|(axis, along)| match (along.role, &along.indices) {
                 (Role::Whole, _) => None,
                 (Role::Sample, _) => Some(tiling_along(array, axis, rows)),
@@ -195,7 +195,7 @@ impl Column {
 
     /// Visits the bounds of each tile that holds a part of `bounds`, which are not empty.
     #[inline]
-    pub fn visit_tiles(&self, source_index: usize, view: &View, bounds: &Bounds, mut visit: impl FnMut(&Bounds)) {
+    pub fn visit_tiles(&self, source_index: usize, view: &FieldView, bounds: &Bounds, mut visit: impl FnMut(&Bounds)) {
         let cell = |axis: usize, index| {
             let length = view.axes[axis].indices.len();
             let cell = self.tilings[source_index][axis].as_ref().map(|tiling| tiling.cell(index));
@@ -244,12 +244,12 @@ impl Column {
         // The tile's bounds are those of the variable that missed it, which may select otherwise along the whole axes.
         let bounds =
             along.map(|(axis, range)| if axis.role == Role::Whole { 0..axis.indices.len() } else { range.clone() });
-        let start = Step { output: 0, ..variable.runs[0].start };
+        let start = Distance { output: 0, ..variable.runs[0].start };
         let mut stored = StoredBox { bounds: bounds.collect(), start, steps: SmallVec::new() };
         for ((axis, range), output) in view.axes.iter().zip(&stored.bounds).zip(self.strides(&stored.bounds)) {
             let stats = if axis.role == Role::Sample { 0 } else { axis.step.stats };
             stored.start.stats += stats * range.start as i64;
-            stored.steps.push(Step { output, stats });
+            stored.steps.push(Distance { output, stats });
         }
         stored.read(view)
     }
@@ -264,7 +264,7 @@ impl Column {
         let base = Offsets { source, output: stored.start.output, stats: stored.start.stats * uses_stats };
         let mut placement = Placement { target: target as u32, base, ..Placement::default() };
         for &axis in &self.axes {
-            let Step { output, stats } = stored.steps[axis];
+            let Distance { output, stats } = stored.steps[axis];
             let step = Offsets { source: strides[axis], output, stats: stats * uses_stats };
             let wanted = &stored.bounds[axis];
             let first = wanted.start.max(tile[axis].start);

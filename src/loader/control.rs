@@ -1,4 +1,4 @@
-//! What a loader shares with its iterators.
+//! The state that a loader shares with its iterators.
 
 use std::sync::{
     Arc, Mutex, Weak,
@@ -10,13 +10,14 @@ use super::{
 };
 use crate::{Device, error::Result, runtime::PerProcess};
 
+/// Everything that a loader and its iterators have in common.
 pub struct Core {
     pub schema: Arc<Schema>,
     pub devices: Vec<Option<Device>>,
     pub progress: bool,
-    /// Its mutex is never held during a wait.
+    /// The mutex of this value is never held during a wait.
     pub control: ForkSafe<Control>,
-    /// One queue, or one for each of the passes that go on side by side. The mutex is held while a batch is waited for.
+    /// The queue of each pass that is under way, which is usually one. The mutex is held while a batch is waited for.
     pub queues: PerProcess<Mutex<Vec<PassQueue>>>,
     pub closed: AtomicBool,
 }
@@ -43,13 +44,13 @@ impl PassQueue {
         self.pass.as_ptr() == Arc::as_ptr(token)
     }
 
-    /// Whether its pass has ended or been dropped.
+    /// Whether the queue's pass has ended or been dropped.
     pub fn is_abandoned(&self) -> bool {
         self.pass.strong_count() == 0
     }
 }
 
-/// Where a loader is, and all else that changes while it runs.
+/// A loader's position, and everything else that changes while it runs.
 #[derive(Clone)]
 pub struct Control {
     /// The strategy of every epoch but that of `version_1`.
@@ -59,7 +60,7 @@ pub struct Control {
     pub cursor: Cursor,
     /// Whether the next iterator goes on from the cursor, instead of beginning the next epoch.
     pub resumes: bool,
-    /// Which iterator moves the cursor. Earlier ones go on, but no longer count.
+    /// The number of the iterator that moves the cursor. Earlier iterators go on, but no longer change the position.
     pub ticket: u64,
     pub meter: Meter,
     /// The CUDA streams that use every batch.

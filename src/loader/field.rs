@@ -1,4 +1,4 @@
-//! What a caller asks one tensor of a batch to hold.
+//! The description of one tensor of a batch, and of the statistics that normalise it.
 
 use super::offset::Offset;
 use crate::{
@@ -7,10 +7,10 @@ use crate::{
     reader::Label,
 };
 
-/// One tensor of each batch.
+/// A description of one tensor that each batch has.
 ///
-/// Its axes are the sample, then the offset if there are offsets, then the variable if they are stacked, then the
-/// rest of the array's. An array that lacks the sample dimension is the same in each sample.
+/// The tensor's axes are the sample, then the offset if there are offsets, then the variable if variables are stacked,
+/// and then the array's other axes. An array that lacks the sample dimension is the same in each sample.
 ///
 /// ```
 /// use zarrdirect::{DataType, Field};
@@ -19,7 +19,7 @@ use crate::{
 /// let target = Field::new("t").offsets([1]).select("level", vec![3, 7]).dtype(DataType::BFloat16);
 /// ```
 ///
-/// The default is the source itself if that is an array, and otherwise the array that has the field's name.
+/// The default field is the source itself if that is an array, and otherwise the array that has the field's name.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Field {
@@ -49,12 +49,12 @@ pub(super) enum Names {
 }
 
 impl Field {
-    /// The array of this name, or at this path in the store.
+    /// A field of the array that has this name or path in the store.
     pub fn new(name: impl Into<String>) -> Self {
         Self { names: Names::One(name.into()), ..Self::default() }
     }
 
-    /// These arrays, stacked on a new axis unless [`Self::concat`] joins them.
+    /// A field of these arrays, which are stacked on a new axis unless [`Self::concat`] joins them.
     pub fn stack<S: Into<String>>(names: impl IntoIterator<Item = S>) -> Self {
         Self { names: Names::List(names.into_iter().map(Into::into).collect()), ..Self::default() }
     }
@@ -86,7 +86,7 @@ impl Field {
         Self { sparse, ..self }
     }
 
-    /// Joins the arrays along `dim` instead of stacking them. One that lacks it counts as one position.
+    /// Joins the arrays along `dim` instead of stacking them. An array that lacks `dim` counts as one position.
     pub fn concat(self, dim: impl Into<Dim>) -> Self {
         Self { concat: Some(dim.into()), ..self }
     }
@@ -101,12 +101,13 @@ impl Field {
         Self { std: Some(std.into()), ..self }
     }
 
-    /// The dimension that a vector of means or deviations runs along. Without it, it has one for each variable.
+    /// Names the dimension that a vector of means or deviations runs along. By default a vector has a value for each
+    /// variable.
     pub fn stats_dim(self, dim: impl Into<Dim>) -> Self {
         Self { stats_dim: Some(dim.into()), ..self }
     }
 
-    /// Casts to this type, after normalising.
+    /// Casts the values to this type, after normalising.
     pub fn dtype(self, dtype: DataType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -155,24 +156,24 @@ impl From<&str> for Field {
 pub struct Statistic {
     pub(super) shape: Vec<u64>,
     pub(super) values: Vec<f64>,
-    /// What is known of the first axes.
-    pub(super) axes: Vec<AxisLabels>,
-    /// Each variable's own statistic, which then stands for all the rest.
+    /// The names and labels of the first axes, as far as they are given.
+    pub(super) axes: Vec<StatisticAxis>,
+    /// Each variable's own statistic. If this is set, the other members mean nothing.
     pub(super) by_name: Option<Vec<(String, Statistic)>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct AxisLabels {
+pub(super) struct StatisticAxis {
     pub name: Option<String>,
     pub labels: Option<Vec<Label>>,
 }
 
-impl AxisLabels {
+impl StatisticAxis {
     pub const NONE: Self = Self { name: None, labels: None };
 }
 
 impl Statistic {
-    /// Values in C order, which broadcast against one sample after its selection and before its crop.
+    /// An array of values in C order, which broadcasts against one sample after its selection and before its crop.
     pub fn array(shape: impl Into<Vec<u64>>, values: impl Into<Vec<f64>>) -> Self {
         Self { shape: shape.into(), values: values.into(), axes: Vec::new(), by_name: None }
     }
@@ -207,10 +208,10 @@ impl Statistic {
         self
     }
 
-    /// What is known of an axis. One beyond the shape is kept just past it, for [`Self::check`] to refuse.
-    fn axis(&mut self, axis: usize) -> &mut AxisLabels {
+    /// The name and labels of an axis. An axis beyond the shape is kept just past it, for [`Self::check`] to refuse.
+    fn axis(&mut self, axis: usize) -> &mut StatisticAxis {
         let axis = axis.min(self.shape.len());
-        self.axes.resize(self.axes.len().max(axis + 1), AxisLabels::NONE);
+        self.axes.resize(self.axes.len().max(axis + 1), StatisticAxis::NONE);
         &mut self.axes[axis]
     }
 
@@ -220,7 +221,7 @@ impl Statistic {
         if shape.iter().try_fold(1u64, |count, &length| count.checked_mul(length)) != Some(values.len() as u64) {
             bail!(InvalidArgument, "it has {} values, which make no array of shape {shape:?}", values.len());
         }
-        let fits = |(axis, &length): (&AxisLabels, &u64)| {
+        let fits = |(axis, &length): (&StatisticAxis, &u64)| {
             axis.labels.as_ref().is_none_or(|labels| labels.len() as u64 == length)
         };
         if axes.len() > shape.len() || !axes.iter().zip(shape).all(fits) {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{
     sample::Sample,
-    view::{Bounds, OffsetRun, Role, Step, View},
+    view::{Bounds, Distance, FieldView, OffsetRun, Role},
 };
 use crate::plan::{Axis, AxisSelection, Indices, Offsets, Placement, Read};
 
@@ -18,9 +18,9 @@ use crate::plan::{Axis, AxisSelection, Indices, Offsets, Placement, Read};
 pub struct StoredBox {
     pub bounds: Bounds,
     /// Where the box's first element goes.
-    pub start: Step,
+    pub start: Distance,
     /// The distance between neighbours along each axis. In the tensor it is negative where the axis is reversed.
-    pub steps: SmallVec<[Step; 6]>,
+    pub steps: SmallVec<[Distance; 6]>,
 }
 
 /// One of the parts that [`cut`] divides a sample into.
@@ -34,8 +34,8 @@ pub enum Portion<'a> {
 /// Divides one run of a sample's offsets into portions, which cover the run's part of the tensor exactly once. The
 /// sample begins at element `sample_start` of the tensor.
 #[inline]
-pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut visit: impl FnMut(Portion)) {
-    let start = Step { output: sample_start + run.start.output, ..run.start };
+pub fn cut(view: &FieldView, sample: &Sample, run: &OffsetRun, sample_start: i64, mut visit: impl FnMut(Portion)) {
+    let start = Distance { output: sample_start + run.start.output, ..run.start };
     let mut stored = StoredBox { bounds: Bounds::new(), start, steps: SmallVec::new() };
     for axis in &view.axes {
         stored.bounds.push(0..if axis.role == Role::Sample { run.len() } else { axis.framing.len });
@@ -86,7 +86,7 @@ pub fn cut(view: &View, sample: &Sample, run: &OffsetRun, sample_start: i64, mut
 
 impl StoredBox {
     /// Applies a sample's turns and flips to a box that is still the whole sample.
-    fn orient(&mut self, view: &View, sample: &Sample) {
+    fn orient(&mut self, view: &FieldView, sample: &Sample) {
         let mut reversed: SmallVec<[bool; 6]> =
             view.axes.iter().map(|axis| sample.flips & axis.framing.flip != 0).collect();
         if let Some([first, second]) = view.turned_axes {
@@ -134,7 +134,7 @@ impl StoredBox {
     }
 
     /// The read that brings the box from storage to its place. Its source and target are set when it is bound.
-    pub fn read(&self, view: &View) -> Read {
+    pub fn read(&self, view: &FieldView) -> Read {
         let along = view.axes.iter().zip(&self.bounds).zip(&self.steps);
         let picks = along.map(|((axis, range), step)| AxisSelection {
             indices: indices_at(&axis.indices, range),

@@ -21,7 +21,7 @@ use super::{
     order::Cursor,
     sampler::Delivered,
     strategy::Strategy,
-    submit::{AwaitedLoad, Destination, FinishedBundle, RunningBundle},
+    submit::{AwaitedLoad, BatchDevice, FinishedBundle, RunningBundle},
 };
 use crate::{
     error::{Result, bail},
@@ -82,7 +82,7 @@ impl Prefetcher {
     /// Starts to read the batches from `cursor` on. It stops a `previous` prefetcher, and takes over its decoded tiles.
     pub fn start(
         strategy: Arc<Strategy>,
-        destinations: Vec<Destination>,
+        destinations: Vec<BatchDevice>,
         cursor: Cursor,
         isolation: Isolation,
         previous: Option<Self>,

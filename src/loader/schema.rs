@@ -1,4 +1,4 @@
-//! What a batch holds: the fields, resolved against the arrays and checked.
+//! The schema, which says what a batch holds. It is the loader's fields, resolved against the arrays and checked.
 
 mod arrangement;
 mod by_label;
@@ -9,7 +9,7 @@ mod statistics;
 
 use std::{ops::Range, sync::Arc};
 
-use output::Output;
+use output::FieldTensor;
 pub use output::check_unpacked;
 use resolved::ResolvedFields;
 
@@ -37,10 +37,11 @@ use crate::{
 /// Offsets further than this from 0 are refused, which keeps sums of positions and offsets from overflowing.
 const FURTHEST_OFFSET: u64 = 1 << 61;
 
+/// The tensors of a batch, the arrays that they are read from, and the dimensions that samples run along.
 pub struct Schema {
     pub engine: Arc<Engine>,
     pub names: Arc<[String]>,
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<FieldTensor>,
     pub variables: Arc<[Variable]>,
     /// For each variable, its array in each of its sources, as its `source_rule` counts them.
     pub arrays: Vec<Vec<Array>>,
@@ -65,7 +66,7 @@ pub struct Schema {
     pub has_high_latency: bool,
     /// What makes the positions of a batch, if batches are to have them.
     pub position_rules: Option<PositionRules>,
-    /// The work of bringing samples from the shuffle buffer to their batch.
+    /// These count the work of bringing samples from the shuffle buffer to their batch.
     pub gathered: Arc<Counters>,
 }
 
@@ -79,35 +80,35 @@ impl Schema {
         let each_source = options.dim.is_none();
         check_options(options, fields)?;
         let sizes: Point = options.crop.iter().map(|(_, size)| *size).collect();
-        let members = resolve_sources(sources, used, fields, options)?;
-        let first = members[used[0]].clone();
+        let by_source = resolve_sources(sources, used, fields, options)?;
+        let first = by_source[used[0]].clone();
         let sample_dim = first.with_role(Role::Sample).next();
         let stores: Vec<_> =
             sample_dim.iter().flat_map(|(array, axis)| array.array.joined.parts_along(*axis)).collect();
         let mut store_starts: Vec<u64> = stores.iter().map(|part| part.start).collect();
         store_starts.resize(store_starts.len().max(1), 0);
-        let members = first.by_store(&inputs.sample_dims)?.unwrap_or(members);
+        let by_source = first.by_store(&inputs.sample_dims)?.unwrap_or(by_source);
 
-        let arranged = members.iter().map(|member| member.arrange(fields, options));
+        let arranged = by_source.iter().map(|source| source.arrange(fields, options));
         let (arranged, mut extents): (Vec<_>, Vec<_>) = arranged.collect::<Result<_>>()?;
         let mut outputs = Vec::new();
         let mut variables: Vec<Variable> = Vec::new();
         let mut arrays: Vec<Vec<Array>> = Vec::new();
         for (number, (name, field)) in fields.iter().enumerate() {
-            let arranged: Vec<_> = arranged.iter().map(|member| &member[number]).collect();
-            let output = Output::new(field, &arranged, used, options);
+            let arranged: Vec<_> = arranged.iter().map(|source| &source[number]).collect();
+            let output = FieldTensor::new(field, &arranged, used, options);
             let (output, steps) = output.map_err(|error| error.within(format_args!("field {name:?}")))?;
             let before = variables.len();
             variables.extend(arranged[0].variables(field, number, output.elements, &steps));
             arrays.resize(variables.len(), Vec::new());
-            for member in arranged {
-                variables[before..].iter_mut().zip(member.views(&steps)).for_each(|(own, view)| own.views.push(view));
-                arrays[before..].iter_mut().zip(member.arrays()).for_each(|(own, array)| own.push(array.clone()));
+            for source in arranged {
+                variables[before..].iter_mut().zip(source.views(&steps)).for_each(|(own, view)| own.views.push(view));
+                arrays[before..].iter_mut().zip(source.arrays()).for_each(|(own, array)| own.push(array.clone()));
             }
             outputs.push(output);
         }
         if each_source {
-            ResolvedFields::check_alike(&used.iter().map(|&source| &members[source]).collect::<Vec<_>>())?;
+            ResolvedFields::check_alike(&used.iter().map(|&source| &by_source[source]).collect::<Vec<_>>())?;
             variables.iter_mut().for_each(|variable| variable.source_rule = SourceRule::BySample);
         } else {
             extents.truncate(1);
@@ -190,7 +191,7 @@ impl Schema {
         stores_holding(&self.store_starts, self.reach(positions))
     }
 
-    /// Bytes of all the fields of one sample.
+    /// The size in bytes of one sample, over all fields.
     pub fn sample_bytes(&self) -> u64 {
         let dense = self.outputs.iter().filter(|output| !output.stays_sparse);
         let sparse =
@@ -206,9 +207,9 @@ impl Schema {
         self.position_rules.as_ref().map(|rules| rules.of(samples)).transpose()
     }
 
-    /// The tensors of a batch, not yet filled. On the CPU they have the memory of at least `room` samples.
+    /// Allocates the tensors of a batch. On the CPU they have the memory of at least `room` samples.
     pub fn allocate(&self, device: Device, samples: usize, room: usize) -> Result<Vec<Tensor>> {
-        let allocate = |output: &Output| {
+        let allocate = |output: &FieldTensor| {
             let shape =
                 |samples: usize| [samples as u64].into_iter().chain(output.shape.iter().copied()).collect::<Vec<_>>();
             if output.stays_sparse {
@@ -224,7 +225,8 @@ impl Schema {
     }
 }
 
-/// The fields in each source. A source that gives no sample need not suit them, and the first used one then stands in.
+/// Resolves the fields in each source. A source that gives no sample need not suit them, in which case the first used
+/// source stands in for it.
 fn resolve_sources(
     sources: &[SampleSource],
     used: &[usize],

@@ -1,4 +1,4 @@
-//! What a loader has done, stage by stage.
+//! The statistics of a loader's work, stage by stage.
 
 use std::{
     collections::HashSet,
@@ -13,13 +13,13 @@ use crate::{Stats, Tensor, fetch::Counters};
 #[derive(Debug, Clone, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct LoaderStats {
-    /// Batches that the caller has had.
+    /// How many batches the caller has had.
     pub batches: u64,
-    /// Their samples.
+    /// How many samples those batches held.
     pub samples: u64,
-    /// Time that the caller has waited for them.
+    /// How long the caller has waited for batches.
     pub wait_seconds: f64,
-    /// Time from when the first was asked for until the latest was given.
+    /// The time from the request for the first batch to the delivery of the latest.
     pub elapsed_seconds: f64,
     /// The order in use: `"off"`, `"uniform"` or `"chunks"`.
     pub shuffle: &'static str,
@@ -29,15 +29,15 @@ pub struct LoaderStats {
     pub depth: usize,
     /// The most threads that work at once. Only those for which there is work are awake.
     pub threads: usize,
-    /// Reading, decoding and assembling. `bytes_delivered` counts the batches that the caller has had.
+    /// The work of reading, decoding and assembling. Its `bytes_delivered` counts the batches that the caller has had.
     #[serde(flatten)]
     pub stages: Stats,
 }
 
-/// The counts behind [`LoaderStats`].
+/// The running counts from which [`LoaderStats`] is made.
 #[derive(Clone)]
 pub struct Meter {
-    /// Those of each array, with what they held before the loader was built.
+    /// The counters of each array. A handle's may count earlier work too, which `before` holds.
     arrays: Arc<[Arc<Counters>]>,
     before: Arc<Stats>,
     batches: u64,
@@ -68,7 +68,7 @@ impl Meter {
         }
     }
 
-    /// Counts a batch that was `asked` for then, and is given now.
+    /// Counts a batch that was requested at the time `asked`, and is given now.
     pub fn count(&mut self, batch: &Batch, asked: Instant) {
         let now = Instant::now();
         self.batches += 1;

@@ -1,7 +1,9 @@
 //! Chooses the order, and what goes through the shuffle buffer, from the arguments and the metadata alone.
 //!
-//! A column is read straight into the batch unless that would decode its chunks again and again. Then it is *held*:
-//! whole if it fits, and otherwise for the window of samples in use and the next.
+//! A column is read straight into the batch, unless that would decode its chunks again and again. Then it is
+//! *buffered*: whole if it fits, and otherwise for the window of samples in use and the next one.
+//!
+//! The constants here choose the order of the samples, so saved states depend on them.
 
 mod bundle;
 mod cost;
@@ -19,30 +21,31 @@ use super::{
     schema::Schema,
 };
 
-/// Decoding up to this many times what is needed wastes little.
+/// Decoding up to this many times what is needed counts as little waste, so it is no reason to shuffle by chunks.
 const LITTLE_WASTE: f64 = 1.25;
 
 /// Decoding up to this many times what is needed costs less than a second copy of everything.
 const NO_WASTE: f64 = 1.05;
 
-/// Small columns, such as labels, are held whole within this part of the buffer.
+/// Small columns, such as labels, are kept whole if together they fit one part in this many of the buffer.
 const SMALL_SHARE: u64 = 8;
 
-/// Runs are made longer than a chunk only while a window still holds this many.
+/// Runs are made longer than a chunk only while a window still holds this many runs.
 const LEAST_MIXED: u64 = 4;
 
-/// The boxes of a grid are cut into runs so that a window holds about this many.
+/// The boxes of a grid are cut into runs so that a window holds about this many runs.
 const GRID_MIXED: u64 = 8;
 
-/// Chunks up to this size are held whole however small the buffer, since cutting them means decoding them again.
+/// Chunks up to this size are kept whole however small the buffer is, since cutting them means decoding them again.
 const UNCUT_BYTES: u64 = 16 << 20;
 
-/// A sequential order is decoded this far ahead, or by this part of the working memory if that is less.
+/// A sequential order is decoded this many bytes ahead, from local or from remote storage, but by no more than one part
+/// in `SEQUENTIAL_SHARE` of the working memory.
 const SEQUENTIAL_BYTES: u64 = 32 << 20;
 const SEQUENTIAL_REMOTE_BYTES: u64 = 256 << 20;
 const SEQUENTIAL_SHARE: u64 = 8;
 
-/// All that a loader does, which never changes while it runs.
+/// A loader's order and its way of reading each array. It never changes while the loader runs.
 pub struct Strategy {
     pub schema: Arc<Schema>,
     pub order: Arc<Order>,
@@ -66,26 +69,26 @@ pub struct SamplingOptions {
 }
 
 impl Strategy {
-    /// `saved` is the order of a state that is being resumed.
-    pub fn new(schema: Arc<Schema>, samples: Arc<Samples>, wishes: SamplingOptions, saved: Option<&Scheme>) -> Self {
+    /// Chooses a strategy. If a state is being resumed, `saved` is the order that it was saved for, which is kept.
+    pub fn new(schema: Arc<Schema>, samples: Arc<Samples>, sampling: SamplingOptions, saved: Option<&Scheme>) -> Self {
         let mut columns = Column::all(&schema);
-        shorten_tiles(&schema, &mut columns, wishes.buffer);
+        shorten_tiles(&schema, &mut columns, sampling.buffer);
         let costs: Vec<Cost> = columns.iter().map(|column| Cost::new(&schema, &samples, column)).collect();
         let is_sequential = saved
-            .map_or(wishes.shuffle == Shuffle::Off && samples.draws.is_none(), |saved| *saved == Scheme::Sequential);
+            .map_or(sampling.shuffle == Shuffle::Off && samples.draws.is_none(), |saved| *saved == Scheme::Sequential);
         let streams = is_sequential && samples.positions.is_sorted();
         let ahead = if schema.has_high_latency { SEQUENTIAL_REMOTE_BYTES } else { SEQUENTIAL_BYTES };
-        let ahead = ahead.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(wishes.buffer / 2);
-        let resident = if streams { small(&costs, ahead / 2, |_| true) } else { resident(&costs, wishes.buffer) };
-        let room = wishes.buffer.saturating_sub(
+        let ahead = ahead.min(schema.engine.context().budget.bytes() / SEQUENTIAL_SHARE).min(sampling.buffer / 2);
+        let resident = if streams { small(&costs, ahead / 2, |_| true) } else { resident(&costs, sampling.buffer) };
+        let room = sampling.buffer.saturating_sub(
             costs.iter().zip(&resident).filter(|(_, whole)| **whole).map(|(cost, _)| cost.total_bytes()).sum(),
         );
         let passing = Passing::new(&schema, &samples, &costs, &resident);
 
-        let scheme = match (saved, wishes.shuffle) {
+        let scheme = match (saved, sampling.shuffle) {
             (Some(saved), _) => saved.clone(),
             _ if is_sequential => Scheme::Sequential,
-            (_, Shuffle::Chunks) if passing.all_fit => Scheme::Chunks(passing.grouping(wishes.buffer, true)),
+            (_, Shuffle::Chunks) if passing.all_fit => Scheme::Chunks(passing.grouping(sampling.buffer, true)),
             (_, Shuffle::Chunks) => Scheme::Chunks(passing.grouping(room / 2, true)),
             (_, Shuffle::Auto) if !passing.all_fit && passing.uniform_waste(room / 2) > LITTLE_WASTE => {
                 Scheme::Chunks(passing.grouping(room / 2, true))
@@ -95,12 +98,12 @@ impl Strategy {
         let reading = streams.then(|| passing.grouping(ahead, false));
         let grouping = if let Scheme::Chunks(grouping) = &scheme { Some(grouping) } else { reading.as_ref() };
 
-        let batch = wishes.batching.size;
+        let batch = sampling.batching.size;
         let mixed_sources = samples.mix.as_ref().map_or(0, Mix::source_count);
         let is_shared = |cost: &Cost| cost.is_shared(&samples, streams.then_some(batch));
         // An order without windows leaves the whole buffer to the columns that fit it.
         let kept =
-            if grouping.is_none() && !passing.all_fit { small(&costs, wishes.buffer, is_shared) } else { resident };
+            if grouping.is_none() && !passing.all_fit { small(&costs, sampling.buffer, is_shared) } else { resident };
         let slots = costs.iter().zip(&kept).map(|(cost, &whole)| match grouping {
             _ if !is_shared(cost) => 0,
             _ if whole => cost.tiles,
@@ -108,21 +111,21 @@ impl Strategy {
             None => 0,
         });
         let mut slots: Vec<u64> = slots.collect();
-        // Two windows fit the buffer by their making. What else needs more than that gets only a share.
-        let most = wishes
+        // Windows are sized so that two fit the buffer. If the columns still want far more, each gets a share of it.
+        let most = sampling
             .buffer
             .max(UNCUT_BYTES)
             .saturating_mul(2)
             .saturating_add(schema.sample_bytes().saturating_mul(batch).saturating_mul(2));
         let wanted: f64 = costs.iter().zip(&slots).map(|(cost, &slots)| cost.tile_bytes as f64 * slots as f64).sum();
         if wanted > most as f64 {
-            slots.iter_mut().for_each(|slots| *slots = (*slots as f64 * wishes.buffer as f64 / wanted) as u64);
+            slots.iter_mut().for_each(|slots| *slots = (*slots as f64 * sampling.buffer as f64 / wanted) as u64);
         }
 
         let reading = reading.filter(|_| slots.iter().any(|&slots| slots > 0));
-        let warning = (wishes.shuffle != Shuffle::Uniform).then(|| repeated_decoding(&schema, &columns)).flatten();
+        let warning = (sampling.shuffle != Shuffle::Uniform).then(|| repeated_decoding(&schema, &columns)).flatten();
         let is_uniform = scheme == Scheme::Uniform;
-        let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), wishes.seed, wishes.batching));
+        let order = Arc::new(Order::new(samples.clone(), scheme, reading.as_ref(), sampling.seed, sampling.batching));
         let columns = columns.into_iter().zip(slots).map(|(column, slots)| Column { slots: slots as usize, ..column });
         let (buffered, direct): (Vec<_>, Vec<_>) = columns.partition(|column| column.slots > 0);
         let (sparse, buffered): (Vec<_>, Vec<_>) = buffered.into_iter().partition(|it| it.variable(&schema).is_sparse);
@@ -168,9 +171,9 @@ fn repeated_decoding(schema: &Schema, columns: &[Column]) -> Option<String> {
     })
 }
 
-/// Which columns can stay in the buffer from one epoch to the next.
+/// For each column, whether it can stay in the buffer from one epoch to the next.
 fn resident(costs: &[Cost], buffer: u64) -> Vec<bool> {
-    // What keeping the tiles adds does not decide whether the data fits, unless they are very small.
+    // The bookkeeping of tiles does not decide whether the data fits, unless the tiles are very small.
     let bytes = |cost: &Cost| cost.tiles.saturating_mul(cost.column.value_bytes().max(cost.tile_bytes / 2));
     if costs.iter().map(bytes).fold(0, u64::saturating_add) <= buffer {
         vec![true; costs.len()]
@@ -179,7 +182,7 @@ fn resident(costs: &[Cost], buffer: u64) -> Vec<bool> {
     }
 }
 
-/// The smallest of the columns that are `wanted`, as far as they fit `room` together.
+/// Marks the smallest of the columns that are `wanted`, as many as fit `room` bytes together.
 fn small(costs: &[Cost], mut room: u64, wanted: impl Fn(&Cost) -> bool) -> Vec<bool> {
     let mut by_size: Vec<usize> = (0..costs.len()).filter(|&column| wanted(&costs[column])).collect();
     let mut chosen = vec![false; costs.len()];
@@ -191,7 +194,7 @@ fn small(costs: &[Cost], mut room: u64, wanted: impl Fn(&Cost) -> bool) -> Vec<b
     chosen
 }
 
-/// The columns that an order is made for: those that pass through the buffer, or all if all fit.
+/// The columns that the order must suit. They are those that do not stay in the buffer, or all of them if all stay.
 struct Passing<'a> {
     schema: &'a Schema,
     samples: &'a Samples,
@@ -228,11 +231,12 @@ impl<'a> Passing<'a> {
         decoded / needed
     }
 
-    /// The largest column that has the sample axis, whose chunks the runs follow.
+    /// The largest column that has the sample axis. The runs follow its chunks.
     fn lead(&self) -> Option<&'a Cost<'a>> {
         self.costs.iter().copied().filter(|cost| cost.column.rows.is_some()).max_by_key(|cost| cost.total_bytes())
     }
 
+    /// The most buffer memory that a run of this many samples needs. See [`Cost::along`] for `aligned`.
     fn run_bytes(&self, samples: u64, aligned: bool) -> u64 {
         self.costs
             .iter()
@@ -241,14 +245,15 @@ impl<'a> Passing<'a> {
             .max(1)
     }
 
-    /// Runs, and windows of at most `room` bytes. Those that `mix` need several runs each.
+    /// Groups the samples into runs, and the runs into windows of at most `room` bytes. If the order is to `mix`
+    /// samples, each window needs several runs.
     fn grouping(&self, room: u64, mix: bool) -> Grouping {
         let boxes = self.costs[0].boxes;
         let lead = self.lead();
         let positions = lead
             .and_then(|lead| lead.column.rows)
             .map_or(1, |rows| if mix { self.run_length(rows, room) } else { rows });
-        // The boxes of one position are parted only if that makes their run smaller.
+        // The boxes of one position go into separate runs only if that makes the runs need less memory.
         let whole = positions.saturating_mul(boxes);
         let most = if mix { room / GRID_MIXED } else { room.max(UNCUT_BYTES) };
         let mut run = if self.run_bytes(whole, true) > most && boxes > 1 { boxes } else { whole };
@@ -265,7 +270,8 @@ impl<'a> Passing<'a> {
         Grouping { runs, window: (room / bytes).max(1) }
     }
 
-    /// The fewest positions of a run, from `rows` on, that keep the other columns and the offsets from wasting much.
+    /// The shortest run, of at least `rows` positions, with which the other columns and the offsets waste little
+    /// decoding.
     fn run_length(&self, rows: u64, room: u64) -> u64 {
         let moving = || self.costs.iter().filter_map(|cost| Some((cost, cost.column.rows?)));
         let waste = |positions: u64| {

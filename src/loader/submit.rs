@@ -35,13 +35,13 @@ const SMALL_BATCH_BYTES: u64 = 2 << 20;
 const TINY_BATCH_BYTES: u64 = 128 << 10;
 
 /// A device that batches go to.
-pub struct Destination {
+pub struct BatchDevice {
     pub device: Device,
     /// For each field that can be padded, a tensor on the device whose one element is the field's `outside` value.
     outside: Vec<Option<Tensor>>,
 }
 
-impl Destination {
+impl BatchDevice {
     /// Copies the fields' `outside` values to the device, and waits for that.
     pub fn upload(schema: &Schema, device: Device) -> Result<Self> {
         let tensors = schema.outputs.iter().map(|output| {
@@ -164,7 +164,7 @@ impl Bundle {
         schema: &Schema,
         batch: BatchSpec,
         shards: Vec<(ShardPlan, Vec<SparsePlan>)>,
-        destinations: &[Destination],
+        destinations: &[BatchDevice],
         buffer: &ShuffleBuffer,
         room: usize,
     ) -> Result<()> {

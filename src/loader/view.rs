@@ -23,12 +23,12 @@ pub enum Role {
 
 /// A distance in a field's tensor and in its table of means and deviations, counted in elements.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Step {
+pub struct Distance {
     pub output: i64,
     pub stats: i64,
 }
 
-impl Step {
+impl Distance {
     #[inline]
     pub fn plus(self, other: Self, times: u64) -> Self {
         Self { output: self.output + other.output * times as i64, stats: self.stats + other.stats * times as i64 }
@@ -43,7 +43,7 @@ pub struct ViewAxis {
     pub indices: Indices,
     /// The distance between neighbours in a sample that is neither flipped nor turned. Along the sample axis, the
     /// neighbours are consecutive offsets.
-    pub step: Step,
+    pub step: Distance,
     pub framing: Framing,
 }
 
@@ -60,7 +60,7 @@ pub struct Framing {
 
 /// One array of one source, as a field sees it.
 #[derive(Debug, Clone)]
-pub struct View {
+pub struct FieldView {
     /// One entry for each axis of the array.
     pub axes: Vec<ViewAxis>,
     /// The two axes that `rot90` turns, if the array has them.
@@ -71,7 +71,7 @@ pub struct View {
     pub has_chunk_per_position: bool,
 }
 
-impl View {
+impl FieldView {
     pub fn sample_axis(&self) -> Option<usize> {
         self.axes.iter().position(|axis| axis.role == Role::Sample)
     }
@@ -86,7 +86,7 @@ impl View {
 #[derive(Debug, Clone, PartialEq)]
 pub struct OffsetRun {
     pub offsets: Range<i64>,
-    pub start: Step,
+    pub start: Distance,
 }
 
 impl OffsetRun {
@@ -112,7 +112,7 @@ pub struct Variable {
     /// Whether the array is a CSR matrix, whose rows the `sparse` module reads in the place of the planner.
     pub is_sparse: bool,
     /// The variable's view in each of its sources.
-    pub views: Vec<View>,
+    pub views: Vec<FieldView>,
     pub source_rule: SourceRule,
 }
 

@@ -12,7 +12,7 @@ use crate::{
         order::{Cursor, Ranks},
         ranges::AxisTiling,
         sample::Steps,
-        view::{Framing, OffsetRun, SourceRule, Step, View, ViewAxis},
+        view::{Distance, FieldView, Framing, OffsetRun, SourceRule, ViewAxis},
     },
 };
 
@@ -33,7 +33,7 @@ fn variable() -> Variable {
     let axis = |number: usize, role, output: u64, flip| ViewAxis {
         role,
         indices: Indices::range(0, SHAPE[number], 1),
-        step: Step { output: output as i64, stats: 0 },
+        step: Distance { output: output as i64, stats: 0 },
         framing: Framing { len: SIDE, scale: SCALE, flip },
     };
     let axes =
@@ -42,10 +42,10 @@ fn variable() -> Variable {
         output: 0,
         sample_elements: ELEMENTS,
         name: String::new(),
-        runs: vec![OffsetRun { offsets: OFFSETS, start: Step::default() }],
+        runs: vec![OffsetRun { offsets: OFFSETS, start: Distance::default() }],
         normalised_by_offset: false,
         is_sparse: false,
-        views: vec![View { axes, turned_axes: Some([1, 2]), select: Vec::new(), has_chunk_per_position: false }],
+        views: vec![FieldView { axes, turned_axes: Some([1, 2]), select: Vec::new(), has_chunk_per_position: false }],
         source_rule: SourceRule::Single,
     }
 }

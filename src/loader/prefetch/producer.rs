@@ -12,7 +12,7 @@ use crate::{
         sampler::{BatchSpec, Delivered, Lookahead, Sampler},
         sparse::SparseBuffer,
         strategy::Strategy,
-        submit::{AwaitedLoad, Bundle, Destination, RunningBundle},
+        submit::{AwaitedLoad, BatchDevice, Bundle, RunningBundle},
     },
 };
 
@@ -48,7 +48,7 @@ impl From<Error> for BatchFailure {
 /// Starts the work of each batch in turn.
 pub struct Producer {
     strategy: Arc<Strategy>,
-    destinations: Vec<Destination>,
+    destinations: Vec<BatchDevice>,
     devices: Vec<Device>,
     sampler: Sampler,
     planner: BatchPlanner,
@@ -70,7 +70,7 @@ impl Producer {
     /// Every job that `previous` has started must have been dropped.
     pub unsafe fn new(
         strategy: Arc<Strategy>,
-        destinations: Vec<Destination>,
+        destinations: Vec<BatchDevice>,
         cursor: Cursor,
         isolation: Isolation,
         previous: Option<Self>,

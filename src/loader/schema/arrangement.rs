@@ -1,4 +1,4 @@
-//! How the arrays of one field, in one source, make up a sample.
+//! Arranges the arrays of one field, in one source, into a sample: selected, cropped, and stacked or joined.
 
 use std::ops::Range;
 
@@ -11,16 +11,17 @@ use crate::{
         field::Names,
         options::ranges,
         sources::{Named, SampleSource, unknown, widest},
-        view::{Framing, OffsetRun, Role, SourceRule, Step, Variable, View, ViewAxis},
+        view::{Distance, FieldView, Framing, OffsetRun, Role, SourceRule, Variable, ViewAxis},
     },
     plan::Indices,
     zarr::grid::Cells,
 };
 
+/// The shape of one field's samples, and where each of its arrays goes in them.
 pub struct Arrangement<'a> {
-    /// Of a sample, after its crop.
+    /// The shape of a sample, after its crop.
     pub shape: Vec<u64>,
-    /// The same before the crop.
+    /// The shape of a sample before its crop.
     pub uncropped: Vec<u64>,
     /// The axis of a sample along which the arrays follow one another, stacked or joined.
     pub across: Option<usize>,
@@ -30,24 +31,24 @@ pub struct Arrangement<'a> {
     pub offsets_axis: Option<usize>,
     /// How many axes of a sample come before those of the arrays.
     leading: usize,
-    parts: Vec<Part<'a>>,
+    parts: Vec<FieldArray<'a>>,
 }
 
-/// One of the arrays.
-pub struct Part<'a> {
+/// One of a field's arrays, with what the field takes of it.
+pub struct FieldArray<'a> {
     pub named: &'a Named,
     pub roles: Vec<Role>,
     select: Vec<Option<Index>>,
     indices: Vec<Indices>,
     framings: Vec<Framing>,
     turned_axes: Option<[usize; 2]>,
-    /// Which of its axes each further axis of a sample is. `None` is a joined axis that it lacks.
+    /// For each axis of a sample after the leading ones, the array's axis. `None` is a `concat` axis that it lacks.
     kept: Vec<Option<usize>>,
-    /// Its positions along `across`.
+    /// How many positions the array has along [`Arrangement::across`].
     pub count: u64,
 }
 
-impl<'a> Part<'a> {
+impl<'a> FieldArray<'a> {
     fn new(named: &'a Named, roles: &[Role], field: &Field, reference: &Named, framer: &mut Framer) -> Result<Self> {
         let mut select = by_label::locate(named)?;
         let mut roles = roles.to_vec();
@@ -88,7 +89,7 @@ impl<'a> Part<'a> {
         Ok(Self { named, roles, select, indices, framings, turned_axes, kept, count: 1 })
     }
 
-    /// The array's axes, but for the sample axis.
+    /// The array's axes other than the sample axis.
     pub fn whole_or_cropped_axes(&self) -> impl Iterator<Item = usize> {
         (0..self.roles.len()).filter(|&axis| self.roles[axis] != Role::Sample)
     }
@@ -138,7 +139,7 @@ impl<'a> Arrangement<'a> {
         }
         let mut parts = arrays
             .iter()
-            .map(|(named, roles)| Part::new(named, roles, field, reference, framer))
+            .map(|(named, roles)| FieldArray::new(named, roles, field, reference, framer))
             .collect::<Result<Vec<_>>>()?;
         let joined = field.concat.as_ref().map(|dim| join(&mut parts, dim, reference, source)).transpose()?;
 
@@ -146,7 +147,7 @@ impl<'a> Arrangement<'a> {
         let leading: Vec<u64> =
             field.offsets.iter().map(Vec::len).chain(stacked.then_some(parts.len())).map(|len| len as u64).collect();
         let total = parts.iter().map(|part| part.count).fold(0, u64::saturating_add);
-        let shape_by = |part: &Part, cropped| {
+        let shape_by = |part: &FieldArray, cropped| {
             let mut lengths = part.lengths(cropped);
             joined.into_iter().for_each(|axis| lengths[axis] = total);
             [&leading[..], &lengths].concat()
@@ -200,12 +201,12 @@ impl<'a> Arrangement<'a> {
         })
     }
 
-    pub fn parts(&self) -> &[Part<'a>] {
+    pub fn parts(&self) -> &[FieldArray<'a>] {
         &self.parts
     }
 
     /// Which axis of a sample an axis of one of the arrays is, unless it is dropped.
-    pub fn place_of(&self, part: &Part, axis: usize) -> Option<usize> {
+    pub fn place_of(&self, part: &FieldArray, axis: usize) -> Option<usize> {
         Some(self.leading + part.kept.iter().position(|kept| *kept == Some(axis))?)
     }
 
@@ -230,10 +231,10 @@ impl<'a> Arrangement<'a> {
 
     /// The variables of output number `output`, as yet without views. Its samples have so many `elements`, and these
     /// `steps` along their axes.
-    pub fn variables(&self, field: &Field, output: usize, elements: i64, steps: &[Step]) -> Vec<Variable> {
-        let mut next = Step::default();
-        let across = self.across.map_or(Step::default(), |axis| steps[axis]);
-        let variable = |part: &Part| {
+    pub fn variables(&self, field: &Field, output: usize, elements: i64, steps: &[Distance]) -> Vec<Variable> {
+        let mut next = Distance::default();
+        let across = self.across.map_or(Distance::default(), |axis| steps[axis]);
+        let variable = |part: &FieldArray| {
             let start = next;
             next = next.plus(across, part.count);
             Variable {
@@ -250,19 +251,19 @@ impl<'a> Arrangement<'a> {
         self.parts.iter().map(variable).collect()
     }
 
-    pub fn views(&self, steps: &[Step]) -> impl Iterator<Item = View> {
+    pub fn views(&self, steps: &[Distance]) -> impl Iterator<Item = FieldView> {
         self.parts.iter().map(|part| {
             let axes = part.roles.iter().zip(&part.indices).enumerate().map(|(axis, (&role, indices))| {
                 let step = match self.place_of(part, axis) {
                     Some(place) => steps[place],
                     // Without offsets there is one position along the sample axis, and any step will do.
                     None if role == Role::Sample && self.leading > 0 => steps[0],
-                    None => Step::default(),
+                    None => Distance::default(),
                 };
                 ViewAxis { role, indices: indices.clone(), step, framing: part.framings[axis] }
             });
             let stores = &part.named.array.joined.parts;
-            View {
+            FieldView {
                 axes: axes.collect(),
                 turned_axes: part.turned_axes,
                 select: part.select.clone(),
@@ -274,11 +275,11 @@ impl<'a> Arrangement<'a> {
     }
 }
 
-/// Gives each part an axis for `dim`, and says which of the kept axes that is.
-fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &SampleSource) -> Result<usize> {
+/// Gives each array an axis for the `concat` dimension `dim`, and says which of the kept axes that is.
+fn join(parts: &mut [FieldArray], dim: &Dim, reference: &Named, source: &SampleSource) -> Result<usize> {
     // Without names, only its rank tells that an array lacks the axis.
-    let has_rank = |part: &Part| part.named.has_names() || part.named.dims.len() == reference.dims.len();
-    let role = |part: &Part| Some(part.roles[part.named.axis(dim, reference).filter(|_| has_rank(part))?]);
+    let has_rank = |part: &FieldArray| part.named.has_names() || part.named.dims.len() == reference.dims.len();
+    let role = |part: &FieldArray| Some(part.roles[part.named.axis(dim, reference).filter(|_| has_rank(part))?]);
     match parts.iter().filter_map(role).max_by_key(|role| *role != Role::Whole) {
         Some(Role::Sample) => bail!(InvalidArgument, "concat names {dim}, the sample dimension"),
         Some(Role::Crop(_)) => bail!(InvalidArgument, "concat names {dim}, which is cropped"),
@@ -286,7 +287,7 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &SampleSource)
         None if !source.has_dimension(dim)? => return Err(unknown("concat", dim, parts.iter().map(|part| part.named))),
         _ => {}
     }
-    let own_place = |part: &Part| part.place_of(dim, reference).filter(|_| has_rank(part));
+    let own_place = |part: &FieldArray| part.place_of(dim, reference).filter(|_| has_rank(part));
     let place = parts.iter().find_map(own_place).unwrap_or(0);
     for part in parts {
         match own_place(part) {
@@ -304,7 +305,7 @@ fn join(parts: &mut [Part], dim: &Dim, reference: &Named, source: &SampleSource)
 }
 
 /// The runs of a variable that begins at `start` in each sample. Without a sample axis, each offset is a run.
-fn offset_runs(field: &Field, has_sample_axis: bool, start: Step, steps: &[Step]) -> Vec<OffsetRun> {
+fn offset_runs(field: &Field, has_sample_axis: bool, start: Distance, steps: &[Distance]) -> Vec<OffsetRun> {
     let Some(offsets) = &field.offsets else { return vec![OffsetRun { offsets: 0..1, start }] };
     let parts = if has_sample_axis {
         ranges(offsets.iter().copied())

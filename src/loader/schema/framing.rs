@@ -26,7 +26,7 @@ pub struct Framer<'a> {
 }
 
 /// The cropped dimensions of one source.
-pub struct Extents {
+pub struct CropExtents {
     /// The length of each, in the crop's pixels.
     pub lengths: Point,
     /// The number that origins must be multiples of along each.
@@ -183,7 +183,7 @@ impl<'a> Framer<'a> {
     }
 
     /// What all the arrays that were framed say of the cropped dimensions.
-    pub fn finish(self) -> Result<Extents> {
+    pub fn finish(self) -> Result<CropExtents> {
         // A padded grid should reach the last pixel of the finest level, even if a coarser level lacks it.
         let is_padded_grid = self.options.edges == Edges::Pad && self.options.stride.is_some();
         let extent_and_alignment = |ground: Option<Ground>| {
@@ -193,6 +193,6 @@ impl<'a> Framer<'a> {
             Ok((if is_padded_grid { finest } else { ground.covered }, ground.alignment))
         };
         let (lengths, alignment) = self.grounds.into_iter().map(extent_and_alignment).collect::<Result<_>>()?;
-        Ok(Extents { lengths, alignment })
+        Ok(CropExtents { lengths, alignment })
     }
 }

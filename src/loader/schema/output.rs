@@ -1,4 +1,4 @@
-//! A field's tensor: its shape, its type and its normalisation.
+//! Works out a field's tensor: its shape, its type, and the conversion of its values.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::{arrangement::Arrangement, statistics};
 use crate::{
     Array, DataType, Tensor,
     error::{Result, error},
-    loader::{Edges, Field, LoaderBuilder, view::Step},
+    loader::{Edges, Field, LoaderBuilder, view::Distance},
     plan::{Conversion, Normalisation},
     reader::Binding,
     zarr::{
@@ -15,9 +15,9 @@ use crate::{
     },
 };
 
-/// One tensor of a batch.
-pub struct Output {
-    /// Of one sample.
+/// The tensor that one field has in each batch.
+pub struct FieldTensor {
+    /// The shape of one sample, and below its number of elements.
     pub shape: Vec<u64>,
     pub elements: i64,
     pub dtype: DataType,
@@ -29,15 +29,15 @@ pub struct Output {
     pub stays_sparse: bool,
 }
 
-impl Output {
-    /// A field's tensor, and the step along each axis of one of its samples. The field is `arranged` in each member, and
-    /// samples are taken from those that are `used`.
+impl FieldTensor {
+    /// Gives a field's tensor, and the step along each axis of one of its samples. The field is `arranged` in each
+    /// source, and samples are taken from the sources that are `used`.
     pub fn new(
         field: &Field,
         arranged: &[&Arrangement],
         used: &[usize],
         options: &LoaderBuilder,
-    ) -> Result<(Self, Vec<Step>)> {
+    ) -> Result<(Self, Vec<Distance>)> {
         let first = arranged[0];
         if let Some(other) = arranged.iter().find(|other| !other.is_like(first)) {
             let cause = error!(
@@ -48,10 +48,10 @@ impl Output {
             );
             return Err(other.arrays().next().expect("a field has an array").with_location(cause));
         }
-        let used: Vec<_> = used.iter().map(|&member| arranged[member]).collect();
+        let used: Vec<_> = used.iter().map(|&source| arranged[source]).collect();
         let table = statistics::table(field, &used)?;
         let normalise = table.as_ref().map(|table| table.values.clone());
-        let arrays = arranged.iter().flat_map(|member| member.arrays());
+        let arrays = arranged.iter().flat_map(|source| source.arrays());
         let own = arrays.clone().map(|array| match array.dtype() {
             whole if normalise.is_some() && (whole.is_integer() || whole == DataType::Bool) => DataType::Float32,
             dtype => dtype,
@@ -62,7 +62,7 @@ impl Output {
             Some(dtype) => dtype,
             None => common_type(own)?,
         };
-        for array in used.iter().flat_map(|member| member.arrays()) {
+        for array in used.iter().flat_map(|source| source.arrays()) {
             let conversion =
                 Conversion { normalise: normalise.clone(), nan: field.nan, ..Conversion::cast(array.dtype(), dtype) };
             let checked = conversion.check().and_then(|()| match normalise {
@@ -75,12 +75,13 @@ impl Output {
         field.nan.map(|nan| element("nan", nan, dtype)).transpose()?;
         let outside = Some(element("outside", field.outside, dtype)?).filter(|_| options.edges == Edges::Pad);
         let elements = (Tensor::bytes_of(&first.shape, dtype)? / dtype.size()) as i64;
-        let mut steps = vec![Step::default(); first.shape.len()];
-        let mut step = Step { output: 1, stats: 1 };
+        let mut steps = vec![Distance::default(); first.shape.len()];
+        let mut step = Distance { output: 1, stats: 1 };
         for axis in (0..steps.len()).rev() {
             let entries = table.as_ref().map_or(1, |table| table.shape[axis] as i64);
-            steps[axis] = Step { stats: if entries > 1 { step.stats } else { 0 }, ..step };
-            step = Step { output: step.output.saturating_mul(first.shape[axis] as i64), stats: step.stats * entries };
+            steps[axis] = Distance { stats: if entries > 1 { step.stats } else { 0 }, ..step };
+            step =
+                Distance { output: step.output.saturating_mul(first.shape[axis] as i64), stats: step.stats * entries };
         }
         Ok((
             Self {

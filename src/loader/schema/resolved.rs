@@ -1,9 +1,9 @@
-//! The arrays of each field in one source, with the role of each of their axes.
+//! Finds the arrays of each field in one source, and the role of each of their axes.
 
 use super::{
     arrangement::Arrangement,
     by_label,
-    framing::{Extents, Framer},
+    framing::{CropExtents, Framer},
 };
 use crate::{
     Dim,
@@ -16,10 +16,11 @@ use crate::{
     reader::check_alike,
 };
 
+/// The fields as one source has them.
 #[derive(Clone)]
 pub struct ResolvedFields {
     source: SampleSource,
-    /// For each field, its arrays.
+    /// For each field, its arrays, each with the roles of its axes.
     arrays: Vec<Vec<(Named, Vec<Role>)>>,
 }
 
@@ -39,7 +40,8 @@ impl ResolvedFields {
             let joined_by_number = array.group.iter().flat_map(|group| &group.dim).any(samples_run_across);
             match roles.iter().position(|role| *role == Role::Sample) {
                 _ if !joined_by_number || joined.parts.len() == 1 => {}
-                // A number joins even what lacks the sample dimension, of which each store has its own copy.
+                // Joining by an axis number also joins arrays without the sample dimension, of which each store has a
+                // copy.
                 None => array.shape = array.array.layout().shape.clone(),
                 Some(axis) if axis == joined.axis => {}
                 Some(axis) => {
@@ -108,7 +110,7 @@ impl ResolvedFields {
         &self,
         fields: &[(String, Field)],
         options: &LoaderBuilder,
-    ) -> Result<(Vec<Arrangement<'_>>, Extents)> {
+    ) -> Result<(Vec<Arrangement<'_>>, CropExtents)> {
         let all = self.all().map(|(array, _)| array);
         let mut framer = Framer::new(options, widest(all.clone()), all)?;
         let arranged = fields.iter().zip(&self.arrays).map(|((name, field), arrays)| {

@@ -1,4 +1,4 @@
-//! How many batches are read as one request.
+//! Chooses how many batches are read as one request.
 //!
 //! Opening a shard costs more than reading and decoding a small sample in it. A shuffled batch takes fewer samples from
 //! each shard the more shards there are, so an epoch's time would grow faster than the data. Consecutive batches are
@@ -6,19 +6,20 @@
 
 use crate::loader::schema::Schema;
 
-/// Samples for each opening. More would gain little, and take memory.
+/// A bundle should take this many samples from each shard that it opens. More would gain little, and take memory.
 const SHARING: u64 = 4;
 
-/// Beside a larger sample, an opening costs little.
+/// Only samples of up to this size are bundled, since opening a shard costs little beside reading a larger one.
 const SAMPLE_BYTES: u64 = 64 << 10;
 
-/// A bundle holds at most these, and this part of the working memory. So many samples are still planned together.
+/// A bundle holds at most this many bytes, samples and batches, and one part in `MEMORY_SHARE` of the working memory.
+/// The limit on samples is what the read planner groups together.
 const MOST_BYTES: u64 = 16 << 20;
 const MOST_SAMPLES: u64 = 16_384;
 const MOST_BATCHES: u64 = 256;
 const MEMORY_SHARE: u64 = 8;
 
-/// The batches of a bundle, where `direct` variables are read from storage in a uniform order.
+/// How many batches a bundle has, if these `direct` variables are read from storage in a uniform order.
 pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
     // An object store is asked for each range, and opens nothing.
     if schema.arrays.iter().flatten().any(|array| array.joined.is_remote()) {
@@ -37,7 +38,7 @@ pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
 fn for_objects(objects: u64, batch_size: u64, sample_bytes: u64, memory: u64) -> u64 {
     let room = (MOST_BYTES.min(memory / MEMORY_SHARE) / sample_bytes.max(1)).min(MOST_SAMPLES);
     let batches = objects.saturating_mul(SHARING).div_ceil(batch_size).min(room / batch_size).min(MOST_BATCHES);
-    // With fewer samples than this, too few would meet in an object.
+    // With fewer samples than half the objects, too few samples would share an object.
     let meet = batches * batch_size >= objects / 2;
     if meet && sample_bytes <= SAMPLE_BYTES { batches.max(1) } else { 1 }
 }

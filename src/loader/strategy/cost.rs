@@ -1,4 +1,4 @@
-//! Counts the tiles that samples need, alone and in runs.
+//! Counts the tiles that samples need, each alone and in runs. The strategy weighs orders by these counts.
 
 use std::ops::Range;
 
@@ -14,19 +14,19 @@ use crate::loader::{
     view::{Role, SourceRule, stores_holding},
 };
 
-/// The cells that a progression of more positions than this reads are estimated, and not counted one by one.
+/// For a progression of more positions than this, the cells that it reads are estimated instead of counted one by one.
 const COUNTED_POSITIONS: u64 = 1 << 16;
 
-/// How many tiles of one column the samples need. Where members differ, the first stands for all.
+/// How many tiles of one column the samples need. Where the column's sources differ, the first stands for all.
 pub struct Cost<'a> {
     schema: &'a Schema,
     pub column: &'a Column,
     pub tile_bytes: u64,
-    /// All that any sample needs.
+    /// How many tiles all the samples need together.
     pub tiles: u64,
-    /// Each cropped axis, in the order of the crop.
+    /// One entry for each cropped dimension, in the order of the crop.
     crops: Vec<CropCost>,
-    /// The samples of one position.
+    /// How many samples one position has.
     pub boxes: u64,
     /// Whether the boxes are those of a grid.
     is_grid: bool,
@@ -34,9 +34,10 @@ pub struct Cost<'a> {
     pub store_length: Option<u64>,
 }
 
+/// The boxes and the tiles along one cropped dimension, in the column's own pixels.
 struct CropCost {
     size: u64,
-    /// The stride of a grid and its number of boxes. A random box is one.
+    /// The stride of a grid, and below its number of boxes. A random crop has a stride of 1 and one box.
     stride: u64,
     boxes: u64,
     /// The length of a tile and their number, if the column has this axis.
@@ -108,7 +109,7 @@ impl<'a> Cost<'a> {
         (read as f64, 1.0 + ((read - 1) as f64 + gaps as f64) / rows as f64)
     }
 
-    /// How many positions need decoding for each sample, where those of a run of `run_length` share what their offsets
+    /// How many positions must be decoded for each sample, if the samples of a run of `run_length` share what they
     /// read.
     pub fn rows_in_runs(&self, samples: &Samples, run_length: u64) -> f64 {
         let read = self.rows_alone().0;
@@ -131,7 +132,8 @@ impl<'a> Cost<'a> {
         self.crops.iter().map(along).product()
     }
 
-    /// Whether reading each sample, or each `sequential` batch of that size, on its own would decode tiles again.
+    /// Whether tiles would be decoded again and again if each sample were read on its own, or, in a sequential order,
+    /// each batch of the size that `sequential` gives.
     pub fn is_shared(&self, samples: &Samples, sequential: Option<u64>) -> bool {
         if let (Some(batch), Some(rows)) = (sequential, self.column.rows) {
             let offsets = &self.column.offsets;
@@ -146,8 +148,8 @@ impl<'a> Cost<'a> {
             && taken as f64 * self.rows_alone().1 * self.across_alone() > NO_WASTE * self.tiles as f64
     }
 
-    /// The most tiles along the sample axis that a run of `positions` needs. An `aligned` run begins with a cell of
-    /// its own length.
+    /// The most tiles along the sample axis that a run of so many `positions` needs. A run is `aligned` if it begins at
+    /// a multiple of its own length.
     pub fn along(&self, positions: u64, aligned: bool) -> u64 {
         let Some(rows) = self.column.rows.or(self.store_length) else {
             return if self.schema.each_source { positions } else { 1 };
@@ -189,8 +191,7 @@ impl<'a> Cost<'a> {
         self.along(positions, aligned).saturating_mul(self.across(sharing, is_grid)).min(one_by_one)
     }
 
-    /// The slots that hold two windows, or as many as two batches touch. Each of the `mixed_sources` has
-    /// windows of its own, of at least one run.
+    /// How many slots hold two windows, or as many windows as two batches touch.
     pub fn window_slots(&self, grouping: &Grouping, is_sequential: bool, batch: u64, mixed_sources: u64) -> u64 {
         let (run, aligned) = match &grouping.runs {
             RunRule::Cells(cuts) => (cuts.longest().saturating_mul(self.boxes), true),

@@ -6,8 +6,8 @@ use crate::{
     error::{Result, bail, error},
     loader::{
         Statistic,
-        field::AxisLabels,
-        schema::arrangement::{Arrangement, Part},
+        field::StatisticAxis,
+        schema::arrangement::{Arrangement, FieldArray},
         view::Role,
     },
     reader::Label,
@@ -78,7 +78,7 @@ impl<'a> Matcher<'a> {
     fn lookup<'s>(
         &mut self,
         statistic: &'s Statistic,
-        part: &'a Part<'a>,
+        part: &'a FieldArray<'a>,
         across_start: usize,
         is_its_own: bool,
     ) -> Result<Lookup<'s>> {
@@ -87,7 +87,7 @@ impl<'a> Matcher<'a> {
         let mut lookup = Lookup { statistic, first: 0, along: Vec::new() };
         let mut stride = 1;
         for (number, &len) in statistic.shape.iter().enumerate().rev() {
-            let given = statistic.axes.get(number).unwrap_or(&AxisLabels::NONE);
+            let given = statistic.axes.get(number).unwrap_or(&StatisticAxis::NONE);
             let is_free = |place: Option<usize>| lookup.along.iter().all(|(taken, _)| Some(*taken) != place);
             let by_position = |place: Option<usize>| {
                 place.filter(|&place| given.labels.is_none() && sample.uncropped[place] == len && is_free(Some(place)))
@@ -127,7 +127,7 @@ impl<'a> Matcher<'a> {
         &mut self,
         statistic: &Statistic,
         number: usize,
-        part: &'a Part<'a>,
+        part: &'a FieldArray<'a>,
         is_its_own: bool,
     ) -> Result<Option<usize>> {
         let labels = statistic.axes.get(number).and_then(|axis| axis.labels.as_ref());
@@ -152,7 +152,13 @@ impl<'a> Matcher<'a> {
 
     /// Returns, for each position that the field takes along an array's axis, its entry among the `len` of a
     /// statistic's axis.
-    fn entries(&mut self, given: &AxisLabels, len: u64, part: &'a Part<'a>, axis: usize) -> Result<Vec<usize>> {
+    fn entries(
+        &mut self,
+        given: &StatisticAxis,
+        len: u64,
+        part: &'a FieldArray<'a>,
+        axis: usize,
+    ) -> Result<Vec<usize>> {
         let dim = part.named.dim(axis);
         if part.roles[axis] == Role::Sample {
             return if len == 1 {
@@ -190,7 +196,7 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    fn labels(&mut self, part: &'a Part<'a>, axis: usize) -> Result<Option<Vec<Label>>> {
+    fn labels(&mut self, part: &'a FieldArray<'a>, axis: usize) -> Result<Option<Vec<Label>>> {
         let named = part.named;
         let is_whole = |labels: &Vec<Label>| labels.len() as u64 == named.shape[axis];
         let group = named.name.rsplit_once('/').map_or("", |(group, _)| group);
@@ -230,7 +236,7 @@ impl<'a> Matcher<'a> {
 
 /// Returns the array's axis that has the name of a statistic's axis. [`crate::statistics`] calls an unnamed one
 /// `axis_1` or so.
-fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
+fn axis_named(part: &FieldArray, given: &StatisticAxis) -> Option<usize> {
     let name = given.name.as_ref()?;
     let has_name =
         |(axis, dim): (usize, &Option<String>)| *name == dim.clone().unwrap_or_else(|| format!("axis_{axis}"));
@@ -239,20 +245,20 @@ fn axis_named(part: &Part, given: &AxisLabels) -> Option<usize> {
 }
 
 /// Returns the names that a variable goes by: its path, and the last part of that.
-fn names<'a>(part: &'a Part) -> [&'a str; 2] {
+fn names<'a>(part: &'a FieldArray) -> [&'a str; 2] {
     let path = part.named.path.as_str();
     [path, path.rsplit('/').next().unwrap_or(path)]
 }
 
 /// Returns the entry of a statistic's axis whose label is the variable's name.
-fn entry_named(given: &AxisLabels, part: &Part) -> Option<usize> {
+fn entry_named(given: &StatisticAxis, part: &FieldArray) -> Option<usize> {
     let labels = given.labels.as_ref()?;
     let find = |name| labels.iter().position(|label| matches!(label, Label::Text(text) if text == name));
     names(part).into_iter().find_map(find)
 }
 
 /// Finds a variable's own statistic among several that are keyed by name.
-fn entry_of<'s>(entries: &'s [(String, Statistic)], part: &Part) -> Result<&'s Statistic> {
+fn entry_of<'s>(entries: &'s [(String, Statistic)], part: &FieldArray) -> Result<&'s Statistic> {
     let found = names(part).into_iter().find_map(|name| entries.iter().find(|(key, _)| key == name));
     found.map(|(_, statistic)| statistic).ok_or_else(|| {
         let keys: Vec<Label> = entries.iter().map(|(key, _)| Label::Text(key.clone())).collect();
@@ -260,7 +266,7 @@ fn entry_of<'s>(entries: &'s [(String, Statistic)], part: &Part) -> Result<&'s S
     })
 }
 
-fn unmatched(given: &AxisLabels, number: usize, part: &Part) -> crate::Error {
+fn unmatched(given: &StatisticAxis, number: usize, part: &FieldArray) -> crate::Error {
     let axis = given.name.as_ref().map_or(number.to_string(), |name| format!("{name:?}"));
     let labels = given.labels.as_ref().map_or(String::new(), |labels| format!(", whose labels are {},", shown(labels)));
     let dims: Vec<_> = part.named.dims.iter().flatten().collect();
