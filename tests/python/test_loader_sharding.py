@@ -66,6 +66,10 @@ def test_the_devices_of_one_process(store):
     check(loader(on("data"), drop_last=True), on("data"), on("data"), order[:20])
     assert next(iter(loader((on(), on("data")), ("x", "y"), positions=False)))[1].sharding == on("data")
 
+    fields = {"in": {"y": zd.Field("y", offsets=[-1, 0])}}
+    *_, last = loader(on("data"), fields, episodes=[20, 21], episode_padding=(1, 0), shuffle=False)
+    assert (last["episode"].tolist(), last["inside"]["in"]["y"].tolist()) == ([1] * 4, [[False, True]] * 4)
+
     for message, sharding, options in [
         ("multiple of that, not 3", on("data"), {"batch_size": 3}),
         ("no entry for the field 'y'", {"in": on()}, {}),
