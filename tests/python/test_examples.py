@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -25,13 +27,20 @@ def run(*command):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("patches", "63 batches make (2000, 2, 16, 16) float32 of mean 0.0 and std 1.0"),
-        ("table", "shuffled by chunks; the validation error is 0.000"),
-        ("volumes", "4 batches, whose labels match their images in 100% of the voxels"),
+        ("weather", r"119 windows of shape \(2, 3, 6, 13\); the test error is 0\.[012]\d"),
+        ("microscopy", r"3 images, coarse boxes of shape \(1, 16, 16\); (99|100)% right"),
+        ("single_cells", "2000 cells; the markers start at {'B': 0, 'NK': 10, 'T': 20, 'monocyte': 30}"),
+        ("robot_episodes", r"tested on episodes \[24, 25, 26, 27, 28, 29\]; the error is 0\.00"),
     ],
 )
-def test_a_python_example_prints_what_its_data_implies(name, expected):
-    assert run(sys.executable, EXAMPLES / f"{name}.py") == expected
+def test_a_pytorch_example_learns_what_its_data_implies(name, expected, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    assert re.fullmatch(expected, capsys.readouterr().out.strip())
+
+
+def test_the_language_model_learns_from_corpora_in_the_given_mix():
+    printed = run(sys.executable, EXAMPLES / "language_model.py")
+    assert printed == "40% of the windows came from the books; the loss is 0.0"
 
 
 def test_the_rust_example_sees_each_sample_once_across_a_resume(tmp_path):
