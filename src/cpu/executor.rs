@@ -1,8 +1,8 @@
-//! Spreads the pieces of a request over the threads, and overlaps reading with decoding.
+//! The executor of a request on the CPU. It spreads the pieces over the threads, and overlaps reading with decoding.
 //!
-//! Data that the page cache holds is read by the thread that decodes it, into that thread's scratch. Anything else is
-//! asked of the I/O back end, and the thread goes on to the next span; whichever thread is free when it arrives
-//! decodes it.
+//! Bytes that the page cache holds are read by the thread that decodes them, into that thread's scratch. For any other
+//! read the thread asks the I/O back end and goes on to the next one. Whichever thread is free when the bytes arrive
+//! decodes them.
 
 use std::{
     ops::Range,
@@ -35,26 +35,28 @@ use crate::{
     runtime::{Tasks, yield_now},
 };
 
-/// Decoded bytes that make it worth calling on another thread.
+/// The decoded bytes that make a task on another thread worthwhile.
 const SHARE_BYTES: usize = 256 << 10;
 
-/// Fewer decoded bytes than this are done by the task that read them, since they cost little more than another task.
+/// The task that made a read also decodes it if it gives fewer bytes than this, since another task would cost about as
+/// much.
 const AT_ONCE_BYTES: usize = 64 << 10;
 
-/// Decoded bytes after which a task lets an older job, or a waiting caller's interrupt, have its turn.
-const TURN_BYTES: u64 = 2 << 20;
+/// A task yields after decoding this many bytes, so that an older job can run and a waiting caller can be interrupted.
+const YIELD_BYTES: u64 = 2 << 20;
 
-/// More stored bytes than this, read at once, would leave the core's cache before they are decoded.
+/// A larger chunk is read in parts if it can be, since its stored bytes would leave the core's cache before they were
+/// decoded.
 const IN_PARTS_BYTES: u64 = 512 << 10;
 
-/// A gather fetches this much of the placement that is this far ahead.
+/// A gather prefetches this many bytes of the placement that is `GATHER_AHEAD` further on.
 const GATHER_AHEAD_BYTES: usize = 1024;
 const GATHER_AHEAD: usize = 2;
 
-/// Spans of one runner whose tasks are remembered before the finished ones are cleared away.
-const REMEMBERED: usize = 1024;
+/// The most tasks that a runner keeps handles to. Beyond that it waits for the older half.
+const MOST_TASKS: usize = 1024;
 
-/// A gather's placements in shares, each with its bytes.
+/// Divides a gather's placements into shares for one task each, and gives the bytes of each share.
 fn shares(gather: Gather) -> Vec<(Arc<Gather>, Range<usize>, usize)> {
     let gather = Arc::new(gather);
     let mut shares = Vec::new();
@@ -115,7 +117,7 @@ impl CpuExecutor {
         scratch::with(|scratch| {
             let placements = &gather.placements[share];
             placements.iter().enumerate().try_for_each(|(number, placement)| {
-                // Samples lie far apart, where the CPU's own prefetching starts too late.
+                // Samples lie far apart, so the CPU's own prefetching would start too late.
                 if let Some(coming) = placements.get(number + GATHER_AHEAD).map(Placement::hull) {
                     prefetch(
                         input.as_ptr().wrapping_add(coming.start * size),
@@ -133,130 +135,140 @@ impl CpuExecutor {
         Ok(())
     }
 
-    fn pieces<'a>(&'a self, located: &'a ObjectPieces) -> PieceRunner<'a> {
-        PieceRunner { context: &self.context, located, writers: &self.writers }
+    fn pieces<'a>(&'a self, object: &'a ObjectPieces) -> PieceRunner<'a> {
+        PieceRunner { context: &self.context, object, writers: &self.writers }
     }
 
-    /// Writes what needs no reading: absent chunks, and pieces in the cache, which leave the list.
-    async fn write_known(&self, located: &mut ObjectPieces) -> Result<()> {
+    /// Writes what needs no reading, which is the absent chunks and the cached pieces. Cached pieces are removed from
+    /// the list.
+    async fn write_known(&self, object: &mut ObjectPieces) -> Result<()> {
         let mut stats = LocalStats::default();
-        let mut turn = Turn::default();
-        for &chunk in &located.absent {
-            scratch::with(|scratch| self.pieces(located).fill(chunk, &mut scratch.tiles, &mut stats))?;
-            turn.pass(stats.bytes_delivered).await;
+        let mut yield_point = YieldPoint::default();
+        for &chunk in &object.absent {
+            scratch::with(|scratch| self.pieces(object).fill(chunk, &mut scratch.tiles, &mut stats))?;
+            yield_point.yield_if_due(stats.bytes_delivered).await;
         }
         if self.context.decoded.is_some() {
-            for piece in std::mem::take(&mut located.pieces) {
-                let pieces = self.pieces(located);
+            for piece in std::mem::take(&mut object.pieces) {
+                let pieces = self.pieces(object);
                 let Some(decoded) = pieces.cached(&piece) else {
-                    located.pieces.push(piece);
+                    object.pieces.push(piece);
                     continue;
                 };
                 scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.tiles, &mut stats))?;
                 stats.cache_hits += 1;
-                turn.pass(stats.bytes_delivered).await;
+                yield_point.yield_if_due(stats.bytes_delivered).await;
             }
         }
-        stats.chunks_cpu = located.pieces.chunk_by(|a, b| a.chunk == b.chunk).count() as u64;
-        located.source.counters.add(stats);
+        stats.chunks_cpu = object.pieces.chunk_by(|a, b| a.chunk == b.chunk).count() as u64;
+        object.source.counters.add(stats);
         Ok(())
     }
 
     /// Reads, decodes and assembles all the pieces of one object.
-    pub async fn run_object(self: Arc<Self>, mut located: ObjectPieces) -> Result<()> {
-        self.write_known(&mut located).await?;
-        if located.pieces.is_empty() {
+    pub async fn run_object(self: Arc<Self>, mut object: ObjectPieces) -> Result<()> {
+        self.write_known(&mut object).await?;
+        if object.pieces.is_empty() {
             return Ok(());
         }
-        let profile = located.source.location.store.profile();
-        let spans = pieces::coalesce(&mut located.pieces, profile.coalescing);
-        let bytes: usize = located.pieces.iter().map(|piece| piece.decoded_bytes(&located.plan)).sum();
-        let runners = (bytes / SHARE_BYTES).min(spans.len()).min(self.context.quota.threads());
-        let is_raw = located.pieces[0].kind == PieceKind::Raw;
-        let is_batched = bytes <= AT_ONCE_BYTES * spans.len() && located.stored().prefers_batches();
+        let profile = object.source.location.store.profile();
+        let reads = pieces::coalesce(&mut object.pieces, profile.coalescing);
+        let bytes: usize = object.pieces.iter().map(|piece| piece.decoded_bytes(&object.plan)).sum();
+        let runners = (bytes / SHARE_BYTES).min(reads.len()).min(self.context.quota.threads());
+        let is_raw = object.pieces[0].kind == PieceKind::Raw;
+        let is_batched = bytes <= AT_ONCE_BYTES * reads.len() && object.stored().prefers_batches();
         let stride = if is_raw || is_batched {
-            (SHARE_BYTES * spans.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS)
+            (SHARE_BYTES * reads.len() / bytes.max(1)).clamp(1, MOST_CACHED_READS)
         } else {
             1
         };
-        let object =
-            Arc::new(ObjectWork { cpu: self, located, profile, spans, stride, is_batched, next: AtomicUsize::new(0) });
+        let work = Arc::new(ObjectWork {
+            executor: self,
+            object,
+            profile,
+            reads,
+            stride,
+            is_batched,
+            next: AtomicUsize::new(0),
+        });
         let mut tasks = Tasks::new();
-        (1..runners).for_each(|_| tasks.spawn(object.clone().run()));
-        object.clone().run().await?;
+        (1..runners).for_each(|_| tasks.spawn(work.clone().run()));
+        work.clone().run().await?;
         tasks.join().await?;
-        object.located.stored().check_unchanged().await
+        work.object.stored().check_unchanged().await
     }
 }
 
-/// The spans of one object, which each of its runners takes the next of.
+/// The coalesced reads of one object. Several *runner* tasks share them, and each takes the next ones that are left.
 struct ObjectWork {
-    cpu: Arc<CpuExecutor>,
-    located: ObjectPieces,
+    executor: Arc<CpuExecutor>,
+    object: ObjectPieces,
     profile: Profile,
-    spans: Vec<CoalescedRead>,
-    /// How many spans a runner takes at a time. Uncompressed ones may then share a system call.
+    reads: Vec<CoalescedRead>,
+    /// How many reads a runner takes at a time. Uncompressed ones can then share a system call.
     stride: usize,
-    /// Whether the spans of a stride are small enough to be read as one batch, and the object prefers that.
+    /// Whether the reads of a stride are small enough to be read as one batch, and the object prefers that.
     is_batched: bool,
     next: AtomicUsize,
 }
 
 impl ObjectWork {
+    /// The loop of one runner. It finishes the reads that need no waiting itself, and starts a task for each of the
+    /// others.
     async fn run(self: Arc<Self>) -> Result<()> {
         let mut tasks = Tasks::new();
         let mut stats = LocalStats::default();
-        let mut turn = Turn::default();
-        let context = &self.cpu.context;
+        let mut yield_point = YieldPoint::default();
+        let context = &self.executor.context;
         let mut waits = self.profile.high_latency;
-        while let Some(spans @ [_, ..]) = self.spans.get(self.next.fetch_add(self.stride, Relaxed)..) {
-            turn.pass(stats.bytes_decoded).await;
-            let mut spans = &spans[..spans.len().min(self.stride)];
-            if self.is_batched && self.located.stored().prefers_batches() {
-                // Boxed, since the tasks that never batch would otherwise carry its size.
-                spans = &spans[Box::pin(self.run_batch(spans, &mut stats)).await?..];
-                waits |= !self.located.stored().prefers_batches();
+        while let Some(reads @ [_, ..]) = self.reads.get(self.next.fetch_add(self.stride, Relaxed)..) {
+            yield_point.yield_if_due(stats.bytes_decoded).await;
+            let mut reads = &reads[..reads.len().min(self.stride)];
+            if self.is_batched && self.object.stored().prefers_batches() {
+                // The future is boxed, since the tasks that never batch would otherwise carry its size.
+                reads = &reads[Box::pin(self.run_batch(reads, &mut stats)).await?..];
+                waits |= !self.object.stored().prefers_batches();
             }
-            for (span, in_place) in spans.iter().zip(self.read_in_place(spans, &mut stats)) {
-                let len = span.stored.end - span.stored.start;
-                if in_place == Some(true) || self.run_in_parts(span, &mut stats) {
+            for (read, in_place) in reads.iter().zip(self.read_in_place(reads, &mut stats)) {
+                let len = read.stored.end - read.stored.start;
+                if in_place == Some(true) || self.run_in_parts(read, &mut stats) {
                     continue;
                 }
-                let memory = context.budget.lease(len + self.scratch_bytes(span)).await;
+                let memory = context.budget.lease(len + self.scratch_bytes(read)).await;
                 if in_place.is_none()
                     && len <= KEPT_BYTES as u64
-                    && scratch::with(|scratch| self.run_cached(span, scratch, &mut stats))?
+                    && scratch::with(|scratch| self.run_cached(read, scratch, &mut stats))?
                 {
                     continue;
                 }
                 waits = true;
                 context.quota.note_read(waits);
                 let ahead = context.read_ahead(len, &self.profile).await;
-                let object = self.clone();
-                let span = span.clone();
+                let work = self.clone();
+                let read = read.clone();
                 tasks.spawn(async move {
                     let _held = (memory, ahead);
-                    object.run_waiting(span).await
+                    work.run_waiting(read).await
                 });
             }
-            if tasks.len() > REMEMBERED {
-                tasks.drain_to(REMEMBERED / 2).await?;
+            if tasks.len() > MOST_TASKS {
+                tasks.drain_to(MOST_TASKS / 2).await?;
             }
         }
         if stats.reads > 0 {
             context.quota.note_read(waits);
         }
-        self.located.source.counters.add(stats);
+        self.object.source.counters.add(stats);
         tasks.join().await
     }
 
     fn pieces(&self) -> PieceRunner<'_> {
-        self.cpu.pieces(&self.located)
+        self.executor.pieces(&self.object)
     }
 
-    /// The most memory that decoding a span takes, besides its stored bytes.
-    fn scratch_bytes(&self, span: &CoalescedRead) -> u64 {
-        let fast = self.located.source.layout.codec.fast();
+    /// The most memory that it takes to decode the pieces of a read, besides their stored bytes.
+    fn scratch_bytes(&self, read: &CoalescedRead) -> u64 {
+        let fast = self.object.source.layout.codec.fast();
         let copies = |piece: &Piece| match (piece.kind, fast) {
             (PieceKind::Raw, _) => 0,
             (PieceKind::Chunk, None) => 3,
@@ -264,106 +276,110 @@ impl ObjectWork {
             (PieceKind::Chunk, Some(fast)) if fast.shuffle.is_none() && self.pieces().fits_in_place(piece) => 0,
             _ => 1,
         };
-        let each = self.located.pieces[span.pieces.clone()]
+        let each = self.object.pieces[read.pieces.clone()]
             .iter()
-            .map(|piece| copies(piece) * piece.decoded_bytes(&self.located.plan));
+            .map(|piece| copies(piece) * piece.decoded_bytes(&self.object.plan));
         each.max().unwrap_or(0) as u64
     }
 
-    /// For each span that can go from the page cache straight to its output, whether it did.
-    fn read_in_place(&self, spans: &[CoalescedRead], stats: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
+    /// Copies uncompressed pieces from the page cache straight to their outputs. For each read it returns whether that
+    /// worked, or `None` if the read is not of that kind.
+    fn read_in_place(&self, reads: &[CoalescedRead], stats: &mut LocalStats) -> [Option<bool>; MOST_CACHED_READS] {
         let mut outcomes = [None; MOST_CACHED_READS];
-        let mut reads = SmallVec::<[_; MOST_CACHED_READS]>::new();
-        for (span, outcome) in spans.iter().zip(&mut outcomes) {
-            if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.located.pieces[span.pieces.clone()]
-                // SAFETY: this runner has taken the span, and the slice ends with this call.
+        let mut copies = SmallVec::<[_; MOST_CACHED_READS]>::new();
+        for (read, outcome) in reads.iter().zip(&mut outcomes) {
+            if let [piece @ Piece { kind: PieceKind::Raw, .. }] = &self.object.pieces[read.pieces.clone()]
+                // SAFETY: this runner has taken the read, and the slice ends with this call.
                 && let Some(into) = unsafe { self.pieces().in_place(piece) }
             {
-                reads.push(CachedRead { offset: span.stored.start, into, is_done: false });
+                copies.push(CachedRead { offset: read.stored.start, into, is_done: false });
                 *outcome = Some(false);
             }
         }
-        if !reads.is_empty() {
+        if !copies.is_empty() {
             let start = Instant::now();
-            self.located.stored().read_each_cached(&mut reads);
-            outcomes.iter_mut().flatten().zip(&reads).for_each(|(outcome, read)| *outcome = read.is_done);
-            reads.retain(|read| read.is_done);
-            let bytes: usize = reads.iter().map(|read| read.into.len()).sum();
-            stats.count_cached_reads(reads.len(), bytes, start);
+            self.object.stored().read_each_cached(&mut copies);
+            outcomes.iter_mut().flatten().zip(&copies).for_each(|(outcome, copy)| *outcome = copy.is_done);
+            copies.retain(|copy| copy.is_done);
+            let bytes: usize = copies.iter().map(|copy| copy.into.len()).sum();
+            stats.count_cached_reads(copies.len(), bytes, start);
             stats.bytes_decoded += bytes as u64;
             stats.bytes_delivered += bytes as u64;
         }
         outcomes
     }
 
-    /// Does a span that is one large chunk if it can be read as it is decoded, and says whether it did.
-    fn run_in_parts(&self, span: &CoalescedRead, stats: &mut LocalStats) -> bool {
-        let [piece] = &self.located.pieces[span.pieces.clone()] else { return false };
-        span.stored.end - span.stored.start > IN_PARTS_BYTES
+    /// Decodes a read of one large chunk while reading it from the page cache, if that is possible, and says whether it
+    /// was.
+    fn run_in_parts(&self, read: &CoalescedRead, stats: &mut LocalStats) -> bool {
+        let [piece] = &self.object.pieces[read.pieces.clone()] else { return false };
+        read.stored.end - read.stored.start > IN_PARTS_BYTES
             && scratch::with(|scratch| self.pieces().run_from_page_cache(piece, &mut scratch.decoder, stats))
     }
 
-    /// Does the span if the page cache holds it, and says whether it did.
+    /// Reads, decodes and assembles a read's pieces if the page cache holds them, and says whether it did.
     fn run_cached(
         &self,
-        span: &CoalescedRead,
+        read: &CoalescedRead,
         Scratch { staging, decoder, tiles }: &mut Scratch,
         stats: &mut LocalStats,
     ) -> Result<bool> {
-        let staging = staging.first((span.stored.end - span.stored.start) as usize)?;
+        let staging = staging.first((read.stored.end - read.stored.start) as usize)?;
         let start = Instant::now();
-        if !self.located.stored().read_cached(span.stored.start, staging) {
+        if !self.object.stored().read_cached(read.stored.start, staging) {
             return Ok(false);
         }
         stats.count_cached_reads(1, staging.len(), start);
-        let pieces = &self.located.pieces[span.pieces.clone()];
-        self.pieces().run_each(pieces, (span.stored.start, staging), decoder, tiles, stats).map(|()| true)
+        let pieces = &self.object.pieces[read.pieces.clone()];
+        self.pieces().run_each(pieces, (read.stored.start, staging), decoder, tiles, stats).map(|()| true)
     }
 
-    /// Reads the first few of `spans`, or all, in one call of a blocking thread. Decodes those, and returns how many.
-    async fn run_batch(&self, spans: &[CoalescedRead], stats: &mut LocalStats) -> Result<usize> {
-        let len = |span: &CoalescedRead| span.stored.end - span.stored.start;
-        let scratch_bytes = spans.iter().map(|span| self.scratch_bytes(span)).max().unwrap_or(0);
-        let _memory = self.cpu.context.budget.lease(spans.iter().map(len).sum::<u64>() + scratch_bytes).await;
+    /// Makes some or all of `reads` in one call of a blocking thread, decodes them, and returns how many it made.
+    async fn run_batch(&self, reads: &[CoalescedRead], stats: &mut LocalStats) -> Result<usize> {
+        let len = |read: &CoalescedRead| read.stored.end - read.stored.start;
+        let scratch_bytes = reads.iter().map(|read| self.scratch_bytes(read)).max().unwrap_or(0);
+        let _memory = self.executor.context.budget.lease(reads.iter().map(len).sum::<u64>() + scratch_bytes).await;
         let start = Instant::now();
-        let ranges = spans.iter().map(|span| span.stored.clone()).collect();
-        let (count, bytes) = self.located.stored().read_batch(ranges).await?;
-        stats.count_batch(count, spans[..count].iter().map(len).sum::<u64>() as usize, start);
+        let ranges = reads.iter().map(|read| read.stored.clone()).collect();
+        let (count, bytes) = self.object.stored().read_batch(ranges).await?;
+        stats.count_batch(count, reads[..count].iter().map(len).sum::<u64>() as usize, start);
         let mut rest = &bytes[..];
         scratch::with(|Scratch { decoder, tiles, .. }| {
-            spans[..count].iter().try_for_each(|span| {
-                let stored = rest.split_off(..len(span) as usize).expect("the batch has room for every span");
-                let pieces = &self.located.pieces[span.pieces.clone()];
-                self.pieces().run_each(pieces, (span.stored.start, stored), decoder, tiles, stats)
+            reads[..count].iter().try_for_each(|read| {
+                let stored = rest.split_off(..len(read) as usize).expect("the batch has room for every read");
+                let pieces = &self.object.pieces[read.pieces.clone()];
+                self.pieces().run_each(pieces, (read.stored.start, stored), decoder, tiles, stats)
             })
         })?;
         Ok(count)
     }
 
-    /// Does a span, however long it takes to arrive. One that holds much work is shared among the threads.
-    async fn run_waiting(self: Arc<Self>, span: CoalescedRead) -> Result<()> {
-        let bytes = self.located.read(span.stored.clone()).await?;
-        let pieces = &self.located.pieces[span.pieces.clone()];
-        // A large Blosc frame is read whole where it has a checksum, and its blocks still decode alone.
+    /// Waits for a read, and then decodes and assembles its pieces. If that is much work, other threads share it.
+    async fn run_waiting(self: Arc<Self>, read: CoalescedRead) -> Result<()> {
+        let bytes = self.object.read(read.stored.clone()).await?;
+        let pieces = &self.object.pieces[read.pieces.clone()];
+        // A large Blosc frame with a checksum is read whole, but its blocks can still be decoded in parallel.
         let blocks = match pieces {
-            [piece] if self.cpu.context.decoded.is_none() && piece.decoded_bytes(&self.located.plan) > KEPT_BYTES => {
+            [piece]
+                if self.executor.context.decoded.is_none() && piece.decoded_bytes(&self.object.plan) > KEPT_BYTES =>
+            {
                 self.pieces()
                     .blocks(piece, &bytes)
-                    .map_err(|error| self.located.with_location(piece.chunk as usize, error))?
+                    .map_err(|error| self.object.with_location(piece.chunk as usize, error))?
             }
             _ => None,
         };
-        let (pieces, start) = blocks.as_deref().map_or((pieces, span.stored.start), |blocks| (blocks, 0));
+        let (pieces, start) = blocks.as_deref().map_or((pieces, read.stored.start), |blocks| (blocks, 0));
         let mut tasks = Tasks::new();
         let mut first = 0;
         let mut share = 0;
         for (number, piece) in pieces.iter().enumerate() {
-            share += piece.decoded_bytes(&self.located.plan);
+            share += piece.decoded_bytes(&self.object.plan);
             if share >= if number + 1 < pieces.len() { 4 * SHARE_BYTES } else { AT_ONCE_BYTES } {
-                let object = self.clone();
+                let work = self.clone();
                 let pieces = pieces[first..=number].to_vec();
                 let bytes = bytes.clone();
-                tasks.compute(move || object.run_read(&pieces, start, &bytes));
+                tasks.compute(move || work.run_read(&pieces, start, &bytes));
                 (first, share) = (number + 1, 0);
             }
         }
@@ -373,24 +389,24 @@ impl ObjectWork {
         tasks.join().await
     }
 
-    /// Does pieces whose `bytes`, from `start` on, have been read.
+    /// Decodes and assembles pieces from `bytes`, which were read from the offset `start` of the object.
     fn run_read(&self, pieces: &[Piece], start: u64, bytes: &Bytes) -> Result<()> {
         let mut stats = LocalStats::default();
         scratch::with(|Scratch { decoder, tiles, .. }| {
             self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut stats)
         })?;
-        self.located.source.counters.add(stats);
+        self.object.source.counters.add(stats);
         Ok(())
     }
 }
 
-/// Yields once for every [`TURN_BYTES`] of work.
+/// Makes a task yield once for every [`YIELD_BYTES`] of work.
 #[derive(Default)]
-struct Turn(u64);
+struct YieldPoint(u64);
 
-impl Turn {
-    async fn pass(&mut self, done: u64) {
-        if done - self.0 >= TURN_BYTES {
+impl YieldPoint {
+    async fn yield_if_due(&mut self, done: u64) {
+        if done - self.0 >= YIELD_BYTES {
             self.0 = done;
             yield_now().await;
         }

@@ -25,23 +25,21 @@ use crate::{
 };
 
 /// Decodes all of a Blosc block or a chunk into `output`, which has its size. An error names the chunk.
-pub fn decode_piece(located: &ObjectPieces, piece: &Piece, stored: &[u8], output: &mut [u8]) -> Result<()> {
-    let decoded = super::scratch::with(|scratch| decode_into(&mut scratch.decoder, located, piece, stored, output));
-    decoded.map_err(|error| located.with_location(piece.chunk as usize, error))
+pub fn decode_piece(object: &ObjectPieces, piece: &Piece, stored: &[u8], output: &mut [u8]) -> Result<()> {
+    let decoded = super::scratch::with(|scratch| decode_into(&mut scratch.decoder, object, piece, stored, output));
+    decoded.map_err(|error| object.with_location(piece.chunk as usize, error))
 }
 
 fn decode_into(
     decoder: &mut Decoder,
-    located: &ObjectPieces,
+    object: &ObjectPieces,
     piece: &Piece,
     stored: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
     match piece.kind {
         PieceKind::Block { header, index } => blosc::block(decoder, &header.block(index as usize), stored, output),
-        _ => {
-            chunk::decode(decoder, &located.source.layout, located.object_number(piece.chunk as usize), stored, output)
-        }
+        _ => chunk::decode(decoder, &object.source.layout, object.object_number(piece.chunk as usize), stored, output),
     }
 }
 
@@ -84,26 +82,26 @@ fn in_pairs(
 #[derive(Clone, Copy)]
 pub struct PieceRunner<'a> {
     pub context: &'a ReadContext,
-    pub located: &'a ObjectPieces,
+    pub object: &'a ObjectPieces,
     /// One writer for each of the request's targets.
     pub writers: &'a [Writer],
 }
 
 impl<'a> PieceRunner<'a> {
     fn size(&self) -> usize {
-        self.located.source.layout.element.dtype.size()
+        self.object.source.layout.element.dtype.size()
     }
 
     /// The bytes of the chunk that all of the piece decodes to.
     fn decoded(&self, piece: &Piece) -> Range<usize> {
-        piece.decoded_range(&self.located.plan)
+        piece.decoded_range(&self.object.plan)
     }
 
     /// The writer and the bytes of its output, if all of the piece goes there unchanged and nowhere else.
     #[inline]
     fn direct_range(&self, piece: &Piece) -> Option<(&'a Writer, Range<usize>)> {
         let [number] = piece.placements[..] else { return None };
-        let placement = &self.located.plan.placements[number as usize];
+        let placement = &self.object.plan.placements[number as usize];
         let writer = &self.writers[placement.target as usize];
         Some((writer, writer.direct_range(placement, &self.decoded(piece))?))
     }
@@ -147,7 +145,7 @@ impl<'a> PieceRunner<'a> {
         tiles: &mut Tiles,
         stats: &mut LocalStats,
     ) -> Result<()> {
-        let keyed = |cache| Some((cache, self.located.cache_key(piece)?));
+        let keyed = |cache| Some((cache, self.object.cache_key(piece)?));
         let result = match self.context.decoded.as_ref().and_then(keyed) {
             Some((cache, key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
                 self.decode_all(piece, stored, decoder, stats).and_then(|decoded| {
@@ -157,16 +155,16 @@ impl<'a> PieceRunner<'a> {
             }
             _ => self.decode_needed(piece, stored, decoder, tiles, stats),
         };
-        result.map_err(|error| self.located.with_location(piece.chunk as usize, error))
+        result.map_err(|error| self.object.with_location(piece.chunk as usize, error))
     }
 
     /// Decodes a chunk that is one Zstd frame straight from the page cache to its place, and says whether it did.
     /// Its stored bytes then pass through the core's cache a block at a time, and never through memory.
     pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, stats: &mut LocalStats) -> bool {
         const ZSTD: FastChain = FastChain { compressor: Some(Compressor::Zstd), ..FastChain::RAW };
-        let suits = self.located.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
+        let suits = self.object.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
         // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
-        let has_end = || self.located.stored().read_cached(piece.stored.end - 1, &mut [0]);
+        let has_end = || self.object.stored().read_cached(piece.stored.end - 1, &mut [0]);
         // SAFETY: one task works on a piece, and the slice ends with this call.
         let Some(output) = suits.then(|| unsafe { self.in_place(piece) }).flatten().filter(|_| has_end()) else {
             return false;
@@ -176,7 +174,7 @@ impl<'a> PieceRunner<'a> {
         let mut reading = Duration::ZERO;
         let read = &mut |at: usize, into: &mut [u8]| {
             let start = Instant::now();
-            let done = self.located.stored().read_cached(piece.stored.start + at as u64, into);
+            let done = self.object.stored().read_cached(piece.stored.start + at as u64, into);
             reading += trace::record("read", Track::Thread, start, into.len() as u64);
             done
         };
@@ -193,7 +191,7 @@ impl<'a> PieceRunner<'a> {
 
     /// The piece's decoded bytes, if the handle has a cache that holds them.
     pub fn cached(&self, piece: &Piece) -> Option<Arc<Buffer>> {
-        self.context.decoded.as_ref()?.get(&self.located.cache_key(piece)?).filter(|_| piece.kind != PieceKind::Raw)
+        self.context.decoded.as_ref()?.get(&self.object.cache_key(piece)?).filter(|_| piece.kind != PieceKind::Raw)
     }
 
     /// Assembles a piece, given all of its decoded bytes.
@@ -204,10 +202,10 @@ impl<'a> PieceRunner<'a> {
     /// Splits a piece that is a whole Blosc frame into its needed blocks, after verifying any checksum. Their ranges
     /// are counted from the start of `stored`. It returns `None` for a piece that cannot be split.
     pub fn blocks(&self, piece: &Piece, stored: &[u8]) -> Result<Option<Vec<Piece>>> {
-        let codec = &self.located.source.layout.codec;
+        let codec = &self.object.source.layout.codec;
         match codec.fast() {
             Some(fast) if piece.kind == PieceKind::Chunk && granularity(codec).decode == Unit::BloscBlock => {
-                self.located.cutter(piece.chunk as usize).split_frame(chunk::verified(fast, stored)?, 0)
+                self.object.cutter(piece.chunk as usize).split_frame(chunk::verified(fast, stored)?, 0)
             }
             _ => Ok(None),
         }
@@ -227,12 +225,12 @@ impl<'a> PieceRunner<'a> {
                 self.decode_needed(block, stored, decoder, tiles, stats)
             });
         }
-        let layout = &self.located.source.layout;
+        let layout = &self.object.source.layout;
         let size = self.size();
         let len = self.decoded(piece).len();
         let start = Instant::now();
         stats.bytes_decoded += len as u64;
-        let object = self.located.object_number(piece.chunk as usize);
+        let object_number = self.object.object_number(piece.chunk as usize);
         let mut whole = Buffer::default();
         let view = match (piece.kind, layout.codec.fast()) {
             (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, stats),
@@ -251,14 +249,14 @@ impl<'a> PieceRunner<'a> {
             }
             // SAFETY: one task works on a piece, and the slice ends with this arm.
             (PieceKind::Chunk, _) if let Some(output) = unsafe { self.in_place(piece) } => {
-                chunk::decode(decoder, layout, object, stored, output)?;
+                chunk::decode(decoder, layout, object_number, stored, output)?;
                 stats.time_decode(len, start);
                 stats.bytes_delivered += len as u64;
                 return Ok(());
             }
             (PieceKind::Chunk, _) => {
                 whole = std::mem::take(&mut decoder.chunk);
-                chunk::decode(decoder, layout, object, stored, whole.first(len)?)?;
+                chunk::decode(decoder, layout, object_number, stored, whole.first(len)?)?;
                 View::plain(&whole[..len], size, 0)
             }
         };
@@ -279,7 +277,7 @@ impl<'a> PieceRunner<'a> {
     ) -> Result<Arc<Buffer>> {
         let mut decoded = Buffer::new(self.decoded(piece).len())?;
         let start = Instant::now();
-        decode_into(decoder, self.located, piece, stored, &mut decoded)?;
+        decode_into(decoder, self.object, piece, stored, &mut decoded)?;
         stats.time_decode(decoded.size(), start);
         stats.bytes_decoded += decoded.size() as u64;
         Ok(Arc::new(decoded))
@@ -289,7 +287,7 @@ impl<'a> PieceRunner<'a> {
         let start = Instant::now();
         let needed = piece.needed.start / view.size()..piece.needed.end / view.size();
         for &number in &piece.placements {
-            let placement = &self.located.plan.placements[number as usize];
+            let placement = &self.object.plan.placements[number as usize];
             let writer = &self.writers[placement.target as usize];
             let numbers = placement.within(&needed);
             stats.bytes_delivered += (numbers.len() * writer.size()) as u64;
@@ -301,14 +299,14 @@ impl<'a> PieceRunner<'a> {
 
     /// Writes the fill value to the places of an absent chunk.
     pub fn fill(&self, chunk: usize, tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
-        let layout = &self.located.source.layout;
+        let layout = &self.object.source.layout;
         let mut value = layout.element.fill;
         // The writers expect the chunk's byte order.
         if layout.codec.swap {
             value.chunks_mut(layout.element.dtype.component().size()).for_each(<[u8]>::reverse);
         }
-        let piece = self.located.cutter(chunk).whole(0..0);
+        let piece = self.object.cutter(chunk).whole(0..0);
         let view = View::constant(value, self.size());
-        self.assemble(&piece, &view, tiles, stats).map_err(|error| self.located.with_location(chunk, error))
+        self.assemble(&piece, &view, tiles, stats).map_err(|error| self.object.with_location(chunk, error))
     }
 }

@@ -63,7 +63,7 @@ impl Replay {
         for held in reads {
             let context = &self.context;
             let mut cut = Vec::new();
-            let pieces = PieceRunner { context, located: &held.object, writers: &writers };
+            let pieces = PieceRunner { context, object: &held.object, writers: &writers };
             for piece in &held.pieces {
                 let with_location = |error| held.object.with_location(piece.chunk as usize, error);
                 match pieces.blocks(piece, held.of(piece)).map_err(with_location)? {
@@ -109,7 +109,7 @@ impl Replay {
         let mut stats = LocalStats::default();
         let mut yielded_at = 0;
         while let Some(ReplayItem { held, unplaced, writers }) = self.work.get(self.next.fetch_add(1, Relaxed)) {
-            let pieces = PieceRunner { context: &self.context, located: &held.object, writers };
+            let pieces = PieceRunner { context: &self.context, object: &held.object, writers };
             let list = if assemble { &held.pieces } else { unplaced };
             let stored = (held.start, &held.bytes[..]);
             scratch::with(|scratch| {
