@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.12"
       - uses: dtolnay/rust-toolchain@1.95.0
         with:
           components: clippy, rustfmt

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 
 import numpy as np
@@ -67,6 +68,25 @@ def test_tensor_parallel_ranks_read_the_same_batches(folder):
         assert sorted(index for batch in ranks[0] + ranks[2] for index in batch["index"]) == list(range(24))
     """
     run_python(code, recipe, cwd=folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_the_first_example_of_the_readme_runs_in_an_empty_folder(tmp_path):
+    run_python(examples(ROOT / "README.md")[0], cwd=tmp_path)
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(ROOT / "scripts/api_reference.py")["page"]()
+    assert page + "\n" == (ROOT / "docs/api.md").read_text(), "run scripts/api_reference.py"
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
 
 @pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
