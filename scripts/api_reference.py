@@ -60,7 +60,7 @@ def describe(name: str, item: Any) -> Iterator[str]:
     yield prose(item)
     for own_name, member in members(item) if inspect.isclass(item) else ():
         yield f"### {item.__name__}.{own_name}"
-        if inspect.isroutine(member):
+        if callable(member):
             yield call(own_name, member)
         yield prose(member)
 

@@ -77,6 +77,6 @@ fn copy_rights(from: &File, to: &File) -> io::Result<()> {
 }
 
 fn has_access_list(file: &File) -> bool {
-    // With an empty buffer, the call returns the attribute's size.
-    rustix::fs::fgetxattr(file, c"system.posix_acl_access", &mut [0u8; 0]).is_ok_and(|size| size > 0)
+    // With an empty buffer, the call only asks whether the attribute exists.
+    rustix::fs::fgetxattr(file, c"system.posix_acl_access", &mut [0u8; 0]).is_ok()
 }
