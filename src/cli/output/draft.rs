@@ -77,6 +77,5 @@ fn copy_rights(from: &File, to: &File) -> io::Result<()> {
 }
 
 fn has_access_list(file: &File) -> bool {
-    // With an empty buffer, the call only asks whether the attribute exists.
-    rustix::fs::fgetxattr(file, c"system.posix_acl_access", &mut [0u8; 0]).is_ok()
+    rustix::fs::fgetxattr_query(file, c"system.posix_acl_access").is_ok_and(|size| size > 0)
 }
