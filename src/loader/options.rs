@@ -284,6 +284,8 @@ impl LoaderBuilder {
     /// Reverses `dim` in a seeded random half of the samples, alike in every field. Each call adds a dimension.
     pub fn flip(mut self, dim: impl Into<Dim>) -> Self {
         self.flip.push(dim.into());
+        // The draws follow this order, so it may not depend on the caller's, which for a Python set varies by process.
+        self.flip.sort_by_key(Dim::to_string);
         self
     }
 

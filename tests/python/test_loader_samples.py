@@ -115,6 +115,7 @@ def test_anemoi_stores_are_selected_by_date_and_variable_without_their_missing_d
         ({"boxes": [[0, 0, 0]], "weights": [1, 2]}, "each of the 1 rows of boxes, or of the 6 positions"),
         ({"boxes": [[0, 0, 0]], "stride": 4}, "give only one"),
         ({"boxes": lambda epoch: [[9, 0, 0]]}, "epoch 0.*row 0 of boxes names position 9"),
+        ({"flip": True}, "flip names dimensions"),
         ({"rot90": ["y"]}, "pair of dimensions"),
         ({"episodes": [4, 2, 6]}, "episode 1 begins at 4 and ends at 2"),
         ({"episodes": [4, 7]}, "episode 1 at 7, but there are only 6"),
@@ -332,6 +333,11 @@ def test_a_state_of_other_samples_is_refused_by_what_differs(images, saved, load
     make(**saved).load_state_dict(loader.state_dict())
     with pytest.raises(zd.Error, match=cause):
         make(**loaded).load_state_dict(loader.state_dict())
+
+
+def test_the_order_in_which_flips_are_named_changes_no_sample(images):
+    [(first, _)], [(second, _)] = (Loader(images, flip=flip, batch_size=6) for flip in (["y", "x"], ["x", "y"]))
+    assert np.array_equal(first, second)
 
 
 def test_a_state_of_other_dates_is_refused(tmp_path):

@@ -53,8 +53,8 @@ pub fn builder(
             // The caller gives the builder a function of the epoch, since it must keep track of that object.
             "boxes" if value.is_callable() => builder,
             "boxes" => builder.boxes(boxes(&value)?),
-            "flip" => dims(&value)?.into_iter().fold(builder, LoaderBuilder::flip),
-            "rot90" => match <[Dim; 2]>::try_from(dims(&value)?) {
+            "flip" => dims(name, &value)?.into_iter().fold(builder, LoaderBuilder::flip),
+            "rot90" => match <[Dim; 2]>::try_from(dims(name, &value)?) {
                 Ok([first, second]) => builder.rot90(first, second),
                 Err(_) => return Err(invalid(format!("rot90 must be a pair of dimensions, not {value:?}"))),
             },
@@ -156,8 +156,11 @@ fn offsets(value: &Value) -> PyResult<Vec<Offset>> {
 }
 
 /// One dimension, or several.
-fn dims(value: &Value) -> PyResult<Vec<Dim>> {
+fn dims(option: &str, value: &Value) -> PyResult<Vec<Dim>> {
     match value.try_iter() {
+        _ if value.is_instance_of::<PyBool>() => {
+            Err(invalid(format!("{option} names dimensions, such as (\"y\", \"x\"), and cannot be {value}")))
+        }
         Ok(dims) if !value.is_instance_of::<PyString>() => dims.map(|dim| arguments::dim(&dim?)).collect(),
         _ => Ok(vec![arguments::dim(value)?]),
     }
