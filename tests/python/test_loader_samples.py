@@ -352,15 +352,13 @@ def test_a_state_of_other_dates_is_refused(tmp_path):
 def test_a_dataset_has_episodes_and_follows_its_function_of_boxes_and_its_flips(images):
     import torch
 
-    import zarrdirect.torch
+    from zarrdirect.torch import Dataset
 
-    dataset = zd.torch.Dataset(
-        images, zd.Field(offsets=[-1, 0]), episodes=[2, 6], episode_padding=(1, 0), positions=True
-    )
+    dataset = Dataset(images, zd.Field(offsets=[-1, 0]), episodes=[2, 6], episode_padding=(1, 0), positions=True)
     _, where = dataset[2]
     assert (where["episode"], where["inside"].tolist(), dataset.episodes) == (1, [False, True], [range(2), range(2, 6)])
 
-    dataset = zd.torch.Dataset(images, boxes=lambda epoch: [[epoch]] * (1 + epoch), flip="x", positions=True)
+    dataset = Dataset(images, boxes=lambda epoch: [[epoch]] * (1 + epoch), flip="x", positions=True)
     torch.manual_seed(0)
     drawn = [dataset[0] for _ in range(20)]
     assert len({x.numpy().tobytes() for x, _ in drawn}) == 2 and {int(where["index"]) for _, where in drawn} == {0}
