@@ -16,6 +16,7 @@ use crate::{
     tensor::Tensor,
 };
 
+/// The native loader, and its function of boxes if it has one.
 #[pyclass(frozen, module = "zarrdirect._native")]
 pub struct Loader(zarrdirect::Loader, Option<Arc<BoxFunction>>);
 
@@ -98,7 +99,7 @@ impl Loader {
         calling(py, &self.1, || self.0.prepare(false).map(|()| self.0.len()))
     }
 
-    /// A pass, which gives what `finish` makes of each batch's list of tensors, or else that list.
+    /// Begins a pass, which gives what `finish` makes of each batch's list of tensors, or else that list.
     #[pyo3(signature = (finish = None))]
     fn iter(&self, py: Python<'_>, finish: Option<Py<PyAny>>) -> PyResult<Batches> {
         Ok(Batches { batches: calling(py, &self.1, || self.0.prepare(true).map(|()| self.0.iter()))?, finish })
@@ -157,6 +158,7 @@ impl Loader {
     }
 }
 
+/// The iterator over one pass.
 #[pyclass(module = "zarrdirect._native")]
 pub struct Batches {
     batches: zarrdirect::Batches,

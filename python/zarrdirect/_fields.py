@@ -23,11 +23,13 @@ class Field:
         names: An array's name or path, or a list of them to stack. The default is the source if that is an array, and
             otherwise the array that is named as the field is.
         offsets: Distances from the sample's position along `dim` to read at, such as `[-1, 0]`. They may be
-            durations, as text such as `"-6h"`, `timedelta` or `timedelta64`. A sample that lacks such a step is left out.
+            durations, as text such as `"-6h"`, `timedelta` or `timedelta64`. A sample that lacks such a step is left
+            out.
         select: An integer, a slice or a list of positions for each of some dimensions.
         sel: A label, a slice or a list of labels for each of some dimensions, as in xarray's `sel`.
         scale: For each of some cropped dimensions, how many of the crop's pixels one of this field's spans.
-        concat: A dimension to join the arrays along, instead of stacking them. One without it has one position.
+        concat: A dimension to join the arrays along, instead of stacking them. An array that lacks it counts as one
+            position.
         mean: Subtracted from the values: a number, a vector with a value for each variable or along `stats_dim`, or an
             array that broadcasts against one sample after `select` and before `crop`. One with labels (of xarray
             or pandas, or a dict by name) is matched with the variables and the store's coordinates instead.
@@ -68,7 +70,7 @@ Fields: TypeAlias = FieldTree | tuple[FieldLike | FieldTree, ...] | FieldLike | 
 
 
 def named(fields: Fields) -> list[tuple[str, Field]]:
-    """Each field with its name. With none, the loader chooses them."""
+    """Returns each field with its name. An empty list lets the loader choose the fields."""
     if fields is None:
         return []
     if isinstance(fields, Field | str):
@@ -104,7 +106,7 @@ def _field(given: Any) -> Field:
 
 
 def plain_offsets(offsets: Any) -> list[int | str]:
-    """Each offset as an integer, which counts positions, or as the text of a duration."""
+    """Returns each offset as an integer, which counts positions, or as the text of a duration."""
     import numpy as np
 
     def plain(offset: Any) -> int | str:

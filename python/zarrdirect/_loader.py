@@ -24,8 +24,8 @@ class Loader:
             nested. The default is the source if it is an array, and otherwise its data variables by name.
         dim: The dimension whose positions are the samples, and along which stores are joined. With `None`, each source
             is a sample, and so is each image of an OME-Zarr plate.
-        sel: Labels for each of some dimensions, as in xarray's `sel`. No sample reads outside those of `dim`. The others
-            apply to each field that has the dimension and no `sel` of its own for it.
+        sel: Labels for each of some dimensions, as in xarray's `sel`. No sample reads outside those of `dim`. The
+            others apply to each field that has the dimension and no `sel` of its own for it.
         batch_size: The samples of each of this rank's batches.
         shuffle: `"uniform"` is a uniform permutation. `"chunks"` shuffles runs of neighbouring samples and mixes them
             in the shuffle buffer, so that a chunk is decoded about once an epoch. `True` is uniform where that wastes
@@ -211,7 +211,10 @@ class Loader:
         self._passes.choose_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches that have been given, as plain JSON values. Any rank's serves all."""
+        """Returns the position after the batches that have been given, as plain JSON values.
+
+        A state saved by one rank can resume any rank that has had the same number of batches.
+        """
         state: dict[str, Any] = json.loads(self._native.state())
         return state
 
@@ -246,25 +249,25 @@ class Loader:
 
     @property
     def sampler(self) -> Passes:
-        """What Lightning tells its epoch to, by `sampler.set_epoch`."""
+        """The object on which Lightning calls `set_epoch`."""
         return self._passes
 
     @property
     def batch_sampler(self) -> _accelerate.BatchSampler:
-        """For Accelerate's `skip_first_batches`, by which Hugging Face's Trainer resumes."""
+        """The object that Accelerate's `skip_first_batches` wraps, by which Hugging Face's Trainer resumes."""
         return _accelerate.BatchSampler(self._begin, len(self), self.batch_size, self._passes)
 
     @property
     def dataset(self) -> _accelerate.Samples:
-        """For trainers that take its length: the samples of an epoch, over all ranks."""
+        """An object whose length is the number of samples in an epoch over all ranks, for trainers that ask."""
         return _accelerate.Samples(self.state_dict()["samples"])
 
     prefetch_factor = None
-    """For `skip_first_batches`. A loader has no workers."""
+    """`skip_first_batches` reads this attribute. A loader has no workers, so it is `None`."""
 
     @staticmethod
     def collate_fn(batch: Any) -> Any:
-        """For `skip_first_batches`. A batch is whole already."""
+        """Returns the batch as it is. `skip_first_batches` expects this method of a `DataLoader`."""
         return batch
 
     def __getitem__(self, _index: object) -> NoReturn:
@@ -288,7 +291,7 @@ class Loader:
         return repr(self._native)
 
     def _begin(self) -> tuple[Pass, Iterator[Any]]:
-        """The next pass, and the iterator over it."""
+        """Begins the next pass, and returns it with the iterator over it."""
         self._follow_ranks()
         _, world_size = self._native.ranks
         _callers.check_divided_once(world_size)

@@ -81,26 +81,26 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     @property
     def sources(self) -> list[str] | dict[str, list[str]]:
-        """As `Loader.sources`."""
+        """The path of each source, as `Loader.sources` gives it."""
         return _source.locations(self._native)
 
     @property
     def episodes(self) -> list[range]:
-        """As `Loader.episodes`."""
+        """The positions of each episode, as `Loader.episodes` gives them."""
         return [range(start, end) for start, end in self._native.episodes]
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         return self._read([index])[0]
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Any]:
-        """The samples of these numbers, read together."""
+        """Reads the samples of these numbers in one request."""
         # A subclass that transforms its samples must see each of them.
         if type(self).__getitem__ is not Dataset.__getitem__:
             return [self[index] for index in indices]
         return self._read(indices)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch that random crops, flips and turns and a function of `boxes` follow, in running workers too."""
+        """Chooses the epoch of random crops, flips and turns and of a function of `boxes`, in running workers too."""
         self._native.set_epoch(epoch)
         if self._epoch is not None:
             self._epoch.set(self._native.epoch)

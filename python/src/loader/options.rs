@@ -1,4 +1,4 @@
-//! Python's spellings of a loader's source, fields and options.
+//! Converts a loader's source, fields and options from the forms that Python callers give them in.
 
 use pyo3::{
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
@@ -13,7 +13,7 @@ use crate::{arguments, array::Array, calls::invalid, dataset::Dataset, selection
 
 type Value<'py> = Bound<'py, PyAny>;
 
-/// `options` are the keyword arguments of `Loader`, of which `device` is a list.
+/// Makes the builder of a loader. `options` holds the keyword arguments of `Loader`, with `device` as a list.
 pub fn builder(
     source: &Value,
     fields: &[(String, Value)],
@@ -92,6 +92,7 @@ pub fn builder(
     })
 }
 
+/// Converts paths, handles, or a dict of either for sources side by side.
 pub fn source(value: &Value) -> PyResult<LoaderSource> {
     if let Ok(sides) = value.cast::<PyDict>() {
         let sides = sides.iter().map(|(name, side)| Ok((name.to_string(), source(&side)?)));
@@ -108,7 +109,7 @@ pub fn source(value: &Value) -> PyResult<LoaderSource> {
     handles.map_or_else(|| Ok(crate::sources::sources(value)?.into()), |handles| Ok(LoaderSource::handles(handles)))
 }
 
-/// A `zarrdirect.Field`.
+/// Converts a `zarrdirect.Field`.
 fn field(given: &Value) -> PyResult<Field> {
     let names = given.getattr("names")?;
     let field = match names.extract::<Option<String>>() {
@@ -145,7 +146,7 @@ fn field(given: &Value) -> PyResult<Field> {
         })
 }
 
-/// Integers, or durations as text, `timedelta` or `timedelta64`.
+/// Converts offsets, which are integers or else durations as text, `timedelta` or `timedelta64`.
 fn offsets(value: &Value) -> PyResult<Vec<Offset>> {
     let plain = value.py().import("zarrdirect._fields")?.call_method1("plain_offsets", (value,))?;
     let offset = |given: Value| match given.extract() {
@@ -155,7 +156,7 @@ fn offsets(value: &Value) -> PyResult<Vec<Offset>> {
     plain.try_iter()?.map(|given| offset(given?)).collect()
 }
 
-/// One dimension, or several.
+/// Converts one dimension, or an iterable of them.
 fn dims(option: &str, value: &Value) -> PyResult<Vec<Dim>> {
     match value.try_iter() {
         _ if value.is_instance_of::<PyBool>() => {
@@ -166,7 +167,7 @@ fn dims(option: &str, value: &Value) -> PyResult<Vec<Dim>> {
     }
 }
 
-/// A table of integers of any library, or a list of rows.
+/// Converts a table of integers of any library, or a list of rows.
 pub fn boxes(value: &Value) -> PyResult<Boxes> {
     let refused = |found: String| {
         invalid(format!("boxes must be a table of integers with a row for each sample, its position first; {found}"))
@@ -189,7 +190,7 @@ fn number(option: &str, value: &Value) -> PyResult<f64> {
     value.extract().map_err(|_| invalid(format!("{option} must be a number, not {value:?}")))
 }
 
-/// A vector of numbers of any library.
+/// Converts a vector of numbers of any library.
 fn vector(option: &str, value: &Value) -> PyResult<Vec<f64>> {
     match numbers(option, value)? {
         (shape, values) if shape.len() == 1 => Ok(values),
@@ -197,7 +198,7 @@ fn vector(option: &str, value: &Value) -> PyResult<Vec<f64>> {
     }
 }
 
-/// A mean or a deviation, with the names and labels that `zarrdirect._described` finds in it.
+/// Converts a mean or a deviation, with the names and labels that `zarrdirect._described` finds in it.
 fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
     let labelled = |described: Value| {
         let (values, axes): (Value, Vec<Value>) = described.extract()?;
@@ -220,6 +221,7 @@ fn statistic(option: &str, value: &Value) -> PyResult<Statistic> {
     entries.collect::<PyResult<Vec<_>>>().map(Statistic::by_name)
 }
 
+/// Converts a whole number that is not negative, and refuses a truth value.
 pub fn count(option: &str, value: &Value) -> PyResult<u64> {
     let count = value.extract().ok().filter(|_| !value.is_instance_of::<PyBool>());
     count.ok_or_else(|| invalid(format!("{option} must be a whole number from 0 to 2**64, not {value:?}")))
@@ -246,7 +248,7 @@ fn counts(option: &str, value: &Value) -> PyResult<Vec<(Dim, u64)>> {
     by_dim(option, value)?.into_iter().map(|(dim, size)| Ok((dim, count(option, &size)?))).collect()
 }
 
-/// A stride for each of some dimensions, or one for all that are cropped.
+/// Converts a dict of strides by dimension, or one stride for all that are cropped.
 fn strides(value: &Value, crop: &[(Dim, u64)]) -> PyResult<Vec<(Dim, u64)>> {
     if crop.is_empty() {
         return Err(invalid("stride needs crop, the size of the boxes"));
@@ -257,7 +259,7 @@ fn strides(value: &Value, crop: &[(Dim, u64)]) -> PyResult<Vec<(Dim, u64)>> {
     )
 }
 
-/// The start, stop and step of a `range`, which then need not be gone through. One beyond 64 bits is cut to them.
+/// The start, stop and step of a `range`, so that it need not be listed. A number beyond 64 bits is clamped.
 fn range(value: &Value) -> Option<(i64, i64, i64)> {
     let range = value.cast::<PyRange>().ok()?;
     let part = |name| {
@@ -267,7 +269,7 @@ fn range(value: &Value) -> Option<(i64, i64, i64)> {
     Some((part("start")?, part("stop")?, part("step")?))
 }
 
-/// A vector of any library, or any iterable, of integers.
+/// Converts a vector of integers of any library, or any iterable of them.
 fn integers(option: &str, value: &Value) -> PyResult<Vec<i64>> {
     let refused = |advice| invalid(format!("{option} must be a flat list of integers{advice}"));
     let is_array = value.hasattr("__array__")? || value.is_instance_of::<PyString>();
