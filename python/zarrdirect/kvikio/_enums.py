@@ -1,6 +1,7 @@
 """The base class of kvikIO's enumerations."""
 
 import inspect
+from typing import Any
 
 
 class LookedUpByValue:
@@ -9,4 +10,4 @@ class LookedUpByValue:
     Python does this itself from 3.12 on. Before that, `help` shows the arguments that create a new enumeration.
     """
 
-    __signature__ = inspect.Signature([inspect.Parameter("values", inspect.Parameter.VAR_POSITIONAL)])
+    __signature__: Any = inspect.Signature([inspect.Parameter("values", inspect.Parameter.VAR_POSITIONAL)])

@@ -18,11 +18,11 @@ class Request(NamedTuple):
 
     memory: _native.RawMemory
     start: int
-    ranges: Any
+    spans: Any
     settings: _native.RawSettings
 
 
-def range_request(
+def one_span(
     memory: _native.RawMemory, size: int | None, file_offset: int, settings: _native.RawSettings, start: int = 0
 ) -> Request:
     """Makes a request for `size` bytes, or else for as many as the buffer has after its first `start`."""
@@ -31,7 +31,7 @@ def range_request(
     return Request(memory, start, (defaults._count(file_offset), size), settings)
 
 
-def ranges_request(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings: _native.RawSettings) -> Request:
+def many_spans(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings: _native.RawSettings) -> Request:
     """Makes a request for ranges of a file that land end to end in `buf`."""
     offsets, lengths = np.asarray(file_offsets), np.asarray(sizes)
     if offsets.ndim != 1 or lengths.shape not in ((), offsets.shape):
@@ -41,9 +41,9 @@ def ranges_request(buf: Any, file_offsets: ArrayLike, sizes: ArrayLike, settings
         )
     if any(numbers.size and (numbers.dtype.kind not in "iu" or numbers.min() < 0) for numbers in (offsets, lengths)):
         raise _errors.InvalidError("offsets and sizes must be integers, and not negative")
-    ranges = np.empty((len(offsets), 2), np.uint64)
-    ranges[:, 0], ranges[:, 1] = offsets, lengths
-    return Request(_native.RawMemory(buf, False, rows=True), 0, ranges, settings)
+    spans = np.empty((len(offsets), 2), np.uint64)
+    spans[:, 0], spans[:, 1] = offsets, lengths
+    return Request(_native.RawMemory(buf, False, rows=True), 0, spans, settings)
 
 
 class Handle:

@@ -15,7 +15,7 @@ from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
 from zarrdirect.kvikio._futures import IOFuture, IOFutureStream
-from zarrdirect.kvikio._transfer import Handle, Request, range_request, ranges_request
+from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
 from zarrdirect.kvikio.utils import kvikio_deprecation_notice
 
 __all__ = [
@@ -123,11 +123,11 @@ class CuFile(Handle):
             file_offsets: Where each range starts in the file. Ranges may overlap and repeat.
             sizes: The bytes of each range, or one number for all.
         """
-        return self._run(ranges_request(buf, file_offsets, sizes, defaults._native_settings()))
+        return self._run(many_spans(buf, file_offsets, sizes, defaults._native_settings()))
 
     def pread_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> IOFuture:
         """Starts a `read_ranges` in the background, and returns its future."""
-        return self._start(ranges_request(buf, file_offsets, sizes, defaults._native_settings()))
+        return self._start(many_spans(buf, file_offsets, sizes, defaults._native_settings()))
 
     def raw_read(self, buf: Any, size: int | None = None, file_offset: int = 0, dev_offset: int = 0) -> int:
         """Reads into `buf` from its byte `dev_offset` on, and returns the number of bytes."""
@@ -154,12 +154,10 @@ class CuFile(Handle):
         return IOFutureStream(self._track(transfer, write, on_stream=True))
 
     def _request(self, buf: Any, write: bool, size: int | None, file_offset: int, task_size: int | None) -> Request:
-        return range_request(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
+        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(task_size))
 
     def _raw_request(self, buf: Any, write: bool, size: int | None, file_offset: int, dev_offset: int) -> Request:
-        return range_request(
-            self._borrow(buf, write), size, file_offset, defaults._native_settings(raw=True), dev_offset
-        )
+        return one_span(self._borrow(buf, write), size, file_offset, defaults._native_settings(raw=True), dev_offset)
 
     def _borrow(self, buf: Any, write: bool) -> _native.RawMemory:
         memory = _native.RawMemory(buf, write)

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
-from zarrdirect.kvikio._errors import call, left_out
+from zarrdirect.kvikio._errors import absent, call
 
 _NAMES = (
     "allow_compat_mode",
@@ -26,7 +26,7 @@ def set(*config: Any) -> NoReturn:
     for name in config[0] if config and isinstance(config[0], dict) else config[:1]:
         if name not in _SETTABLE:
             raise KeyError(f"{name} is read-only" if name in _NAMES else name)
-    raise left_out("cufile_driver.set", "put cuFile's settings in the file that CUFILE_ENV_PATH_JSON names")
+    absent("cufile_driver.set", "put cuFile's settings in the file that CUFILE_ENV_PATH_JSON names")()
 
 
 def _query_properties() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call
 from zarrdirect.kvikio._futures import IOFuture
-from zarrdirect.kvikio._transfer import Handle, Request, range_request
+from zarrdirect.kvikio._transfer import Handle, Request, one_span
 from zarrdirect.kvikio.cufile import _open_flags, _Path
 
 
@@ -93,4 +93,4 @@ class Mmap(Handle):
                 f"{self._name}: {problem}: bytes {start} to {end} are not within the window of {window.start} to "
                 f"{window.stop}"
             )
-        return range_request(memory, end - start, start, defaults._native_settings(task_size))
+        return one_span(memory, end - start, start, defaults._native_settings(task_size))

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from zarrdirect import _errors, _native
 from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._errors import call, left_out
-from zarrdirect.kvikio._transfer import range_request
+from zarrdirect.kvikio._transfer import one_span
 from zarrdirect.kvikio.cufile import CuFile, _Path
 
 
@@ -141,7 +141,7 @@ def _write(memory: _native.RawMemory, path: _Path, position: int | None) -> int:
     call(file.unshare, memory, settings)
     if position is None:
         call(file.truncate, memory.nbytes, settings)
-    count = call(file.run, *range_request(memory, None, position or 0, settings))
+    count = call(file.run, *one_span(memory, None, position or 0, settings))
     call(file.flush, settings)
     return count
 

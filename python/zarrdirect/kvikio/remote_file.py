@@ -16,7 +16,7 @@ from zarrdirect.kvikio import defaults
 from zarrdirect.kvikio._enums import LookedUpByValue
 from zarrdirect.kvikio._errors import PermissionDeniedError, call, left_out
 from zarrdirect.kvikio._futures import IOFuture
-from zarrdirect.kvikio._transfer import Handle, Request, range_request, ranges_request
+from zarrdirect.kvikio._transfer import Handle, Request, many_spans, one_span
 
 _AMAZON_HOST = re.compile(r"(?P<bucket>.+\.)?s3([.-][^.]+)?\.amazonaws\.com")
 
@@ -241,17 +241,15 @@ class RemoteFile(Handle):
 
     def read_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> int:
         """Reads many ranges at once, as `CuFile.read_ranges` does."""
-        return self._run(ranges_request(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
+        return self._run(many_spans(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
 
     def pread_ranges(self, buf: Any, file_offsets: ArrayLike, sizes: ArrayLike) -> IOFuture:
         """Starts a `read_ranges` in the background, and returns its future."""
-        return self._start(ranges_request(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
+        return self._start(many_spans(buf, file_offsets, sizes, defaults._native_settings(remote=True)))
 
     def _request(self, buf: Any, size: int | None, file_offset: int) -> Request:
-        request = range_request(
-            _native.RawMemory(buf, False), size, file_offset, defaults._native_settings(remote=True)
-        )
-        offset, length = request.ranges
+        request = one_span(_native.RawMemory(buf, False), size, file_offset, defaults._native_settings(remote=True))
+        offset, length = request.spans
         if length > 0 and offset + length > self._size:
             raise _errors.InvalidError(
                 f"{self._name}: cannot read {offset}+{length} bytes into a {self._size} bytes file"
