@@ -150,4 +150,4 @@ def test_text_from_a_store_stays_text_on_the_terminal_and_in_the_page(tmp_path):
         assert "<script>" in shown
         assert {character for character in shown if unicodedata.category(character) in ("Cc", "Cf")} == {"\n"}
     page = (tmp_path / "page.html").read_text()
-    assert "<script" not in page and "&#60;script" in page
+    assert "<script" not in page and "&lt;script" in page
