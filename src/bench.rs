@@ -30,7 +30,6 @@ use std::sync::Arc;
 
 pub use options::Options;
 pub use report::{BlockSetting, Cache, Pattern, Report};
-pub use subject::{enclosing_store, is_metadata};
 
 use self::{
     contention::CpuTimes,

@@ -6,6 +6,7 @@ mod info;
 mod npy;
 mod output;
 mod read;
+mod repack;
 mod report;
 mod secrets;
 mod store;
@@ -55,6 +56,8 @@ enum Command {
     Read(read::Arguments),
     /// Decode every chunk, and list the damaged ones
     Verify(verify::Arguments),
+    /// Rewrite a source as sharded Zarr v3, laid out for the samples that will be read from it
+    Repack(repack::Arguments),
     /// Measure the bandwidth from storage to a device, stage by stage, and name the bottleneck
     Bench(bench::Arguments),
     /// Show what this machine offers and why each missing part is missing, and run the GPU self-check
@@ -69,6 +72,7 @@ impl Command {
             | Self::Read(read::Arguments { store, .. })
             | Self::Verify(verify::Arguments { store }) => Some(store.source()),
             Self::Bench(arguments) => arguments.path.as_deref(),
+            Self::Repack(arguments) => arguments.sources.first().map(PathBuf::as_path),
             Self::Doctor(_) => None,
         }
     }
@@ -124,6 +128,7 @@ fn execute(Arguments { command, json, trace }: Arguments) -> Result<u8> {
         Command::Read(arguments) => printer.print(&read::run(&arguments, output.as_ref())?),
         Command::Doctor(arguments) => printer.print(&doctor::run(&arguments)?),
         Command::Verify(arguments) => printer.print(&verify::run(&arguments)?),
+        Command::Repack(arguments) => printer.print(&repack::run(arguments)?),
         Command::Bench(arguments) => bench::run(arguments, printer, output.as_ref()),
     }?;
     if let Some((output, trace)) = trace_output.zip(trace) {

@@ -8,6 +8,7 @@ pub use crate::{
     io::remote::shown as shown_url,
     options::parse_size,
     reader::objects::{has_references, list_folders, read_object},
+    repack::command as repack_command,
     runtime::{bug, interruptible, is_background, take_warnings, trace::lap as trace_lap, without_fork},
     tensor::{Borrowed, dlpack_device},
     zarr::metadata::DOCUMENTS,

@@ -62,6 +62,7 @@ mod reader;
 pub mod storage;
 
 mod loader;
+mod repack;
 
 mod statistics;
 
@@ -89,6 +90,7 @@ pub use loader::{
 pub use options::{Decode, Device, Dim, Io, Join, Missing};
 pub use plan::{Index, Selection};
 pub use reader::{Array, Dataset, Label, Node, OpenOptions, PendingRead, ReadBuilder, Sel, Sources, open};
+pub use repack::{Compression, RepackOptions, RepackReport, RepackedArray, repack};
 pub use runtime::trace::Trace;
 pub use statistics::{KeptDimension, Statistics, StatisticsBuilder, Summary, statistics};
 pub use tensor::{Element, Tensor};

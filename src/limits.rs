@@ -77,6 +77,9 @@ pub const COMPARED_BYTES: u64 = 16 << 30;
 /// A century of seconds has more, and a century of minutes a fifth of it.
 pub const TIMES: u64 = 1 << 28;
 
+/// The most shards of one array that `repack` writes, since it tracks each in memory. By default they hold 8 PiB.
+pub const REPACKED_SHARDS: u64 = 1 << 24;
+
 /// The most ranks of one job. Resuming on a different number of ranks takes time and memory for each, and the largest
 /// jobs have a tenth as many.
 pub const WORLD_SIZE: u64 = 1 << 20;

@@ -13,6 +13,7 @@ mod open;
 mod raw;
 mod recipe;
 mod relay;
+mod repack;
 mod selection;
 mod sources;
 mod statistics;
@@ -59,6 +60,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(shown_url, module)?)?;
     module.add_function(wrap_pyfunction!(sources::describe_session, module)?)?;
     relay::register(module)?;
+    module.add_function(wrap_pyfunction!(repack::repack, module)?)?;
+    module.add_function(wrap_pyfunction!(repack::repack_command, module)?)?;
     raw::register(module)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

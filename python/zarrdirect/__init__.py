@@ -23,6 +23,7 @@ from zarrdirect._fields import Field
 from zarrdirect._loader import Loader
 from zarrdirect._native import Array, Dataset, Future, Tensor, __version__
 from zarrdirect._open import open
+from zarrdirect._repack import repack
 from zarrdirect._statistics import Statistics, statistics
 from zarrdirect._trace import trace
 
@@ -51,6 +52,7 @@ __all__ = [
     "__version__",
     "diagnose",
     "open",
+    "repack",
     "statistics",
     "trace",
 ]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from zarrdirect import _evaluator, _native, _trace
+from zarrdirect import _evaluator, _native, _repack, _trace
 from zarrdirect._errors import InvalidError
 from zarrdirect._evaluator import Batch, LoaderEvaluator, check_count, copy_containers, replayed, wait_for_gpu
 from zarrdirect._loader import Loader
@@ -43,6 +43,8 @@ class Diagnosis:
     """For a `Loader` that holds training back: "storage", "decode", "GPU decode", "assembly" or "overhead"."""
     remedy: str | None = None
     """What to change about that stage."""
+    repack: str | None = None
+    """Where the store's layout is at fault, the command that rewrites it for the loader's samples."""
 
     @property
     def speedup(self) -> float:
@@ -73,6 +75,8 @@ class Diagnosis:
             )
         if self.stage is not None:
             lines.append(f"The stage at fault is {self.stage}: {self.remedy}.")
+        if self.repack is not None:
+            lines.append(f"To rewrite the store for these samples, run:\n  {self.repack}")
         lines.append(f"train_step really ran {2 * self.steps + 1} times, so the model's weights have changed.")
         return "\n".join(lines)
 
@@ -137,7 +141,8 @@ def diagnose(
         return report
     work = {name: after[name] - count for name, count in before.items() if isinstance(count, int | float)}
     stage, remedy = _fault(work, after["threads"], real_seconds)
-    return dataclasses.replace(report, stage=stage, remedy=remedy)
+    repack = _repack.advice(own._arguments[0], own._arguments[2]) if _is_wasteful(work, stage) else None
+    return dataclasses.replace(report, stage=stage, remedy=remedy, repack=repack)
 
 
 def _train(batches: Iterable[Batch], train_step: Callable[[Batch], object], kept: list[Batch], keep: int) -> int:
@@ -165,8 +170,14 @@ def _fault(work: Mapping[str, Any], threads: int, seconds: float) -> tuple[str, 
     # Reads overlap with each other and with decoding, so they count only for the time when nothing else was busy.
     times["storage"] = min(work["read_seconds"], seconds - max(computing, times["GPU decode"]))
     stage = max(times, key=times.__getitem__) if sum(times.values()) > seconds / 3 else "overhead"
-    waste = work["bytes_decoded"] / max(work["bytes_delivered"], 1)
-    if waste >= WASTEFUL and stage in ("storage", "decode", "GPU decode"):
+    if _is_wasteful(work, stage):
+        waste = work["bytes_decoded"] / max(work["bytes_delivered"], 1)
         remedy = 'store smaller chunks or Blosc blocks, or use shuffle="chunks"'
         return stage, f"it decodes {waste:.1f} bytes for each that it delivers, so {remedy}"
     return stage, REMEDIES[stage]
+
+
+def _is_wasteful(work: Mapping[str, Any], stage: str) -> bool:
+    """Returns whether the slowest stage spends most of its time on values that no sample needs."""
+    is_amplified: bool = work["bytes_decoded"] >= WASTEFUL * max(work["bytes_delivered"], 1)
+    return is_amplified and stage in ("storage", "decode", "GPU decode")

@@ -16,8 +16,7 @@ use crate::{
     Array, ErrorKind, Node,
     error::{Result, bail, error},
     io::sys,
-    reader::engine::Engine,
-    zarr::metadata::DOCUMENTS,
+    reader::{enclosing_store, engine::Engine, is_metadata, is_node},
 };
 
 pub struct Subject {
@@ -102,25 +101,6 @@ impl Subject {
             }),
         }
     }
-}
-
-fn is_node(folder: &Path) -> bool {
-    DOCUMENTS.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
-}
-
-/// Whether a path has the name of a store's metadata.
-pub fn is_metadata(path: &Path) -> bool {
-    DOCUMENTS.iter().any(|name| path.ends_with(name))
-}
-
-/// The nearest folder at or above `path` that is part of a store, with links followed or as the path is written: a
-/// store's folder of chunks may be a link to another disk.
-pub fn enclosing_store(path: &Path) -> Option<PathBuf> {
-    let nearest = |path: PathBuf| {
-        let mut folders = path.ancestors().take_while(|folder| !folder.ends_with(".."));
-        folders.find(|folder| is_node(folder)).map(Path::to_owned)
-    };
-    path.canonicalize().ok().and_then(nearest).or_else(|| std::path::absolute(path).ok().and_then(nearest))
 }
 
 /// The folder for temporary files, unless nobody chose it and it is in memory, where there is no storage to measure.

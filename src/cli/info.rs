@@ -10,7 +10,7 @@ use super::{
     store::{Store, arrays},
 };
 use crate::{
-    Array,
+    Array, Dim,
     error::{Printable, Result},
     gpu,
     zarr::{
@@ -35,6 +35,8 @@ pub struct Arguments {
 #[derive(Serialize)]
 pub struct Info {
     arrays: Vec<Entry>,
+    /// The command that would mend the layout, if any array has a warning.
+    repack: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -72,7 +74,14 @@ pub fn run(arguments: &Arguments) -> Result<Info> {
         let described = array.and_then(|array| describe(&array));
         Entry { path, error: described.as_ref().err().map(ToString::to_string), described: described.ok() }
     };
-    Ok(Info { arrays: arrays(&arguments.store.open()?)?.into_iter().map(entry).collect() })
+    let arrays: Vec<Entry> = arrays(&arguments.store.open()?)?.into_iter().map(entry).collect();
+    let slow = arrays.iter().filter_map(|entry| entry.described.as_ref()).filter(|array| !array.warnings.is_empty());
+    let first_dim = slow.filter(|array| !array.dims.is_empty()).max_by_key(|array| array.bytes).map(|array| {
+        // A name that `--sample` would misread is given by its number.
+        let is_plain = |name: &String| !name.contains(',') && name.trim() == name && name.parse::<i64>().is_err();
+        array.dims[0].clone().filter(is_plain).map_or(Dim::Axis(0), Dim::Name)
+    });
+    Ok(Info { repack: first_dim.map(|dim| arguments.store.repack_command(&[(dim, 1)])), arrays })
 }
 
 fn describe(array: &Array) -> Result<Described> {
@@ -165,6 +174,7 @@ impl fmt::Display for Info {
             writeln!(f, "  to a GPU decoded on the {}", Printable(&array.gpu_route))?;
             array.warnings.iter().try_for_each(|warning| writeln!(f, "  slow     {}", Printable(warning)))?;
         }
-        Ok(())
+        let advice = "To mend what is slow, give --sample the lengths of one of your samples and run";
+        self.repack.iter().try_for_each(|command| writeln!(f, "\n{advice}:\n  {command}"))
     }
 }

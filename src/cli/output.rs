@@ -18,8 +18,8 @@ use std::{
 pub use draft::Draft;
 
 use crate::{
-    bench::{enclosing_store, is_metadata},
     error::{Error, Result, bail, error},
+    reader::{enclosing_store, is_metadata},
 };
 
 /// The most symbolic links that are followed, as in Linux.

@@ -94,10 +94,23 @@ impl EngineArguments {
     }
 }
 
+/// Takes a whole number for an axis, and any other text for the name of a dimension.
+pub fn parse_dim(text: &str) -> Dim {
+    text.parse().map_or_else(|_| Dim::Name(text.into()), Dim::Axis)
+}
+
 impl StoreOptions {
+    /// Returns the node within `root` that `--array` names, or else `root`.
+    pub fn within(&self, root: Node) -> Result<Node> {
+        match &self.array {
+            Some(path) => root.into_dataset()?.get(path),
+            None => Ok(root),
+        }
+    }
+
     pub fn options(&self) -> Result<OpenOptions> {
         let mut options = self.engine.options()?.decode_cf(self.decode_cf).missing(self.missing).join(self.join);
-        options.dim = self.dim.as_ref().map(|dim| dim.parse().map_or_else(|_| Dim::Name(dim.clone()), Dim::Axis));
+        options.dim = self.dim.as_deref().map(parse_dim);
         Ok(self.version.iter().fold(options.allow(&self.allow), OpenOptions::version))
     }
 }
@@ -113,20 +126,23 @@ impl Store {
 
     /// The node that the arguments name, joined if there are several stores.
     pub fn open(&self) -> Result<Node> {
-        self.within(self.options.options()?.open(&self.store)?)
+        self.options.within(self.options.options()?.open(&self.store)?)
     }
 
     /// That node in each store, on its own.
     pub fn open_each(&self) -> Result<Vec<Node>> {
         let (roots, _) = self.options.options()?.open_each((&self.store).into())?;
-        roots.into_iter().map(|root| self.within(root)).collect()
+        roots.into_iter().map(|root| self.options.within(root)).collect()
     }
 
-    fn within(&self, root: Node) -> Result<Node> {
-        match &self.options.array {
-            Some(path) => root.into_dataset()?.get(path),
-            None => Ok(root),
-        }
+    /// Returns the command that repacks what these arguments open. Storage options are left out, as they may be secret.
+    pub fn repack_command(&self, sample: &[(Dim, u64)]) -> String {
+        let StoreOptions { array, dim, join, version, allow, .. } = &self.options;
+        let join = (*join != Join::default()).then(|| join.to_string());
+        let named = [("--array", array), ("--dim", dim), ("--join", &join), ("--version", version)];
+        let given = named.into_iter().filter_map(|(flag, value)| Some((flag, value.clone()?)));
+        let flags: Vec<_> = given.chain(allow.iter().map(|prefix| ("--allow", prefix.clone()))).collect();
+        crate::repack::command(&[self.store.to_string_lossy().into()], &flags, sample)
     }
 }
 

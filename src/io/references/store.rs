@@ -160,6 +160,11 @@ impl Object for Inline {
         Some(Version::of(()))
     }
 
+    fn validator(&self) -> Option<String> {
+        let mut bytes = vec![0; self.0.len() as usize];
+        self.0.read_cached(0, &mut bytes).then(|| xxhash_rust::xxh64::xxh64(&bytes, 0).to_string())
+    }
+
     fn read_cached(&self, offset: u64, into: &mut [u8]) -> bool {
         self.0.read_cached(offset, into)
     }
@@ -226,6 +231,10 @@ impl Object for Part {
         self.container.version()
     }
 
+    fn validator(&self) -> Option<String> {
+        Some(format!("{:?} {}", self.range, self.container.validator()?))
+    }
+
     fn take_surplus(&self) -> u64 {
         self.container.take_surplus()
     }
@@ -258,6 +267,10 @@ impl Object for Immutable {
 
     fn version(&self) -> Option<Version> {
         Some(Version::of(&self.container.key))
+    }
+
+    fn validator(&self) -> Option<String> {
+        Some(format!("{:?} {}", self.range, shown(&self.container)))
     }
 
     fn read_into(&self, offset: u64, into: RegionMut) -> BoxFuture<'_, Result<RegionMut>> {
