@@ -8,7 +8,7 @@ pub struct Report {
     /// The version of the program.
     pub zarrdirect: String,
     pub machine: Machine,
-    pub subject: Described,
+    pub subject: SubjectInfo,
     pub settings: Settings,
     #[serde(default)]
     pub conditions: Conditions,
@@ -33,7 +33,7 @@ pub struct Machine {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Described {
+pub struct SubjectInfo {
     pub kind: Kind,
     pub path: String,
     pub array: Option<ArrayLayout>,

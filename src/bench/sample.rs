@@ -38,11 +38,11 @@ const WRITERS: usize = 16;
 const PREFIX: &str = ".zarrdirect-bench-";
 
 /// A store that is removed when this is dropped.
-pub struct Sample {
+pub struct SampleStore {
     pub path: PathBuf,
 }
 
-impl Sample {
+impl SampleStore {
     /// Writes about `bytes` of values in a new folder within `parent`. It tells `progress` the share that is done.
     pub fn write(parent: &Path, bytes: u64, seed: u64, progress: impl Fn(f64)) -> Result<Self> {
         let sample = Self::create(parent).map_err(|cause| {
@@ -107,7 +107,7 @@ impl Sample {
     }
 }
 
-impl Drop for Sample {
+impl Drop for SampleStore {
     fn drop(&mut self) {
         // On NFS, a file that a cancelled read still has open lingers in its folder until it is closed.
         let retry = |_| {
@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn a_sample_reads_as_temperatures_that_compress_about_twofold_and_is_then_removed() {
         let folder = tempfile::tempdir().unwrap();
-        let sample = Sample::write(folder.path(), 4 << 20, 0, |_| {}).unwrap();
+        let sample = SampleStore::write(folder.path(), 4 << 20, 0, |_| {}).unwrap();
         let array =
             crate::OpenOptions::new().device(crate::Device::Cpu).open(&sample.path).unwrap().into_array().unwrap();
         assert!(array.shape()[0] >= LEAST_STEPS && (3 << 20..=4 << 20).contains(&array.bytes()));

@@ -1,4 +1,4 @@
-//! What a path stands for: a store, a plain file, or a folder to write a sample store in.
+//! Finds out what a path names: a store, a plain file, or a folder to write a sample store in.
 
 use std::{
     env,
@@ -9,8 +9,8 @@ use std::{
 use super::{
     Options,
     files::at_path,
-    report::{ArrayLayout, Described, Kind},
-    sample::Sample,
+    report::{ArrayLayout, Kind, SubjectInfo},
+    sample::SampleStore,
 };
 use crate::{
     Array, ErrorKind, Node,
@@ -21,11 +21,11 @@ use crate::{
 
 pub struct Subject {
     pub path: PathBuf,
-    /// `None` for a plain file.
+    /// The array to read. A plain file has none.
     pub array: Option<Array>,
     /// The array's path within its store.
     name: String,
-    sample: Option<Sample>,
+    sample: Option<SampleStore>,
 }
 
 impl Subject {
@@ -39,8 +39,9 @@ impl Subject {
                     store.display()
                 );
             }
-            let sample =
-                Sample::write(folder, options.size, options.seed, |done| progress("writing a sample store", done))?;
+            let sample = SampleStore::write(folder, options.size, options.seed, |done| {
+                progress("writing a sample store", done)
+            })?;
             let subject = Self::open(&sample.path, options)?;
             Ok(Self { sample: Some(sample), ..subject })
         };
@@ -55,12 +56,12 @@ impl Subject {
                 archive => archive,
             },
             Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout) => Err(error),
-            // What is not there may be a URL, a glob or a path into an archive.
+            // A path that does not exist may be a URL, a glob or a path into an archive.
             _ => Self::open(path, options),
         }
     }
 
-    /// The array that is asked for, or else the store's largest.
+    /// Opens the array that is asked for, or else the store's largest.
     fn open(path: &Path, options: &Options) -> Result<Self> {
         let root = options.open.open(path)?;
         let within = options.array.clone().unwrap_or_default();
@@ -78,15 +79,15 @@ impl Subject {
         Ok(Self { path: path.to_owned(), array: Some(array), name, sample: None })
     }
 
-    pub fn describe(&self) -> Described {
+    pub fn describe(&self) -> SubjectInfo {
         let Some(array) = &self.array else {
-            return Described { kind: Kind::File, path: self.path.display().to_string(), array: None };
+            return SubjectInfo { kind: Kind::File, path: self.path.display().to_string(), array: None };
         };
         let codec = &array.layout().codec;
         let parts = &array.joined.parts;
         // A store's own name holds no credentials, which its URL may.
         let store = parts[0].source.location.store.as_ref();
-        Described {
+        SubjectInfo {
             kind: if self.sample.is_some() { Kind::Sample } else { Kind::Store },
             path: if store.profile().remote { store.name().to_owned() } else { self.path.display().to_string() },
             array: Some(ArrayLayout {
@@ -103,7 +104,8 @@ impl Subject {
     }
 }
 
-/// The folder for temporary files, unless nobody chose it and it is in memory, where there is no storage to measure.
+/// Returns the folder for the sample store. That is `TMPDIR` if it is set, and else the first usual folder that is not
+/// in memory, where there would be no storage to measure.
 fn scratch_folder() -> PathBuf {
     let is_on_storage =
         |folder: &PathBuf| File::open(folder).is_ok_and(|folder| sys::medium(&folder) != sys::Medium::Memory);

@@ -1,4 +1,4 @@
-//! `zarrdirect info`: what a store holds, and how it would be read.
+//! `zarrdirect info` shows what a store holds, and how it would be read.
 
 use std::fmt;
 
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// In a smaller file, opening it costs more than reading it.
+/// Opening a file that is smaller than this costs more than reading it.
 const SMALL_FILE: usize = 64 << 10;
 
 /// A larger stream keeps one core busy for long enough to leave the others idle.
@@ -34,23 +34,23 @@ pub struct Arguments {
 
 #[derive(Serialize)]
 pub struct Info {
-    arrays: Vec<Entry>,
+    arrays: Vec<InfoEntry>,
     /// The command that would mend the layout, if any array has a warning.
     repack: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct InfoEntry {
     path: String,
     #[serde(flatten)]
-    described: Option<Described>,
+    described: Option<ArrayInfo>,
     /// Why the array cannot be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Described {
+struct ArrayInfo {
     zarr_format: u8,
     shape: Vec<u64>,
     dtype: String,
@@ -72,9 +72,9 @@ struct Described {
 pub fn run(arguments: &Arguments) -> Result<Info> {
     let entry = |(path, array): (String, Result<Array>)| {
         let described = array.and_then(|array| describe(&array));
-        Entry { path, error: described.as_ref().err().map(ToString::to_string), described: described.ok() }
+        InfoEntry { path, error: described.as_ref().err().map(ToString::to_string), described: described.ok() }
     };
-    let arrays: Vec<Entry> = arrays(&arguments.store.open()?)?.into_iter().map(entry).collect();
+    let arrays: Vec<InfoEntry> = arrays(&arguments.store.open()?)?.into_iter().map(entry).collect();
     let slow = arrays.iter().filter_map(|entry| entry.described.as_ref()).filter(|array| !array.warnings.is_empty());
     let first_dim = slow.filter(|array| !array.dims.is_empty()).max_by_key(|array| array.bytes).map(|array| {
         // A name that `--sample` would misread is given by its number.
@@ -84,9 +84,9 @@ pub fn run(arguments: &Arguments) -> Result<Info> {
     Ok(Info { repack: first_dim.map(|dim| arguments.store.repack_command(&[(dim, 1)])), arrays })
 }
 
-fn describe(array: &Array) -> Result<Described> {
+fn describe(array: &Array) -> Result<ArrayInfo> {
     let layout = array.layout();
-    Ok(Described {
+    Ok(ArrayInfo {
         zarr_format: if array.joined.metadata.format == Format::V2 { 2 } else { 3 },
         shape: array.shape().to_vec(),
         dtype: array.dtype().to_string(),
@@ -145,7 +145,7 @@ impl fmt::Display for Info {
         if self.arrays.is_empty() {
             return f.write_str("The group holds no arrays.");
         }
-        for Entry { path, described, error } in &self.arrays {
+        for InfoEntry { path, described, error } in &self.arrays {
             write!(f, "/{}", Printable(path))?;
             let Some(array) = described else {
                 writeln!(f, "\n  cannot be read: {}", error.as_deref().unwrap_or_default())?;

@@ -1,4 +1,4 @@
-//! `zarrdirect repack`: rewrites a source in the layout that suits its samples.
+//! `zarrdirect repack` rewrites a source in the layout that suits its samples.
 
 use std::{fmt, path::PathBuf};
 

@@ -19,7 +19,7 @@ pub struct Store {
     options: StoreOptions,
 }
 
-/// What to take from a store, and how to open it.
+/// The arguments that say what to take from a store, and how to open it.
 #[derive(clap::Args)]
 pub struct StoreOptions {
     /// The array or group within the store
@@ -47,7 +47,7 @@ pub struct StoreOptions {
     engine: EngineArguments,
 }
 
-/// How to read, whatever is read.
+/// The arguments that tune reading, whichever store is read.
 #[derive(clap::Args)]
 pub struct EngineArguments {
     /// Where tensors go: auto, cpu, pinned or cuda:N
@@ -88,7 +88,7 @@ impl EngineArguments {
         (options.settings.threads, options.settings.memory) = (self.threads, self.memory);
         options = self.disk_cache.iter().fold(options, OpenOptions::disk_cache);
         options.settings.disk_cache_size = self.disk_cache_size;
-        // Not left to clap, whose error would repeat what may be a credential.
+        // The pairs are split here, because clap's error would repeat what may be a credential.
         let pairs: Option<Vec<_>> = self.storage_options.iter().map(|option| option.split_once('=')).collect();
         Ok(options.storage_options(pairs.ok_or_else(|| error!(InvalidArgument, "--storage-option takes NAME=VALUE"))?))
     }
@@ -124,12 +124,12 @@ impl Store {
         self.options.dim.is_some()
     }
 
-    /// The node that the arguments name, joined if there are several stores.
+    /// Opens the node that the arguments name, joined if there are several stores.
     pub fn open(&self) -> Result<Node> {
         self.options.within(self.options.options()?.open(&self.store)?)
     }
 
-    /// That node in each store, on its own.
+    /// Opens that node in each store separately.
     pub fn open_each(&self) -> Result<Vec<Node>> {
         let (roots, _) = self.options.options()?.open_each((&self.store).into())?;
         roots.into_iter().map(|root| self.options.within(root)).collect()
@@ -146,7 +146,8 @@ impl Store {
     }
 }
 
-/// Every array by its path, or why it cannot be read. The path of a node that is itself an array is empty.
+/// Lists every array with its path, or with the reason why it cannot be read. A node that is itself an array has an
+/// empty path.
 pub fn arrays(node: &Node) -> Result<Vec<(String, Result<Array>)>> {
     match node {
         Node::Array(array) => Ok(vec![(String::new(), Ok(array.clone()))]),

@@ -7,10 +7,10 @@ use crate::{
     zarr::metadata::NODE_DOCUMENTS,
 };
 
-/// Keys that are left of a node without its metadata: its attributes, or its first chunk where that is in no folder.
+/// The keys that show a node whose metadata is gone: its attributes, or its first chunk where chunks have no folders.
 const REMAINS: [&str; 7] = [".zattrs", "0", "0.0", "0.0.0", "0.0.0.0", "0.0.0.0.0", "c.0"];
 
-/// Lists each such node as an error among the `arrays` of a store, unless they have one for it already.
+/// Adds an error to a store's `arrays` for each node that has lost its metadata, unless they already have one for it.
 pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()> {
     let Node::Dataset(root) = store else { return Ok(()) };
     // A store may be published with nothing but its consolidated metadata.
@@ -46,7 +46,7 @@ pub fn add(store: &Node, arrays: &mut Vec<(String, Result<Array>)>) -> Result<()
     Ok(())
 }
 
-/// Whether a folder holds chunks, attributes or nodes, and so is no stray folder of other files.
+/// Returns whether a folder holds chunks, attributes or nodes, and so is not just a stray folder of other files.
 fn has_remains(group: &Dataset, name: &str) -> Result<bool> {
     for inner in folders(group, name)? {
         if inner == "c" || inner == "0" || has_any(group, &format!("{name}/{inner}/"), NODE_DOCUMENTS)? {
@@ -56,7 +56,8 @@ fn has_remains(group: &Dataset, name: &str) -> Result<bool> {
     has_any(group, &format!("{name}/"), &REMAINS)
 }
 
-/// Whether anything has one of these names, readable or not. A bucket may refuse the keys that it lacks.
+/// Returns whether any of these names exists, readable or not. A refusal counts as absence, since a bucket may refuse
+/// the keys that it lacks.
 fn has_any(group: &Dataset, prefix: &str, names: &[&str]) -> Result<bool> {
     for name in names {
         match read_object(group, &format!("{prefix}{name}"), 0, Some(1)) {
@@ -69,7 +70,8 @@ fn has_any(group: &Dataset, prefix: &str, names: &[&str]) -> Result<bool> {
     Ok(false)
 }
 
-/// The folders in `path`, but for hidden ones, which editors and version control leave. A server may list none.
+/// Lists the folders in `path`, except hidden ones, which editors and version control leave. A server that cannot list
+/// gives none.
 fn folders(group: &Dataset, path: &str) -> Result<Vec<String>> {
     match list_folders(group, path) {
         Err(error) if ends_the_search(&error) => Err(error),
