@@ -25,7 +25,7 @@ JOBS = {
         {"fields": zd.Field(list(VARIABLES), mean=MEAN, std=STD), "dim": "time", "batch_size": 2},
     ),
     "steps": (["steps-zstd.zarr"], {"batch_size": 2}),
-    "table": (["table.zarr"], {"batch_size": 128}),
+    "table": (["table.zarr/x"], {"batch_size": 128}),
     "rows": (["rows.zarr"], {"batch_size": 128}),
 }
 
@@ -43,19 +43,16 @@ def race(job, url, args):
         sources = [f"{base}/{store}" for store in stores]
         return zd.Loader(sources, shuffle=True, device="cpu", framework="numpy", **options, **cache)
 
-    def first_field(loader):
-        return (batch["x"] if isinstance(batch, dict) else batch for batch in epochs(loader))
-
     def timed(base, **cache):
         with opened(base, **cache) as loader:
-            batches = first_field(loader)
+            batches = epochs(loader)
             check(next(batches), expected)
             rate(batches, args.seconds / 2)
             return rate(batches, args.seconds)
 
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         with opened(args.dir) as local, opened(url, disk_cache=folder) as filling:
-            expected = next(first_field(local))
+            expected = next(epochs(local))
             for _ in filling:
                 pass
         rounds = [(timed(args.dir), timed(url, disk_cache=folder)) for _ in range(args.rounds)]
