@@ -1,5 +1,6 @@
 """The disk cache serves what was read before without moving a body, stays within its size, and is never wrong."""
 
+import json
 import os
 import pickle
 import random
@@ -110,6 +111,20 @@ def test_the_loader_xarray_pickles_and_the_command_share_one_cache(server, cache
     assert_same(xr.open_dataset(url, engine="zarrdirect", **shared)["t"].values, DATA)
     assert run_command("verify", url, "--disk-cache", cache, "--disk-cache-size", "1GB").returncode == 0
     assert not downloads(server, r"/t/\d")
+
+
+def test_the_objects_that_references_point_to_are_cached(server, cache):
+    (server.root / "data.bin").write_bytes(b"header" + DATA.tobytes())
+    metadata = {"zarr_format": 2, "shape": DATA.shape, "chunks": [1, 4000], "dtype": "<f4", "order": "C"}
+    references = {f"t/{row}.0": [f"{server.url}/data.bin", 6 + 16000 * row, 16000] for row in range(len(DATA))}
+    references[".zgroup"] = json.dumps({"zarr_format": 2})
+    references["t/.zarray"] = json.dumps(metadata | {"fill_value": 0, "compressor": None, "filters": None})
+    (server.root / "refs.json").write_text(json.dumps(references))
+    for seed in (1, 2):
+        array = zd.open(server.root / "refs.json", allow=[f"{server.url}/"], disk_cache=cache)["t"]
+        for rows in np.random.default_rng(seed).permutation(len(DATA)).reshape(-1, 4 + 4 * seed):
+            assert_same(array.read_batch(rows).numpy(), DATA[rows])
+        assert bool(downloads(server, "data.bin")) == (seed == 1)
 
 
 def test_a_zip_archive_is_cached(server, url, cache):
