@@ -123,3 +123,18 @@ def test_a_hand_over_does_not_wait_for_ever_on_a_stream_that_never_ends(tmp_path
         print("went on")
     """
     assert in_new_process(code, counting(tmp_path, 2, 1)) == "went on"
+
+
+def test_the_tiles_that_a_batch_misses_are_decoded_in_shared_launches(tmp_path):
+    code = """
+        def launches():
+            before = cuda_sim.get("launches")
+            loader = zd.Loader(sys.argv[1], batch_size=200, shuffle="uniform", device="cuda:0", decode="gpu")
+            assert len(next(iter(loader))) == 200
+            loader.close()
+            return cuda_sim.get("launches") - before
+
+        launches()  # The first read also checks the kernels.
+        print(launches())
+    """
+    assert 0 < int(in_new_process(code, counting(tmp_path, 200, 5, width=8))) < 20, "for 40 chunks"
