@@ -79,9 +79,9 @@ pub fn selection(input: &[u8]) {
     let Ok(selection) = String::from_utf8_lossy(text).parse::<Selection>() else { return };
     let shape = [if rows > 200 { i64::MAX as u64 >> (rows - 201) } else { rows.into() }, u64::from(columns % 16)];
     let chunks = [u64::from(chunk_rows % 16) + 1, u64::from(chunk_columns % 8) + 8];
-    let Ok((picks, _)) = selection.resolve(&shape) else { return };
-    let height = picks[0].indices.len();
-    let width = picks[1].indices.len();
+    let Ok((axes, _)) = selection.resolve(&shape) else { return };
+    let height = axes[0].indices.len();
+    let width = axes[1].indices.len();
     if height.max(1).saturating_mul(width.max(1)) > PLANNED_ELEMENTS {
         return;
     }
@@ -98,7 +98,7 @@ pub fn selection(input: &[u8]) {
 
     let layout = Arc::new(layout(&shape, &chunks, json!("bytes")));
     let mut landed = vec![None; expected.len()];
-    for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks, 0)]) {
+    for plan in Planner::new(vec![layout.clone()], vec![Read::dense(axes, 0)]) {
         for object in &plan.objects {
             let cell = layout.object_cell(object.object);
             for placement in &plan.placements[plan.chunks[object.chunks.start].placements.clone()] {

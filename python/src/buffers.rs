@@ -19,7 +19,7 @@ use zarrdirect::{
 use crate::{
     calls::{exception, invalid},
     cuda,
-    exchange::{Held, LEGACY, NOT_C_CONTIGUOUS, NOT_CONTIGUOUS, Purpose, VERSIONED, dense_bytes},
+    exchange::{KeptObject, LEGACY, NOT_C_CONTIGUOUS, NOT_CONTIGUOUS, Purpose, VERSIONED, dense_bytes},
 };
 
 const READ_ONLY: &str = "the buffer is read-only";
@@ -96,7 +96,7 @@ fn bytes_of_numpy(array: &Bound<'_, PyAny>, purpose: Purpose) -> PyResult<Borrow
         return Err(invalid("the buffer holds references to Python objects"));
     }
     let len = array.getattr("nbytes")?.extract()?;
-    let owner = Held::new(array);
+    let owner = KeptObject::new(array);
     // SAFETY: as in `from_numpy`. Read-only memory is only looked at.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, None, owner) })
 }
@@ -145,7 +145,7 @@ fn from_numpy(array: &Bound<'_, PyAny>, typed: bool) -> PyResult<Borrowed> {
     };
     let len = array.getattr("nbytes")?.extract()?;
     let shape = array.getattr("shape")?.extract()?;
-    let owner = Held::new(array);
+    let owner = KeptObject::new(array);
     // SAFETY: a writeable contiguous array spans `nbytes`, and NumPy does not resize one that is referred to.
     Ok(unsafe { Borrowed::new(address as *mut u8, len, Device::Cpu, typed.then_some((shape, known)), owner) })
 }
@@ -162,7 +162,7 @@ fn from_dlpack(object: &Bound<'_, PyAny>, stream: Option<usize>, purpose: Purpos
     };
     let capsule = capsule.cast_into::<PyCapsule>()?;
     // The capsule is not consumed, so its own destructor releases the tensor when the read is over.
-    let owner = Held::new(&capsule);
+    let owner = KeptObject::new(&capsule);
     // SAFETY: a capsule of either name holds a valid managed tensor of that kind for as long as it lives.
     unsafe {
         let tensor = match capsule.pointer_checked(Some(VERSIONED)) {

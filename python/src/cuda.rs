@@ -12,7 +12,7 @@ use zarrdirect::{
 
 use crate::{
     calls::{detached, exception, invalid},
-    exchange::{Held, Purpose, dense_bytes},
+    exchange::{KeptObject, Purpose, dense_bytes},
 };
 
 /// The number that DLPack and the CUDA array interface use for the legacy default stream.
@@ -160,7 +160,7 @@ pub fn borrow(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyDict>, purpose:
     };
     // `None` should mean that no work is queued, but Numba also uses it for the default stream.
     let stream = optional("stream")?.map_or(Ok(LEGACY_STREAM), |stream| stream.extract())?;
-    let owner = Held::new(object);
+    let owner = KeptObject::new(object);
     // SAFETY: the interface promises this memory and this stream for as long as its object lives.
     unsafe { Borrowed::from_cuda_array(address as u64, shape, dtype, &strides, Some(stream), owner) }.map_err(exception)
 }

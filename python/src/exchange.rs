@@ -28,15 +28,15 @@ pub enum Purpose {
 }
 
 /// Keeps a Python object alive during a read, whose threads may drop the last reference to it.
-pub struct Held(Option<Py<PyAny>>);
+pub struct KeptObject(Option<Py<PyAny>>);
 
-impl Held {
+impl KeptObject {
     pub fn new(object: &Bound<'_, PyAny>) -> Arc<Self> {
         Arc::new(Self(Some(object.clone().unbind())))
     }
 }
 
-impl Drop for Held {
+impl Drop for KeptObject {
     fn drop(&mut self) {
         // Without the GIL, PyO3 queues the object under a global lock, which a forked child must not inherit locked.
         if internal::is_background() || is_detached() {

@@ -25,12 +25,12 @@ const SHORTEST_ALONE: usize = 8;
 
 /// The parts of a command line that no message may repeat.
 pub struct Secrets {
-    arguments: Vec<Argument>,
+    arguments: Vec<TypedArgument>,
     /// Each secret text with what is shown in its place, longest first.
     replacements: Vec<(String, String)>,
 }
 
-struct Argument {
+struct TypedArgument {
     text: String,
     /// Whether a storage option, or another flag for a credential, is the last flag before it.
     follows_credential_flag: bool,
@@ -56,7 +56,7 @@ impl Secrets {
             }
             let is_flag = text.starts_with('-');
             let is_credential_flag = name.starts_with("--storage") || is_credential(name);
-            secrets.arguments.push(Argument { text: text.clone(), follows_credential_flag });
+            secrets.arguments.push(TypedArgument { text: text.clone(), follows_credential_flag });
             follows_credential_flag = if is_flag { is_credential_flag } else { follows_credential_flag };
             previous = text;
         }
@@ -131,7 +131,8 @@ impl Secrets {
         let Some(ContextValue::String(part)) = error.get(repeated).filter(|part| !part.to_string().is_empty()) else {
             return error;
         };
-        let is_whole = |argument: &&Argument| argument.text == *part || argument.text.ends_with(&format!("={part}"));
+        let is_whole =
+            |argument: &&TypedArgument| argument.text == *part || argument.text.ends_with(&format!("={part}"));
         let holder = self.arguments.iter().find(|argument| argument.text.contains(part));
         let Some(argument) = self.arguments.iter().find(is_whole).or(holder) else { return error };
         let Some(shown) = self.shown_in_usage(argument) else { return error };
@@ -149,8 +150,8 @@ impl Secrets {
 
     /// Returns what to show in place of a rejected argument, if it could hold a secret. This hides more than
     /// [`Self::hide`] does, since a stray word or setting may be the rest of a credential.
-    fn shown_in_usage(&self, argument: &Argument) -> Option<String> {
-        let Argument { text, follows_credential_flag } = argument;
+    fn shown_in_usage(&self, argument: &TypedArgument) -> Option<String> {
+        let TypedArgument { text, follows_credential_flag } = argument;
         let is_flag = text.starts_with("--");
         let shown = match text.split_once('=') {
             Some((name, value)) if !is_flag && is_name(name) && !value.trim_matches('=').is_empty() => {

@@ -40,7 +40,7 @@ const REVERSED_BYTES: usize = 16 << 10;
 const PIXEL_BYTES: usize = 32;
 
 /// The scratch buffers that one thread assembles with.
-pub struct Tiles {
+pub struct AssemblyScratch {
     row: RowStrips,
     converted: Box<Strip>,
     band: Vec<u8>,
@@ -55,7 +55,7 @@ struct RowStrips {
     entries: Vec<usize>,
 }
 
-impl Default for Tiles {
+impl Default for AssemblyScratch {
     fn default() -> Self {
         let row = RowStrips { loaded: Strip::boxed(), spare: [Strip::boxed(), Strip::boxed()], entries: Vec::new() };
         let [band, columns] = [(); 2].map(|()| vec![0; BAND * BAND_WIDTH * 16]);
@@ -148,14 +148,24 @@ impl Writer {
     }
 
     /// Writes the elements of a placement that have these `numbers`.
-    pub fn write(&self, view: &View, placement: &Placement, numbers: Range<usize>, tiles: &mut Tiles) -> Result<()> {
+    pub fn write(
+        &self,
+        view: &View,
+        placement: &Placement,
+        numbers: Range<usize>,
+        assembly: &mut AssemblyScratch,
+    ) -> Result<()> {
         if numbers.is_empty() {
             return Ok(());
         }
         let (fastest, slower) = placement.axes.split_last().unwrap_or((&SINGLE, &[]));
         if slower.is_empty() {
-            let result =
-                self.row(view, placement.base, Row { axis: fastest, start: numbers.start, len: numbers.len() }, tiles);
+            let result = self.row(
+                view,
+                placement.base,
+                Row { axis: fastest, start: numbers.start, len: numbers.len() },
+                assembly,
+            );
             self.fence();
             return result;
         }
@@ -171,17 +181,17 @@ impl Writer {
             let mut planes: SmallVec<[Offsets; BAND]> = SmallVec::new();
             walk(placement.base, slower, ranges, Some(other), &mut |base| {
                 if result.is_ok() && transposed.is_none() {
-                    result = self.rows(view, base, along, across, tiles);
+                    result = self.rows(view, base, along, across, assembly);
                 } else if result.is_ok() {
                     planes.push(base);
                     if (planes.len() + 1) * across.len > BAND {
-                        result = self.transpose(view, &planes, along, across, tiles);
+                        result = self.transpose(view, &planes, along, across, assembly);
                         planes.clear();
                     }
                 }
             });
             if result.is_ok() && !planes.is_empty() {
-                result = self.transpose(view, &planes, along, across, tiles);
+                result = self.transpose(view, &planes, along, across, assembly);
             }
         });
         self.fence();
@@ -205,16 +215,16 @@ impl Writer {
     }
 
     /// Writes the row `along` at each step `across`. Short rows are prefetched, since the CPU does not foresee them.
-    fn rows(&self, view: &View, base: Offsets, along: Row, across: Row, tiles: &mut Tiles) -> Result<()> {
+    fn rows(&self, view: &View, base: Offsets, along: Row, across: Row, assembly: &mut AssemblyScratch) -> Result<()> {
         let bytes = along.len * self.size;
         match (along.step(), across.step()) {
             (Some(step @ Offsets { output: -1, .. }), _) if bytes < STREAMING_ROW => {
-                return self.reversed_rows(view, along.at(base, 0), step, along.len, across, tiles);
+                return self.reversed_rows(view, along.at(base, 0), step, along.len, across, assembly);
             }
             (Some(step @ Offsets { output: 1, .. }), Some(next))
                 if bytes <= PIXEL_BYTES && (Offsets { output: next.output, ..step * along.len }) == next =>
             {
-                return self.pixels(view, along.at(base, 0), step, along.len, across, tiles);
+                return self.pixels(view, along.at(base, 0), step, along.len, across, assembly);
             }
             _ => {}
         }
@@ -244,7 +254,7 @@ impl Writer {
             if short && index + ahead < across.len {
                 prefetch(index + ahead);
             }
-            self.row(view, across.at(base, index), along, tiles)?;
+            self.row(view, across.at(base, index), along, assembly)?;
         }
         Ok(())
     }
@@ -257,12 +267,12 @@ impl Writer {
         step: Offsets,
         len: usize,
         across: Row,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
     ) -> Result<()> {
         let base = Offsets { output: base.output + 1 - len as i64, ..base };
         let forwards = Axis::Strided { len, step: Offsets { output: 1, ..step } };
         for group in across.parts(REVERSED_BYTES / (len * self.size)) {
-            self.rows(view, base, Row { axis: &forwards, start: 0, len }, group, tiles)?;
+            self.rows(view, base, Row { axis: &forwards, start: 0, len }, group, assembly)?;
             self.reverse_each((0..group.len).map(|index| self.place(group.at(base, index).output, len)));
         }
         Ok(())
@@ -290,14 +300,14 @@ impl Writer {
         step: Offsets,
         len: usize,
         across: Row,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
     ) -> Result<()> {
         for group in across.parts(STRIP / len) {
             let elements = group.len * len;
             let joined = Axis::Strided { len: elements, step };
-            let converted = &mut tiles.converted.0[..elements * self.size];
+            let converted = &mut assembly.converted.0[..elements * self.size];
             let row = Row { axis: &joined, start: 0, len: elements };
-            self.produce(view, group.at(base, 0), row, converted, &mut tiles.row)?;
+            self.produce(view, group.at(base, 0), row, converted, &mut assembly.row)?;
             match len * self.size {
                 3 => self.scatter_pixels(converted, 3, base, group),
                 4 => self.scatter_pixels(converted, 4, base, group),
@@ -323,7 +333,7 @@ impl Writer {
 
     /// Writes one row, which is a plain copy where nothing changes.
     #[inline]
-    fn row(&self, view: &View, base: Offsets, row: Row, tiles: &mut Tiles) -> Result<()> {
+    fn row(&self, view: &View, base: Offsets, row: Row, assembly: &mut AssemblyScratch) -> Result<()> {
         let long = self.output.len() >= STREAMING_OUTPUT && row.len * self.size >= STREAMING_ROW;
         let stores = if long { Stores::Streaming } else { Stores::Cached };
         match row.step() {
@@ -332,22 +342,29 @@ impl Writer {
                 view.copy(self.isa, first.source as usize, self.place(first.output, row.len), stores);
                 Ok(())
             }
-            _ => self.row_by_strips(view, base, row, stores, tiles),
+            _ => self.row_by_strips(view, base, row, stores, assembly),
         }
     }
 
     /// Writes a row that is converted, reversed or scattered, a strip at a time.
-    fn row_by_strips(&self, view: &View, base: Offsets, row: Row, stores: Stores, tiles: &mut Tiles) -> Result<()> {
+    fn row_by_strips(
+        &self,
+        view: &View,
+        base: Offsets,
+        row: Row,
+        stores: Stores,
+        assembly: &mut AssemblyScratch,
+    ) -> Result<()> {
         let consecutive = row.step().is_some_and(|step| step.output.abs() == 1);
         let is_reversed = row.step().is_some_and(|step| step.output == -1);
         for part in row.parts(STRIP) {
             let first = part.at(base, if is_reversed { part.len - 1 } else { 0 }).output;
             if consecutive && !is_reversed && stores == Stores::Cached {
-                self.produce(view, base, part, self.place(first, part.len), &mut tiles.row)?;
+                self.produce(view, base, part, self.place(first, part.len), &mut assembly.row)?;
                 continue;
             }
-            let converted = &mut tiles.converted.0[..part.len * self.size];
-            self.produce(view, base, part, converted, &mut tiles.row)?;
+            let converted = &mut assembly.converted.0[..part.len * self.size];
+            self.produce(view, base, part, converted, &mut assembly.row)?;
             if is_reversed {
                 self.reverse_each(std::iter::once(&mut *converted));
             }
@@ -364,7 +381,7 @@ impl Writer {
 
     /// Loads a row of at most one strip, and converts it into `output`.
     #[inline]
-    fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], tiles: &mut RowStrips) -> Result<()> {
+    fn produce(&self, view: &View, base: Offsets, row: Row, output: &mut [u8], strips: &mut RowStrips) -> Result<()> {
         let first = row.at(base, 0);
         let step = row.step();
         let load = |into: &mut [u8]| match step {
@@ -379,7 +396,7 @@ impl Writer {
         }
         let borrowed = step.filter(|step| step.source == 1).and_then(|_| view.slice(first.source as usize, row.len));
         let input = borrowed.unwrap_or_else(|| {
-            let loaded = &mut tiles.loaded.0[..row.len * view.size()];
+            let loaded = &mut strips.loaded.0[..row.len * view.size()];
             load(loaded);
             loaded
         });
@@ -388,12 +405,12 @@ impl Writer {
             Some(Offsets { stats: 0, .. }) => StatsEntries::Same(first.stats as usize),
             Some(Offsets { stats: 1, .. }) => StatsEntries::From(first.stats as usize),
             _ => {
-                tiles.entries.clear();
-                tiles.entries.extend((0..row.len).map(|index| row.at(base, index).stats as usize));
-                StatsEntries::Each(&tiles.entries)
+                strips.entries.clear();
+                strips.entries.extend((0..row.len).map(|index| row.at(base, index).stats as usize));
+                StatsEntries::Each(&strips.entries)
             }
         };
-        self.converter.run(row.len, input, output, entries, &mut tiles.spare)
+        self.converter.run(row.len, input, output, entries, &mut strips.spare)
     }
 }
 

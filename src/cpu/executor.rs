@@ -128,7 +128,7 @@ impl CpuExecutor {
                 let writer = &self.writers[placement.target as usize];
                 // SAFETY: whoever asks for a gather keeps writers away from those parts, if not from the rest.
                 let view = View::plain(unsafe { input.read(hull.start * size, hull.len() * size) }, size, hull.start);
-                writer.write(&view, placement, 0..placement.len(), &mut scratch.tiles)
+                writer.write(&view, placement, 0..placement.len(), &mut scratch.assembly)
             })
         })?;
         gather.counters.add(LocalStats { assemble: start.elapsed(), ..LocalStats::default() });
@@ -145,7 +145,7 @@ impl CpuExecutor {
         let mut stats = LocalStats::default();
         let mut yield_point = YieldPoint::default();
         for &chunk in &object.absent {
-            scratch::with(|scratch| self.pieces(object).fill(chunk, &mut scratch.tiles, &mut stats))?;
+            scratch::with(|scratch| self.pieces(object).fill(chunk, &mut scratch.assembly, &mut stats))?;
             yield_point.yield_if_due(stats.bytes_delivered).await;
         }
         if self.context.decoded.is_some() {
@@ -155,7 +155,7 @@ impl CpuExecutor {
                     object.pieces.push(piece);
                     continue;
                 };
-                scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.tiles, &mut stats))?;
+                scratch::with(|scratch| pieces.assemble_all(&piece, &decoded, &mut scratch.assembly, &mut stats))?;
                 stats.cache_hits += 1;
                 yield_point.yield_if_due(stats.bytes_delivered).await;
             }
@@ -321,7 +321,7 @@ impl ObjectWork {
     fn run_cached(
         &self,
         read: &CoalescedRead,
-        Scratch { staging, decoder, tiles }: &mut Scratch,
+        Scratch { staging, decoder, assembly }: &mut Scratch,
         stats: &mut LocalStats,
     ) -> Result<bool> {
         let staging = staging.first((read.stored.end - read.stored.start) as usize)?;
@@ -331,7 +331,7 @@ impl ObjectWork {
         }
         stats.count_cached_reads(1, staging.len(), start);
         let pieces = &self.object.pieces[read.pieces.clone()];
-        self.pieces().run_each(pieces, (read.stored.start, staging), decoder, tiles, stats).map(|()| true)
+        self.pieces().run_each(pieces, (read.stored.start, staging), decoder, assembly, stats).map(|()| true)
     }
 
     /// Makes some or all of `reads` in one call of a blocking thread, decodes them, and returns how many it made.
@@ -344,11 +344,11 @@ impl ObjectWork {
         let (count, bytes) = self.object.stored().read_batch(ranges).await?;
         stats.count_batch(count, reads[..count].iter().map(len).sum::<u64>() as usize, start);
         let mut rest = &bytes[..];
-        scratch::with(|Scratch { decoder, tiles, .. }| {
+        scratch::with(|Scratch { decoder, assembly, .. }| {
             reads[..count].iter().try_for_each(|read| {
                 let stored = rest.split_off(..len(read) as usize).expect("the batch has room for every read");
                 let pieces = &self.object.pieces[read.pieces.clone()];
-                self.pieces().run_each(pieces, (read.stored.start, stored), decoder, tiles, stats)
+                self.pieces().run_each(pieces, (read.stored.start, stored), decoder, assembly, stats)
             })
         })?;
         Ok(count)
@@ -392,8 +392,8 @@ impl ObjectWork {
     /// Decodes and assembles pieces from `bytes`, which were read from the offset `start` of the object.
     fn run_read(&self, pieces: &[Piece], start: u64, bytes: &Bytes) -> Result<()> {
         let mut stats = LocalStats::default();
-        scratch::with(|Scratch { decoder, tiles, .. }| {
-            self.pieces().run_each(pieces, (start, bytes), decoder, tiles, &mut stats)
+        scratch::with(|Scratch { decoder, assembly, .. }| {
+            self.pieces().run_each(pieces, (start, bytes), decoder, assembly, &mut stats)
         })?;
         self.object.source.counters.add(stats);
         Ok(())

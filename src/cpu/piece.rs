@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    assemble::{Tiles, Writer},
+    assemble::{AssemblyScratch, Writer},
     blosc, chunk, compress,
     scratch::Decoder,
     view::View,
@@ -129,11 +129,11 @@ impl<'a> PieceRunner<'a> {
         pieces: &[Piece],
         (start, bytes): (u64, &[u8]),
         decoder: &mut Decoder,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
         stats: &mut LocalStats,
     ) -> Result<()> {
         in_pairs(pieces, (start, bytes), decoder, stats, |piece, stored, decoder, stats| {
-            self.run(piece, stored, decoder, tiles, stats)
+            self.run(piece, stored, decoder, assembly, stats)
         })
     }
 
@@ -142,7 +142,7 @@ impl<'a> PieceRunner<'a> {
         piece: &Piece,
         stored: &[u8],
         decoder: &mut Decoder,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
         stats: &mut LocalStats,
     ) -> Result<()> {
         let keyed = |cache| Some((cache, self.object.cache_key(piece)?));
@@ -150,10 +150,10 @@ impl<'a> PieceRunner<'a> {
             Some((cache, key)) if piece.kind != PieceKind::Raw && cache.admits(self.decoded(piece).len()) => {
                 self.decode_all(piece, stored, decoder, stats).and_then(|decoded| {
                     cache.insert(key, decoded.clone(), decoded.size());
-                    self.assemble_all(piece, &decoded, tiles, stats)
+                    self.assemble_all(piece, &decoded, assembly, stats)
                 })
             }
-            _ => self.decode_needed(piece, stored, decoder, tiles, stats),
+            _ => self.decode_needed(piece, stored, decoder, assembly, stats),
         };
         result.map_err(|error| self.object.with_location(piece.chunk as usize, error))
     }
@@ -195,8 +195,19 @@ impl<'a> PieceRunner<'a> {
     }
 
     /// Assembles a piece, given all of its decoded bytes.
-    pub fn assemble_all(&self, piece: &Piece, decoded: &[u8], tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
-        self.assemble(piece, &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()), tiles, stats)
+    pub fn assemble_all(
+        &self,
+        piece: &Piece,
+        decoded: &[u8],
+        assembly: &mut AssemblyScratch,
+        stats: &mut LocalStats,
+    ) -> Result<()> {
+        self.assemble(
+            piece,
+            &View::plain(decoded, self.size(), self.decoded(piece).start / self.size()),
+            assembly,
+            stats,
+        )
     }
 
     /// Splits a piece that is a whole Blosc frame into its needed blocks, after verifying any checksum. Their ranges
@@ -217,12 +228,12 @@ impl<'a> PieceRunner<'a> {
         piece: &Piece,
         stored: &[u8],
         decoder: &mut Decoder,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
         stats: &mut LocalStats,
     ) -> Result<()> {
         if let Some(blocks) = self.blocks(piece, stored)? {
             return in_pairs(&blocks, (0, stored), decoder, stats, |block, stored, decoder, stats| {
-                self.decode_needed(block, stored, decoder, tiles, stats)
+                self.decode_needed(block, stored, decoder, assembly, stats)
             });
         }
         let layout = &self.object.source.layout;
@@ -233,7 +244,7 @@ impl<'a> PieceRunner<'a> {
         let object_number = self.object.object_number(piece.chunk as usize);
         let mut whole = Buffer::default();
         let view = match (piece.kind, layout.codec.fast()) {
-            (PieceKind::Raw, _) => return self.assemble_all(piece, stored, tiles, stats),
+            (PieceKind::Raw, _) => return self.assemble_all(piece, stored, assembly, stats),
             (PieceKind::Block { header, index }, _) => {
                 blosc::view(decoder, &header.block(index as usize), stored, size, &piece.needed)?
             }
@@ -261,7 +272,7 @@ impl<'a> PieceRunner<'a> {
             }
         };
         stats.time_decode(len, start);
-        self.assemble(piece, &view, tiles, stats)?;
+        self.assemble(piece, &view, assembly, stats)?;
         if whole.size() > 0 {
             decoder.chunk = whole;
         }
@@ -283,7 +294,13 @@ impl<'a> PieceRunner<'a> {
         Ok(Arc::new(decoded))
     }
 
-    fn assemble(&self, piece: &Piece, view: &View, tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
+    fn assemble(
+        &self,
+        piece: &Piece,
+        view: &View,
+        assembly: &mut AssemblyScratch,
+        stats: &mut LocalStats,
+    ) -> Result<()> {
         let start = Instant::now();
         let needed = piece.needed.start / view.size()..piece.needed.end / view.size();
         for &number in &piece.placements {
@@ -291,14 +308,14 @@ impl<'a> PieceRunner<'a> {
             let writer = &self.writers[placement.target as usize];
             let numbers = placement.within(&needed);
             stats.bytes_delivered += (numbers.len() * writer.size()) as u64;
-            writer.write(view, placement, numbers, tiles)?;
+            writer.write(view, placement, numbers, assembly)?;
         }
         stats.time_assembly(start);
         Ok(())
     }
 
     /// Writes the fill value to the places of an absent chunk.
-    pub fn fill(&self, chunk: usize, tiles: &mut Tiles, stats: &mut LocalStats) -> Result<()> {
+    pub fn fill(&self, chunk: usize, assembly: &mut AssemblyScratch, stats: &mut LocalStats) -> Result<()> {
         let layout = &self.object.source.layout;
         let mut value = layout.element.fill;
         // The writers expect the chunk's byte order.
@@ -307,6 +324,6 @@ impl<'a> PieceRunner<'a> {
         }
         let piece = self.object.cutter(chunk).whole(0..0);
         let view = View::constant(value, self.size());
-        self.assemble(&piece, &view, tiles, stats).map_err(|error| self.object.with_location(chunk, error))
+        self.assemble(&piece, &view, assembly, stats).map_err(|error| self.object.with_location(chunk, error))
     }
 }

@@ -113,7 +113,7 @@ impl Replay {
             let list = if assemble { &held.pieces } else { unplaced };
             let stored = (held.start, &held.bytes[..]);
             scratch::with(|scratch| {
-                pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.tiles, &mut stats)
+                pieces.run_each(list, stored, &mut scratch.decoder, &mut scratch.assembly, &mut stats)
             })?;
             if stats.bytes_decoded - yielded_at >= TURN_BYTES {
                 if Instant::now() >= deadline {

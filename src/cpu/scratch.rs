@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use super::{Isa, assemble::Tiles, compress::Decompressors};
+use super::{Isa, assemble::AssemblyScratch, compress::Decompressors};
 use crate::memory::Buffer;
 
 /// The largest buffer that a thread keeps. A larger one goes back to the shared pool after each use, where the memory
@@ -18,7 +18,7 @@ pub struct Scratch {
     /// The buffer that stored bytes are read into.
     pub staging: Buffer,
     pub decoder: Decoder,
-    pub tiles: Tiles,
+    pub assembly: AssemblyScratch,
 }
 
 /// The state and the intermediate buffers of decoding.

@@ -106,7 +106,7 @@ pub fn launch(
 fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range<u64>) -> Result<WaveTables> {
     let state = &queue.state;
     let assembly = Assembly::new(&state.destinations);
-    let mut builder = TableBuilder {
+    let mut builder = WaveTablesBuilder {
         wave: queue,
         tables: Tables::new(room),
         decoding: DecodeList::default(),
@@ -119,7 +119,7 @@ fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range
         statuses.push(if builder.add(item, number)? { PieceStatus::default() } else { PieceStatus::REFUSED });
         item_stats.push(std::mem::take(&mut builder.stats));
     }
-    let TableBuilder { mut tables, decoding, assembly, .. } = builder;
+    let WaveTablesBuilder { mut tables, decoding, assembly, .. } = builder;
     let decodes = decoding.lay_out(&mut tables, state.gpu.kernels()?, queue.stream())?;
     let tiles = assembly.lay_out(&mut tables);
     let statuses = tables.push(&statuses);
@@ -127,7 +127,7 @@ fn lay_out(queue: &GuardedStream<WaveResources>, items: &[WaveItem], room: Range
 }
 
 /// Collects the table entries of a wave, item by item.
-struct TableBuilder<'a> {
+struct WaveTablesBuilder<'a> {
     wave: &'a WaveResources,
     tables: Tables,
     decoding: DecodeList,
@@ -143,7 +143,7 @@ struct PieceInSlab<'a> {
     status: u32,
 }
 
-impl TableBuilder<'_> {
+impl WaveTablesBuilder<'_> {
     /// Adds the entries for an item, and returns false if no kernel can take it. So do the other `add` methods.
     fn add(&mut self, item: &WaveItem, status: u32) -> Result<bool> {
         match *item {

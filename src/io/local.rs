@@ -88,7 +88,7 @@ struct Descriptor {
 }
 
 /// A file that was just opened, and its status.
-type Described = (Descriptor, Metadata);
+type FileWithStatus = (Descriptor, Metadata);
 
 impl Descriptor {
     fn file(&self) -> &Arc<File> {
@@ -135,7 +135,7 @@ impl Folder {
     }
 
     /// Gets the status and the medium of a file that may be on any file system, which may block.
-    fn describe(&self, file: File, permit: OwnedSemaphorePermit) -> Result<Described> {
+    fn describe(&self, file: File, permit: OwnedSemaphorePermit) -> Result<FileWithStatus> {
         let status = file.metadata()?;
         // Asking for the medium may cost a request to a server.
         let medium = if status.dev() == self.device { self.medium } else { sys::medium(&file) };
@@ -143,7 +143,7 @@ impl Folder {
     }
 
     /// Opens the file under `key` wherever its path leads, which may block.
-    fn open_anywhere(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<Described>> {
+    fn open_anywhere(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<FileWithStatus>> {
         open_or_absent(&self.path, &self.path.join(key))?.map(|file| self.describe(file, permit)).transpose()
     }
 }
@@ -173,7 +173,7 @@ impl LocalStore {
 
     /// Opens the file under `key`. The outer `None` means that it may be on another mount than the store, and the inner
     /// one that it is absent.
-    async fn open_on_mount(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<Option<Described>>> {
+    async fn open_on_mount(&self, key: &str, permit: OwnedSemaphorePermit) -> Result<Option<Option<FileWithStatus>>> {
         let Some(mounted) = &self.folder.mounted else { return Ok(None) };
         let Some(anchor) = mounted.anchor() else { return Ok(None) };
         match mounted.open(&anchor, key, Walk::Cached) {
@@ -197,7 +197,7 @@ impl LocalStore {
         .await?
     }
 
-    async fn open_described(&self, key: &str) -> Result<(Option<Described>, SemaphorePermit<'static>)> {
+    async fn open_described(&self, key: &str) -> Result<(Option<FileWithStatus>, SemaphorePermit<'static>)> {
         let mut limit = &self.limits().own;
         if self.folder.mounted.is_some() {
             let (permit, process_permit) = acquire_permits(limit).await;

@@ -136,12 +136,12 @@ impl StoredBox {
     /// The read that brings the box from storage to its place. Its source and target are set when it is bound.
     pub fn read(&self, view: &FieldView) -> Read {
         let along = view.axes.iter().zip(&self.bounds).zip(&self.steps);
-        let picks = along.map(|((axis, range), step)| AxisSelection {
+        let axes = along.map(|((axis, range), step)| AxisSelection {
             indices: indices_at(&axis.indices, range),
             output_step: step.output,
             stats_step: step.stats,
         });
-        Read { source: 0, target: 0, output: self.start.output, stats: self.start.stats, picks: picks.collect() }
+        Read { source: 0, target: 0, output: self.start.output, stats: self.start.stats, axes: axes.collect() }
     }
 }
 

@@ -31,7 +31,7 @@ const FIRST_WINDOW_SHARE: u64 = 8;
 
 /// The use of a random key, which keeps the keys of one epoch apart.
 #[derive(Clone, Copy)]
-enum Purpose {
+enum KeyPurpose {
     Samples = 0,
     Runs = 1,
     Windows = 2,
@@ -119,7 +119,7 @@ impl Order {
 
     /// The sample of this number, with the random box that it has in this epoch.
     pub fn sample(&self, epoch: u64, number: u64) -> Sample {
-        self.samples.get(number, self.key(epoch, Purpose::Crops).with(number))
+        self.samples.get(number, self.key(epoch, KeyPurpose::Crops).with(number))
     }
 
     /// Whether an epoch holds each sample exactly once.
@@ -131,8 +131,8 @@ impl Order {
     fn mixed_sample(&self, mix: &Mix, epoch: u64, slot: u64, world_size: u64) -> Sample {
         let draw = mix.draw(epoch, slot, world_size);
         let uniform = SourceShuffle {
-            fixed_key: self.key(0, Purpose::Sources),
-            epoch_key: self.key(epoch, Purpose::Samples),
+            fixed_key: self.key(0, KeyPurpose::Sources),
+            epoch_key: self.key(epoch, KeyPurpose::Samples),
             block: 1,
             head: 0,
             window: 1,
@@ -149,11 +149,11 @@ impl Order {
             }
             _ => draw.sample(Some(&uniform)),
         };
-        self.samples.get(number, self.key(epoch, Purpose::Crops).with(slot))
+        self.samples.get(number, self.key(epoch, KeyPurpose::Crops).with(slot))
     }
 
     #[inline]
-    fn key(&self, epoch: u64, purpose: Purpose) -> Key {
+    fn key(&self, epoch: u64, purpose: KeyPurpose) -> Key {
         Key::new(self.seed).with(epoch).with(purpose as u64)
     }
 }
@@ -174,7 +174,7 @@ impl Walk {
     pub fn new(order: Arc<Order>, cursor: &Cursor) -> Self {
         let share = RankShare::new(order.samples.per_epoch(), &cursor.earlier, cursor.ranks, order.batching);
         let sections = cursor.earlier.first().map_or(cursor.ranks.world_size, |stage| stage.world_size);
-        let key = (order.scheme != Scheme::Sequential).then(|| order.key(cursor.epoch, Purpose::Runs));
+        let key = (order.scheme != Scheme::Sequential).then(|| order.key(cursor.epoch, KeyPurpose::Runs));
         let layout =
             order.groups.as_ref().filter(|_| order.takes_each_once()).map(|(runs, _)| RunLayout::new(runs, key));
         Self { order, epoch: cursor.epoch, share, sections, layout, window: 0..0 }
@@ -205,7 +205,7 @@ impl Walk {
             return places.map(|place| self.sample(place)).collect();
         }
         let mut numbers: Vec<u64> = places.clone().map(|place| self.share.slots(place).0.start).collect();
-        Permutation::new(self.order.key(self.epoch, Purpose::Samples), samples.len()).apply(&mut numbers);
+        Permutation::new(self.order.key(self.epoch, KeyPurpose::Samples), samples.len()).apply(&mut numbers);
         let sample =
             |(number, place)| Sample { padding: place >= self.share.own(), ..self.order.sample(self.epoch, number) };
         numbers.into_iter().zip(places).map(sample).collect()
@@ -237,25 +237,25 @@ impl Walk {
         let samples = &order.samples;
         if samples.draws.is_some() {
             let all = 0..samples.len();
-            let own = key(Purpose::Samples).with(slot);
+            let own = key(KeyPurpose::Samples).with(slot);
             let number = match order.groups.as_ref().zip(window) {
                 None => samples.draw(all, own),
                 // A window draws its runs, each as likely as its samples together, and a slot draws from one of them.
                 Some(((runs, count), window)) => {
                     let choice = if mixed { own.with(0).below(*count) } else { (slot - window.start) % count };
-                    let anchor = samples.draw(all, key(Purpose::Runs).with(window.start).with(choice));
+                    let anchor = samples.draw(all, key(KeyPurpose::Runs).with(window.start).with(choice));
                     samples.draw(runs.around(anchor), own)
                 }
             };
-            return samples.get(number, key(Purpose::Crops).with(slot));
+            return samples.get(number, key(KeyPurpose::Crops).with(slot));
         }
         let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_ref()).zip(window)) {
             (Scheme::Chunks(_), Some((((runs, _), layout), window))) => {
-                let mixer = Permutation::new(key(Purpose::Windows).with(window.start), window.end - window.start);
+                let mixer = Permutation::new(key(KeyPurpose::Windows).with(window.start), window.end - window.start);
                 layout.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })
             }
             (Scheme::Sequential, _) => slot,
-            _ => Permutation::new(key(Purpose::Samples), samples.len()).at(slot),
+            _ => Permutation::new(key(KeyPurpose::Samples), samples.len()).at(slot),
         };
         order.sample(self.epoch, number)
     }

@@ -84,7 +84,7 @@ pub struct SlotId {
 
 /// The shuffle buffer has no room for a batch's tiles until the caller takes more batches.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Full;
+pub struct BufferFull;
 
 /// A part of a batch whose tile has no slot yet.
 struct Miss {
@@ -123,9 +123,9 @@ impl BatchPlanner {
 
     /// Plans a batch, now that the caller has had `delivered` samples.
     ///
-    /// With [`Full`] no slot has been claimed, and the same batch must be offered again. That never happens to the batch
+    /// With [`BufferFull`] no slot has been claimed, and the same batch must be offered again. That never happens to the batch
     /// that the caller takes next, since no slot comes free before it: what finds no slot is read from storage instead.
-    pub fn plan(&mut self, batch: &BatchSpec, delivered: u64) -> Result<BatchPlan, Full> {
+    pub fn plan(&mut self, batch: &BatchSpec, delivered: u64) -> Result<BatchPlan, BufferFull> {
         let mut plan = BatchPlan::default();
         let mut misses = Vec::new();
         for share in shares(batch.samples.len(), self.owners.len()) {
@@ -135,7 +135,7 @@ impl BatchPlanner {
             }
         }
         if batch.start != delivered && !self.has_room(&misses, delivered) {
-            return Err(Full);
+            return Err(BufferFull);
         }
         misses.into_iter().for_each(|miss| self.plan_miss(miss, delivered, &mut plan));
         for (shard, share) in plan.shards.iter_mut().zip(shares(batch.samples.len(), self.owners.len())) {
@@ -244,14 +244,14 @@ impl BatchPlanner {
     }
 
     /// Claims slots on every device for the tiles of a sample that comes later, and adds them to `loads`, all of which
-    /// must be loaded. With [`Full`], some of its tiles have no slot yet.
+    /// must be loaded. With [`BufferFull`], some of its tiles have no slot yet.
     pub fn plan_ahead(
         &mut self,
         sample: &Sample,
         needed_until: u64,
         delivered: u64,
         loads: &mut Vec<TileLoad>,
-    ) -> Result<(), Full> {
+    ) -> Result<(), BufferFull> {
         let mut outcome = Ok(());
         for (number, column) in self.columns.iter().enumerate() {
             let mut claim = |source_index: usize, tile: &Bounds| {
@@ -270,7 +270,7 @@ impl BatchPlanner {
                                 tile: tile.clone(),
                             });
                         }
-                        None => outcome = Err(Full),
+                        None => outcome = Err(BufferFull),
                     }
                 }
             };
@@ -351,7 +351,7 @@ impl ShardPlan {
                     };
                     let mut read = stored.read(view);
                     let indices = Indices::List(entries[..].into());
-                    read.picks[0] = AxisSelection { indices, output_step: variable.sample_elements, stats_step: 0 };
+                    read.axes[0] = AxisSelection { indices, output_step: variable.sample_elements, stats_step: 0 };
                     self.reads.push(DirectRead { variable: number, source_index: 0, read });
                 });
             }

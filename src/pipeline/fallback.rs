@@ -24,7 +24,7 @@ pub async unsafe fn run(
     cause: &Error,
 ) -> Result<()> {
     let written: u64 =
-        request.reads.iter().map(|read| read.picks.iter().map(|axis| axis.indices.len()).product::<u64>()).sum();
+        request.reads.iter().map(|read| read.axes.iter().map(|axis| axis.indices.len()).product::<u64>()).sum();
     let is_whole = written == request.outputs.iter().map(|output| output.shape().iter().product::<u64>()).sum::<u64>();
     if options.decode == Decode::Gpu || !is_whole {
         bail!(Device, "this read needs the kernels, which do not work on {name}: {cause}; see `zarrdirect doctor`");

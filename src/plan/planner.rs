@@ -119,7 +119,7 @@ impl Planner {
         // gains nothing.
         let is_range = |selection: &AxisSelection| matches!(selection.indices, Indices::Range { .. });
         let is_plain_box = matches!(&self.reads[..], [read]
-            if self.layouts[read.source as usize].shards.is_empty() && read.picks.iter().all(is_range));
+            if self.layouts[read.source as usize].shards.is_empty() && read.axes.iter().all(is_range));
         Self { group_limit: if is_plain_box { placements } else { self.group_limit }, plan_limit: placements, ..self }
     }
 
@@ -131,21 +131,20 @@ impl Planner {
                 let has_more = |(segment, selection): (&AxisSegment, &AxisSelection)| {
                     segment.entries.end < selection.indices.len()
                 };
-                let Some(axis) = self.segments.iter().zip(&read.picks).rposition(has_more) else {
+                let Some(axis) = self.segments.iter().zip(&read.axes).rposition(has_more) else {
                     (self.current, self.started) = (self.current + 1, false);
                     continue;
                 };
-                self.segments[axis] =
-                    AxisSegment::new(layout, axis, &read.picks[axis], self.segments[axis].entries.end);
-                for faster in axis + 1..read.picks.len() {
+                self.segments[axis] = AxisSegment::new(layout, axis, &read.axes[axis], self.segments[axis].entries.end);
+                for faster in axis + 1..read.axes.len() {
                     if self.segments[faster].entries.start > 0 {
-                        self.segments[faster] = AxisSegment::new(layout, faster, &read.picks[faster], 0);
+                        self.segments[faster] = AxisSegment::new(layout, faster, &read.axes[faster], 0);
                     }
                 }
             } else {
                 self.segments.clear();
                 self.segments.extend(
-                    read.picks.iter().enumerate().map(|(axis, selection)| AxisSegment::new(layout, axis, selection, 0)),
+                    read.axes.iter().enumerate().map(|(axis, selection)| AxisSegment::new(layout, axis, selection, 0)),
                 );
             }
             self.started = true;
@@ -167,7 +166,7 @@ impl Planner {
             let segment = &self.segments[axis];
             address.object += segment.address.object;
             address.inner += segment.address.inner;
-            let (first, axis) = segment.place(&read.picks[axis], stride(position + 1));
+            let (first, axis) = segment.place(&read.axes[axis], stride(position + 1));
             placement.base = placement.base + first;
             placement.push(axis);
         }
@@ -181,8 +180,8 @@ impl Planner {
         let is_uncut =
             |(segment, selection): (&AxisSegment, &AxisSelection)| segment.entries == (0..selection.indices.len());
         self.layouts[read.source as usize].grid.first() == Some(&Cells::Regular(1))
-            && read.picks[0].indices.len() > 1
-            && self.segments.iter().zip(&read.picks).skip(1).all(is_uncut)
+            && read.axes[0].indices.len() > 1
+            && self.segments.iter().zip(&read.axes).skip(1).all(is_uncut)
     }
 
     /// Adds `cut` and a copy of it for each further row, until the read ends or the group is full.
@@ -190,7 +189,7 @@ impl Planner {
         let read = &self.reads[self.current];
         let segment = &mut self.segments[0];
         let layout = &self.layouts[read.source as usize];
-        let selection = &read.picks[0];
+        let selection = &read.axes[0];
         let at = cut.address;
         let first = segment.address;
         let position = selection.indices.position(segment.entries.start);
@@ -209,7 +208,7 @@ impl Planner {
     /// Cuts the next group of placements.
     fn cut(&mut self) -> SortedCuts {
         // An index list tends to make a placement of each entry.
-        let listed = |read: &Read| match read.picks.first().map(|selection| &selection.indices) {
+        let listed = |read: &Read| match read.axes.first().map(|selection| &selection.indices) {
             Some(Indices::List(entries)) => entries.len(),
             _ => 1,
         };
@@ -221,7 +220,7 @@ impl Planner {
             let read = &self.reads[self.current];
             let (address, bytes, placement) = self.place();
             let cut = Cut { source: read.source, address, pattern: patterns.len() as u32, positions: 0 };
-            let step = read.picks.first().map_or(Offsets::default(), |selection| selection.offsets(0, 1));
+            let step = read.axes.first().map_or(Offsets::default(), |selection| selection.offsets(0, 1));
             patterns.push(PlacementPattern { placement, bytes, step });
             if self.is_row_by_row() { self.repeat_for_rows(cut, &mut cuts) } else { cuts.push(cut) }
         }

@@ -18,7 +18,7 @@ pub struct Read {
     /// The entry of the normalisation table for the first position along every axis.
     pub stats: i64,
     /// The selection along each dimension of the array.
-    pub picks: SmallVec<[AxisSelection; 4]>,
+    pub axes: SmallVec<[AxisSelection; 4]>,
 }
 
 /// The indices that are taken along one dimension. Each has a *position*, which is its place in the order that the
@@ -192,17 +192,17 @@ impl AxisSelection {
 impl Read {
     /// A read that fills the output in C order, from element `output` on.
     #[inline]
-    pub fn dense(mut picks: SmallVec<[AxisSelection; 4]>, output: i64) -> Self {
+    pub fn dense(mut axes: SmallVec<[AxisSelection; 4]>, output: i64) -> Self {
         let mut step = 1;
-        for selection in picks.iter_mut().rev() {
+        for selection in axes.iter_mut().rev() {
             selection.output_step = step;
             step = step.saturating_mul(selection.indices.len() as i64);
         }
-        Self { source: 0, target: 0, output, stats: 0, picks }
+        Self { source: 0, target: 0, output, stats: 0, axes }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.picks.iter().any(|selection| selection.indices.len() == 0)
+        self.axes.iter().any(|selection| selection.indices.len() == 0)
     }
 }
 

@@ -86,16 +86,16 @@ impl Selection {
         let (before, after) =
             self.0.split_at(self.0.iter().position(|index| *index == Index::Ellipsis).unwrap_or(named));
         let indices = before.iter().chain(std::iter::repeat_n(&ALL, unnamed)).chain(after.iter().skip(1));
-        let mut picks = SmallVec::new();
+        let mut axes = SmallVec::new();
         let mut result = SmallVec::new();
         for (axis, (index, &length)) in indices.zip(shape).enumerate() {
             let indices = index.resolve(axis, length)?;
             if !matches!(index, Index::At(_)) {
                 result.push(indices.len());
             }
-            picks.push(AxisSelection::new(indices));
+            axes.push(AxisSelection::new(indices));
         }
-        Ok((picks, result))
+        Ok((axes, result))
     }
 }
 

@@ -57,11 +57,11 @@ impl<'a> Binding<'a> {
             let part = &parts[number];
             (number, part.start..part.start + part.source.layout.shape[*axis])
         };
-        for (number, indices) in read.picks[*axis].indices.split(part_of) {
+        for (number, indices) in read.axes[*axis].indices.split(part_of) {
             let mut read = read.clone();
-            read.picks[*axis].indices = indices;
+            read.axes[*axis].indices = indices;
             for alignment in alignments {
-                alignment.translate(number, &mut read.picks[alignment.axis].indices)?;
+                alignment.translate(number, &mut read.axes[alignment.axis].indices)?;
             }
             self.add_to_part(request, number, read)?;
         }
@@ -80,13 +80,13 @@ impl<'a> Binding<'a> {
         };
         let read = Read { source, target, ..read };
         // Along the fastest axis, ranges are copied with vectors, and a list one element at a time.
-        let Some(ranges) = read.picks.last().and_then(|last| last.indices.as_few_ranges()) else {
+        let Some(ranges) = read.axes.last().and_then(|last| last.indices.as_few_ranges()) else {
             request.reads.push(read);
             return Ok(());
         };
         for range in ranges {
             let mut part = read.clone();
-            part.picks[read.picks.len() - 1].indices = range;
+            part.axes[read.axes.len() - 1].indices = range;
             request.reads.push(part);
         }
         Ok(())

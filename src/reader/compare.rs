@@ -183,9 +183,9 @@ impl NumericArrays {
     fn start_read(&self, store: usize, block: &[Range<u64>], dtype: DataType) -> Result<JobHandle<Vec<Tensor>>> {
         let mut request = Request::default();
         let shape: Vec<u64> = block.iter().map(|range| range.end - range.start).collect();
-        let picks =
+        let axes =
             block.iter().zip(&shape).map(|(range, &length)| AxisSelection::new(Indices::range(range.start, length, 1)));
-        Binding::new(&self.arrays[store], 0, dtype, None).add(&mut request, Read::dense(picks.collect(), 0))?;
+        Binding::new(&self.arrays[store], 0, dtype, None).add(&mut request, Read::dense(axes.collect(), 0))?;
         request.outputs.push(self.engine.allocate(Device::Cpu, shape, dtype)?);
         // SAFETY: the request is one dense read into a new tensor.
         Ok(unsafe { self.engine.start(request, false) })

@@ -82,7 +82,7 @@ impl<T: Into<Label>> From<RangeToInclusive<T>> for Sel {
 }
 
 /// The least and the greatest label that a caller's label stands for. They differ for a partial date.
-struct Covered {
+struct LabelBounds {
     least: Label,
     greatest: Label,
 }
@@ -123,13 +123,13 @@ impl Coordinate {
     }
 
     /// Brings a caller's label to the form that this coordinate's labels have.
-    fn interpret(&self, label: &Label) -> Result<Covered> {
-        let exactly = |label: Label| Covered { least: label.clone(), greatest: label };
+    fn interpret(&self, label: &Label) -> Result<LabelBounds> {
+        let exactly = |label: Label| LabelBounds { least: label.clone(), greatest: label };
         let is_text = |label: &Label| matches!(label, Label::Text(_));
         let covered = match (self.meaning, label) {
             (Meaning::Date(calendar), Label::Text(text)) => calendar
                 .period(text)
-                .map(|period| Covered { least: (*period.start()).into(), greatest: (*period.end()).into() }),
+                .map(|period| LabelBounds { least: (*period.start()).into(), greatest: (*period.end()).into() }),
             (Meaning::Duration, Label::Text(text)) => parse_duration(text).map(|time| exactly(time.into())),
             (Meaning::TimeUnits(unit), Label::Text(text)) => {
                 parse_duration(text).map(|time| exactly(rounded(time as f64 / unit, self.is_float32)))
@@ -150,7 +150,7 @@ impl Coordinate {
 
     /// Returns whether a date is spelled less finely than the coordinate's dates are, so that it stands for a range of
     /// them. In a model's own calendar, xarray takes every spelled date for a range.
-    fn is_partial(&self, covered: &Covered) -> bool {
+    fn is_partial(&self, covered: &LabelBounds) -> bool {
         let (Meaning::Date(calendar), Some(least), Some(greatest)) =
             (self.meaning, covered.least.integer(), covered.greatest.integer())
         else {

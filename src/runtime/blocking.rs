@@ -51,16 +51,16 @@ pub enum Blocker {
     Server,
 }
 
-struct Pool {
+struct BlockingPool {
     /// The number of calls in progress at once, and that number while calls are quick.
     width: usize,
     quick_width: usize,
-    state: Mutex<State>,
+    state: Mutex<BlockingState>,
     wake: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct BlockingState {
     calls: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
     /// The threads that wait for the condition variable, and how many of them have been woken.
@@ -102,31 +102,31 @@ impl Blocker {
         let _ = self.pool().submit(Box::new(move || drop(value)));
     }
 
-    fn pool(self) -> &'static Pool {
-        static LOCAL: PerProcess<Pool> = PerProcess::new();
-        static SERVER: PerProcess<Pool> = PerProcess::new();
+    fn pool(self) -> &'static BlockingPool {
+        static LOCAL: PerProcess<BlockingPool> = PerProcess::new();
+        static SERVER: PerProcess<BlockingPool> = PerProcess::new();
         let quick_width = || machine::core_share().div_ceil(CORES_PER_QUICK_THREAD);
         match self {
-            Self::Local => LOCAL.get_or(|| Pool::new(THREADS, quick_width())),
+            Self::Local => LOCAL.get_or(|| BlockingPool::new(THREADS, quick_width())),
             // A quick call says little about a server: the next one may not be in the client's cache.
-            Self::Server => SERVER.get_or(|| Pool::new(SERVER_THREADS, SERVER_THREADS)),
+            Self::Server => SERVER.get_or(|| BlockingPool::new(SERVER_THREADS, SERVER_THREADS)),
         }
     }
 }
 
-impl State {
+impl BlockingState {
     fn is_quick(&self) -> bool {
         self.streak == QUICK_STREAK && self.began.first().is_none_or(|began| began.elapsed() < SLOW_AFTER)
     }
 }
 
-impl Pool {
+impl BlockingPool {
     fn new(width: usize, quick_width: usize) -> Self {
         Self { width, quick_width: quick_width.min(width), state: Mutex::default(), wake: Condvar::new() }
     }
 
     /// Returns how many more calls may begin now.
-    fn room(&self, state: &State) -> usize {
+    fn room(&self, state: &BlockingState) -> usize {
         let width = match state.is_quick() {
             true => self.quick_width,
             false if state.began.len() < self.width => self.width,
@@ -142,7 +142,7 @@ impl Pool {
     }
 
     /// Wakes or starts a thread, unless enough are already on their way to the queued calls.
-    fn attend(&'static self, mut state: MutexGuard<'_, State>) -> Result<()> {
+    fn attend(&'static self, mut state: MutexGuard<'_, BlockingState>) -> Result<()> {
         let coming = state.threads - state.began.len() - state.sleeping + state.woken;
         let wanted = state.calls.len().min(self.room(&state).max(usize::from(!state.standby)));
         if coming >= wanted {
@@ -167,7 +167,11 @@ impl Pool {
     }
 
     /// Sleeps until woken, or for `timeout` at most, and returns whether the time ran out.
-    fn sleep<'a>(&self, mut state: MutexGuard<'a, State>, timeout: Duration) -> (MutexGuard<'a, State>, bool) {
+    fn sleep<'a>(
+        &self,
+        mut state: MutexGuard<'a, BlockingState>,
+        timeout: Duration,
+    ) -> (MutexGuard<'a, BlockingState>, bool) {
         state.sleeping += 1;
         let (mut state, waited) = self.wake.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner);
         state.sleeping -= 1;
@@ -221,7 +225,7 @@ mod tests {
 
     #[test]
     fn calls_that_block_after_a_streak_of_quick_ones_still_all_begin() {
-        let pool: &'static Pool = Box::leak(Box::new(Pool::new(8, 1)));
+        let pool: &'static BlockingPool = Box::leak(Box::new(BlockingPool::new(8, 1)));
         let (done, finished) = mpsc::channel();
         for _ in 0..3 {
             lock(&pool.state).streak = QUICK_STREAK;

@@ -135,8 +135,8 @@ impl Block<'_> {
         fastest_first.sort_by_key(|&axis| self.taken[axis].stride.is_some() == self.is_by_rows());
         let mut step = 1;
         for axis in fastest_first {
-            read.picks[axis].output_step = step;
-            step *= read.picks[axis].indices.len() as i64;
+            read.axes[axis].output_step = step;
+            step *= read.axes[axis].indices.len() as i64;
         }
         read
     }

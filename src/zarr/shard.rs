@@ -20,10 +20,10 @@ use crate::{
 };
 
 /// An entry of the index: the offset and the length of one inner chunk.
-type Entry = [u64; 2];
+type IndexEntry = [u64; 2];
 
-const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
-const ABSENT: Entry = [u64::MAX; 2];
+const ENTRY_BYTES: u64 = size_of::<IndexEntry>() as u64;
+const ABSENT: IndexEntry = [u64::MAX; 2];
 
 /// One level of sharding.
 #[derive(Debug, Clone)]
@@ -47,7 +47,7 @@ enum IndexCodec {
 /// A decoded index, and the bytes of the stored object that its shard spans.
 #[derive(Debug)]
 pub struct ShardIndex {
-    entries: Vec<Entry>,
+    entries: Vec<IndexEntry>,
     start: u64,
     /// The part of the shard that is not the index, counted from the shard's start.
     data: Range<u64>,
@@ -125,7 +125,7 @@ impl IndexCodec {
         }
     }
 
-    fn decode(&self, stored: &[u8]) -> Result<Vec<Entry>> {
+    fn decode(&self, stored: &[u8]) -> Result<Vec<IndexEntry>> {
         let entries = |bytes: &[u8], foreign: bool| {
             let number =
                 |bytes| if foreign { u64::from_ne_bytes(bytes).swap_bytes() } else { u64::from_ne_bytes(bytes) };

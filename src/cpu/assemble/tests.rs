@@ -57,9 +57,9 @@ proptest! {
         let writer = unsafe { Writer::new(isa, output.region(), &conversion) };
         let mut borders: Vec<usize> = cuts.iter().map(|share| (share * len as f64) as usize).chain([0, len]).collect();
         borders.sort_unstable();
-        let mut tiles = Tiles::default();
+        let mut assembly = AssemblyScratch::default();
         for pair in borders.windows(2) {
-            writer.write(&View::plain(&chunk, dtype.size(), 0), &placement, pair[0]..pair[1], &mut tiles).unwrap();
+            writer.write(&View::plain(&chunk, dtype.size(), 0), &placement, pair[0]..pair[1], &mut assembly).unwrap();
         }
         let output = output.as_bytes().unwrap();
         for at in (0..len).map(|number| placement.element(number)) {

@@ -5,7 +5,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    Row, Tiles, Writer,
+    AssemblyScratch, Row, Writer,
     reorder::{self, SQUARE_BYTES},
 };
 use crate::{
@@ -38,27 +38,27 @@ impl Writer {
         planes: &[Offsets],
         along: Row,
         across: Row,
-        tiles: &mut Tiles,
+        assembly: &mut AssemblyScratch,
     ) -> Result<()> {
         let is_reversed = across.step().is_some_and(|step| step.output < 0);
         for along in along.parts(BAND_WIDTH) {
             for band in across.parts(BAND) {
                 // The band holds its rows in the order that they have in the output.
                 let row_start = |plane, index| band.at(plane, if is_reversed { band.len - 1 - index } else { index });
-                let mut rows = tiles.band.chunks_mut(BAND_WIDTH * self.size);
+                let mut rows = assembly.band.chunks_mut(BAND_WIDTH * self.size);
                 for &plane in planes {
                     for (index, row) in (0..band.len).zip(&mut rows) {
                         let row = &mut row[..along.len * self.size];
-                        self.produce(view, row_start(plane, index), along, row, &mut tiles.row)?;
+                        self.produce(view, row_start(plane, index), along, row, &mut assembly.row)?;
                     }
                 }
                 let corners: SmallVec<[i64; BAND]> = planes.iter().map(|&plane| row_start(plane, 0).output).collect();
                 sized!(self.size, N => {
-                    let rows = tiles.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
+                    let rows = assembly.band.as_chunks::<N>().0.as_chunks::<BAND_WIDTH>().0;
                     match band.len {
-                        2 => self.scatter_low::<N, 2>(rows, &corners, along, &mut tiles.columns),
-                        3 => self.scatter_low::<N, 3>(rows, &corners, along, &mut tiles.columns),
-                        4 => self.scatter_low::<N, 4>(rows, &corners, along, &mut tiles.columns),
+                        2 => self.scatter_low::<N, 2>(rows, &corners, along, &mut assembly.columns),
+                        3 => self.scatter_low::<N, 3>(rows, &corners, along, &mut assembly.columns),
+                        4 => self.scatter_low::<N, 4>(rows, &corners, along, &mut assembly.columns),
                         8 => self.scatter(rows, 8, &corners, along),
                         height if height > 8 && height * N >= SQUARE_BYTES && let Some(step) = along.step() => {
                             for (corner, rows) in corners.iter().zip(rows.chunks_exact(height)) {

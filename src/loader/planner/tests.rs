@@ -108,12 +108,14 @@ fn model(sample: &Sample) -> Vec<Content> {
 /// Each element of a read, with its place in the output.
 fn elements(read: &Read) -> Vec<(i64, Content)> {
     let mut elements = vec![(read.output, [0; 3])];
-    for (axis, pick) in read.picks.iter().enumerate() {
-        let Indices::Range { start, len, step: 1, position: 0, .. } = pick.indices else { panic!("{pick:?}") };
+    for (axis, selection) in read.axes.iter().enumerate() {
+        let Indices::Range { start, len, step: 1, position: 0, .. } = selection.indices else {
+            panic!("{selection:?}")
+        };
         let along = |(output, mut index): (i64, [u64; 3])| {
             (0..len).map(move |number| {
                 index[axis] = start + number;
-                (output + number as i64 * pick.output_step, index)
+                (output + number as i64 * selection.output_step, index)
             })
         };
         elements = elements.into_iter().flat_map(along).collect();
@@ -210,7 +212,7 @@ fn a_batch_that_finds_the_buffer_full_claims_no_slot() {
     let first = planner.plan(&batch(vec![in_tile(0)], 0), 0).unwrap();
     planner.mark_loaded(first.loads[0].slot);
     let second = batch(vec![in_tile(1), in_tile(2)], 1);
-    assert_eq!(planner.plan(&second, 0).err(), Some(Full));
+    assert_eq!(planner.plan(&second, 0).err(), Some(BufferFull));
     let plan = planner.plan(&second, 1).unwrap();
     assert_eq!((plan.loads.len(), plan.awaited.len(), plan.shards[0].reads.len()), (2, 0, 0));
 }

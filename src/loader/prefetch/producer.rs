@@ -8,7 +8,7 @@ use crate::{
     loader::{
         buffer::ShuffleBuffer,
         order::Cursor,
-        planner::{BatchPlan, BatchPlanner, Full, shares},
+        planner::{BatchPlan, BatchPlanner, BufferFull, shares},
         sampler::{BatchSpec, Delivered, Lookahead, Sampler},
         sparse::SparseBuffer,
         strategy::Strategy,
@@ -114,7 +114,7 @@ impl Producer {
             let ends_epoch = batch.ends_epoch;
             match self.planner.plan(&batch, delivered.samples) {
                 Ok(plan) => self.submit(batch, plan, &mut bundle)?,
-                Err(Full) => self.waiting = Some(batch),
+                Err(BufferFull) => self.waiting = Some(batch),
             }
             if ends_epoch || self.waiting.is_some() {
                 break;

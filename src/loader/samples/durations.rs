@@ -19,11 +19,11 @@ pub struct Durations {
     /// How far a time may lie from the one that is wanted.
     tolerance: f64,
     /// Each distinct duration, in the order of their offsets.
-    entries: Vec<Entry>,
+    entries: Vec<DurationOffset>,
 }
 
 #[derive(Debug)]
-struct Entry {
+struct DurationOffset {
     offset: i64,
     seconds: f64,
     /// Whether some field has the same offset as a count of positions, so that both must lead to one step.
@@ -39,14 +39,14 @@ impl Durations {
         let restarts = (1..times.len()).filter(|&position| !rises(position)).map(|position| position as u64).collect();
         seconds.sort_by(|a, b| a.abs().total_cmp(&b.abs()).then(a.total_cmp(b)));
         seconds.dedup();
-        let mut entries: Vec<Entry> = Vec::new();
+        let mut entries: Vec<DurationOffset> = Vec::new();
         for seconds in seconds.into_iter().filter(|seconds| *seconds != 0.0) {
             let sign = (seconds / step).signum() as i64;
             let steps = ((seconds / step).abs().round() as i64).min(times.len() as i64);
             // Among irregular times two durations may be about as many steps long, and each needs an offset of its own.
             let shorter = entries.iter().rfind(|entry| entry.offset.signum() == sign).map_or(0, |entry| entry.offset);
             let offset = sign * steps.max(shorter.abs() + 1);
-            entries.push(Entry { offset, seconds, is_also_counted: counted.contains(&offset) });
+            entries.push(DurationOffset { offset, seconds, is_also_counted: counted.contains(&offset) });
         }
         entries.sort_by_key(|entry| entry.offset);
         let durations = Self { times, restarts, step, tolerance, entries };
@@ -55,7 +55,7 @@ impl Durations {
     }
 
     /// Refuses a duration that falls between two steps from every position, as five hours do in six-hourly data.
-    fn check(&self, entry: &Entry) -> Result<()> {
+    fn check(&self, entry: &DurationOffset) -> Result<()> {
         let all = 0..self.times.len() as u64;
         let is_found = |target: i128| u64::try_from(target).is_ok_and(|target| all.contains(&target));
         let is_whole = ((entry.seconds / self.step).round() * self.step - entry.seconds).abs() <= self.tolerance;
@@ -90,7 +90,7 @@ impl Durations {
         self.find(position, episode, entry).filter(|&found| !entry.is_also_counted || found == counted)
     }
 
-    fn find(&self, position: u64, episode: &Range<u64>, entry: &Entry) -> Option<i128> {
+    fn find(&self, position: u64, episode: &Range<u64>, entry: &DurationOffset) -> Option<i128> {
         let later = self.restarts.partition_point(|&restart| restart <= position);
         let start = self.restarts[..later].last().map_or(0, |&restart| restart).max(episode.start);
         let end = self.restarts.get(later).map_or(u64::MAX, |&restart| restart).min(episode.end);

@@ -95,7 +95,7 @@ impl CheckArray {
         };
         let output = allocate(indices.iter().map(Indices::len).collect(), conversion.to)?;
         let mut read = Read::dense(indices.into_iter().map(AxisSelection::new).collect(), 0);
-        read.picks[1].stats_step = conversion.normalise.is_some().into();
+        read.axes[1].stats_step = conversion.normalise.is_some().into();
         let source = Source::new(Location { store: self.store.clone(), prefix: String::new() }, self.layout.clone());
         let targets = vec![Target { output: 0, conversion }];
         Ok(Request {

@@ -44,10 +44,10 @@ proptest! {
             cells.iter().flat_map(|cell| dimension.3.iter().map(move |&index| [&cell[..], &[index]].concat())).collect()
         });
         let layout = layout(&shape, &chunks, fortran);
-        let (picks, _) = dimensions.iter().map(|dimension| dimension.2.clone()).collect::<Selection>().resolve(&shape).unwrap();
+        let (axes, _) = dimensions.iter().map(|dimension| dimension.2.clone()).collect::<Selection>().resolve(&shape).unwrap();
 
         let mut landed = vec![Vec::new(); expected.len()];
-        for plan in Planner::new(vec![layout.clone()], vec![Read::dense(picks, 0)]).in_plans_of(placements) {
+        for plan in Planner::new(vec![layout.clone()], vec![Read::dense(axes, 0)]).in_plans_of(placements) {
             for object in &plan.objects {
                 let chunk = &plan.chunks[object.chunks.start];
                 for placement in &plan.placements[chunk.placements.clone()] {

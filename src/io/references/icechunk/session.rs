@@ -29,7 +29,7 @@ use crate::{
 
 /// A session's state: its storage, its virtual chunk resolver, its snapshot and its changes, among other fields.
 #[derive(Deserialize)]
-struct State(Unused, Unused, Value, Unused, Value, Unused, Unused, SnapshotId, ChangeSet, Unused);
+struct SessionState(Unused, Unused, Value, Unused, Value, Unused, Unused, SnapshotId, ChangeSet, Unused);
 
 #[derive(Deserialize)]
 enum ChangeSet {
@@ -41,7 +41,7 @@ enum ChangeSet {
 #[derive(Deserialize)]
 struct Edits(Unused, Unused, Unused, Unused, ChunkChanges, Unused, Unused, Unused, Unused, Unused);
 
-impl State {
+impl SessionState {
     fn parse(bytes: &[u8]) -> Option<Self> {
         rmp_serde::from_slice(bytes).ok()
     }
@@ -57,7 +57,7 @@ impl State {
 /// Describes a session's state as JSON, if its layout is the known one: its `storage`, its `resolver`, and the id of
 /// its `snapshot` and the count of its `changed_chunks`, by which the caller checks that it was understood.
 pub fn describe_session(state: &[u8]) -> Option<String> {
-    let state = State::parse(state)?;
+    let state = SessionState::parse(state)?;
     let mut description = json!({ "storage": state.2, "resolver": state.4, "snapshot": state.7.to_string() });
     description["changed_chunks"] = state.into_changes().values().map(HashMap::len).sum::<usize>().into();
     Some(description.to_string())
@@ -93,7 +93,7 @@ impl Session {
     /// Opens the session, whose repository is at `location`.
     pub(crate) async fn open(self, location: &Location, access: &Arc<Access>) -> Result<Arc<dyn Store>> {
         let unknown = || error!(InvalidArgument, "the state of the Icechunk session has an unknown layout");
-        let state = State::parse(&self.state).ok_or_else(unknown)?;
+        let state = SessionState::parse(&self.state).ok_or_else(unknown)?;
         let mut index = SnapshotIndex::read(location, &state.7, self.containers).await?;
         index.changes = state.into_changes();
         if let Some(nodes) = self.nodes {

@@ -28,7 +28,7 @@ pub struct FoundVersion {
 }
 
 /// The snapshots of a repository's branches and tags, or of those among them that were looked for.
-struct Names {
+struct VersionNames {
     branches: BTreeMap<String, SnapshotId>,
     tags: BTreeMap<String, SnapshotId>,
     containers: BTreeMap<String, String>,
@@ -70,7 +70,7 @@ fn unless_refused<T>(found: Result<Option<T>>) -> Result<Option<T>> {
     found.or_else(|error| if error.kind() == ErrorKind::PermissionDenied { Ok(None) } else { Err(error) })
 }
 
-fn names_of_v2(buffer: Vec<u8>) -> IcechunkResult<Names> {
+fn names_of_v2(buffer: Vec<u8>) -> IcechunkResult<VersionNames> {
     #[derive(Deserialize)]
     struct Config {
         virtual_chunk_containers: Option<BTreeMap<String, Container>>,
@@ -83,7 +83,7 @@ fn names_of_v2(buffer: Vec<u8>) -> IcechunkResult<Names> {
     }
     let info = RepoInfo::from_buffer(buffer)?;
     let containers = info.config::<Config>()?.and_then(|config| config.virtual_chunk_containers).unwrap_or_default();
-    Ok(Names {
+    Ok(VersionNames {
         branches: info.branches()?.map(|(name, id)| (name.to_owned(), id)).collect(),
         tags: info.tags()?.map(|(name, id)| (name.to_owned(), id)).collect(),
         containers: containers.into_values().filter_map(|it| Some((it.name?, it.url_prefix))).collect(),
@@ -91,10 +91,10 @@ fn names_of_v2(buffer: Vec<u8>) -> IcechunkResult<Names> {
 }
 
 /// The branch and the tag called `version`. If there is neither, others take their place for the error to show.
-async fn names_of_v1(location: &Location, version: &str) -> Result<Names> {
+async fn names_of_v1(location: &Location, version: &str) -> Result<VersionNames> {
     let config = read_small(location, CONFIG_FILE_PATH).await?.unwrap_or_default();
     let containers = containers_of_v1(&String::from_utf8_lossy(&config));
-    let mut names = Names { branches: BTreeMap::new(), tags: BTreeMap::new(), containers };
+    let mut names = VersionNames { branches: BTreeMap::new(), tags: BTreeMap::new(), containers };
     if SnapshotId::try_from(version).is_ok_and(|id| id.to_string() == version) {
         return Ok(names);
     }
@@ -108,7 +108,7 @@ async fn names_of_v1(location: &Location, version: &str) -> Result<Names> {
     Ok(names)
 }
 
-async fn add_refs(location: &Location, name: &str, names: &mut Names) -> Result<()> {
+async fn add_refs(location: &Location, name: &str, names: &mut VersionNames) -> Result<()> {
     if name.contains('/') {
         return Ok(());
     }

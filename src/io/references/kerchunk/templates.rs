@@ -56,12 +56,12 @@ pub struct Generator {
     url: String,
     offset: Option<Value>,
     length: Option<Value>,
-    dimensions: BTreeMap<String, Dimension>,
+    dimensions: BTreeMap<String, GenDimension>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Dimension {
+enum GenDimension {
     List(Vec<Value>),
     Range {
         #[serde(default)]
@@ -71,7 +71,7 @@ enum Dimension {
     },
 }
 
-impl Dimension {
+impl GenDimension {
     fn len(&self) -> u64 {
         match *self {
             Self::List(ref values) => values.len() as u64,
@@ -104,7 +104,7 @@ pub fn check_count(generators: &[Generator]) -> Result<()> {
 impl Generator {
     /// The count of references that it makes.
     pub fn len(&self) -> u64 {
-        self.dimensions.values().map(Dimension::len).fold(1, u64::saturating_mul)
+        self.dimensions.values().map(GenDimension::len).fold(1, u64::saturating_mul)
     }
 
     /// Adds the references of these `numbers` to `table`.

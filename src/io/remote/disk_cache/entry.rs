@@ -3,7 +3,7 @@
 //! | Part | Content |
 //! |---|---|
 //! | Header | The SHA-256 digest of the object's validator and length |
-//! | Table | A [`Record`] for each block of the object |
+//! | Table | A [`BlockRecord`] for each block of the object |
 //! | Blocks | Those that have been fetched, in the order of their arrival |
 //!
 //! Numbers are in the machine's byte order. Every method may block, unless it says otherwise.
@@ -47,7 +47,7 @@ type EntryHeader = [u8; 32];
 /// Where a block is in the file, or 0 if it is absent, and the checksums of its pages.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Record {
+struct BlockRecord {
     position: u64,
     checksums: [u32; BLOCK as usize / PAGE],
 }
@@ -78,7 +78,7 @@ impl ObjectContent {
 
 /// Returns the position in an entry of the record of the block that holds `offset`.
 fn record_position(offset: u64) -> u64 {
-    size_of::<EntryHeader>() as u64 + offset / BLOCK * size_of::<Record>() as u64
+    size_of::<EntryHeader>() as u64 + offset / BLOCK * size_of::<BlockRecord>() as u64
 }
 
 fn sha256(text: &str) -> EntryHeader {
@@ -194,7 +194,7 @@ impl Entry {
         self.file.write_all_at(blocks, position)?;
         let record = |(number, block): (usize, &[u8])| {
             let skipped = number as u64 * BLOCK;
-            let mut record = Record { position: position + skipped, ..Record::zeroed() };
+            let mut record = BlockRecord { position: position + skipped, ..BlockRecord::zeroed() };
             let pages = block.chunks(PAGE).zip((offset + skipped..).step_by(PAGE));
             record.checksums.iter_mut().zip(pages).for_each(|(sum, (page, at))| *sum = content.checksum(at, page));
             record
@@ -225,9 +225,9 @@ fn missing_parts(
     read: impl Fn(u64, &mut [u8]) -> bool,
 ) -> impl Iterator<Item = Range<u64>> {
     let count = (offset + into.len() as u64).div_ceil(BLOCK) - offset / BLOCK;
-    let mut records: SmallVec<[Record; 8]> = smallvec![Record::zeroed(); count as usize];
+    let mut records: SmallVec<[BlockRecord; 8]> = smallvec![BlockRecord::zeroed(); count as usize];
     if !read(record_position(offset), bytemuck::cast_slice_mut(&mut records)) {
-        records.fill(Record::zeroed());
+        records.fill(BlockRecord::zeroed());
     }
     let mut next = offset;
     records.into_iter().filter_map(move |record| {
@@ -242,7 +242,7 @@ fn missing_parts(
 /// Fills `into` from `offset`, all within the block of `record`, and returns whether its pages are there and intact.
 fn read_in_block(
     content: &ObjectContent,
-    record: &Record,
+    record: &BlockRecord,
     offset: u64,
     into: &mut [u8],
     read: impl Fn(u64, &mut [u8]) -> bool,

@@ -18,7 +18,7 @@ const LABELS_SHOWN: usize = 12;
 
 /// The place of one variable's entries among a statistic's values.
 #[derive(PartialEq)]
-struct Lookup<'a> {
+struct VariableEntries<'a> {
     statistic: &'a Statistic,
     /// The index of the variable's first entry.
     first: usize,
@@ -81,10 +81,10 @@ impl<'a> Matcher<'a> {
         part: &'a FieldArray<'a>,
         across_start: usize,
         is_its_own: bool,
-    ) -> Result<Lookup<'s>> {
+    ) -> Result<VariableEntries<'s>> {
         statistic.check()?;
         let sample = self.sample;
-        let mut lookup = Lookup { statistic, first: 0, along: Vec::new() };
+        let mut lookup = VariableEntries { statistic, first: 0, along: Vec::new() };
         let mut stride = 1;
         for (number, &len) in statistic.shape.iter().enumerate().rev() {
             let given = statistic.axes.get(number).unwrap_or(&StatisticAxis::NONE);
@@ -210,7 +210,7 @@ impl<'a> Matcher<'a> {
 
     /// Gathers the values that the lookups of all variables lead to, with an axis of length 1 wherever they do not
     /// vary.
-    fn filled(&self, lookups: &[Lookup]) -> Statistic {
+    fn filled(&self, lookups: &[VariableEntries]) -> Statistic {
         let Arrangement { uncropped, across, .. } = self.sample;
         let varies = |axis: usize| {
             lookups.iter().any(|lookup| lookup.along.iter().any(|(own, _)| *own == axis))
