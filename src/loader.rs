@@ -199,7 +199,7 @@ impl Loader {
 
     /// How many batches this rank has in a whole epoch.
     pub fn len(&self) -> u64 {
-        // A table of boxes that cannot be had fails again when the epoch begins, and is reported there.
+        // If getting the table of boxes fails here, it fails again when the epoch begins, and is reported there.
         drop(self.prepare(false));
         self.known_len()
     }

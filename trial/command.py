@@ -12,7 +12,7 @@ from trial import TrialError, pack, packing, plan, privacy
 from trial.report import Report, headline
 
 BUDGET_SECONDS = 280
-"""Of each phase. Both together, with unpacking, then take less than ten minutes."""
+"""The budget of each phase. Both phases together, with unpacking, then take less than ten minutes."""
 
 
 def _absolute(text: str) -> Path:

@@ -63,7 +63,7 @@ def record(step: Step) -> None:
 
 
 def _versions() -> dict[str, str]:
-    """Of the packages that bear on the trial. The first on the path is the one that is imported."""
+    """Returns the versions of the packages that bear on the trial. The first on the path is the one imported."""
     found = [(package.name, package.version) for package in importlib.metadata.distributions()]
     return {name: version for name, version in reversed(found) if PACKAGES.fullmatch(name or "")}
 

@@ -1,4 +1,4 @@
-"""What a check and a step can come to."""
+"""The possible outcomes of a check and of a step."""
 
 import dataclasses
 import enum
@@ -21,9 +21,9 @@ class Check:
     name: str
     status: Status
     detail: str = ""
-    """Why it failed or was skipped."""
+    """The reason why the check failed or was skipped."""
     summary: str = ""
-    """What it found, in a line for the summary."""
+    """What the check found, as one line for the summary."""
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 

@@ -27,7 +27,7 @@ THEIR_DEPENDENCIES = (
     "PyYAML==6.0.5",
     "typing_extensions==4.16.0",
 )
-"""All but NumPy, which PyTorch, JAX and CuPy must share with them."""
+"""NumPy is left out, since these packages must share one copy of it with PyTorch, JAX and CuPy."""
 
 GLIBC_MINORS = range(17, 35)
 
@@ -58,7 +58,7 @@ def build(folder: Path, target: Target, nvcomp: str, development: bool, extra: S
 def build_peers(folder: Path, target: Target) -> None:
     """Builds the further pack of the larger peers."""
     with _staged(folder, target, "peers") as staging:
-        # One at a time, since they need different versions of zarr-python.
+        # The peers are packed one at a time, since they need different versions of zarr-python.
         for requirements in pack.PEERS.values():
             _download([requirement.format(cuda=target.cuda) for requirement in requirements], target, staging)
     print(f"zarr-kvikio is on no index. To race it, build its wheel and put that in {folder}.")

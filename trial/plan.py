@@ -16,11 +16,11 @@ class Phase(enum.StrEnum):
 
 
 class Simulated(enum.Enum):
-    """What a step is worth under the simulated driver."""
+    """How much a step shows under the simulated driver."""
 
     COUNTS = enum.auto()
     REHEARSED = enum.auto()
-    """As much of its code is run as can be. That can fail, but not pass."""
+    """The step runs as much of its code as it can. It can fail, but cannot pass."""
     LEFT_OUT = enum.auto()
 
 
@@ -28,9 +28,9 @@ class Simulated(enum.Enum):
 class Entry:
     name: str
     target: str
-    """Its function, within this package."""
+    """The step's function, within this package."""
     seconds: int
-    """Its time limit, which is some times what it should take on an H100."""
+    """The step's time limit, which is several times what it should take on an H100."""
     simulated: Simulated = Simulated.COUNTS
     phase: Phase = Phase.PROOFS
     success: Status = Status.PASSED
@@ -111,7 +111,7 @@ GROUPS = {
 
 
 def choose(names: Sequence[str]) -> list[Entry]:
-    """These steps or groups, or else all steps, with the record of the machine and the stores that they need."""
+    """Returns the named steps or groups, or else all steps, with the steps that they need."""
     chosen = {step for name in names or GROUPS for step in GROUPS.get(name, [name])}
     if unknown := chosen - {step.name for step in STEPS}:
         raise TrialError(f"no step is called {', '.join(sorted(unknown))}; --help lists them")

@@ -13,7 +13,7 @@ from trial import ROOT
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 LOGIN_IN_URL = re.compile(r"://[^/\s]+@")
 SHORTEST_HOST_NAME = 6
-"""A shorter name tells little, and may be an ordinary word of the report."""
+"""A shorter name is not replaced, since it reveals little and may be an ordinary word of the report."""
 
 
 def environment() -> dict[str, str]:

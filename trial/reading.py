@@ -15,7 +15,7 @@ ON_GPU: Mapping[str, Any] = {"device": GPU, "decode": "gpu", "io": "pread"}
 
 
 def folder(step: Step, kind: str) -> Path:
-    """Of the "samples" or the "stores". A rehearsal's are smaller, and so are kept apart."""
+    """Returns the folder of the "samples" or the "stores". A rehearsal's are smaller, and so are kept apart."""
     return step.work / (kind if step.is_real else f"small-{kind}")
 
 

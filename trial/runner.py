@@ -1,4 +1,4 @@
-"""Runs each step in a process of its own, under a time limit, and goes on whatever becomes of it."""
+"""Runs each step in a process of its own, under a time limit, and goes on even if the step fails."""
 
 import contextlib
 import json
@@ -157,7 +157,7 @@ def wait_for_step(process: "subprocess.Popen[bytes]", seconds: float) -> str | N
 
 
 def _saved_checks(results: Path) -> list[Check]:
-    """The last word on each check. A line that was cut off is left out."""
+    """Returns the last saved result of each check. A line that was cut off is left out."""
     checks = {}
     for line in results.read_text().split("\n")[:-1]:
         fields = json.loads(line)

@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     chunks: tuple[int, int, int]
     frames: int
     frame_elements: int
-    """Of a long stream. It is more than one block of Zstd, which holds 128 KiB."""
+    """The size of a long stream. It is more than one block of Zstd, which holds 128 KiB."""
     row_elements: int
     large_row_elements: int
     table_rows: int

@@ -57,7 +57,7 @@ class Step:
 
     @contextlib.contextmanager
     def check(self, name: str) -> Iterator[Check]:
-        """Saves the outcome of the block. After a failure the step goes on behind the block."""
+        """Saves the outcome of the `with` block. After a failure, the step goes on after the block."""
         self._save(Check(name, Status.FAILED, "the process ended during this check"))
         check = Check(name, Status.PASSED)
         with self._judging(check):
@@ -65,7 +65,7 @@ class Step:
         self._save(check)
 
     def run(self, target: str) -> None:
-        """Calls a step's function. What goes wrong outside its checks is saved as one more."""
+        """Calls a step's function. An error outside its checks is saved as one more check."""
         rest = Check("the step itself", Status.PASSED)
         with self._judging(rest):
             pkgutil.resolve_name(target)(self)

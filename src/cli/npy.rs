@@ -11,7 +11,7 @@ use crate::{
     error::{Result, bail},
 };
 
-/// An array that is being written. Unless it is finished, a file that was there keeps what it held.
+/// An array that is being written. Until it is finished, an older file at that path keeps its contents.
 pub struct NpyFile<'a> {
     output: &'a Output,
     draft: Draft,

@@ -24,7 +24,7 @@ use crate::{
     plan::{Axis, Conversion, Offsets, Placement},
 };
 
-/// An output this large leaves the caches before anyone reads it, so it is written past them.
+/// An output this large leaves the CPU's caches before anyone reads it, so its stores bypass them.
 const STREAMING_OUTPUT: usize = 16 << 20;
 
 /// Only rows of at least this many bytes are written past the caches, since a shorter one has few whole cache lines.

@@ -18,7 +18,7 @@ use crate::zarr::blosc::{Frame, HEADER_BYTES, Header};
 /// The most bytes that an input decodes to: three Zstd blocks.
 const LARGEST: usize = 384 << 10;
 
-/// What `decode` writes to the start of `room` bytes, which must not depend on what they held.
+/// Returns what `decode` writes to the start of a buffer of `room` bytes. That must not depend on what the buffer held.
 fn decoded(room: usize, mut decode: impl FnMut(&mut [u8]) -> Option<usize>) -> Option<Vec<u8>> {
     let mut once = |stale| {
         let mut output = vec![stale; room];
@@ -34,7 +34,7 @@ fn assert_agree(ours: Option<&[u8]>, theirs: Option<&[u8]>) {
     assert!(ours.zip(theirs).is_none_or(|(ours, theirs)| ours == theirs), "the oracle decodes it differently");
 }
 
-/// A Blosc frame, data to make one of, or a bare LZ4 or BloscLZ stream.
+/// The fuzz target whose payload is a Blosc frame, data to compress into one, or a bare LZ4 or BloscLZ stream.
 pub fn blosc(input: &[u8]) {
     let Some((&[kind, a, b, c], payload)) = input.split_first_chunk() else { return };
     let size = usize::from(u16::from_le_bytes([a, b]));
@@ -84,7 +84,7 @@ fn frame(stored: &[u8], [size, first, count]: [u8; 3]) -> Option<Vec<u8>> {
             assert!(whole.as_ref().is_none_or(|whole| part.is_ok_and(|part| part == whole[needed])));
         }
     }
-    // c-blosc allocates by the block size, and is given only what has proved sound.
+    // c-blosc allocates whatever the block size says, so it is given only frames that our decoder has accepted.
     let whole = whole?;
     let mut theirs = vec![0u8; whole.len()];
     let accepted = header.block_bytes() <= LARGEST
@@ -107,10 +107,11 @@ fn lz4(block: &[u8], size: usize, needed: usize) {
     assert!(ours.is_none_or(|ours| all == ours && part[..needed] == ours[..needed]));
 }
 
-/// A Zstd frame, or data to make one of. Our decoder may decline a frame, but what it gives must be libzstd's.
+/// The fuzz target whose payload is a Zstd frame, or data to compress into one. Our decoder may decline a frame, but
+/// any output that it gives must equal libzstd's.
 pub fn zstd(input: &[u8]) {
     thread_local! {
-        /// Kept from one input to the next, as from one chunk to the next.
+        /// The decoders are kept from one input to the next, as a reader keeps them from one chunk to the next.
         static STATE: RefCell<Decompressors> = RefCell::new(Decompressors::new(Isa::best()));
     }
     let Some((&[kind, a, b, c], payload)) = input.split_first_chunk() else { return };

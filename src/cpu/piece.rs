@@ -163,7 +163,7 @@ impl<'a> PieceRunner<'a> {
     pub fn run_from_page_cache(&self, piece: &Piece, decoder: &mut Decoder, stats: &mut LocalStats) -> bool {
         const ZSTD: FastChain = FastChain { compressor: Some(Compressor::Zstd), ..FastChain::RAW };
         let suits = self.object.source.layout.codec.fast() == Some(ZSTD) && self.context.decoded.is_none();
-        // The page cache fills from the front, so a chunk that it holds in part is found out before any is decoded.
+        // The page cache fills from the front, so a partly cached chunk is detected before decoding begins.
         let has_end = || self.object.stored().read_cached(piece.stored.end - 1, &mut [0]);
         // SAFETY: one task works on a piece, and the slice ends with this call.
         let Some(output) = suits.then(|| unsafe { self.in_place(piece) }).flatten().filter(|_| has_end()) else {

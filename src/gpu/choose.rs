@@ -128,7 +128,7 @@ pub fn choose(
     Ok(routes)
 }
 
-/// The decoders that could take `load`.
+/// The decoders that could decode the streams that `load` describes.
 fn decoders(gpu: &Gpu, codec: Codec, load: DecodeLoad, is_checksummed: bool) -> impl Iterator<Item = GpuDecoder> {
     let tiled = Some(GpuDecoder::Tiled(codec))
         .filter(|&tiled| tiled != codec.decoder() && load.largest >= LEAST_TILED_LZ_BYTES);

@@ -102,7 +102,7 @@ impl Waves {
         };
         let was_alone = std::mem::replace(&mut self.runs_alone, least > self.slab_bytes);
         self.wait_until_running(if was_alone || self.runs_alone { 0 } else { leases - 1 }).await?;
-        // The model needs the device's headroom more than we do. So on a full device this runs fewer waves, then takes
+        // The device's last free memory is left to the model. So on a full device this runs fewer waves, then takes
         // turns with other requests, and then shrinks the slab.
         let began = Instant::now();
         let gpu = self.state.gpu;

@@ -22,7 +22,7 @@ use crate::{
     runtime::interrupted,
 };
 
-/// An iterator that waits for another thread's iterator to get its batch looks this often.
+/// How often an iterator checks whether another thread's iterator, which it waits for, has got its batch.
 const TURN_TICK: Duration = Duration::from_millis(1);
 
 /// An iterator over the batches of an epoch, which [`Loader::iter`](super::Loader::iter) gives.

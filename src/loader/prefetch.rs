@@ -31,7 +31,7 @@ use crate::{
 /// How often a wait looks for an interrupt.
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
-/// How often a wait looks whether storage is its cause.
+/// How often a waiting caller checks whether storage is the cause of its wait.
 const SAMPLING_PERIOD: Duration = Duration::from_millis(5);
 
 // Waking a thread costs about as much as making a tiny batch, so the next three constants let batches share wake-ups.
@@ -200,7 +200,7 @@ impl Prefetcher {
 
 impl Drop for Prefetcher {
     fn drop(&mut self) {
-        // The producer's task shares the queue, and is itself dropped only once a thread comes by.
+        // The producer's task shares the queue, and is itself dropped only when a pool thread next reaches it.
         self.producer_job.cancel();
         let bundles = std::mem::take(&mut lock(&self.handover.queue).bundles);
         drop(bundles);

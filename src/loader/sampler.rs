@@ -13,12 +13,12 @@ use super::{
 /// Before the caller begins an epoch, at most one part in this many of it is handed out, since it may never be begun.
 const NEXT_EPOCH_SHARE: u64 = 16;
 
-/// A caller who has had several epochs earns a share of all but one of them, which is this larger one for slow storage.
-/// Otherwise each epoch would begin with a wait for the network.
+/// Once the caller has had several epochs, the sampler may run ahead by that share of all but one of them. For slow
+/// storage it uses this larger share, since each epoch would otherwise begin with a wait for the network.
 const NEXT_REMOTE_EPOCH_SHARE: u64 = 4;
 
-/// For each sample of this window, so many of the next are looked at. Early windows double in size, and the next one
-/// should be loaded a little before it is needed.
+/// For each sample that it hands out, the sampler visits this many samples of the next window. Early windows double in
+/// size, and the next one should be loaded a little before it is needed.
 const LOOKAHEAD_PACE: u64 = 3;
 
 /// A GPU decodes many chunks at once, so for a GPU the next window is looked at in this many large parts.

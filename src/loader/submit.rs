@@ -28,7 +28,7 @@ use crate::{
     runtime::JobHandle,
 };
 
-/// Threads lose more by sharing a batch of up to this size than the caller gains, so each takes a batch of its own.
+/// A batch of up to this size is made by one thread, since sharing it would cost the threads more than the caller gains.
 const SMALL_BATCH_BYTES: u64 = 2 << 20;
 
 /// Gathering a batch of up to this size costs less than handing it to another thread, so it is done at once.

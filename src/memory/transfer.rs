@@ -10,7 +10,7 @@ use crate::{
     error::Result,
 };
 
-/// The most bytes of one copy.
+/// The most bytes that one copy moves.
 const STEP: usize = 16 << 20;
 
 struct Used<T> {
@@ -29,7 +29,7 @@ fn queue<T: Send>(context: &'static Context, len: usize, owner: T) -> Result<Gua
 ///
 /// # Safety
 ///
-/// `owner` keeps that range allocated, and nothing else uses it.
+/// `owner` must keep that range allocated, and nothing else may use it.
 pub unsafe fn upload(
     context: &'static Context,
     to: u64,
@@ -55,7 +55,7 @@ pub unsafe fn upload(
 ///
 /// # Safety
 ///
-/// `owner` keeps that range allocated, and nothing writes it.
+/// `owner` must keep that range allocated, and nothing may write to it.
 pub unsafe fn download(
     context: &'static Context,
     bytes: &mut [u8],

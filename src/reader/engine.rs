@@ -177,7 +177,7 @@ impl Engine {
         unsafe { pipeline::run(self.context().clone(), request, gpu::GpuOptions { decode, io, timeout }) }
     }
 
-    /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them lends its thread.
+    /// Starts a request, whose job gives its outputs. A caller that is `waiting` for them may work on the job too.
     ///
     /// # Safety
     ///

@@ -11,7 +11,7 @@ from trial.reading import folder, open_array, require_same
 from trial.step import Step
 
 PINNED_BYTES = 256 << 20
-"""The most that a read pins at once."""
+"""The most bytes that a read pins at once."""
 ROUNDS = 5
 EMPTY_KERNEL = b".version 8.0\n.target sm_70\n.address_size 64\n.visible .entry nothing()\n{\nret;\n}\n"
 

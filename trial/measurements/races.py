@@ -28,7 +28,7 @@ AIMS = {
     "steps-lz4-18": {RATE: 35.0},
     "rows": {RATE: 5.0},
 }
-"""For an H100 with warm stores. A missed aim is reported, and is no failure."""
+"""The aims for an H100 with warm stores. A missed aim is reported, but does not fail the trial."""
 
 
 def write_stores(step: Step) -> None:
@@ -41,7 +41,7 @@ def write_stores(step: Step) -> None:
 
 
 def _rules(step: Step) -> "Rules":
-    """Without the peers that open cuFile."""
+    """Returns the rules of a race that leaves out the peers that open cuFile."""
     from race_device import BARE_NVCOMP, Rules
 
     others = ("tensorstore", "zarr-python", BARE_NVCOMP)
@@ -93,7 +93,7 @@ def reads(step: Step) -> None:
 
 
 def decoders(step: Step) -> None:
-    """Our decoders against the CPU's and bare nvCOMP, on larger and on prefetched reads."""
+    """Races our decoders against the CPU's and bare nvCOMP, on larger and on prefetched reads."""
     from race_device import BARE_NVCOMP
     from race_jobs import GPU_READS
 

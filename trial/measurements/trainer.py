@@ -15,9 +15,9 @@ from trial.step import Step, require
 
 BYTES_PER_SECOND = 2e9
 AIM = 0.03
-"""The share of its time that the trainer may lose."""
+"""The share of the trainer's time that it may lose to the loader."""
 PRODUCTS = 4
-"""Of one step, which then takes about 6 ms on an H100."""
+"""The number of products in one step, which then takes about 6 ms on an H100."""
 BATCH_SIZE = 4
 SETTLE_SECONDS = 0.03
 """In this time a loader refills its queue, which must not fall into the next contender's turn."""
@@ -112,7 +112,7 @@ def _measure(step: Step, trainer: Trainer, feeds: Mapping[str, Feed]) -> None:
 
 
 def _losses(fed: list[Turn], alone: list[Turn]) -> dict[str, Any]:
-    """Each turn is compared with the turn alone of the same round."""
+    """Compares each turn with the same round's turn without a loader."""
     elapsed = np.array([sum(turn.step_seconds) for turn in fed])
     needed = [len(turn.step_seconds) * statistics.mean(own.step_seconds) for turn, own in zip(fed, alone, strict=True)]
     lost = elapsed - needed

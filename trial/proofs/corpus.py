@@ -19,7 +19,7 @@ COMPRESSORS = {"blosc", "lz4", "lz4hc", "blosclz", "zstd", "zlib", "gzip"}
 GPU_CODECS = {"bytes", "transpose", "sharding_indexed", "crc32c", *COMPRESSORS}
 """An array that has no other codec must be decoded on the GPU."""
 LEAST_GPU_SHARE = 0.97
-"""Of those arrays. The rest may be odd in a way that is left to the CPU, such as Blosc blocks that cut an element."""
+"""The share of those arrays that the GPU must decode. The CPU may take odd ones, as where a block cuts an element."""
 SIMULATED_ELEMENTS = 4000
 """The simulator reads only arrays up to this size."""
 

@@ -56,7 +56,7 @@ def _take_on_a_stream_that_is_then_destroyed(tensor: Any) -> Any:
 
 
 def _numba_array(length: int) -> tuple[Any, Any]:
-    """It names no stream in its array interface, and means the default one."""
+    """Numba names no stream in its array interface, and means the default one."""
     from numba import cuda
 
     array = cuda.device_array(length, np.float32)

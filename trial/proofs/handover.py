@@ -22,12 +22,12 @@ from trial.step import GPU, Failure, Step, require
 from zarrdirect import _native
 
 DELAY_CYCLES = 800_000_000
-"""About 0.4 s of a GPU's clock."""
+"""This many cycles of a GPU's clock take about 0.4 s."""
 COPIES = 12
 """More than the pool holds back before it considers reuse, and few enough for JAX to queue without waiting."""
 ATTEMPTS = 3
 HAND_OVERS = 200
-"""So many must come to share half as many buffers."""
+"""This many tensors must come to share half as many buffers."""
 
 Take: TypeAlias = Callable[[zd.Tensor], Any]
 """Makes the consumer's view of a tensor."""
@@ -69,7 +69,7 @@ class Consumer(ABC):
 
     @abstractmethod
     def delay(self) -> Callable[[], bool]:
-        """Queues a long wait on the current stream, and gives what tells whether it is still going on."""
+        """Queues a long wait on the current stream, and returns a way to tell whether it is still going on."""
 
     def copy(self, view: Any) -> Any:
         """Queues a copy. It is a kernel, since a waiting memcpy could hold up our uploads in the copy engine."""

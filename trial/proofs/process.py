@@ -1,4 +1,4 @@
-"""A full device, a fork and an exit all end well."""
+"""Proves that a full device, a fork and an exit each end in right values or a clear error."""
 
 import contextlib
 import multiprocessing

@@ -57,7 +57,7 @@ class Torch(Consumer):
         return array.float().cpu().numpy()
 
     def record_default_stream(self, batch: torch.Tensor) -> torch.Tensor:
-        """What the usual prefetcher does with a batch that it took on a side stream."""
+        """Does what the usual prefetcher does with a batch that it took on a side stream."""
         if self.is_real:
             batch.record_stream(torch.cuda.default_stream(self.device))
         return batch

@@ -1,11 +1,11 @@
-//! Our own LZ4 and Zstd decoders, against liblz4 and libzstd.
+//! Compares our own LZ4 and Zstd decoders with liblz4 and libzstd.
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use zstd_safe::{CCtx, CParameter};
 
 use super::*;
 
-/// Bytes that follow an output, to show a write past its end.
+/// These bytes follow an output, so that a write past its end shows.
 const GUARD: [u8; 64] = [0x5a; 64];
 
 /// Stretches of noise, of repeats at any distance and length, and of numbers from a small set.
@@ -44,7 +44,7 @@ fn integers() -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-/// The stream with one byte changed, near its start or anywhere; or cut.
+/// Returns the stream cut short, or with one byte changed, either near its start or anywhere.
 fn damaged(stream: &[u8], (at, kind, change): (usize, u8, u8)) -> Vec<u8> {
     let mut stream = stream.to_vec();
     let at = at % if kind % 4 == 0 { stream.len().min(24) } else { stream.len() };

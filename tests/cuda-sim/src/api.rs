@@ -29,7 +29,7 @@ mod module;
 mod nvcomp;
 mod stream;
 
-/// The calls that the fault `*` covers start with one of these.
+/// The injected fault `*` covers the calls whose names start with one of these.
 const CREATING_OR_QUEUEING: [&str; 12] = [
     "cuMemAlloc",
     "cuMemHostAlloc",
@@ -45,7 +45,7 @@ const CREATING_OR_QUEUEING: [&str; 12] = [
     "cuCtxRecordEvent",
 ];
 
-/// Locks the driver and counts the call. Also gives the code of a fault that is injected into it.
+/// Locks the driver and counts the call. It also returns the error code of any fault that is injected into the call.
 fn enter(name: &'static str) -> (std::sync::MutexGuard<'static, Driver>, Option<i32>) {
     let mut driver = driver::lock(name);
     let panel = &mut driver.machine.panel;
@@ -121,7 +121,7 @@ impl Pointer<c_char> {
         unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into_owned()
     }
 
-    /// Writes as much of `text` as fits, and a zero.
+    /// Writes as much of `text` as fits, followed by a zero byte.
     fn set_text(self, room: usize, text: &str) -> Outcome {
         let length = text.len().min(room.checked_sub(1).ok_or(driver::INVALID_VALUE)?);
         self.cast::<u8>().slice(length).copy_from_slice(&text.as_bytes()[..length]);

@@ -1,4 +1,4 @@
-//! What a Rust test calls: running itself under the simulator, and the `cudaSim*` functions.
+//! The interface for Rust tests, which runs a test under the simulator and wraps the `cudaSim*` functions.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::process::Command;
 /// The path of the `run` script.
 pub const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/run");
 
-/// Tells a test's second process which of the test's closures to call.
+/// This variable tells a test's second process which of the test's closures to call.
 const CASE: &str = "CUDA_SIM_CASE";
 const FINISHED: &str = "cuda-sim: the case ran to its end";
 const VIOLATION_STATUS: i32 = 86;
@@ -89,7 +89,8 @@ pub fn get(counter: &str) -> i64 {
     call!(c"cudaSimGet"(c_string(counter).as_ptr() => *const c_char) -> i64)
 }
 
-/// After `skip` calls of `what`, fails `times` of them with `code`; -1 is for ever.
+/// Lets `skip` calls of `what` pass, and then fails `times` of them with `code`. If `times` is -1, all later calls
+/// fail.
 pub fn fail(what: &str, code: i32, skip: i64, times: i64) {
     call!(c"cudaSimFail"(c_string(what).as_ptr() => *const c_char, code => i32, skip => i64, times => i64));
 }
@@ -109,7 +110,7 @@ pub fn reset() {
     call!(c"cudaSimReset"());
 }
 
-/// All counters, as a JSON object.
+/// Returns all the counters as a JSON object.
 pub fn report() -> String {
     let mut text = vec![0; 1 << 16];
     let length = call!(c"cudaSimReport"(text.as_mut_ptr() => *mut u8, text.len() => usize) -> usize);

@@ -13,7 +13,7 @@ use crate::panel::Panel;
 use crate::ptx::Kernel;
 use crate::queue::{Machine, Operation, Queue, Work};
 
-/// An error is a `CUresult`, or the like in another library.
+/// The result of a call. An error is a `CUresult`, or the equivalent code of another library.
 pub type Outcome<T = ()> = Result<T, i32>;
 
 pub const INVALID_VALUE: i32 = 1;
@@ -30,7 +30,7 @@ const FIRST_HANDLE: usize = 0x100_0000;
 const HANDLE_SPACING: usize = 16;
 
 thread_local! {
-    /// The stack of current contexts, as devices. It has no destructor, since destructors of others call the driver.
+    /// The stack of current contexts, as device numbers. It has no destructor, since other destructors call the driver.
     pub static CONTEXTS: RefCell<std::mem::ManuallyDrop<Vec<usize>>> = const { RefCell::new(std::mem::ManuallyDrop::new(Vec::new())) };
     /// A `CUstreamCaptureMode`, where 0 is global.
     pub static CAPTURE_MODE: Cell<i32> = const { Cell::new(0) };
@@ -50,7 +50,7 @@ pub fn context_handle(device: usize) -> usize {
 
 pub struct Stream {
     pub device: usize,
-    /// Whether it is ordered with the legacy default stream.
+    /// Whether the stream is ordered with the legacy default stream.
     pub blocking: bool,
     pub end: Clock,
     pub polls: i64,
@@ -61,7 +61,7 @@ pub struct Event {
     pub timed: bool,
     pub end: Clock,
     pub polls: i64,
-    /// Absent until the event is recorded, and empty until that has run.
+    /// This is absent until the event is recorded, and empty until the recording has run.
     pub time: Option<Arc<OnceLock<Instant>>>,
 }
 
@@ -88,7 +88,7 @@ pub struct Driver {
     pub events: HashMap<usize, Event>,
     pub modules: HashMap<usize, Module>,
     pub functions: HashMap<usize, Function>,
-    /// By device, and for a per-thread stream by thread.
+    /// The default streams are keyed by device, and a per-thread stream also by its thread.
     default_streams: HashMap<(usize, i32), usize>,
     next_handle: usize,
 }
@@ -126,7 +126,7 @@ impl Driver {
         self.machine.panel.setting(name)
     }
 
-    /// A handle that is never given out again.
+    /// Returns a new handle. No handle is given out twice.
     pub fn new_handle(&mut self) -> usize {
         self.next_handle += HANDLE_SPACING;
         self.next_handle
@@ -139,7 +139,7 @@ impl Driver {
         found.unwrap_or_else(|| violation!("{}: {handle:#x} is not a live context", self.call))
     }
 
-    /// The device of this thread's context, even a poisoned one.
+    /// The device of this thread's context, even if a sticky error has poisoned that context.
     pub fn current_device(&self) -> usize {
         let device = CONTEXTS.with_borrow(|stack| stack.last().copied());
         self.context(context_handle(device.unwrap_or_else(|| violation!("{}: no context is current", self.call))))
@@ -184,7 +184,7 @@ impl Driver {
         self.streams.get_mut(&key).expect("the key comes from `stream`")
     }
 
-    /// A stream that must belong to the current context.
+    /// Looks up a stream, which must belong to the current context.
     pub fn own_stream(&mut self, handle: usize) -> Outcome<usize> {
         let (key, device) = self.stream(handle);
         let current = self.current()?;
@@ -200,7 +200,8 @@ impl Driver {
         self.events.get_mut(&handle).unwrap_or_else(|| violation!("{}: {handle:#x} is not a live event", self.call))
     }
 
-    /// What new work on a stream comes after. The legacy stream and the blocking ones wait for each other.
+    /// Returns the work that new work on a stream must follow. The legacy stream and the blocking streams wait for each
+    /// other.
     pub fn end_of_stream(&self, key: usize) -> Clock {
         let stream = &self.streams[&key];
         let mut end = stream.end.clone();
@@ -215,7 +216,7 @@ impl Driver {
         end
     }
 
-    /// Queues work that uses the `pinned` memory, or without work a stall. Returns the operation's number.
+    /// Queues work that uses the `pinned` memory, or a stall if there is no work. It returns the operation's number.
     pub fn enqueue(&mut self, key: usize, name: &str, pinned: Vec<Range<u64>>, work: Option<Work>) -> u64 {
         let device = self.streams[&key].device;
         let after = self.end_of_stream(key);
@@ -225,7 +226,7 @@ impl Driver {
         number
     }
 
-    /// A violation if the call would break a graph capture in another thread.
+    /// Reports a violation if the call would break a graph capture in another thread.
     pub fn forbid_during_capture(&self) {
         require!(
             !self.machine.panel.is_on("capture") || CAPTURE_MODE.get() != 0,
@@ -264,7 +265,7 @@ impl Driver {
         self.health(device)
     }
 
-    /// For a call that may wait for the whole context, but does not promise to.
+    /// Models a call that may wait for the whole context, but does not promise to.
     pub fn may_synchronize(&mut self, device: usize) {
         self.forbid_during_capture();
         self.count("context_synchronizations", 1);

@@ -12,7 +12,7 @@ macro_rules! violation {
     ($($message:tt)*) => { $crate::abort_with(format_args!($($message)*)) };
 }
 
-/// A violation unless the condition holds.
+/// Reports a violation unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)*) => {
         if !$condition {

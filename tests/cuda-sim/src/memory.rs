@@ -1,4 +1,4 @@
-//! Device and pinned memory, with a shadow of which bytes are initialised and which operations touched them.
+//! Device and pinned memory. A *shadow* records which bytes are initialised, and which operations have touched them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use crate::order::{Actor, Stamp};
 
-/// The bytes that one piece of shadow describes.
+/// The number of bytes that one page of the shadow describes.
 pub const PAGE: u64 = 1024;
-/// What memory holds where its contents are undefined.
+/// The value that memory holds where its contents are undefined.
 pub const GARBAGE: u8 = 0xdb;
 /// Device addresses come from ranges of this size that the host has reserved and cannot touch.
 const RESERVATION: u64 = 64 << 30;
-/// Bounds the shadow while work that nobody waits for keeps the horizon back.
+/// This bounds the shadow's size while pending work that nobody waits for keeps old records from being dropped.
 const HISTORY_LIMIT: usize = 64;
 
 /// A bit for each byte of a page.
@@ -63,13 +63,14 @@ impl Access {
     }
 }
 
-/// Bits for each kind of [`Access`].
+/// The bytes that were touched, for each kind of [`Access`].
 pub type Touched = [Bits; 3];
 
 struct Record {
     by: Arc<Stamp>,
     touched: Touched,
-    /// Left by a block that is still running, so it cannot be held against the same launch.
+    /// Whether a block that is still running left this record. Such a record does not count as a race within the same
+    /// launch.
     partial: bool,
 }
 
@@ -101,9 +102,9 @@ pub struct Allocation {
     pub device: usize,
     /// The stream and number of a stream-ordered allocation, which every use must follow.
     pub made_by: Option<(usize, u64)>,
-    /// When that operation ran, as [`Stamp::known_from`].
+    /// The time at which that operation ran, as in [`Stamp::known_from`].
     pub known_from: u64,
-    /// Where the bytes really are.
+    /// The host memory that really holds the bytes.
     host: u64,
     shadow: HashMap<u64, Shadow>,
 }
@@ -188,7 +189,8 @@ impl Memory {
         start
     }
 
-    /// A fresh address with a gap on both sides. A small allocation gets only the alignment that CUDA promises.
+    /// Returns an unused address with a gap on both sides. A small allocation gets only the alignment that CUDA
+    /// promises.
     fn device_address(&mut self, size: u64) -> u64 {
         const GAP: u64 = 1 << 16;
         if self.unused.end - self.unused.start < size + 4 * GAP {
@@ -225,7 +227,7 @@ impl Memory {
         allocation.range.contains(&address).then_some(allocation)
     }
 
-    /// Whether an address is in device memory, live or not.
+    /// Whether an address is in device memory, even if that has been freed.
     pub fn is_device_address(&self, address: u64) -> bool {
         self.reservations.iter().any(|range| range.contains(&address))
     }
@@ -241,7 +243,7 @@ impl Memory {
         }
     }
 
-    /// What is wrong with an access, if anything.
+    /// Describes what is wrong with an access, if anything is.
     pub fn objection(&self, actor: &Actor, access: Access, address: u64, size: u64) -> Option<String> {
         let allocation = match self.holder(address, size) {
             Ok(allocation) => allocation,

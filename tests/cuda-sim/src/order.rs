@@ -50,7 +50,8 @@ pub struct Actor {
     pub stamp: Arc<Stamp>,
     pub after: Clock,
     pub device: usize,
-    /// The lowest number of this and any pending operation. What was known by then can race with nothing more.
+    /// The lowest number among this operation and the pending ones. An operation that was known to have run by then can
+    /// no longer race with anything.
     pub horizon: u64,
 }
 

@@ -1,8 +1,9 @@
-//! What a test turns and reads: settings, injected faults and counters.
+//! The settings, injected faults and counters, which a test changes and reads.
 
 use std::collections::BTreeMap;
 
-/// The stand-in's version of cuFile, 999.0, which no real library has. It opens on machines where those cannot.
+/// The stand-in's version of cuFile, 999.0, which no real library has. So the stand-in is opened even on machines where
+/// a real one cannot be.
 pub const OWN_CUFILE_VERSION: i64 = 999_000;
 
 const SETTINGS: [(&str, i64); 18] = [
@@ -29,7 +30,8 @@ const SETTINGS: [(&str, i64); 18] = [
 /// Counters that also exist for each kernel, as `counter.kernel`.
 pub const KERNEL_COUNTERS: [&str; 5] = ["launches", "warp_instructions", "sectors", "sectors_read", "sectors_written"];
 
-/// More of them, which exist only once a kernel has run with `count_cycles` on, so that no check passes on a zero.
+/// Further counters for each kernel. They exist only once a kernel has run with `count_cycles` on, so that no check
+/// passes on a zero that was never counted.
 pub const CYCLE_COUNTERS: [&str; 4] = ["chain_cycles", "block_cycles", "active_lanes", "bank_conflicts"];
 
 const COUNTERS: &str = "device_allocations pinned_allocations host_synchronizations context_synchronizations \
@@ -89,7 +91,7 @@ impl Panel {
         self.faults.push(Fault { what: what.to_owned(), code, skip, times });
     }
 
-    /// Counts one occurrence of `what`, and gives the code if it is to fail.
+    /// Counts one occurrence of `what`, and returns an error code if a fault is injected into it.
     pub fn fault(&mut self, what: &str) -> Option<i32> {
         let fault = self.faults.iter_mut().find(|fault| fault.what == what && fault.times != 0)?;
         if fault.skip > 0 {
@@ -114,7 +116,7 @@ impl Panel {
         self.counters.get(name).copied().or_else(uncalled).unwrap_or_else(|| violation!("there is no counter {name:?}"))
     }
 
-    /// Counts an allocation of `"device"` or `"pinned"` memory, or with negative `bytes` its release.
+    /// Counts an allocation of `"device"` or `"pinned"` memory, or its release if `bytes` is negative.
     pub fn count_memory(&mut self, kind: &str, bytes: i64) {
         self.add(&format!("{kind}_allocations"), i64::from(bytes > 0));
         self.add(&format!("live_{kind}_allocations"), bytes.signum());

@@ -43,7 +43,7 @@ fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
 /// Computes a destination from up to four sources, in the given lanes.
 type Compute = Box<dyn Fn(&mut Registers, &[Register; 5], Mask) + Send + Sync>;
 
-/// Makes a [`Compute`] from what it does in one lane. Each use is compiled, and vectorised, on its own.
+/// Makes a [`Compute`] from the computation of one lane. Each use is compiled and vectorised on its own.
 fn each_lane(function: impl Fn(u64, u64, u64, u64) -> u64 + Send + Sync + 'static) -> Compute {
     Box::new(move |registers, operands, mask| registers.compute(operands, mask, &function))
 }
@@ -95,9 +95,9 @@ enum Action {
 
 struct Instruction {
     action: Action,
-    /// A predicate, and the value at which the instruction runs.
+    /// The predicate that guards the instruction, and the value that it must have for the instruction to run.
     guard: Option<(Register, bool)>,
-    /// False for the further steps into which one PTX instruction is split.
+    /// This is false for the further steps into which one PTX instruction is split.
     counted: bool,
     /// Whether the next instruction starts a basic block, where diverged lanes may meet.
     ends_block: bool,
@@ -123,9 +123,9 @@ pub struct Kernel {
     pub name: String,
     /// Where each parameter lies in the parameter space.
     pub parameters: Vec<Range<usize>>,
-    /// From `.maxntid`.
+    /// The limit that `.maxntid` declares.
     pub thread_limit: Option<u32>,
-    /// From `.reqntid`.
+    /// The block shape that `.reqntid` declares.
     pub required_block: Option<[u32; 3]>,
     pub local_bytes: usize,
     /// The addresses of the shared variables. They lie far apart, so that running off one is out of bounds.
@@ -139,7 +139,7 @@ pub struct Kernel {
     constants: Vec<(Register, u64)>,
     specials: Vec<(Register, Special)>,
     source: std::sync::Arc<str>,
-    /// Register files from earlier warps, with the constants in place.
+    /// The register files of earlier warps, which are reused since their constants are already in place.
     spare_registers: std::sync::Mutex<Vec<Registers>>,
 }
 

@@ -8,7 +8,7 @@ use crate::memory::Memory;
 use crate::order::{Actor, Clock, Stamp};
 use crate::panel::Panel;
 
-/// What running work acts on.
+/// The state that running work acts on.
 pub struct Machine {
     pub memory: Memory,
     pub panel: Panel,
@@ -43,7 +43,7 @@ pub struct Operation {
     pub stream: usize,
     pub device: usize,
     pub after: Clock,
-    /// Without work, the operation is a stall.
+    /// The work to run. An operation that has none is a stall.
     pub work: Option<Work>,
     pub pinned: Vec<Range<u64>>,
 }
@@ -103,7 +103,7 @@ impl Queue {
         end
     }
 
-    /// Runs what comes before `end`, and nothing else.
+    /// Runs the operations that come before `end`, and no others.
     pub fn run_until(&mut self, machine: &mut Machine, end: &Clock) {
         for number in self.before(end).map(|(number, _)| number).collect::<Vec<_>>() {
             let (operation, guards) = self.pending.remove(&number).expect("it is pending");
@@ -125,7 +125,7 @@ impl Queue {
         }
     }
 
-    /// An actor for what the host does at once, on no stream.
+    /// Returns an actor for work that the host does at once, on no stream.
     pub fn host_actor(&mut self, name: &str, device: usize) -> Actor {
         let number = self.take_number();
         self.actor(name.to_owned(), 0, number, device, Clock::default())
@@ -137,7 +137,8 @@ impl Queue {
         Actor { stamp: Arc::new(Stamp { name, stream, number, known_from: self.next_number }), after, device, horizon }
     }
 
-    /// What an operation wrote to pinned memory is not the host's doing. If it races, the shadow says so.
+    /// Bytes that an operation wrote to pinned memory do not count as changed by the host. If that write races, the
+    /// shadow reports it.
     pub fn accept_writes(&mut self, memory: &mut Memory) {
         let written = std::mem::take(&mut memory.host_writes);
         if !written.is_empty() {

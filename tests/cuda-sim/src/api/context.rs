@@ -166,7 +166,7 @@ driver_calls!(
     }
 
     fn cuGetExportTable(_: &mut Driver, table: Pointer<usize>, _id: usize) -> Outcome {
-        // NVRTC asks any driver that it finds for private tables, and does without them.
+        // NVRTC asks any driver that it finds for private tables, and works even if it gets none.
         table.set(0).and(Err(INVALID_VALUE))
     }
 

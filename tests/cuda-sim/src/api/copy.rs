@@ -88,7 +88,7 @@ fn copy(
     if blocks { stream::synchronize(driver, stream.unwrap_or(LEGACY)) } else { Ok(()) }
 }
 
-/// A fill of device memory never waits, even in the calls without a stream.
+/// A fill of device memory never makes the host wait, even in the calls without a stream.
 fn fill<const N: usize>(driver: &mut Driver, address: u64, element: [u8; N], count: u64, stream: usize) -> Outcome {
     let key = driver.own_stream(stream)?;
     let name = driver.call;
@@ -139,7 +139,7 @@ driver_calls!(
     }
 
     fn cuMemcpyBatchAsync(_: &mut Driver) -> Outcome {
-        // kvikIO does not start without the symbol.
+        // This exists because kvikIO does not start without the symbol.
         violation!("cuMemcpyBatchAsync is not modelled")
     }
 

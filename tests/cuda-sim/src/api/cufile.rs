@@ -1,4 +1,5 @@
-//! cuFile, as version 1.14 declares it. The host moves the bytes, and counters say which way a real one would.
+//! cuFile, as version 1.14 declares it. The host moves the bytes, and counters say which path the real library would
+//! take.
 
 mod state;
 

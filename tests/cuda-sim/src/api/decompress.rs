@@ -52,7 +52,7 @@ fn inflate(input: &[u8], output: &mut [u8]) -> Result<(usize, usize), Failure> {
     }
 }
 
-/// What follows a member's header (RFC 1952).
+/// Returns the bytes that follow a gzip member's header (RFC 1952).
 fn gzip_body(input: &[u8]) -> Option<&[u8]> {
     let ([0x1f, 0x8b, 8, flags @ ..32, ..], mut rest) = input.split_first_chunk::<10>()? else { return None };
     if flags & 4 != 0 {
@@ -75,7 +75,7 @@ fn zstd(input: &[u8], output: &mut [u8]) -> Result<usize, Failure> {
     }
 }
 
-/// Walks the one frame that the input must be (RFC 8878).
+/// Walks the input, which must be exactly one Zstd frame (RFC 8878).
 fn zstd_content_size(mut input: &[u8]) -> Result<usize, &'static str> {
     const CUT: &str = "is a cut Zstd frame";
     let number = |input: &mut &[u8], length: usize| {

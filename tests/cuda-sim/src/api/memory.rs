@@ -41,7 +41,8 @@ fn allocation_at(driver: &Driver, kind: Kind, start: u64) -> &Allocation {
     found.unwrap_or_else(|| violation!("{}: {start:#x} is not the start of a live allocation of its kind", driver.call))
 }
 
-/// A free waits for the context that made the memory. In a poisoned one it reports that, but leaks nothing.
+/// Freeing waits for the context that allocated the memory. If that context is poisoned, it reports the error but still
+/// frees the memory.
 fn release(driver: &mut Driver, kind: Kind, start: u64) -> Outcome {
     driver.current_device();
     require!(!super::cufile::is_registered(start), "{}: the buffer is still registered with cuFile", driver.call);
@@ -59,10 +60,10 @@ fn pointer_attribute(allocation: Option<&Allocation>, attribute: i32, address: u
         2 => int.set(value(|found| if found.is_host() { 1 } else { 2 }) as i32),
         3 => result.set(allocation.map_or(0, |_| address)),
         4 => result.set(if allocation.is_none_or(Allocation::is_host) { address } else { 0 }),
-        // Whether it is managed.
+        // This attribute says whether the memory is managed.
         8 => int.set(0),
         9 => int.set(allocation.map_or(-2, |found| found.device as i32)),
-        // The buffer's id, and its start.
+        // These attributes are the buffer's id and its start.
         7 | 11 => result.set(value(|found| found.range.start)),
         12 => result.set(value(Allocation::size)),
         _ => violation!("pointer attribute {attribute} is not modelled"),

@@ -22,7 +22,7 @@ const INVALID_PTX: i32 = 218;
 const UNSUPPORTED_PTX_VERSION: i32 = 222;
 const MAX_DYNAMIC_SHARED_ATTRIBUTE: i32 = 8;
 
-/// The newest PTX that a driver takes, as 88 for 8.8. CUDA 12.6 brought no new version.
+/// The newest PTX version that a driver accepts, written as 88 for 8.8. CUDA 12.6 brought no new version.
 fn newest_ptx(driver_version: i64) -> i64 {
     let major = driver_version / 1000;
     let minor = driver_version % 1000 / 10;

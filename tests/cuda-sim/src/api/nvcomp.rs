@@ -14,7 +14,7 @@ const CHUNK_SIZE_TOO_LARGE: i32 = 18;
 const CUDA_ERROR: i32 = 1000;
 const CUDA_BACKEND: u32 = 2;
 
-/// Every format's options: the back end, then fields whose default is zero, then reserved bytes that must be.
+/// The options of every format: the back end, then fields whose default is zero, then reserved bytes that must be zero.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Options {
@@ -29,7 +29,7 @@ impl Options {
     }
 }
 
-/// Of input, output and scratch.
+/// The alignments of the input, the output and the scratch.
 fn alignments(format: Format) -> [u64; 3] {
     match format {
         Format::Lz4 | Format::Gzip => [1, 1, 1],
@@ -38,7 +38,7 @@ fn alignments(format: Format) -> [u64; 3] {
     }
 }
 
-/// What the real library asks for, to within a few percent.
+/// The scratch size that the real library asks for, to within a few percent.
 fn temp_size(format: Format, count: u64, largest: u64, total: u64) -> Outcome<u64> {
     match format {
         Format::Zstd if largest >= 1 << 31 => Err(CHUNK_SIZE_TOO_LARGE),
@@ -108,7 +108,7 @@ impl Batch {
                 Err(Failure::Corrupt) if on_corruption == 0 => violation!("{name} is corrupt, which is undefined"),
                 Err(Failure::Corrupt) => Err(if on_corruption == 1 { CANNOT_DECOMPRESS } else { 0 }),
             };
-            // After a failure the size looks right, so that only the status tells.
+            // After a failure the size still looks right, so a caller must check the status to notice.
             let (size, status) = failure.map_or_else(|status| (output.len(), status), |size| (size, 0));
             if failure.is_err() {
                 output.fill(GARBAGE);

@@ -24,7 +24,8 @@ pub fn synchronize(driver: &mut Driver, stream: usize) -> Outcome {
     driver.wait(device, &driver.end_of_stream(key))
 }
 
-/// A host function is how a program waits without asking, so it must run even if nobody asks.
+/// A program can wait for a host function without calling the driver, so the function must run even if no call waits
+/// for it.
 fn run_soon(end: &Clock) {
     loop {
         std::thread::sleep(CALLBACK_DELAY);

@@ -5,7 +5,7 @@ use super::opcode::{Opcode, Type};
 use super::registers::Registers;
 use super::{LANES, Mask, Register, Row, lanes};
 
-/// What a shuffle from a lane that takes no part gives.
+/// The value that a shuffle gives if its source lane takes no part.
 const UNDEFINED: u64 = 0xdbdb_dbdb;
 
 pub enum Exchange {
@@ -20,7 +20,7 @@ pub enum Exchange {
     MatchAny(Type),
     MatchAll(Type),
     Reduce(Update),
-    /// `bar.warp.sync`, the only one that orders memory.
+    /// `bar.warp.sync`, which is the only one of these that orders memory accesses.
     Synchronize,
 }
 
@@ -158,6 +158,6 @@ pub enum Tally {
 pub struct Barrier {
     /// Whether a warp's lanes must all wait at the same instruction.
     pub aligned: bool,
-    /// For `bar.red`: what it computes, into which register, from which predicate.
+    /// For `bar.red`, this is the reduction, its destination register and its source predicate.
     pub reduction: Option<(Tally, Register, Register)>,
 }

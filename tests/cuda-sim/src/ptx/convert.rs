@@ -119,7 +119,7 @@ pub fn decode(opcode: &mut Opcode) -> Option<Compute> {
         (false, false) if opcode.take("sat") => each_lane(move |a, _, _, _| to.saturate(from.integer(a))),
         (false, false) => each_lane(move |a, _, _, _| to.extend(from.extend(a))),
         (false, true) => {
-            // It saturates with or without the modifier.
+            // The conversion saturates with or without this modifier.
             opcode.take("sat");
             let whole = whole?;
             let of_nan = if from.bits == 64 || to.bits == 64 { to.extend(1 << (to.bits - 1)) } else { 0 };

@@ -16,7 +16,7 @@ const ARITHMETIC_LATENCY: u64 = 5;
 const SHARED_LATENCY: u64 = 30;
 const CACHE_LATENCY: u64 = 35;
 const GLOBAL_LATENCY: u64 = 250;
-/// A block finds in its cache the last sectors that it fetched, up to this many.
+/// A block's cache holds up to this many of the sectors that it fetched last.
 const CACHED_SECTORS: usize = 1024;
 const BANKS: usize = 32;
 const BANK_BYTES: usize = 4;

@@ -35,7 +35,7 @@ pub struct Decoder<'a> {
     constants: HashMap<u64, Register>,
     labels: HashMap<&'a str, usize>,
     branches: Vec<(usize, &'a str)>,
-    /// Of the statement being decoded.
+    /// The line of the statement that is being decoded.
     line: usize,
     guard: Option<(Register, bool)>,
     counted: bool,
@@ -200,7 +200,7 @@ impl<'a> Decoder<'a> {
             }
             ("ret" | "exit", []) => self.emit(Action::Exit),
             ("trap", []) => self.emit(Action::Trap),
-            // No ordering is taken from a fence, which can only report more races.
+            // A fence is not taken to order anything. That can report more races, but cannot hide one.
             ("membar" | "fence" | "prefetch" | "nanosleep", _) => {
                 self.emit(Action::Nothing);
                 return Some(());
@@ -256,7 +256,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// `brx.idx`, as a chain of branches.
+    /// Decodes `brx.idx` as a chain of branches.
     fn jump(&mut self, index: &Operand<'a>, table: &str) -> Option<()> {
         let index = self.row(index)?;
         let chosen = self.new_row();

@@ -37,7 +37,7 @@ pub fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
     Some(match opcode.name {
         "add" => arithmetic!(ty, |a, b, _| a + b),
         "sub" => arithmetic!(ty, |a, b, _| a - b),
-        // Without `.rn`, ptxas may fuse it with an addition, so its result is not defined to the bit.
+        // Without `.rn`, ptxas may fuse a multiplication with an addition, so its result is not defined to the bit.
         "mul" if rounded => arithmetic!(ty, |a, b, _| a * b),
         "div" if rounded => arithmetic!(ty, |a, b, _| a / b),
         "fma" | "mad" if rounded => arithmetic!(ty, |a, b, c| a.mul_add(b, c)),

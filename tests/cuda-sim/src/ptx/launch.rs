@@ -40,7 +40,7 @@ impl Launch {
             Spaces { watch, parameters: self.parameters.clone(), sectors_read: 0, sectors_written: 0, cycles };
         let step_limit = panel.setting("step_limit") as u64;
         let mut instructions = 0;
-        // Last block first, since CUDA promises no order and programs tend to assume the forward one.
+        // The last block runs first, since CUDA promises no order and programs tend to assume the forward one.
         for block in (0..volume(self.grid)).rev() {
             instructions += self.run_block(&mut spaces, actor, coordinates(block, self.grid), step_limit);
             spaces.watch.flush(false);
@@ -62,7 +62,8 @@ impl Launch {
     fn run_block(&self, spaces: &mut Spaces, actor: &Actor, block: [u64; 3], step_limit: u64) -> u64 {
         let kernel = &*self.kernel;
         let mut instructions = 0;
-        // Gives the warp back if it waits at a barrier. Otherwise the next warp takes its registers, which are in cache.
+        // This returns the warp if it waits at a barrier. Otherwise the next warp reuses its registers, which are in
+        // cache.
         let mut advance = |mut warp: Warp, spaces: &mut Spaces| {
             if let Err((position, (lane, problem))) = warp.run(kernel, spaces, step_limit) {
                 let thread = warp.index * LANES + lane;

@@ -43,7 +43,8 @@ pub fn parse(source: &str, mut place: impl FnMut(&[u8]) -> u64) -> Vec<Kernel> {
     kernels
 }
 
-/// Words and punctuation, each with its line. Directives that end with their line and change nothing are dropped.
+/// Splits the source into words and punctuation, each with its line. Directives that end with their line and change
+/// nothing are dropped.
 fn tokenize(source: &str) -> Vec<(&str, usize)> {
     const DROPPED: [&str; 6] = [".version", ".target", ".address_size", ".file", ".loc", ".pragma"];
     let mut tokens = Vec::new();
@@ -77,7 +78,7 @@ fn literal(text: &str) -> Option<u64> {
 struct Variable<'a> {
     name: &'a str,
     element: usize,
-    /// Zero for an array without a size.
+    /// The size is zero for an array that is declared without one.
     size: usize,
     alignment: usize,
 }
@@ -127,7 +128,7 @@ impl<'a> Parser<'a> {
         if negative { value.wrapping_neg() } else { value }
     }
 
-    /// Items separated by commas, up to and including `end`.
+    /// Parses items that are separated by commas, up to and including `end`.
     fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> T) -> Vec<T> {
         let mut items = Vec::new();
         while !self.take_if(end) {
@@ -139,7 +140,7 @@ impl<'a> Parser<'a> {
         items
     }
 
-    /// A declaration, after its state space.
+    /// Parses a declaration whose state space has been read.
     fn variable(&mut self) -> Variable<'a> {
         let alignment = self.take_if(".align").then(|| self.number() as usize);
         let element = Type::parse(&self.take()[1..]).unwrap_or_else(|| self.unknown()).bytes();
@@ -155,7 +156,7 @@ impl<'a> Parser<'a> {
         Variable { name, element, size, alignment: alignment.unwrap_or(element) }
     }
 
-    /// A number, or the address of an earlier variable with an optional offset.
+    /// Parses a number, or the address of an earlier variable with an optional offset.
     fn initial_value(&mut self, globals: &HashMap<&'a str, u64>) -> u64 {
         let address = if self.take_if("generic") {
             self.expect("(");
@@ -221,7 +222,7 @@ impl<'a> Parser<'a> {
         decoder.finish(self.line())
     }
 
-    /// Statements, up to and including the closing brace.
+    /// Parses statements, up to and including the closing brace.
     fn scope(&mut self, decoder: &mut Decoder<'a>) {
         decoder.scopes.push(HashMap::new());
         loop {

@@ -142,7 +142,8 @@ impl Transfer {
             mask & (0..LANES).fold(0, |all, lane| all | Mask::from(bases[lane] != bases[first_lane]) << lane) == 0
         };
 
-        // Most loads give every lane the same value, and one check serves for all. A refusal is left to the lanes.
+        // Most loads give every lane the same value, so one check serves for all. If that check fails, each lane is
+        // checked alone.
         let is_load = matches!(self.direction, Direction::Load { .. });
         let who = if is_alone { thread(first_lane) } else { some_lanes(warp) };
         if (is_alone && !matches!(self.direction, Direction::Update(..))

@@ -6,21 +6,21 @@ use super::registers::Registers;
 use super::transfer::{Fault, Locals, Spaces};
 use super::{Action, Instruction, Kernel, Mask, lanes};
 
-/// Lanes at one instruction.
+/// A set of lanes that are at the same instruction.
 #[derive(Clone, Copy)]
 pub struct Group {
     pub position: usize,
     pub mask: Mask,
-    /// Whether they wait there for other threads.
+    /// Whether the lanes are waiting at that instruction for other threads.
     pub waiting: bool,
 }
 
 pub struct Warp {
     pub index: usize,
     pub registers: Registers,
-    /// It exists only while cycles are counted.
+    /// The warp's clock, which exists only while cycles are counted.
     pub clock: Option<WarpClock>,
-    /// Every lane that has not exited, but for those that are running.
+    /// Every lane that has not exited, except those that are running.
     pub groups: Vec<Group>,
     pub instructions: u64,
     alive: Mask,
@@ -47,7 +47,7 @@ impl Warp {
                 break;
             }
         }
-        // Lanes stuck at a warp's instruction are the cause if others then wait alone at a block barrier.
+        // If lanes are stuck at a warp's instruction, they are the reason why others wait at a block barrier.
         self.groups.sort_by_key(|group| matches!(kernel.code[group.position].action, Action::Barrier(_)));
         for group in &self.groups {
             let problem = match &kernel.code[group.position].action {
@@ -114,7 +114,7 @@ impl Warp {
                 Action::Exit => {
                     self.leave_behind(next, mask & !active);
                     self.alive &= !active;
-                    // Lanes that waited for these wait no more.
+                    // Lanes that were waiting for these lanes stop waiting.
                     for group in &mut self.groups {
                         group.waiting &= matches!(kernel.code[group.position].action, Action::Barrier(_));
                     }

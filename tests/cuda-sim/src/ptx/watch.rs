@@ -45,7 +45,7 @@ struct Page {
     /// The host address of the page's first byte.
     data: *mut u8,
     flags: [Flags; PAGE as usize / 64],
-    /// Each is meaningful only where `touched` has its bit.
+    /// A cell is meaningful only where `touched` has its bit set.
     cells: Box<[[u32; PAGE as usize]; 3]>,
 }
 
@@ -85,7 +85,7 @@ impl Hasher for NumberHasher {
 
 pub type NumberMap<T> = HashMap<u64, T, BuildHasherDefault<NumberHasher>>;
 
-/// When threads last met.
+/// The times at which threads last met at a barrier.
 #[derive(Default)]
 struct Barriers {
     now: u32,
@@ -108,7 +108,7 @@ impl Barriers {
         if warp_of(other) != warp {
             return false;
         }
-        // Which lanes made up `some_lanes` is not kept, so any barrier that this lane was in counts for them.
+        // The lanes that made up `some_lanes` are not recorded, so any barrier that this lane was in counts for them.
         let lane = who as usize % LANES;
         let other_lane = if other < MAX_THREADS { other as usize % LANES } else { lane };
         time < self.warps[warp]
@@ -357,7 +357,7 @@ pub struct Request {
 }
 
 pub enum Refusal {
-    /// Out of bounds, or a race with another block or operation.
+    /// The access is out of bounds, or races with another block or operation.
     Memory,
     Uninitialised,
     NotReadOnly,

@@ -36,7 +36,7 @@ pub struct State {
     pub buffers: BTreeMap<u64, u64>,
 }
 
-/// Taken only under the driver's lock.
+/// This lock is taken only while the driver's lock is held.
 pub fn state() -> MutexGuard<'static, State> {
     static STATE: Mutex<State> = Mutex::new(State {
         users: 0,
