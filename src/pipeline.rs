@@ -17,7 +17,7 @@ use std::{sync::Arc, time::Instant};
 
 pub use drive::{Executor, drive, plans};
 use futures_util::FutureExt;
-pub use startup::{long_check, start_gpu};
+pub use startup::{long_check, start_gpu, start_gpu_with};
 
 use crate::{
     error::Result,

@@ -6,6 +6,7 @@ small-*/             those two, small enough for compute-sanitizer
 single/              one chunk each, to be damaged
 nvcomp/              many short streams under a CRC32C, which nvCOMP gets its turn at
 rows, large, table/  for the hand-over, for reads of many waves, and to train on
+cells                a sparse matrix
 """
 
 import functools
@@ -74,6 +75,7 @@ KERNELS = {
     "zstd-checksum": _v3("i2", ZstdCodec(checksum=True)),
     "blosc-zstd-crc32c-sharded": _v3("u2", BLOSC_ZSTD, Crc32cCodec(), is_sharded=True),
     "zlib-shuffled": _v2("f4", numcodecs.Zlib(), filters=[numcodecs.Shuffle(4)]),
+    "zlib-fletcher32": _v2("f4", numcodecs.Zlib(), filters=[numcodecs.Fletcher32(), numcodecs.Shuffle(4)]),
     "blosc-zlib": _v2("i4", numcodecs.Blosc("zlib")),
     "gzip": _v3("i2", GzipCodec(level=1)),
 }
@@ -156,6 +158,18 @@ def _write_all(sizes: Sizes, root: Path) -> None:
         values = _values(name, (NVCOMP_STREAMS, 2100 // run), layout.dtype).repeat(run, axis=1)
         _write(root / "nvcomp" / name, layout, (1, values.shape[1]), values)
     _write_table(root / "table", sizes.table_rows)
+    _write_cells(root / "cells", sizes.table_rows // 8)
+
+
+def _write_cells(path: Path, rows: int) -> None:
+    """A CSR matrix, laid out as AnnData does it."""
+    dense = np.random.default_rng(0).poisson(0.2, (rows, 333)).astype("f4")
+    attributes: dict[str, Any] = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": dense.shape}
+    matrix = zarr.create_group(path, overwrite=True).create_group("X", attributes=attributes)
+    matrix.create_array("data", data=dense[dense != 0])
+    matrix.create_array("indices", data=dense.nonzero()[1].astype("i4"))
+    matrix.create_array("indptr", data=np.r_[0, np.count_nonzero(dense, axis=1).cumsum()])
+    np.save(path.with_suffix(".npy"), dense)
 
 
 def _write_table(path: Path, rows: int) -> None:

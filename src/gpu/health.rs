@@ -11,15 +11,18 @@ pub enum Feature {
     Assembly,
     Crc32c,
     Fletcher32,
+    SparseRows,
     Decoder(GpuDecoder),
 }
 
 impl Feature {
-    const COUNT: usize = 3 + GpuDecoder::ALL.len();
+    const COUNT: usize = 4 + GpuDecoder::ALL.len();
 
     /// All the features, each after those that its check relies on.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Assembly, Self::Crc32c, Self::Fletcher32].into_iter().chain(GpuDecoder::ALL.map(Self::Decoder))
+        [Self::Assembly, Self::Crc32c, Self::Fletcher32, Self::SparseRows]
+            .into_iter()
+            .chain(GpuDecoder::ALL.map(Self::Decoder))
     }
 
     /// The decoder that the feature is, if it is one.
@@ -32,7 +35,8 @@ impl Feature {
             Self::Assembly => 0,
             Self::Crc32c => 1,
             Self::Fletcher32 => 2,
-            Self::Decoder(decoder) => 3 + decoder.index(),
+            Self::SparseRows => 3,
+            Self::Decoder(decoder) => 4 + decoder.index(),
         }
     }
 }
@@ -43,6 +47,7 @@ impl fmt::Display for Feature {
             Self::Assembly => f.write_str("the assemble kernel"),
             Self::Crc32c => f.write_str("the CRC32C kernel"),
             Self::Fletcher32 => f.write_str("the Fletcher-32 kernel"),
+            Self::SparseRows => f.write_str("the kernel for sparse rows"),
             Self::Decoder(decoder) => decoder.fmt(f),
         }
     }

@@ -1,6 +1,7 @@
 //! The GPU's self-check, which reads small arrays through one feature and compares them with what the CPU reads.
 
 mod sample;
+mod sparse;
 
 use std::{sync::Arc, time::Duration};
 
@@ -44,6 +45,7 @@ fn encodings(feature: Feature, depth: CheckDepth) -> Vec<(String, u64)> {
         Feature::Assembly => &[("big-endian", LONG_ROWS), ("shuffle", LONG_ROWS)],
         Feature::Crc32c => &[("bytes + crc32c", LONG_ROWS)],
         Feature::Fletcher32 => &[("fletcher32", LONG_ROWS), ("fletcher32 shuffle", LONG_ROWS)],
+        Feature::SparseRows => return Vec::new(),
         Feature::Decoder(decoder) => match decoder.codec() {
             Codec::Lz4 => &[("lz4", TILED_ROWS), ("blosc lz4 shuffle", LONG_ROWS), ("blosc lz4 bitshuffle", LONG_ROWS)],
             Codec::BloscLz => &[("blosc blosclz bitshuffle", FRAME_ROWS / 4), ("blosc blosclz shuffle", LONG_ROWS)],
@@ -71,7 +73,7 @@ fn prerequisites(feature: Feature) -> &'static [Feature] {
     match feature {
         Feature::Assembly => &[],
         Feature::Decoder(decoder) if decoder.is_nvcomp() => &[Feature::Assembly, Feature::Crc32c],
-        Feature::Crc32c | Feature::Fletcher32 | Feature::Decoder(_) => &[Feature::Assembly],
+        Feature::Crc32c | Feature::Fletcher32 | Feature::SparseRows | Feature::Decoder(_) => &[Feature::Assembly],
     }
 }
 
@@ -88,7 +90,11 @@ pub fn run(gpu: &'static Gpu, feature: Feature, depth: CheckDepth, timeout: Dura
     if let Some(Err(cause)) = is_nvcomp(feature).then(Nvcomp::get) {
         return Ok(CheckOutcome::Missing(cause));
     }
-    match gpu.check_kernels().and_then(|()| compare_encodings(gpu, feature, depth, timeout)) {
+    let check = |()| match feature {
+        Feature::SparseRows => sparse::check(gpu, &ReadContext::new(None, MEMORY, 0), timeout),
+        _ => compare_encodings(gpu, feature, depth, timeout),
+    };
+    match gpu.check_kernels().and_then(check) {
         Ok(()) => Ok(CheckOutcome::Passed),
         Err(cause) if matches!(cause.kind(), ErrorKind::Device | ErrorKind::Corrupt) => {
             // After a sticky error every call fails, and no other route can take the feature's place.

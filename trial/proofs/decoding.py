@@ -12,6 +12,7 @@ import numpy as np
 import zarrdirect as zd
 from trial.outcomes import Check
 from trial.reading import (
+    ON_GPU,
     open_array,
     require_decoded_on_gpu,
     require_same,
@@ -54,6 +55,7 @@ def kernels(step: Step) -> None:
         check.facts = route_of(stats)
         require(stats["waves"] > 2, "each read was one wave")
     _damage(step, samples_in(step, "single"), MUTATIONS if step.is_real else MUTATIONS // 4)
+    _assemble_samples(step)
     _check_nvcomp_is_hidden(step)
 
 
@@ -63,6 +65,7 @@ def small_reads(step: Step) -> None:
     usual, long, single = (samples_in(step, group)[: None if step.is_real else 1] for group in groups)
     _decode_on_gpu(step, usual, long)
     _damage(step, single, MUTATIONS // 4)
+    _assemble_samples(step)
 
 
 def nvcomp(step: Step) -> None:
@@ -115,6 +118,26 @@ def _decode_on_gpu(step: Step, usual: list[Path], long: list[Path]) -> None:
     for path in long:
         with step.check(f"{path.parent.name}/{path.name}") as check:
             check.facts = route_of(_read_shuffled(path, 1))
+
+
+def _assemble_samples(step: Step) -> None:
+    """The kernels that only a loader launches: sparse rows, and boxes that are padded, flipped and turned."""
+    with step.check("sparse rows"):
+        cells = sample(step, "cells")
+        require_same(_epoch(cells, "X", **ON_GPU), written_values(cells), "what was written")
+    with step.check("padding, flips and turns"):
+        path = sample(step, "small-kernels/zstd")
+        boxes = {"crop": {1: 16, 2: 16}, "stride": 16, "edges": "pad", "flip": [1, 2], "rot90": (1, 2)}
+        field = zd.Field(outside=-1, nan=0)
+        expected = _epoch(path, field, device="cpu", **boxes)
+        require_same(_epoch(path, field, **ON_GPU, **boxes), expected, "the CPU's samples")
+
+
+def _epoch(path: Path, field: str | zd.Field, **options: Any) -> NDArray[Any]:
+    with zd.Loader(path, field, batch_size=8, framework="dlpack", **options) as loader:
+        batches = list(loader)
+    require(batches[0].device == options["device"], f"the batch is on {batches[0].device}")
+    return np.concatenate([batch.numpy() for batch in batches])
 
 
 def _read_shuffled(path: Path, times: int, **options: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from textwrap import dedent
 import numcodecs
 import numpy as np
 import pytest
+import zarr
 from rig import in_new_process
 from support import require, values, write
 
@@ -434,3 +435,20 @@ def test_doctor_gives_a_remedy_for_what_is_missing(tmp_path):
     assert status == 0 and "zarrdirect[cu13]" in checks["nvCOMP"]["remedy"] and "555" in checks["hand-over"]["remedy"]
     assert not opened and "--io cufile" in checks["GPUDirect Storage"]["detail"]
     assert checks["GPUDirect Storage"]["status"] == checks["cuda:0 nvCOMP's Zstd"]["status"] == "missing"
+
+
+def test_sparse_rows_are_refused_if_their_kernel_fails_its_self_check(tmp_path):
+    attributes = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [2, 3]}
+    matrix = zarr.create_group(tmp_path).create_group("X", attributes=attributes)
+    for name, stored in {"data": [5, 6], "indices": [2, 0], "indptr": [0, 1, 2]}.items():
+        matrix.create_array(name, data=np.array(stored))
+    code = """
+        try:
+            print(next(iter(zd.Loader(sys.argv[1], "X", device="cuda:0", framework="dlpack"))).numpy().tolist())
+        except zd.Error as error:
+            print(error)
+    """
+    assert "[[0, 0, 5]]" in in_new_process(code, tmp_path)
+    # Assembly's check makes the first two launches.
+    printed = in_new_process(code, tmp_path, CUDA_SIM_FAIL="cuLaunchKernel:701:2")
+    assert "the kernel for sparse rows does not work" in printed
