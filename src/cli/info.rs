@@ -13,11 +13,8 @@ use crate::{
     Array, Dim,
     error::{Printable, Result},
     gpu,
-    zarr::{
-        Layout,
-        codec::{Compressor, FastChain},
-        metadata::Format,
-    },
+    plan::{Unit, granularity},
+    zarr::{Layout, codec::Compressor, metadata::Format},
 };
 
 /// Opening a file that is smaller than this costs more than reading it.
@@ -104,15 +101,12 @@ fn describe(array: &Array) -> Result<ArrayInfo> {
 }
 
 fn route(array: &Array) -> Result<String> {
-    let unit = match array.layout().codec.fast() {
-        Some(FastChain::RAW) => "only the needed bytes are read",
-        Some(chain @ FastChain { shuffle: None, compressor: Some(Compressor::Blosc), .. })
-            if chain.inner_checksum_bytes() == 0 =>
-        {
-            "only the needed Blosc blocks are decoded"
-        }
-        Some(_) => "each needed chunk is decoded whole",
-        None => "each needed chunk is decoded whole, one codec after another",
+    let codec = &array.layout().codec;
+    let unit = match granularity(codec).decode {
+        Unit::Bytes => "only the needed bytes are read",
+        Unit::BloscBlock => "only the needed Blosc blocks are decoded",
+        Unit::Chunk if codec.fast().is_some() => "each needed chunk is decoded whole",
+        Unit::Chunk => "each needed chunk is decoded whole, one codec after another",
     };
     Ok(format!("on {}: {unit}", array.engine.device(None)?))
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{
     geometry::StoredBox,
-    ranges::{AxisTiling, merged},
+    ranges::{AxisTiling, union},
     schema::Schema,
     view::{Bounds, Distance, FieldView, Role, Variable},
 };
@@ -107,7 +107,7 @@ impl Column {
         let mut axes: Vec<usize> = (0..view.axes.len()).collect();
         axes.sort_by_key(|&axis| view.axes[axis].role != Role::Sample);
         let runs = variables.iter().flat_map(|&number| &schema.variables[number].runs);
-        let offsets = merged(runs.map(|run| run.offsets.clone()));
+        let offsets = union(runs.map(|run| run.offsets.clone()));
         let rows = view.sample_axis().and_then(|axis| piece_lengths(&arrays[0], axis).map(|(_, length)| length).max());
         let mut column = Self { readers, formats, axes, tilings: Vec::new(), offsets, rows: None, slots: 0 };
         column.cut(schema, rows.unwrap_or(1));

@@ -1,6 +1,6 @@
 //! Long lists of numbers that are held as ranges, and the cutting of a dimension into cells.
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -57,17 +57,8 @@ impl FromIterator<Range<u64>> for Ranges {
 }
 
 /// The fewest ranges, in rising order, that hold each number of `ranges`.
-pub fn merged<T: Ord + Copy>(ranges: impl IntoIterator<Item = Range<T>>) -> Vec<Range<T>> {
-    let mut ranges: Vec<_> = ranges.into_iter().filter(|range| !range.is_empty()).collect();
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| {
-        let touches = next.start <= kept.end;
-        if touches {
-            kept.end = kept.end.max(next.end);
-        }
-        touches
-    });
-    ranges
+pub fn union<T: Ord + Copy + Default + Add<Output = T>>(ranges: impl IntoIterator<Item = Range<T>>) -> Vec<Range<T>> {
+    crate::plan::merged(ranges, T::default())
 }
 
 /// Whether a number is in one of these ranges, which rise and do not overlap.
@@ -78,7 +69,7 @@ pub fn holds(ranges: &[Range<u64>], number: u64) -> bool {
 /// The numbers below `end` that are in none of these ranges.
 pub fn complement(ranges: impl IntoIterator<Item = Range<u64>>, end: u64) -> impl Iterator<Item = Range<u64>> {
     let mut start = 0;
-    let ranges = merged(ranges).into_iter().chain(std::iter::once(end..end));
+    let ranges = union(ranges).into_iter().chain(std::iter::once(end..end));
     ranges.map(move |range| std::mem::replace(&mut start, range.end)..range.start).filter(|gap| !gap.is_empty())
 }
 
@@ -187,7 +178,7 @@ mod tests {
         fn cells_are_counted_once(sections in vec((0..12u64, 1..6u64), 1..5), parts in vec((0..50u64, 0..14u64), 0..6)) {
             let starts = sections.iter().scan(0, |start, &(len, step)| Some((std::mem::replace(start, *start + len), step)));
             let tiling = AxisTiling::new(starts);
-            let ranges = merged(parts.iter().map(|&(start, len)| start..start + len));
+            let ranges = union(parts.iter().map(|&(start, len)| start..start + len));
             let cells: BTreeSet<u64> = ranges.iter().cloned().flatten().map(|index| tiling.cell(index).start).collect();
             prop_assert!(tiling.is_valid());
             prop_assert_eq!(tiling.count(ranges), cells.len() as u64);

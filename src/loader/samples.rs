@@ -22,7 +22,7 @@ use super::{
     crop::{Crop, Origin, Point},
     progressions::{Progression, Progressions},
     random::Key,
-    ranges::{holds, merged},
+    ranges::{holds, union},
 };
 use crate::error::{Result, bail};
 
@@ -164,7 +164,7 @@ impl Samples {
     ) -> Result<Self> {
         let length = rules.windows.length;
         table.check(length, &rules.crop)?;
-        let given = merged(given.ranges());
+        let given = union(given.ranges());
         let mut rows: Vec<(u64, usize)> = table.positions().map(|position| position as u64).zip(0..).collect();
         rows.retain(|&(position, _)| holds(&given, position) && !holds(barred, position));
         let in_bounds = rows.len() as u64;
@@ -253,7 +253,7 @@ impl Samples {
         if self.table.is_none() {
             return self.crop.boxes(0);
         }
-        let distinct: u64 = merged(self.positions.ranges()).iter().map(|range| range.end - range.start).sum();
+        let distinct: u64 = union(self.positions.ranges()).iter().map(|range| range.end - range.start).sum();
         self.len().div_ceil(distinct.max(1)).max(1)
     }
 

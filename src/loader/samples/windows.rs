@@ -7,7 +7,7 @@ use super::{Choice, Durations};
 use crate::{
     error::Result,
     loader::{
-        ranges::{complement, holds, merged},
+        ranges::{complement, holds, union},
         sample::Steps,
     },
 };
@@ -47,7 +47,7 @@ impl Windows {
         let unselected = choice.selected.iter().flat_map(|selected| complement(selected.ranges(), self.length));
         let unselected: Vec<_> = unselected.collect();
         let missing = self.missing.iter().map(|&position| position..position + 1);
-        let holes = merged(choice.excluded(self.length)?.ranges().chain(missing).chain(unselected.iter().cloned()));
+        let holes = union(choice.excluded(self.length)?.ranges().chain(missing).chain(unselected.iter().cloned()));
         let mut barred = unselected;
         barred.extend(complement(self.each_episode(), self.length));
         for episode in self.each_episode() {
@@ -59,12 +59,12 @@ impl Windows {
                 barred.extend(crossing(&self.borders, self.least().min(0), self.most().max(0), &episode));
             }
         }
-        Ok(merged(barred))
+        Ok(union(barred))
     }
 
     /// The positions whose windows lie on both sides of a break.
     pub fn crossing_breaks(&self) -> Vec<Range<u64>> {
-        merged(self.each_episode().flat_map(|episode| crossing(&self.breaks, self.least(), self.most(), &episode)))
+        union(self.each_episode().flat_map(|episode| crossing(&self.breaks, self.least(), self.most(), &episode)))
     }
 
     /// How the offsets of the sample at `position` lead to the positions that it reads.

@@ -8,7 +8,7 @@ use crate::loader::{
     geometry::gcd,
     order::{Grouping, RunRule},
     progressions::{Progression, Progressions},
-    ranges::{AxisTiling, merged},
+    ranges::{AxisTiling, union},
     samples::Samples,
     schema::Schema,
     view::{Role, SourceRule, stores_holding},
@@ -74,7 +74,7 @@ impl<'a> Cost<'a> {
         let sample_tiling = variable.views[0].sample_axis().and_then(|axis| column.tilings[0][axis].as_ref());
         let tiles = match (sample_tiling, &variable.source_rule) {
             (Some(tiling), _) => cells_read(&samples.positions, &column.offsets, tiling).saturating_mul(across(0)),
-            (None, SourceRule::BySample) => merged(samples.positions.ranges())
+            (None, SourceRule::BySample) => union(samples.positions.ranges())
                 .into_iter()
                 .flatten()
                 .map(|source_index| across(source_index as usize))
@@ -218,10 +218,9 @@ fn cells_read(positions: &Progressions, offsets: &[Range<i64>], cuts: &AxisTilin
     let (long, short): (Vec<_>, Vec<_>) = parts.partition(|part| part.step > 1 && part.len > COUNTED_POSITIONS);
     let estimate = |part: Progression| {
         let first = part.first as u64;
-        let by_first = cuts.count(merged(read(first..first + 1)));
-        cuts.count(merged(read(first..part.last() as u64 + 1))).min(by_first.saturating_mul(part.len))
+        let by_first = cuts.count(union(read(first..first + 1)));
+        cuts.count(union(read(first..part.last() as u64 + 1))).min(by_first.saturating_mul(part.len))
     };
-    let counted =
-        cuts.count(merged(merged(short.into_iter().flat_map(Progression::ranges)).into_iter().flat_map(read)));
+    let counted = cuts.count(union(union(short.into_iter().flat_map(Progression::ranges)).into_iter().flat_map(read)));
     long.into_iter().map(estimate).fold(counted, u64::saturating_add)
 }
