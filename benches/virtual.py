@@ -5,9 +5,11 @@
 The jobs are `icechunk`, `icechunk-virtual`, `kerchunk` and `open`. Each writes what it needs into DIR, once.
 
 The first three read shuffled batches of whole time steps of four variables, from a warm page cache. The contenders take
-turns within each round, every one's output is checked first, and a figure is the median in MB of tensor a second. `lead`
-is zarrdirect over the faster of xarray's two ways. `open` gives the seconds and the memory that a new process takes to
-open a set and read its last chunk. Needs xarray, dask, netCDF4, icechunk, kerchunk and virtualizarr.
+turns within each round, every one's output is checked first, and a figure is the median in MB of tensor a second.
+`lead` is zarrdirect over the faster of xarray's two ways. `open` gives the seconds and the memory that a new process
+takes to open a set and read its last chunk.
+
+Needs xarray, dask, netCDF4, icechunk, kerchunk and virtualizarr.
 """
 
 import argparse
@@ -74,7 +76,8 @@ def write_stores(folder: Path) -> None:
     parts = [weather(part) for part in range(FILES)]
     chunks = (1, 1, *STEP[1:])
     for file, part in zip(files, parts, strict=True):
-        part.to_netcdf(file, encoding=dict.fromkeys(VARIABLES, {"zlib": True, "complevel": 1, "chunksizes": chunks}))
+        encoding = {"zlib": True, "complevel": 1, "chunksizes": chunks}
+        part.to_netcdf(file, encoding=dict.fromkeys(VARIABLES, encoding))
     registry = ObjectStoreRegistry({"file://": LocalStore()})
     virtual = xr.concat([open_virtual_dataset(f"file://{file}", registry, HDFParser()) for file in files], "time")
     config = icechunk.RepositoryConfig.default()
@@ -85,8 +88,8 @@ def write_stores(folder: Path) -> None:
         repo = icechunk.Repository.create(icechunk.local_filesystem_storage(str(folder / name)), config)
         session = repo.writable_session("main")
         if name == "icechunk":
-            encoding = {name: {"chunks": chunks} for name in VARIABLES}
-            xr.concat(parts, "time").to_zarr(session.store, consolidated=False, encoding=encoding)
+            layout = {name: {"chunks": chunks} for name in VARIABLES}
+            xr.concat(parts, "time").to_zarr(session.store, consolidated=False, encoding=layout)
         else:
             virtual.vz.to_icechunk(session.store)
         session.commit("weather")

@@ -107,7 +107,7 @@ def _is_same(variable: xr.Variable, stored: xr.Variable | None) -> bool:
     if stored is None or (variable.sizes, variable.dims, variable.dtype) != (stored.sizes, stored.dims, stored.dtype):
         return False
     if variable._in_memory:
-        return bool(variable.equals(stored))
+        return bool(variable.equals(stored))  # type: ignore[no-untyped-call]
     ours = _backing(variable)
     theirs = _backing(stored)
     if ours is None or theirs is None:
