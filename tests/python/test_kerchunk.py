@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import os
 
 import kerchunk.combine
 import numpy as np
@@ -156,3 +157,15 @@ def test_a_set_that_is_longer_than_the_parsers_window_reads(rows, tmp_path):
     rows["a/.zattrs"] = json.dumps({"history": '\\"' * 200_000})
     rows |= {f"a/{row}.0": [rows["a/0.0"][0], 4 + row % 4 * 6, 6] for row in range(count)}
     assert_same(read(tmp_path / "refs.json", dict(sorted(rows.items()))), np.tile(DATA, (count // 4, 1)))
+
+
+def test_the_disk_cache_serves_the_files_that_a_set_refers_to(tmp_path, server):
+    file = virtual.write_file(tmp_path / "weather.nc")
+    os.utime(file, (1e9, 1e9))
+    path = virtual.write_json(tmp_path / "refs.json", virtual.kerchunk_refs(file, f"{server.url}/weather.nc"))
+    for is_cached in (False, True):
+        server.requests.clear()
+        array = zd.open(path, allow=server.url, disk_cache=tmp_path / "cache")["t"]
+        assert_same(array.read().numpy(), virtual.weather().t.values)
+        # The twelve chunks are neighbours, so one request brings them all.
+        assert [request.method for request in server.requests].count("GET") == (0 if is_cached else 1)

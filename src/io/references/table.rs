@@ -143,15 +143,17 @@ impl<'a> NumberedKey<'a> {
         let mut stem = key;
         let mut rest = key;
         loop {
-            let before = rest.trim_end_matches(|character: char| character.is_ascii_digit());
+            let before = &rest[..rest.len() - rest.bytes().rev().take_while(u8::is_ascii_digit).count()];
             let digits = &rest[before.len()..];
-            let stands_alone = before.is_empty() || before.ends_with(['/', '.']);
+            let stands_alone = matches!(before.as_bytes().last(), None | Some(b'/' | b'.'));
             let is_plain = stands_alone && (digits == "0" || !digits.starts_with('0'));
             let Some(number) = digits.parse().ok().filter(|_| is_plain) else { break };
             position.push(number);
             stem = before;
-            let Some(earlier) = before.strip_suffix(char::from(separator)) else { break };
-            rest = earlier;
+            if before.as_bytes().last() != Some(&separator) {
+                break;
+            }
+            rest = &before[..before.len() - 1];
         }
         position.reverse();
         (!position.is_empty()).then_some(Self { stem, separator, position })

@@ -18,7 +18,7 @@ use super::{
     },
     scanner::Scanner,
     templates::{Generator, Templates, check_count},
-    values,
+    values::ValueParser,
 };
 use crate::{
     error::{Result, bail, error},
@@ -143,11 +143,19 @@ impl Parsed {
         let mut has_version = false;
         // Version 0 has its references at the top, where version 1 may have anything.
         let mut fault_at_the_top = Ok(());
+        let mut values = ValueParser::default();
+        let mut insert = |key: &str, value: &[u8]| {
+            let entry = values.entry(value, &mut table.pool);
+            table.insert(key, entry.map_err(|error| error.within(format_args!("the key {key:?}")))?)
+        };
         let mut scanner = Scanner::new(text);
+        if scanner.peek()? != Some(b'{') {
+            bail!(Metadata, "it is not a Zarr store, but a compressed file that holds no kerchunk reference set");
+        }
         scanner.members(|scanner, key| {
             match key {
                 "refs" if scanner.peek()? == Some(b'{') => {
-                    scanner.members(|scanner, key| insert(&mut table, key, scanner.value()?))?;
+                    scanner.members(|scanner, key| insert(key, scanner.value()?))?;
                 }
                 "version" => match field::<serde_json::Value>(key, scanner.value()?)? {
                     version if version == 1 => has_version = true,
@@ -158,7 +166,7 @@ impl Parsed {
                 "templates" => templates = field(key, scanner.value()?)?,
                 "gen" => generators = field(key, scanner.value()?)?,
                 _ => {
-                    let inserted = insert(&mut table, key, scanner.value()?);
+                    let inserted = insert(key, scanner.value()?);
                     fault_at_the_top = fault_at_the_top.clone().and(inserted);
                 }
             }
@@ -173,11 +181,6 @@ impl Parsed {
         table.pool.replace_urls(|url| templates.expand(url))?;
         Ok(Self { table, templates, generators })
     }
-}
-
-fn insert(table: &mut TableBuilder, key: &str, value: &[u8]) -> Result<()> {
-    let entry = values::entry(value, &mut table.pool).map_err(|error| error.within(format_args!("the key {key:?}")))?;
-    table.insert(key, entry)
 }
 
 fn field<T: serde::de::DeserializeOwned + Default>(name: &str, value: &[u8]) -> Result<T> {

@@ -50,11 +50,14 @@ impl<R: Read> Scanner<R> {
         let mut in_string = false;
         let mut len = 0;
         loop {
-            while let Some(&byte) = self.window.get(self.at + len) {
+            let text = &self.window[self.at..];
+            while let Some(&byte) = text.get(len) {
                 match byte {
                     b'\\' if in_string => len += 1,
                     b'"' => in_string = !in_string,
-                    _ if in_string => {}
+                    _ if in_string => {
+                        len += text[len + 1..].iter().take_while(|byte| !matches!(byte, b'"' | b'\\')).count();
+                    }
                     b',' | b':' | b']' | b'}' if depth == 0 => {
                         self.at += len;
                         return Ok(self.window[self.at - len..self.at].trim_ascii_end());
@@ -118,8 +121,17 @@ impl<R: Read> Scanner<R> {
 /// The text of a JSON string, if `value` is one.
 pub fn string(value: &[u8]) -> Option<Cow<'_, str>> {
     let inner = value.strip_prefix(b"\"")?.strip_suffix(b"\"")?;
-    match inner.iter().any(|byte| matches!(byte, b'\\' | b'"')) {
-        true => serde_json::from_slice(value).ok().map(Cow::Owned),
-        false => std::str::from_utf8(inner).ok().map(Cow::Borrowed),
+    if !inner.iter().any(|byte| matches!(byte, b'\\' | b'"')) {
+        return std::str::from_utf8(inner).ok().map(Cow::Borrowed);
     }
+    // kerchunk escapes every slash, and so every key. Those escapes are undone here, at a fraction of a parser's cost.
+    let mut text = Vec::with_capacity(inner.len());
+    for (at, &byte) in inner.iter().enumerate() {
+        match byte {
+            b'\\' if inner.get(at + 1) == Some(&b'/') => {}
+            b'\\' | b'"' => return serde_json::from_slice(value).ok().map(Cow::Owned),
+            _ => text.push(byte),
+        }
+    }
+    String::from_utf8(text).ok().map(Cow::Owned)
 }
