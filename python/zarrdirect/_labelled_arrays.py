@@ -73,7 +73,7 @@ def _plain(given: Any) -> Any:
 
 def _like(result: Any, inputs: Any) -> Any:
     """Gives an elementwise result the labels of its inputs, if those have its shape and agree."""
-    models = [given for given in inputs if isinstance(given, LabelledArray) and getattr(given, "dims", ())]
+    models = [given for given in inputs if isinstance(given, LabelledArray) and hasattr(given, "dims") and given.dims]
     if not models or not isinstance(result, np.ndarray) or not all(_agree(model, models[0]) for model in models):
         return result
     return labelled(result, models[0].dims, models[0].coords) if result.shape == models[0].shape else result

@@ -9,8 +9,8 @@ Label: TypeAlias = int | float | str
 def plain_labels(given: Any) -> Label | list[Label] | slice:
     """Converts one label, a list of labels or a slice of them. Dates and durations become texts that are exact."""
     if isinstance(given, slice):
-        ends = [None if end is None else _label(end) for end in (given.start, given.stop)]
-        return slice(*ends, given.step)
+        start, stop = (None if end is None else _label(end) for end in (given.start, given.stop))
+        return slice(start, stop, given.step)
     if isinstance(given, list | tuple | range) or getattr(given, "ndim", 0) > 0:
         return [_label(label) for label in (given.values if hasattr(given, "coords") else given)]
     return _label(given)

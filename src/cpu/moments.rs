@@ -202,7 +202,8 @@ mod tests {
 
     #[test]
     fn rows_and_columns_agree_with_merging_one_value_at_a_time() {
-        let value = |at: u32| if at % 7 == 0 { f32::NAN } else { 1e6 + (at.wrapping_mul(2_654_435_761) >> 24) as f32 };
+        let value =
+            |at: u32| if at.is_multiple_of(7) { f32::NAN } else { 1e6 + (at.wrapping_mul(2_654_435_761) >> 24) as f32 };
         for (isa, (height, width)) in Isa::available().flat_map(|isa| [(3, 9001), (40, 21), (1, 1)].map(|it| (isa, it)))
         {
             let values: Vec<f32> = (0..(height * width) as u32).map(value).collect();

@@ -134,7 +134,7 @@ impl Dataset {
         // As in pandas, codes have the narrowest type that holds them.
         let dtype = match categories {
             ..127 => DataType::Int8,
-            ..32_767 => DataType::Int16,
+            127..32_767 => DataType::Int16,
             _ => DataType::Int32,
         };
         let codecs = json!([{"name": "bytes", "configuration": {"endian": "little"}}]);

@@ -95,8 +95,9 @@ async fn load_tiles(schema: &Schema, plan: &SparsePlan) -> Result<()> {
     let per_thread = if schema.has_high_latency { REMOTE_LOADS_PER_THREAD } else { LOADS_PER_THREAD };
     let most = per_thread * schema.engine.context().quota.threads();
     let mut tasks = Tasks::new();
-    for tile in plan.tiles.iter().filter(|tile| tile.rows().is_none()).cloned() {
+    for tile in plan.tiles.iter().filter(|tile| tile.rows().is_none()) {
         tasks.drain_to(most).await?;
+        let tile = tile.clone();
         tasks.spawn(async move { tile.load().await });
     }
     tasks.join().await
