@@ -87,7 +87,7 @@ impl Calendar {
     /// Returns a time in ISO 8601, without the parts at its end that are zero.
     pub fn spell(self, time: i128) -> String {
         let [year, month, day] = self.date(time);
-        let date = format!("{year:04}-{month:02}-{day:02}");
+        let date = format!("{}{:04}-{month:02}-{day:02}", if year < 0 { "-" } else { "" }, year.abs());
         let seconds = time.rem_euclid(DAY) / SECOND;
         let clock = format!("{:02}:{:02}", seconds / 3600, seconds / 60 % 60);
         match (seconds, time.rem_euclid(SECOND)) {
