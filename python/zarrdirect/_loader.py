@@ -260,6 +260,7 @@ class Loader:
     @property
     def dataset(self) -> _accelerate.Samples:
         """An object whose length is the number of samples in an epoch over all ranks, for trainers that ask."""
+        self._native.batches()  # This asks a function of boxes for the epoch's table.
         return _accelerate.Samples(self.state_dict()["samples"])
 
     prefetch_factor = None

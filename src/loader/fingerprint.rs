@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{options::LoaderBuilder, random::Key, samples::Samples, schema::Schema};
-use crate::Dim;
+use crate::{Dim, Label, Sel};
 
 /// A longer value is replaced by its hash.
 const LONGEST_VALUE: usize = 48;
@@ -18,7 +18,7 @@ const NAMES: &str = "names";
 pub struct Fingerprint(BTreeMap<&'static str, String>);
 
 /// The key of each aspect, and what an error calls it.
-const ASPECTS: [(&str, &str); 20] = [
+const ASPECTS: [(&str, &str); 21] = [
     ("dim", "`dim`"),
     ("offsets", "the offsets"),
     ("durations", "the durations of the offsets in seconds"),
@@ -37,6 +37,7 @@ const ASPECTS: [(&str, &str); 20] = [
     ("weights", "`weights`"),
     ("positions", "the positions that `sel`, `indices` and `exclude` leave"),
     ("shapes", "the lengths of the cropped dimensions"),
+    ("region", "the `sel` of the cropped dimensions"),
     ("borders", "the borders between the stores"),
     ("times", "the times at which the stores begin"),
 ];
@@ -64,6 +65,7 @@ impl Fingerprint {
         let padding = windows.episode_padding.filter(|padding| *padding != (0, 0));
         let name = |dim: &Dim| dim.to_string().replace('"', "");
         let misses_an_edge = sources.iter().any(|&source| crop.misses_an_edge(source));
+        let region = options.crop.iter().filter_map(|(dim, _)| options.sel.iter().find(|(named, _)| named == dim));
         let aspects = [
             ("dim", schema.sample_dim.clone().unwrap_or_default()),
             ("offsets", listed(offsets)),
@@ -83,6 +85,7 @@ impl Fingerprint {
             ("weights", listed(weights.map(|weights| hash(weight_digest(weights))))),
             ("positions", hash(position_digest(samples))),
             ("shapes", listed(shapes.into_iter().flatten())),
+            ("region", listed(region.map(|(dim, sel)| format!("{}:{}", name(dim), spelled(sel))))),
             ("borders", listed(schema.store_starts[stores.clone()].iter().skip(1))),
             ("times", listed(start_times.get(stores).unwrap_or_default().iter().map(|time| time.round()))),
             (NAMES, names(&schema.source_names)),
@@ -132,6 +135,16 @@ impl fmt::Display for Fingerprint {
 pub fn of_table(samples: &Samples) -> String {
     let origins = samples.given_origins().into_iter().flatten().map(i64::cast_unsigned);
     hash(position_digest(samples).chain(origins).chain(samples.masses.iter().flat_map(|masses| weight_digest(masses))))
+}
+
+/// Labels as text. Numbers are spelled alike whatever type they were given in.
+fn spelled(sel: &Sel) -> String {
+    let end = |label: &Option<Label>| label.as_ref().map(Label::to_string).unwrap_or_default();
+    match sel {
+        Sel::One(label) => label.to_string(),
+        Sel::List(labels) => listed(labels),
+        Sel::Slice { start, stop, step } => format!("{}..{}/{step}", end(start), end(stop)),
+    }
 }
 
 fn position_digest(samples: &Samples) -> impl Iterator<Item = u64> {

@@ -105,6 +105,9 @@ fn selected(options: &LoaderBuilder, dim: &SampleDimension) -> Result<Option<Pro
     for (named, sel) in &options.sel {
         if Some(named) == options.dim.as_ref() || array.array.labelled_axis(named)? == Some(*axis) {
             let positions = located_positions(&array.array.locate(*axis, sel)?);
+            if positions.is_empty() {
+                return Err(array.array.empty_selection(*axis));
+            }
             let positions = positions.into_iter().map(|position| Progression::single(position as i64));
             if selected.replace(positions.collect()).is_some() {
                 bail!(InvalidArgument, "sel names {:?} twice", dim.label());

@@ -67,6 +67,9 @@ impl SparseSource {
             );
         }
         let columns = &variable.views[0].axes[1];
+        if columns.indices.len() > 1 && columns.step.output != 1 {
+            bail!(InvalidArgument, "a sparse matrix can be joined to other arrays only along its columns");
+        }
         let selected = columns.indices.in_order();
         let map = |store| array.sparse_columns(store, &selected);
         let width = selected.len() as u32;
@@ -96,7 +99,9 @@ impl SparseSource {
     /// Reads these ranges of a store's own rows, with the field's columns and values. It must be awaited within a job.
     pub async fn read(&self, store: usize, rows: &[Range<u64>]) -> Result<SparseRows> {
         self.array.check_open()?;
-        let stored = self.array.sparse_parts()[store].read(&self.array.engine, rows, self.maps[store].as_ref()).await?;
+        let stored = self.array.sparse_parts()[store]
+            .read(&self.array.engine, rows, self.maps[store].as_ref(), self.array.dtype())
+            .await?;
         stored.converted(&self.conversion, self.table_entries.0, self.table_entries.1)
     }
 }

@@ -194,7 +194,7 @@ impl Coordinate {
         let falls = !rises && is_sorted(Ordering::is_ge);
         if self.meaning == Meaning::Longitude
             && let Some((start, stop)) = start.and_then(Label::number).zip(stop.and_then(Label::number))
-            && let Some(positions) = self.locate_across_seam(start, stop, falls)?
+            && let Some(positions) = self.locate_across_seam(start, stop, falls, rises || falls)?
         {
             return Ok(positions);
         }
@@ -220,14 +220,14 @@ impl Coordinate {
     }
 
     /// Returns the positions of the longitudes from `start` to `stop`, eastwards or else `westwards`. The result is
-    /// `None` for an ordinary slice, whose ends are in order and in the grid's own convention.
-    fn locate_across_seam(&self, start: f64, stop: f64, westwards: bool) -> Result<Option<Vec<i64>>> {
+    /// `None` for an ordinary slice, whose ends are in order and in the convention of a grid that `is_sorted`.
+    fn locate_across_seam(&self, start: f64, stop: f64, westwards: bool, is_sorted: bool) -> Result<Option<Vec<i64>>> {
         let sign = if westwards { -1.0 } else { 1.0 };
         let has_any = |test: fn(f64) -> bool| self.labels.iter().filter_map(Label::number).any(test);
         let west = if has_any(|east| east > 180.0) { 0.0 } else { -180.0 };
         let east = if has_any(|east| east < 0.0) { 180.0 } else { 360.0 };
         let both_lie_in = |range: RangeInclusive<f64>| range.contains(&start) && range.contains(&stop);
-        if (sign * start <= sign * stop && both_lie_in(west..=east)) || !both_lie_in(-360.0..=720.0) {
+        if (is_sorted && sign * start <= sign * stop && both_lie_in(west..=east)) || !both_lie_in(-360.0..=720.0) {
             return Ok(None);
         }
         let tolerance = if self.is_float32 { 4e-5 } else { 1e-9 };

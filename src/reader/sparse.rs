@@ -61,8 +61,14 @@ impl CsrMatrix {
     }
 
     /// Reads these ranges of rows in one request, so that a chunk is decoded once for all of them, and takes the
-    /// columns that `map` selects. It must be awaited within a job.
-    pub async fn read(&self, engine: &Engine, rows: &[Range<u64>], map: Option<&ColumnMap>) -> Result<SparseRows> {
+    /// columns that `map` selects, with values of `dtype`. It must be awaited within a job.
+    pub async fn read(
+        &self,
+        engine: &Engine,
+        rows: &[Range<u64>],
+        map: Option<&ColumnMap>,
+        dtype: DataType,
+    ) -> Result<SparseRows> {
         let mut starts = vec![0];
         for row in rows.iter().cloned().flatten() {
             starts.push(starts[starts.len() - 1] + (self.start(row + 1) - self.start(row)) as usize);
@@ -72,7 +78,7 @@ impl CsrMatrix {
         let index_type = if self.indices.dtype.size() <= 4 { DataType::UInt32 } else { DataType::UInt64 };
         let mut request = Request::default();
         let columns = add_output(engine, &mut request, &self.indices, &entries, index_type)?;
-        let values = add_output(engine, &mut request, &self.data, &entries, self.data.dtype)?;
+        let values = add_output(engine, &mut request, &self.data, &entries, dtype)?;
         // SAFETY: the outputs are new, each element is written once, and they are looked at only afterwards.
         unsafe { engine.execute(request) }.await?;
         let rows = SparseRows::new(starts, columns, values, self.width, map);

@@ -139,7 +139,7 @@ fn start_sparse(array: &Array, store: usize, block: &Block, taken: &[Taken]) -> 
     let array = array.clone();
     let work = async move {
         let ranges = merged(rows.iter().map(|&row| row..row + 1), 0);
-        let stored = array.sparse_parts()[store].read(&array.engine, &ranges, map.as_ref()).await?;
+        let stored = array.sparse_parts()[store].read(&array.engine, &ranges, map.as_ref(), array.dtype()).await?;
         let stored = stored.converted(&Conversion::cast(array.dtype(), DataType::Float64), 0, 0)?;
         let mut left_out = vec![each; results.len()];
         // A row that is selected twice was read once.

@@ -237,3 +237,12 @@ def test_each_framework_gets_its_own_csr_type(stores):
     assert zd.torch.Dataset(paths, "obs/kind").categories == loader.categories
     with pytest.raises(ValueError, match="sparse=True"):
         zd.torch.Dataset(paths, fields)
+
+
+def test_stores_whose_values_have_different_types_are_read_in_the_common_one(tmp_path, options):
+    parts = [cells(9, 1, dtype="f4"), cells(7, 2, dtype="i4")]
+    paths = [saved(tmp_path / f"{number}.zarr", part) for number, part in enumerate(parts)]
+    expected = np.concatenate([part.X.toarray() for part in parts])
+    loader = zd.Loader(paths, "X", batch_size=16, decode_cf=True, framework="dlpack", **options)
+    assert np.array_equal(next(iter(loader)).numpy(), expected)
+    assert np.isclose(zd.statistics(paths, ["X"], dim=0, decode_cf=True).mean["X"], expected.mean())

@@ -365,3 +365,47 @@ def test_a_dataset_has_episodes_and_follows_its_function_of_boxes_and_its_flips(
     dataset.set_epoch(3)
     assert len(dataset) == 4 and dataset[3][1]["index"] == 3
     assert len({dataset[0][0].numpy().tobytes() for _ in range(20)}) == 1
+
+
+def globe(path, lon):
+    """A store each of whose values is its longitude, counted from 0."""
+    values = np.tile(np.mod(lon, 360.0), (2, 1))
+    xr.Dataset({"t": (("time", "lon"), values)}, {"time": [0, 1], "lon": lon}).to_zarr(path, zarr_format=2)
+    return str(path)
+
+
+def test_sides_are_compared_on_what_a_slice_takes_of_them(tmp_path):
+    first = globe(tmp_path / "a", np.arange(0, 360, 30))
+    rolled = globe(tmp_path / "b", (np.arange(0, 360, 30) + 180) % 360 - 180)
+    arguments = {"fields": zd.Field(["a/t", "b/t"]), "dim": "time", "framework": "numpy"}
+    for region in (slice(300, 45), slice(-60, 45)):
+        batch = next(iter(zd.Loader({"a": first, "b": rolled}, sel={"lon": region}, **arguments)))
+        assert batch.tolist() == [[[300, 330, 0, 30]] * 2]
+    shifted = globe(tmp_path / "c", np.arange(15, 340, 30))
+    with pytest.raises(ValueError, match="differs from"):
+        zd.Loader({"a": first, "b": shifted}, sel={"lon": slice(20, 80)}, **arguments)
+
+
+def test_statistics_are_matched_to_each_side_that_is_an_array(tmp_path):
+    sources = {"a": globe(tmp_path / "a", [10, 20]) + "/t", "b": globe(tmp_path / "b", [20, 10]) + "/t"}
+    field = zd.Field(["a", "b"], mean=xr.DataArray([10.0, 20.0], {"lon": [10, 20]}))
+    assert not next(iter(zd.Loader(sources, field, dim="time", sel={"lon": [10, 20]}, framework="numpy"))).any()
+
+
+def test_a_state_of_crops_from_another_region_is_refused(tmp_path):
+    crops = partial(Loader, globe(tmp_path, np.arange(0, 360, 30)), "t", dim="time", crop={"lon": 2})
+    state = crops(sel={"lon": slice(0, 90)}).state_dict()
+    crops(sel={"lon": slice(0.0, 90.0)}).load_state_dict(state)
+    with pytest.raises(ValueError, match="`sel` of the cropped"):
+        crops(sel={"lon": slice(30, 120)}).load_state_dict(state)
+
+
+def test_a_slice_of_dates_that_takes_nothing_shows_the_dates(tmp_path):
+    with pytest.raises(zd.Error, match="takes no position.*2020-01-01"):
+        Loader(weather(tmp_path, range(4)), dim="time", sel={"time": slice("2050", "2060")})
+
+
+def test_the_count_for_trainers_follows_a_function_of_boxes(images):
+    loader = Loader(images, crop={"y": 2, "x": 2}, boxes=lambda epoch: [[0, 0, 0]] * (3 + epoch))
+    loader.set_epoch(1)
+    assert len(loader.dataset) == 4

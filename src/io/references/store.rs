@@ -126,7 +126,7 @@ fn holds(precondition: &Precondition, object: &Opened) -> bool {
         tag.trim_start_matches("W/").trim_matches('"')
     }
     match precondition {
-        Precondition::ETag(expected) => object.etag().is_none_or(|tag| bare(&tag) == bare(expected)),
+        Precondition::ETag(expected) => object.etag().is_none_or(|tag| bare(tag) == bare(expected)),
         Precondition::UnmodifiedSince(time) => object.modified().is_none_or(|modified| modified <= *time),
     }
 }

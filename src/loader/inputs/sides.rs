@@ -8,7 +8,7 @@ use crate::{
         sources::{Named, SampleDimension, widest},
         time::Times,
     },
-    reader::Label,
+    reader::{Label, located_positions},
 };
 
 /// The coordinate of one side along a dimension.
@@ -49,7 +49,11 @@ impl SideCoordinate {
 
     /// Refuses this coordinate of `own` where it differs from that of `first`, which has the same length.
     fn check(&self, own: &SampleDimension, expected: &Self, first: &SampleDimension) -> Result<()> {
-        let Some(position) = (0..own.length() as usize).find(|&position| !self.agrees_at(expected, position)) else {
+        let length = match self {
+            Self::Times(_) => own.length() as usize,
+            Self::Labels(labels) => labels.len(),
+        };
+        let Some(position) = (0..length).find(|&position| !self.agrees_at(expected, position)) else {
             return Ok(());
         };
         let here = format!("at position {position} it has {}", self.shown_at(position));
@@ -101,20 +105,30 @@ pub fn check_shared_dimensions(
                 let Some(other_axis) = Dim::from(name.as_str()).find(&other.dims) else { continue };
                 let is_this = |dim: &Dim| array.axis(dim, reference) == Some(axis);
                 let meet = number == other_number || options.crop.iter().any(|(dim, _)| is_this(dim));
+                let sels = [field, other_field].map(|field| {
+                    field.sel.iter().chain(&options.sel).find(|(dim, _)| is_this(dim)).map(|(_, sel)| sel)
+                });
                 // A list of labels is looked up in each side, and so brings the sides into one order.
-                let by_labels = |field: &Field| {
-                    let mut entries = field.sel.iter().chain(&options.sel);
-                    entries.find(|(dim, _)| is_this(dim)).is_some_and(|(_, sel)| !matches!(sel, Sel::Slice { .. }))
-                };
-                let is_exempt = options.dim.iter().chain(&field.concat).any(is_this)
-                    || (by_labels(field) && by_labels(other_field))
-                    || array.shape[axis] != other.shape[other_axis];
-                let key = (&array.side, &other.side, name);
+                let by_labels = sels.iter().all(|sel| matches!(sel, Some(Sel::One(_) | Sel::List(_))));
+                let slice = sels[0].filter(|_| sels[0] == sels[1]);
+                let is_exempt = by_labels || options.dim.iter().chain(&field.concat).any(is_this);
+                let key = (&array.side, &other.side, name, slice);
                 if !meet || is_exempt || checked.contains(&key) {
                     continue;
                 }
                 checked.push(key);
-                if let Some((own, expected)) = array.array.labels(axis)?.zip(other.array.labels(other_axis)?) {
+                let labels = labels_in(array, axis, slice)?.zip(labels_in(other, other_axis, slice)?);
+                if let Some((mut own, expected)) = labels.filter(|(own, expected)| own.len() == expected.len()) {
+                    // One slice finds numbers that lie 360 apart only among longitudes, where they are one place.
+                    for (own, expected) in own.iter_mut().zip(&expected).filter(|_| slice.is_some()) {
+                        if own
+                            .number()
+                            .zip(expected.number())
+                            .is_some_and(|(a, b)| ((a - b).abs() - 360.0).abs() < 1e-4)
+                        {
+                            own.clone_from(expected);
+                        }
+                    }
                     let dim = SampleDimension { array: array.clone(), axis };
                     let first = SampleDimension { array: other.clone(), axis: other_axis };
                     SideCoordinate::Labels(own).check(&dim, &SideCoordinate::Labels(expected), &first)?;
@@ -123,6 +137,14 @@ pub fn check_shared_dimensions(
         }
     }
     Ok(())
+}
+
+/// The labels along an axis that `slice` takes, or all of them.
+fn labels_in(named: &Named, axis: usize, slice: Option<&Sel>) -> Result<Option<Vec<Label>>> {
+    let Some(labels) = named.array.labels(axis)? else { return Ok(None) };
+    let Some(slice) = slice else { return Ok(Some(labels)) };
+    let positions = located_positions(&named.array.locate(axis, slice)?);
+    Ok(positions.into_iter().map(|position| labels.get(position as usize).cloned()).collect())
 }
 
 fn join(array: &Named) -> Join {

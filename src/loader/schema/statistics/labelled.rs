@@ -199,7 +199,7 @@ impl<'a> Matcher<'a> {
     fn labels(&mut self, part: &'a FieldArray<'a>, axis: usize) -> Result<Option<Vec<Label>>> {
         let named = part.named;
         let is_whole = |labels: &Vec<Label>| labels.len() as u64 == named.shape[axis];
-        let group = named.name.rsplit_once('/').map_or("", |(group, _)| group);
+        let group = named.name.rsplit_once('/').map_or(named.side.as_deref().unwrap_or(""), |(group, _)| group);
         let Some(dim) = named.dims[axis].as_deref() else { return Ok(named.array.labels(axis)?.filter(is_whole)) };
         let labels = match self.known.entry((group, dim)) {
             Entry::Occupied(known) => known.into_mut(),
