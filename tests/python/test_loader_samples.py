@@ -401,7 +401,7 @@ def test_a_state_of_crops_from_another_region_is_refused(tmp_path):
 
 
 def test_a_slice_of_dates_that_takes_nothing_shows_the_dates(tmp_path):
-    with pytest.raises(zd.Error, match="takes no position.*2020-01-01"):
+    with pytest.raises(zd.Error, match=r"takes no position.*2020-01-01"):
         Loader(weather(tmp_path, range(4)), dim="time", sel={"time": slice("2050", "2060")})
 
 
