@@ -26,12 +26,16 @@ def call(name: str, function: Any) -> str:
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
     text = name + str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    text = re.sub(r"<function (\w+) at \w+>", r"\1", text)
     return "```\n" + textwrap.fill(text, WIDTH, subsequent_indent="    ") + "\n```"
 
 
 def prose(item: Any) -> str:
     """A docstring as Markdown. The entries of a section such as `Args:` become a list."""
     text = inspect.getdoc(item) or ""
+    text = re.sub(
+        r"^Returns:\n((?:    .*\n?)+)", lambda found: "Returns:\n" + textwrap.dedent(found[1]), text, flags=re.M
+    )
     section = r"^(?:Args|Attributes):\n((?:    .*\n?)+)"
     return re.sub(section, lambda found: as_list(textwrap.dedent(found[1])), text, flags=re.MULTILINE).strip()
 

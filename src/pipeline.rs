@@ -13,16 +13,19 @@ mod startup;
 mod tests;
 mod underway;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use drive::{Executor, drive, plans};
 use futures_util::FutureExt;
-pub use startup::{long_check, start_gpu, start_gpu_with};
+pub use startup::{long_check, start_gpu};
 
 use crate::{
-    error::Result,
+    error::{Result, bail},
     fetch::{Guards, ReadContext, Request},
-    gpu::{CheckOutcome, Feature, GpuOptions, PreparedRequest},
+    gpu::{CheckOutcome, Feature, Gpu, GpuOptions, PreparedRequest},
     runtime::{
         blocking, named_wait,
         trace::{self, Track},
@@ -65,10 +68,7 @@ async unsafe fn check_and_run_on_gpu(
     options: GpuOptions,
 ) -> Result<()> {
     let name = format!("cuda:{ordinal}");
-    let gpu = match startup::started_gpu(ordinal) {
-        Some(gpu) => gpu,
-        None => named_wait(&name, "", "it to start", blocking(move || start_gpu(ordinal, options.timeout))).await??,
-    };
+    let gpu = ensure_started(ordinal, options.timeout).await?;
     if let Some(CheckOutcome::Missing(cause) | CheckOutcome::Failed(cause)) = gpu.health.outcome(Feature::Assembly) {
         // SAFETY: the caller promises that the request is exclusive.
         return unsafe { fallback::run(&name, context, request, options, cause) }.await;
@@ -76,14 +76,40 @@ async unsafe fn check_and_run_on_gpu(
     let _counted = gpu.count_request();
     let mut prepared = PreparedRequest::new(gpu, context, request, options)?;
     while let Some(feature) = prepared.unchecked_feature() {
-        let check = async {
-            let _turn = gpu.checking.lock().await;
-            blocking(move || startup::check_once(gpu, feature, options.timeout)).await
-        };
-        if !matches!(named_wait(&name, "", "its self-check", check).await??, CheckOutcome::Passed) {
+        if !matches!(ensure_checked(gpu, feature, options.timeout).await?, CheckOutcome::Passed) {
             prepared.choose_again()?;
         }
     }
     // SAFETY: the caller promises that the request is exclusive.
     unsafe { drive::run_on_gpu(prepared) }.await
+}
+
+/// Starts a GPU for work that only this feature can do, and fails unless the feature passes its self-check.
+pub async fn start_gpu_with(feature: Feature, ordinal: u32, timeout: Duration) -> Result<&'static Gpu> {
+    let gpu = ensure_started(ordinal, timeout).await?;
+    if let CheckOutcome::Missing(cause) | CheckOutcome::Failed(cause) = ensure_checked(gpu, feature, timeout).await? {
+        bail!(Device, "{feature} does not work on cuda:{ordinal}: {cause}; see `zarrdirect doctor`");
+    }
+    Ok(gpu)
+}
+
+/// Starts a GPU on a blocking thread, unless it has been started.
+async fn ensure_started(ordinal: u32, timeout: Duration) -> Result<&'static Gpu> {
+    if let Some(gpu) = startup::started_gpu(ordinal) {
+        return Ok(gpu);
+    }
+    named_wait(&format!("cuda:{ordinal}"), "", "it to start", blocking(move || start_gpu(ordinal, timeout))).await?
+}
+
+/// Checks a feature, unless it has been checked. Tasks wait their turn here, and not on the blocking threads, which the
+/// check itself needs.
+async fn ensure_checked(gpu: &'static Gpu, feature: Feature, timeout: Duration) -> Result<&'static CheckOutcome> {
+    if let Some(outcome) = gpu.health.outcome(feature) {
+        return Ok(outcome);
+    }
+    let check = async {
+        let _turn = gpu.checking.lock().await;
+        blocking(move || startup::check_once(gpu, feature, timeout)).await
+    };
+    named_wait(&format!("cuda:{}", gpu.context.ordinal()), "", "its self-check", check).await?
 }

@@ -16,7 +16,7 @@ use crate::{Device, Tensor, error::Result, fetch::Request, runtime::JobHandle, t
 
 /// In host memory, a tile of at least this size gets a request of its own, so that each thread takes a tile. Threads that
 /// decode the chunks of one tile together pass its cache lines back and forth.
-const LARGE_HOST_TILE_BYTES: u64 = 4 << 20;
+const LARGE_HOST_TILE_BYTES: u64 = 128 << 10;
 
 /// A job that fills some slots with one request.
 pub struct LoadJob {

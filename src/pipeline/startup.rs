@@ -12,7 +12,7 @@ use std::{
 use super::self_check::{self, CheckDepth};
 use crate::{
     cuda::{Context, guard_exit},
-    error::{Result, bail},
+    error::Result,
     gpu::{CheckOutcome, Feature, Gpu},
     runtime::{PerProcess, lock, warn},
 };
@@ -76,16 +76,6 @@ pub fn check_once(gpu: &'static Gpu, feature: Feature, timeout: Duration) -> Res
         ));
     }
     Ok(gpu.health.record(feature, outcome))
-}
-
-/// Starts a GPU for work that only this feature can do, and fails if the feature does not pass its check. This blocks.
-pub fn start_gpu_with(feature: Feature, ordinal: u32, timeout: Duration) -> Result<&'static Gpu> {
-    let gpu = start_gpu(ordinal, timeout)?;
-    let outcome = gpu.health.outcome(feature).map_or_else(|| check_once(gpu, feature, timeout), Ok)?;
-    if let CheckOutcome::Missing(cause) | CheckOutcome::Failed(cause) = outcome {
-        bail!(Device, "{feature} does not work on cuda:{ordinal}: {cause}; see `zarrdirect doctor`");
-    }
-    Ok(gpu)
 }
 
 /// Starts a device, and checks every feature with every encoding and on larger arrays.

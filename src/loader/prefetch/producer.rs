@@ -113,7 +113,10 @@ impl Producer {
         {
             let ends_epoch = batch.ends_epoch;
             match self.planner.plan(&batch, delivered.samples) {
-                Ok(plan) => self.submit(batch, plan, &mut bundle)?,
+                Ok(plan) => {
+                    self.submit(batch, plan, &mut bundle)?;
+                    self.isolation.tiles &= !ends_epoch;
+                }
                 Err(BufferFull) => self.waiting = Some(batch),
             }
             if ends_epoch || self.waiting.is_some() {

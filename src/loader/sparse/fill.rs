@@ -69,7 +69,7 @@ impl SparseShard {
                     stats.bytes_uploaded = bytes_of(csr.iter().chain([&places]).chain(&background));
                     let rows = PackedRows { places, csr, background, width: plan.source.width };
                     let timeout = schema.engine.settings.timeout;
-                    let gpu = blocking(move || start_gpu_with(Feature::SparseRows, ordinal, timeout)).await??;
+                    let gpu = start_gpu_with(Feature::SparseRows, ordinal, timeout).await?;
                     // SAFETY: `SparseRows` keeps each row's columns distinct and within the width. A plan's rows lie
                     // apart within the output, and the caller promises that nothing else uses them.
                     unsafe { gpu::expand_rows(gpu, rows, output.clone()) }.await?;
