@@ -99,7 +99,8 @@ impl Copier<'_> {
         let intermediate = intermediate
             .map(|sharding| self.destination(plan, sharding, format!("{INTERMEDIATE}/{folder}"), Compression::Lz4))
             .transpose()?;
-        self.check_source_unchanged(&plan.source, folder, intermediate.as_ref().unwrap_or(&result))?;
+        let versions = read_versions(&plan.source)?;
+        self.check_source_unchanged(&plan.source, versions, folder, intermediate.as_ref().unwrap_or(&result))?;
         let resumed_bytes = self.check_earlier_shards(&result)?;
         match &intermediate {
             None => self.write(&plan.source, &result)?,
@@ -109,6 +110,9 @@ impl Copier<'_> {
                 self.write(&plan.source, intermediate)?;
                 self.write(&intermediate.array, &result)?;
             }
+        }
+        if versions.is_some() && read_versions(&plan.source)? != versions {
+            return Err(plan.source.with_location(error!(Io, "it changed while it was being copied")));
         }
         intermediate.map_or(Ok(()), |intermediate| self.target.remove(&intermediate.folder))?;
         let stored_bytes = lock(&result.finished).values().map(|record| record.stored_bytes).sum();
@@ -143,8 +147,13 @@ impl Copier<'_> {
     ///
     /// The versions of the source's objects usually settle that. If they differ, as after the source was moved, or if
     /// its storage has none, those values are read again.
-    fn check_source_unchanged(&self, source: &Array, folder: &str, first: &Destination) -> Result<()> {
-        let versions = read_versions(source)?;
+    fn check_source_unchanged(
+        &self,
+        source: &Array,
+        versions: Option<u64>,
+        folder: &str,
+        first: &Destination,
+    ) -> Result<()> {
         if versions.is_none() || versions != self.journal.earlier_versions(folder) {
             self.for_each_earlier_shard(first, |shard, record, buffer| {
                 if read_checksum(source, &first.bounds(shard), buffer)? == record.crc32c {

@@ -17,7 +17,7 @@ use super::{
     target::{Target, write_file},
 };
 use crate::{
-    Dim, Join, cpu,
+    Dim, Join, Missing, cpu,
     error::{Result, error},
     io::{OpenHint, Opened, location::Location},
     limits,
@@ -220,6 +220,9 @@ impl StoredTexts {
             let (cell, chunk): (Vec<u64>, Bounds) =
                 axes().map(|(axis, cells)| cells.locate(starts[axis][choice[axis] as usize])).unzip();
             let Some(mut decoded) = self.read_chunk(engine, &cell, elements(&lengths(&chunk)) as usize)? else {
+                if engine.settings.missing == Missing::Error {
+                    return Err(self.location.with_location(error!(NotFound, "its chunk {cell:?} is absent")));
+                }
                 continue;
             };
             let shared: Bounds = bounds.iter().zip(&chunk).map(|(a, b)| overlap(a, b)).collect();

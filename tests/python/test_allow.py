@@ -126,3 +126,17 @@ def test_a_manifest_store_names_what_its_registry_has_and_with_its_credentials(r
 def test_what_is_no_prefix_is_refused(allow, tmp_path):
     with pytest.raises(zd.Error, match="allow"):
         zd.open(tmp_path, allow=allow)
+
+
+def test_options_go_to_the_cloud_that_they_are_for_in_any_order_of_allow(refer_to, server):
+    path = refer_to("s3://other/weather.nc")
+    allow = ["gs://public/", "s3://other/"]
+    check(path, allow=allow, storage_options={"endpoint_url": server.url, "key": KEY, "secret": SECRET})
+    with pytest.raises(ValueError, match="several clouds"):
+        check(path, allow=allow, storage_options={"endpoint_url": server.url, "anon": True})
+
+
+def test_the_user_of_a_narrower_prefix_counts_too(refer_to, server):
+    private = server.url.replace("://", "://me:secret@") + "/other/"
+    check(refer_to(f"{server.url}/other/weather.nc"), allow=[f"{server.url}/", private])
+    assert server.requests and all("authorization" in request.headers for request in server.requests)

@@ -71,6 +71,7 @@ def test_templates_and_generators_are_expanded(rows, tmp_path):
     for change, cause in [
         ({"url": "{{ unknown }}"}, "cannot be rendered"),
         ({"url": "{% for i in range(9999) %}{{i}}{% endfor %}"}, "cannot be rendered"),
+        ({"url": "{% set a = 'x' * 99999 %}" + "{% set a = a ~ a %}" * 3 + "{{ a }}"}, "no simple expression"),
         ({"url": "{% include 'refs.json' %}"}, "cannot be rendered"),
         ({"offset": "{{ i - 9 }}"}, "-8 as a count"),
         ({"length": None}, "only one of"),

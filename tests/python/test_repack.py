@@ -317,3 +317,10 @@ def test_diagnose_prints_the_command_for_the_loaders_sample_where_the_layout_was
     report = zd.diagnose(zd.Loader(steps, crop={"y": 8, "x": 8}, **common), len)
     assert f"zarrdirect repack {steps} repacked.zarr --sample time=1,y=8,x=8" in str(report)
     assert zd.diagnose(zd.Loader(steps, batch_size=2, **common), len).repack is None
+
+
+def test_an_absent_chunk_of_text_is_an_error_where_chunks_are_required(tmp_path):
+    names = zarr.create_group(tmp_path / "source").create_array("names", shape=(4,), chunks=(2,), dtype=str)
+    names[:2] = ["a", "b"]
+    with pytest.raises(FileNotFoundError, match="absent"):
+        zd.repack(tmp_path / "source", tmp_path / "target", {}, missing="error", progress=False)

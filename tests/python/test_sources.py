@@ -194,3 +194,13 @@ def test_an_xarray_object_of_another_format_is_refused_by_name(tmp_path):
         pytest.raises(zd.InvalidError, match=r"xarray\.Dataset .* no Zarr store .* VirtualiZarr"),
     ):
         zd.Loader(dataset, "t", dim="time")
+
+
+def test_an_xarray_object_whose_packing_was_corrected_is_refused(tmp_path):
+    packing = {"t": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+    xr.Dataset({"t": ("x", [1.0, 2.0])}).to_zarr(tmp_path, zarr_format=2, encoding=packing)
+    raw = xr.open_zarr(tmp_path, decode_cf=False, chunks=None)
+    assert zd.open(xr.decode_cf(raw))["t"].read().numpy().tolist() == [1, 2]
+    raw.t.attrs["scale_factor"] = 2.0
+    with pytest.raises(zd.Error, match="xarray"):
+        zd.open(xr.decode_cf(raw))

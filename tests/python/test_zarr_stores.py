@@ -119,3 +119,13 @@ def test_a_program_forks_and_exits_cleanly_with_calls_under_way(tmp_path, server
     """
     assert run_python(program, server.url) == "True"
     assert_same(zd.open(FsspecStore.from_url(server.url, read_only=True))["group/a"].read(1).numpy(), DATA[1])
+
+
+def test_the_credentials_in_what_a_store_raises_are_not_shown():
+    class Refusing(zarr.storage.WrapperStore):
+        async def get(self, key, *arguments, **named):
+            raise OSError("403 for 'https://me:hidden@host/data?sig=hidden'")
+
+    with pytest.raises(zd.Error, match="https://host/data'") as caught:
+        zd.open(Refusing(zarr.storage.MemoryStore()))
+    assert "hidden" not in str(caught.value)

@@ -106,7 +106,7 @@ async def _get(store: Any, key: str) -> bytes | None:
 async def _copied(store: Any, authorised: list[Endpoint]) -> Manifests:
     """A copy of the contents of a repository in memory, with references in place of its virtual chunks."""
     manifests = Manifests("<IcechunkStore>", [Endpoint(_literal(it.url), it.options) for it in authorised])
-    samples = {}
+    keys_by_file: dict[str, list[str]] = {}
     for path, _, document in await _nodes(store, ""):
         prefix = f"{path}/".lstrip("/")
         manifests.inline[f"{prefix}zarr.json"] = document
@@ -118,19 +118,20 @@ async def _copied(store: Any, authorised: list[Endpoint]) -> Manifests:
                 key = "/".join([f"{prefix}c", *map(str, position)])
                 if kind == _VIRTUAL:
                     manifests.ranges.append((key, _literal(url), offset, length))
-                    samples[_literal(url)] = key
+                    keys_by_file.setdefault(_literal(url), []).append(key)
                 else:
                     manifests.inline[key] = await _get(store, key) or b""
     now = time.time_ns()
-    unchanged = await asyncio.gather(*(_is_unchanged(store, key) for key in samples.values()))
-    manifests.unmodified_since.update(zip(samples, (now if it else 0 for it in unchanged), strict=True))
+    unchanged = await asyncio.gather(*(_is_unchanged(store, keys) for keys in keys_by_file.values()))
+    manifests.unmodified_since.update(zip(keys_by_file, (now if it else 0 for it in unchanged), strict=True))
     return manifests
 
 
-async def _is_unchanged(store: Any, key: str) -> bool:
-    """Whether the file of a virtual chunk still has its checksum, which Icechunk keeps to itself."""
+async def _is_unchanged(store: Any, keys: list[str]) -> bool:
+    """Whether a file still has the checksum of each of its virtual chunks, which Icechunk keeps to itself."""
     try:
-        await store.get(key, default_buffer_prototype(), RangeByteRequest(0, 1))
+        for key in keys:
+            await store.get(key, default_buffer_prototype(), RangeByteRequest(0, 1))
     except icechunk.IcechunkError as error:
         if "has changed" not in str(error):
             raise _UnrecognisedError from error

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import re
 import threading
 import weakref
 from typing import Any
@@ -50,7 +51,8 @@ class ZarrStore:
             # The default `getsize` downloads the object.
             if type(store).getsize is not zarr.abc.store.Store.getsize:
                 with contextlib.suppress(FileNotFoundError):
-                    return int(await store.getsize(key))
+                    # Icechunk gives an absent chunk the size 0.
+                    return int(await store.getsize(key)) or None
             return None
         part = {"range": RangeByteRequest(first, second), "suffix": SuffixByteRequest(first)}.get(question)
         content = await store.get(key, buffer_prototype, part)
@@ -105,7 +107,9 @@ class _Server:
             _native.answer_call(number, await store.answer(*call))
         # Whatever a store raises must fail its read, and must not end the event loop.
         except BaseException as error:
-            cause = f"its store raised {type(error).__name__}: {error}"
+            # The user and the query of a URL may be credentials.
+            text = re.sub(r"://(?:[^/\s'\"]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?", r"://\1", str(error))
+            cause = f"its store raised {type(error).__name__}: {text}"
             _native.fail_call(number, cause, isinstance(error, PermissionError))
 
     async def _cancel_all(self) -> None:

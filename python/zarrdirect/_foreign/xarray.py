@@ -22,6 +22,8 @@ from zarrdirect._zarr_store import Store
 # The wrappers of a variable's data that change no value.
 _NEUTRAL = ("MemoryCachedArray", "CopyOnWriteArray", "ImplicitToExplicitIndexingAdapter")
 
+_CF_ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units", "calendar")
+
 
 class _Backing(NamedTuple):
     """The Zarr array that a lazy variable reads."""
@@ -108,6 +110,8 @@ def _is_same(variable: xr.Variable, stored: xr.Variable | None) -> bool:
         return False
     if variable._in_memory:
         return bool(variable.equals(stored))  # type: ignore[no-untyped-call]
+    if any(repr(variable.encoding.get(name)) != repr(stored.encoding.get(name)) for name in _CF_ENCODING):
+        return False
     ours = _backing(variable)
     theirs = _backing(stored)
     if ours is None or theirs is None:

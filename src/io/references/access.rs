@@ -1,8 +1,8 @@
 //! The caller's side of the rule for references: the prefixes that it allows, and which of its options go where.
 //!
 //! `storage_options` hold three kinds of setting. Headers go only to the origin of the set itself. A cloud's endpoint
-//! and credentials go only to buckets of that cloud, which is the set's own or else the first in `allow`. Settings of
-//! the connection, such as certificates and retries, go everywhere.
+//! and credentials go only to buckets of that cloud, which is the set's own, or else the one that the options or `allow`
+//! point to. Settings of the connection, such as certificates and retries, go everywhere.
 
 use std::sync::Arc;
 
@@ -63,7 +63,24 @@ impl Access {
         self.template.with_options(options)
     }
 
-    pub(super) fn first_allowed_cloud(&self) -> Option<Provider> {
+    /// The cloud that the caller's endpoint and credentials are for, where the set itself is in none.
+    pub(super) fn cloud_of_options(&self) -> Result<Option<Provider>> {
+        if let Some(cloud) = self.template.options().named_cloud() {
+            return Ok(Some(cloud));
+        }
+        let first = self.first_allowed_cloud();
+        let allows_several = self.allowed.iter().filter_map(Place::cloud).any(|cloud| Some(cloud) != first);
+        if allows_several && self.options(false, true) != self.options(false, false) {
+            bail!(
+                InvalidArgument,
+                "allow names several clouds, and storage_options could be for any of them; \
+                 add an option that only one has, such as \"region\", \"project\" or \"account_name\""
+            );
+        }
+        Ok(first)
+    }
+
+    fn first_allowed_cloud(&self) -> Option<Provider> {
         self.allowed.iter().find_map(Place::cloud)
     }
 

@@ -185,14 +185,20 @@ impl Scope {
         let cloud = grant.prefix.cloud();
         let remote = match &grant.client {
             Client::OfTheSet => self.access.remote_for_source(&grant.prefix.shown()),
+            Client::Allowed if cloud.is_none() => self.access.remote(false, false),
             Client::Allowed => {
-                let owner = self.home.as_ref().and_then(Place::cloud).or(self.access.first_allowed_cloud());
-                self.access.remote(false, cloud.is_some() && cloud == owner)
+                let owner = match self.home.as_ref().and_then(Place::cloud) {
+                    Some(own) => Some(own),
+                    None => self.access.cloud_of_options()?,
+                };
+                self.access.remote(false, cloud == owner)
             }
             Client::Own(endpoint, remote) => remote.get_or(|| self.access.remote_for_endpoint(endpoint)),
         };
         // The credentials in the prefix's own URL serve all below it, but for a signature of one object.
-        if let Place::Remote(Address { origin, .. }) = &grant.prefix {
+        let place = Place::Remote(address.clone());
+        for grant in self.grants.iter().filter(|grant| grant.prefix.covers(&place)) {
+            let Place::Remote(Address { origin, .. }) = &grant.prefix else { continue };
             address.origin.user = address.origin.user.or(origin.user.clone());
             address.origin.query =
                 address.origin.query.or(origin.query.clone().filter(|it| !it.contains("Signature=")));

@@ -37,7 +37,7 @@ const OF_THE_CONNECTION: &[&str] =
 
 /// The caller's `storage_options`, in the order given. A nested option's name is its path, as in
 /// `client_kwargs.region_name`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct StorageOptions(Vec<(String, String)>);
 
 impl StorageOptions {
@@ -53,6 +53,19 @@ impl StorageOptions {
             name => with_cloud || OF_THE_CONNECTION.contains(&&*name) || name.parse::<ClientConfigKey>().is_ok(),
         };
         Self(self.0.iter().filter(|(name, _)| is_kept(name)).cloned().collect())
+    }
+
+    /// The cloud that these options are for, if one of them has a name that only that cloud uses.
+    pub fn named_cloud(&self) -> Option<Provider> {
+        const BEGINNINGS: [(Provider, &[&str]); 3] = [
+            (Provider::S3, &["aws_", "key", "secret", "username", "access_key_id", "region", "profile"]),
+            (Provider::Google, &["google_", "project", "service_account", "application_credentials"]),
+            (Provider::Azure, &["azure_", "account_", "connection_string", "sas_", "tenant_id"]),
+        ];
+        self.0.iter().find_map(|(name, _)| {
+            let name = unnested(name).to_ascii_lowercase();
+            BEGINNINGS.iter().find(|(_, own)| own.iter().any(|it| name.starts_with(it))).map(|&(cloud, _)| cloud)
+        })
     }
 
     /// Returns the options by `object_store`'s names, or by ours where it has none. This may block, since it looks for

@@ -14,6 +14,9 @@ use crate::{
 /// The instructions that one template may run. A real one takes some ten.
 const FUEL: u64 = 1000;
 
+/// The products and filters that one template may have.
+const MOST_OPERATORS: usize = 8;
+
 /// The named templates of a set. One that has `{{` in it is a function of its keyword arguments.
 pub struct Templates(Environment<'static>);
 
@@ -23,7 +26,7 @@ impl Templates {
         for (name, text) in named {
             if text.contains("{{") {
                 let inner = sandbox();
-                environment.add_function(name, move |arguments: Kwargs| inner.render_str(&text, arguments));
+                environment.add_function(name, move |arguments: Kwargs| inner.render_str(simple(&text)?, arguments));
             } else {
                 environment.add_global(name, text);
             }
@@ -33,7 +36,7 @@ impl Templates {
 
     /// The URL with its templates filled in, if it has any.
     pub fn expand(&self, url: &str) -> Result<Option<String>> {
-        url.contains("{{").then(|| self.0.render_str(url, ()).map_err(unusable)).transpose()
+        url.contains("{{").then(|| simple(url).and_then(|url| self.0.render_str(url, ())).map_err(unusable)).transpose()
     }
 }
 
@@ -43,6 +46,14 @@ fn sandbox() -> Environment<'static> {
     environment.set_fuel(Some(FUEL));
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment
+}
+
+/// Refuses a template with statements, or with many products and filters. Those could double a text again and again.
+fn simple(text: &str) -> Result<&str, minijinja::Error> {
+    if text.contains("{%") || text.matches(['*', '|']).count() > MOST_OPERATORS {
+        return Err(minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, "it is no simple expression"));
+    }
+    Ok(text)
 }
 
 fn unusable(cause: minijinja::Error) -> Error {
@@ -115,7 +126,8 @@ impl Generator {
             _ => bail!(Metadata, "an entry of its \"gen\" has only one of \"offset\" and \"length\""),
         };
         let texts = [&self.key, &self.url].into_iter().chain(range.iter().flatten());
-        let compiled = texts.map(|text| templates.0.template_from_str(text).map_err(unusable));
+        let compiled =
+            texts.map(|text| simple(text).and_then(|text| templates.0.template_from_str(text)).map_err(unusable));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
         for mut number in numbers {
             let values = Value::from_pairs(self.dimensions.iter().rev().map(|(name, dimension)| {
