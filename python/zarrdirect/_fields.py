@@ -127,7 +127,7 @@ def plain_offsets(offsets: Any) -> list[int | str]:
     try:
         if isinstance(offsets, str):
             raise TypeError("a text is no list")
-        return [plain(offset) for offset in offsets]
+        return [plain(offset) for offset in (offsets if isinstance(offsets, Iterable) else np.asarray(offsets))]
     except (TypeError, ValueError) as cause:
         raise InvalidError(f"offsets must be a flat list of integers or durations, not {offsets!r}") from cause
 

@@ -4,10 +4,12 @@ They have no `repr`, since they may hold credentials.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+# Importing NumPy would change which framework a loader chooses.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +27,7 @@ class ChunkGrid(NamedTuple):
     shape: tuple[int, ...]
     urls: list[str]
     """The empty URL stands for an absent chunk."""
-    chunks: NDArray[np.uint64]
+    chunks: "NDArray[np.uint64]"
     """A row for each chunk in C order: an index into `urls`, an offset and a length."""
 
 
