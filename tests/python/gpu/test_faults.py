@@ -425,7 +425,7 @@ def test_doctor_checks_every_route_and_finds_an_nvcomp_that_misreads_only_zstd_f
     checks, status, _ = doctor(tmp_path, "--io=cufile", CUDA_SIM="nvcomp_largest=1000000")
     assert status == 1 and checks.pop("cuda:0 nvCOMP's Zstd")["status"] == "failed"
     on_gpu = [name for name in checks if name.startswith("cuda:0 ")]
-    assert len(on_gpu) == 12 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
+    assert len(on_gpu) == 14 and {"io_uring", "O_DIRECT", "locked memory"} < checks.keys()
     assert all(checks[name]["status"] == "ok" for name in [*on_gpu, "driver", "nvCOMP", "GPUDirect Storage"])
 
 

@@ -41,7 +41,8 @@ def test_ptxas_assembles_every_kernel_without_spills(target, tools):
     ptxas = [tools / "cuda/nvidia/cuda_nvcc/bin/ptxas", "-v", f"-arch=sm_{target}", "-o", os.devnull]
     report = "".join(run(*ptxas, ptx) for ptx in (ROOT / "kernels").glob("*.ptx"))
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert frames == [("0", "0", "0")] * 16
+    kernels = sum(ptx.read_text().count(".entry ") for ptx in (ROOT / "kernels").glob("*.ptx"))
+    assert frames == [("0", "0", "0")] * kernels != []
 
 
 def compile_against(tools, source):
