@@ -250,11 +250,47 @@ impl Writer {
             view.copy_rows(self.isa, rows);
             return Ok(());
         }
+        if let (true, Some(step @ Offsets { source: 1, .. }), Some(next)) = (short, along.step(), across.step())
+            && along.len <= STRIP / 2
+            && (!self.normalises || (step.stats, next.stats) == (0, 0))
+        {
+            return self.converted_rows(view, along.at(base, 0), along.len, across, assembly);
+        }
         for index in 0..across.len {
             if short && index + ahead < across.len {
                 prefetch(index + ahead);
             }
             self.row(view, across.at(base, index), along, assembly)?;
+        }
+        Ok(())
+    }
+
+    /// Writes a short row of `len` consecutive elements at each step `across`. The rows share their statistics, so a
+    /// strip of them is converted at once.
+    fn converted_rows(
+        &self,
+        view: &View,
+        base: Offsets,
+        len: usize,
+        across: Row,
+        assembly: &mut AssemblyScratch,
+    ) -> Result<()> {
+        let bytes = len * self.size;
+        let entry = if self.normalises { across.at(base, 0).stats as usize } else { 0 };
+        for group in across.parts(STRIP / len) {
+            let elements = group.len * len;
+            let loaded = &mut assembly.row.loaded.0[..elements * view.size()];
+            let rows = loaded.chunks_exact_mut(len * view.size()).enumerate().map(|(index, row)| {
+                let at = group.at(base, index);
+                copy::prefetch(self.output.as_ptr().wrapping_add(at.output as usize * self.size), bytes);
+                (at.source as usize, row)
+            });
+            view.copy_rows(self.isa, rows);
+            let converted = &mut assembly.converted.0[..elements * self.size];
+            self.converter.run(elements, loaded, converted, StatsEntries::Same(entry), &mut assembly.row.spare)?;
+            for (index, row) in converted.chunks_exact(bytes).enumerate() {
+                self.place(group.at(base, index).output, len).copy_from_slice(row);
+            }
         }
         Ok(())
     }
