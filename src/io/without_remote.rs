@@ -18,11 +18,15 @@ fn refuse<T>(url: &str) -> Result<T> {
     Err(unsupported("reading a URL").at(&shown(url), ""))
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct StorageOptions {}
 
 impl StorageOptions {
     pub fn set(&mut self, _: impl Into<String>, _: impl Into<String>) {}
+
+    pub fn named_cloud(&self) -> Option<Provider> {
+        None
+    }
 
     pub fn narrowed(&self, _: bool, _: bool) -> Self {
         Self {}

@@ -32,6 +32,8 @@ fn unsigned_numbers_select_without_casts() {
     assert_eq!(read(Index::at(u64::MAX), Index::at(0)).unwrap_err().kind(), ErrorKind::Selection);
 }
 
+// Only that feature brings tokio's runtime.
+#[cfg(feature = "remote")]
 #[test]
 fn a_pending_read_can_be_awaited() {
     let (_folder, array) = counting();
