@@ -50,7 +50,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
     seen = set()
     for base in cls.__mro__:
         if base.__module__.startswith("zarrdirect"):
-            for name, member in vars(base).items():
+            for name, member in sorted(vars(base).items()):
                 is_documented = inspect.isroutine(member) or inspect.isdatadescriptor(member)
                 if is_documented and not name.startswith("_") and name not in seen and member.__doc__:
                     seen.add(name)

@@ -107,7 +107,7 @@ impl RepackOptions {
 
         let journal = target.begin(&Header::new(self.to_string(), plan::digest(&nodes, stores_empty_chunks)))?;
         target.remove_documents(nodes.iter().map(|node| node.path.as_str()))?;
-        let engine = Engine::new(Settings { disk_cache: None, disk_cache_size: None, ..plain })?;
+        let engine = Engine::new(Settings { missing: own.missing, disk_cache: None, disk_cache_size: None, ..plain })?;
         let threads = rayon::ThreadPoolBuilder::new().num_threads(engine.context().quota.threads());
         let copier = Copier {
             options: self,
