@@ -130,7 +130,11 @@ pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
         let first = last.min(step * BIT_GROUPS);
         // SAFETY: `BIT_GROUPS` follow `first`, in each row and in the output.
         unsafe {
-            let mut vectors = rows.map(|row| _mm256_loadu_si256(row.as_ptr().add(first).cast()));
+            // `array::map` is not always inlined here, which costs a tenth of reading a bit-shuffled volume.
+            let mut vectors = [_mm256_setzero_si256(); 8];
+            for (vector, row) in vectors.iter_mut().zip(&rows) {
+                *vector = _mm256_loadu_si256(row.as_ptr().add(first).cast());
+            }
             swap_bits::<1>(&mut vectors, 0x55);
             swap_bits::<2>(&mut vectors, 0x33);
             swap_bits::<4>(&mut vectors, 0x0f);
