@@ -23,6 +23,7 @@ PINNED_BY_TESTS = ("zarr", "numcodecs")
 THEIR_DEPENDENCIES = (
     "donfig==0.8.1.post1",
     "google-crc32c==1.9.1",
+    "msgspec==0.23.0",
     "packaging==26.4",
     "PyYAML==6.0.5",
     "typing_extensions==4.16.0",

@@ -123,7 +123,7 @@ impl Context {
         self.enter().map(|_entered| work())
     }
 
-    /// Waits for all work on the device, including that of other libraries. ActiveCall it only on the user's own thread: on a
+    /// Waits for all work on the device, including that of other libraries. Call it only on the user's own thread: on a
     /// background thread it could deadlock against a collective that the user has not finished queueing.
     pub fn synchronize(&self) -> Result<()> {
         let _entered = self.enter()?;

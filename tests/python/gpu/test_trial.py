@@ -1,5 +1,6 @@
 """The GPU trial, packed and then rehearsed under the simulator on a machine that has neither cargo nor an index."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -13,13 +14,15 @@ import numcodecs
 import numpy as np
 import pytest
 from conftest import ROOT
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import write
 
 sys.path += [str(ROOT), str(ROOT / "benches")]
 
 from trial import plan, runner, samples, tools
 from trial.outcomes import Status
-from trial.pack import THIS_PYTHON
+from trial.pack import THIS_PYTHON, extract_packages
 from trial.proofs import handover
 
 pytestmark = pytest.mark.timeout(1200)
@@ -177,6 +180,13 @@ def test_a_step_for_which_no_time_is_left_fails_the_trial(machine):
 def test_the_pack_holds_a_sample_of_every_writer_with_the_licences(machine, corpus):
     with tarfile.open(machine.folder / "pack/corpus.tar.gz") as archive:
         assert {name.partition("/")[0] for name in archive.getnames()} == {path.name for path in corpus.iterdir()}
+
+
+def test_the_pack_holds_all_that_its_wheels_require_but_numpy(machine, tmp_path):
+    packed = list(importlib.metadata.distributions(path=[str(extract_packages(machine.folder / "pack", tmp_path))]))
+    requirements = [Requirement(line) for wheel in packed for line in wheel.requires or []]
+    needed = {canonicalize_name(it.name) for it in requirements if not it.marker or it.marker.evaluate()}
+    assert needed - {canonicalize_name(wheel.name) for wheel in packed} == {"numpy"}
 
 
 def test_a_pack_past_the_limit_or_over_other_files_is_refused(tmp_path):
