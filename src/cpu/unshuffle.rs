@@ -128,8 +128,8 @@ pub fn bits(isa: Isa, rows: &[u8], groups: Range<usize>, plane: &mut [u8]) {
     let rows: [&[u8]; 8] = std::array::from_fn(|bit| &rows[bit * row..][..row]);
     let plane = &mut plane[8 * groups.start..8 * groups.end];
     #[cfg(target_arch = "x86_64")]
-    if isa.level() == Level::Avx2 && groups.len() >= x86::BIT_GROUPS {
-        // SAFETY: an `Isa` shows that the CPU has its instructions, and the lengths are as it needs.
+    if isa.is_vector() && groups.len() >= x86::BIT_GROUPS {
+        // SAFETY: both vector levels include AVX2, and the lengths are as it needs.
         return unsafe { x86::bits_avx2(rows.map(|row| &row[groups.clone()]), plane.as_chunks_mut().0) };
     }
     // One byte from each row makes an 8 by 8 matrix of bits, whose transpose is the bytes of eight elements.

@@ -3,11 +3,24 @@
 //! Zipping the bytes of vector `i` with those of vector `i + N/2`, log2(N) times over, interleaves N planes. The
 //! unpack instructions do that within each 16-byte lane, so a permutation before or after puts the lanes in order.
 
-use std::{arch::x86_64::*, array};
+use std::arch::x86_64::*;
 
 use super::Stores;
 
 const LINE: usize = 64;
+
+/// Makes an array of `N` vectors. `array::map` and `array::from_fn` are compiled without the vector instructions, so
+/// they are not always inlined, and every vector then goes through memory.
+macro_rules! each {
+    ($index:ident < $count:expr => $vector:expr) => {{
+        let $index = 0;
+        let mut vectors = [$vector; $count];
+        for $index in 1..$count {
+            vectors[$index] = $vector;
+        }
+        vectors
+    }};
+}
 
 /// For streaming stores, returns the number of elements before the first one that starts a cache line.
 #[inline]
@@ -22,7 +35,7 @@ fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Optio
 fn zip_lanes<const N: usize>(mut vectors: [__m256i; N]) -> [__m256i; N] {
     for _ in 0..N.ilog2() {
         let zip = |half, a, b| if half == 0 { _mm256_unpacklo_epi8(a, b) } else { _mm256_unpackhi_epi8(a, b) };
-        vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
+        vectors = each!(index < N => zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
     }
     vectors
 }
@@ -32,7 +45,7 @@ fn zip_lanes<const N: usize>(mut vectors: [__m256i; N]) -> [__m256i; N] {
 #[target_feature(enable = "avx2")]
 fn zip<const N: usize>(vectors: [__m256i; N]) -> [__m256i; N] {
     let vectors = zip_lanes(vectors);
-    array::from_fn(|index| match (vectors[2 * index % N], vectors[2 * index % N + 1]) {
+    each!(index < N => match (vectors[2 * index % N], vectors[2 * index % N + 1]) {
         (a, b) if index < N / 2 => _mm256_permute2x128_si256::<0x20>(a, b),
         (a, b) => _mm256_permute2x128_si256::<0x31>(a, b),
     })
@@ -53,7 +66,7 @@ unsafe fn interleave_short<const N: usize>(planes: [&[u8]; N], output: &mut [[u8
     // SAFETY: 16 elements follow the first and `last`.
     unsafe {
         let load = |plane: &[u8]| _mm256_loadu2_m128i(plane.as_ptr().add(last).cast(), plane.as_ptr().cast());
-        for (index, vector) in zip_lanes(planes.map(load)).into_iter().enumerate() {
+        for (index, vector) in zip_lanes(each!(byte < N => load(planes[byte]))).into_iter().enumerate() {
             _mm256_storeu2_m128i(
                 output.add(last).cast::<__m128i>().add(index),
                 output.cast::<__m128i>().add(index),
@@ -77,7 +90,7 @@ pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [
     let step = |first: usize, stream: bool| {
         // SAFETY: `first` is at most `last`, so `WIDTH` elements follow it. A streaming `first` starts a cache line.
         unsafe {
-            let vectors = zip(planes.map(|plane| _mm256_loadu_si256(plane.as_ptr().add(first).cast())));
+            let vectors = zip(each!(byte < N => _mm256_loadu_si256(planes[byte].as_ptr().add(first).cast())));
             for (index, vector) in vectors.into_iter().enumerate() {
                 let place = output.add(first).cast::<__m256i>().add(index);
                 if stream { _mm256_stream_si256(place, vector) } else { _mm256_storeu_si256(place, vector) }
@@ -130,11 +143,7 @@ pub unsafe fn bits_avx2(rows: [&[u8]; 8], groups: &mut [[u8; 8]]) {
         let first = last.min(step * BIT_GROUPS);
         // SAFETY: `BIT_GROUPS` follow `first`, in each row and in the output.
         unsafe {
-            // `array::map` is not always inlined here, which costs a tenth of reading a bit-shuffled volume.
-            let mut vectors = [_mm256_setzero_si256(); 8];
-            for (vector, row) in vectors.iter_mut().zip(&rows) {
-                *vector = _mm256_loadu_si256(row.as_ptr().add(first).cast());
-            }
+            let mut vectors = each!(bit < 8 => _mm256_loadu_si256(rows[bit].as_ptr().add(first).cast()));
             swap_bits::<1>(&mut vectors, 0x55);
             swap_bits::<2>(&mut vectors, 0x33);
             swap_bits::<4>(&mut vectors, 0x0f);
@@ -157,57 +166,52 @@ const fn lane_order(planes: usize) -> [u16; 32] {
     order
 }
 
+/// Interleaves the bytes of `N` vectors of AVX-512.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn zip_wide<const N: usize>(loaded: [__m512i; N]) -> [__m512i; N] {
+    // SAFETY: the table is 64 bytes.
+    let order = unsafe { _mm512_loadu_si512(const { &lane_order(N) }.as_ptr().cast()) };
+    let mut vectors = each!(byte < N => _mm512_permutexvar_epi16(order, loaded[byte]));
+    for _ in 0..N.ilog2() {
+        let zip = |half, a, b| if half == 0 { _mm512_unpacklo_epi8(a, b) } else { _mm512_unpackhi_epi8(a, b) };
+        vectors = each!(index < N => zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
+    }
+    vectors
+}
+
 /// # Safety
 ///
 /// Each plane must be as long as `output`.
+#[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
 pub unsafe fn interleave_avx512<const N: usize>(planes: [&[u8]; N], output: &mut [[u8; N]], stores: Stores) {
     const WIDTH: usize = 64;
+    // SAFETY: the caller's.
+    let Some(last) = output.len().checked_sub(WIDTH) else { return unsafe { interleave_avx2(planes, output, stores) } };
     let head = before_streaming(output, stores);
-    let len = output.len();
     let output = output.as_mut_ptr();
-    // SAFETY: the table is 64 bytes.
-    let order = unsafe { _mm512_loadu_si512(const { &lane_order(N) }.as_ptr().cast()) };
-    let interleave = |loaded: [__m512i; N]| {
-        let mut vectors = loaded.map(|vector| _mm512_permutexvar_epi16(order, vector));
-        for _ in 0..N.ilog2() {
-            let zip = |half, a, b| if half == 0 { _mm512_unpacklo_epi8(a, b) } else { _mm512_unpackhi_epi8(a, b) };
-            vectors = array::from_fn(|index| zip(index % 2, vectors[index / 2], vectors[index / 2 + N / 2]));
-        }
-        vectors
-    };
-    let mask = |bytes: usize| if bytes >= WIDTH { u64::MAX } else { (1 << bytes) - 1 };
-    let partial = |first: usize, count: usize| {
-        // SAFETY: the masks keep every access within the `count` elements from `first`.
+    let step = |first: usize, stream: bool| {
+        // SAFETY: `first` is at most `last`, so `WIDTH` elements follow it. A streaming `first` starts a cache line.
         unsafe {
-            let vectors =
-                interleave(planes.map(|plane| _mm512_maskz_loadu_epi8(mask(count), plane.as_ptr().add(first).cast())));
-            for (index, vector) in vectors.into_iter().enumerate().take((count * N).div_ceil(WIDTH)) {
-                _mm512_mask_storeu_epi8(
-                    output.add(first).cast::<i8>().add(index * WIDTH),
-                    mask(count * N - index * WIDTH),
-                    vector,
-                );
-            }
-        }
-    };
-    let mut first = head.unwrap_or(0);
-    if first > 0 {
-        partial(0, first);
-    }
-    while first + WIDTH <= len {
-        // SAFETY: `WIDTH` elements follow `first`, which starts a cache line when streaming.
-        unsafe {
-            let vectors = interleave(planes.map(|plane| _mm512_loadu_si512(plane.as_ptr().add(first).cast())));
+            let vectors = zip_wide(each!(byte < N => _mm512_loadu_si512(planes[byte].as_ptr().add(first).cast())));
             for (index, vector) in vectors.into_iter().enumerate() {
                 let place = output.add(first).cast::<__m512i>().add(index);
-                if head.is_some() { _mm512_stream_si512(place, vector) } else { _mm512_storeu_si512(place, vector) }
+                if stream { _mm512_stream_si512(place, vector) } else { _mm512_storeu_si512(place, vector) }
             }
         }
+    };
+    // The ends are written by steps that overlap the body, with the same values.
+    if head.is_some_and(|head| head > 0) {
+        step(0, false);
+    }
+    let mut first = head.unwrap_or(0);
+    while first <= last {
+        step(first, head.is_some());
         first += WIDTH;
     }
-    if first < len {
-        partial(first, len - first);
+    if first < last + WIDTH {
+        step(last, false);
     }
 }
 
