@@ -12,7 +12,7 @@ const LARGEST_CHUNK_BYTES: u64 = 1 << 20;
 const SMALLEST_CHUNK_BYTES: u64 = 2 << 10;
 
 /// Finding and reading one chunk takes about as long as decoding this many bytes.
-const CHUNK_COST: f64 = 4096.0;
+const CHUNK_COST: f64 = 6144.0;
 
 /// Copying one row of a chunk to the output takes about as long as decoding this many bytes.
 const ROW_COST: f64 = 32.0;
