@@ -65,7 +65,7 @@ struct Job {
     u32 area_size;
     u32 most_blocks;
     u32 tiles;
-    // The remaining fields start as zero. A stream that is stored uncompressed never gets any blocks.
+    // The remaining fields start as zero. A stream whose parser has written its output never gets any blocks.
     u32 block_count;
     Check check;
     u32 expected_sum;

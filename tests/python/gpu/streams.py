@@ -52,6 +52,29 @@ KINDS = {
 }
 
 
+def lz4_of_boundary_lengths(rng, size):
+    """A stream of numcodecs' LZ4, whose lengths lie on both sides of each size at which a parser changes its method."""
+
+    def split(length):
+        extra = b"\xff" * ((length - 15) // 255) + bytes([(length - 15) % 255]) if length >= 15 else b""
+        return min(length, 15), extra
+
+    def draw():
+        return int(rng.choice([0, 14, 99, 269, 524, 3198, 4094], p=[0.94, 0.03, 0.01, 0.01, 0.004, 0.003, 0.003]))
+
+    stored, written = bytearray(size.to_bytes(4, "little")), 0
+    while True:
+        literals, match = max(draw() + int(rng.integers(3)), not written), draw() + int(rng.integers(3))
+        is_last = written + literals + match + 4 > size - 12
+        literals = size - written if is_last else literals
+        (high, more_literals), (low, more_match) = split(literals), split(0 if is_last else match)
+        stored += bytes([high << 4 | low]) + more_literals + rng.bytes(literals)
+        if is_last:
+            return bytes(stored)
+        stored += int(rng.integers(1, min(written + literals, 65_535) + 1)).to_bytes(2, "little") + more_match
+        written += literals + match + 4
+
+
 def mutations(rng, stored, count):
     for _ in range(count):
         changed = bytearray(stored)

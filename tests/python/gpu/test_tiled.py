@@ -204,6 +204,27 @@ def test_few_long_lz_streams_are_tiled_and_many_are_not(name, tmp_path):
     assert "kernel takes" in in_new_process(code, tmp_path, 0, CUDA_SIM="multiprocessors=1")
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_tiled_lz4_takes_sequences_of_every_length_and_agrees_with_the_cpu_on_damage(seed, tmp_path):
+    one_chunk(tmp_path, 90_000, numcodecs.LZ4())
+    code = """
+        import pathlib, numcodecs, streams
+        from rig import open_gpu, outcome
+
+        rng, chunk = np.random.default_rng(int(sys.argv[2])), pathlib.Path(sys.argv[1], "0")
+        on_gpu, on_cpu = open_gpu(sys.argv[1]), zd.open(sys.argv[1], device="cpu")
+        sound = [streams.lz4_of_boundary_lengths(rng, 90_000) for _ in range(12)]
+        for stored in sound:
+            chunk.write_bytes(stored)
+            assert outcome(on_gpu) == numcodecs.LZ4().decode(stored)
+        print(on_gpu.stats()["chunks_gpu"], on_gpu.stats()["gpu_route"])
+        for stored in streams.mutations(rng, sound[0], 40):
+            chunk.write_bytes(stored)
+            assert str(outcome(on_gpu)) == str(outcome(on_cpu))
+    """
+    assert in_new_process(code, tmp_path, seed, CUDA_SIM="multiprocessors=132").startswith("12 GPU: the tiled")
+
+
 @pytest.mark.parametrize("compressor", [numcodecs.Zlib(4), numcodecs.GZip(), numcodecs.Zstd()], ids=str)
 def test_hdf5s_shuffle_filter_is_undone_after_any_of_them(compressor, tmp_path):
     data = values((3, 50, 300))
