@@ -12,6 +12,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use futures_util::future::{OptionFuture, join};
 use tokio::sync::OnceCell;
 
 use super::documents;
@@ -132,7 +133,11 @@ impl MetadataGuard {
     async fn find_change(&self, location: &Location, met_absence: bool) -> Result<Option<Error>> {
         let Node::Array(expected) = &*self.expected else { return Ok(None) };
         let name = if expected.format == Format::V2 { ".zarray" } else { "zarr.json" };
-        let opened = match documents::open(location, name).await {
+        // A copy is always compared in full, so its attributes are asked for at once, which saves a round trip.
+        let needs_attributes = expected.format == Format::V2 && self.is_unconfirmed();
+        let attributes = OptionFuture::from(needs_attributes.then(|| Box::pin(read_attributes(location, expected))));
+        let (opened, attributes) = join(documents::open(location, name), attributes).await;
+        let opened = match opened {
             // Some buckets refuse a key that they lack.
             Err(error) if error.kind() == ErrorKind::PermissionDenied && !self.has_document.load(Relaxed) => None,
             opened => opened?,
@@ -140,7 +145,7 @@ impl MetadataGuard {
         let Some(opened) = opened else { return Box::pin(self.judge_absence(location, name, met_absence)).await };
         let version = opened.version();
         if version.is_none() || version != *lock(self.agreed()) {
-            if let Some(change) = Box::pin(self.compare(location, name, opened, expected)).await? {
+            if let Some(change) = Box::pin(self.compare(location, name, opened, attributes, expected)).await? {
                 return Ok(Some(change));
             }
             self.has_document.store(true, Relaxed);
@@ -177,11 +182,13 @@ impl MetadataGuard {
     }
 
     /// Reads the opened document, and returns an error that describes how it differs from `expected`, if it does.
+    /// `attributes` are those of a v2 array, if they have been read already.
     async fn compare(
         &self,
         location: &Location,
         name: &str,
         opened: Opened,
+        attributes: Option<Result<Object>>,
         expected: &ArrayMetadata,
     ) -> Result<Option<Error>> {
         let keeps_attributes = self.predates_last_check(&opened);
@@ -192,7 +199,7 @@ impl MetadataGuard {
             Ok(content) if keeps_attributes && expected.format == Format::V2 && content == expected.document => {
                 return Ok(None);
             }
-            content => current_node(location, content, expected).await,
+            content => current_node(location, content, attributes, expected).await,
         };
         for pause in REREAD_PAUSES {
             if !current.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Metadata | ErrorKind::Corrupt)) {
@@ -200,7 +207,7 @@ impl MetadataGuard {
             }
             blocking(move || std::thread::sleep(pause)).await?;
             if let Some(document) = documents::read(location, name).await.transpose() {
-                current = current_node(location, document.map(|document| document.content), expected).await;
+                current = current_node(location, document.map(|document| document.content), None, expected).await;
             }
         }
         let change = match current.map_err(|error| location.with_location(error))? {
@@ -226,17 +233,27 @@ fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }
 
-/// The node that the `content` of an array's document now describes.
-async fn current_node(location: &Location, content: Result<Object>, expected: &ArrayMetadata) -> Result<Node> {
-    let content = content?;
-    if expected.format == Format::V3 {
-        return Node::from_v3(content);
+/// The node that the `content` of an array's document now describes. A v2 array's `attributes` are read if they are not
+/// given.
+async fn current_node(
+    location: &Location,
+    content: Result<Object>,
+    attributes: Option<Result<Object>>,
+    expected: &ArrayMetadata,
+) -> Result<Node> {
+    match (expected.format, attributes) {
+        (Format::V3, _) => Node::from_v3(content?),
+        (Format::V2, Some(attributes)) => Node::from_v2_array(content?, attributes?),
+        (Format::V2, None) => Node::from_v2_array(content?, read_attributes(location, expected).await?),
     }
-    let attributes = match documents::read(location, ".zattrs").await {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => expected.attributes.clone(),
-        attributes => attributes?.map(|document| document.content).unwrap_or_default(),
-    };
-    Node::from_v2_array(content, attributes)
+}
+
+/// Reads the attributes of a v2 array. If the store refuses them, they are taken to be as expected.
+async fn read_attributes(location: &Location, expected: &ArrayMetadata) -> Result<Object> {
+    match documents::read(location, ".zattrs").await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(expected.attributes.clone()),
+        attributes => Ok(attributes?.map(|document| document.content).unwrap_or_default()),
+    }
 }
 
 /// Describes the change, if any, that keeps the chunks of `new` from being read as `old` describes them. Growth is no

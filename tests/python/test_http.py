@@ -339,6 +339,16 @@ def test_a_server_that_refuses_what_it_lacks_can_be_opened(server, zarr_format):
         zd.open(f"{server.url}/nothing")
 
 
+def test_consolidated_v2_metadata_is_confirmed_in_one_round_trip(server):
+    group(server.root / "g", 2)
+    zarr.consolidate_metadata(server.root / "g")
+    array = zd.open(f"{server.url}/g", timeout=0.5)["inner/c"]
+    server.fail("c/.zarray", "stall")
+    with pytest.raises(TimeoutError):
+        array[...]
+    assert server.asked("c/.zattrs")
+
+
 def test_refused_attributes_are_not_taken_for_absent_ones(server):
     group(server.root / "g", 2)
     server.fail("c/.zattrs", 403)
