@@ -34,16 +34,8 @@ const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 /// How often a waiting caller checks whether storage is the cause of its wait.
 const SAMPLING_PERIOD: Duration = Duration::from_millis(5);
 
-// Waking a thread costs about as much as making a tiny batch, so the next three constants let batches share wake-ups.
-
-/// The caller wakes the producer once one part in this many of the queue is empty.
+/// The caller wakes the producer once one part in this many of the queue is empty, so that bundles share wake-ups.
 const REFILL_SHARE: usize = 4;
-
-/// The producer makes this many tiny batches itself before it wakes the caller.
-const BATCHES_PER_NOTICE: usize = 8;
-
-/// The producer makes this many tiny batches itself before it yields, which wakes another thread.
-const BATCHES_PER_YIELD: usize = 64;
 
 /// Keeps batches under way, and hands them over in order. Dropping it stops all of its work.
 pub struct Prefetcher {
@@ -228,7 +220,6 @@ fn wait<T>(job: &JobHandle<T>, quota: &ThreadQuota) -> Result<Duration> {
 
 /// The producer's task, which starts bundles whenever the queue has room.
 async fn keep_full(handover: Arc<Handover>) -> Result<()> {
-    let mut made_here = 0usize;
     loop {
         let (delivered, has_room) = {
             let queue = lock(&handover.queue);
@@ -236,28 +227,21 @@ async fn keep_full(handover: Arc<Handover>) -> Result<()> {
         };
         let start_next = |producer: &mut Producer| producer.start_next(delivered).transpose();
         let Some(bundle) = has_room.then(|| lock(&handover.producer).as_mut().and_then(start_next)).flatten() else {
-            handover.on_bundle.notify_one();
             lock(&handover.producer).iter_mut().for_each(|producer| producer.prefetch_next_window(delivered));
             handover.on_room.notified().await;
             continue;
         };
         let has_failed = bundle.is_err();
-        let is_made = bundle.as_ref().is_ok_and(|bundle| bundle.job.has_ended());
         {
             let mut queue = lock(&handover.queue);
             queue.bundles.push_back(bundle);
             queue.under_way += 1;
         }
-        made_here += usize::from(is_made);
-        if !is_made || made_here.is_multiple_of(BATCHES_PER_NOTICE) {
-            handover.on_bundle.notify_one();
-        }
+        handover.on_bundle.notify_one();
         if has_failed {
             return std::future::pending().await;
         }
-        if !is_made || made_here.is_multiple_of(BATCHES_PER_YIELD) {
-            yield_now().await;
-        }
+        yield_now().await;
     }
 }
 

@@ -130,7 +130,11 @@ impl Strategy {
         let (buffered, direct): (Vec<_>, Vec<_>) = columns.partition(|column| column.slots > 0);
         let (sparse, buffered): (Vec<_>, Vec<_>) = buffered.into_iter().partition(|it| it.variable(&schema).is_sparse);
         let direct: Vec<_> = direct.iter().flat_map(Column::variables).collect();
-        let bundle = if is_uniform { bundle::batches(&schema, &direct, batch) } else { 1 };
+        let bundle = match direct[..] {
+            [] => bundle::gathered_batches(&schema, batch),
+            _ if is_uniform => bundle::batches(&schema, &direct, batch),
+            _ => 1,
+        };
         Self { schema, order, buffered: buffered.into(), sparse, bundle, warning }
     }
 

@@ -5,10 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::{
-    FutureExt,
-    future::{try_join, try_join_all},
-};
+use futures_util::future::{try_join, try_join_all};
 
 use super::{
     Batch,
@@ -28,11 +25,8 @@ use crate::{
     runtime::JobHandle,
 };
 
-/// A batch of up to this size is made by one thread, since sharing it would cost the threads more than the caller gains.
-const SMALL_BATCH_BYTES: u64 = 2 << 20;
-
-/// Gathering a batch of up to this size costs less than handing it to another thread, so it is done at once.
-const TINY_BATCH_BYTES: u64 = 128 << 10;
+/// A bundle of up to this size is made by one thread, since sharing it would cost the threads more than the caller gains.
+const SMALL_BUNDLE_BYTES: u64 = 2 << 20;
 
 /// A device that batches go to.
 pub struct BatchDevice {
@@ -199,20 +193,13 @@ impl Bundle {
         let count = batches.len();
         let samples: usize = batches.iter().map(|(batch, _)| batch.samples.len()).sum();
         let bytes = schema.sample_bytes().saturating_mul(samples as u64);
-        let only_copies_on_the_host = |request: &Request| {
-            request.reads.is_empty() && !request.outputs.iter().any(|output| matches!(output.device(), Device::Cuda(_)))
-        };
-        let is_tiny = bytes <= TINY_BATCH_BYTES
-            && loads.is_empty()
-            && sparse.is_empty()
-            && requests.iter().flatten().all(only_copies_on_the_host);
         // SAFETY: a plan writes each element of its new outputs once. The gathers run after the loads of their slots,
         // and the caller starts no other.
         let execute = |requests| unsafe { engine.execute(Request::merged(requests)) };
         let executions: Vec<_> = requests.into_iter().map(execute).collect();
         let filled: Vec<_> = loads.iter().map(|awaited| awaited.load.filled()).collect();
         let schema = schema.clone();
-        let mut work = Box::pin(async move {
+        let work = async move {
             let dense = async {
                 // The youngest load tends to end last, so starting there suspends about once.
                 for filled in filled.into_iter().rev() {
@@ -229,13 +216,12 @@ impl Bundle {
                 Ok((batch.with_matrices(matrices), cursor))
             });
             Ok(FinishedBundle { batches: batches.collect::<Result<_>>()?, took: started.elapsed() })
-        });
+        };
         let quota = &engine.context().quota;
         let timeout = engine.settings.timeout;
-        let job = match is_tiny.then(|| (&mut work).now_or_never()).flatten() {
-            Some(finished) => JobHandle::finished(quota, finished?),
-            None if bytes <= SMALL_BATCH_BYTES => JobHandle::start_among_peers(quota, timeout, work),
-            None => JobHandle::start(quota, timeout, work),
+        let job = match bytes {
+            ..=SMALL_BUNDLE_BYTES => JobHandle::start_among_peers(quota, timeout, work),
+            _ => JobHandle::start(quota, timeout, work),
         };
         // Dropping a borrowing job waits for its running gathers, after which a restarted loader may reuse their slots.
         Ok(RunningBundle { batches: count, loads, job: job.borrowing(true) })

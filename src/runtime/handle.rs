@@ -91,12 +91,6 @@ impl<T: Send + 'static> JobHandle<T> {
         Self::new(quota, timeout, work, StartMode::Here)
     }
 
-    /// A job whose work has been done already.
-    pub fn finished(quota: &Arc<ThreadQuota>, value: T) -> Self {
-        let job = Job::finished(quota.clone());
-        Self { job, value: Arc::new(Mutex::new(Some(value))), generation: generation(), borrows: false }
-    }
-
     fn new(
         quota: &Arc<ThreadQuota>,
         timeout: Duration,

@@ -100,14 +100,6 @@ impl Job {
         })
     }
 
-    /// A job that has succeeded already. Making it so avoids the system call with which [`Self::end`] wakes waiters.
-    pub fn finished(quota: Arc<ThreadQuota>) -> Arc<Self> {
-        let job = Self::new(quota, false, Duration::MAX, Instant::now());
-        *lock(&job.outcome) = Some(Ok(()));
-        job.ended.store(true, Ordering::SeqCst);
-        job
-    }
-
     /// Starts the job's root task. `wake` is as for [`Self::spawn`].
     pub fn start(self: &Arc<Self>, root: impl Future<Output = Result<()>> + Send + 'static, wake: bool) {
         let mut slot = lock(&self.root);

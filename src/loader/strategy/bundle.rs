@@ -3,6 +3,9 @@
 //! Opening a shard costs more than reading and decoding a small sample in it. A shuffled batch takes fewer samples from
 //! each shard the more shards there are, so an epoch's time would grow faster than the data. Consecutive batches are
 //! therefore *bundled*, until each opening serves several samples.
+//!
+//! Small batches that come wholly from the shuffle buffer are bundled too. Each request wakes threads, and on a GPU makes
+//! some calls of the driver, which costs about as much as copying such a batch.
 
 use crate::loader::schema::Schema;
 
@@ -18,6 +21,18 @@ const MOST_BYTES: u64 = 16 << 20;
 const MOST_SAMPLES: u64 = 16_384;
 const MOST_BATCHES: u64 = 256;
 const MEMORY_SHARE: u64 = 8;
+
+/// A bundle of batches from the shuffle buffer holds at most this many bytes, which stay in the CPU's caches, and this
+/// many batches.
+const GATHERED_BYTES: u64 = 2 << 20;
+const GATHERED_BATCHES: u64 = 64;
+
+/// How many batches a bundle has, if every variable comes from the shuffle buffer.
+pub fn gathered_batches(schema: &Schema, batch_size: u64) -> u64 {
+    let bytes = GATHERED_BYTES.min(schema.engine.context().budget.bytes() / MEMORY_SHARE);
+    let samples = (bytes / schema.sample_bytes().max(1)).min(MOST_SAMPLES);
+    (samples / batch_size).clamp(1, GATHERED_BATCHES)
+}
 
 /// How many batches a bundle has, if these `direct` variables are read from storage in a uniform order.
 pub fn batches(schema: &Schema, direct: &[usize], batch_size: u64) -> u64 {
