@@ -193,7 +193,7 @@ def lz4(bench: Bench) -> None:
     bench.show("Chain cycles, one steps-lz4 chunk in a full wave", decoding(full_wave, "chain_cycles"))
     alone = bench.count_read(store, "parse_lz4")
     ratio = decoding(alone, "chain_cycles") / decoding(full_wave, "chain_cycles")
-    bench.show("Chain cycles, one steps-lz4 chunk alone, over those", ratio, 0.6)
+    bench.show("Chain cycles, one steps-lz4 chunk alone, over those", ratio, 0.35)
 
 
 def deflate(bench: Bench) -> None:
