@@ -133,8 +133,9 @@ impl MetadataGuard {
     async fn find_change(&self, location: &Location, met_absence: bool) -> Result<Option<Error>> {
         let Node::Array(expected) = &*self.expected else { return Ok(None) };
         let name = if expected.format == Format::V2 { ".zarray" } else { "zarr.json" };
-        // A copy is always compared in full, so its attributes are asked for at once, which saves a round trip.
-        let needs_attributes = expected.format == Format::V2 && self.is_unconfirmed();
+        // The first check of a copy needs the attributes, so a server is asked for them at once to save a round trip.
+        let needs_attributes =
+            expected.format == Format::V2 && location.store.profile().remote && self.is_unconfirmed();
         let attributes = OptionFuture::from(needs_attributes.then(|| Box::pin(read_attributes(location, expected))));
         let (opened, attributes) = join(documents::open(location, name), attributes).await;
         let opened = match opened {
@@ -149,7 +150,8 @@ impl MetadataGuard {
                 return Ok(Some(change));
             }
             self.has_document.store(true, Relaxed);
-            *lock(self.agreed()) = version;
+            // Attributes that were read beside the document may be older than this version of it.
+            *lock(self.agreed()) = version.filter(|_| !needs_attributes);
         }
         Ok(None)
     }

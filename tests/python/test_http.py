@@ -349,6 +349,21 @@ def test_consolidated_v2_metadata_is_confirmed_in_one_round_trip(server):
     assert server.asked("c/.zattrs")
 
 
+def test_a_rewrite_between_the_attributes_and_the_document_is_noticed(server):
+    def repack():
+        (folder / ".zattrs").write_text('{"scale_factor": 3}')
+        for file in folder.iterdir():
+            os.utime(file, (time.time() + 60,) * 2)
+
+    group(server.root / "g", 2)
+    zarr.consolidate_metadata(server.root / "g")
+    folder, array = server.root / "g/inner/c", zd.open(f"{server.url}/g")["inner/c"]
+    server.fail("c/.zarray", 503, times=1)
+    server.fail("c/.zarray", repack, times=1)
+    with pytest.raises(zd.Error, match="scale_factor"):
+        [array[...] for _ in range(2)]
+
+
 def test_refused_attributes_are_not_taken_for_absent_ones(server):
     group(server.root / "g", 2)
     server.fail("c/.zattrs", 403)
