@@ -63,7 +63,7 @@ impl GpuDecoder {
         // multiprocessor.
         let (serial_bytes, serial_rate, rate) = match self {
             Self::Lz4 | Self::BloscLz => (load.largest, 100e6, 700e6),
-            Self::Tiled(Codec::Lz4 | Codec::BloscLz) => (load.largest, 800e6, 450e6),
+            Self::Tiled(Codec::Lz4 | Codec::BloscLz) => (load.largest, 430e6, 430e6),
             Self::Tiled(Codec::Zstd) => (load.largest.min(ZSTD_BLOCK_BYTES), 60e6, 260e6),
             Self::Tiled(Codec::Zlib | Codec::Gzip) => (load.largest, 100e6, 200e6),
             Self::Nvcomp(Format::Lz4) => (load.largest, 100e6, 700e6),
