@@ -58,6 +58,7 @@ pub fn shard(input: &[u8]) {
     let index = level.parse_index(&bytes, &shard);
     assert_eq!(index.as_ref().err().map(|error| error.kind()), (!intact).then_some(ErrorKind::Corrupt));
     let Ok(index) = index else { return };
+    let packed = level.parse_index(&bytes, &shard).expect("it was parsed before").packed();
     let number =
         |at: usize| u128::from(if big { u64::from_be_bytes } else { u64::from_le_bytes }(bytes.as_chunks().0[at]));
     for entry in 0..entries {
@@ -70,6 +71,7 @@ pub fn shard(input: &[u8]) {
             false => (start >= data.start.into() && end <= data.end.into()).then_some(Some(start as u64..end as u64)),
         };
         assert_eq!(index.get(entry as u64).ok(), expected);
+        assert_eq!(packed.get(entry as u64).ok(), expected);
     }
 }
 

@@ -332,8 +332,10 @@ impl ObjectPieces {
         } else {
             None
         };
-        let index = Arc::new(level.parse_index(&self.read(range).await?, shard)?);
-        key.into_iter().for_each(|key| context.indexes.insert(key, index.clone(), index.size()));
+        let index = level.parse_index(&self.read(range).await?, shard)?;
+        let Some(key) = key else { return Ok(index.into()) };
+        let index = Arc::new(index.packed());
+        context.indexes.insert(key, index.clone(), index.size());
         Ok(index)
     }
 

@@ -1,8 +1,11 @@
 //! Parses the configuration and the index of a
 //! [shard](https://zarr-specs.readthedocs.io/en/latest/v3/codecs/sharding-indexed/index.html).
 
+mod packed;
+
 use std::{num::NonZero, ops::Range, sync::Arc};
 
+use packed::PackedIndex;
 use serde_json::Value;
 use zarrs::array::{ArrayToBytesCodecTraits, BytesRepresentation, CodecChain, CodecOptions, FillValue};
 
@@ -47,10 +50,16 @@ enum IndexCodec {
 /// A decoded index, and the bytes of the stored object that its shard spans.
 #[derive(Debug)]
 pub struct ShardIndex {
-    entries: Vec<IndexEntry>,
+    entries: IndexEntries,
     start: u64,
     /// The part of the shard that is not the index, counted from the shard's start.
     data: Range<u64>,
+}
+
+#[derive(Debug)]
+enum IndexEntries {
+    Plain(Vec<IndexEntry>),
+    Packed(PackedIndex),
 }
 
 impl ShardLevel {
@@ -101,7 +110,7 @@ impl ShardLevel {
         let entries = self.codec.decode(stored).map_err(|error| error.within("the shard index"))?;
         let size = shard.end - shard.start;
         let data = if self.index_at_start { self.index_bytes..size } else { 0..size - self.index_bytes };
-        Ok(ShardIndex { entries, start: shard.start, data })
+        Ok(ShardIndex { entries: IndexEntries::Plain(entries), start: shard.start, data })
     }
 }
 
@@ -153,7 +162,11 @@ impl ShardIndex {
     /// Returns the byte range of an entry within the stored object, or `None` if its chunk is absent.
     #[inline]
     pub fn get(&self, entry: u64) -> Result<Option<Range<u64>>> {
-        match self.entries[entry as usize] {
+        let found = match &self.entries {
+            IndexEntries::Plain(entries) => entries[entry as usize],
+            IndexEntries::Packed(packed) => packed.get(entry as usize),
+        };
+        match found {
             ABSENT => Ok(None),
             [offset, size] if offset >= self.data.start && offset.saturating_add(size) <= self.data.end => {
                 Ok(Some(self.start + offset..self.start + offset + size))
@@ -168,8 +181,22 @@ impl ShardIndex {
         }
     }
 
+    /// Packs the entries if they allow it, so that a cache holds several times as many.
+    pub fn packed(self) -> Self {
+        match &self.entries {
+            IndexEntries::Plain(plain) if let Some(packed) = PackedIndex::new(plain) => {
+                Self { entries: IndexEntries::Packed(packed), ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// The memory that the index takes, in bytes.
     pub fn size(&self) -> usize {
-        size_of::<Self>() + size_of_val(&self.entries[..])
+        size_of::<Self>()
+            + match &self.entries {
+                IndexEntries::Plain(entries) => size_of_val(&entries[..]),
+                IndexEntries::Packed(packed) => packed.size(),
+            }
     }
 }

@@ -16,11 +16,11 @@ def indexes_read_again(array, shard):
     return array.stats()["reads"] - before - len(rows)
 
 
-def test_the_cache_holds_indexes_that_fit(tmp_path):
+def test_the_cache_holds_indexes_of_four_times_its_size(tmp_path):
     random = np.random.default_rng(0)
     shard = random.integers(1, random.integers(2, 256, (1024, 1)), (1024, 64), "u1")
-    # An eighth of the memory is 1 MiB, and the indexes take half of that.
-    array = zd.open(repeated(tmp_path, shard, 32), device="cpu", memory="8MiB")
+    # An eighth of the memory is 1 MiB, and the stored indexes take 4.
+    array = zd.open(repeated(tmp_path, shard, 256), device="cpu", memory="8MiB")
     assert indexes_read_again(array, shard) == 0
 
 
