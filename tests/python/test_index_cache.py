@@ -16,16 +16,20 @@ def indexes_read_again(array, shard):
     return array.stats()["reads"] - before - len(rows)
 
 
-def test_the_cache_holds_indexes_of_four_times_its_size(tmp_path):
+def shard_of_uneven_chunks():
     random = np.random.default_rng(0)
-    shard = random.integers(1, random.integers(2, 256, (1024, 1)), (1024, 64), "u1")
+    return random.integers(1, random.integers(2, 256, (1024, 1)), (1024, 64), "u1")
+
+
+def test_the_cache_holds_indexes_of_four_times_its_size(tmp_path):
+    shard = shard_of_uneven_chunks()
     # An eighth of the memory is 1 MiB, and the stored indexes take 4.
     array = zd.open(repeated(tmp_path, shard, 256), device="cpu", memory="8MiB")
     assert indexes_read_again(array, shard) == 0
 
 
 def test_indexes_that_do_not_fit_are_read_again(tmp_path):
-    shard = np.ones((1024, 4), "u1")
-    # An eighth of the memory is 1 MiB, and the indexes take twice that.
-    array = zd.open(repeated(tmp_path, shard, 128), device="cpu", memory="8MiB")
-    assert indexes_read_again(array, shard) >= 64
+    shard = shard_of_uneven_chunks()
+    # Even at two bytes a chunk, these indexes take twice the cache.
+    array = zd.open(repeated(tmp_path, shard, 1024), device="cpu", memory="8MiB")
+    assert indexes_read_again(array, shard) >= 400
