@@ -29,6 +29,24 @@ fn before_streaming<const N: usize>(output: &[[u8; N]], stores: Stores) -> Optio
     (stores == Stores::Streaming && bytes.is_multiple_of(N)).then_some((bytes / N).min(output.len()))
 }
 
+/// Covers an output with steps of `WIDTH` elements, none of which starts after `last`. `step` gets its first element and
+/// whether it may stream, which the steps from `head` on may. See [`before_streaming`].
+#[inline(always)]
+fn in_steps<const WIDTH: usize>(last: usize, head: Option<usize>, step: impl Fn(usize, bool)) {
+    // The ends are written by steps that overlap the body, with the same values.
+    if head.is_some_and(|head| head > 0) {
+        step(0, false);
+    }
+    let mut first = head.unwrap_or(0);
+    while first <= last {
+        step(first, head.is_some());
+        first += WIDTH;
+    }
+    if first < last + WIDTH {
+        step(last, false);
+    }
+}
+
 /// Interleaves the bytes of `N` vectors within each 16-byte lane.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -97,18 +115,7 @@ pub unsafe fn interleave_avx2<const N: usize>(planes: [&[u8]; N], output: &mut [
             }
         }
     };
-    // The ends are written by steps that overlap the body, with the same values.
-    if head.is_some_and(|head| head > 0) {
-        step(0, false);
-    }
-    let mut first = head.unwrap_or(0);
-    while first <= last {
-        step(first, head.is_some());
-        first += WIDTH;
-    }
-    if first < last + WIDTH {
-        step(last, false);
-    }
+    in_steps::<WIDTH>(last, head, step);
 }
 
 /// For each two rows that are `SHIFT` apart, swaps the second row's bits in `mask` with the first row's bits that lie
@@ -201,18 +208,7 @@ pub unsafe fn interleave_avx512<const N: usize>(planes: [&[u8]; N], output: &mut
             }
         }
     };
-    // The ends are written by steps that overlap the body, with the same values.
-    if head.is_some_and(|head| head > 0) {
-        step(0, false);
-    }
-    let mut first = head.unwrap_or(0);
-    while first <= last {
-        step(first, head.is_some());
-        first += WIDTH;
-    }
-    if first < last + WIDTH {
-        step(last, false);
-    }
+    in_steps::<WIDTH>(last, head, step);
 }
 
 /// Copies with streaming stores.
