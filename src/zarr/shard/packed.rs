@@ -37,14 +37,11 @@ impl PackedIndex {
         let size_bits = bits((most_size - least_size).checked_add(1)?);
         let record_bits = Some(size_bits + bits(highest.abs_diff(lowest))).filter(|&bits| bits < u64::BITS)?;
 
-        let mut words = vec![0; entries.len() * record_bits as usize / 64 + 2].into_boxed_slice();
-        for number in present() {
-            let record = off_line(number).abs_diff(lowest) << size_bits | (entries[number][1] - least_size + 1);
-            let at = number * record_bits as usize;
-            let moved = u128::from(record) << (at % 64);
-            words[at / 64] |= moved as u64;
-            words[at / 64 + 1] |= (moved >> 64) as u64;
-        }
+        let records = entries.iter().enumerate().map(|(number, entry)| match *entry {
+            ABSENT => 0,
+            [_, size] => (off_line(number).wrapping_sub(lowest) as u64) << size_bits | (size - least_size + 1),
+        });
+        let words = concatenated(records, record_bits);
         Some(Self { words, record_bits, size_bits, least_size, first_offset: lowest as u64, slope })
     }
 
@@ -64,6 +61,24 @@ impl PackedIndex {
     pub fn size(&self) -> usize {
         size_of_val(&*self.words)
     }
+}
+
+/// Lays records of `bits` bits, fewer than 64, end to end from the lowest bit on, and adds a word to spare.
+fn concatenated(records: impl ExactSizeIterator<Item = u64>, bits: u32) -> Box<[u64]> {
+    let mut words = Vec::with_capacity(records.len() * bits as usize / 64 + 2);
+    let mut word = 0;
+    let mut used = 0;
+    for record in records {
+        word |= record << used;
+        used += bits;
+        if used >= u64::BITS {
+            words.push(word);
+            used -= u64::BITS;
+            word = record >> (bits - used);
+        }
+    }
+    words.extend([word, 0]);
+    words.into()
 }
 
 #[cfg(test)]
