@@ -84,6 +84,17 @@ def test_a_batch_needs_selections_of_one_shape(array, batch, cause):
         array.read_batch(batch)
 
 
+@pytest.mark.parametrize(("row", "cause"), [(9, "index 9 is out of"), (2**70, "out of bounds"), (True, "holds")])
+def test_a_batch_of_rows_refuses_what_one_row_does(array, row, cause):
+    with pytest.raises(IndexError, match=cause):
+        array.read_batch([0, row])
+
+
+def test_a_batch_may_mix_the_ways_to_name_a_row(array):
+    assert_same(array.read_batch([4, np.int8(-1), (2,), (0, ...)]).numpy(), DATA[[4, -1, 2, 0]])
+    assert_same(array.read_batch([4]).numpy(), DATA[[4]])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("source", [*REAL[:-1], "F", "D"])
 def test_casts_follow_astype(source, tmp_path, options):
