@@ -254,9 +254,21 @@ impl BatchPlanner {
     ) -> Result<(), BufferFull> {
         let mut outcome = Ok(());
         for (number, column) in self.columns.iter().enumerate() {
+            let owners = (0..self.owners.len()).filter(|&shard| self.owners[shard] == shard);
+            let variables = || column.variables().map(|number| &self.variables[number]);
+            // Most small samples are one whole row of a tile that an earlier sample has claimed.
+            let is_claimed_row = |variable: &Variable| {
+                column.row_tiling(variable).is_some_and(|tiling| {
+                    let key = [tiling.cell(sample.position_at(variable.runs[0].offsets.start)).start, 0];
+                    owners.clone().all(|shard| self.caches[shard][number].find(&key, needed_until).is_some())
+                })
+            };
+            if variables().all(is_claimed_row) {
+                continue;
+            }
             let mut claim = |source_index: usize, tile: &Bounds| {
                 let key = column.key(source_index, tile);
-                for shard in (0..self.owners.len()).filter(|&shard| self.owners[shard] == shard) {
+                for shard in owners.clone() {
                     let id = CacheId { shard, column: number };
                     let cache = &mut self.caches[shard][number];
                     if cache.find(&key, needed_until).is_some() {
@@ -274,7 +286,7 @@ impl BatchPlanner {
                     }
                 }
             };
-            for variable in column.variables().map(|number| &self.variables[number]) {
+            for variable in variables() {
                 for run in &variable.runs {
                     let source_index = variable.source_index(sample, run);
                     let view = &variable.views[source_index];

@@ -13,6 +13,9 @@ use crate::loader::{
     samples::Samples,
 };
 
+/// A layout remembers at most this many runs. A window's places are consecutive, so up to this many never collide.
+const RECENT_RUNS: u64 = 8192;
+
 /// Which samples make a run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -136,6 +139,15 @@ pub struct RunLayout {
     usual_len: u64,
     /// The place and the slots of each run of another length, by place.
     unusual: Vec<(u64, Range<u64>)>,
+    /// The runs that were looked up last, by the low bits of their places. All the samples of a run ask for it, and the
+    /// permutation costs more than the rest of planning a small sample.
+    recent: Box<[RecentRun]>,
+}
+
+#[derive(Clone, Copy)]
+struct RecentRun {
+    place: u64,
+    first_sample: u64,
 }
 
 impl RunLayout {
@@ -154,7 +166,9 @@ impl RunLayout {
             (next_place, next_slot) = (place + 1, start + len);
             (place, start..start + len)
         });
-        Self { permutation, usual_len: runs.usual_len, unusual: unusual.collect() }
+        let vacant = RecentRun { place: u64::MAX, first_sample: 0 };
+        let recent = vec![vacant; runs.count().min(RECENT_RUNS).next_power_of_two() as usize].into();
+        Self { permutation, usual_len: runs.usual_len, unusual: unusual.collect(), recent }
     }
 
     /// The first slot of the run at `place`.
@@ -179,8 +193,14 @@ impl RunLayout {
 
     /// The number of the sample at `slot`.
     #[inline]
-    pub fn number(&self, runs: &Runs, slot: u64) -> u64 {
+    pub fn number(&mut self, runs: &Runs, slot: u64) -> u64 {
         let (place, within) = self.place(slot);
-        runs.first(self.permutation.map_or(place, |permutation| permutation.at(place))) + within
+        let entry = place as usize & (self.recent.len() - 1);
+        let recent = &mut self.recent[entry];
+        if recent.place != place {
+            let run = self.permutation.map_or(place, |permutation| permutation.at(place));
+            *recent = RecentRun { place, first_sample: runs.first(run) };
+        }
+        recent.first_sample + within
     }
 }

@@ -33,11 +33,14 @@ fn choices() -> impl Strategy<Value = Choice> {
     (option::of(ranges(6)), ranges(3)).prop_map(|(indices, exclude)| Choice { indices, exclude, ..Choice::default() })
 }
 
-/// Up to `most` batches that follow a cursor.
+/// Up to `most` batches that follow a cursor. Each is checked against its samples taken one at a time.
 fn batches(order: &Arc<Order>, cursor: &Cursor, most: u64) -> Vec<Vec<Sample>> {
     let mut walk = Walk::new(order.clone(), cursor);
     let batch = |number| {
-        Some(walk.batch(cursor.taken + number * order.batching.size)?.map(|place| walk.sample(place)).collect())
+        let places = walk.batch(cursor.taken + number * order.batching.size)?;
+        let together = walk.samples(places.clone());
+        assert_eq!(together, places.map(|place| walk.sample(place)).collect::<Vec<_>>());
+        Some(together)
     };
     (0..most).map_while(batch).collect()
 }
@@ -107,4 +110,15 @@ proptest! {
         let chunks = samples.positions.iter().map(|position| position / chunk).collect::<BTreeSet<_>>();
         prop_assert!(decoded < chunks.len() as u64 + world_size);
     }
+}
+
+#[test]
+fn a_window_of_more_runs_than_are_remembered_gives_each_sample_once() {
+    let samples = Arc::new(Samples::new(&SampleRules::plain(60_000, Choice::default())).unwrap());
+    let scheme = Scheme::Chunks(Grouping { runs: RunRule::Samples(2), window: 30_000 });
+    let order = Order::new(samples, scheme, None, 7, Batching { size: 1000, drop_last: false, pad: false });
+    let batches = batches(&Arc::new(order), &Cursor::start(0, Ranks { rank: 0, world_size: 1 }), u64::MAX);
+    let mut positions: Vec<u64> = batches.iter().flatten().map(|sample| sample.position).collect();
+    positions.sort_unstable();
+    assert!(positions.into_iter().eq(0..60_000));
 }

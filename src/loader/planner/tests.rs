@@ -50,9 +50,8 @@ fn variable() -> Variable {
     }
 }
 
-/// A planner whose shuffle buffer has so many slots on each device. With none, it reads directly.
-fn planner(slots: usize, devices: &[u8]) -> BatchPlanner {
-    let column = Column {
+fn column(slots: usize) -> Column {
+    Column {
         readers: vec![(0, 0)],
         formats: vec![TileFormat {
             variable: 0,
@@ -65,8 +64,12 @@ fn planner(slots: usize, devices: &[u8]) -> BatchPlanner {
         offsets: vec![OFFSETS],
         rows: Some(TILE[0]),
         slots,
-    };
-    BatchPlanner::new([variable()].into(), Some(column).filter(|_| slots > 0).into_iter().collect(), devices)
+    }
+}
+
+/// A planner whose shuffle buffer has so many slots on each device. With none, it reads directly.
+fn planner(slots: usize, devices: &[u8]) -> BatchPlanner {
+    BatchPlanner::new([variable()].into(), (slots > 0).then(|| column(slots)).into_iter().collect(), devices)
 }
 
 fn batch(samples: Vec<Sample>, start: u64) -> BatchSpec {
@@ -227,4 +230,30 @@ fn a_slot_that_is_still_loading_is_awaited_and_never_reused() {
     assert_eq!((other.loads.len(), other.shards[0].reads.len()), (0, 1));
     let same = planner.plan(&batch(vec![in_tile(0), in_tile(0)], 1), 1).unwrap();
     assert_eq!((same.loads.len(), same.awaited), (0, vec![loads[0].slot]));
+}
+
+#[test]
+fn looking_ahead_at_whole_rows_loads_each_tile_once_and_keeps_it_for_the_last() {
+    let mut rows = variable();
+    rows.runs[0].offsets = 1..2;
+    rows.views[0].turned_axes = None;
+    for axis in &mut rows.views[0].axes[1..] {
+        axis.role = Role::Whole;
+        axis.framing.flip = 0;
+    }
+    let mut column = column(2);
+    column.tilings[0][1..].fill(None);
+    assert!(column.row_tiling(&rows).is_some());
+    let mut planner = BatchPlanner::new([rows].into(), [column].into(), &[0, 1, 0]);
+    let mut loads = Vec::new();
+    let mut look = |planner: &mut BatchPlanner, position, until, delivered| {
+        planner.plan_ahead(&Sample { position, ..Sample::default() }, until, delivered, &mut loads)?;
+        loads.iter().for_each(|load| planner.mark_loaded(load.slot));
+        Ok(loads.drain(..).map(|load| (load.slot.cache.shard, load.tile[0].start)).collect::<Vec<_>>())
+    };
+    assert_eq!(look(&mut planner, 0, 10, 0), Ok(vec![(0, 0), (1, 0)]));
+    assert_eq!(look(&mut planner, 1, 20, 0), Ok(vec![]));
+    assert_eq!(look(&mut planner, 2, 20, 0), Ok(vec![(0, 3), (1, 3)]));
+    assert_eq!(look(&mut planner, 5, 30, 19), Err(BufferFull));
+    assert_eq!(look(&mut planner, 5, 30, 20), Ok(vec![(0, 6), (1, 6)]));
 }
