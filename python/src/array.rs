@@ -8,7 +8,7 @@ use crate::{
     calls::{detached, from_json, invalid},
     future::Future,
     recipe::Recipe,
-    selection::{select_batch, selection},
+    selection::{selection, selections},
     tensor::Tensor,
 };
 
@@ -96,7 +96,13 @@ impl Array {
         dtype: Argument,
         out: Argument,
     ) -> PyResult<Tensor> {
-        wait(selections.py(), by_label(select_batch(&self.array, selections)?, sel)?, device, dtype, out)
+        wait(
+            selections.py(),
+            by_label(self.array.select_batch(self::selections(selections)?), sel)?,
+            device,
+            dtype,
+            out,
+        )
     }
 
     /// Starts `read` in the background, and returns its `Future`.

@@ -7,7 +7,7 @@ use pyo3::{
     prelude::*,
     types::{PyBool, PyEllipsis, PyInt, PyList, PyMapping, PyRange, PySlice, PyTuple},
 };
-use zarrdirect::{Array, Dim, Error, ErrorKind, Index, Label, ReadBuilder, Sel, Selection};
+use zarrdirect::{Dim, Error, ErrorKind, Index, Label, Sel, Selection};
 
 use crate::{
     arguments,
@@ -23,24 +23,14 @@ pub fn selection(value: &Bound<'_, PyAny>) -> PyResult<Selection> {
     }
 }
 
-/// Describes the read of a batch of selections from `array`.
-pub fn select_batch<'a>(array: &'a Array, values: &Bound<'_, PyAny>) -> PyResult<ReadBuilder<'a>> {
+/// Converts the selections of a batch.
+pub fn selections(values: &Bound<'_, PyAny>) -> PyResult<Vec<Selection>> {
     let values = plain(values)?;
-    if let Some(rows) = rows(&values) {
-        return Ok(array.select(rows));
-    }
     let mut selections = room_for(&values)?;
     for value in values.try_iter()? {
         selections.push(selection(&value?)?);
     }
-    Ok(array.select_batch(selections))
-}
-
-/// The integers of a list that has some and holds nothing else. Such a batch gives what an index list does, which is
-/// quicker to make than a selection for each row.
-fn rows(values: &Bound<'_, PyAny>) -> Option<Vec<i64>> {
-    let list = values.cast_exact::<PyList>().ok().filter(|list| !list.is_empty())?;
-    list.iter().map(|item| item.cast_exact::<PyInt>().ok()?.extract().ok()).collect()
+    Ok(selections)
 }
 
 /// Returns an empty list with room for as many items as `values` has. A `range` may have more than any memory holds.

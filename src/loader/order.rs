@@ -152,16 +152,6 @@ impl Order {
         self.samples.get(number, self.key(epoch, KeyPurpose::Crops).with(slot))
     }
 
-    /// The permutation of all samples that a uniform shuffle has in this epoch.
-    fn uniform_shuffle(&self, epoch: u64) -> Permutation {
-        Permutation::new(self.key(epoch, KeyPurpose::Samples), self.samples.len())
-    }
-
-    /// The permutation of a window's slots, which it counts from the window's start.
-    fn window_shuffle(&self, epoch: u64, window: &Range<u64>) -> Permutation {
-        Permutation::new(self.key(epoch, KeyPurpose::Windows).with(window.start), window.end - window.start)
-    }
-
     #[inline]
     fn key(&self, epoch: u64, purpose: KeyPurpose) -> Key {
         Key::new(self.seed).with(epoch).with(purpose as u64)
@@ -208,37 +198,17 @@ impl Walk {
         Sample { padding, ..self.fill(slots.start, true) }
     }
 
-    /// The samples at these places. For a shuffled order this is faster than one at a time.
+    /// The samples at these places. For a uniform order this is faster than one at a time.
     pub fn samples(&mut self, places: Range<u64>) -> Vec<Sample> {
-        if self.order.scheme == Scheme::Sequential || !self.order.takes_each_once() {
+        let Order { samples, scheme, .. } = &*self.order;
+        if *scheme != Scheme::Uniform || !self.order.takes_each_once() {
             return places.map(|place| self.sample(place)).collect();
         }
         let mut numbers: Vec<u64> = places.clone().map(|place| self.share.slots(place).0.start).collect();
-        if self.order.scheme == Scheme::Uniform {
-            self.order.uniform_shuffle(self.epoch).apply(&mut numbers);
-        } else {
-            self.shuffle_by_chunks(&mut numbers);
-        }
-        let crops = self.order.key(self.epoch, KeyPurpose::Crops);
-        let own = self.share.own();
+        Permutation::new(self.order.key(self.epoch, KeyPurpose::Samples), samples.len()).apply(&mut numbers);
         let sample =
-            |(number, place)| Sample { padding: place >= own, ..self.order.samples.get(number, crops.with(number)) };
+            |(number, place)| Sample { padding: place >= self.share.own(), ..self.order.sample(self.epoch, number) };
         numbers.into_iter().zip(places).map(sample).collect()
-    }
-
-    /// Replaces each slot of a shuffle by chunks by the number of its sample.
-    fn shuffle_by_chunks(&mut self, slots: &mut [u64]) {
-        let mut rest = &mut *slots;
-        while let Some(&first) = rest.first() {
-            let window = self.window(first);
-            let count = rest.iter().take_while(|slot| window.contains(slot)).count();
-            let inside = rest.split_off_mut(..count).expect("they were counted there");
-            inside.iter_mut().for_each(|slot| *slot -= window.start);
-            self.order.window_shuffle(self.epoch, &window).apply(inside);
-            inside.iter_mut().for_each(|slot| *slot += window.start);
-        }
-        let ((runs, _), layout) = self.order.groups.as_ref().zip(self.layout.as_mut()).expect("the order has runs");
-        slots.iter_mut().for_each(|slot| *slot = layout.number(runs, *slot));
     }
 
     /// The sample that `place` would have if its window were not mixed. These samples meet the window's runs one after
@@ -279,13 +249,13 @@ impl Walk {
             };
             return samples.get(number, key(KeyPurpose::Crops).with(slot));
         }
-        let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_mut()).zip(window)) {
+        let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_ref()).zip(window)) {
             (Scheme::Chunks(_), Some((((runs, _), layout), window))) => {
-                let mixer = order.window_shuffle(self.epoch, &window);
+                let mixer = Permutation::new(key(KeyPurpose::Windows).with(window.start), window.end - window.start);
                 layout.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })
             }
             (Scheme::Sequential, _) => slot,
-            _ => order.uniform_shuffle(self.epoch).at(slot),
+            _ => Permutation::new(key(KeyPurpose::Samples), samples.len()).at(slot),
         };
         order.sample(self.epoch, number)
     }
