@@ -249,7 +249,7 @@ impl Walk {
             };
             return samples.get(number, key(KeyPurpose::Crops).with(slot));
         }
-        let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_ref()).zip(window)) {
+        let number = match (&order.scheme, order.groups.as_ref().zip(self.layout.as_mut()).zip(window)) {
             (Scheme::Chunks(_), Some((((runs, _), layout), window))) => {
                 let mixer = Permutation::new(key(KeyPurpose::Windows).with(window.start), window.end - window.start);
                 layout.number(runs, if mixed { window.start + mixer.at(slot - window.start) } else { slot })

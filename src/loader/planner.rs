@@ -253,8 +253,8 @@ impl BatchPlanner {
         loads: &mut Vec<TileLoad>,
     ) -> Result<(), BufferFull> {
         let mut outcome = Ok(());
+        let owners = (0..self.owners.len()).filter(|&shard| self.owners[shard] == shard);
         for (number, column) in self.columns.iter().enumerate() {
-            let owners = (0..self.owners.len()).filter(|&shard| self.owners[shard] == shard);
             let variables = || column.variables().map(|number| &self.variables[number]);
             // Most small samples are one whole row of a tile that an earlier sample has claimed.
             let is_claimed_row = |variable: &Variable| {
