@@ -48,6 +48,9 @@ pub struct Gpu {
     requests: Arc<()>,
     /// Each live wave holds a clone of this.
     waves: Arc<()>,
+    /// A request holds this from asking [`Self::has_waves`] until its new wave is counted. So no other request finds
+    /// the memory taken and no wave to wait for.
+    pub(super) opening_wave: tokio::sync::Mutex<()>,
     /// The request that runs a self-check holds this, so that others wait for it without taking a blocking thread.
     pub checking: tokio::sync::Mutex<()>,
 }
@@ -72,6 +75,7 @@ impl Gpu {
             health: Health::default(),
             requests: Arc::default(),
             waves: Arc::default(),
+            opening_wave: Default::default(),
             checking: Default::default(),
         })
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use async_task::Task;
+use tokio::sync::MutexGuard;
 
 use super::{
     contents::WaveItem,
@@ -83,7 +84,8 @@ impl Waves {
     /// The inner error says that the device has no such room, so a smaller need may be tried. The outer one ends the
     /// request.
     pub async fn open_next(&mut self, need: usize) -> Result<Result<()>> {
-        let slab = match self.next_slab(slab_for(need)).await?.map_err(|error| self.state.with_location(error)) {
+        let (slab, _turn) = match self.next_slab(slab_for(need)).await?.map_err(|error| self.state.with_location(error))
+        {
             Err(no_room) if no_room.kind() == ErrorKind::OutOfMemory => return Ok(Err(no_room)),
             slab => slab?,
         };
@@ -92,8 +94,8 @@ impl Waves {
     }
 
     /// Allocates a slab of at least `least` bytes. The outer error is an earlier wave's, and the inner one is the
-    /// allocation's.
-    async fn next_slab(&mut self, least: usize) -> Result<Result<Slab>> {
+    /// allocation's. The guard is the device's turn to open a wave, and must be kept until the slab has one.
+    async fn next_slab(&mut self, least: usize) -> Result<Result<(Slab, MutexGuard<'static, ()>)>> {
         let leases = {
             let mut leases = lock(&self.state.leases);
             let wanted = leases.len() <= self.running.len() && leases.len() < WAVES;
@@ -108,11 +110,12 @@ impl Waves {
         let gpu = self.state.gpu;
         loop {
             let size = self.slab_bytes.max(least);
+            let turn = named_wait(&self.state.name, "", "GPU memory", gpu.opening_wave.lock()).await;
             let may_wait = gpu.has_waves() && began.elapsed() < SLAB_WAIT;
             let is_last_resort = self.running.is_empty() && size == least && !may_wait;
             match named_wait(&self.state.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => {}
-                slab => return Ok(slab),
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => drop(turn),
+                slab => return Ok(slab.map(|slab| (slab, turn))),
             }
             if !self.running.is_empty() {
                 self.wait_until_running(self.running.len() - 1).await?;
