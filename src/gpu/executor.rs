@@ -95,15 +95,13 @@ impl GpuExecutor {
             let need = reader.least_need(&pieces[done]);
             if !waves.has_room(need, reader.room_alignment()) {
                 waves.submit();
-                match waves.open_next(need).await? {
-                    Ok(()) => {}
-                    Err(_) if reader.route.decoder.is_some() => {
-                        let mut route = route.clone();
-                        route.use_cpu("the device has no room for a decoder's scratch".into());
-                        reader = ObjectReader::new(object.clone(), closed.clone(), route, None, &pieces);
-                        continue;
-                    }
-                    Err(no_room) => return Err(no_room),
+                if reader.route.decoder.is_none() {
+                    waves.open_next(need).await?;
+                } else if !waves.try_open_next(need).await? {
+                    let mut route = route.clone();
+                    route.use_cpu("the device has no room for a decoder's scratch".into());
+                    reader = ObjectReader::new(object.clone(), closed.clone(), route, None, &pieces);
+                    continue;
                 }
             }
             let is_first = |chunk| counted.insert(chunk);
@@ -125,7 +123,7 @@ impl GpuExecutor {
         let mut waves = self.waves.lock().await;
         if let Some(item) = waves.try_add(item, tables) {
             waves.submit();
-            waves.open_next(tables).await??;
+            waves.open_next(tables).await?;
             waves.filling().add(item, tables);
         }
         Ok(())

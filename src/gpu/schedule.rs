@@ -8,7 +8,6 @@ use std::{
 };
 
 use async_task::Task;
-use tokio::sync::MutexGuard;
 
 use super::{
     contents::WaveItem,
@@ -23,15 +22,21 @@ use crate::{
     runtime::{blocking, lock, named_wait, spawn},
 };
 
-/// How long a request waits on a full device for another request's wave to free its slab, and how often it checks. The
-/// wait is bounded because that wave may itself be waiting for a descriptor that this request holds.
+/// How long a request waits on a full device for another request's wave to free its slab, before it makes do with less
+/// memory, and how often it checks.
 const SLAB_WAIT: Duration = Duration::from_millis(500);
 const SLAB_WAIT_TICK: Duration = Duration::from_millis(1);
+
+/// The longest wait of a request that cannot make do with less, whatever its timeout is. The wait must end, because the
+/// other wave may itself be waiting for a descriptor that this request holds.
+const LONGEST_SLAB_WAIT: Duration = Duration::from_secs(60);
 
 /// The waves of one request.
 pub struct Waves {
     pub state: Arc<RequestState>,
     slab_bytes: usize,
+    /// The handle's limit on a wait without progress.
+    timeout: Duration,
     /// The wave that is being filled.
     open: Option<Wave>,
     /// The tasks of the submitted waves, oldest first.
@@ -42,8 +47,8 @@ pub struct Waves {
 
 impl Waves {
     /// Starts with no wave. `state` must hold one lease of `slab_bytes`.
-    pub fn new(state: RequestState, slab_bytes: usize) -> Self {
-        Self { state: Arc::new(state), slab_bytes, open: None, running: VecDeque::new(), runs_alone: false }
+    pub fn new(state: RequestState, slab_bytes: usize, timeout: Duration) -> Self {
+        Self { state: Arc::new(state), slab_bytes, timeout, open: None, running: VecDeque::new(), runs_alone: false }
     }
 
     /// Whether the wave that is being filled has room for `need` bytes, from a multiple of `alignment` on.
@@ -79,23 +84,23 @@ impl Waves {
         Ok(())
     }
 
-    /// Opens a wave with room for `need` bytes, after the last was submitted. It may wait for earlier waves to end.
-    ///
-    /// The inner error says that the device has no such room, so a smaller need may be tried. The outer one ends the
-    /// request.
-    pub async fn open_next(&mut self, need: usize) -> Result<Result<()>> {
-        let (slab, _turn) = match self.next_slab(slab_for(need)).await?.map_err(|error| self.state.with_location(error))
-        {
-            Err(no_room) if no_room.kind() == ErrorKind::OutOfMemory => return Ok(Err(no_room)),
-            slab => slab?,
-        };
-        self.open = Some(Wave::new(self.state.clone(), slab).map_err(|error| self.state.with_location(error))?);
-        Ok(Ok(()))
+    /// Opens a wave with room for `need` bytes, after the last was submitted. It may wait for earlier waves to end, and
+    /// on a full device for those of other requests, however slow their storage or the GPU is, up to the timeout.
+    pub async fn open_next(&mut self, need: usize) -> Result<()> {
+        self.open_within(need, self.timeout.min(LONGEST_SLAB_WAIT)).await?
     }
 
-    /// Allocates a slab of at least `least` bytes. The outer error is an earlier wave's, and the inner one is the
-    /// allocation's. The guard is the device's turn to open a wave, and must be kept until the slab has one.
-    async fn next_slab(&mut self, least: usize) -> Result<Result<(Slab, MutexGuard<'static, ()>)>> {
+    /// Does what [`Self::open_next`] does for a caller that could try a smaller need, and so waits only briefly for
+    /// other requests. It returns whether the device had room.
+    pub async fn try_open_next(&mut self, need: usize) -> Result<bool> {
+        Ok(self.open_within(need, Duration::ZERO).await?.is_ok())
+    }
+
+    /// Opens a wave. While other waves hold the memory for it, this does not give up before `longest_wait`.
+    ///
+    /// The inner error says that the device has no such room. The outer one ends the request.
+    async fn open_within(&mut self, need: usize, longest_wait: Duration) -> Result<Result<()>> {
+        let least = slab_for(need);
         let leases = {
             let mut leases = lock(&self.state.leases);
             let wanted = leases.len() <= self.running.len() && leases.len() < WAVES;
@@ -105,24 +110,34 @@ impl Waves {
         let was_alone = std::mem::replace(&mut self.runs_alone, least > self.slab_bytes);
         self.wait_until_running(if was_alone || self.runs_alone { 0 } else { leases - 1 }).await?;
         // The device's last free memory is left to the model. So on a full device this runs fewer waves, then takes
-        // turns with other requests, and then shrinks the slab.
+        // turns with other requests, then shrinks the slab, and only then takes that memory.
         let began = Instant::now();
         let gpu = self.state.gpu;
         loop {
             let size = self.slab_bytes.max(least);
             let turn = named_wait(&self.state.name, "", "GPU memory", gpu.opening_wave.lock()).await;
-            let may_wait = gpu.has_waves() && began.elapsed() < SLAB_WAIT;
+            let has_waves = gpu.has_waves();
+            let may_wait = has_waves && began.elapsed() < SLAB_WAIT;
             let is_last_resort = self.running.is_empty() && size == least && !may_wait;
-            match named_wait(&self.state.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_resort => drop(turn),
-                slab => return Ok(slab.map(|slab| (slab, turn))),
-            }
+            let slab =
+                named_wait(&self.state.name, "", "GPU memory", Slab::new(gpu.context, size, is_last_resort)).await;
+            let no_room = match slab.map_err(|error| self.state.with_location(error)) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
+                slab => {
+                    let wave = Wave::new(self.state.clone(), slab?);
+                    self.open = Some(wave.map_err(|error| self.state.with_location(error))?);
+                    return Ok(Ok(()));
+                }
+            };
+            drop(turn);
             if !self.running.is_empty() {
                 self.wait_until_running(self.running.len() - 1).await?;
-            } else if may_wait {
+            } else if !may_wait && size > least {
+                self.slab_bytes = (size / 2).next_multiple_of(PAGE).min(size - PAGE);
+            } else if may_wait || (has_waves && began.elapsed() < longest_wait) {
                 blocking(|| thread::sleep(SLAB_WAIT_TICK)).await?;
             } else {
-                self.slab_bytes = (size / 2).next_multiple_of(PAGE).min(size - PAGE);
+                return Ok(Err(no_room));
             }
         }
     }

@@ -128,7 +128,10 @@ impl PreparedRequest {
             _normalisations,
             leases,
         };
-        Ok((GpuExecutor::new(Waves::new(state, slab_bytes), direct), first_plan.into_iter().chain(later_plans)))
+        Ok((
+            GpuExecutor::new(Waves::new(state, slab_bytes, options.timeout), direct),
+            first_plan.into_iter().chain(later_plans),
+        ))
     }
 }
 

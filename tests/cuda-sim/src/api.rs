@@ -6,6 +6,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use crate::driver::{self, Driver, NOT_INITIALIZED, OWNER, Outcome};
 
@@ -57,7 +58,13 @@ fn enter(name: &'static str) -> (std::sync::MutexGuard<'static, Driver>, Option<
 
 fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> i32 {
     let (mut driver, fault) = enter(name);
-    fault.or_else(|| body(&mut driver).err()).unwrap_or(0)
+    let code = fault.or_else(|| body(&mut driver).err()).unwrap_or(0);
+    if name == "cuMemAlloc_v2" && code == 0 {
+        let delay = Duration::from_millis(driver.machine.panel.setting("allocation_delay") as u64);
+        drop(driver);
+        std::thread::sleep(delay);
+    }
+    code
 }
 
 fn driver_call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> i32 {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 /// a real one cannot be.
 pub const OWN_CUFILE_VERSION: i64 = 999_000;
 
-const SETTINGS: [(&str, i64); 18] = [
+const SETTINGS: [(&str, i64); 19] = [
     ("devices", 2),
     ("memory", 8 << 30),
     ("pinned_memory", 8 << 30),
@@ -16,6 +16,7 @@ const SETTINGS: [(&str, i64); 18] = [
     ("polls", 1),
     ("step_limit", 200_000_000),
     ("count_cycles", 0),
+    ("allocation_delay", 0),
     ("hang", 0),
     ("foreign_stream", 0),
     ("capture", 0),

@@ -182,6 +182,41 @@ def test_reads_take_turns_on_a_full_device_and_the_cpu_decodes_what_has_no_room(
     assert in_new_process(code, tmp_path).startswith("CPU: the device has no room")
 
 
+def read_rows_with_room_for_one(folder, name, value, seconds, timeout):
+    """Reads six rows at once, with a setting of the simulator that lasts `seconds`, and returns how the reads ended."""
+    np.save(folder / "expected.npy", data := values((6, 50_000)))
+    write(folder / "rows", data, chunks=(1, 50_000), compressors=None)
+    code = f"""
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        with zd.open(sys.argv[1] + "/rows", device="cuda:0") as first:
+            first[0]
+        rows = zd.open(sys.argv[1] + "/rows", device="cuda:0", timeout={timeout})
+        cuda_sim.set("memory", cuda_sim.get("live_device_bytes") + 400_000)
+        cuda_sim.set("{name}", {value})
+        timer = threading.Timer({seconds}, cuda_sim.set, ("{name}", 0))
+        timer.daemon = True
+        timer.start()
+        with ThreadPoolExecutor(6) as threads:
+            reads = [threads.submit(rows.read, (row, slice(None, None, 1000))) for row in range(6)]
+        cuda_sim.set("{name}", 0)
+        for read, expected in zip(reads, np.load(sys.argv[1] + "/expected.npy")[:, ::1000]):
+            error = read.exception()
+            print(type(error).__name__ if error else np.array_equal(read.result().numpy(), expected))
+    """
+    return in_new_process(code, folder).split()
+
+
+@pytest.mark.parametrize(("name", "value"), [("allocation_delay", 100), ("hang", 1)], ids=["allocating", "computing"])
+def test_on_a_full_device_a_read_waits_while_another_is_slow(tmp_path, name, value):
+    assert read_rows_with_room_for_one(tmp_path, name, value, seconds=1.5, timeout=60) == ["True"] * 6
+
+
+def test_on_a_full_device_a_read_stops_waiting_for_one_that_is_stuck(tmp_path):
+    outcomes = read_rows_with_room_for_one(tmp_path, "hang", 1, seconds=50, timeout=1)
+    assert set(outcomes) == {"OutOfMemoryError", "StalledError"}
+
+
 def test_hundreds_of_first_reads_wait_for_one_self_check(tmp_path):
     code = """
         array = zd.open(sys.argv[1], device="cuda:0", decode="gpu")
