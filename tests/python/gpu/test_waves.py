@@ -69,6 +69,8 @@ def test_scattered_rows_of_a_shard_are_read_in_batches(codec, decode, tmp_path):
     data = values((3000, 1024))
     write(tmp_path, data, chunks=(1, 1024), shards=(1500, 1024), compressors=COMPRESSORS[codec])
     rows = np.random.default_rng(0).permutation(3000)[:150].tolist()
+    # A decoder's first use runs a self-check, whose reads would be traced too.
+    open_gpu(tmp_path, decode=decode)[0]
     array = open_gpu(tmp_path, decode=decode)
     with zd.trace(tmp_path.with_suffix(".json")):
         assert_same(array.read_batch(rows).numpy(), data[rows])
