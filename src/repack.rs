@@ -1,8 +1,8 @@
 //! Rewrites any source as sharded Zarr v3 whose layout suits the samples that will be read from it.
 //!
-//! [`plan`] walks the source, and takes each array's chunks and shards from [`shapes`] and its metadata from
-//! [`documents`]. Then [`copy`] and [`text`] write the arrays into a work folder, and note their progress in a
-//! [`journal`]. Last, [`target`] adds the metadata and renames the result into place.
+//! [`plan`] walks the source, and takes each array's chunks and shards from [`shapes`], its shuffle from [`shuffle`]
+//! and its metadata from [`documents`]. Then [`copy`] and [`text`] write the arrays into a work folder, and note their
+//! progress in a [`journal`]. Last, [`target`] adds the metadata and renames the result into place.
 
 mod command;
 mod copy;
@@ -14,6 +14,7 @@ mod options;
 mod plan;
 mod progress;
 mod shapes;
+mod shuffle;
 mod target;
 mod text;
 mod versions;

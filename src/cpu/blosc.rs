@@ -74,6 +74,30 @@ fn joined<'a>(
     }
 }
 
+/// Returns the planes of a shuffled block, one for each byte of an element, with the first `needed` bytes of each valid.
+/// They are decoded into `room`, which has the size of the block. A plane that is an uncompressed stream is not copied.
+fn shuffled_planes<'a>(
+    state: &mut Decompressors,
+    block: &Block,
+    stored: &'a [u8],
+    room: &'a mut [u8],
+    needed: usize,
+) -> Result<[&'a [u8]; 16]> {
+    let len = room.len();
+    let elements = len / block.typesize;
+    if block.streams != block.typesize {
+        let mut planes = joined(state, block, stored, room, len - elements + needed)?.chunks(elements);
+        return Ok(std::array::from_fn(|_| planes.next().unwrap_or_default()));
+    }
+    let mut planes = block.split(stored)?;
+    let compressed = planes.into_iter().zip(room.chunks_mut(elements)).filter(|(payload, _)| payload.len() != elements);
+    decode(state, block.codec, compressed.map(|(payload, output)| (payload, output, needed)))?;
+    for (plane, decoded) in planes.iter_mut().zip(room.chunks(elements)).filter(|(plane, _)| plane.len() != elements) {
+        *plane = decoded;
+    }
+    Ok(planes)
+}
+
 /// Returns a block's Zstd frame, if [`expand_pair`] would decode it faster.
 pub fn pairable<'a>(block: &Block, stored: &'a [u8]) -> Option<&'a [u8]> {
     let len = block.decoded.len();
@@ -126,25 +150,11 @@ pub fn view<'a>(
     let streams = streams.first(len)?;
     match block.shuffle {
         Shuffle::None => Ok(View::plain(joined(state, block, stored, streams, needed.end * size)?, size, first)),
-        Shuffle::Byte if block.streams == size => {
-            let mut planes = block.split(stored)?;
-            let compressed =
-                planes.into_iter().zip(streams.chunks_mut(elements)).filter(|(payload, _)| payload.len() != elements);
-            decode(state, block.codec, compressed.map(|(payload, output)| (payload, output, needed.end)))?;
-            for (plane, decoded) in
-                planes.iter_mut().zip(streams.chunks(elements)).filter(|(payload, _)| payload.len() != elements)
-            {
-                *plane = decoded;
-            }
-            Ok(View::planes(planes, size, first))
-        }
-        Shuffle::Byte => {
-            Ok(View::shuffled(joined(state, block, stored, streams, len - elements + needed.end)?, size, first))
-        }
+        Shuffle::Byte => Ok(View::planes(shuffled_planes(state, block, stored, streams, needed.end)?, size, first)),
         Shuffle::Bit => {
-            let streams = joined(state, block, stored, streams, len)?;
+            let shuffled = shuffled_planes(state, block, stored, streams, elements)?;
             let planes = planes.first(len)?;
-            for (rows, plane) in streams.chunks(elements).zip(planes.chunks_mut(elements)) {
+            for (rows, plane) in shuffled.into_iter().zip(planes.chunks_mut(elements)) {
                 unshuffle::bits(isa, rows, needed.start / 8..needed.end.div_ceil(8), plane);
             }
             Ok(View::shuffled(planes, size, first))

@@ -17,11 +17,12 @@ use std::{
 };
 
 use rayon::ThreadPool;
+use serde_json::Value;
 
 use super::{
     documents,
     encode::{ChunkCompressor, ShardEncoder},
-    grid::{Bounds, elements, lengths},
+    grid::{Bounds, elements, lengths, selection},
     journal::{Entry, Journal, ShardRecord},
     options::{Compression, RepackOptions},
     plan::NumberCopy,
@@ -31,13 +32,13 @@ use super::{
     versions::read_versions,
 };
 use crate::{
-    Array, ErrorKind, Index, Selection,
+    Array, ErrorKind,
     error::{Result, error},
     io::location::Location,
     memory::Buffer,
     reader::engine::Engine,
     runtime::{interrupted, interruptible, lock},
-    zarr::codec::crc32c,
+    zarr::{blosc::Shuffle, codec::crc32c},
 };
 
 /// The most shards that are under way at once.
@@ -94,10 +95,11 @@ impl Destination<'_> {
 impl Copier<'_> {
     /// Writes whatever is still missing of an array, in `folder` of the work folder.
     pub fn copy(&self, plan: &NumberCopy, folder: &str) -> Result<Copied> {
-        let result = self.destination(plan, &plan.sharding, folder.into(), self.options.compression)?;
+        let result = self.destination(plan, &plan.sharding, folder.into(), plan.compressor.clone())?;
+        let fastest = || documents::compressor(Compression::Lz4, Shuffle::Byte, plan.source.dtype().size());
         let intermediate = plan.intermediate.as_ref();
         let intermediate = intermediate
-            .map(|sharding| self.destination(plan, sharding, format!("{INTERMEDIATE}/{folder}"), Compression::Lz4))
+            .map(|sharding| self.destination(plan, sharding, format!("{INTERMEDIATE}/{folder}"), fastest()))
             .transpose()?;
         let versions = read_versions(&plan.source)?;
         self.check_source_unchanged(&plan.source, versions, folder, intermediate.as_ref().unwrap_or(&result))?;
@@ -125,12 +127,11 @@ impl Copier<'_> {
         plan: &NumberCopy,
         sharding: &'a Sharding,
         folder: String,
-        compression: Compression,
+        compressor: Option<Value>,
     ) -> Result<Destination<'a>> {
         fs::create_dir_all(self.target.work_folder.join(&folder))
             .map_err(|cause| self.target.with_location(cause.into(), &folder))?;
         let size = plan.source.dtype().size();
-        let compressor = documents::compressor(compression, size);
         let document = plan.contents.sharded_document(sharding, compressor.clone());
         let array = Array::described(self.engine.clone(), self.work.child(&folder), document)?;
         let encoder = ShardEncoder {
@@ -261,7 +262,6 @@ impl Copier<'_> {
 
 /// Reads a box of an array into `buffer`, and returns the checksum of its values.
 fn read_checksum(array: &Array, bounds: &Bounds, buffer: &mut [u8]) -> Result<u32> {
-    let selection: Selection = bounds.iter().map(|range| Index::from(range.start as i64..range.end as i64)).collect();
-    array.select(selection).read_into(buffer)?;
+    array.select(selection(bounds)).read_into(buffer)?;
     Ok(crc32c(buffer))
 }

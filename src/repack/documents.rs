@@ -9,6 +9,7 @@ use crate::{
     DataType,
     error::{Result, error},
     zarr::{
+        blosc::Shuffle,
         cf,
         document::{self, Object},
         element::{Element, zarrs_type},
@@ -151,7 +152,7 @@ pub fn consolidate<'a>(root: &mut Object, descendants: impl Iterator<Item = (&'a
 }
 
 /// Returns the codec that compresses elements of this size, if there is one.
-pub fn compressor(compression: Compression, element_bytes: usize) -> Option<Value> {
+pub fn compressor(compression: Compression, shuffle: Shuffle, element_bytes: usize) -> Option<Value> {
     // A GPU decodes each stream of a Blosc block on its own, and wants many. For LZ4, Blosc takes the block size as
     // that of a stream, and makes one stream for each byte of an element.
     let (name, level, block_bytes) = match compression {
@@ -159,7 +160,11 @@ pub fn compressor(compression: Compression, element_bytes: usize) -> Option<Valu
         Compression::Zstd => ("zstd", 1, 64 << 10),
         Compression::None => return None,
     };
-    let shuffle = if element_bytes > 1 { "shuffle" } else { "noshuffle" };
+    let shuffle = match shuffle {
+        Shuffle::Bit => "bitshuffle",
+        Shuffle::Byte if element_bytes > 1 => "shuffle",
+        Shuffle::Byte | Shuffle::None => "noshuffle",
+    };
     let configuration = json!({"cname": name, "clevel": level, "shuffle": shuffle, "typesize": element_bytes, "blocksize": block_bytes});
     Some(json!({"name": "blosc", "configuration": configuration}))
 }

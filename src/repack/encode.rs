@@ -28,8 +28,10 @@ use crate::{
     zarr::{codec::crc32c, document},
 };
 
-/// The most decoded bytes that are encoded before any of them is written.
+/// The most decoded bytes that are encoded before any of them is written. A small shard is still encoded in
+/// [`LEAST_BATCHES`] batches, since a small shard means little memory.
 const BATCH_BYTES: u64 = 8 << 20;
+const LEAST_BATCHES: u64 = 8;
 
 /// The offset and the length in a shard's index of a chunk that is not stored.
 const ABSENT: [u64; 2] = [u64::MAX; 2];
@@ -74,7 +76,7 @@ impl ShardEncoder<'_> {
         let Sharding { shards, chunk } = self.sharding;
         let counts: Vec<u64> = shards.cell.iter().zip(chunk).map(|(shard, chunk)| shard / chunk).collect();
         let chunk_bytes = elements(chunk) * self.fill.len() as u64;
-        let batch = (BATCH_BYTES.min(values.len() as u64 / 4) / chunk_bytes).max(1);
+        let batch = (BATCH_BYTES.min(values.len() as u64 / LEAST_BATCHES) / chunk_bytes).max(1);
         let mut file = None;
         let mut index = Vec::new();
         let mut size = 0;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::{Index, Selection};
+
 /// A box of an array, as its range of indices along each axis.
 pub type Bounds = Vec<Range<u64>>;
 
@@ -13,6 +15,11 @@ pub fn elements(shape: &[u64]) -> u64 {
 /// Returns the shape of a box.
 pub fn lengths(bounds: &[Range<u64>]) -> Vec<u64> {
     bounds.iter().map(|range| range.end - range.start).collect()
+}
+
+/// Returns the selection that reads a box.
+pub fn selection(bounds: &Bounds) -> Selection {
+    bounds.iter().map(|range| Index::from(range.start as i64..range.end as i64)).collect()
 }
 
 /// Returns the position in `shape` of the element with this number in C order.

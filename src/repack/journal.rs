@@ -45,7 +45,7 @@ impl Header {
         } else if found["plan"] == self.plan {
             Ok(())
         } else if options == self.options {
-            bail!(InvalidArgument, "the source's metadata has changed since the run that left it")
+            bail!(InvalidArgument, "the source has changed since the run that left it")
         } else {
             bail!(InvalidArgument, "the run that left it had {options}, and this one has {}", self.options)
         }

@@ -13,7 +13,7 @@ use crate::{
 const LEAST_MEMORY: u64 = 256 << 10;
 
 choice! {
-    /// How [`repack`](crate::repack()) compresses chunks. Both codecs go in Blosc, after a byte shuffle.
+    /// How [`repack`](crate::repack()) compresses chunks. Both codecs go in Blosc, after a byte or a bit shuffle.
     Compression, "compression" {
         /// LZ4 is the fastest to decode, on a CPU and on a GPU.
         Lz4 = "lz4",
@@ -98,7 +98,7 @@ impl RepackOptions {
     }
 
     /// Returns the memory of each of the two readers, that of the source and that of the work folder. The last quarter
-    /// of the memory is left for encoded chunks.
+    /// of the memory is left for encoded chunks and the threads' own buffers.
     pub(super) fn reader_bytes(&self) -> u64 {
         self.memory.max(LEAST_MEMORY) / 8
     }

@@ -1,4 +1,4 @@
-//! Walks the source and decides what becomes of each node. It reads metadata and writes nothing.
+//! Walks the source and decides what becomes of each node. It reads metadata and a few values, and writes nothing.
 
 use std::collections::BTreeSet;
 
@@ -10,6 +10,7 @@ use super::{
     grid::elements,
     options::RepackOptions,
     shapes::{self, Inputs, Sharding},
+    shuffle,
     text::TextCopy,
 };
 use crate::{
@@ -48,6 +49,8 @@ pub struct NumberCopy {
     pub source: Array,
     pub contents: Contents,
     pub sharding: Sharding,
+    /// The metadata of the codec that compresses the result's chunks, if there is one.
+    pub compressor: Option<Value>,
     /// The sharding of the array that the copy goes through, if it needs one.
     pub intermediate: Option<Sharding>,
 }
@@ -208,10 +211,11 @@ impl Walk<'_> {
             let limit = limits::REPACKED_SHARDS;
             return Err(source.with_location(error!(Limit, "it would take more than the limit of {limit} shards")));
         }
-        let document = contents
-            .sharded_document(&sharding, documents::compressor(self.options.compression, source.dtype().size()));
+        let shuffle = shuffle::choose(&source, &sharding.chunk, self.options.compression)?;
+        let compressor = documents::compressor(self.options.compression, shuffle, source.dtype().size());
+        let document = contents.sharded_document(&sharding, compressor.clone());
         self.dimensions.insert(source.dims().to_vec());
-        let work = Work::Numbers(NumberCopy { source, contents, sharding, intermediate }.into());
+        let work = Work::Numbers(NumberCopy { source, contents, sharding, compressor, intermediate }.into());
         self.nodes.push(PlannedNode { path: path.into(), document, work });
         Ok(())
     }

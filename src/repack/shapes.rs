@@ -164,7 +164,7 @@ pub fn grown(mut cell: Vec<u64>, shape: &[u64], most: u64) -> Vec<u64> {
 }
 
 /// Divides a cell's lengths, first axis first, until it has at most `most` elements.
-fn cut(mut cell: Vec<u64>, most: u64) -> Vec<u64> {
+pub fn cut(mut cell: Vec<u64>, most: u64) -> Vec<u64> {
     for axis in 0..cell.len() {
         cell[axis] = even_part(cell[axis], most / elements(&cell[axis + 1..]));
     }

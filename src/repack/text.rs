@@ -24,6 +24,7 @@ use crate::{
     reader::{StoredNode, engine::Engine},
     runtime::interrupted,
     zarr::{
+        blosc::Shuffle,
         document::Object,
         metadata::{ArrayMetadata, Node},
         text::{Text, TextEncoding},
@@ -99,7 +100,7 @@ impl TextCopy {
             TextEncoding::PaddedBytes(width) => (fixed("null_terminated_bytes", width), json!({"name": "bytes"})),
             TextEncoding::PaddedUtf32(width) => (fixed("fixed_length_utf32", width), documents::bytes_codec("little")),
         };
-        let compressor = documents::compressor(compression, 1);
+        let compressor = documents::compressor(compression, Shuffle::None, 1);
         let codecs = [serializer].into_iter().chain(compressor.clone()).collect();
         let document = Contents::new(first, data_type, json!("")).document(&grid, codecs);
         Ok(Some(Self { sources, joined_axis, grid, encoding, compressor, document }))

@@ -133,6 +133,29 @@ def test_another_implementation_opens_the_result_and_a_crop_decodes_little(tmp_p
     assert result.shards and result.stats()["bytes_decoded"] <= 4 * 64 * 64 * 4
 
 
+@pytest.mark.parametrize(
+    ("kind", "side", "shuffle"),
+    [("readings", 64, "bitshuffle"), ("labels", 64, "shuffle"), ("readings", 63, "shuffle")],
+    ids=["noisy low bits", "repeated values", "no whole groups of eight"],
+)
+def test_the_bit_shuffle_is_chosen_only_where_it_pays(tmp_path, options, kind, side, shuffle):
+    import tensorstore
+
+    rng = np.random.default_rng(0)
+    shape = (16, side, side)
+    if kind == "readings":
+        data = 280 + rng.integers(0, 256, shape).astype("f4") / 256
+    else:
+        data = np.repeat(rng.integers(0, 2**32, np.prod(shape) // 7 + 1, "u4"), 7)[: np.prod(shape)].reshape(shape)
+    write(tmp_path / "in.zarr", data, chunks=(1, side, side), dimension_names=DIMS)
+    zd.repack(tmp_path / "in.zarr", tmp_path / "out.zarr", {"time": 1})
+    assert zarr.open_array(tmp_path / "out.zarr").compressors[0].shuffle == shuffle
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(tmp_path / "out.zarr")}}
+    assert_same(tensorstore.open(spec).result().read().result(), data)
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], data)
+    assert_same(zd.open(tmp_path / "out.zarr", **options)[3:5, 5:40, 9:], data[3:5, 5:40, 9:])
+
+
 def test_time_series_become_maps_without_being_fetched_again_and_again(tmp_path, server):
     data = values((96, 32, 64))
     write(tmp_path / "series.zarr", data, chunks=(96, 8, 8), dimension_names=DIMS)
@@ -238,7 +261,7 @@ def test_a_run_goes_on_and_writes_again_only_what_a_crash_damaged(tmp_path, step
     ("change", "options", "words"),
     [
         (lambda path: zarr.open_array(path).__setitem__(..., STEPS + 1), {}, "values have changed"),
-        (lambda path: edit_metadata(path, lambda it: it["attributes"].update(a=1)), {}, "metadata has changed"),
+        (lambda path: edit_metadata(path, lambda it: it["attributes"].update(a=1)), {}, "source has changed"),
         (lambda path: None, {"sample": {"time": 1, "y": 8}}, "had sample time=1, .* has sample time=1,y=8"),
         (
             lambda path: (path.parent / "out.zarr.partial/journal.jsonl").write_text('{"version":2}\n'),
