@@ -196,6 +196,16 @@ def lz4(bench: Bench) -> None:
     bench.show("Chain cycles, one steps-lz4 chunk alone, over those", ratio, 0.35)
 
 
+def bit_shuffle(bench: Bench) -> None:
+    """Count a chunk like those that `repack` writes for crops, with each of the two shuffles that it chooses from."""
+    totals = []
+    for shuffle in (numcodecs.Blosc.SHUFFLE, numcodecs.Blosc.BITSHUFFLE):
+        codecs = BLOSC_LZ4 | {"compressors": numcodecs.Blosc("lz4", 5, shuffle)}
+        store, _ = bench.write_chunk(steps(1)[:, :64, :64], **codecs)
+        totals.append(bench.count_read(store, "decode_lz4", device=SMALL_DEVICE)["warp_instructions"])
+    bench.show("Warp instructions with assembly, bit shuffle over byte shuffle", totals[1] / totals[0], 1)
+
+
 def deflate(bench: Bench) -> None:
     store, _ = bench.write_chunk(steps(1), **ZLIB)
     counts = bench.count_read(store, "inflate")
@@ -249,7 +259,7 @@ def registers(bench: Bench) -> None:
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (steps_zstd, long_matches, volume, images, lz4, deflate, assembly, warm, registers)
+    for section in (steps_zstd, long_matches, volume, images, lz4, bit_shuffle, deflate, assembly, warm, registers)
 }
 
 
