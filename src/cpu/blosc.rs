@@ -8,7 +8,7 @@ use super::{
     copy::OVERRUN,
     scratch::Decoder,
     unshuffle,
-    view::View,
+    view::{View, split_planes},
 };
 use crate::{
     error::{Result, error},
@@ -86,8 +86,7 @@ fn shuffled_planes<'a>(
     let len = room.len();
     let elements = len / block.typesize;
     if block.streams != block.typesize {
-        let mut planes = joined(state, block, stored, room, len - elements + needed)?.chunks(elements);
-        return Ok(std::array::from_fn(|_| planes.next().unwrap_or_default()));
+        return Ok(split_planes(joined(state, block, stored, room, len - elements + needed)?, block.typesize));
     }
     let mut planes = block.split(stored)?;
     let compressed = planes.into_iter().zip(room.chunks_mut(elements)).filter(|(payload, _)| payload.len() != elements);

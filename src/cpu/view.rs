@@ -52,6 +52,13 @@ macro_rules! sized {
 }
 pub(super) use sized;
 
+/// Splits shuffled elements of `size` bytes into their planes, which follow one another in `bytes`.
+#[inline]
+pub fn split_planes(bytes: &[u8], size: usize) -> [&[u8]; 16] {
+    let mut planes = bytes.chunks(bytes.len() / size);
+    std::array::from_fn(|_| planes.next().unwrap_or_default())
+}
+
 impl<'a> View<'a> {
     pub fn plain(bytes: &'a [u8], size: usize, first: usize) -> Self {
         Self { storage: ElementStorage::Plain(bytes), size, first }
@@ -63,8 +70,7 @@ impl<'a> View<'a> {
 
     /// A view of shuffled elements whose planes follow one another in `bytes`.
     pub fn shuffled(bytes: &'a [u8], size: usize, first: usize) -> Self {
-        let mut planes = bytes.chunks(bytes.len() / size);
-        Self::planes(std::array::from_fn(|_| planes.next().unwrap_or_default()), size, first)
+        Self::planes(split_planes(bytes, size), size, first)
     }
 
     /// A view in which every element has the same value.

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::{
     geometry::StoredBox,
     ranges::{AxisTiling, union},
+    sample::Sample,
     schema::Schema,
     view::{Bounds, Distance, FieldView, Role, Variable},
 };
@@ -64,6 +65,23 @@ pub struct TileFormat {
 
 /// What tells a tile from the others of its column: its start along each axis that is cut, and then its source.
 pub type TileKey = SmallVec<[u64; 4]>;
+
+/// The tiling of the sample axis for a variable whose samples are each one row, at `offset` from their position.
+#[derive(Clone, Copy)]
+pub struct RowTiling<'a> {
+    tiling: &'a AxisTiling,
+    offset: i64,
+}
+
+impl RowTiling<'_> {
+    /// The key of a sample's tile, as [`Column::key`] would give it, and the number of the sample's row in that tile.
+    #[inline]
+    pub fn locate(&self, sample: &Sample) -> ([u64; 2], u64) {
+        let row = sample.position_at(self.offset);
+        let first_row = self.tiling.cell(row).start;
+        ([first_row, 0], row - first_row)
+    }
+}
 
 impl Column {
     /// The columns of a schema, with tiles as long as their chunks.
@@ -210,13 +228,14 @@ impl Column {
         }
     }
 
-    /// The tiling of the sample axis, if every sample of a variable is one whole row of a tile, and all are placed
-    /// alike. A tile's key is then its first position, followed by 0.
-    pub fn row_tiling(&self, variable: &Variable) -> Option<&AxisTiling> {
+    /// The way to a sample's tile, if every sample of a variable is one whole row of a tile, and all are placed alike.
+    pub fn row_tiling(&self, variable: &Variable) -> Option<RowTiling<'_>> {
         let view = &variable.views[0];
-        let is_one_row = matches!(&variable.runs[..], [run] if run.len() == 1);
+        let [run] = &variable.runs[..] else { return None };
         let is_whole = self.tilings[0].iter().flatten().count() == 1;
-        self.tilings[0][view.sample_axis()?].as_ref().filter(|_| is_one_row && is_whole && !view.can_be_reoriented())
+        let tiling = self.tilings[0][view.sample_axis()?].as_ref()?;
+        (run.len() == 1 && is_whole && !view.can_be_reoriented())
+            .then_some(RowTiling { tiling, offset: run.offsets.start })
     }
 
     #[inline]

@@ -178,11 +178,10 @@ impl BatchPlanner {
                 let sample_start = place * variable.sample_elements;
                 // Most small samples are one whole row of a tile that has a slot, and are placed as the last one was.
                 if let (Some(tiling), Some(last), [run]) = (row_tiling, placements.last(), &variable.runs[..])
-                    && let row = sample.position_at(run.offsets.start)
-                    && let first_row = tiling.cell(row).start
-                    && let Some(slot) = find(&[first_row, 0], needed_until)
+                    && let (key, row) = tiling.locate(sample)
+                    && let Some(slot) = find(&key, needed_until)
                 {
-                    let source = (slot as u64 * stride + (row - first_row) * last.len() as u64) as i64;
+                    let source = (slot as u64 * stride + row * last.len() as u64) as i64;
                     let base = Offsets { source, output: sample_start + run.start.output, ..last.base };
                     placements.push(Placement { base, ..last.clone() });
                     continue;
@@ -259,7 +258,7 @@ impl BatchPlanner {
             // Most small samples are one whole row of a tile that an earlier sample has claimed.
             let is_claimed_row = |variable: &Variable| {
                 column.row_tiling(variable).is_some_and(|tiling| {
-                    let key = [tiling.cell(sample.position_at(variable.runs[0].offsets.start)).start, 0];
+                    let (key, _) = tiling.locate(sample);
                     owners.clone().all(|shard| self.caches[shard][number].find(&key, needed_until).is_some())
                 })
             };

@@ -176,7 +176,8 @@ fn even_part(length: u64, most: u64) -> u64 {
     length.div_ceil(length.div_ceil(most.max(1)))
 }
 
-fn clipped(cell: &[u64], shape: &[u64]) -> Vec<u64> {
+/// Limits a cell's lengths to those of `shape`, which are at least 1.
+pub fn clipped(cell: &[u64], shape: &[u64]) -> Vec<u64> {
     cell.iter().zip(shape).map(|(&length, &most)| length.clamp(1, most)).collect()
 }
 

@@ -8,7 +8,7 @@ use super::{
     encode::ChunkCompressor,
     grid::{Bounds, Grid, elements, lengths, selection},
     options::Compression,
-    shapes::cut,
+    shapes::{clipped, cut},
 };
 use crate::{Array, error::Result, zarr::blosc::Shuffle};
 
@@ -57,8 +57,7 @@ fn trial_boxes(source: &Grid, chunk: &[u64], element_bytes: u64) -> Vec<Bounds> 
     if tried_chunks == 0 {
         return Vec::new();
     }
-    let overlap = chunk.iter().zip(&source.cell).zip(&source.shape).map(|((&a, &b), &length)| a.min(b).min(length));
-    let shape = cut(overlap.collect(), BOX_BYTES / element_bytes);
+    let shape = cut(clipped(chunk, &clipped(&source.cell, &source.shape)), BOX_BYTES / element_bytes);
     if elements(&shape) * element_bytes < SMALLEST_BOX_BYTES {
         return Vec::new();
     }
